@@ -1,0 +1,1 @@
+"""Train from shared buckets."""

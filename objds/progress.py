@@ -1,0 +1,58 @@
+"""Progress bars for long transfers."""
+
+import os
+import sys
+from typing import Any
+
+_QUIET_SECONDS = 1.0
+
+
+def progress_bar(label: str, total: int | None, progress: bool | None, unit: str = "B") -> Any:
+    """A tqdm bar. With `progress=None` it shows only for long work that a person watches, on rank 0."""
+    if _in_notebook():
+        from tqdm.auto import tqdm as bar
+    else:
+        from tqdm.std import tqdm as bar  # type: ignore[assignment]
+
+    if not (_watched() if progress is None else progress):
+        return _NoBar()
+    printable = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in label)
+    delay = 0 if progress else _QUIET_SECONDS
+    return bar(desc=printable, total=total, unit=unit, unit_scale=True, delay=delay, dynamic_ncols=True)
+
+
+class _NoBar:
+    """Stands in for a disabled tqdm, which would still start a thread and make a named semaphore."""
+
+    total: int | None = None
+
+    def update(self, amount: int = 1) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
+
+    def __enter__(self) -> "_NoBar":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        pass
+
+
+def _in_notebook() -> bool:
+    return "ipykernel" in sys.modules
+
+
+def _watched() -> bool:
+    on_terminal = sys.stderr is not None and sys.stderr.isatty()
+    return (on_terminal or _in_notebook()) and _is_rank_zero()
+
+
+def _is_rank_zero() -> bool:
+    data = sys.modules.get("torch.utils.data")
+    if data and data.get_worker_info() and data.get_worker_info().id > 0:
+        return False
+    distributed = sys.modules.get("torch.distributed")
+    if distributed and distributed.is_available() and distributed.is_initialized():
+        return bool(distributed.get_rank() == 0)
+    return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"

@@ -1,0 +1,98 @@
+"""The contract that every store keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Generator, Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+Bytes = bytes | bytearray | memoryview
+
+DEFAULT_TIMEOUT = 120.0
+
+
+class ObjectInfo(NamedTuple):
+    key: str
+    size: int
+    modified: float
+    """Seconds since 1970, by the store's clock."""
+
+
+class Range(NamedTuple):
+    key: str
+    offset: int
+    length: int
+
+
+class Store(ABC):
+    """Immutable objects under one root: a bucket's prefix, or a folder.
+
+    Keys are relative to the root, with `/` between their parts. Building a store makes no request. It can be
+    used from any thread and after a fork, and pickles as its settings. Passing faults are retried until
+    nothing has moved for `timeout` seconds; all errors are objds errors that name the object. A missing
+    object is a `NotFoundError`, and one that ends before the bytes asked for is an `IntegrityError`.
+    """
+
+    timeout: float
+
+    @abstractmethod
+    def child(self, path: str) -> "Store":
+        """The store rooted at `path` below this one, sharing its connections."""
+
+    @abstractmethod
+    def url(self, key: str = "") -> str:
+        """`s3://bucket/prefix/key` or a path, for messages. Holds no secret."""
+
+    @property
+    @abstractmethod
+    def identity(self) -> str:
+        """Tells this root from any other, on other servers too. Holds no secret."""
+
+    def local_path(self, key: str) -> Path | None:
+        """Where the object can be read in place, if the store is a folder."""
+        return None
+
+    @abstractmethod
+    def get_many(self, keys: Sequence[str], limit: int) -> list[bytes]:
+        """Whole objects, fetched side by side. One over `limit` bytes is an `IntegrityError`, unread."""
+
+    def get(self, key: str, limit: int) -> bytes:
+        return self.get_many([key], limit)[0]
+
+    @abstractmethod
+    def get_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        """Exactly the bytes of each range, fetched side by side."""
+
+    @abstractmethod
+    def stream(self, key: str, size: int) -> Generator[Bytes, None, None]:
+        """A whole object in pieces, each valid until the next. Any other size is an `IntegrityError`."""
+
+    @abstractmethod
+    def put(self, key: str, parts: Sequence[Bytes], part_size: int | None = None) -> None:
+        """Store `parts`, joined, durably and all at once. Above `part_size` bytes, upload in pieces."""
+
+    @abstractmethod
+    def create(self, key: str, data: bytes) -> bool:
+        """Store `data` unless the key exists. True if this call stored it, even if the reply was lost.
+
+        After any doubt the object is read back and compared, so racing callers must offer different bytes.
+        """
+
+    @abstractmethod
+    def stat(self, key: str) -> ObjectInfo | None:
+        """The object's size and age, or None if there is none."""
+
+    @abstractmethod
+    def objects(self, folder: str, start_after: str = "") -> Iterator[ObjectInfo]:
+        """The objects directly in `folder` whose keys sort after `start_after`, in order, page by page."""
+
+    @abstractmethod
+    def folders(self) -> Iterator[str]:
+        """The names of the folders directly below the root."""
+
+    @abstractmethod
+    def delete(self, keys: Sequence[str]) -> None:
+        """Remove objects; missing ones are fine."""
+
+    @abstractmethod
+    def prepare(self) -> None:
+        """Make the bucket or folder if it is missing. Lacking the right to look is no error."""
