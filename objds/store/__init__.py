@@ -1,0 +1,6 @@
+"""Where objects live. `objds.store.s3` is imported only when needed, because minio is slow to import."""
+
+from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
+from objds.store.folder import FolderStore
+
+__all__ = ["DEFAULT_TIMEOUT", "Bytes", "FolderStore", "ObjectInfo", "Range", "Store"]
