@@ -1,0 +1,185 @@
+"""Feeds one rank its batches of indices, epoch after epoch, and keeps the cache ahead of them."""
+
+import operator
+import sys
+import uuid
+import warnings
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from objds.errors import ConfigError, ObjdsWarning
+from objds.order.forecast import review
+from objds.order.orders import Spans, make_order
+from objds.order.permutation import Ints
+from objds.order.state import State, shuffle_mode
+from objds.order.steps import Cluster, Steps
+from objds.order.window import Window
+
+
+def whole_number(name: str, value: Any, least: int | None = None) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise ConfigError(f"{name} must be an integer, not {value!r}.")
+    if least is not None and value < least:
+        raise ConfigError(f"{name} must be at least {least}, not {value}.")
+    return operator.index(value)
+
+
+class Feed:
+    """Knows which epoch comes next, and how far the loop has come in this one.
+
+    `view` is an `objds.read.view.View`, or anything with its `grouped()`, `digest` and `source`.
+    Call `place` before `begin`.
+    """
+
+    def __init__(
+        self, view: Any, batch_size: int, shuffle: object, seed: int, lanes: int, drop_last: bool
+    ) -> None:
+        self.source = view.source
+        self.grouped = view.grouped()
+        self.batch_size = whole_number("batch_size", batch_size, least=1)
+        self.drop_last = bool(drop_last)
+        self.cluster = Cluster()
+        snapshot = self.source.snapshot
+        self.upcoming = State(
+            dataset_id=snapshot.dataset_id,
+            version=snapshot.version,
+            content=snapshot.content,
+            view=view.digest,
+            rows=len(view),
+            shuffle=shuffle_mode(shuffle),
+            seed=whole_number("seed", seed),
+            lanes=whole_number("lanes", lanes),
+        )
+        self.running: Epoch | None = None
+        self._reviewed: object = None
+        self._warned: set[str] = set()
+
+    @property
+    def sizes(self) -> Ints:
+        """The bytes that each of the view's shards takes in the cache."""
+        sizes: Ints = self.source.cached_sizes[self.grouped.shards]
+        return sizes
+
+    def place(self, cluster: Cluster) -> None:
+        """Take this place in a cluster, refusing a cache that is too small for it."""
+        state, limit = self.upcoming, self.source.cache_limit()
+        plan = (cluster.nodes, state.seed, state.lanes, limit)
+        if plan != self._reviewed:
+            advice = review(self.grouped.ends, self.sizes, state, self.batch_size, cluster, limit)
+            self._reviewed = plan
+            if advice:
+                self.warn_once(advice)
+        self.cluster = cluster
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._warned:
+            self._warned.add(message)
+            warnings.warn(message, ObjdsWarning, stacklevel=4)
+
+    def steps(self, world_size: int) -> int:
+        """The length of a whole epoch."""
+        full, left = divmod(self.upcoming.rows, self.batch_size * world_size)
+        return full + bool(left and not self.drop_last)
+
+    def begin(self, pad: bool = False, lag: int = 2) -> "Epoch":
+        """The next epoch, or the rest of a loaded one. Shards stay held for `lag` steps after their last."""
+        return Epoch(self, pad, lag)
+
+    def set_epoch(self, epoch: int) -> None:
+        """Choose the next epoch. Naming the epoch of a state just loaded keeps its position."""
+        if whole_number("epoch", epoch) != self.upcoming.epoch:
+            self.upcoming = replace(self.upcoming, epoch=operator.index(epoch), position=0)
+        self.running = None
+
+    def state_dict(self) -> dict[str, Any]:
+        return (self.running.state if self.running else self.upcoming).to_dict()
+
+    def load_state_dict(self, state_dict: object) -> None:
+        saved, own = State.from_dict(state_dict), self.upcoming
+        own.check_resumes(saved)
+        if saved.shuffle != "none" and (saved.seed, saved.lanes) != (own.seed, own.lanes):
+            self.warn_once(
+                f"Resuming with the state's seed={saved.seed} and lanes={saved.lanes}, in place of "
+                f"seed={own.seed} and lanes={own.lanes}. To change them, start an epoch with set_epoch() "
+                "instead of loading a state."
+            )
+        self.upcoming = replace(saved, version=own.version)
+        self.running = None
+
+
+class Epoch:
+    """One pass. `batches` may run ahead of the loop, which calls `advance` for each batch that it takes."""
+
+    def __init__(self, feed: Feed, pad: bool, lag: int) -> None:
+        self._feed = feed
+        self._pad = pad
+        self._first = first = feed.upcoming
+        self._order = order = make_order(
+            feed.grouped.ends, first.shuffle, first.seed, first.epoch, first.lanes
+        )
+        self._steps = steps = Steps(
+            first.rows, first.position, feed.batch_size, feed.cluster, order.lanes, feed.drop_last
+        )
+        self._position = first.position
+        self._behind = lag * steps.stride
+        self._owner = uuid.uuid4().hex
+        self._move_at = sys.maxsize
+        self.left = len(steps)
+        self.real_in_last = feed.batch_size
+        """How many rows of the last batch are no repeats. Set by the time that batch is yielded."""
+        if self.left:
+            spans = order.spans(steps.bands()[feed.cluster.node])
+            if first.shuffle == "none":
+                spans = Spans(spans.shard, feed.grouped.items(spans.first), feed.grouped.items(spans.last))
+            self._window = Window(spans, feed.sizes)
+            self._move_window()
+
+    @property
+    def state(self) -> State:
+        return replace(self._first, position=min(self._position, self._first.rows))
+
+    def batches(self) -> Iterator[Ints]:
+        """The dataset's indices for each of this rank's steps."""
+        for positions, real in self._steps.blocks(self._pad):
+            indices = positions
+            if self._first.shuffle != "none":
+                rows = self._order.rows(positions.ravel())
+                indices = self._feed.grouped.items(rows).reshape(positions.shape)
+            self.real_in_last = real
+            yield from indices
+
+    def advance(self) -> None:
+        """Count one more batch as consumed."""
+        if self._position == self._first.position:
+            self._leave_behind()
+        self._feed.running = self
+        self._position += self._steps.stride
+        self.left -= 1
+        if self._position >= self._move_at:
+            self._move_window()
+        if not (self.left or self.real_in_last or self._pad):
+            self._feed.warn_once(
+                f"The last step has no row left for rank {self._feed.cluster.rank}, which repeats one. "
+                "Use with_mask=True to count each row once, or drop_last=True."
+            )
+
+    def finish(self) -> None:
+        """The loop has seen the end of the epoch."""
+        if self._position == self._first.position:
+            self._leave_behind()
+        self._feed.running = None
+        self.release()
+
+    def release(self) -> None:
+        """Let the cache evict this epoch's shards."""
+        self._move_at = sys.maxsize
+        self._feed.source.keep_ahead(self._owner, [])
+
+    def _leave_behind(self) -> None:
+        self._feed.upcoming = replace(self._first, epoch=self._first.epoch + 1, position=0)
+
+    def _move_window(self) -> None:
+        source = self._feed.source
+        held, self._move_at = self._window.at(self._position, self._behind, source.cache_limit())
+        source.keep_ahead(self._owner, self._feed.grouped.shards[held].tolist())

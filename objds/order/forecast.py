@@ -1,0 +1,120 @@
+"""What an epoch will download and how much cache it needs, and which `lanes` would do better."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from objds.errors import ConfigError
+from objds.order.orders import GlobalOrder, Spans, make_order
+from objds.order.permutation import Ints
+from objds.order.state import MOST_LANES, State
+from objds.order.steps import Cluster, Steps
+
+_LARGE_WASTE = 1.25
+_FEWEST_LANES_PER_NODE = 8
+_NEGLIGIBLE_BYTES = 2**30
+
+
+class Forecast(NamedTuple):
+    """In bytes: the cache that the neediest node must have, and what all nodes download in a cold epoch."""
+
+    need: int
+    download: int
+
+
+def forecast(
+    ends: Ints, sizes: Ints, state: State, lanes: int, batch_size: int, cluster: Cluster, limit: int | None
+) -> Forecast:
+    order = make_order(ends, state.shuffle, state.seed, 0, lanes)
+    bands = Steps(order.size, 0, batch_size, cluster, order.lanes, False).bands()
+    need = download = 0
+    for band in set(bands):
+        stays = merge_spans(order.spans(band))
+        touched = int(sizes[np.unique(stays.shard)].sum())
+        need = max(need, min(touched, cache_need(stays, sizes)))
+        fits = limit is None or touched <= limit
+        download += bands.count(band) * (touched if fits else int(sizes[stays.shard].sum()))
+    return Forecast(need, download)
+
+
+def merge_spans(spans: Spans) -> Spans:
+    """Join the spans of a shard that overlap, and sort all by their first position."""
+    shard, first, last = (part[np.lexsort((spans.first, spans.shard))] for part in spans)
+    # Lifting each shard above the one before lets one running maximum serve them all.
+    lift = shard * (last.max(initial=0) + 2)
+    reach = np.maximum.accumulate(last + lift)
+    heads = np.flatnonzero(first + lift > np.concatenate([[-1], reach[:-1]]))
+    last = np.maximum.reduceat(last, heads)
+    by_first = np.argsort(first[heads], kind="stable")
+    return Spans(shard[heads][by_first], first[heads][by_first], last[by_first])
+
+
+def cache_need(stays: Spans, sizes: Ints) -> int:
+    """The most bytes that are open at once, and room for one more shard to arrive."""
+    held = sizes[stays.shard]
+    by_time = np.argsort(np.concatenate([stays.first, stays.last]), kind="stable")
+    return int(np.cumsum(np.concatenate([held, -held])[by_time]).max(initial=0) + held.max(initial=0))
+
+
+def review(
+    ends: Ints, sizes: Ints, state: State, batch_size: int, cluster: Cluster, limit: int | None
+) -> str | None:
+    """Refuse a cache that is too small for the order. Return a warning if it is wasteful or poorly mixed."""
+    total = int(sizes.sum())
+    if state.shuffle == "none" or not total:
+        return None
+    if state.shuffle == "global":
+        if limit is not None and limit < total:
+            raise ConfigError(
+                f"shuffle='global' needs all {total} bytes in the cache, and cache_limit is {limit}. "
+                f"Use shuffle=True, or cache_limit={total}."
+            )
+        return None
+
+    def outlook(lanes: int) -> Forecast:
+        return forecast(ends, sizes, state, lanes, batch_size, cluster, limit)
+
+    now = outlook(state.lanes)
+    if limit is not None and now.need > limit:
+        raise ConfigError(_refusal(state.lanes, now.need, limit, outlook))
+    nodes = len(cluster.nodes)
+    few = state.lanes < _FEWEST_LANES_PER_NODE * nodes
+    if not few and now.download <= _LARGE_WASTE * total:
+        return None
+
+    problem = (
+        f"With lanes={state.lanes} on {nodes} node(s), an epoch downloads {now.download / total:.2f} times "
+        "the dataset"
+    )
+    if few:
+        problem += f", and a node draws on under {_FEWEST_LANES_PER_NODE} lanes, which mixes batches poorly"
+    options: dict[int, Forecast] = {}
+    for lanes in _lane_counts(_FEWEST_LANES_PER_NODE * nodes):
+        if options and isinstance(make_order(ends, "lanes", state.seed, 0, lanes), GlobalOrder):
+            break
+        options[lanes] = option = outlook(lanes)
+        if option.download <= _LARGE_WASTE * total and (limit is None or option.need <= limit):
+            return f"{problem}. Use lanes={lanes} ({option.download / total:.2f} times)."
+    lanes = min(options, key=lambda lanes: options[lanes].download, default=state.lanes)
+    best = options.get(lanes, now)
+    if not few and best.download >= 0.9 * now.download:
+        if now.download - total < _NEGLIGIBLE_BYTES:
+            return None
+        return f"{problem}, and no other lanes do much better. Write it with a smaller max_object_size."
+    room = f" with cache_limit={best.need} or more" if limit is not None and best.need > limit else ""
+    return f"{problem}. Use lanes={lanes}{room} ({best.download / total:.2f} times)."
+
+
+def _lane_counts(fewest: int) -> list[int]:
+    return [2**bits for bits in range(MOST_LANES.bit_length()) if 2**bits >= fewest]
+
+
+def _refusal(lanes: int, need: int, limit: int, outlook: Callable[[int], Forecast]) -> str:
+    fewer = (count for count in reversed(_lane_counts(1)) if count < lanes and outlook(count).need <= limit)
+    fitting = next(fewer, None)
+    return (
+        f"cache_limit is {limit} bytes, too small for lanes={lanes}: each lane keeps a shard open. "
+        f"Use cache_limit={need} or more (twice that leaves room to download ahead), or "
+        + (f"lanes={fitting}." if fitting else "index=True: not even one lane fits.")
+    )

@@ -1,0 +1,90 @@
+"""A loader's saved state. It is stored data: later releases must resume from it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, get_args
+
+from objds.errors import ConfigError, FormatError
+from objds.order.orders import Mode
+
+ORDER_VERSION = 1
+MOST_LANES = 2**16
+
+
+@dataclass(frozen=True)
+class State:
+    """Which rows, in which order, and how many of them all ranks together have consumed in this epoch."""
+
+    dataset_id: str
+    version: int
+    content: str
+    view: str
+    rows: int
+    shuffle: Mode
+    seed: int
+    lanes: int
+    epoch: int = 0
+    position: int = 0
+
+    def __post_init__(self) -> None:
+        if not (0 < self.lanes <= MOST_LANES and self.lanes & (self.lanes - 1) == 0):
+            raise ConfigError(f"lanes must be a power of two from 1 to {MOST_LANES}, not {self.lanes}.")
+        if not -(2**63) <= self.seed < 2**64:
+            raise ConfigError(f"seed must fit in 64 bits, which {self.seed} doesn't.")
+        if not 0 <= self.epoch < 2**63:
+            raise ConfigError(f"epoch must be from 0 to 2**63 - 1, not {self.epoch}.")
+        if not 0 <= self.position <= self.rows:
+            raise ConfigError(f"The state's position, {self.position}, is outside its {self.rows} rows.")
+        if self.shuffle not in get_args(Mode):
+            raise ConfigError(f"The state's shuffle mode, {self.shuffle!r}, is none of {get_args(Mode)}.")
+
+    def to_dict(self) -> dict[str, Any]:
+        return {"order_version": ORDER_VERSION, **asdict(self)}
+
+    @classmethod
+    def from_dict(cls, saved: object) -> "State":
+        advice = "Pass what state_dict() of an objds loader returned."
+        if not isinstance(saved, Mapping) or "order_version" not in saved:
+            raise ConfigError(f"This {type(saved).__name__} is not a loader's state. {advice}")
+        if saved["order_version"] != ORDER_VERSION:
+            raise FormatError(
+                f"The state has order version {saved['order_version']!r}, and this objds knows "
+                f"{ORDER_VERSION}. Upgrade objds to resume from it."
+            )
+        for field in fields(cls):
+            if type(saved.get(field.name)) is not (int if field.type is int else str):
+                raise ConfigError(f"The state's {field.name!r} is missing or of the wrong type. {advice}")
+        return cls(**{field.name: saved[field.name] for field in fields(cls)})
+
+    def check_resumes(self, saved: "State") -> None:
+        """Refuse a state that counts other rows than these."""
+        if saved.dataset_id != self.dataset_id:
+            raise ConfigError(
+                f"The state is from another dataset (id {saved.dataset_id!r}; this one is "
+                f"{self.dataset_id!r}). Open that dataset with version={saved.version}, or start afresh."
+            )
+        if saved.content != self.content:
+            raise ConfigError(
+                f"The state is from version {saved.version} of this dataset, and version {self.version} "
+                f"holds other rows. Open the dataset with version={saved.version} to resume."
+            )
+        if (saved.view, saved.rows) != (self.view, self.rows):
+            raise ConfigError(
+                f"The state is from another view of this dataset ({saved.rows} rows, {saved.view!r}; this "
+                f"one has {self.rows} rows, {self.view!r}). Apply the same select() and filter() to resume."
+            )
+        if saved.shuffle != self.shuffle:
+            raise ConfigError(
+                f"The state was saved with shuffle={_ARGUMENT[saved.shuffle]!r}, and this loader has "
+                f"shuffle={_ARGUMENT[self.shuffle]!r}. Use the same to resume."
+            )
+
+
+_ARGUMENT: dict[Mode, bool | str] = {"none": False, "lanes": True, "global": "global"}
+
+
+def shuffle_mode(shuffle: object) -> Mode:
+    for mode, argument in _ARGUMENT.items():
+        if argument == (False if shuffle is None else shuffle):
+            return mode
+    raise ConfigError(f"shuffle must be False, True or 'global', not {shuffle!r}.")
