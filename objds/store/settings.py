@@ -22,3 +22,15 @@ class S3Settings:
     @property
     def endpoint(self) -> str:
         return f"{'https' if self.secure else 'http'}://{self.host}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"credentials": portable_credentials(self.credentials)}
+
+
+def portable_credentials(credentials: Any) -> Any:
+    """`credentials` in a form that pickles, which minio's own providers don't."""
+    if not hasattr(credentials, "retrieve"):
+        return credentials
+    from objds.store.credentials import portable
+
+    return portable(credentials)

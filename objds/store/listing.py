@@ -1,0 +1,44 @@
+"""Lists one folder of a bucket, page by page."""
+
+from collections.abc import Iterator
+
+from minio.datatypes import Object, parse_list_objects
+from urllib3 import HTTPResponse
+
+from objds.store.client import Client, read_body
+from objds.store.connection import BadReply, Connection
+from objds.store.patience import Patience
+from objds.store.refusals import Refusal
+from objds.store.signer import Request
+
+PAGE_SIZE = 1000
+
+
+def list_entries(
+    client: Client, prefix: str, timeout: float, start_after: str = "", page_size: int | None = None
+) -> Iterator[Object]:
+    """The objects and folders whose names continue `prefix` with no further `/`."""
+    query = {"list-type": "2", "prefix": prefix, "delimiter": "/", "encoding-type": "url"}
+    query["max-keys"] = str(page_size or PAGE_SIZE)
+    position = {"start-after": start_after} if start_after else {}
+    while True:
+        entries, token = client.call(
+            Request("GET", "", query=query | position), _read_page, Patience(timeout)
+        )
+        yield from entries
+        if token is None:
+            return
+        position = {"continuation-token": token}
+
+
+def _read_page(reply: Connection, request: Request) -> tuple[list[Object], str | None]:
+    body = read_body(reply, request)
+    if b"<ListBucketResult" not in body[:1000]:  # a web page, say
+        raise Refusal(reply, request, body)
+    try:
+        entries, more, token, _ = parse_list_objects(HTTPResponse(body))
+    except (SyntaxError, ValueError) as error:
+        raise BadReply("the listing is malformed") from error
+    if more and (not token or token == (request.query or {}).get("continuation-token")):
+        raise BadReply("the listing doesn't advance")
+    return entries, token if more else None

@@ -1,0 +1,51 @@
+"""When to try again, and when to give up."""
+
+import random
+import time
+
+_LONGEST_STALL = 15.0
+_FIRST_PAUSE = 0.04
+_LONGEST_PAUSE = 2.0
+
+_jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs between forks
+
+
+class Patience:
+    """The retry clock of one operation. It runs from the first fault since anything last moved."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.stall = min(max(timeout / 8, min(timeout / 4, 1.0)), _LONGEST_STALL)
+        """How long an attempt may stay silent."""
+        self.retried = False
+        """Whether an earlier attempt may have reached the server."""
+        self._full_stall = self.stall
+        self._since: float | None = None
+        self._pause = _FIRST_PAUSE
+        self.renewals = 0
+
+    def moved(self) -> None:
+        self._since = None
+        self._pause = _FIRST_PAUSE
+        self.stall = self._full_stall
+        self.renewals = 0
+
+    def waited(self) -> float:
+        return 0.0 if self._since is None else time.monotonic() - self._since
+
+    def pause(self, stalled: bool, at_least: float = 0.0) -> bool:
+        """Sleep before the next attempt. False if there is no time for one."""
+        self.retried = True
+        if self._since is None:
+            self._since = time.monotonic() - (self.stall if stalled else 0.0)
+        if stalled:
+            self._full_stall *= 1.5  # the server may just be slow
+        pause = min(self._pause, self.timeout / 10) * _jitter.uniform(0.5, 1.0)
+        pause = max(pause, min(at_least, self.timeout / 4))
+        self._pause = min(self._pause * 2, _LONGEST_PAUSE)
+        left = self.timeout * 0.98 - self.waited() - pause
+        if left < min(self.timeout / 20, 1.0):
+            return False
+        time.sleep(pause)
+        self.stall = min(self._full_stall, left)
+        return True

@@ -1,0 +1,169 @@
+"""What a server's refusals and a connection's failures mean, and how to tell the user."""
+
+import html
+import re
+import ssl
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+
+from objds.errors import AccessError, NotFoundError, ObjdsError, StoreError
+from objds.store.connection import BadReply, Connection, NotHttp
+from objds.store.keys import missing
+from objds.store.signer import Request, Signer
+
+_BODY_LIMIT = 2**16
+_PASSING_STATUSES = {408, 429, 499}
+_LASTING_STATUSES = {501, 505, 507}
+_PASSING_CODES = {
+    "BadDigest",
+    "ConditionalRequestConflict",
+    "IncompleteBody",
+    "InternalError",
+    "OperationAborted",
+    "RequestTimeout",
+    "SlowDown",
+    "XAmzContentSHA256Mismatch",
+}
+_EXPIRED = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}
+_WRONG_KEYS = {
+    "InvalidAccessKeyId": "doesn't know the access key",
+    "SignatureDoesNotMatch": "refused the secret key",
+}
+_WRONG_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "InvalidRegion"}
+_ACTIONS = {"GET": "read", "HEAD": "read", "DELETE": "delete"}
+_NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG"}
+
+
+def xml_text(body: str, tag: str) -> str:
+    start = body.find(f"<{tag}>")
+    return "" if start < 0 else html.unescape(body[start + len(tag) + 2 :].partition("<")[0])
+
+
+def _printable(text: str) -> str:
+    return "".join(letter if letter.isprintable() else " " for letter in text[:300]).strip()
+
+
+class Refusal(Exception):
+    """An error reply. Only its code and message are kept: the rest can echo a session token."""
+
+    def __init__(self, reply: Connection, request: Request, body: bytes | None = None) -> None:
+        if body is None:
+            body = b""
+            with suppress(BadReply, ConnectionError):  # the status alone says enough
+                body = reply.read(_BODY_LIMIT)
+        text = body.decode(errors="replace")
+
+        def header(name: bytes) -> str:
+            return (reply.header(name) or b"").decode("latin-1")
+
+        self.request = request
+        self.status = reply.status
+        self.code = _printable(xml_text(text, "Code") or header(b"x-minio-error-code"))
+        self.region = _printable(header(b"x-amz-bucket-region") or xml_text(text, "Region"))
+        self.wants_tls = self.status == 400 and bool(re.search("HTTP request .{0,20}HTTPS", text))
+        self.wants_tls |= 300 <= self.status < 400 and header(b"location").startswith("https:")
+        self.retry_after = float(wait) if re.fullmatch("[0-9]{1,6}", wait := header(b"retry-after")) else 0.0
+        self.date = header(b"date")
+        message = _printable(xml_text(text, "Message"))
+        super().__init__(f"HTTP {self.status} {self.code}".strip() + (f": {message}" if message else ""))
+
+    @property
+    def passing(self) -> bool:
+        if self.status >= 500:
+            return self.status not in _LASTING_STATUSES
+        return self.status in _PASSING_STATUSES or self.code in _PASSING_CODES
+
+    @property
+    def stale_signature(self) -> bool:
+        """Whether fresh keys or a fresh signature could help."""
+        return self.code in _EXPIRED or self.code in _WRONG_KEYS or self.code == "RequestTimeTooSkewed"
+
+    @property
+    def wrong_region(self) -> bool:
+        return bool(self.region) and (self.code in _WRONG_REGION or self.status in (301, 307))
+
+    @property
+    def denied(self) -> bool:
+        return self.status in (401, 403) and not self.stale_signature
+
+
+def describe(request: Request, bucket: str) -> str:
+    """Such as "read s3://bucket/key"."""
+    if request.query and "list-type" in request.query:
+        return f"list s3://{bucket}/{request.query['prefix']}"
+    return f"{_ACTIONS.get(request.method, 'write')} s3://{bucket}/{request.key}"
+
+
+def explain(refusal: Refusal, signer: Signer) -> ObjdsError:
+    settings, code, keys = signer.settings, refusal.code, signer.source.origin
+    server = settings.endpoint
+    cannot = f"Can't {describe(refusal.request, settings.bucket)}"
+    if code == "NoSuchKey":
+        return missing(f"s3://{settings.bucket}/{refusal.request.key}")
+    if code == "NoSuchBucket":
+        return NotFoundError(f"{server} has no bucket {settings.bucket!r}. Check bucket= and the endpoint.")
+    if refusal.wants_tls and not settings.secure:
+        return StoreError(f"{cannot}: {settings.host} expects TLS. Use the endpoint https://{settings.host}.")
+    if refusal.wrong_region:
+        return StoreError(
+            f"{cannot}: the bucket is in region {refusal.region!r}, not {signer.region!r}. "
+            "Correct region=, or leave it out."
+        )
+    if code == "RequestTimeTooSkewed":
+        return AccessError(f"{cannot}: this machine's clock {_skew(refusal.date)} {server}'s. Set the clock.")
+    if code in _WRONG_KEYS:
+        return AccessError(
+            f"{cannot}: {server} {_WRONG_KEYS[code]} ({code}). The keys are wrong or have expired: "
+            f"check {keys}."
+        )
+    if code in _EXPIRED:
+        return AccessError(
+            f"{cannot}: the session token from {keys} has expired or is wrong ({code}). Get new keys, "
+            "or pass credentials= a provider that renews them."
+        )
+    if refusal.denied and signer.anonymous:
+        return AccessError(
+            f"{cannot}: no keys were found, and {server} denies anonymous access. Pass access_key= and "
+            "secret_key=, set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, "
+            'or pass credentials="iam".'
+        )
+    if refusal.denied:
+        return AccessError(
+            f"{cannot}: the keys from {keys} lack the rights ({refusal}). Check the bucket and prefix, "
+            f"or ask the administrator of {server} for access."
+        )
+    if refusal.status == 507 or "Quota" in code:
+        return StoreError(f"{cannot}: {server} is full ({refusal}). Free some space, then try again.")
+    if refusal.status == 501 and b"If-None-Match" in refusal.request.headers:
+        return StoreError(
+            f"{cannot}: {server} has no create-if-absent ({refusal}). If only one process writes at a time, "
+            "pass single_writer=True."
+        )
+    return StoreError(
+        f"{cannot}: {server} answered {refusal}. Check that this endpoint is the store's S3 API."
+    )
+
+
+def explain_handshake(fault: Exception, host: str, answered: bool) -> ObjdsError | None:
+    """The error for a connection's failure, if it comes of the settings and no retry can help."""
+    if isinstance(fault, ssl.SSLCertVerificationError):
+        return StoreError(
+            f"The certificate of https://{host} can't be trusted: {fault.verify_message}. Use the host "
+            "name that it was issued for; for a private CA, name its PEM file in ca_file= or AWS_CA_BUNDLE."
+        )
+    if isinstance(fault, ssl.SSLError) and getattr(fault, "reason", None) in _NOT_TLS and not answered:
+        return StoreError(f"{host} doesn't speak TLS. Use the endpoint http://{host}.")
+    if isinstance(fault, NotHttp) and not answered:
+        return StoreError(
+            f"{host} doesn't answer in HTTP. Check the port; if it expects TLS, use https://{host}."
+        )
+    return None
+
+
+def _skew(date: str) -> str:
+    try:
+        ahead = time.time() - parsedate_to_datetime(date).timestamp()
+    except ValueError:
+        return "is too far from"
+    return f"is {abs(ahead) / 60:.0f} minutes {'ahead of' if ahead > 0 else 'behind'}"

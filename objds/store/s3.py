@@ -1,0 +1,274 @@
+"""A store under one prefix of an S3 or MinIO bucket."""
+
+import copy
+import re
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from email.utils import parsedate_to_datetime
+
+from objds.errors import AccessError, IntegrityError, NotFoundError
+from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
+from objds.store.client import FAULTS, Client, read_body
+from objds.store.connection import BadReply, Connection, TooLarge
+from objds.store.keys import check_key, check_range, missing, too_large, too_short, wrong_size
+from objds.store.listing import list_entries
+from objds.store.patience import Patience
+from objds.store.refusals import Refusal, explain
+from objds.store.settings import S3Settings
+from objds.store.signer import Request
+from objds.store.upload import upload
+
+_PIECE = 2**20
+_RANGE = b"Range: bytes=%d-%d\r\n"
+_CONTENT_RANGE = re.compile(rb"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})")
+_PAST_THE_END = (416,)
+_CREATE_ATTEMPTS = 3
+
+
+class S3Store(Store):
+    def __init__(self, settings: S3Settings, prefix: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.timeout = timeout
+        self._client = Client(settings)
+        self._bucket = settings.bucket
+        self._root = _as_folder(prefix)
+
+    def __repr__(self) -> str:
+        return f"S3Store({self.identity!r})"
+
+    def child(self, path: str) -> "S3Store":
+        child = copy.copy(self)
+        child._root += f"{check_key(path)}/" if path else ""
+        return child
+
+    def url(self, key: str = "") -> str:
+        return self._url(self._root + key).rstrip("/")
+
+    @property
+    def identity(self) -> str:
+        return f"{self._client.settings.endpoint.lower()}/{self._bucket}/{self._root}".rstrip("/")
+
+    def get_many(self, keys: Sequence[str], limit: int) -> list[bytes]:
+        def read(reply: Connection, request: Request) -> bytes:
+            if reply.status != 200:
+                raise BadReply(f"the reply has status {reply.status}")
+            try:
+                return reply.read(limit)
+            except TooLarge as error:
+                raise too_large(self._url(request.key), error.size, limit) from None
+
+        requests = [Request("GET", self._full(key)) for key in keys]
+        with self._explained():
+            return self._client.call_many(requests, read, Patience(self.timeout))
+
+    def get_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        names = {key: self._full(key) for key in {wanted[0] for wanted in ranges}}
+        requests = []
+        for key, offset, length in ranges:
+            check_range(key, offset, length)
+            if length:
+                header = _RANGE % (offset, offset + length - 1)
+                requests.append(Request("GET", names[key], header, None, (), _PAST_THE_END))
+        with self._explained():
+            found = self._client.call_many(requests, self._read_range, Patience(self.timeout))
+        if len(found) == len(ranges):
+            return found
+        pieces = iter(found)
+        return [next(pieces) if length else b"" for _, _, length in ranges]
+
+    def _read_range(self, reply: Connection, request: Request) -> bytes:
+        first, last = map(int, request.headers[13:].split(b"-"))
+        start, end, size = _extent(reply)
+        if reply.status == 416 or (size is not None and size <= last):
+            raise too_short(self._url(request.key), last + 1)
+        if start != first or end != last + 1:
+            raise BadReply("the server ignored the range")
+        data = reply.read(end - start)
+        if len(data) != end - start:
+            raise BadReply("the reply was cut short")
+        return data
+
+    def stream(self, key: str, size: int) -> Generator[Bytes, None, None]:
+        client, patience, name = self._client, Patience(self.timeout), self._full(key)
+        buffer = memoryview(bytearray(max(1, min(size, _PIECE))))
+        received = filled = 0
+        tags: set[bytes | None] = set()
+        with self._explained():
+            while True:
+                header = _RANGE % (received, size - 1) if received else b""
+                request = Request("GET", name, header, expect=_PAST_THE_END)
+                try:
+                    reply = client.begin(request, patience)
+                    try:
+                        self._check_stream(reply, key, received, size, tags)
+                        while received < size:
+                            if filled == len(buffer):
+                                yield buffer
+                                filled = 0
+                            count = reply.read_into(buffer[filled : filled + size - received])
+                            if not count:
+                                raise BadReply("the reply was cut short")
+                            filled += count
+                            received += count
+                            patience.moved()
+                        with suppress(OSError, BadReply):  # every byte is here; only the ending can fail
+                            if reply.read_into(memoryview(bytearray(1))):
+                                received += 1
+                        break
+                    finally:
+                        client.end(reply)
+                except FAULTS as fault:
+                    client.recover(fault, request, patience)
+        if received > size:
+            raise too_large(self.url(key), received, size)
+        if filled:
+            yield buffer[:filled]
+
+    def _check_stream(self, reply: Connection, key: str, at: int, size: int, tags: set[bytes | None]) -> None:
+        if reply.status == 416:
+            raise too_short(self.url(key), size)
+        start, _, actual = _extent(reply)
+        if actual not in (None, size):
+            raise wrong_size(self.url(key), actual or 0, size)
+        if start != at:
+            raise BadReply("the server ignored the range")
+        tags.add(reply.header(b"etag"))
+        if len(tags - {None}) > 1:
+            raise IntegrityError(f"{self.url(key)} was replaced while it was being read. Read it again.")
+
+    def put(self, key: str, parts: Sequence[Bytes], part_size: int | None = None) -> None:
+        with self._explained():
+            upload(self._client, self._full(key), parts, part_size, self.timeout)
+
+    def create(self, key: str, data: bytes) -> bool:
+        condition = b"If-None-Match: *\r\n"
+        request = Request("PUT", self._full(key), condition, body=[memoryview(data)], expect=(412,))
+        patience = Patience(self.timeout)
+        for _ in range(_CREATE_ATTEMPTS):
+            with self._explained():
+                if self._client.call(request, _read_status, patience) != 412:
+                    return True
+            if not patience.retried:
+                return False
+            try:
+                return self.get(key, len(data)) == data
+            except IntegrityError:  # longer than ours
+                return False
+            except NotFoundError:  # deleted since
+                continue
+        return False
+
+    def stat(self, key: str) -> ObjectInfo | None:
+        def read(reply: Connection, request: Request) -> ObjectInfo:
+            read_body(reply, request)
+            size = _extent(reply)[2]
+            with suppress(ValueError):
+                modified = parsedate_to_datetime((reply.header(b"last-modified") or b"").decode())
+                if size is not None:
+                    return ObjectInfo(key, size, modified.timestamp())
+            raise Refusal(reply, request, b"")
+
+        name = self._full(key)
+        try:
+            with self._explained():
+                try:
+                    return self._client.call(Request("HEAD", name), read, Patience(self.timeout))
+                except Refusal as refusal:
+                    if refusal.code:
+                        raise
+                # The reply to a HEAD has no body to give the reason in.
+                return self._client.call(Request("GET", name, _RANGE % (0, 0)), read, Patience(self.timeout))
+        except NotFoundError as error:
+            if error.args != missing(self._url(name)).args:  # the bucket is missing
+                raise
+            return None
+
+    def objects(self, folder: str, start_after: str = "") -> Iterator[ObjectInfo]:
+        prefix = self._root + _as_folder(folder)
+        after = self._root + start_after
+        with self._explained():
+            hint = after if after.startswith(prefix) and after != prefix else ""
+            for entry in list_entries(self._client, prefix, self.timeout, hint):
+                name = entry.object_name or ""
+                if not entry.is_dir and name > after:
+                    modified = entry.last_modified.timestamp() if entry.last_modified else 0.0
+                    yield ObjectInfo(name[len(self._root) :], entry.size or 0, modified)
+
+    def folders(self) -> Iterator[str]:
+        with self._explained():
+            paths = [
+                e.object_name or "" for e in list_entries(self._client, self._root, self.timeout) if e.is_dir
+            ]
+        return iter(sorted({path[len(self._root) : -1] for path in paths} - {""}))
+
+    def delete(self, keys: Sequence[str]) -> None:
+        requests = [Request("DELETE", self._full(key), expect=(404,)) for key in keys]
+        with self._explained():
+            self._client.call_many(requests, read_body, Patience(self.timeout))
+
+    def prepare(self) -> None:
+        with self._explained():
+            try:
+                next(list_entries(self._client, self._root, self.timeout, page_size=1), None)
+            except Refusal as refusal:
+                if refusal.code == "NoSuchBucket":
+                    self._make_bucket()
+                elif not refusal.denied:
+                    raise
+
+    def _make_bucket(self) -> None:
+        region = self._client.signer.region
+        where = f"<LocationConstraint>{region}</LocationConstraint>"
+        xml = f"<CreateBucketConfiguration>{where}</CreateBucketConfiguration>".encode()
+        request = Request("PUT", "", body=[] if region == "us-east-1" else [memoryview(xml)])
+        try:
+            self._client.call(request, read_body, Patience(self.timeout))
+        except Refusal as refusal:
+            if refusal.denied:
+                raise AccessError(
+                    f"{self._client.settings.endpoint} has no bucket {self._bucket!r}, and the keys lack the "
+                    "right to make one. Check bucket=, or ask the administrator to make it."
+                ) from None
+            if refusal.code not in ("BucketAlreadyOwnedByYou", "BucketAlreadyExists"):
+                raise
+
+    def _full(self, key: str) -> str:
+        return self._root + check_key(key)
+
+    def _url(self, name: str) -> str:
+        return f"s3://{self._bucket}/{name}"
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except Refusal as refusal:
+            if refusal.denied and self._is_unlisted(refusal.request):
+                raise missing(self._url(refusal.request.key)) from None
+            raise explain(refusal, self._client.signer) from None
+
+    def _is_unlisted(self, request: Request) -> bool:
+        """S3 denies reading a missing object to users who may list only a prefix; a listing tells them."""
+        if request.method in ("GET", "HEAD") and request.key:
+            with suppress(Refusal):
+                first = next(list_entries(self._client, request.key, self.timeout, page_size=1), None)
+                return first is None or first.object_name != request.key
+        return False
+
+
+def _as_folder(path: str) -> str:
+    path = path.strip("/")
+    return f"{check_key(path)}/" if path else ""
+
+
+def _extent(reply: Connection) -> tuple[int | None, int | None, int | None]:
+    """Where the reply's body starts and ends in the object, and the object's size, as far as it says."""
+    if reply.status == 200:
+        return 0, reply.length, reply.length
+    if reply.status == 206 and (stated := _CONTENT_RANGE.fullmatch(reply.header(b"content-range") or b"")):
+        return int(stated[1]), int(stated[2]) + 1, int(stated[3])
+    return None, None, None
+
+
+def _read_status(reply: Connection, request: Request) -> int:
+    read_body(reply, request)
+    return reply.status

@@ -1,0 +1,110 @@
+"""Uploads straight from the caller's buffers, in one request or in parts."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from xml.sax.saxutils import escape
+
+from objds.errors import ObjdsError
+from objds.store.base import Bytes
+from objds.store.client import Client, read_body
+from objds.store.connection import BadReply, Connection
+from objds.store.patience import Patience
+from objds.store.refusals import Refusal, xml_text
+from objds.store.signer import Request
+
+DEFAULT_PART_SIZE = 64 * 2**20
+
+# S3's own limits.
+_SMALLEST_PART = 5 * 2**20
+_LARGEST_PART = 5 * 2**30
+_MOST_PARTS = 10_000
+
+_ABORT_SECONDS = 1.0
+
+
+def upload(client: Client, key: str, parts: Sequence[Bytes], part_size: int | None, timeout: float) -> None:
+    # Every view is released here: one kept by a traceback would stop its owner closing a memory map.
+    with ExitStack() as views:
+        whole = [views.enter_context(memoryview(part)) for part in parts]
+        flat = [views.enter_context(view.cast("B")) for view in whole if view.nbytes]
+        size = sum(map(len, flat))
+        part_size = max(part_size or DEFAULT_PART_SIZE, _SMALLEST_PART, -(-size // _MOST_PARTS))
+        part_size = min(part_size, _LARGEST_PART)
+        if size <= part_size:
+            client.call(Request("PUT", key, body=flat), read_body, Patience(timeout))
+        else:
+            _upload_parts(client, key, _regroup(flat, part_size, views), size, timeout)
+
+
+def _regroup(flat: list[memoryview], part_size: int, views: ExitStack) -> Iterator[list[memoryview]]:
+    part: list[memoryview] = []
+    room = part_size
+    for view in flat:
+        start = 0
+        while start < len(view):
+            part.append(piece := views.enter_context(view[start : start + room]))
+            start += len(piece)
+            room -= len(piece)
+            if not room:
+                yield part
+                part, room = [], part_size
+    if part:
+        yield part
+
+
+def _upload_parts(
+    client: Client, key: str, parts: Iterator[list[memoryview]], size: int, timeout: float
+) -> None:
+    start = Request("POST", key, query={"uploads": ""})
+    this_upload = {"uploadId": client.call(start, _read_upload_id, Patience(timeout))}
+    try:
+        listed = []
+        for number, part in enumerate(parts, 1):
+            request = Request("PUT", key, query=this_upload | {"partNumber": str(number)}, body=part)
+            tag = client.call(request, _read_tag, Patience(timeout))
+            listed.append(f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(tag)}</ETag></Part>")
+        body = f"<CompleteMultipartUpload>{''.join(listed)}</CompleteMultipartUpload>".encode()
+        _complete(client, Request("POST", key, query=this_upload, body=[memoryview(body)]), size, timeout)
+    except BaseException:
+        # Parts cost money and no listing shows them. Briefly, so that Ctrl-C stays prompt.
+        with suppress(ObjdsError, Refusal):
+            client.call(Request("DELETE", key, query=this_upload), read_body, Patience(_ABORT_SECONDS))
+        raise
+
+
+def _complete(client: Client, request: Request, size: int, timeout: float) -> None:
+    patience = Patience(timeout)
+    try:
+        client.call(request, _read_completion, patience)
+    except Refusal as refusal:
+        # The upload is gone if an earlier attempt completed it and lost its reply.
+        if not (refusal.code == "NoSuchUpload" and patience.retried):
+            raise
+        if client.call(Request("HEAD", request.key, expect=(404,)), _read_size, Patience(timeout)) != size:
+            raise
+
+
+def _read_upload_id(reply: Connection, request: Request) -> str:
+    if upload_id := xml_text(read_body(reply, request).decode(errors="replace"), "UploadId"):
+        return upload_id
+    raise BadReply("the reply names no upload")
+
+
+def _read_tag(reply: Connection, request: Request) -> str:
+    read_body(reply, request)
+    if tag := reply.header(b"etag"):
+        return tag.decode("latin-1")
+    raise BadReply("the reply has no ETag")
+
+
+def _read_completion(reply: Connection, request: Request) -> None:
+    body = read_body(reply, request)
+    if b"<Error>" in body:  # S3 sends its 200 before it knows the outcome
+        raise Refusal(reply, request, body)
+    if b"<CompleteMultipartUploadResult" not in body:
+        raise BadReply("the reply doesn't confirm the upload")
+
+
+def _read_size(reply: Connection, request: Request) -> int | None:
+    read_body(reply, request)
+    return reply.length if reply.status == 200 else None
