@@ -1,7 +1,7 @@
 """Feeds one rank its batches of indices, epoch after epoch, and keeps the cache ahead of them."""
 
 import operator
-import sys
+import os
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -15,6 +15,9 @@ from objds.order.permutation import Ints
 from objds.order.state import State, shuffle_mode
 from objds.order.steps import Cluster, Steps
 from objds.order.window import Window
+
+# The ranks of a node share one cache, and drift apart by a few steps.
+_DRIFT_STEPS = 2
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
@@ -82,8 +85,8 @@ class Feed:
         full, left = divmod(self.upcoming.rows, self.batch_size * world_size)
         return full + bool(left and not self.drop_last)
 
-    def begin(self, pad: bool = False, lag: int = 2) -> "Epoch":
-        """The next epoch, or the rest of a loaded one. Shards stay held for `lag` steps after their last."""
+    def begin(self, pad: bool = False, lag: int = 0) -> "Epoch":
+        """The next epoch, or the rest of a loaded one. Reading comes up to `lag` steps after `advance`."""
         return Epoch(self, pad, lag)
 
     def set_epoch(self, epoch: int) -> None:
@@ -122,12 +125,12 @@ class Epoch:
             first.rows, first.position, feed.batch_size, feed.cluster, order.lanes, feed.drop_last
         )
         self._position = first.position
-        self._behind = lag * steps.stride
+        self._behind = (lag + _DRIFT_STEPS * (len(feed.cluster.node_ranks) > 1)) * steps.stride
         self._owner = uuid.uuid4().hex
-        self._move_at = sys.maxsize
+        self._holder: int | None = None
+        self._move_at = 0
         self.left = len(steps)
-        self.real_in_last = feed.batch_size
-        """How many rows of the last batch are no repeats. Set by the time that batch is yielded."""
+        self.last_length, self.last_real = steps.last_batch(pad)
         if self.left:
             spans = order.spans(steps.bands()[feed.cluster.node])
             if first.shuffle == "none":
@@ -139,14 +142,18 @@ class Epoch:
     def state(self) -> State:
         return replace(self._first, position=min(self._position, self._first.rows))
 
+    @property
+    def outdated(self) -> bool:
+        """Whether another epoch or state was chosen before this pass gave its first batch."""
+        return self._position == self._first.position and self._feed.upcoming != self._first
+
     def batches(self) -> Iterator[Ints]:
         """The dataset's indices for each of this rank's steps."""
-        for positions, real in self._steps.blocks(self._pad):
+        for positions, _ in self._steps.blocks(self._pad):
             indices = positions
             if self._first.shuffle != "none":
                 rows = self._order.rows(positions.ravel())
                 indices = self._feed.grouped.items(rows).reshape(positions.shape)
-            self.real_in_last = real
             yield from indices
 
     def advance(self) -> None:
@@ -156,9 +163,11 @@ class Epoch:
         self._feed.running = self
         self._position += self._steps.stride
         self.left -= 1
-        if self._position >= self._move_at:
+        if not self.left:
+            self.release()
+        elif self._position >= self._move_at:
             self._move_window()
-        if not (self.left or self.real_in_last or self._pad):
+        if not (self.left or self.last_real or self._pad):
             self._feed.warn_once(
                 f"The last step has no row left for rank {self._feed.cluster.rank}, which repeats one. "
                 "Use with_mask=True to count each row once, or drop_last=True."
@@ -173,8 +182,9 @@ class Epoch:
 
     def release(self) -> None:
         """Let the cache evict this epoch's shards."""
-        self._move_at = sys.maxsize
-        self._feed.source.keep_ahead(self._owner, [])
+        if self._holder == os.getpid():
+            self._holder = None
+            self._feed.source.keep_ahead(self._owner, [])
 
     def _leave_behind(self) -> None:
         self._feed.upcoming = replace(self._first, epoch=self._first.epoch + 1, position=0)
@@ -182,4 +192,5 @@ class Epoch:
     def _move_window(self) -> None:
         source = self._feed.source
         held, self._move_at = self._window.at(self._position, self._behind, source.cache_limit())
+        self._holder = os.getpid()
         source.keep_ahead(self._owner, self._feed.grouped.shards[held].tolist())

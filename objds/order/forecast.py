@@ -3,15 +3,14 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from objds.errors import ConfigError
-from objds.order.orders import GlobalOrder, Spans, make_order
+from objds.order.orders import GlobalOrder, make_order
 from objds.order.permutation import Ints
 from objds.order.state import MOST_LANES, State
 from objds.order.steps import Cluster, Steps
+from objds.order.window import Window
 
-_LARGE_WASTE = 1.25
+_LARGE_WASTE = 1.2
 _FEWEST_LANES_PER_NODE = 8
 _NEGLIGIBLE_BYTES = 2**30
 
@@ -28,33 +27,10 @@ def forecast(
 ) -> Forecast:
     order = make_order(ends, state.shuffle, state.seed, 0, lanes)
     bands = Steps(order.size, 0, batch_size, cluster, order.lanes, False).bands()
-    need = download = 0
-    for band in set(bands):
-        stays = merge_spans(order.spans(band))
-        touched = int(sizes[np.unique(stays.shard)].sum())
-        need = max(need, min(touched, cache_need(stays, sizes)))
-        fits = limit is None or touched <= limit
-        download += bands.count(band) * (touched if fits else int(sizes[stays.shard].sum()))
-    return Forecast(need, download)
-
-
-def merge_spans(spans: Spans) -> Spans:
-    """Join the spans of a shard that overlap, and sort all by their first position."""
-    shard, first, last = (part[np.lexsort((spans.first, spans.shard))] for part in spans)
-    # Lifting each shard above the one before lets one running maximum serve them all.
-    lift = shard * (last.max(initial=0) + 2)
-    reach = np.maximum.accumulate(last + lift)
-    heads = np.flatnonzero(first + lift > np.concatenate([[-1], reach[:-1]]))
-    last = np.maximum.reduceat(last, heads)
-    by_first = np.argsort(first[heads], kind="stable")
-    return Spans(shard[heads][by_first], first[heads][by_first], last[by_first])
-
-
-def cache_need(stays: Spans, sizes: Ints) -> int:
-    """The most bytes that are open at once, and room for one more shard to arrive."""
-    held = sizes[stays.shard]
-    by_time = np.argsort(np.concatenate([stays.first, stays.last]), kind="stable")
-    return int(np.cumsum(np.concatenate([held, -held])[by_time]).max(initial=0) + held.max(initial=0))
+    windows = {band: Window(order.spans(band), sizes) for band in set(bands)}
+    return Forecast(
+        max(window.need for window in windows.values()), sum(windows[band].download(limit) for band in bands)
+    )
 
 
 def review(

@@ -75,6 +75,13 @@ class Steps:
         if self._left:
             yield self._last(pad)
 
+    def last_batch(self, pad: bool) -> tuple[int, int]:
+        """The length of this rank's last batch, and how many of its rows are no repeats."""
+        if not self._left:
+            return self._batch_size, self._batch_size
+        positions, real = self._last(pad)
+        return positions.size, real
+
     def bands(self) -> list[range]:
         """The lanes that each node draws from in full steps."""
         edges = np.cumsum((0, *self._cluster.nodes)) * self._batch_size
