@@ -1,0 +1,49 @@
+"""Every case, by name, in the order that they run."""
+
+from benchmarks.cases import features, remote, warm
+from benchmarks.harness import Case
+
+_OWN_DATA = ("",)
+
+
+def _near_and_far(name, title, run, **options):
+    return (
+        Case(name, f"{title}, on loopback", run, **options),
+        Case(f"{name}-20ms", f"{title}, at 20 ms a request", run, delayed=True, **options),
+    )
+
+
+_write, _far_write = _near_and_far("write", "Writing", remote.write, peers=True)
+_cold, _far_cold = _near_and_far("cold", "Cold shuffled epoch", remote.cold, peers=True)
+
+CASES = {
+    case.name: case
+    for case in (
+        _write,
+        Case("warm", "Warm shuffled epoch, no workers", warm.no_workers, peers=True),
+        _cold,
+        Case("workers", "Warm shuffled epoch, two workers", warm.two_workers),
+        Case("many-shards", "Warm shuffled epoch over 2,000 shards", warm.many_shards),
+        Case("compressed", "Warm shuffled epoch of compressed data", warm.compressed),
+        Case("ten-times", "Ten times the rows", warm.ten_times),
+        *_near_and_far("row", "One uncached row in index mode", remote.row, peers=True),
+        *_near_and_far("batch", "A random batch of 64 in index mode", remote.batch, peers=True),
+        *_near_and_far("scan", "An ordered scan in index mode", remote.scan),
+        Case(
+            "waiting",
+            "A cold loop whose step takes 20 ms, at 20 ms a request",
+            remote.waiting,
+            ("small", "tokens"),
+            delayed=True,
+        ),
+        Case("first-batch", "The first batch of a cold 2 GB dataset", remote.first_batch, ("tokens",)),
+        Case("billion", "Opening a billion rows in 100,000 shards", features.billion, _OWN_DATA),
+        Case("ragged", "Warm shuffled epoch of variable-length rows", features.ragged, _OWN_DATA),
+        Case("windows", "Shuffled 64-step windows over a million rows", features.windows, _OWN_DATA),
+        Case("sample-log", "Logging an epoch of a million samples", features.sample_log, _OWN_DATA),
+        Case("ingest", "Ingesting with a CPU-bound function", features.ingest, _OWN_DATA),
+        Case("import", "Importing a 4 GB HDF5 file", features.import_file, _OWN_DATA),
+        _far_cold,
+        _far_write,
+    )
+}

@@ -1,0 +1,42 @@
+"""One module for each library. Each has those of these functions that the library can serve:
+
+write(setting, bucket)               store the workload
+count(setting, bucket)               how many rows are stored
+cold(setting, bucket, objects)       a shuffled loader that starts with nothing on the disk
+warm(setting, bucket, objects)       a shuffled loader with everything on the disk
+remote(setting, bucket)              functions that fetch one row, and several, using no disk
+
+A loader yields `(values, row numbers)`. `objects` lists the bucket, for those that copy it.
+"""
+
+import importlib
+from types import ModuleType
+from typing import NamedTuple
+
+
+class Contender(NamedTuple):
+    label: str
+    imports: tuple[str, ...]
+    """Done before any clock starts. The first is its module here."""
+
+
+def _contender(label: str, module: str, *others: str) -> Contender:
+    return Contender(label, (f"{__name__}.{module}", *others))
+
+
+CONTENDERS = {
+    "objds": _contender("objds", "ours", "h5py", "tables"),
+    "limit": _contender("limit", "memory"),
+    "litdata": _contender("litdata", "litdata", "obstore"),
+    "lance": _contender("Lance", "lance"),
+    "mosaic": _contender("mosaicml-streaming", "mosaic", "boto3"),
+    "matorage": _contender("matorage", "matorage", "h5py"),
+}
+PEERS = ("litdata", "lance", "mosaic", "matorage")
+
+
+def module_of(name: str) -> ModuleType:
+    module = importlib.import_module(CONTENDERS[name].imports[0])
+    if hasattr(module, "after_fork"):
+        module.after_fork()
+    return module

@@ -1,0 +1,75 @@
+"""litdata, with its recommended 64 MB chunks and the row type that it reads fastest."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import boto3
+import litdata
+import torch
+from litdata.streaming import downloader
+from litdata.streaming.writer import BinaryWriter
+
+from benchmarks import bare
+
+# It has no option for a plain-http endpoint.
+downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
+
+
+def _has_large_rows(setting):
+    """Large rows read fastest as tensors decoded one at a time, small ones as flat arrays."""
+    return setting.workload.row_bytes >= 4096
+
+
+def write(setting, bucket):
+    # The writer that `optimize` runs, without the seconds that it takes to start its processes.
+    folder, client = setting.new_folder(), boto3.client("s3")
+    writer = BinaryWriter(str(folder), chunk_bytes="64MB")
+    convert = torch.from_numpy if _has_large_rows(setting) else lambda row: row.reshape(-1)
+
+    def upload(path):
+        client.upload_file(str(path), bucket, f"rows/{Path(path).name}")
+        Path(path).unlink()
+
+    with ThreadPoolExecutor(4) as pool:
+        uploads = []
+        for values, numbers in setting.workload.pieces():
+            for row, number in zip(values, numbers.tolist(), strict=True):
+                if chunk := writer.add_item(number, (convert(row), number)):
+                    uploads.append(pool.submit(upload, chunk))
+        last_chunks = writer.done()
+        writer.merge()
+        uploads += [pool.submit(upload, path) for path in (*last_chunks, folder / "index.json")]
+        for started in uploads:
+            started.result()
+
+
+def _dataset(setting, source):
+    return litdata.StreamingDataset(
+        source,
+        cache_dir=str(setting.new_folder()) if source.startswith("s3:") else None,
+        shuffle=True,
+        max_cache_size="100GB",
+        max_pre_download=16,
+        batch_decode=0 if _has_large_rows(setting) else "auto",
+    )
+
+
+def count(setting, bucket):
+    return len(_dataset(setting, f"s3://{bucket}/rows"))
+
+
+def cold(setting, bucket, objects):
+    dataset = _dataset(setting, f"s3://{bucket}/rows")
+    return litdata.StreamingDataLoader(dataset, batch_size=setting.workload.batch)
+
+
+def warm(setting, bucket, objects):
+    # On a local folder it maps the chunks in place.
+    folder = setting.new_folder()
+    bare.download(objects, folder)
+    dataset = _dataset(setting, str(folder / "rows"))
+    return litdata.StreamingDataLoader(dataset, batch_size=setting.workload.batch)
+
+
+def remote(setting, bucket):
+    return _dataset(setting, f"s3://{bucket}/rows").__getitem__, None

@@ -1,0 +1,58 @@
+"""mosaicml-streaming, with its default shards and shuffle, and no bound on how far it downloads ahead."""
+
+import sys
+import types
+import warnings
+
+import torch
+
+from benchmarks import bare
+
+# These parts are not used here, and would need torchvision and transformers.
+for _unused in ("multimodal", "text", "vision", "base.dataloader"):
+    sys.modules[f"streaming.{_unused}"] = types.ModuleType(_unused)
+sys.modules["streaming.base.dataloader"].StreamingDataLoader = None
+
+import streaming  # noqa: E402
+
+warnings.filterwarnings("ignore", "The given NumPy array is not writable")
+
+
+def write(setting, bucket):
+    workload = setting.workload
+    columns = {"values": f"ndarray:{workload.dtype}:{','.join(map(str, workload.shape))}", "number": "int"}
+    with streaming.MDSWriter(out=f"s3://{bucket}/rows", columns=columns) as writer:
+        for values, numbers in workload.pieces():
+            for row, number in zip(values, numbers.tolist(), strict=True):
+                writer.write({"values": row, "number": number})
+
+
+class Loader(torch.utils.data.DataLoader):
+    def __iter__(self):
+        return ((batch["values"], batch["number"]) for batch in super().__iter__())
+
+
+def _dataset(setting, **where):
+    workload = setting.workload
+    return streaming.StreamingDataset(
+        shuffle=True, batch_size=workload.batch, predownload=workload.rows, **where
+    )
+
+
+def _from_bucket(setting, bucket):
+    return _dataset(setting, remote=f"s3://{bucket}/rows", local=str(setting.new_folder()))
+
+
+def count(setting, bucket):
+    return _from_bucket(setting, bucket).num_samples
+
+
+def cold(setting, bucket, objects):
+    return Loader(_from_bucket(setting, bucket), setting.workload.batch)
+
+
+def warm(setting, bucket, objects):
+    # Its class for local data: the same rows, without the threads that watch downloads.
+    folder = setting.new_folder()
+    bare.download(objects, folder)
+    return Loader(streaming.LocalDataset(str(folder / "rows")), setting.workload.batch, shuffle=True)

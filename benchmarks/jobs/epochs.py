@@ -1,0 +1,134 @@
+"""Jobs that consume a loader's batches, checking the rows as they go."""
+
+import itertools
+import math
+import time
+
+import numpy as np
+
+from benchmarks.contenders import PEERS, module_of
+from benchmarks.workloads import CLASSES, WrongRows
+
+STEP_SECONDS = 0.020
+
+
+class Epochs:
+    """Reads a loader epoch after epoch, in timed stretches. Each goes on where the last one stopped."""
+
+    def __init__(self, loader, workload):
+        self._loader, self._workload = loader, workload
+        self._numbers = np.empty(workload.rows, "int32")
+        self._batches, self._done = None, 0
+        self.finished_epoch = False
+        self.classes = None
+
+    def read(self, limit=math.inf, each_batch=None):
+        """To the end of the epoch, or for `limit` seconds. Gives the rows read and the time taken."""
+        numbers, done, batch = self._numbers, self._done, None
+        start = time.perf_counter()
+        self._batches = self._batches or iter(self._loader)
+        self.finished_epoch = False
+        # Some loaders start again if their iterator is asked for an iterator, as `for` does.
+        while (following := next(self._batches, None)) is not None:
+            batch = following
+            got = batch[1] if isinstance(batch[1], np.ndarray) else batch[1].numpy()
+            numbers[done : done + len(got)] = got
+            done += len(got)
+            if each_batch:
+                each_batch(*batch)
+            if time.perf_counter() - start > limit:
+                break
+        else:
+            self.finished_epoch = True
+        seconds = time.perf_counter() - start
+
+        if batch is not None:
+            self._workload.check(*batch)
+        self._check_numbers(numbers[:done])
+        rows, self._done = done - self._done, done
+        if self.finished_epoch:
+            self._batches, self._done = None, 0
+        return rows, seconds
+
+    def _check_numbers(self, numbers):
+        seen = np.zeros(self._workload.rows, bool)
+        seen[numbers] = True
+        if seen.sum() != len(numbers) or (self.finished_epoch and not seen.all()):
+            raise WrongRows(f"{len(numbers):,} rows came, {seen.sum():,} of them distinct, of {len(seen):,}.")
+        size = self._workload.batch
+        if count := len(numbers) // size:
+            some = numbers[: count * size].reshape(count, size)[:: count // 256 + 1]
+            classes = self._workload.classes(some)
+            self.classes = float(sum((classes == label).any(axis=1).mean() for label in range(CLASSES)))
+
+
+def warm(setting, **options):
+    """Rows a second, over whole epochs where they are short enough."""
+    epochs = Epochs(module_of(setting.contender).warm(setting, **options), setting.workload)
+    epochs.read(setting.seconds / 2 if setting.contender in PEERS else math.inf, setting.workload.check)
+    stretch = setting.seconds / 6
+    while True:
+        rows = seconds = 0
+        while seconds < stretch / 4:
+            more_rows, more_seconds = epochs.read(stretch)
+            rows, seconds = rows + more_rows, seconds + more_seconds
+        yield {"value": rows / seconds, "seconds": seconds, "classes": epochs.classes}
+
+
+def cold(setting, then_warm=False, **options):
+    """Seconds from opening the dataset, with an empty cache, to the end of its first epoch."""
+    contender = module_of(setting.contender)
+    limit = setting.seconds if setting.contender in PEERS else math.inf
+    while True:
+        start = time.perf_counter()
+        epochs = Epochs(contender.cold(setting, **options), setting.workload)
+        opening = time.perf_counter() - start
+        seconds = opening + epochs.read(limit - opening)[1]
+        sample = {"value": seconds, "seconds": seconds, "cut_short": not epochs.finished_epoch}
+        if then_warm:
+            sample["warm"] = epochs.read()[1]
+        del epochs
+        yield sample
+
+
+def scan(setting, **options):
+    """Megabytes a second, in order and in index mode."""
+    contender, workload = module_of(setting.contender), setting.workload
+    while True:
+        epochs = Epochs(contender.cold(setting, index=True, shuffle=False, **options), workload)
+        rows, seconds = epochs.read(setting.seconds)
+        del epochs
+        yield {"value": rows / workload.rows * workload.total_bytes / seconds / 1e6, "seconds": seconds}
+
+
+def waiting(setting, **options):
+    """The share of a training loop's time, after ten steps, that it spends waiting for a batch."""
+    while True:
+        waits, steps, start = [], [], time.perf_counter()
+        loader = module_of(setting.contender).cold(setting, **options)
+        asked = time.perf_counter()
+        for batch in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), 230):
+            arrived = time.perf_counter()
+            # The step is spent off the CPU, as on an accelerator. Checking the rows is part of it.
+            setting.workload.check(*batch)
+            time.sleep(max(0, arrived + STEP_SECONDS - time.perf_counter()))
+            waits.append(arrived - asked)
+            asked = time.perf_counter()
+            steps.append(asked - arrived)
+        del loader
+        share = sum(waits[10:]) / (sum(waits[10:]) + sum(steps[10:]))
+        yield {"value": 100 * share, "seconds": time.perf_counter() - start}
+
+
+def first_batch(setting, **options):
+    """Seconds from opening the dataset, with an empty cache, to its first batch."""
+    contender = module_of(setting.contender)
+    while True:
+        start = time.perf_counter()
+        loader = contender.cold(setting, **options)
+        batches = iter(loader)
+        batch = next(batches)
+        seconds = time.perf_counter() - start
+        setting.workload.check(*batch)
+        del batches, loader
+        yield {"value": seconds, "seconds": seconds}

@@ -1,0 +1,58 @@
+"""Jobs that move a whole dataset to or from the server."""
+
+import shutil
+import time
+
+import numpy as np
+
+from benchmarks import bare
+from benchmarks.contenders import module_of
+from benchmarks.workloads import WrongRows
+
+
+def write(setting, buckets, **options):
+    """Seconds until the workload is stored and readable, for each bucket."""
+    contender = module_of(setting.contender)
+    _touch(setting.workload.values)
+    for bucket in buckets:
+        start, processor = time.perf_counter(), time.process_time()
+        contender.write(setting, bucket, **options)
+        seconds, processor = time.perf_counter() - start, time.process_time() - processor
+        if (stored := contender.count(setting, bucket)) != setting.workload.rows:
+            raise WrongRows(f"{stored:,} rows were stored, of {setting.workload.rows:,}.")
+        yield {"value": seconds, "seconds": seconds, "cores": processor / seconds}
+
+
+def bare_upload(setting, url_lists):
+    data = memoryview(setting.workload.values).cast("B")
+    bodies = [data[start : start + bare.OBJECT_BYTES] for start in range(0, len(data), bare.OBJECT_BYTES)]
+    _touch(setting.workload.values)
+    for urls in url_lists:
+        start = time.perf_counter()
+        bare.upload(urls, bodies)
+        seconds = time.perf_counter() - start
+        yield {"value": seconds, "seconds": seconds}
+
+
+def bare_download(setting, objects):
+    """Seconds to copy the objects to files."""
+    while True:
+        folder, start = setting.new_folder(), time.perf_counter()
+        bare.download(objects, folder)
+        seconds = time.perf_counter() - start
+        shutil.rmtree(folder)
+        yield {"value": seconds, "seconds": seconds}
+
+
+def bare_scan(setting, objects):
+    """Megabytes of rows a second, received and thrown away."""
+    while True:
+        start = time.perf_counter()
+        bare.download(objects, None)
+        seconds = time.perf_counter() - start
+        yield {"value": setting.workload.total_bytes / seconds / 1e6, "seconds": seconds}
+
+
+def _touch(values):
+    """Map every page now, and not on the clock."""
+    values.reshape(-1).view(np.uint8)[::4096].sum()

@@ -1,0 +1,57 @@
+"""The benchmarks must not credit a contender with speed that came from wrong rows."""
+
+import numpy as np
+import pytest
+
+from benchmarks import workloads
+from benchmarks.jobs.epochs import Epochs
+from benchmarks.report import render
+from benchmarks.results import Measurement, Outcome, Results, Target
+from benchmarks.workloads import WrongRows
+
+
+@pytest.fixture
+def workload(tmp_path):
+    return workloads.generate("tokens", 0.0128, tmp_path, tmp_path)
+
+
+def batches_of(workload, order):
+    return [(workload.values[rows], rows) for rows in np.split(order, range(64, len(order), 64))]
+
+
+def test_a_sorted_epoch_passes_with_one_class_a_batch(workload):
+    epochs = Epochs(batches_of(workload, np.arange(640)), workload)
+    assert epochs.read(each_batch=workload.check)[0] == 640
+    assert epochs.classes == pytest.approx(1)
+
+
+def test_stretches_go_on_where_the_last_stopped(workload):
+    epochs = Epochs(batches_of(workload, np.arange(640)), workload)
+    assert [epochs.read(limit=-1)[0], epochs.read()[0], epochs.read()[0]] == [64, 576, 640]
+
+
+@pytest.mark.parametrize("order", [np.arange(639), np.arange(640) % 639], ids=["lost", "repeated"])
+def test_a_lost_or_repeated_row_fails(workload, order):
+    with pytest.raises(WrongRows):
+        Epochs(batches_of(workload, order), workload).read()
+
+
+def test_one_wrong_value_fails(workload):
+    batches = batches_of(workload, np.arange(640))
+    batches[3][0][5, 7] += 1
+    with pytest.raises(WrongRows):
+        Epochs(batches, workload).read(each_batch=workload.check)
+
+
+def test_the_report_shows_misses_failures_and_where_a_peer_wins(tmp_path):
+    ours = Measurement("objds", "objds", "s", [{"value": 2.0}])
+    theirs = Measurement("Lance", "lance", "s", [{"value": 1.0}])
+    results = Results({"machine": "a machine", "versions": {}})
+    missed = Target("speed", ours.speed_over(theirs), "≥", 1, "")
+    results.add(Outcome("write", "small", "Writing", "today", 3, [ours, theirs], [missed], ["trace\nBroke"]))
+    results.save(tmp_path / "results.json")
+    page = render(Results.load(tmp_path / "results.json"), has_chart=False)
+    assert "| Writing | small | Lance | 2" in page
+    assert "0.5 (≥ 1) **missed**" in page
+    assert "`write` small: Broke" in page
+    assert "Not run: `write` tokens" in page
