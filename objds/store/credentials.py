@@ -29,6 +29,10 @@ class ProviderAway(ConnectionError):
     """The service behind a provider gave no answer, for now."""
 
 
+class ProviderSilent(ProviderAway, TimeoutError):
+    """A provider took longer than one attempt may."""
+
+
 class KeySource:
     """Gives the current keys. The environment is read once, so changing it affects only later stores."""
 
@@ -64,11 +68,15 @@ class KeySource:
             return self._from_profile()
         # On a thread, since providers have no deadline of their own.
         future = DaemonPool(1, "credentials").submit(self._from_provider)
-        return future.result(timeout)
+        try:
+            return future.result(timeout)
+        except TimeoutError:
+            raise ProviderSilent("credentials= gave no keys in time") from None
 
     def distrust(self) -> None:
         """Start afresh next time: providers hand out their keys until the stated expiry, even if revoked."""
         self._provider = PerProcess()
+        self._given = _without_kept_keys(self._given)
 
     def _from_profile(self) -> Credentials | None:
         values = self._profile.read()
@@ -101,7 +109,8 @@ class KeySource:
     def _make_provider(self) -> Provider:
         if self._given == "iam":
             return _instance_role()
-        provider: Provider = self._given if hasattr(self._given, "retrieve") else self._given()
+        made = hasattr(self._given, "retrieve") and not isinstance(self._given, type)
+        provider: Provider = self._given if made else self._given()
         if not hasattr(provider, "retrieve"):
             raise ConfigError(f"credentials= returned a {type(provider).__name__}, not a minio Provider.")
         return provider
@@ -116,6 +125,17 @@ def _keys(access_key: str | None, secret_key: str | None, token: str | None, whe
             f"The {where} hold a line break or another character that no key has. Copy the keys again."
         )
     return Credentials(access_key, secret_key, token or None)
+
+
+def _without_kept_keys(provider: Any) -> Any:
+    if type(provider).__module__ != Provider.__module__:  # not one of minio's own
+        return provider
+    provider = copy.copy(provider)
+    provider._credentials = None
+    if hasattr(provider, "_providers"):  # a chain
+        provider._provider = None
+        provider._providers = [_without_kept_keys(link) for link in provider._providers]
+    return provider
 
 
 def _instance_role() -> Provider:

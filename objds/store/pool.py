@@ -84,7 +84,7 @@ class Pool:
 
     def _make_room(self, wanted: int) -> int:
         self._budget = _socket_budget()
-        for idle in self._idle.values():
+        for idle in list(self._idle.values()):
             while idle and len(self.open) + wanted > self._budget:
                 self._close(idle.popleft()[1])
         return min(wanted, self._budget - len(self.open))

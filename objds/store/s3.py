@@ -173,7 +173,7 @@ class S3Store(Store):
                 try:
                     return self._client.call(Request("HEAD", name), read, Patience(self.timeout))
                 except Refusal as refusal:
-                    if refusal.code:
+                    if refusal.code in ("NoSuchKey", "NoSuchBucket"):
                         raise
                 # The reply to a HEAD has no body to give the reason in.
                 return self._client.call(Request("GET", name, _RANGE % (0, 0)), read, Patience(self.timeout))

@@ -37,7 +37,8 @@ def free_port():
 class Server:
     """A running MinIO and its administrator's keys."""
 
-    def __init__(self, endpoint, access_key, secret_key, ca_file=None):
+    def __init__(self, endpoint, access_key, secret_key, ca_file=None, region=None):
+        self.region = region
         self.endpoint = endpoint
         self.access_key = access_key
         self.secret_key = secret_key
@@ -56,6 +57,7 @@ class Server:
             access_key=self.access_key,
             secret_key=self.secret_key,
             secure=bool(self.ca_file),
+            region=self.region,
             http_client=self._http(),
         )
 
@@ -119,7 +121,7 @@ class OwnServer(Server):
         self.folder = Path(folder)
         self._environment = ENVIRONMENT | environment
         keys = self._environment["MINIO_ROOT_USER"], self._environment["MINIO_ROOT_PASSWORD"]
-        super().__init__(f"127.0.0.1:{free_port()}", *keys, ca_file)
+        super().__init__(f"127.0.0.1:{free_port()}", *keys, ca_file, environment.get("MINIO_SITE_REGION"))
         self._process = None
 
     def __enter__(self):
