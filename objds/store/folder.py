@@ -54,6 +54,8 @@ class FolderStore(Store):
                 raise IntegrityError(
                     f"{path} is a link that leads outside {self.path}. Put the real file or folder there."
                 )
+        if _is_special(path):
+            raise IntegrityError(f"{path} is not an ordinary file. Restore it from a copy.")
         return Path(path)
 
     def get_many(self, keys: Sequence[str], limit: int) -> list[bytes]:
@@ -156,14 +158,11 @@ class FolderStore(Store):
     def _open(self, key: str) -> Iterator[tuple[FileIO, int]]:
         with self._errors("read", key):
             try:
-                file = FileIO(self.local_path(key), opener=_open_without_waiting)
+                file = FileIO(self.local_path(key))
             except (*_ABSENT, IsADirectoryError):
                 raise missing(self.url(key)) from None
             with file:
-                info = os.fstat(file.fileno())
-                if not stat.S_ISREG(info.st_mode):
-                    raise IntegrityError(f"{self.url(key)} is not an ordinary file. Restore it from a copy.")
-                yield file, info.st_size
+                yield file, os.fstat(file.fileno()).st_size
 
     def _read(self, file: FileIO, key: str, offset: int, length: int) -> bytes:
         file.seek(offset)
@@ -211,9 +210,11 @@ def _replace(temporary: Path, path: Path) -> bool:
     return True
 
 
-def _open_without_waiting(path: str, flags: int) -> int:
-    # Opening a named pipe would otherwise block for ever.
-    return os.open(path, flags | getattr(os, "O_NONBLOCK", 0))
+def _is_special(path: str) -> bool:
+    """A device, or a named pipe, which would block for ever whoever opened it."""
+    with suppress(OSError):
+        return stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR)
+    return False
 
 
 def _entries(folder: Path) -> dict[str, os.DirEntry[str]]:
