@@ -257,3 +257,18 @@ def test_many_stores_and_threads_keep_within_a_low_open_file_limit(stored, proxy
     child.start()
     child.join(60)
     assert child.exitcode == 0
+
+
+def test_the_proxy_still_resets_and_refuses_while_a_forked_child_lives(stored, proxy):
+    child = multiprocessing.get_context("fork").Process(target=signal.pause)
+    child.start()
+    try:
+        proxy.reset()
+        assert stored.get_ranges(RANGES[:1]) == PIECES[:1]
+        proxy.away()
+        stored.timeout = 0.5
+        with pytest.raises(UnavailableError, match="refused"):
+            stored.get_ranges(RANGES[:1])
+    finally:
+        child.kill()
+        child.join(60)
