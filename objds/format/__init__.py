@@ -1,0 +1,1 @@
+"""Shard files, commits and checksums: the only code that knows the stored bytes."""

@@ -1,0 +1,94 @@
+"""How attributes become the flat arrays of a shard."""
+
+import math
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.schema import BLOB_TYPES, DataAttribute, Schema
+
+OFFSET = np.dtype("<i8")
+
+
+class Ragged(NamedTuple):
+    """Values that differ in size: row i is the bytes `data[starts[i]:stops[i]]`."""
+
+    data: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+    shapes: np.ndarray | None
+    """Each row's shape; None for the types stored as bytes."""
+
+
+Column = np.ndarray | Ragged
+
+
+@dataclass(frozen=True)
+class StoredArray:
+    """One HDF5 dataset of a shard."""
+
+    attribute: DataAttribute
+    role: str
+    """`rows` for a fixed shape; else `offsets`, `shapes` or `values`."""
+
+    @cached_property
+    def path(self) -> str:
+        path = "/" + "/".join(map(_node_name, self.attribute.name.split("/")))
+        return path if self.role == "rows" else f"{path}/{self.role}"
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        if self.role in ("offsets", "shapes"):
+            return OFFSET
+        return np.dtype("<u2") if self.attribute.type == "bfloat16" else self.attribute.dtype
+
+    @cached_property
+    def entry_shape(self) -> tuple[int, ...]:
+        """The shape of one entry along the first axis."""
+        if self.role == "rows":
+            return tuple(size or 0 for size in self.attribute.shape)
+        return (len(self.attribute.shape),) if self.role == "shapes" else ()
+
+    @cached_property
+    def entry_bytes(self) -> int:
+        return self.dtype.itemsize * math.prod(self.entry_shape)
+
+    @cached_property
+    def shuffle_bytes(self) -> int:
+        return 1 if self.dtype.kind == "S" else self.dtype.itemsize
+
+    def size_for(self, rows: int) -> int | None:
+        """Its bytes in a shard of so many rows, unless that depends on the values."""
+        return None if self.role == "values" else (rows + (self.role == "offsets")) * self.entry_bytes
+
+
+def arrays_of(attribute: DataAttribute) -> tuple[StoredArray, ...]:
+    if not attribute.varies:
+        return (StoredArray(attribute, "rows"),)
+    roles = ("offsets", "values") if attribute.type in BLOB_TYPES else ("offsets", "shapes", "values")
+    return tuple(StoredArray(attribute, role) for role in roles)
+
+
+def stored_arrays(schema: Schema) -> tuple[StoredArray, ...]:
+    """A shard's arrays. Sorted by name, so that writers may declare attributes in any order."""
+    return tuple(
+        array for attribute in sorted(schema, key=lambda a: a.name) for array in arrays_of(attribute)
+    )
+
+
+def fixed_row_bytes(schema: Schema) -> int:
+    """What every row takes, before its variable-length values."""
+    return sum(array.entry_bytes for array in stored_arrays(schema) if array.role != "values")
+
+
+def as_bytes(array: np.ndarray) -> np.ndarray:
+    """An array's bytes as flat uint8, without a copy if it is contiguous."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _node_name(part: str) -> str:
+    # PyTables hides or refuses names that start like its own.
+    return re.sub(r"^_(?=[cfgvip]_|_)", "%5F", part.replace("%", "%25"))

@@ -1,0 +1,119 @@
+"""Opens a whole shard that is at hand: checks it with HDF5, and finds or decodes its arrays."""
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
+from typing import Any, BinaryIO
+
+import xxhash
+
+from objds.format.arrays import StoredArray
+from objds.format.digest import damaged
+from objds.format.entries import Shard
+from objds.format.table import ArrayBlocks, BlockTable
+from objds.process import no_fork
+from objds.store import Bytes
+
+# On Windows, HDF5's windows driver is its default, and h5py has no name for it.
+_DRIVER = None if os.name == "nt" else "sec2"
+_READ_BYTES = 2**18
+
+
+def locate_arrays(
+    path: str, table: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: str
+) -> tuple[list[int], list[int]]:
+    """The offset and the size of each array in a local copy, whose last bytes are `table`."""
+    blocks = BlockTable(table, shard, arrays, where).blocks
+    sizes = [one.size for one in blocks]
+    if shard.compressed:
+        return list(accumulate(sizes[:-1], initial=0)), sizes
+    _check_with_driver(path, blocks, arrays, where)
+    return [one.offset for one in blocks], sizes
+
+
+def expand(stored: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: str) -> Iterator[Bytes]:
+    """The cached form of a compressed shard, in pieces. Trust none until the last has come."""
+    view = memoryview(stored)
+    table = BlockTable(view[shard.table_offset :], shard, arrays, where)
+    hasher = xxhash.xxh3_128()
+    for array, blocks in enumerate(table.blocks):
+        for block, (offset, size, _) in enumerate(blocks.records.tolist()):
+            values = table.decode(array, block, view[offset : offset + size])
+            hasher.update(values)
+            yield values
+    if hasher.hexdigest() != shard.values_digest:
+        raise damaged(where, "its decoded values do not match its commit")
+    yield view[shard.table_offset :]
+
+
+def cached_parts(shard: Shard) -> list[tuple[int, str]]:
+    """The size and digest of each stretch of a shard's cached form."""
+    if shard.compressed:
+        return [(shard.values_size, shard.values_digest), (shard.table_size, shard.table_digest)]
+    return [(shard.size, shard.digest)]
+
+
+def file_matches(file: BinaryIO, parts: Sequence[tuple[int, str]]) -> bool:
+    """Whether a file is exactly these stretches, each given by size and digest."""
+    if os.fstat(file.fileno()).st_size != sum(size for size, _ in parts):
+        return False
+    for remaining, digest in parts:
+        hasher = xxhash.xxh3_128()
+        while remaining and (piece := file.read(min(remaining, _READ_BYTES))):
+            hasher.update(piece)
+            remaining -= len(piece)
+        if hasher.hexdigest() != digest:
+            return False
+    return True
+
+
+def _check_with_driver(
+    path: str, blocks: list[ArrayBlocks], arrays: Sequence[StoredArray], where: str
+) -> None:
+    """HDF5 must see the very bytes that the table names. It reads no value and no attribute here."""
+    # h5py, because PyTables unpickles the attributes of a file that it opens.
+    import h5py
+
+    with no_fork:
+        try:
+            file = _open(h5py, path)
+        except OSError as error:
+            if error.errno is not None:
+                raise
+            raise damaged(where, "it is not an HDF5 file") from error
+        try:
+            for array, array_blocks in zip(arrays, blocks, strict=True):
+                if not _agrees(h5py, file.id, array, array_blocks):
+                    raise damaged(where, f"{array.path} is not stored in the file itself as its schema says")
+        finally:
+            file.close()
+
+
+def _open(h5py: Any, path: str) -> Any:
+    try:
+        return h5py.File(path, "r", driver=_DRIVER, locking=False)
+    except OSError as error:
+        if "locking flag" not in str(error):
+            raise
+    # The user has it open too, and HDF5 wants the same flags each time.
+    return h5py.File(path, "r", driver=_DRIVER)
+
+
+def _agrees(h5py: Any, file: Any, array: StoredArray, blocks: ArrayBlocks) -> bool:
+    try:
+        path = b""
+        for part in array.path.encode().split(b"/")[1:]:
+            path += b"/" + part
+            # Any other link could lead out of this file.
+            if file.links.get_info(path).type != h5py.h5l.TYPE_HARD:
+                return False
+        dataset = h5py.h5d.open(file, path)
+        if dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
+            return False
+        return bool(
+            dataset.shape == (blocks.size // array.entry_bytes, *array.entry_shape)
+            and dataset.dtype == ("u1" if array.dtype.kind == "b" else array.dtype)
+            and (not blocks.size or dataset.get_offset() == blocks.offset)
+        )
+    except (KeyError, OSError, RuntimeError, TypeError, ValueError):
+        return False

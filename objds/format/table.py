@@ -1,0 +1,104 @@
+"""The block table at the end of a shard: where each block lies, and its checksum."""
+
+import struct
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from objds.format.arrays import StoredArray
+from objds.format.codecs import NONE, decode_block
+from objds.format.digest import block_checksum, damaged, digest_of
+from objds.format.entries import Shard
+from objds.store import Bytes
+
+_MAGIC = b"OBJDSBT1"
+_HEADER = struct.Struct("<8sQ")
+_ARRAY = struct.Struct("<QQ")
+_BLOCK_RECORD_BYTES = 24
+_MAX_BLOCK_BYTES = 2**20  # unless it is one entry
+
+
+class ArrayBlocks(NamedTuple):
+    size: int
+    """Decoded bytes of the whole array."""
+    block_size: int
+    """Decoded bytes of a block. The last may hold fewer; compressed, it is padded with zeros."""
+    records: np.ndarray
+    """One (offset, stored bytes, checksum) for each block, as uint64."""
+
+    @property
+    def offset(self) -> int:
+        """Where an uncompressed array starts."""
+        return int(self.records[0, 0]) if self.size else 0
+
+
+def encode_table(blocks: Sequence[ArrayBlocks]) -> bytes:
+    sizes = (_ARRAY.pack(array.size, array.block_size) for array in blocks)
+    records = (array.records.astype("<u8").tobytes() for array in blocks)
+    return b"".join([_HEADER.pack(_MAGIC, len(blocks)), *sizes, *records])
+
+
+class BlockTable:
+    """A shard's table, checked against its commit and its schema before any number in it is used."""
+
+    def __init__(self, raw: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: str) -> None:
+        self._shard, self._arrays, self._where = shard, arrays, where
+        if digest_of([raw]) != shard.table_digest:
+            raise damaged(where, "its block table does not match its commit")
+        try:
+            self.blocks = _parse(bytes(raw), shard, arrays)
+        except ValueError as error:
+            raise damaged(where, f"its block table {error}") from None
+
+    def decode(self, array: int, block: int, stored: Bytes) -> Bytes:
+        """The values of one block, given its stored bytes."""
+        size, block_size, records = self.blocks[array]
+        try:
+            if block_checksum(stored) != records.item(block, 2):
+                raise ValueError("its checksum is wrong")
+            decoded = decode_block(stored, block_size, self._arrays[array].shuffle_bytes, self._shard.codec)
+        except ValueError as error:
+            name = self._arrays[array].attribute.name
+            raise damaged(self._where, f"block {block} of attribute {name!r}: {error}") from None
+        remaining = size - block * block_size
+        return decoded if len(decoded) <= remaining else decoded[:remaining]
+
+
+def _parse(raw: bytes, shard: Shard, arrays: Sequence[StoredArray]) -> list[ArrayBlocks]:
+    position = _HEADER.size + _ARRAY.size * len(arrays)
+    if len(raw) < position or _HEADER.unpack_from(raw) != (_MAGIC, len(arrays)):
+        raise ValueError("does not list the schema's arrays")
+    parsed = []
+    for array, (size, block_size) in zip(
+        arrays, _ARRAY.iter_unpack(raw[_HEADER.size : position]), strict=True
+    ):
+        if size % array.entry_bytes or array.size_for(shard.rows) not in (None, size):
+            raise ValueError(f"gives {array.path} {size:,} bytes, which is not {shard.rows:,} rows")
+        if not 0 < block_size <= max(_MAX_BLOCK_BYTES, array.entry_bytes) or block_size % array.entry_bytes:
+            raise ValueError(f"gives {array.path} blocks of {block_size:,} bytes")
+        count = -(-size // block_size)
+        if position + count * _BLOCK_RECORD_BYTES > len(raw):
+            raise ValueError("is cut short")
+        blocks = ArrayBlocks(size, block_size, np.frombuffer(raw, "<u8", count * 3, position).reshape(-1, 3))
+        if count and not _placed_properly(blocks, shard):
+            raise ValueError(f"puts a block of {array.path} where it can't be")
+        parsed.append(blocks)
+        position += count * _BLOCK_RECORD_BYTES
+    if position != len(raw) or sum(blocks.size for blocks in parsed) != shard.values_size:
+        raise ValueError("does not add up to the size in its commit")
+    return parsed
+
+
+def _placed_properly(blocks: ArrayBlocks, shard: Shard) -> bool:
+    places = blocks.records[:, :2]
+    if int(places.max()) > shard.table_offset:
+        return False
+    offsets, sizes = places.astype(np.int64).T
+    if (offsets + sizes).max() > shard.table_offset or sizes.min() == 0:
+        return False
+    if shard.codec != NONE:
+        return bool(sizes.max() <= 2 * blocks.block_size + 1024)
+    starts = np.arange(len(offsets)) * blocks.block_size
+    expected_sizes = np.minimum(blocks.block_size, blocks.size - starts)
+    return bool((offsets == offsets[0] + starts).all() and (sizes == expected_sizes).all())
