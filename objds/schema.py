@@ -62,7 +62,8 @@ class DataAttribute:
         if self.type == "bfloat16":
             import ml_dtypes
 
-            return np.dtype(ml_dtypes.bfloat16)
+            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+            return bfloat16
         if self.type == "string":
             return np.dtype(f"S{self.itemsize}")
         return np.dtype("uint8" if self.type in BLOB_TYPES else self.type)

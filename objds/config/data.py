@@ -1,0 +1,199 @@
+"""One dataset: its name, its attributes and how its shards are made."""
+
+import difflib
+import json
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import islice
+from typing import Any, Self
+from urllib.parse import unquote
+
+import numpy as np
+
+from objds.config import location
+from objds.config.options import byte_count, parse_compressor
+from objds.config.storage import StorageConfig
+from objds.errors import ConfigError, NotFoundError, ObjdsError
+from objds.format import keys
+from objds.format.commit import check_depth
+from objds.format.history import History
+from objds.format.snapshot import snapshot_of
+from objds.schema import DataAttribute, parse_schema
+from objds.store import DEFAULT_TIMEOUT, Store
+
+MAX_OBJECT_BYTES = 2**32
+_MAX_ENCODED_NAME = 238  # With its digest, the 255 bytes that file systems allow.
+_MAX_ADDITIONAL_BYTES = 2**16
+_FOLDER_NAME = re.compile(r"(.+)@([0-9a-f]{16})")
+_MOST_FOLDERS_COMPARED = 5000
+
+
+class DataConfig(StorageConfig):
+    """A dataset, identified by `dataset_name` and `additional`. Other keywords are those of `StorageConfig`."""
+
+    def __init__(
+        self,
+        endpoint: str | os.PathLike[str] | None = None,
+        access_key: str | None = None,
+        secret_key: str | None = None,
+        *,
+        dataset_name: str = "",
+        additional: Mapping[str, Any] | None = None,
+        attributes: Any = None,
+        compressor: Mapping[str, Any] | None = None,
+        max_object_size: int | str = 16 * 2**20,
+        **storage: Any,
+    ) -> None:
+        super().__init__(endpoint, access_key, secret_key, **storage)
+        self.dataset_name = _check_name(dataset_name)
+        self.additional = _parse_additional(additional)
+        self.attributes: list[DataAttribute] | None = (
+            None if attributes is None else list(parse_schema(attributes))
+        )
+        self.compressor = parse_compressor(compressor)
+        self.max_object_size = byte_count("max_object_size", max_object_size, 1, MAX_OBJECT_BYTES)
+        self._folder_from_url: str | None = None
+
+    @classmethod
+    def from_url(cls, url: str | os.PathLike[str], **options: Any) -> Self:
+        """From `s3://bucket/prefix/name`, or a dataset's own folder."""
+        bucket, path = location.split_url(url)
+        parent, folder = os.path.split(path) if bucket is None else path.rpartition("/")[::2]
+        if not folder:
+            raise ConfigError(
+                f"{os.fspath(url)!r} names no dataset. Use s3://bucket/prefix/name or its folder."
+            )
+        with_digest = _FOLDER_NAME.fullmatch(folder)
+        name = unquote(with_digest[1] if with_digest else folder)
+        parent_url = parent if bucket is None else f"s3://{bucket}/{parent}"
+        config = super().from_url(parent_url, **{**options, "dataset_name": name})
+        if with_digest and config.additional and keys.additional_digest(config.additional) != with_digest[2]:
+            raise ConfigError(f"additional={config.additional} is not that of the dataset {folder!r}.")
+        if not config.additional:
+            config._stay_in(folder)
+        return config
+
+    @property
+    def url(self) -> str:
+        """Where the dataset lives, as `from_url` and the command take it."""
+        return self.store().url()
+
+    @property
+    def get_length(self) -> int:
+        """The number of published rows; 0 if there is no such dataset yet."""
+        try:
+            history = History(self.store()).update()
+        except NotFoundError:
+            return 0
+        return snapshot_of(history).rows if history.described_by else 0
+
+    def store(self, timeout: float = DEFAULT_TIMEOUT) -> Store:
+        """Internal: the store at the dataset's folder."""
+        return self.root_store(timeout).child(self._folder_from_url or self._own_folder())
+
+    def history(self, timeout: float = DEFAULT_TIMEOUT) -> History:
+        """Internal: the commits of a dataset that must exist."""
+        history = History(self.store(timeout)).update()
+        if history.described_by is None:
+            wanted = f"{self.dataset_name!r}" + (
+                f" with additional={self.additional}" if self.additional else ""
+            )
+            raise NotFoundError(
+                f"There is no dataset {wanted} at {history.store.url()}. {self._near_names(timeout)}"
+            )
+        return history
+
+    def identity(self, history: History) -> tuple[str, dict[str, Any]]:
+        """Internal: the name and `additional` to commit, which a URL may give only as a digest."""
+        if self._folder_from_url and history.described_by:
+            return history.described_by.name, history.described_by.additional
+        if self._folder_from_url and _FOLDER_NAME.fullmatch(self._folder_from_url):
+            raise ConfigError(
+                f"To create {history.store.url()}, pass the additional= that its digest stands for."
+            )
+        return self.dataset_name, self.additional
+
+    def replace(self, **changes: Any) -> Self:
+        renamed = {"folder": None} if changes.keys() & {"dataset_name", "additional"} else {}
+        return super().replace(**renamed, **changes)
+
+    def _own_folder(self) -> str:
+        digest = keys.additional_digest(self.additional)
+        return keys.encode_name(self.dataset_name) + (f"@{digest}" if digest else "")
+
+    def _stay_in(self, folder: object) -> None:
+        """A URL means that very folder, even one that was renamed or whose `additional` is unknown."""
+        if folder != self._own_folder():
+            if "/" in location.check_prefix(folder) or not folder:
+                raise ConfigError(f"{folder!r} is not the name of one folder.")
+            self._folder_from_url = str(folder)
+
+    def _near_names(self, timeout: float) -> str:
+        root = self.root_store(min(timeout, 5))
+        near = []
+        with suppress(ObjdsError):
+            names = {
+                one: unquote(one.partition("@")[0]) for one in islice(root.folders(), _MOST_FOLDERS_COMPARED)
+            }
+            close = difflib.get_close_matches(
+                self.dataset_name.lower(), {n.lower() for n in names.values()}, 5
+            )
+            for folder in [one for name in close for one in names if names[one].lower() == name][:8]:
+                with suppress(ObjdsError):
+                    if found := History(root.child(folder)).update().described_by:
+                        near.append(f"{found.name!r} with additional={found.additional} ({folder!r})")
+        return (
+            f"Near it: {'; '.join(near)}."
+            if near
+            else "Check its name, additional and prefix, or save it first."
+        )
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Self:
+        folder = settings.pop("folder", None)
+        config = super()._from_settings(settings)
+        if folder is not None:
+            config._stay_in(folder)
+        return config
+
+    def _settings(self) -> dict[str, Any]:
+        return {
+            **super()._settings(),
+            "dataset_name": self.dataset_name,
+            "additional": self.additional,
+            "attributes": None if self.attributes is None else [one.to_dict() for one in self.attributes],
+            "compressor": self.compressor,
+            "max_object_size": self.max_object_size,
+            "folder": self._folder_from_url,
+        }
+
+
+def _check_name(name: object) -> str:
+    with suppress(UnicodeError):
+        if isinstance(name, str) and 0 < len(keys.encode_name(name)) <= _MAX_ENCODED_NAME:
+            return name
+    raise ConfigError(
+        f"dataset_name is required: text of up to {_MAX_ENCODED_NAME} letters once percent-encoded, not "
+        f"{name!r:.80}."
+    )
+
+
+def _parse_additional(given: Any) -> dict[str, Any]:
+    if given is not None and not isinstance(given, Mapping):
+        raise ConfigError(f"additional is a dict, not {given!r:.80}.")
+    try:
+        check_depth(dict(given or {}))
+        text = json.dumps(dict(given or {}), allow_nan=False, default=_plain_number)
+        if len(text) > _MAX_ADDITIONAL_BYTES:
+            raise ValueError(f"it takes over {_MAX_ADDITIONAL_BYTES:,} bytes")
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"additional can't be stored as JSON: {error}.") from None
+    return dict(json.loads(text))
+
+
+def _plain_number(value: object) -> Any:
+    if isinstance(value, np.bool_ | np.integer | np.floating):
+        return value.item()
+    raise TypeError(f"it holds a {type(value).__name__}")

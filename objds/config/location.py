@@ -1,0 +1,103 @@
+"""From an endpoint or a URL, as users write them, to a server or a folder."""
+
+import os
+import re
+from pathlib import Path
+from typing import NamedTuple
+from urllib.parse import unquote, urlsplit
+
+from objds.errors import ConfigError
+
+_FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
+_HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([0-9]{1,5}))?")
+_AWS_HOST = re.compile(r"(.+\.)?amazonaws\.com(\.cn)?(:[0-9]+)?")
+_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+
+
+class Server(NamedTuple):
+    host: str
+    secure: bool
+
+    @property
+    def is_aws(self) -> bool:
+        return bool(_AWS_HOST.fullmatch(self.host.lower()))
+
+
+def parse_endpoint(endpoint: object, secure: bool | None) -> Server | Path:
+    if isinstance(endpoint, os.PathLike):
+        return absolute(os.fspath(endpoint))
+    if not isinstance(endpoint, str) or not endpoint.strip():
+        raise ConfigError(f"endpoint is 'host:port', a URL or a folder, not {endpoint!r}.")
+    if endpoint.startswith("file://"):
+        return absolute(unquote(urlsplit(endpoint).path))
+    if _FOLDER.match(endpoint):
+        return absolute(endpoint)
+    if "@" in endpoint:
+        # Not shown: what stands before the @ is a secret.
+        raise ConfigError(
+            "endpoint can't hold a user or a password. Pass access_key= and secret_key= instead."
+        )
+    scheme, _, rest = endpoint.strip().rpartition("://")
+    scheme = scheme.lower()
+    if scheme == "s3":
+        raise ConfigError(f"{endpoint!r} names a bucket, not a server. Use DataConfig.from_url, or bucket=.")
+    match = _HOST.fullmatch(rest.rstrip("/"))
+    if scheme not in ("", "http", "https") or not match or int(match[2] or 1) not in range(1, 2**16):
+        raise ConfigError(
+            f"endpoint {endpoint.partition('?')[0]!r} is not 'host:port' or 'http(s)://host[:port]'. Give a "
+            "bucket as bucket=, and start a folder with '/', './' or '~'."
+        )
+    if scheme:
+        secure = scheme == "https"
+    return Server(match[0], match[2] in (None, "443") if secure is None else secure)
+
+
+def default_server() -> str:
+    """Where a bucket is when no endpoint is given."""
+    return (
+        os.environ.get("AWS_ENDPOINT_URL_S3")
+        or os.environ.get("AWS_ENDPOINT_URL")
+        or "https://s3.amazonaws.com"
+    )
+
+
+def absolute(folder: str) -> Path:
+    """Absolute now, so that a later change of directory moves nothing."""
+    if "\0" in folder:
+        raise ConfigError(f"The folder {folder!r} holds a NUL.")
+    return Path(os.path.abspath(os.path.expanduser(folder)))
+
+
+def check_bucket(bucket: object) -> str:
+    if not isinstance(bucket, str) or not _BUCKET.fullmatch(bucket):
+        raise ConfigError(
+            f"A bucket's name is 3 to 63 lower-case letters, digits, dots and hyphens, not {bucket!r}."
+        )
+    return bucket
+
+
+def check_prefix(prefix: object) -> str:
+    if not isinstance(prefix, str):
+        raise ConfigError(f"prefix is text, not {prefix!r}.")
+    parts = [part for part in prefix.split("/") if part]
+    if any(part in (".", "..") or "\\" in part or not part.isprintable() for part in parts):
+        raise ConfigError(f"prefix {prefix!r} can't hold '.', '..', a backslash or a control character.")
+    return "/".join(parts)
+
+
+def split_url(url: str | os.PathLike[str]) -> tuple[str | None, str]:
+    """(bucket, path in it) for an s3:// URL, else (None, absolute folder)."""
+    text = os.fspath(url)
+    if text.lower().startswith("s3://"):
+        bucket, _, path = text[len("s3://") :].partition("/")
+        if "@" in bucket:
+            raise ConfigError("An s3:// URL can't hold keys. Pass access_key= and secret_key= instead.")
+        return bucket, path.strip("/")
+    if text.startswith("file://"):
+        return None, str(parse_endpoint(text, None))
+    if scheme := re.match(r"([A-Za-z][A-Za-z0-9+]+)://", text):
+        raise ConfigError(
+            f"A location is s3://bucket/prefix/name or a folder, not a {scheme[1]}:// URL. Give the server as "
+            "the endpoint."
+        )
+    return None, str(absolute(text))

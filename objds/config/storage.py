@@ -1,0 +1,182 @@
+"""Where datasets are kept."""
+
+import inspect
+import json
+import os
+import warnings
+from pathlib import Path
+from typing import Any, Self
+
+import platformdirs
+
+from objds.config import location
+from objds.config.options import seconds
+from objds.errors import AccessError, ConfigError, FormatError, IntegrityError, NotFoundError, ObjdsWarning
+from objds.format.history import History
+from objds.format.snapshot import Snapshot, snapshot_of
+from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
+
+_KEYS = ("access_key", "secret_key", "session_token")
+_MAX_JSON_BYTES = 2**24
+
+
+class StorageConfig:
+    """A bucket or a folder that holds datasets. Building one makes no request."""
+
+    def __init__(
+        self,
+        endpoint: str | os.PathLike[str] | None = None,
+        access_key: str | None = None,
+        secret_key: str | None = None,
+        *,
+        session_token: str | None = None,
+        credentials: Any = None,
+        profile: str | None = None,
+        secure: bool | None = None,
+        region: str | None = None,
+        ca_file: str | os.PathLike[str] | None = None,
+        bucket: str | None = None,
+        prefix: str = "",
+    ) -> None:
+        texts = dict(
+            zip(_KEYS, (access_key, secret_key, session_token), strict=True), profile=profile, region=region
+        )
+        for name, text in texts.items():
+            if text is not None and not (isinstance(text, str) and text.isprintable()):
+                raise ConfigError(f"{name} must be text on one line; look for a line break at its end.")
+        if bool(access_key) != bool(secret_key):
+            raise ConfigError("Give both access_key and secret_key, or neither.")
+        if secure not in (None, True, False):
+            raise ConfigError(f"secure is True, False or None, not {secure!r}.")
+        if endpoint is None:
+            wants_server = bucket or access_key or credentials or profile
+            endpoint = location.default_server() if wants_server else platformdirs.user_data_path("objds")
+        place = self._place = location.parse_endpoint(endpoint, secure)
+        if isinstance(place, Path):
+            self.endpoint, self.secure, self.bucket = str(place), None, None
+        else:
+            if place.is_aws and not bucket:
+                raise ConfigError("Bucket names on AWS are global, so there is no default: pass bucket=.")
+            self.endpoint, self.secure = place
+            self.bucket = location.check_bucket("objds" if bucket is None else bucket)
+        self.prefix = location.check_prefix(prefix)
+        self.access_key, self.secret_key, self.session_token = access_key, secret_key, session_token
+        self.credentials, self.profile, self.region = credentials, profile, region
+        self.ca_file = None if ca_file is None else str(location.absolute(os.fspath(ca_file)))
+
+    @classmethod
+    def from_url(cls, url: str | os.PathLike[str], **options: Any) -> Self:
+        """From `s3://bucket/prefix` or a folder."""
+        bucket, path = location.split_url(url)
+        if bucket is None:
+            return cls(**{**options, "endpoint": path})
+        config = cls(**{**options, "bucket": location.check_bucket(bucket), "prefix": path})
+        if config.bucket is None:
+            raise ConfigError(
+                f"An s3:// URL needs a server as its endpoint, not the folder {config.endpoint}."
+            )
+        return config
+
+    @classmethod
+    def from_json_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
+        """Read what `to_json_file` wrote. Keywords, such as the keys, replace what the file says."""
+        try:
+            with open(path, "rb") as file:
+                text = file.read(_MAX_JSON_BYTES + 1)
+            if len(text) > _MAX_JSON_BYTES:
+                raise ValueError(f"it is over {_MAX_JSON_BYTES:,} bytes")
+            settings = json.loads(text)
+        except FileNotFoundError:
+            raise NotFoundError(f"There is no config file {os.fspath(path)!r}.") from None
+        except (OSError, ValueError, RecursionError) as error:
+            raise ConfigError(f"{os.fspath(path)!r} can't be read as a JSON config: {error}.") from None
+        if not isinstance(settings, dict):
+            raise ConfigError(f"{os.fspath(path)!r} must hold one JSON object of settings.")
+        return cls._from_settings({**settings, **overrides})
+
+    def to_json_file(self, path: str | os.PathLike[str], *, include_secrets: bool = False) -> None:
+        """Write the settings. The keys are left out unless asked for; then only the owner can read the file."""
+        settings = self._settings() if include_secrets else self._public_settings()
+        if not isinstance(settings.get("credentials"), str):
+            settings.pop("credentials", None)
+        with open(path, "w", encoding="utf-8", opener=_open_private if include_secrets else None) as file:
+            file.write(json.dumps(settings, indent=2) + "\n")
+
+    def replace(self, **changes: Any) -> Self:
+        """A copy with some settings changed."""
+        derived = {"secure": None} if "endpoint" in changes else {}
+        return self._from_settings({**self._settings(), **derived, **changes})
+
+    def get_datasets(self) -> list[dict[str, Any]]:
+        """The name, `additional`, attributes, compressor, size and URL of each dataset under the prefix."""
+        root = self.root_store()
+        found = []
+        for folder in sorted(root.folders()):
+            try:
+                history = History(root.child(folder)).update()
+            except NotFoundError:
+                continue
+            except (AccessError, FormatError, IntegrityError) as error:
+                warnings.warn(f"Left out of the list: {error}", ObjdsWarning, stacklevel=2)
+                continue
+            if history.described_by is not None:
+                found.append(describe(snapshot_of(history), history.store.url()))
+        return found
+
+    def root_store(self, timeout: float = DEFAULT_TIMEOUT) -> Store:
+        """Internal: the store at the prefix."""
+        timeout = seconds("timeout", timeout)
+        if isinstance(self._place, Path):
+            return FolderStore(self._place / self.prefix, timeout)
+        from objds.store.s3 import S3Store
+        from objds.store.settings import S3Settings
+
+        shared = (*_KEYS, "bucket", "region", "credentials", "profile", "ca_file")
+        settings = S3Settings(*self._place, **{name: getattr(self, name) for name in shared})
+        return S3Store(settings, self.prefix, timeout)
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Self:
+        known = {name for one in cls.__mro__[:-1] for name in inspect.signature(one).parameters}
+        if unknown := sorted(settings.keys() - known):
+            raise ConfigError(f"{cls.__name__} has no setting named {unknown}.")
+        return cls(**settings)
+
+    def _settings(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in inspect.signature(StorageConfig).parameters}
+
+    def _public_settings(self) -> dict[str, Any]:
+        return {
+            name: value
+            for name, value in self._settings().items()
+            if name not in _KEYS and value is not None and (name != "credentials" or value == "iam")
+        }
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, StorageConfig) and self._settings() == other._settings()
+
+    def __hash__(self) -> int:
+        return hash((self.endpoint, self.bucket, self.prefix))
+
+    def __repr__(self) -> str:
+        settings = ", ".join(f"{name}={value!r}" for name, value in self._public_settings().items())
+        return f"{type(self).__name__}({settings})"
+
+
+def describe(snapshot: Snapshot, url: str) -> dict[str, Any]:
+    return {
+        "dataset_name": snapshot.name,
+        "additional": snapshot.additional,
+        "attributes": [attribute.to_dict() for attribute in snapshot.schema],
+        "compressor": snapshot.compressor,
+        "kind": snapshot.kind,
+        "rows": snapshot.rows,
+        "version": snapshot.version,
+        "url": url,
+    }
+
+
+def _open_private(path: str, flags: int) -> int:
+    descriptor = os.open(path, flags, 0o600)
+    os.chmod(path, 0o600)  # The file may have been there before.
+    return descriptor

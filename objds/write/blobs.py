@@ -1,0 +1,102 @@
+"""The bytes that stand for text, JSON and images."""
+
+import io
+import json
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from objds.errors import import_extra
+from objds.format.commit import check_depth
+from objds.write.casts import Refused
+
+_MAX_JSON_DEPTH = 100
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
+
+
+def encode_text(value: Any) -> bytes:
+    try:
+        if isinstance(value, str):
+            return value.encode()
+        if isinstance(value, bytes):
+            value.decode()
+            return bytes(value)
+    except UnicodeError as error:
+        raise Refused(f"it is not valid UTF-8 text ({error.reason})") from None  # type: ignore[attr-defined]
+    raise Refused(f"expected text, got {type(value).__name__}")
+
+
+def _encode_bytes(value: Any) -> bytes:
+    if isinstance(value, bytes | bytearray | memoryview):
+        return bytes(value)
+    raise Refused(f"expected bytes, got {type(value).__name__}")
+
+
+def _encode_json(value: Any) -> bytes:
+    try:
+        check_depth(value, _MAX_JSON_DEPTH)
+    except ValueError:
+        raise Refused(f"it is nested more than {_MAX_JSON_DEPTH} deep") from None
+    try:
+        _require_text_keys(value)
+        return json.dumps(value, separators=(",", ":"), ensure_ascii=False, default=_plain).encode()
+    except (TypeError, ValueError) as error:
+        raise Refused(f"it can't be stored as JSON: {error}") from None
+
+
+def _require_text_keys(value: Any) -> None:
+    """JSON would silently turn the key 1 into "1"."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if not isinstance(key, str):
+                raise TypeError(f"the key {key!r:.40} is not text")
+            _require_text_keys(item)
+    elif isinstance(value, list | tuple):
+        for item in value:
+            _require_text_keys(item)
+
+
+def _plain(value: object) -> Any:
+    if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+        return value.tolist()
+    raise TypeError(f"it holds a {type(value).__name__}")
+
+
+def _encode_image(value: Any) -> bytes:
+    pillow = sys.modules.get("PIL.Image")
+    if pillow is not None and isinstance(value, pillow.Image):
+        encoded = io.BytesIO()
+        try:
+            value.save(encoded, "PNG" if value.mode in _PNG_MODES else "TIFF")  # Both are lossless.
+        except (OSError, ValueError) as error:
+            raise Refused(f"Pillow can't encode it: {error}") from None
+        return encoded.getvalue()
+    if isinstance(value, str | os.PathLike):
+        try:
+            with open(value, "rb") as file:
+                return _checked_image(file.read(), repr(os.fspath(value)))
+        except (OSError, ValueError) as error:
+            raise Refused(f"the image can't be read: {error}") from None
+    if isinstance(value, bytes | bytearray | memoryview):
+        return _checked_image(bytes(value), "it")
+    raise Refused(f"expected a path, encoded bytes or a PIL image, got {type(value).__name__}")
+
+
+def _checked_image(encoded: bytes, what: str) -> bytes:
+    pillow = import_extra("PIL.Image", "image", "The type image")
+    try:
+        pillow.open(io.BytesIO(encoded)).close()  # Reads the header only.
+    except (OSError, ValueError, pillow.DecompressionBombError):
+        raise Refused(f"{what} is not an image that Pillow can open") from None
+    return encoded
+
+
+ENCODERS: dict[str, Callable[[Any], bytes]] = {
+    "str": encode_text,
+    "bytes": _encode_bytes,
+    "json": _encode_json,
+    "image": _encode_image,
+}

@@ -1,0 +1,166 @@
+"""DataSaver: takes batches, and publishes them all at once or not at all."""
+
+import os
+import threading
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Literal, Self
+
+from objds.config import DataConfig
+from objds.config.options import byte_count, whole_number
+from objds.errors import ClosedError, ConfigError, DataError, ObjdsWarning
+from objds.format.entries import StoredFile
+from objds.progress import progress_bar
+from objds.schema import MAX_NAME_LENGTH
+from objds.store import DEFAULT_TIMEOUT
+from objds.write.batch import Batch, convert_batch, require_names
+from objds.write.packer import Packed, Packer
+from objds.write.target import Target
+from objds.write.uploader import Uploader
+
+_PART_SIZES = 5 * 2**20, 5 * 2**30  # S3's bounds
+
+
+class DataSaver:
+    """Saves rows to a dataset. `disconnect()`, or a clean exit from `with`, publishes them."""
+
+    def __init__(
+        self,
+        config: DataConfig,
+        *,
+        num_worker_threads: int = 4,
+        inmemory: bool = False,
+        refresh: bool = False,
+        multipart_upload_size: int | str | None = None,
+        cast: Literal["safe", "unsafe"] = "safe",
+        write_id: str | None = None,
+        single_writer: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+        progress: bool | None = None,
+    ) -> None:
+        if cast not in ("safe", "unsafe"):
+            raise ConfigError(f'cast is "safe" or "unsafe", not {cast!r}.')
+        workers = whole_number("num_worker_threads", num_worker_threads, 1, 256)
+        part_size = multipart_upload_size
+        part_size = (
+            None if part_size is None else byte_count("multipart_upload_size", part_size, *_PART_SIZES)
+        )
+        self.config = config
+        self._unsafe = cast == "unsafe"
+        self._target = Target(
+            config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout
+        )
+        self._packer = Packer(self._target.schema, config.max_object_size)
+        self._bar = progress_bar(f"Saving {config.dataset_name}", None, progress)
+        self._uploader = Uploader(
+            self._target.store,
+            config.compressor,
+            workers=workers,
+            inmemory=inmemory,
+            part_size=part_size,
+            bar=self._bar,
+        )
+        self._files: dict[str, StoredFile] = {}
+        self._lock = threading.RLock()
+        self._pid = os.getpid()
+        self._published = False
+        self._ended_because: str | None = None
+        self._dropped = weakref.finalize(self, _warn_unpublished, self._target.store.url(), self._pid)
+
+    def __call__(self, batch: Mapping[str, Any], filetype: bool = False) -> None:
+        """Save a batch: each attribute's values, one a row. With `filetype=True`, whole files by name."""
+        self._require_open()
+        if filetype:
+            self._save_files(batch)
+        else:
+            self._add(convert_batch(batch, self._target.schema, self._unsafe))
+
+    def append(self, row: Mapping[str, Any]) -> None:
+        """Save one row."""
+        require_names(row, self._target.schema)
+        self({name: [value] for name, value in row.items()})
+
+    def disconnect(self) -> None:
+        """Finish the uploads and publish. If only the publishing failed, it can be called again."""
+        if self._published:
+            return
+        with self._writing():
+            self._upload(self._packer.flush())
+            shards = self._uploader.finish()
+        with self._lock:
+            self._dropped.detach()
+            self._bar.close()
+            self._target.publish(self._uploader.attempt, shards, list(self._files.values()))
+            self._published = True
+            self._end("it has published")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None:
+            self.disconnect()
+        else:
+            self._end(f"its `with` block raised {kind.__name__}, and nothing was published")
+
+    def __reduce__(self) -> Any:
+        raise ConfigError(
+            "A DataSaver can't be sent to another process. Send the config, and make one there."
+        )
+
+    def _add(self, batch: Batch) -> None:
+        with self._writing():
+            self._uploader.raise_errors()
+            if not self._target.already_published:
+                self._upload(self._packer.add(batch))
+
+    def _upload(self, full_shards: Iterable[Packed]) -> None:
+        for packed in full_shards:
+            self._uploader.submit(self._packer.arrays, packed)
+
+    def _save_files(self, files: Mapping[str, Any]) -> None:
+        if not isinstance(files, Mapping):
+            raise DataError(
+                f"With filetype=True, pass a dict from names to paths, not a {type(files).__name__}."
+            )
+        for name in files:
+            if not isinstance(name, str) or not 0 < len(name) <= MAX_NAME_LENGTH:
+                raise DataError(f"A file's name is text of 1 to {MAX_NAME_LENGTH} letters, not {name!r:.80}.")
+        if not self._target.already_published:
+            with self._lock:
+                self._files.update(
+                    {name: self._uploader.put_file(name, path) for name, path in files.items()}
+                )
+
+    @contextmanager
+    def _writing(self) -> Iterator[None]:
+        """A failure in here may have lost rows that were accepted, so it ends the saver."""
+        self._require_open()
+        with self._lock:
+            self._require_open()
+            try:
+                yield
+            except BaseException as error:
+                self._end(f"it failed, and nothing was published ({type(error).__name__}: {error})")
+                raise
+
+    def _require_open(self) -> None:
+        if os.getpid() != self._pid:
+            raise ClosedError("This DataSaver belongs to the process that made it. Make one in each process.")
+        if self._ended_because:
+            raise ClosedError(f"This DataSaver has ended: {self._ended_because}. Make a new one.")
+
+    def _end(self, because: str) -> None:
+        self._ended_because = self._ended_because or because
+        self._dropped.detach()
+        self._bar.close()
+
+
+def _warn_unpublished(url: str, pid: int) -> None:
+    if os.getpid() == pid:
+        message = (
+            f"A DataSaver for {url} was dropped and published nothing. Use `with`, or call disconnect()."
+        )
+        warnings.warn(message, ObjdsWarning, stacklevel=1)

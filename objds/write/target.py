@@ -1,0 +1,78 @@
+"""The dataset that a write goes to: checked before the first upload, and published to after the last."""
+
+from collections.abc import Callable, Sequence
+
+from objds.config import DataConfig
+from objds.errors import ConfigError, SchemaError
+from objds.format.commit import APPEND, DATASET, REPLACE, Change
+from objds.format.entries import Shard, StoredFile
+from objds.format.history import History
+from objds.format.publish import publish, require_create_if_absent, require_writable
+from objds.schema import Schema, require_same_schema
+
+_MAX_WRITE_ID = 512
+
+
+class Target:
+    def __init__(
+        self, config: DataConfig, *, refresh: bool, write_id: str | None, single_writer: bool, timeout: float
+    ) -> None:
+        if not isinstance(config, DataConfig):
+            raise ConfigError(
+                f"Expected a DataConfig, got {type(config).__name__}. For a URL use DataConfig.from_url."
+            )
+        if write_id is not None and not (isinstance(write_id, str) and 0 < len(write_id) <= _MAX_WRITE_ID):
+            raise ConfigError(f"write_id is text of 1 to {_MAX_WRITE_ID} letters, not {write_id!r:.80}.")
+        self._config, self._refresh, self._write_id = config, refresh, write_id
+        self.store = config.store(timeout)
+        self.store.prepare()
+        self.history = History(self.store).update()
+        require_writable(self.history, DATASET)
+        self._name, self._additional = config.identity(self.history)
+        self.already_published = write_id in self.history.write_ids
+        self.schema = self._choose_schema()
+        if not single_writer and not self.already_published:
+            require_create_if_absent(self.store)
+
+    def publish(
+        self,
+        attempt: str,
+        shards: Sequence[Shard],
+        files: Sequence[StoredFile] = (),
+        tables: Sequence[StoredFile] = (),
+        check: Callable[[History], None] | None = None,
+    ) -> None:
+        """`check` sees every history that the commit might follow, and raises to refuse it."""
+        change = Change(
+            op=REPLACE if self._refresh else APPEND,
+            attempt=attempt,
+            write_id=self._write_id,
+            name=self._name,
+            additional=self._additional,
+            schema=self.schema,
+            compressor=self._config.compressor,
+            shards=tuple(shards),
+            files=tuple(files),
+            tables=tuple(tables),
+        )
+
+        def propose(history: History) -> Change | None:
+            if attempt in history.attempts or self._write_id in history.write_ids:
+                return None
+            if history.described_by and not (shards or files or tables or self._refresh):
+                return None
+            if check is not None:
+                check(history)
+            return change
+
+        publish(self.history, propose)
+
+    def _choose_schema(self) -> Schema:
+        declared, stored = self._config.attributes, self.history.described_by
+        if declared is None:
+            if stored is None:
+                raise SchemaError(f"{self.store.url()} doesn't exist yet, so its config needs attributes=.")
+            return stored.schema
+        if stored is not None and not self._refresh and not self.already_published:
+            require_same_schema(tuple(declared), stored.schema, self.store.url())
+        return tuple(declared)
