@@ -1,1 +1,37 @@
-"""Train from shared buckets."""
+"""Train from shared buckets at memory speed, and never get a wrong row."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from objds.config import DataConfig, StorageConfig
+from objds.errors import ObjdsError, ObjdsWarning
+from objds.read.reader import Reader
+from objds.schema import DataAttribute
+from objds.write.saver import DataSaver
+
+if TYPE_CHECKING:
+    from objds.importers import import_data
+
+__version__ = "0.1.0"
+
+# Imported on first use, to keep `import objds` quick.
+_LAZY: dict[str, str] = {
+    "import_data": "objds.importers",
+}
+
+__all__ = [
+    "DataAttribute",
+    "DataConfig",
+    "DataSaver",
+    "ObjdsError",
+    "ObjdsWarning",
+    "Reader",
+    "StorageConfig",
+    "import_data",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'objds' has no attribute {name!r}")
+    return getattr(importlib.import_module(_LAZY[name]), name)

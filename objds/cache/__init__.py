@@ -1,0 +1,1 @@
+"""The shard cache that the processes of a node share."""

@@ -1,0 +1,203 @@
+"""One user's hold on a dataset in the cache. A run of overlapping leases is a job."""
+
+import json
+import os
+import shutil
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from enum import Enum
+from typing import NamedTuple
+
+from objds.cache import room
+from objds.cache.folder import CHECKED, DATA, KEPT, LEASES, PART, CacheFolder, check_mark, touch
+from objds.cache.locks import LockedFile
+from objds.cache.mapping import Mapping
+from objds.cache.room import Room
+from objds.errors import CacheError, ClosedError
+from objds.format.keys import new_id
+from objds.format.shard_reader import file_matches
+from objds.store import Bytes
+
+
+class Item(NamedTuple):
+    """Something to keep in the cache, or to check where it lies."""
+
+    name: str
+    parts: Sequence[tuple[int, str]]
+    """The size and digest of each stretch of its bytes."""
+    in_place: str | None = None
+
+    @property
+    def size(self) -> int:
+        return sum(size for size, _ in self.parts)
+
+
+class Outcome(Enum):
+    READY = "ready"
+    BUSY = "someone else is at it, or room is being made"
+    NO_ROOM = "no room"
+
+
+class Lease:
+    def __init__(self, folder: CacheFolder, dataset_id: str, limit: int | None, keep: bool) -> None:
+        self.folder, self._dataset, self._limit, self._keep = folder, dataset_id, limit, keep
+        self._pins: list[str] = []
+        self._held: set[str] = set()
+        with folder.clear_errors():
+            folder.create()
+            with folder.lock():
+                self._clean_up_after_killed_jobs()
+                for part in (DATA, CHECKED, KEPT, LEASES):
+                    os.makedirs(self._at(part), exist_ok=True)
+                file = LockedFile.try_open(self._at(LEASES, f"{os.getpid()}-{new_id()}"))
+                if file is None:
+                    raise CacheError(
+                        f"{folder.root} doesn't support file locks. Choose a local cache folder."
+                    )
+                self._file = file
+                file.rewrite(json.dumps([limit, []]).encode())
+
+    def release(self) -> None:
+        """The last one out removes what no run asked to keep."""
+        if not self._file.is_open:
+            return
+        try:
+            with suppress(OSError), self.folder.lock():
+                self._file.remove()
+                if not self.folder.live_leases(self._dataset):
+                    self.folder.tidy(self._dataset)
+        finally:
+            self._file.close()
+
+    def pin(self, names: Iterable[str]) -> None:
+        """Nobody evicts these until the next call."""
+        self._pins = list(names)
+        self._write_terms()
+
+    def hold(self, name: str) -> None:
+        """Nobody evicts this while the lease lasts."""
+        self._held.add(name)
+        self._write_terms()
+
+    def smallest_limit(self) -> int | None:
+        with self.folder.clear_errors(), self.folder.lock():
+            return room.smallest_limit(self.folder)
+
+    def path(self, item: Item) -> str:
+        return item.in_place or self._at(DATA, item.name)
+
+    def map(self, item: Item) -> Mapping | None:
+        """The item's bytes, if it is there and this job has checked it."""
+        with self.folder.clear_errors():
+            try:
+                mapping = Mapping(
+                    self.path(item), item.size, lambda s: self._is_checked(item, s), not item.in_place
+                )
+            except FileNotFoundError:
+                return None
+            self._mark_kept(item)
+            return mapping
+
+    def ensure(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
+        """Check the item, or fetch it, unless that was done. Never waits for another process.
+
+        `fetch` gives the item's bytes, and raises before its end if they are wrong.
+        """
+        with self.folder.clear_errors():
+            self._require_held()
+            if self._is_ready(item):
+                return Outcome.READY
+            part = LockedFile.try_open(self._at(DATA, item.name + PART))
+            if part is None:
+                return Outcome.BUSY
+            try:
+                if self._is_ready(item) or (not item.in_place and self._check_copy(item)):
+                    return Outcome.READY
+                if item.in_place:
+                    return self._check_in_place(item, fetch)
+                return self._download(item, part, fetch, urgent)
+            finally:
+                if part.is_open:
+                    part.remove()
+
+    def _at(self, *parts: str) -> str:
+        return self.folder.at(self._dataset, *parts)
+
+    def _write_terms(self) -> None:
+        with self.folder.clear_errors(), self.folder.lock():
+            if self._file.is_open:
+                self._file.rewrite(json.dumps([self._limit, [*self._pins, *self._held]]).encode())
+
+    def _require_held(self) -> None:
+        if not self._file.is_open:
+            raise ClosedError("This reader was closed.")
+
+    def _clean_up_after_killed_jobs(self) -> None:
+        for dataset in self.folder.datasets():
+            had_leases = bool(self.folder.names(dataset, LEASES))
+            if self.folder.live_leases(dataset):
+                continue
+            if dataset == self._dataset:  # A new job may use what is there, but trusts none of it.
+                shutil.rmtree(self._at(CHECKED), ignore_errors=True)
+            elif had_leases:
+                self.folder.tidy(dataset)
+
+    def _is_checked(self, item: Item, status: os.stat_result) -> bool:
+        return os.path.exists(self._at(CHECKED, check_mark(item.name, status)))
+
+    def _is_ready(self, item: Item) -> bool:
+        try:
+            ready = self._is_checked(item, os.stat(self.path(item)))
+        except FileNotFoundError:
+            return False
+        if ready:
+            self._mark_kept(item)
+        return ready
+
+    def _mark_kept(self, item: Item) -> None:
+        if self._keep and not item.in_place:
+            touch(self._at(KEPT, item.name))
+
+    def _check_copy(self, item: Item) -> bool:
+        """Hash the cached copy, if there is one."""
+        with suppress(FileNotFoundError, PermissionError), open(self.path(item), "rb", buffering=0) as file:
+            status = os.fstat(file.fileno())
+            if file_matches(file, item.parts):
+                touch(self._at(CHECKED, check_mark(item.name, status)))
+                self._mark_kept(item)
+                return True
+        return False
+
+    def _check_in_place(self, item: Item, fetch: Callable[[], Iterable[Bytes]]) -> Outcome:
+        status = None
+        with suppress(OSError):  # The store's own error, below, says what is wrong.
+            status = os.stat(self.path(item))
+        for _ in fetch():
+            self._require_held()
+        if status is None:
+            return Outcome.BUSY
+        touch(self._at(CHECKED, check_mark(item.name, status)))
+        return Outcome.READY
+
+    def _download(
+        self, item: Item, part: LockedFile, fetch: Callable[[], Iterable[Bytes]], urgent: bool
+    ) -> Outcome:
+        with self.folder.lock() as account:
+            if os.path.exists(self._at(DATA, item.name)):
+                room.retire(self.folder, self._dataset, item.name)
+            os.ftruncate(part.descriptor, 0)
+            granted = room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)
+            if granted is not Room.GRANTED:
+                return Outcome.BUSY if granted is Room.SOON else Outcome.NO_ROOM
+            os.ftruncate(part.descriptor, item.size)  # So that a scan counts all of it from the start.
+        with open(part.descriptor, "wb", buffering=2**20, closefd=False) as file:
+            for piece in fetch():
+                self._require_held()
+                file.write(piece)
+        # Under the lock, so that a scan sees the file under one name or the other.
+        with self.folder.lock():
+            self._require_held()
+            self._mark_kept(item)
+            part.rename(self.path(item))
+            touch(self._at(CHECKED, check_mark(item.name, os.stat(self.path(item)))))
+        return Outcome.READY

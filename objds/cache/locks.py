@@ -1,0 +1,133 @@
+"""File locks that the OS frees when their process dies, and that a forked child doesn't inherit."""
+
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Self
+
+from objds.errors import CacheError
+from objds.process import after_fork, no_fork
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def try_lock(descriptor: int, shared: bool = False) -> bool:
+        if shared:  # Windows itself refuses to delete a mapped file.
+            return True
+        # A byte far past the contents, which stay readable.
+        os.lseek(descriptor, 2**31 - 2, os.SEEK_SET)
+        try:
+            msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+        except PermissionError:
+            return False
+        finally:
+            os.lseek(descriptor, 0, os.SEEK_SET)
+        return True
+else:
+    import fcntl
+
+    def try_lock(descriptor: int, shared: bool = False) -> bool:
+        try:
+            fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        return True
+
+
+_held: set["LockedFile"] = set()
+
+
+class LockedFile:
+    """An open file that this process has locked exclusively."""
+
+    def __init__(self, path: str, descriptor: int) -> None:
+        self.path, self.descriptor = path, descriptor
+
+    @classmethod
+    def try_open(cls, path: str, create: bool = True) -> Self | None:
+        """None if someone else holds it, or has just renamed or removed it."""
+        with no_fork:
+            descriptor = os.open(path, os.O_RDWR | getattr(os, "O_BINARY", 0) | (os.O_CREAT * create), 0o600)
+            file = cls(path, descriptor)
+            _held.add(file)
+        try:
+            with suppress(FileNotFoundError):
+                if try_lock(descriptor) and os.path.samestat(os.fstat(descriptor), os.stat(path)):
+                    return file
+        except BaseException:
+            file.close()
+            raise
+        file.close()
+        return None
+
+    def read(self) -> bytes:
+        os.lseek(self.descriptor, 0, os.SEEK_SET)
+        return os.read(self.descriptor, os.fstat(self.descriptor).st_size)
+
+    def rewrite(self, contents: bytes) -> None:
+        os.lseek(self.descriptor, 0, os.SEEK_SET)
+        os.write(self.descriptor, contents)
+        os.ftruncate(self.descriptor, len(contents))
+
+    def rename(self, path: str) -> None:
+        if sys.platform == "win32":  # It can't rename or remove an open file.
+            self.close()
+        os.replace(self.path, path)
+        self.close()
+
+    def remove(self) -> None:
+        if sys.platform == "win32":
+            self.close()
+        with suppress(FileNotFoundError):
+            os.unlink(self.path)
+        self.close()
+
+    def close(self) -> None:
+        with no_fork:
+            if self in _held:
+                _held.remove(self)
+                os.close(self.descriptor)
+
+    @property
+    def is_open(self) -> bool:
+        return self in _held
+
+
+def remove_if_unlocked(path: str) -> bool:
+    """Whether the file is gone now."""
+    try:
+        file = LockedFile.try_open(path, create=False)
+        if file is not None:
+            file.remove()
+    except FileNotFoundError:
+        return True
+    except PermissionError:
+        return False
+    return file is not None
+
+
+@contextmanager
+def locked(path: str, timeout: float) -> Iterator[LockedFile]:
+    deadline, pause = time.monotonic() + timeout, 0.0005
+    while (file := LockedFile.try_open(path)) is None:
+        if time.monotonic() > deadline:
+            raise CacheError(
+                f"Another process has held {path} for {timeout:g} s; it may be suspended. Resume or end it, or "
+                "use another cache folder."
+            )
+        time.sleep(pause)
+        pause = min(2 * pause, 0.01)
+    try:
+        yield file
+    finally:
+        file.close()
+
+
+def _close_inherited() -> None:
+    for file in list(_held):
+        file.close()
+
+
+after_fork(_close_inherited)

@@ -1,0 +1,111 @@
+"""Keeps the cache folder within its limit. Everything here runs under the folder's lock."""
+
+import os
+from contextlib import suppress
+from enum import Enum
+from typing import NamedTuple
+
+from objds.cache.folder import CHECKED, DATA, EVICTED, PART, CacheFolder, check_mark
+from objds.cache.locks import LockedFile, remove_if_unlocked
+from objds.format.keys import new_id
+
+# Freeing a little more than is needed spares most downloads a scan of the folder.
+_SPARE_SHARE = 0.02
+
+
+class Room(Enum):
+    GRANTED = "granted"
+    SOON = "once readers have dropped the evicted maps"
+    NONE = "none"
+
+
+class _Entry(NamedTuple):
+    dataset: str
+    name: str
+    status: os.stat_result
+
+
+def smallest_limit(folder: CacheFolder) -> int | None:
+    limits = (lease.limit for dataset in folder.datasets() for lease in folder.live_leases(dataset))
+    return min((limit for limit in limits if limit is not None), default=None)
+
+
+def reserve(
+    folder: CacheFolder, account: LockedFile, dataset: str, name: str, size: int, urgent: bool
+) -> Room:
+    """Count `size` more bytes as used, evicting if need be.
+
+    Shards of datasets in use are evicted only for one that is `urgent` or pinned: doing so for the reads of a
+    random sampler would download a shard for every row.
+    """
+    leases = {one: folder.live_leases(one) for one in folder.datasets()}
+    limit = min(
+        (one.limit for terms in leases.values() for one in terms if one.limit is not None), default=None
+    )
+    # The count may be too high, after a kill or a clearing, and is never too low.
+    text = account.read()
+    used = int(text) if text.strip().isdigit() else None
+    room = Room.GRANTED
+    if used is None or (limit is not None and used + size > limit):
+        entries, used, leaving = _scan(folder)
+        if limit is not None and used + size > limit:
+            pinned = {(one, pin) for one, terms in leases.items() for lease in terms for pin in lease.pins}
+            any_dataset = urgent or (dataset, name) in pinned
+            victims = [
+                entry
+                for entry in entries
+                if (entry.dataset, entry.name) not in pinned
+                and (any_dataset or not leases.get(entry.dataset))
+            ]
+            victims.sort(key=lambda entry: (bool(leases.get(entry.dataset)), entry.status.st_mtime_ns))
+            excess = used - leaving + size - limit
+            if excess > sum(entry.status.st_size for entry in victims):
+                room = Room.NONE
+            else:
+                used -= _evict(folder, victims, excess + int(limit * _SPARE_SHARE) if excess > 0 else 0)
+                room = Room.GRANTED if used + size <= limit else Room.SOON
+    account.rewrite(b"%20d" % (used + size * (room is Room.GRANTED)))
+    return room
+
+
+def retire(folder: CacheFolder, dataset: str, name: str) -> bool:
+    """Take a file out of use. False while someone still maps it; until then its bytes count."""
+    path = folder.at(dataset, DATA, name)
+    with suppress(FileNotFoundError):
+        os.unlink(folder.at(dataset, CHECKED, check_mark(name, os.stat(path))))
+    if remove_if_unlocked(path):
+        return True
+    with suppress(FileNotFoundError, PermissionError):
+        os.rename(path, f"{path}.{new_id()}{EVICTED}")
+    with open(folder.at("evictions"), "w") as signal:
+        signal.write(new_id())
+    return False
+
+
+def _scan(folder: CacheFolder) -> tuple[list[_Entry], int, int]:
+    """The whole files, all bytes in use, and those of them that were evicted but are still mapped."""
+    entries, used, leaving = [], 0, 0
+    for dataset in folder.datasets():
+        for name in folder.names(dataset, DATA):
+            path = folder.at(dataset, DATA, name)
+            transient = name.endswith((PART, EVICTED))
+            if transient and remove_if_unlocked(path):
+                continue
+            with suppress(FileNotFoundError):
+                status = os.stat(path)
+                used += status.st_size
+                leaving += status.st_size * name.endswith(EVICTED)
+                if not transient:
+                    entries.append(_Entry(dataset, name, status))
+    return entries, used, leaving
+
+
+def _evict(folder: CacheFolder, victims: list[_Entry], wanted: int) -> int:
+    """Evict `wanted` bytes, and tell how many are free already."""
+    freed = 0
+    for dataset, name, status in victims:
+        if wanted <= 0:
+            break
+        wanted -= status.st_size
+        freed += status.st_size * retire(folder, dataset, name)
+    return freed

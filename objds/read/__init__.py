@@ -1,0 +1,1 @@
+"""Readers, views, and rows from the cache or straight from the store."""

@@ -1,0 +1,137 @@
+"""Checked blocks of shards, fetched by ranged reads and kept in bounded memory."""
+
+import threading
+import time
+from collections import OrderedDict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+from objds.errors import NotFoundError
+from objds.format.digest import missing
+from objds.format.table import BlockTable
+from objds.read.shards import ShardSet
+from objds.read.stats import BYTES, REQUESTS, WAITED, Stats
+from objds.store import Bytes, Range
+
+BLOCK_MEMORY = 64 * 2**20
+_TABLE_MEMORY = 64 * 2**20
+_BOOKKEEPING_BYTES = 512
+_NEAR_BYTES = 16 * 1024
+_REQUEST_BYTES = 4 * 2**20
+_ROUND_BYTES = 32 * 2**20
+
+Block = tuple[int, int, int]
+"""Shard, array, and the block's number in it."""
+
+
+class _Recent:
+    """What was stored last, up to so many bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._used = limit, 0
+        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = threading.Lock()
+
+    def get(self, key: Hashable, renew: bool) -> Any:
+        with self._lock:
+            item = self._items.get(key)
+            if item and renew:
+                self._items.move_to_end(key)
+        return item and item[0]
+
+    def put(self, key: Hashable, value: Any, size: int) -> None:
+        with self._lock:
+            if key not in self._items:
+                self._items[key] = value, size + _BOOKKEEPING_BYTES
+                self._used += size + _BOOKKEEPING_BYTES
+            while self._used > self._limit:
+                self._used -= self._items.popitem(last=False)[1][1]
+
+
+class Blocks:
+    def __init__(self, shards: ShardSet, stats: Stats) -> None:
+        self._shards, self._stats = shards, stats
+        self._tables, self._blocks = _Recent(_TABLE_MEMORY), _Recent(BLOCK_MEMORY)
+        self.caller = threading.local()
+        """`requests` counts this thread's; `ahead` marks a thread that nobody is waiting for."""
+
+    def tables(self, numbers: Iterable[int]) -> dict[int, BlockTable]:
+        tables = {number: self._tables.get(number, renew=True) for number in numbers}
+        if absent := {
+            number: self._shards.entries[number] for number, table in tables.items() if table is None
+        }:
+            fetched = self._fetch(
+                [Range(one.key, one.table_offset, one.table_size) for one in absent.values()]
+            )
+            for (number, shard), raw in zip(absent.items(), fetched, strict=True):
+                tables[number] = BlockTable(raw, shard, self._shards.arrays, self._shards.where(number))
+                self._tables.put(number, tables[number], len(raw))
+        return tables
+
+    def read(self, wanted: Iterable[Block], tables: dict[int, BlockTable]) -> Iterator[tuple[Block, Bytes]]:
+        """The values of each block, in any order."""
+        absent = []
+        for block in wanted:
+            # Not renewed: in a scan, what was just read must leave before what was read ahead.
+            values = self._blocks.get(block, renew=False)
+            if values is None:
+                number, array, index = block
+                records = tables[number].blocks[array].records
+                absent.append((number, records.item(index, 0), records.item(index, 1), block))
+            else:
+                yield block, values
+        for requests in _in_rounds(sorted(absent)):
+            ranges = [Range(self._shards.entries[r[0][0]].key, r[0][1], _length(r)) for r in requests]
+            for request, body in zip(requests, self._fetch(ranges), strict=True):
+                start = request[0][1]
+                for number, offset, size, block in request:
+                    # A copy, so that one kept block doesn't hold on to the whole reply.
+                    values = tables[number].decode(
+                        block[1], block[2], body[offset - start : offset - start + size]
+                    )
+                    self._blocks.put(block, values, len(values))
+                    yield block, values
+
+    def _fetch(self, ranges: Sequence[Range]) -> list[bytes]:
+        store, began = self._shards.store, time.monotonic()
+        try:
+            bodies = store.get_ranges(ranges)
+        except NotFoundError as error:
+            keys = dict.fromkeys(one.key for one in ranges)
+            raise missing(
+                store.url(next((key for key in keys if key in str(error)), ranges[0].key))
+            ) from error
+        self.caller.requests = getattr(self.caller, "requests", 0) + len(ranges)
+        self._stats.add(REQUESTS, len(ranges))
+        self._stats.add(BYTES, sum(map(len, bodies)))
+        if not getattr(self.caller, "ahead", False):
+            self._stats.add(WAITED, time.monotonic() - began)
+        return bodies
+
+
+_Placed = tuple[int, int, int, Block]  # shard, offset, stored size
+
+
+def _length(request: list[_Placed]) -> int:
+    return request[-1][1] + request[-1][2] - request[0][1]
+
+
+def _in_rounds(placed: list[_Placed]) -> Iterator[list[list[_Placed]]]:
+    """Merges blocks that lie near each other into requests, and those into rounds of bounded size."""
+    requests: list[list[_Placed]] = []
+    shard, start, end, total = -1, 0, 0, 0
+    for item in placed:
+        number, offset, size, _ = item
+        if number == shard and 0 <= offset - end <= _NEAR_BYTES and offset - start < _REQUEST_BYTES:
+            requests[-1].append(item)
+            total += offset - end
+        else:
+            if total >= _ROUND_BYTES:
+                yield requests
+                requests, total = [], 0
+            requests.append([item])
+            shard, start = number, offset
+        end = offset + size
+        total += size
+    if requests:
+        yield requests

@@ -1,0 +1,213 @@
+"""Cached mode: decides, for each read, between mapped shards, waiting for a download and ranged reads."""
+
+import math
+import os
+import re
+import time
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+
+from objds.cache.lease import Item, Lease, Outcome
+from objds.errors import CacheError, ObjdsWarning
+from objds.format.arrays import Column
+from objds.format.entries import StoredFile
+from objds.progress import progress_bar
+from objds.read.columns import Buffers, Plan, merge
+from objds.read.downloads import Downloads
+from objds.read.local import LocalShards
+from objds.read.mapped import MAX_MAPS
+from objds.read.options import Options
+from objds.read.remote import RemoteRows
+from objds.read.shards import ShardSet
+from objds.read.stats import HITS, MISSES, WAITED, WARNED, Stats
+
+_PATIENCE_SECONDS = 1.5
+_REQUEST_COST_BYTES = 512 * 1024  # What could be downloaded for the work of one more request.
+_FULL_SECONDS = 1.0
+_SCAN_STRIDE = 64
+_SHARDS_AHEAD = 2
+_EXTENSION = re.compile(r"\.(?!part$|evicted$)[A-Za-z0-9]{1,16}\Z")
+
+
+class CachedRows:
+    def __init__(self, shards: ShardSet, lease: Lease, stats: Stats, options: Options) -> None:
+        self._shards, self._stats, self._options = shards, stats, options
+        self.local = LocalShards(shards, lease, stats, options.offline)
+        self._mapped = self.local.mapped
+        self._remote = RemoteRows(shards, stats)
+        self._downloads = Downloads(self.local.ensure, options.workers, options.timeout)
+        self._windows: dict[object, Sequence[int]] = {}
+        self._has_waited = False
+        self._full_until = 0.0
+
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+        shards = self._shards.locate(rows)
+        with self._mapped.lock:
+            if self._mapped.holds(shards):
+                self._stats.add(HITS, len(rows))
+                return plan.gather(self._mapped, shards, rows, out)
+        return self._read_slowly(plan, rows, shards, download=True)
+
+    def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
+        """Without downloading any whole shard."""
+        return self._read_slowly(plan, rows, self._shards.locate(rows), download=self._options.offline)
+
+    def keep_ahead(self, owner: object, shards: Sequence[int]) -> None:
+        self._windows[owner] = shards
+        self._windows = {one: window for one, window in self._windows.items() if len(window)}
+        wanted = list(dict.fromkeys(int(shard) for window in self._windows.values() for shard in window))
+        self.local.lease.pin(
+            self.local.item(shard).name for shard in wanted if self._shards.cached_sizes[shard]
+        )
+        self._downloads.plan(wanted)
+
+    def prefetch(self, shards: Sequence[int], label: str) -> None:
+        size, limit = int(self._shards.cached_sizes[shards].sum()), self.local.lease.smallest_limit()
+        too_small = CacheError(
+            f"prefetch() needs {size:,} bytes, which don't fit the cache's limit of {limit or 0:,} beside what is "
+            "in use. Raise cache_limit, or let objds.torch.DataLoader download as it reads."
+        )
+        if limit is not None and size > limit:
+            raise too_small
+        absent = sum(self._shards.entries[shard].size for shard in self._absent(shards))
+        with progress_bar(label, absent, self._options.progress) as self.local.bar:
+            try:
+                self.keep_ahead(self, shards if limit is not None else [])
+                self._downloads.need(shards, urgent=True)
+                for shard in shards:
+                    while not (ended := self._downloads.wait([shard], 0.5)):
+                        pass  # Every download ends by itself, within the timeout of its last progress.
+                    if ended[shard] is not Outcome.READY:
+                        raise (
+                            too_small
+                            if ended[shard] is Outcome.NO_ROOM
+                            else self._held_up(self._shards.where(shard))
+                        )
+            finally:
+                self.local.bar = None
+                self.keep_ahead(self, [])
+
+    def file_path(self, file: StoredFile) -> str:
+        """Always a copy, so that a caller who changes it harms no store."""
+        extension = _EXTENSION.search(file.name)  # Some libraries tell a file's format by it.
+        item = Item(f"{file.digest}-file{extension[0] if extension else ''}", [(file.size, file.digest)])
+        self.local.lease.hold(item.name)
+        deadline = time.monotonic() + self._options.timeout
+        while (
+            outcome := self.local.lease.ensure(item, lambda: self.local.download(file), True)
+        ) is Outcome.BUSY:
+            if time.monotonic() > deadline:
+                raise self._held_up(f"the file {file.name!r}")
+            time.sleep(0.02)
+        if outcome is Outcome.NO_ROOM:
+            raise CacheError(
+                f"The file {file.name!r} ({file.size:,} bytes) doesn't fit the cache. Raise cache_limit."
+            )
+        return self.local.lease.path(item)
+
+    def close(self) -> None:
+        self._downloads.close()
+        self.local.close()
+
+    def _read_slowly(self, plan: Plan, rows: np.ndarray, shards: np.ndarray, download: bool) -> list[Column]:
+        touched = np.unique(shards)
+        if len(touched) > MAX_MAPS // 2:
+            lower = shards < touched[len(touched) // 2]
+            halves = np.flatnonzero(lower), np.flatnonzero(~lower)
+            return merge(
+                [(half, self._read_slowly(plan, rows[half], shards[half], download)) for half in halves]
+            )
+        waiting = [
+            shard for shard in touched[~self._mapped.present[touched]].tolist() if not self.local.open(shard)
+        ]
+        if download:
+            scanning = self._is_scan(rows, shards)
+            self._wait_for(waiting, scanning, requests=len(waiting) + len(rows) * len(plan.entries))
+            if scanning and touched[0] and self._mapped.present[touched[0] - 1] and not self._windows:
+                following = range(
+                    touched[-1] + 1, min(touched[-1] + 1 + _SHARDS_AHEAD, len(self._shards.entries))
+                )
+                self._downloads.need(following, urgent=False)
+        with self._mapped.lock:
+            here = self._mapped.present[shards]
+            mapped = plan.gather(self._mapped, shards[here], rows[here])
+        waited_for = int(np.isin(shards[here], waiting).sum()) if waiting else 0
+        self._stats.add(HITS, int(here.sum()) - waited_for)
+        self._stats.add(MISSES, waited_for)
+        if here.all():
+            return mapped
+        if self._options.offline:  # Evicted between the wait and the read.
+            raise self.local.not_cached(self._shards.entries[int(shards[~here][0])].key)
+        ranged = self._remote.read(plan, rows[~here])
+        return (
+            merge([(np.flatnonzero(here), mapped), (np.flatnonzero(~here), ranged)]) if here.any() else ranged
+        )
+
+    def _is_scan(self, rows: np.ndarray, shards: np.ndarray) -> bool:
+        if len(rows) == 1:
+            return bool(rows[0] == self._shards.starts[shards[0]])
+        steps = np.diff(rows)
+        return bool(((steps > 0) & (steps <= _SCAN_STRIDE)).all())
+
+    def _wait_for(self, shards: list[int], urgent: bool, requests: int) -> None:
+        """Map what arrives in time. The rest is left to ranged reads."""
+        began = time.monotonic()
+        if not shards or (not urgent and began < self._full_until):
+            return
+        deadline = began + self._patience(shards, requests)
+        pending = set(shards)
+        self._downloads.need(shards, urgent)
+        while pending:
+            now = time.monotonic()
+            for shard, outcome in self._downloads.wait(pending, max(0, min(deadline - now, 0.5))).items():
+                pending.remove(shard)
+                if outcome is Outcome.NO_ROOM:
+                    self._no_room()
+                elif outcome is Outcome.READY:
+                    self.local.open(shard)
+                elif self._options.offline:
+                    raise self._held_up(self._shards.where(shard))
+            # Copies that only wait for their check are quicker to wait for than to fetch again.
+            if now >= deadline and (self._absent(pending) or now > began + self._options.timeout):
+                break
+            if now >= deadline:
+                deadline = now + 0.1
+        self._stats.add(WAITED, time.monotonic() - began)
+
+    def _patience(self, shards: list[int], requests: int) -> float:
+        """The first batch doesn't wait, unless its ranged reads would cost more than its shards."""
+        first, self._has_waited = not self._has_waited, True
+        if self._options.offline:
+            return math.inf
+        absent = sum(self._shards.entries[shard].size for shard in self._absent(shards)) if first else 0
+        if absent > requests * _REQUEST_COST_BYTES:
+            return 0.0
+        return min(_PATIENCE_SECONDS, self._options.timeout / 10)
+
+    def _absent(self, shards: Sequence[int] | set[int]) -> list[int]:
+        items = {shard: self.local.item(shard) for shard in shards}
+        return [
+            shard
+            for shard, item in items.items()
+            if item.in_place or not os.path.exists(self.local.lease.path(item))
+        ]
+
+    def _no_room(self) -> None:
+        self._full_until = time.monotonic() + _FULL_SECONDS
+        if not self._stats.total(WARNED):
+            self._stats.add(WARNED, 1)
+            warnings.warn(
+                f"The cache has no room for the shards of {self._shards.store.url()} that these reads touch, so rows "
+                "are fetched one by one, which is slow. Shuffle with objds.torch.DataLoader, which needs only a few "
+                f"shards at a time, or raise cache_limit to {int(self._shards.cached_sizes.sum()):,} bytes.",
+                ObjdsWarning,
+                stacklevel=1,
+            )
+
+    def _held_up(self, what: str) -> CacheError:
+        return CacheError(
+            f"Another process has kept {what} from the cache for {self._options.timeout:g} s; it may be suspended. "
+            "Resume or end it, or raise timeout."
+        )

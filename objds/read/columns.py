@@ -1,0 +1,146 @@
+"""Gathers the columns of some rows, from whatever can give a shard's bytes."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from objds.format.arrays import OFFSET, Column, Ragged, arrays_of
+from objds.format.digest import damaged
+from objds.read.shards import ShardSet
+from objds.schema import DataAttribute
+
+Buffers = Sequence[np.ndarray | None] | None
+
+
+class Entries(NamedTuple):
+    """For each row, one entry of an array: its own, or with `after=1` the next."""
+
+    array: int
+    width: int
+    after: int = 0
+
+
+class Spans(NamedTuple):
+    """For each row, a stretch of an array's bytes."""
+
+    array: int
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+class ShardBytes(Protocol):
+    """Each result is flat, writable and the caller's own."""
+
+    def entries(
+        self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
+    ) -> list[np.ndarray]:
+        """`out` offers buffers, which may be left unused."""
+
+    def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]: ...
+
+    def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray: ...
+
+
+class Plan:
+    """What to fetch for some attributes, worked out once."""
+
+    def __init__(self, shards: ShardSet, attributes: Sequence[DataAttribute], values: bool = True) -> None:
+        """Without `values`, a variable-length column has its sizes and shapes, and no data."""
+        self.shards, self.attributes, self._values = shards, tuple(attributes), values
+        self.varies = any(attribute.varies for attribute in attributes)
+        self._numbers = {array: number for number, array in enumerate(shards.arrays)}
+        self.entries: list[Entries] = []
+        self._values_arrays = []
+        for attribute in attributes:
+            for array in arrays_of(attribute):
+                if array.role == "values":
+                    self._values_arrays.append(self._numbers[array])
+                    continue
+                self.entries.append(Entries(self._numbers[array], array.entry_bytes))
+                if array.role == "offsets":
+                    self.entries.append(Entries(self._numbers[array], array.entry_bytes, after=1))
+        self._forms = [(one.dtype, (-1, *filter(None, one.shape))) for one in attributes]
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        if self.varies:
+            return self._gather_varying(source, shards, rows)
+        fetched = source.entries(self.entries, shards, rows, out)
+        return [
+            flat.view(dtype).reshape(shape) for flat, (dtype, shape) in zip(fetched, self._forms, strict=True)
+        ]
+
+    def _gather_varying(self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray) -> list[Column]:
+        fetched = iter(source.entries(self.entries, shards, rows, None))
+        values_arrays = iter(self._values_arrays)
+        columns: list[Column] = []
+        spans = []
+        for attribute, (dtype, shape) in zip(self.attributes, self._forms, strict=True):
+            if not attribute.varies:
+                columns.append(next(fetched).view(dtype).reshape(shape))
+                continue
+            starts, stops = next(fetched).view(OFFSET), next(fetched).view(OFFSET)
+            shapes = next(fetched).view(OFFSET).reshape(-1, len(attribute.shape)) if attribute.shape else None
+            array = next(values_arrays)
+            sound = _sound(
+                attribute, starts, stops, shapes, source.array_sizes(array, shards) // dtype.itemsize
+            )
+            if not sound.all():
+                bad = int(sound.argmin())
+                cause = f"row {rows[bad]} of attribute {attribute.name!r} has an impossible place or shape"
+                raise damaged(self.shards.where(int(shards[bad])), cause)
+            spans.append(Spans(array, starts * dtype.itemsize, stops * dtype.itemsize))
+            columns.append(_end_to_end(np.empty(0, np.uint8), (stops - starts) * dtype.itemsize, shapes))
+        if not self._values:
+            return columns
+        data = iter(source.spans(spans, shards))
+        return [
+            column._replace(data=next(data)) if isinstance(column, Ragged) else column for column in columns
+        ]
+
+
+def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:
+    """Joins the columns of several reads, each given with the positions of its rows in the whole."""
+    order = np.argsort(np.concatenate([positions for positions, _ in parts]))
+    merged: list[Column] = []
+    for pieces in zip(*(columns for _, columns in parts), strict=True):
+        if not isinstance(pieces[0], Ragged):
+            merged.append(np.concatenate(pieces)[order])
+            continue
+        values = [
+            piece.data[start:stop].data
+            for piece in pieces
+            for start, stop in zip(piece.starts.tolist(), piece.stops.tolist(), strict=True)
+        ]
+        data = np.frombuffer(bytearray().join([values[place] for place in order.tolist()]), np.uint8)
+        sizes = np.concatenate([piece.stops - piece.starts for piece in pieces])[order]
+        shapes = (
+            None if pieces[0].shapes is None else np.concatenate([piece.shapes for piece in pieces])[order]
+        )
+        merged.append(_end_to_end(data, sizes, shapes))
+    return merged
+
+
+def _end_to_end(data: np.ndarray, sizes: np.ndarray, shapes: np.ndarray | None) -> Ragged:
+    stops = sizes.cumsum()
+    return Ragged(data, stops - sizes, stops, shapes)
+
+
+def _sound(
+    attribute: DataAttribute,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    shapes: np.ndarray | None,
+    available: np.ndarray,
+) -> np.ndarray:
+    """Offsets are stored data too, and become addresses."""
+    sound: np.ndarray = (starts >= 0) & (starts <= stops) & (stops <= available)
+    if shapes is not None:
+        count = np.ones(len(starts))  # Floats can't wrap around to the right product.
+        for declared, sizes in zip(attribute.shape, shapes.T, strict=True):
+            sound &= sizes >= 0 if declared is None else sizes == declared
+            count *= sizes
+        sound &= count == stops - starts
+    return sound

@@ -1,0 +1,65 @@
+"""Users' indices, checked and made non-negative."""
+
+import array
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from objds.errors import RowIndexError
+
+
+def is_one_index(key: Any) -> bool:
+    return type(key) is int or (not isinstance(key, slice | Iterable) or getattr(key, "ndim", 1) == 0)
+
+
+def as_indices(key: Any, length: int) -> np.ndarray:
+    """An int64 array from an index, a slice, a sequence of indices or a mask. It may be the caller's array."""
+    indices = _as_int64(key, length)
+    # As unsigned numbers, the negative ones are out of range too.
+    if len(indices) and np.maximum.reduce(indices.view(np.uint64)) >= length:
+        outside = (indices < -length) | (indices >= length)
+        if outside.any():
+            raise _out_of_range(indices[outside][0], length)
+        return np.where(indices < 0, indices + length, indices)
+    return indices
+
+
+def _as_int64(key: Any, length: int) -> np.ndarray:
+    if type(key) is list and key and type(key[0]) is int:
+        try:
+            return np.frombuffer(array.array("q", key), np.int64)
+        except (TypeError, OverflowError):
+            pass
+    if isinstance(key, slice):
+        return np.arange(*sliced(range(length), key), dtype=np.int64)
+    if isinstance(key, int) and not -(2**63) <= key < 2**63:
+        raise _out_of_range(key, length)
+    if hasattr(key, "cpu"):
+        key = key.detach().cpu()
+    try:
+        indices = np.asarray(list(key) if isinstance(key, Iterable) and not hasattr(key, "shape") else key)
+    except (TypeError, ValueError):
+        indices = np.asarray(None)
+    if indices.dtype.kind == "b" and indices.shape == (length,):
+        return np.flatnonzero(indices)
+    if indices.ndim > 1 or (indices.dtype.kind not in "iu" and indices.size) or isinstance(key, bytes):
+        raise RowIndexError(
+            f"Rows are chosen by an integer, a slice, a flat list of integers or a mask of {length:,} booleans, "
+            f"not by {key!r:.80}."
+        )
+    if indices.dtype == np.uint64 and indices.size and indices.max() >= length:
+        raise _out_of_range(indices.max(), length)
+    return indices.astype(np.int64, copy=False).reshape(-1)
+
+
+def sliced(rows: range, key: slice) -> tuple[int, int, int]:
+    try:
+        rows = rows[key]
+    except (TypeError, ValueError) as error:
+        raise RowIndexError(f"{key!r} can't choose rows: {error}.") from None
+    return rows.start, rows.stop, rows.step
+
+
+def _out_of_range(index: object, length: int) -> RowIndexError:
+    return RowIndexError(f"Index {index} is out of range for {length:,} rows.")

@@ -1,0 +1,105 @@
+"""This process's way to the cached copies of a version's shards and files."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import closing, suppress
+from typing import Any
+
+from objds.cache.lease import Item, Lease, Outcome
+from objds.errors import NotFoundError
+from objds.format.digest import checked_stream
+from objds.format.entries import Shard, StoredFile
+from objds.format.shard_reader import cached_parts, expand, locate_arrays
+from objds.read.mapped import MappedShards
+from objds.read.shards import ShardSet
+from objds.read.stats import BYTES, REQUESTS, Stats
+from objds.store import Bytes
+
+_WATCH_SECONDS = 0.04
+
+
+class LocalShards:
+    def __init__(self, shards: ShardSet, lease: Lease, stats: Stats, offline: bool) -> None:
+        self.lease, self.mapped = lease, MappedShards(shards)
+        self.bar: Any = None
+        self._shards, self._stats, self._offline = shards, stats, offline
+        self._places: dict[int, tuple[list[int], list[int]]] = {}
+        self._closed = threading.Event()
+        self._watching = False
+
+    def item(self, number: int) -> Item:
+        shard = self._shards.entries[number]
+        if shard.compressed:
+            return Item(f"{shard.digest}.values", cached_parts(shard))
+        path = self._shards.store.local_path(shard.key)
+        return Item(f"{shard.digest}.h5", cached_parts(shard), None if path is None else str(path))
+
+    def ensure(self, number: int, urgent: bool) -> Outcome:
+        """Bring a shard into the cache, or check the copy that is there."""
+        return self.lease.ensure(self.item(number), lambda: self._cached_form(number), urgent)
+
+    def open(self, number: int) -> bool:
+        """Map a shard, if it is cached and checked."""
+        item, shard = self.item(number), self._shards.entries[number]
+        if not item.in_place:
+            self._watch_evictions()
+        mapping = self.lease.map(item)
+        if mapping is None:
+            return False
+        if number not in self._places:
+            table, where = mapping.tail(shard.table_size), self._shards.where(number)
+            with self.lease.folder.clear_errors(), suppress(FileNotFoundError):  # Evicted just now.
+                self._places[number] = locate_arrays(mapping.path, table, shard, self._shards.arrays, where)
+        if number not in self._places:
+            return False
+        self.mapped.add(number, mapping, *self._places[number])
+        if mapping.was_removed():  # The watcher may have looked before this map was listed.
+            self.mapped.drop(number)
+        return bool(self.mapped.present[number])
+
+    def download(self, entry: Shard | StoredFile) -> Iterator[Bytes]:
+        store = self._shards.store
+        if self._offline:
+            raise self.not_cached(entry.key)
+        self._stats.add(REQUESTS, 1)
+        with closing(checked_stream(store, entry.key, entry.size, entry.digest)) as pieces:
+            for piece in pieces:
+                self._stats.add(BYTES, len(piece))
+                if (bar := self.bar) is not None:
+                    bar.update(len(piece))
+                yield piece
+
+    def not_cached(self, key: str) -> NotFoundError:
+        return NotFoundError(
+            f"{self._shards.store.url(key)} is not in the cache at {self.lease.folder.root}, or is damaged there, and "
+            "offline=True. Run `objds pull` while the store can be reached."
+        )
+
+    def close(self) -> None:
+        self._closed.set()
+        self.mapped.drop_where(lambda _: True)
+        self.lease.release()
+
+    def _cached_form(self, number: int) -> Iterator[Bytes]:
+        shard = self._shards.entries[number]
+        if not shard.compressed:
+            yield from self.download(shard)
+            return
+        stored = bytearray()
+        for piece in self.download(shard):
+            stored += piece
+        yield from expand(stored, shard, self._shards.arrays, self._shards.where(number))
+
+    def _watch_evictions(self) -> None:
+        if not self._watching:
+            self._watching = True
+            threading.Thread(target=self._drop_evicted_maps, name="objds-evictions", daemon=True).start()
+
+    def _drop_evicted_maps(self) -> None:
+        """An idle worker must let go too, or its maps would hold the disk space."""
+        seen = b""
+        while not self._closed.wait(_WATCH_SECONDS):
+            with suppress(OSError), open(self.lease.folder.at("evictions"), "rb", buffering=0) as file:
+                if (signal := file.read()) != seen:
+                    seen = signal
+                    self.mapped.drop_where(lambda mapping: mapping.was_removed())

@@ -1,0 +1,43 @@
+"""Reader: rows as NumPy arrays, without torch."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from objds.format.arrays import Ragged
+from objds.read.indices import is_one_index
+from objds.read.rows import Rows
+from objds.read.values import ragged_values
+
+
+class Reader(Rows):
+    """A version of a dataset. An index gives a dict of arrays; a slice or a list of indices, a batch of them."""
+
+    def __getitem__(self, key: Any) -> Any:
+        if is_one_index(key):
+            return self._row(self._values(self.view.global_rows(key)), 0)
+        return self.take(key)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(self.__getitem__, range(len(self)))
+
+    def take(self, indices: Any, *, decode: bool = True) -> Any:
+        """These rows as one batch, or with a `transform` as a list. `decode=False` leaves json and images bytes."""
+        rows = self.view.global_rows(indices)
+        values = self._values(rows, decode)
+        if self.transform is not None:
+            return [self._row(values, place) for place in range(len(rows))]
+        return dict(zip(self._names, values, strict=True)) if self._as_dict else values
+
+    def _values(self, rows: np.ndarray, decode: bool = True) -> list[Any]:
+        values: list[Any] = self._read(rows)
+        for place, attribute in enumerate(self._plan.attributes):
+            if isinstance(values[place], Ragged):
+                values[place] = ragged_values(values[place], attribute, rows, decode)
+        return values
+
+    def _row(self, values: list[Any], place: int) -> Any:
+        items = [column[place] if isinstance(column, list) else column[place, ...] for column in values]
+        row = dict(zip(self._names, items, strict=True)) if self._as_dict else items
+        return row if self.transform is None else self.transform(row)

@@ -1,0 +1,211 @@
+"""What Reader and the PyTorch Dataset have in common: everything but the form of a row."""
+
+import copy
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from objds.cache.folder import CacheFolder
+from objds.config import DataConfig
+from objds.config.options import byte_count, seconds, whole_number
+from objds.errors import ConfigError, UnknownNameError
+from objds.format.arrays import Column, Ragged
+from objds.read.columns import Buffers, Plan
+from objds.read.options import Options
+from objds.read.source import open_source
+from objds.read.values import ragged_values
+from objds.read.view import View
+from objds.schema import DataAttribute
+from objds.store import DEFAULT_TIMEOUT
+
+INDEX_NAME = "dataset_sample_index"
+_SCAN_BYTES = 32 * 2**20
+
+
+class Rows:
+    _DICT_BY_DEFAULT = True
+    _SQUEEZE_BY_DEFAULT = False
+
+    def __init__(
+        self,
+        config: DataConfig,
+        num_worker_threads: int = 4,
+        clear: bool = True,
+        cache_folder_path: str | os.PathLike[str] | None = None,
+        index: bool = False,
+        *,
+        columns: Sequence[str] | None = None,
+        as_dict: bool | None = None,
+        squeeze: bool | None = None,
+        transform: Callable[[Any], Any] | None = None,
+        with_index: bool = False,
+        version: int | None = None,
+        cache_limit: int | str | None = None,
+        offline: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+        progress: bool | None = None,
+    ) -> None:
+        if transform is not None and not callable(transform):
+            raise ConfigError(f"transform is a function of one row, not {transform!r:.80}.")
+        options = Options(
+            index=bool(index),
+            offline=bool(offline),
+            workers=whole_number("num_worker_threads", num_worker_threads, 1, 256),
+            timeout=seconds("timeout", timeout),
+            progress=progress,
+            cache=CacheFolder(cache_folder_path, timeout),
+            cache_limit=None if cache_limit is None else byte_count("cache_limit", cache_limit),
+            clear=bool(clear),
+        )
+        self.config, self.transform = config, transform
+        self.view = View(open_source(config, version, options))
+        declared = None if config.attributes is None else [attribute.name for attribute in config.attributes]
+        self._plan = self._plan_for(declared if columns is None else columns)
+        self._names = [attribute.name for attribute in self._plan.attributes]
+        if with_index and INDEX_NAME in self._names:
+            raise ConfigError(
+                f"with_index=True adds {INDEX_NAME!r}, and the dataset has an attribute of that name."
+            )
+        self._with_index = with_index
+        self._names += [INDEX_NAME] * bool(with_index)
+        self._as_dict = self._DICT_BY_DEFAULT if as_dict is None else as_dict
+        squeeze = self._SQUEEZE_BY_DEFAULT if squeeze is None else squeeze
+        self._squeezed = [
+            place for place, one in enumerate(self._plan.attributes) if squeeze and one.shape == (1,)
+        ]
+
+    def __len__(self) -> int:
+        return len(self.view)
+
+    @property
+    def attributes(self) -> list[DataAttribute]:
+        """The attributes that rows hold, in their order."""
+        return list(self._plan.attributes)
+
+    @property
+    def version(self) -> int:
+        return self.view.source.snapshot.version
+
+    def history(self) -> list[dict[str, Any]]:
+        """One entry for each version up to this one, oldest first."""
+        return [dict(entry) for entry in self.view.source.snapshot.log]
+
+    @property
+    def stats(self) -> dict[str, float]:
+        """What reading has cost so far, in this process and its loaders' workers."""
+        return self.view.source.stats.to_dict()
+
+    @property
+    def get_filetype_list(self) -> list[str]:
+        return list(self.view.source.snapshot.files)
+
+    def get_filetype_from_key(self, filename: str) -> str:
+        """The path of a checked copy of a file, in the cache."""
+        source = self.view.source
+        if filename not in source.snapshot.files:
+            raise UnknownNameError(
+                f"{source.store.url()} has no file {filename!r}, only {self.get_filetype_list}."
+            )
+        return source.cached().file_path(source.snapshot.files[filename])
+
+    def prefetch(self) -> None:
+        """Download and check every shard that holds these rows, and the dataset's files, now."""
+        source = self.view.source
+        if source.options.index:
+            raise ConfigError("prefetch() fills the cache, and index=True uses none.")
+        source.cached().prefetch(self.view.grouped().shards.tolist(), f"Fetching {source.snapshot.name}")
+        for file in [*source.snapshot.files.values(), *(table for _, table in source.snapshot.tables)]:
+            source.cached().file_path(file)
+
+    def select(self, indices: Any) -> Self:
+        """A view of these rows, in this order."""
+        return self._with_view(self.view.select(indices))
+
+    def filter(
+        self, predicate: Callable[[dict[str, Any]], Any], columns: Sequence[str] | None = None
+    ) -> Self:
+        """A view of the rows for which `predicate`, given NumPy columns of many rows, returns True."""
+        plan, kept = (
+            self._plan_for(self._names[: len(self._plan.attributes)] if columns is None else columns),
+            [],
+        )
+        for rows, values in self._scan(plan):
+            batch = {
+                one.name: ragged_values(column, one, rows) if isinstance(column, Ragged) else column
+                for one, column in zip(plan.attributes, values, strict=True)
+            }
+            mask = np.asarray(predicate(batch))
+            if mask.dtype != bool or mask.shape[:1] != rows.shape or mask.size != len(rows):
+                raise ConfigError(
+                    f"filter's predicate must return one bool for each of the {len(rows):,} rows it is given, and "
+                    f"returned {mask.dtype} of shape {mask.shape}."
+                )
+            kept.append(rows[mask.reshape(-1)])
+        return self._with_view(View(self.view.source, np.concatenate([np.empty(0, np.int64), *kept])))
+
+    def lengths(self, name: str) -> np.ndarray:
+        """Each row's size along the first dimension that varies, or in bytes. Fetches no values."""
+        plan = self._plan_for([name], values=False)
+        (attribute,) = plan.attributes
+        if not attribute.varies:
+            raise ConfigError(f"lengths() is for variable-length attributes, and {attribute!r} is fixed.")
+        lengths = [np.empty(0, np.int64)]
+        for _, (column,) in self._scan(plan):
+            _, starts, stops, shapes = column
+            lengths.append(stops - starts if shapes is None else shapes[:, attribute.shape.index(None)])
+        return np.concatenate(lengths)
+
+    def close(self) -> None:
+        """End this reader and its views. Dropping them, or the end of the process, does the same."""
+        self.view.source.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        where = self.view.source.store.url()
+        return f"<{type(self).__name__} of {where!r}, version {self.version}: {len(self):,} rows of {self._names}>"
+
+    def _read(self, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+        """The columns of global rows, squeezed and with their indices if asked for."""
+        columns: list[Any] = self.view.source.read(self._plan, rows, out)
+        for place in self._squeezed:
+            columns[place] = columns[place].reshape(-1)
+        if self._with_index:
+            columns.append(rows.copy())
+        return columns
+
+    def _with_view(self, view: View) -> Self:
+        other = copy.copy(self)
+        other.view = view
+        return other
+
+    def _plan_for(self, names: Sequence[str] | None, values: bool = True) -> Plan:
+        source = self.view.source
+        stored = {attribute.name: attribute for attribute in source.snapshot.schema}
+        names = list(stored) if names is None else [names] if isinstance(names, str) else list(names)
+        if unknown := [name for name in names if name not in stored]:
+            raise UnknownNameError(
+                f"{source.store.url()} has no attribute {unknown[0]!r}, only {list(stored)}."
+            )
+        if len(set(names)) < len(names) or (stored and not names):
+            raise ConfigError(f"columns must name at least one attribute, and each only once, not {names}.")
+        return Plan(source.shards, [stored[name] for name in names], values)
+
+    def _scan(self, plan: Plan) -> Iterator[tuple[np.ndarray, list[Any]]]:
+        """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads."""
+        source, start = self.view.source, 0
+        row_bytes = 64 + sum(entries.width for entries in plan.entries)
+        step = 256 if plan.varies else max(1, _SCAN_BYTES // row_bytes)
+        while start < len(self):
+            rows = self.view.global_rows(slice(start, start + step))
+            columns = source.read_ranged(plan, rows)
+            yield rows, columns
+            start += len(rows)
+            values = sum(column.data.nbytes for column in columns if isinstance(column, Ragged))
+            step = max(1, min(16 * step, _SCAN_BYTES // (row_bytes + values // len(rows))))

@@ -1,0 +1,137 @@
+"""One version of a dataset, open for reading in any process that it is passed to."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from multiprocessing.util import Finalize
+
+import numpy as np
+
+from objds.cache import offline
+from objds.cache.lease import Lease
+from objds.config import DataConfig
+from objds.errors import ClosedError, ConfigError
+from objds.format.arrays import Column
+from objds.format.commit import DATASET
+from objds.format.digest import checked_bytes
+from objds.format.entries import StoredFile
+from objds.format.snapshot import Snapshot, snapshot_of
+from objds.process import PerProcess
+from objds.read.cached import CachedRows
+from objds.read.columns import Buffers, Plan
+from objds.read.indexed import IndexedRows
+from objds.read.options import Options
+from objds.read.remote import RemoteRows
+from objds.read.shards import ShardSet
+from objds.read.stats import Stats
+from objds.schema import require_same_schema
+from objds.store import Store
+
+_CLOSE_WAIT_SECONDS = 2.0
+
+
+def open_source(config: DataConfig, version: int | None, options: Options) -> "RowSource":
+    if not isinstance(config, DataConfig):
+        raise ConfigError(
+            f"Expected a DataConfig, got {type(config).__name__}. For a URL use DataConfig.from_url."
+        )
+    if options.offline and options.index:
+        raise ConfigError("offline=True reads from the cache, and index=True from the store. Choose one.")
+    store = config.store(options.timeout)
+    if config.bucket is None:  # A folder needs no server in the first place.
+        options = replace(options, offline=False)
+    history = offline.recall(options.cache, store) if options.offline else config.history(options.timeout)
+    snapshot = snapshot_of(history, version)
+    if snapshot.kind != DATASET:
+        raise ConfigError(f"{store.url()} is a sample log, not a dataset. Open it with objds.SampleLog.")
+    if config.attributes is not None:
+        require_same_schema(tuple(config.attributes), snapshot.schema, store.url())
+    source = RowSource(history.store, snapshot, options)
+    if not options.index:
+        source.cached()  # The lease starts now, so that one job spans the workers of all epochs.
+        if not (options.clear or options.offline or config.bucket is None):
+            offline.remember(options.cache, history)
+    return source
+
+
+class RowSource:
+    """Pickles as its settings and its version. Each process opens its own maps, sockets and threads."""
+
+    def __init__(self, store: Store, snapshot: Snapshot, options: Options) -> None:
+        self.store, self.snapshot, self.options = store, snapshot, options
+        self.shards = ShardSet(store, snapshot.schema, snapshot.shards)
+        self.stats = Stats()
+        self._cached: PerProcess[CachedRows] = PerProcess()
+        self._indexed: PerProcess[IndexedRows] = PerProcess()
+        self._closed = False
+
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+        """The columns of global rows, which must be in range."""
+        if not len(rows):
+            return plan.gather(RemoteRows(self.shards, self.stats), rows, rows)
+        return self._rows().read(plan, rows, out)
+
+    def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
+        """The same, for a few columns of many shards: none is downloaded whole."""
+        return self._rows().read_ranged(plan, rows) if len(rows) else self.read(plan, rows)
+
+    def side_table(self, file: StoredFile) -> bytes:
+        """A side table's checked bytes. In cached mode it is kept like a file, and so opens offline too."""
+        if self.options.index:
+            return bytes(checked_bytes(self.store, file.key, file.size, file.digest))
+        with open(self.cached().file_path(file), "rb") as copy:
+            return copy.read()
+
+    @property
+    def cached_sizes(self) -> np.ndarray:
+        return self.shards.cached_sizes
+
+    def cache_limit(self) -> int | None:
+        """The smallest limit among the cache's live users."""
+        return None if self.options.index else self.cached().local.lease.smallest_limit()
+
+    def keep_ahead(self, owner: object, shards: Sequence[int]) -> None:
+        """Pin exactly these shards for `owner`, and download those that are missing, in this order."""
+        if not self.options.index and (len(shards) or not self._closed):
+            self.cached().keep_ahead(owner, shards)
+
+    def cached(self) -> CachedRows:
+        self._require_open()
+        return self._cached.value or self._cached.get(self._open_cache)
+
+    def close(self) -> None:
+        self._closed = True
+        for opened in (self._cached, self._indexed):
+            if opened.value is not None:
+                opened.value.close()
+
+    def _rows(self) -> CachedRows | IndexedRows:
+        if not self.options.index:
+            return self.cached()
+        self._require_open()
+        return self._indexed.get(lambda: IndexedRows(self.shards, self.stats))
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ClosedError(f"This reader of {self.store.url()} was closed. Open it again.")
+
+    def _open_cache(self) -> CachedRows:
+        options = self.options
+        lease = Lease(options.cache, self.snapshot.dataset_id, options.cache_limit, keep=not options.clear)
+        cached = CachedRows(self.shards, lease, self.stats, options)
+        # Unlike atexit, this runs in multiprocessing's children too, and after a loader's workers have ended.
+        close = Finalize(None, cached.close, exitpriority=-1)
+        weakref.finalize(self, _close_dropped, close, os.getpid()).atexit = False
+        return cached
+
+
+def _close_dropped(close: Callable[[], object], pid: int) -> None:
+    """On another thread, because the collector may run this while the present one holds the cache's lock."""
+    if os.getpid() == pid:
+        with suppress(RuntimeError):  # The interpreter is ending, and has closed it already.
+            thread = threading.Thread(target=close, name="objds-close")
+            thread.start()
+            thread.join(_CLOSE_WAIT_SECONDS)

@@ -1,0 +1,32 @@
+"""Counters that a reader shares with its loader's workers."""
+
+import os
+from multiprocessing.context import get_spawning_popen
+from multiprocessing.sharedctypes import RawArray
+from typing import Any
+
+NAMES = ("requests", "bytes_downloaded", "cache_hits", "cache_misses", "wait_seconds")
+REQUESTS, BYTES, HITS, MISSES, WAITED, WARNED = range(6)
+_COUNTERS = 6
+_SLOTS = 256
+
+
+class Stats:
+    """Each process adds to the slot that its id picks, so no lock is shared. The memory has no name to leak."""
+
+    def __init__(self, shared: Any = None) -> None:
+        self._shared = RawArray("d", _SLOTS * _COUNTERS) if shared is None else shared
+
+    def add(self, counter: int, amount: float) -> None:
+        self._shared[os.getpid() % _SLOTS * _COUNTERS + counter] += amount
+
+    def total(self, counter: int) -> float:
+        return float(sum(self._shared[counter::_COUNTERS]))
+
+    def to_dict(self) -> dict[str, float]:
+        totals = {name: self.total(counter) for counter, name in enumerate(NAMES)}
+        return {name: total if name == "wait_seconds" else int(total) for name, total in totals.items()}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Only a process being started can be handed the memory; any other copy counts for itself.
+        return Stats, (self._shared if get_spawning_popen() else None,)

@@ -1,0 +1,68 @@
+"""A choice of a version's rows. It copies none of them."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.format.arrays import as_bytes
+from objds.format.digest import digest_of
+from objds.read.indices import as_indices, sliced
+from objds.read.source import RowSource
+
+
+class Grouped(NamedTuple):
+    """A view's rows in the order of the shards."""
+
+    shards: np.ndarray
+    """The shards that hold some."""
+    ends: np.ndarray
+    """How many lie in those shards, up to and including each."""
+    order: np.ndarray | None
+    """The view's index at each position; None where they are the same."""
+
+    def items(self, positions: np.ndarray) -> np.ndarray:
+        return positions if self.order is None else self.order.take(positions)
+
+
+class View:
+    def __init__(self, source: RowSource, rows: range | np.ndarray | None = None) -> None:
+        """`rows` are global; a range must have step 1."""
+        self.source = source
+        self.rows = range(source.shards.rows) if rows is None else rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def global_rows(self, key: Any) -> np.ndarray:
+        indices = as_indices(key, len(self.rows))
+        if isinstance(self.rows, range):
+            return indices + self.rows.start if self.rows.start else indices
+        return self.rows.take(indices)
+
+    def select(self, key: Any) -> "View":
+        if isinstance(key, range) and key.step == 1 and 0 <= key.start <= key.stop <= len(self):
+            key = slice(key.start, key.stop)
+        if isinstance(key, slice) and isinstance(self.rows, range):
+            start, stop, step = sliced(self.rows, key)
+            if step == 1:
+                return View(self.source, range(start, max(start, stop)))
+        return View(self.source, self.global_rows(key).copy())
+
+    def grouped(self) -> Grouped:
+        shard_ends, order = self.source.shards.ends, None
+        if isinstance(self.rows, range):
+            ends = np.clip(shard_ends - self.rows.start, 0, len(self.rows))
+        else:
+            order = np.argsort(self.rows, kind="stable")
+            ends = self.rows[order].searchsorted(shard_ends)
+        shards = np.flatnonzero(np.diff(ends, prepend=0))
+        return Grouped(shards, ends[shards], order)
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for the same rows in the same order, however they were chosen."""
+        rows = self.rows
+        if isinstance(rows, np.ndarray) and (np.diff(rows) != 1).any():
+            return digest_of([as_bytes(rows.astype("<i8", copy=False)).data])
+        return digest_of([f"{rows[0] if len(rows) else 0}+{len(rows)}".encode()])

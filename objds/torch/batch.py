@@ -1,0 +1,122 @@
+"""A batch that looks like a list of rows, and that the default collate takes whole."""
+
+import operator
+from collections.abc import Iterator, MutableSequence, Sequence
+from typing import Any
+
+from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+
+class ListRow(list[Any]):
+    """A row. `listed` are the places whose values a batch holds as a list, not stacked."""
+
+    listed: frozenset[Any] = frozenset()
+
+
+class DictRow(dict[str, Any]):
+    listed: frozenset[Any] = frozenset()
+
+
+def make_row(columns: Sequence[Any], place: int, names: Sequence[str] | None) -> ListRow | DictRow:
+    values = [column[place] for column in columns]
+    row = ListRow(values) if names is None else DictRow(zip(names, values, strict=True))
+    keys = range(len(columns)) if names is None else names
+    if listed := [key for key, column in zip(keys, columns, strict=True) if type(column) is list]:
+        row.listed = frozenset(listed)
+    return row
+
+
+class LazyRows(MutableSequence[Any]):
+    """Makes its rows only if someone other than the default collate looks at them."""
+
+    def __init__(self, columns: list[Any], names: Sequence[str] | None) -> None:
+        self._columns, self._names = columns, names
+        self._first: Any = None
+        self._first_values: list[Any] = []
+        self._rows: list[Any] | None = None
+
+    def whole(self) -> Any:
+        """The collated batch; None if rows may have been replaced, reordered or reshaped."""
+        if self._rows is not None or (self._first is not None and not self._first_is_unchanged()):
+            return None
+        return (
+            list(self._columns) if self._names is None else dict(zip(self._names, self._columns, strict=True))
+        )
+
+    def _first_is_unchanged(self) -> bool:
+        values = self._first
+        if self._names is not None:
+            if list(values) != self._names:
+                return False
+            values = values.values()
+        return len(values) == len(self._first_values) and all(map(operator.is_, values, self._first_values))
+
+    @property
+    def rows(self) -> list[Any]:
+        if self._rows is None:
+            self._rows = [
+                make_row(self._columns, at, self._names) if at else self[0] for at in range(len(self))
+            ]
+        return self._rows
+
+    def __len__(self) -> int:
+        return len(self._columns[0]) if self._rows is None else len(self._rows)
+
+    def __getitem__(self, key: Any) -> Any:
+        if self._rows is not None or type(key) is not int or key or not len(self):
+            return self.rows[key]
+        if self._first is None:  # The default collate looks at the first row's type.
+            self._first = make_row(self._columns, 0, self._names)
+            self._first_values = list(self._first if self._names is None else self._first.values())
+        return self._first
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.rows)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.rows[key] = value
+
+    def __delitem__(self, key: Any) -> None:
+        del self.rows[key]
+
+    def insert(self, index: int, value: Any) -> None:
+        self.rows.insert(index, value)
+
+    def sort(self, **options: Any) -> None:
+        self.rows.sort(**options)
+
+    def copy(self) -> list[Any]:
+        return self.rows.copy()
+
+    def __add__(self, other: Sequence[Any]) -> list[Any]:
+        return [*self, *other]
+
+    def __radd__(self, other: Sequence[Any]) -> list[Any]:
+        return [*other, *self]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (self.rows,)
+
+    def __repr__(self) -> str:
+        return repr(self.rows)
+
+
+def _collate_rows(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+    if type(batch) is LazyRows and (whole := batch.whole()) is not None:
+        return whole
+    first = batch[0]
+    if any(len(row) != len(first) for row in batch):
+        raise RuntimeError("each element in list of batch should be of equal size")
+
+    def column(key: Any) -> Any:
+        values = [row[key] for row in batch]
+        return values if key in first.listed else collate(values, collate_fn_map=collate_fn_map)
+
+    return (
+        {key: column(key) for key in first}
+        if isinstance(first, dict)
+        else list(map(column, range(len(first))))
+    )
+
+
+default_collate_fn_map[ListRow] = default_collate_fn_map[DictRow] = _collate_rows
