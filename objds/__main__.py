@@ -1,0 +1,6 @@
+"""`python -m objds`."""
+
+from objds.cli import main
+
+if __name__ == "__main__":
+    main(prog_name="objds")

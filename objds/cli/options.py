@@ -1,0 +1,79 @@
+"""The options that say where a dataset is and how to reach it."""
+
+import functools
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import click
+
+from objds.config import DataConfig, StorageConfig
+from objds.config.options import seconds
+from objds.store import DEFAULT_TIMEOUT
+
+Command = Callable[..., None]
+
+
+@dataclass(frozen=True)
+class Access:
+    """Turns the locations that the user typed into configs."""
+
+    timeout: float = DEFAULT_TIMEOUT
+    additional: dict[str, Any] | None = None
+    settings: dict[str, Any] = field(default_factory=dict)
+
+    def dataset(self, location: str, **options: Any) -> DataConfig:
+        """`options` are further keywords of `DataConfig`."""
+        return DataConfig.from_url(_given(location), additional=self.additional, **self.settings, **options)
+
+    def storage(self, location: str) -> StorageConfig:
+        return StorageConfig.from_url(_given(location), **self.settings)
+
+
+def access_options(command: Command) -> Command:
+    """Adds the shared options to a command, which receives them as `access: Access`."""
+
+    @click.option("--endpoint", metavar="URL", help="The S3 server. [default: $AWS_ENDPOINT_URL, or AWS]")
+    @click.option("--profile", metavar="NAME", help="An AWS profile. [default: $AWS_PROFILE]")
+    @click.option("--iam", is_flag=True, help="Use the role of this cloud machine or container.")
+    @click.option("--additional", metavar="JSON", callback=_json_object, help="The dataset's `additional`.")
+    @click.option(
+        "--timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        metavar="SECONDS",
+        show_default=True,
+        help="Give up on a store that is silent for this long.",
+    )
+    @functools.wraps(command)
+    def with_access(
+        endpoint: str | None,
+        profile: str | None,
+        iam: bool,
+        additional: dict[str, Any] | None,
+        timeout: float,
+        **others: Any,
+    ) -> None:
+        settings = {"endpoint": endpoint, "profile": profile, "credentials": "iam" if iam else None}
+        command(access=Access(seconds("--timeout", timeout), additional, settings), **others)
+
+    return with_access
+
+
+def _given(location: str) -> str:
+    # An unset shell variable must not mean the current folder.
+    if not location.strip():
+        raise click.UsageError("The location is empty. Give s3://bucket/prefix/name or a folder.")
+    return location
+
+
+def _json_object(_context: click.Context, _option: click.Parameter, text: str | None) -> Any:
+    if text is None:
+        return None
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise click.BadParameter("""it is a JSON object, such as '{"mode": "train"}'.""")
