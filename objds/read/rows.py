@@ -12,7 +12,9 @@ from objds.config import DataConfig
 from objds.config.options import byte_count, seconds, whole_number
 from objds.errors import ConfigError, UnknownNameError
 from objds.format.arrays import Column, Ragged
+from objds.format.logs import anchor_names
 from objds.read.columns import Buffers, Plan
+from objds.read.logs import RowRange, anchors_in, logs_in
 from objds.read.options import Options
 from objds.read.source import open_source
 from objds.read.values import ragged_values
@@ -109,6 +111,19 @@ class Rows:
                 f"{source.store.url()} has no file {filename!r}, only {self.get_filetype_list}."
             )
         return source.cached().file_path(source.snapshot.files[filename])
+
+    @property
+    def logs(self) -> dict[str, RowRange]:
+        """The global `(start, stop)` of each log that has a row here."""
+        return logs_in(self.view)
+
+    @property
+    def anchor_names(self) -> list[str]:
+        return anchor_names(self.view.source.snapshot.tables)
+
+    def anchors(self, name: str) -> np.ndarray:
+        """The global rows of a stored set of anchors, as far as they are here."""
+        return anchors_in(self.view, name)
 
     def prefetch(self) -> None:
         """Download and check every shard that holds these rows, and the dataset's files, now."""

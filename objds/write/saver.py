@@ -16,6 +16,7 @@ from objds.progress import progress_bar
 from objds.schema import MAX_NAME_LENGTH
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.batch import Batch, convert_batch, require_names
+from objds.write.logs import LogWriter, batches_of, parse_anchors, require_inside
 from objds.write.packer import Packed, Packer
 from objds.write.target import Target
 from objds.write.uploader import Uploader
@@ -63,6 +64,10 @@ class DataSaver:
             bar=self._bar,
         )
         self._files: dict[str, StoredFile] = {}
+        self._logs = LogWriter(
+            self._target.history, self._uploader, refresh or self._target.already_published
+        )
+        self._rows = 0
         self._lock = threading.RLock()
         self._pid = os.getpid()
         self._published = False
@@ -82,6 +87,36 @@ class DataSaver:
         require_names(row, self._target.schema)
         self({name: [value] for name, value in row.items()})
 
+    def append_log(
+        self,
+        name: str,
+        data: Mapping[str, Any] | Iterable[Mapping[str, Any]],
+        anchors: Mapping[str, Any] | None = None,
+    ) -> None:
+        """Save a batch, or an iterable of them, as one named log. Anchors count from the log's first row."""
+        self._require_open()
+        with self._lock:
+            self._logs.require_free(name)
+            batches, sets = batches_of(name, data), parse_anchors(name, anchors)
+            start = stop = self._rows
+            try:
+                for given in batches:
+                    batch = convert_batch(given, self._target.schema, self._unsafe)
+                    if isinstance(data, Mapping):
+                        require_inside(name, sets, batch.rows)
+                    self._add(batch)
+                    stop += batch.rows
+                if stop != self._rows:
+                    raise DataError(f"Other rows were saved in the middle of log {name!r:.200}.")
+                require_inside(name, sets, stop - start)
+            except BaseException as error:
+                if self._rows > start:
+                    self._end(f"log {name!r:.200} broke off, and nothing was published ({error!r})")
+                raise
+            if not self._target.already_published:
+                with self._writing():
+                    self._logs.add(name, start, stop, sets)
+
     def disconnect(self) -> None:
         """Finish the uploads and publish. If only the publishing failed, it can be called again."""
         if self._published:
@@ -89,10 +124,13 @@ class DataSaver:
         with self._writing():
             self._upload(self._packer.flush())
             shards = self._uploader.finish()
+            tables = self._logs.finish()
         with self._lock:
             self._dropped.detach()
             self._bar.close()
-            self._target.publish(self._uploader.attempt, shards, list(self._files.values()))
+            self._target.publish(
+                self._uploader.attempt, shards, list(self._files.values()), tables, self._logs.check
+            )
             self._published = True
             self._end("it has published")
 
@@ -115,6 +153,7 @@ class DataSaver:
             self._uploader.raise_errors()
             if not self._target.already_published:
                 self._upload(self._packer.add(batch))
+            self._rows += batch.rows
 
     def _upload(self, full_shards: Iterable[Packed]) -> None:
         for packed in full_shards:

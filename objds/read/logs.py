@@ -1,0 +1,79 @@
+"""A version's logs and anchors, fetched when first asked for, and the part of them that lies in a view."""
+
+import weakref
+from typing import NamedTuple
+
+import numpy as np
+
+from objds.errors import CacheError, UnknownNameError
+from objds.format.digest import checked_bytes
+from objds.format.entries import StoredFile
+from objds.format.logs import Logs, anchor_names, lie_within, read_anchors, read_logs
+from objds.read.source import RowSource
+from objds.read.view import View
+
+_loaded: "weakref.WeakKeyDictionary[RowSource, Logs]" = weakref.WeakKeyDictionary()
+_named: "weakref.WeakKeyDictionary[View, dict[str, RowRange]]" = weakref.WeakKeyDictionary()
+
+
+class RowRange(NamedTuple):
+    start: int
+    stop: int
+
+
+class LogRanges(dict[str, RowRange]):
+    def __missing__(self, name: str) -> RowRange:
+        raise UnknownNameError(f"None of these {len(self):,} logs is named {name!r:.200}.")
+
+
+def all_logs(source: RowSource) -> Logs:
+    if source not in _loaded:
+        _loaded[source] = read_logs(source.snapshot.tables, source.store, lambda file: _fetch(source, file))
+    return _loaded[source]
+
+
+def logs_in(view: View) -> dict[str, RowRange]:
+    """The logs that have a row in the view."""
+    if view not in _named:
+        names, starts, stops = all_logs(view.source)
+        kept = np.arange(len(names))
+        if not _is_whole(view):
+            first, last = runs_of(view)
+            following = np.append(first, np.iinfo(np.int64).max)[last.searchsorted(starts, "right")]
+            kept = kept[np.maximum(following, starts) < stops]
+        ranges = map(RowRange, starts[kept].tolist(), stops[kept].tolist())
+        _named[view] = LogRanges(zip(map(names.__getitem__, kept.tolist()), ranges, strict=True))
+    return _named[view]
+
+
+def anchors_in(view: View, name: str) -> np.ndarray:
+    source = view.source
+    tables = source.snapshot.tables
+    if name not in (known := anchor_names(tables)):
+        raise UnknownNameError(f"{source.store.url()} has no anchors {name!r:.200}, only {known!r:.400}.")
+    anchors = read_anchors(name, tables, all_logs(source), source.store, lambda file: _fetch(source, file))
+    return anchors if _is_whole(view) else anchors[lie_within(anchors, *runs_of(view))]
+
+
+def runs_of(view: View) -> tuple[np.ndarray, np.ndarray]:
+    """The starts and stops of the view's stretches of consecutive global rows, ascending."""
+    if not len(view):
+        return np.empty(0, np.int64), np.empty(0, np.int64)
+    if isinstance(view.rows, range):
+        return np.array([view.rows.start], np.int64), np.array([view.rows.stop], np.int64)
+    rows = np.sort(view.rows)
+    gaps = np.diff(rows) > 1
+    return rows[np.append(True, gaps)], rows[np.append(gaps, True)] + 1
+
+
+def _is_whole(view: View) -> bool:
+    return isinstance(view.rows, range) and len(view) == view.source.shards.rows
+
+
+def _fetch(source: RowSource, file: StoredFile) -> bytes:
+    try:
+        return source.side_table(file)
+    except CacheError:  # Anchors may be larger than a cache that is sized for a few shards.
+        if source.options.offline:
+            raise
+        return bytes(checked_bytes(source.store, file.key, file.size, file.digest))
