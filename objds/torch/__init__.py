@@ -2,6 +2,7 @@
 
 from objds.torch.dataset import Dataset
 from objds.torch.loader import DataLoader
+from objds.torch.padding import pad_collate
 from objds.torch.sampler import BatchSampler
 
-__all__ = ["BatchSampler", "DataLoader", "Dataset"]
+__all__ = ["BatchSampler", "DataLoader", "Dataset", "pad_collate"]
