@@ -3,6 +3,7 @@
 import argparse
 import os
 import platform
+import signal
 import subprocess
 import sys
 import tempfile
@@ -30,6 +31,8 @@ def main() -> int:
     if not find_minio():
         sys.exit("The benchmarks need a minio program on PATH. `make bench` installs one.")
 
+    # So that a kill, like Ctrl-C, stops the server and removes its data.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Stopped."))
     results, outcomes = _results_so_far(options), []
     with ExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="objds-", dir=options.scratch)))
@@ -42,7 +45,8 @@ def main() -> int:
 
     verdicts = [target.met for outcome in outcomes for target in outcome.targets]
     failed = [f"{outcome.case} {outcome.workload}".strip() for outcome in outcomes if outcome.errors]
-    print(f"\n{sum(verdicts)} of {len(verdicts)} targets met. The results are in {options.out}.")
+    seconds = sum(outcome.seconds for outcome in outcomes)
+    print(f"\n{sum(verdicts)} of {len(verdicts)} targets met, in {seconds:.0f} s. Results: {options.out}")
     if failed:
         print(f"Failed: {', '.join(failed)}.")
     return 1 if failed else 0

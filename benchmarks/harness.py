@@ -64,6 +64,8 @@ class Harness:
             python = {"python": peers.set_up()} if name in PEERS else {}
             worker = Worker(folder / f"{name}.log", CONTENDERS[name].imports, **python)
             self._workers[name] = stack.enter_context(closing(worker))
+        for worker in self._workers.values():
+            worker.wait_for_imports()
 
     def run(self, case: Case, workload: str) -> Outcome:
         """A failure is recorded, and stops nothing else."""
@@ -112,7 +114,7 @@ class Harness:
     def write(self, contender: str, workload: Workload, **options) -> str:
         """A bucket that holds `workload`, for this case alone."""
         bucket = self.buckets.new()
-        self.prepare(Job("", contender, "transfer:write", {"buckets": [bucket], **options}, workload))
+        self.prepare(Job("", contender, "transfer:store", {"bucket": bucket, **options}, workload))
         return bucket
 
     def prepare(self, job: Job) -> None:

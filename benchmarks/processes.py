@@ -1,6 +1,7 @@
 """Starts jobs in worker processes, asks them for samples, and watches their memory from outside."""
 
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -56,6 +57,10 @@ class Worker:
                 stderr=log,
             )
         self._processes.append(process)
+
+    def wait_for_imports(self) -> None:
+        """If they failed, `connect` says why."""
+        select.select([self._control], [], [], DEADLINE)
 
     def connect(self) -> tuple[Connection, int]:
         """A line to a new job process, and its id."""

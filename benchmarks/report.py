@@ -48,7 +48,7 @@ def render(results: Results, has_chart: bool) -> str:
         if workload not in {outcome.workload for outcome in some}
     ]
     failures = [
-        f"- `{outcome.case}` {outcome.workload}: {error.strip().splitlines()[-1]:.200}"
+        f"- `{outcome.case}` {outcome.workload}".strip() + f": {error.strip().splitlines()[-1]:.200}"
         for outcome in outcomes
         for error in outcome.errors
     ]

@@ -7,6 +7,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 from benchmarks import ROOT
+from benchmarks.workloads import WORKLOADS
 
 DEFAULT_PATH = ROOT / "build/benchmarks.json"
 TIMES = "\N{MULTIPLICATION SIGN}"
@@ -103,7 +104,7 @@ class Results:
     def add(self, new: Outcome) -> None:
         """It takes the place of an earlier run of the same case and workload."""
         by_key = {(outcome.case, outcome.workload): outcome for outcome in [*self.outcomes, new]}
-        self.outcomes = list(by_key.values())
+        self.outcomes = sorted(by_key.values(), key=lambda one: ["", *WORKLOADS].index(one.workload))
 
     def save(self, path: Path) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)

@@ -56,9 +56,14 @@ class Workload:
     def check(self, values, numbers) -> None:
         """Peers that store rows flat may return them flat."""
         values, numbers = np.asarray(values), np.asarray(numbers).reshape(-1)
-        expected = self.values[numbers % len(self.values)]
-        if values.dtype != expected.dtype or not np.array_equal(values.reshape(-1), expected.reshape(-1)):
-            raise WrongRows(f"{self.name}: wrong values among the rows {numbers[:8]}...")
+        values, source = values.reshape(len(numbers), -1), self.values.reshape(len(self.values), -1)
+        # In small parts: freeing large arrays makes the allocator give back pages that the loader reuses.
+        step = max(1, 2**16 // self.row_bytes)
+        for start in range(0, len(numbers), step):
+            part = slice(start, start + step)
+            expected = source[numbers[part] % len(source)]
+            if values.dtype != expected.dtype or not np.array_equal(values[part], expected):
+                raise WrongRows(f"{self.name}: wrong values among the rows {numbers[part]}.")
 
     def classes(self, numbers: np.ndarray) -> np.ndarray:
         """Rows are stored sorted by class, in equal shares: the hardest order for a shuffle."""

@@ -71,6 +71,7 @@ def import_file(bench: Harness) -> None:
         label = f"objds, {path.stat().st_size / 1e9:.2g} GB"
         return Job(label, "objds", "data_in:import_file", options, new_process=True)
 
-    tenth, whole = bench.measure("s", job_for(0.1), job_for(1), at_least=1)
+    (tenth,) = bench.measure("s", job_for(0.1))
+    (whole,) = bench.measure("s", job_for(1), at_least=1)
     bench.target("peak memory of the process", whole.samples[-1]["peak"] / 1e6, "<", 600, " MB")
     bench.target("time against a tenth of the input", whole.median / tenth.median, "≤", 12)

@@ -18,7 +18,8 @@ def write(bench: Harness) -> None:
 
     def job_for(contender: str) -> Job:
         written[contender] = bench.buckets.several(bench.repeats)
-        return Job(label_of(contender), contender, "transfer:write", {"buckets": written[contender]})
+        options = {"buckets": written[contender], "rehearsal": bench.buckets.new()}
+        return Job(label_of(contender), contender, "transfer:write", options)
 
     workload = bench.workload
     count = math.ceil(workload.rows * workload.row_bytes / bare.OBJECT_BYTES)

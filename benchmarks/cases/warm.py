@@ -83,7 +83,8 @@ def compressed(bench: Harness) -> None:
     jobs = [_ours(bench.write("objds", workload), "stock", "uncompressed", workload)]
     for codec in ("blosc:zstd", "zlib"):
         bucket = bench.buckets.new()
-        options = {"buckets": [bucket], "compressor": {"complib": codec, "complevel": 3}}
+        compressor = {"complib": codec, "complevel": 3}
+        options = {"buckets": [bucket], "rehearsal": bench.buckets.new(), "compressor": compressor}
         job = Job(f"objds, writing {codec}", "objds", "transfer:write", options, workload)
         (written,) = bench.measure("s", job, at_most=1)
         bench.target(f"{written.label}: cores kept busy", written.median_of("cores"), "≥", 1.5, "")

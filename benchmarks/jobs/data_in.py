@@ -5,7 +5,6 @@ import time
 
 import h5py
 import numpy as np
-import tables  # noqa: F401 - or its import would count against the smaller input
 
 import objds
 from benchmarks.processes import memory_status

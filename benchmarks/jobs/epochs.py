@@ -19,8 +19,8 @@ class Epochs:
         self._loader, self._workload = loader, workload
         self._numbers = np.empty(workload.rows, "int32")
         self._batches, self._done = None, 0
+        self._last = self.classes = None
         self.finished_epoch = False
-        self.classes = None
 
     def read(self, limit=math.inf, each_batch=None):
         """To the end of the epoch, or for `limit` seconds. Gives the rows read and the time taken."""
@@ -30,7 +30,7 @@ class Epochs:
         self.finished_epoch = False
         # Some loaders start again if their iterator is asked for an iterator, as `for` does.
         while (following := next(self._batches, None)) is not None:
-            batch = following
+            batch = self._last = following  # Held until the next one, as a loop's variable holds it.
             got = batch[1] if isinstance(batch[1], np.ndarray) else batch[1].numpy()
             numbers[done : done + len(got)] = got
             done += len(got)
@@ -75,13 +75,14 @@ def warm(setting, **options):
         yield {"value": rows / seconds, "seconds": seconds, "classes": epochs.classes}
 
 
-def cold(setting, then_warm=False, **options):
+def cold(setting, bucket, then_warm=False, **options):
     """Seconds from opening the dataset, with an empty cache, to the end of its first epoch."""
     contender = module_of(setting.contender)
     limit = setting.seconds if setting.contender in PEERS else math.inf
+    contender.count(setting, bucket)  # Loads its S3 client, and fetches no rows.
     while True:
         start = time.perf_counter()
-        epochs = Epochs(contender.cold(setting, **options), setting.workload)
+        epochs = Epochs(contender.cold(setting, bucket, **options), setting.workload)
         opening = time.perf_counter() - start
         seconds = opening + epochs.read(limit - opening)[1]
         sample = {"value": seconds, "seconds": seconds, "cut_short": not epochs.finished_epoch}

@@ -2,6 +2,7 @@
 
 import shutil
 import time
+from dataclasses import replace
 
 import numpy as np
 
@@ -10,9 +11,17 @@ from benchmarks.contenders import module_of
 from benchmarks.workloads import WrongRows
 
 
-def write(setting, buckets, **options):
+def store(setting, bucket, **options):
+    """Just makes a dataset for other jobs."""
+    module_of(setting.contender).write(setting, bucket, **options)
+    yield {}
+
+
+def write(setting, buckets, rehearsal, **options):
     """Seconds until the workload is stored and readable, for each bucket."""
     contender = module_of(setting.contender)
+    # Two batches first, so that a single slow run isn't charged for what a library loads on first use.
+    contender.write(replace(setting, workload=setting.workload.with_rows(0)), rehearsal, **options)
     _touch(setting.workload.values)
     for bucket in buckets:
         start, processor = time.perf_counter(), time.process_time()
