@@ -2,9 +2,11 @@
 
 import operator
 import os
+import threading
 import uuid
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +20,7 @@ from objds.order.window import Window
 
 # The ranks of a node share one cache, and drift apart by a few steps.
 _DRIFT_STEPS = 2
+_RELEASE_SECONDS = 2.0
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
@@ -62,7 +65,7 @@ class Feed:
     def sizes(self) -> Ints:
         """The bytes that each of the view's shards takes in the cache."""
         sizes: Ints = self.source.cached_sizes[self.grouped.shards]
-        return sizes
+        return sizes * (not self.source.options.index)
 
     def place(self, cluster: Cluster) -> None:
         """Take this place in a cluster, refusing a cache that is too small for it."""
@@ -185,6 +188,14 @@ class Epoch:
         if self._holder == os.getpid():
             self._holder = None
             self._feed.source.keep_ahead(self._owner, [])
+
+    def abandon(self) -> None:
+        """`release` for finalisers, which may run while this very thread holds the cache's lock."""
+        if self._holder == os.getpid():
+            with suppress(RuntimeError):  # The interpreter is ending, and the pins with it.
+                thread = threading.Thread(target=self.release, name="objds-release", daemon=True)
+                thread.start()
+                thread.join(_RELEASE_SECONDS)
 
     def _leave_behind(self) -> None:
         self._feed.upcoming = replace(self._first, epoch=self._first.epoch + 1, position=0)

@@ -38,7 +38,7 @@ def review(
 ) -> str | None:
     """Refuse a cache that is too small for the order. Return a warning if it is wasteful or poorly mixed."""
     total = int(sizes.sum())
-    if state.shuffle == "none" or not total:
+    if state.shuffle == "none" or not state.rows:
         return None
     if state.shuffle == "global":
         if limit is not None and limit < total:
@@ -48,14 +48,21 @@ def review(
             )
         return None
 
+    nodes = len(cluster.nodes)
+    few = state.lanes < _FEWEST_LANES_PER_NODE * nodes
+    mixing = f"a node draws on under {_FEWEST_LANES_PER_NODE} lanes, which mixes its batches poorly"
+    enough = _lane_counts(min(_FEWEST_LANES_PER_NODE * nodes, MOST_LANES))
+    if not total:  # Nothing is cached: the rows are read in place, or by range.
+        return (
+            f"With lanes={state.lanes} on {nodes} node(s), {mixing}. Use lanes={enough[0]}." if few else None
+        )
+
     def outlook(lanes: int) -> Forecast:
         return forecast(ends, sizes, state, lanes, batch_size, cluster, limit)
 
     now = outlook(state.lanes)
     if limit is not None and now.need > limit:
         raise ConfigError(_refusal(state.lanes, now.need, limit, outlook))
-    nodes = len(cluster.nodes)
-    few = state.lanes < _FEWEST_LANES_PER_NODE * nodes
     if not few and now.download <= _LARGE_WASTE * total:
         return None
 
@@ -64,16 +71,15 @@ def review(
         "the dataset"
     )
     if few:
-        problem += f", and a node draws on under {_FEWEST_LANES_PER_NODE} lanes, which mixes batches poorly"
+        problem += f", and {mixing}"
     options: dict[int, Forecast] = {}
-    for lanes in _lane_counts(_FEWEST_LANES_PER_NODE * nodes):
+    for lanes in enough:
         if options and isinstance(make_order(ends, "lanes", state.seed, 0, lanes), GlobalOrder):
             break
         options[lanes] = option = outlook(lanes)
         if option.download <= _LARGE_WASTE * total and (limit is None or option.need <= limit):
             return f"{problem}. Use lanes={lanes} ({option.download / total:.2f} times)."
-    lanes = min(options, key=lambda lanes: options[lanes].download, default=state.lanes)
-    best = options.get(lanes, now)
+    lanes, best = min(options.items(), key=lambda option: option[1].download)
     if not few and best.download >= 0.9 * now.download:
         if now.download - total < _NEGLIGIBLE_BYTES:
             return None

@@ -1,0 +1,94 @@
+import os
+import sys
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+from objds.errors import ConfigError
+from objds.order.steps import Cluster
+from objds.torch import DataLoader, Dataset
+from objds.torch.cluster import Placement
+from tests.support.children import Child, results
+from tests.support.numbered import joined, numbers_in, save_numbered
+
+
+@pytest.mark.parametrize(
+    ("arguments", "variables", "cluster"),
+    [
+        ((None, None), {}, Cluster(0, (1,))),
+        ((None, None), {"RANK": 5, "WORLD_SIZE": 6}, Cluster(5, (6,))),
+        ((None, None), {"RANK": 5, "WORLD_SIZE": 6, "LOCAL_WORLD_SIZE": 2}, Cluster(5, (2, 2, 2))),
+        ((0, 1), {"RANK": 5, "WORLD_SIZE": 6, "LOCAL_WORLD_SIZE": 2}, Cluster(0, (1,))),
+        ((1, 4), {"RANK": 5, "WORLD_SIZE": 16, "LOCAL_WORLD_SIZE": 8}, Cluster(1, (2, 2))),
+        ((1, 4), {"LOCAL_WORLD_SIZE": 2}, Cluster(1, (2, 2))),
+        ((None, None), {"SLURM_NTASKS": 8, "SLURM_PROCID": 0}, Cluster(0, (1,))),
+        ((None, None), {"WORLD_SIZE": 2}, "doesn't know its own"),
+        ((None, None), {"RANK": "one", "WORLD_SIZE": 2}, "RANK must be"),
+        (
+            (None, None),
+            {"RANK": 5, "WORLD_SIZE": 6, "LOCAL_WORLD_SIZE": 2, "GROUP_WORLD_SIZE": 2},
+            "differ in size",
+        ),
+    ],
+)
+def test_arguments_then_variables(monkeypatch, arguments, variables, cluster):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    if isinstance(cluster, Cluster):
+        assert Placement(*arguments).alone() == cluster
+    else:
+        with pytest.raises(ConfigError, match=cluster):
+            Placement(*arguments).alone()
+
+
+def in_group(tmp_path, size, function):
+    def join(rank):
+        if sys.platform == "linux":
+            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+        dist.init_process_group(
+            "gloo", f"file://{tmp_path}/group", timedelta(seconds=100), world_size=size, rank=rank
+        )
+        answer = function(rank)
+        dist.barrier()
+        return answer
+
+    return results([Child(join, rank) for rank in range(size)])
+
+
+def test_the_group_outranks_variables_and_may_have_uneven_nodes(s3_location, tmp_path):
+    config = save_numbered(s3_location, 1024, 16)
+    early = DataLoader(Dataset(config), 8, True, lanes=32)
+
+    def read(rank):
+        os.environ.update(RANK="0", WORLD_SIZE="7", LOCAL_WORLD_SIZE="3" if rank < 3 else "1")
+        if rank == 0:
+            assert len(list(DataLoader(Dataset(config), 512, rank=0, world_size=1))) == 2
+        assert len(early) == 32
+        return joined(numbers_in(early))
+
+    ranks = in_group(tmp_path, 4, read)
+    assert sorted(joined(ranks)) == list(range(1024))
+    assert [len({number // 16 for number in rank}) for rank in ranks] == [48, 48, 48, 16]
+
+
+def test_ranks_that_differ_all_get_an_error(folder_location, tmp_path):
+    config = save_numbered(folder_location, 100, 10)
+    save_numbered(folder_location, 10, 10, first=100)
+    other = save_numbered(folder_location, 110, 10, name="other")
+
+    def read(rank):
+        behind = DataLoader(Dataset(config), 4)
+        behind.load_state_dict(behind.state_dict() | {"position": 8 * rank})
+        for loader, message in [
+            (DataLoader(Dataset(config, version=1 + rank), 4), r"different rows.*version=1 on every rank"),
+            (DataLoader(Dataset([config, other][rank]), 4), "different datasets"),
+            (DataLoader(Dataset(config).select(range(rank, 100, 2)), 4), r"different rows.*same select"),
+            (DataLoader(Dataset(config), 4, True, seed=rank), "seed is 0 and 1"),
+            (DataLoader(Dataset(config), 4 + rank), "batch_size is 4 and 5"),
+            (behind, "position is 0 and 8"),
+        ]:
+            with pytest.raises(ConfigError, match=message):
+                iter(loader)
+
+    in_group(tmp_path, 2, read)

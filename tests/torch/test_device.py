@@ -1,0 +1,47 @@
+import threading
+from collections import namedtuple
+
+import pytest
+import torch
+
+from objds.torch import DataLoader, Dataset
+from tests.support.numbered import numbers_in, save_numbered
+
+Pair = namedtuple("Pair", "number rest")
+
+
+@pytest.fixture
+def config(folder_location):
+    return save_numbered(folder_location, 100, 30)
+
+
+def test_nested_batches_and_masks_reach_the_device(config):
+    dataset = Dataset(config, transform=lambda row: Pair(row[0], {"payload": [row[1]], "name": "text"}))
+    batch, mask = next(iter(DataLoader(dataset, 4, device="meta", with_mask=True)))
+    assert batch.number.is_meta and batch.rest["payload"][0].is_meta and mask.is_meta
+    assert list(batch.rest["name"]) == ["text"] * 4
+
+
+def test_it_reads_a_little_ahead_and_its_thread_ends_with_the_pass(config):
+    read, third = [], threading.Event()
+
+    def note(row):
+        read.append(threading.current_thread())
+        if len(read) == 3:
+            third.set()
+        return row
+
+    batches = iter(DataLoader(Dataset(config, transform=note), 1, device="cpu"))
+    next(batches)
+    assert third.wait(60)
+    del batches
+    read[0].join(60)
+    assert len(read) == 3 and not read[0].is_alive()
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_batches_on_a_gpu_are_those_on_the_cpu(config):
+    batches = list(DataLoader(Dataset(config), 8, True, device="cuda"))
+    assert all(tensor.is_cuda for batch in batches for tensor in batch)
+    on_cpu = numbers_in(DataLoader(Dataset(config), 8, True))
+    assert numbers_in([tensor.cpu() for tensor in batch] for batch in batches) == on_cpu

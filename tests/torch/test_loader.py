@@ -1,0 +1,178 @@
+import warnings
+from itertools import islice
+
+import pytest
+import torch
+
+from objds.errors import ClosedError, ConfigError, ObjdsWarning
+from objds.torch import DataLoader, Dataset
+from tests.support.numbered import joined, numbers_in, save_numbered
+
+pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return save_numbered({"endpoint": tmp_path_factory.mktemp("store")}, 1000, 30)
+
+
+@pytest.fixture
+def dataset(config):
+    return Dataset(config)
+
+
+def on_ranks(dataset, world_size, batch_size, **options):
+    options = {"shuffle": True} | options
+    return [
+        DataLoader(dataset, batch_size, rank=rank, world_size=world_size, **options)
+        for rank in range(world_size)
+    ]
+
+
+def steps_of(loaders):
+    return [sorted(joined(step)) for step in zip(*map(numbers_in, loaders), strict=True)]
+
+
+def test_101_rows_in_one_shard_on_4_ranks_of_3_workers(s3_location):
+    dataset = Dataset(save_numbered(s3_location, 101, 101))
+    loaders = on_ranks(dataset, 4, 8, num_workers=3)
+    steps = steps_of(loaders)
+    assert sorted(joined(steps)) == list(range(101))
+    assert [len(loader) for loader in loaders] == [len(steps)] * 4 == [4] * 4
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_a_step_holds_the_same_rows_for_any_ranks_and_workers(dataset, shuffle, monkeypatch):
+    alone = steps_of(on_ranks(dataset, 1, 24, shuffle=shuffle))
+    assert sorted(joined(alone)) == list(range(1000))
+    assert (joined(alone) == list(range(1000))) is (shuffle is False)
+    assert steps_of(on_ranks(dataset, 2, 12, shuffle=shuffle, num_workers=2)) == alone
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert steps_of(on_ranks(dataset, 6, 4, shuffle=shuffle)) == alone
+
+
+def test_a_rank_without_a_last_row_repeats_one_and_warns_once(dataset):
+    loader = on_ranks(dataset.select(range(97)), 4, 8)[3]
+    with pytest.warns(ObjdsWarning, match="rank 3.*with_mask") as caught:
+        epochs = [numbers_in(loader), numbers_in(loader)]
+    assert len(caught) == 1
+    assert [[len(batch) for batch in epoch] for epoch in epochs] == [[8, 8, 8, 1]] * 2
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"device": "cpu"}])
+@pytest.mark.parametrize(("rows", "last"), [(2, 1), (96, 8), (97, 1), (101, 2)])
+def test_masks_count_each_row_once(dataset, rows, last, options):
+    counted = []
+    with warnings.catch_warnings(action="error", category=ObjdsWarning):
+        for loader in on_ranks(dataset.select(range(rows)), 4, 8, with_mask=True, **options):
+            for (numbers, _), mask in loader:
+                counted += numbers[mask].tolist()
+            assert len(numbers) == len(mask) == last
+    assert sorted(counted) == list(range(rows))
+
+
+def test_drop_last_drops_the_incomplete_global_step(dataset):
+    loaders = on_ranks(dataset, 3, 16, drop_last=True)
+    assert steps_of(loaders) == steps_of(on_ranks(dataset, 3, 16))[:20]
+    assert len(loaders[0]) == 20
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+def test_the_order_changes_each_epoch_and_set_epoch_brings_it_back(dataset, options):
+    loader = DataLoader(dataset, 100, shuffle=True, **options)
+    first, second = numbers_in(loader), numbers_in(loader)
+    assert first != second and sorted(joined(first)) == sorted(joined(second))
+    loader.set_epoch(0)
+    assert numbers_in(islice(loader, 3)) == first[:3]
+    assert numbers_in(loader) == second, "leaving an epoch early ends it"
+    early = iter(loader)
+    loader.set_epoch(0)
+    assert numbers_in(early) == first
+
+
+def test_a_pass_that_lost_its_persistent_workers_says_so(dataset):
+    loader = DataLoader(dataset, 500, num_workers=1, persistent_workers=True, device="cpu")
+    old = iter(loader)
+    next(old)
+    assert joined(numbers_in(loader)) == list(range(1000))
+    with pytest.raises(ClosedError, match="newer pass"):
+        next(old)
+
+
+def test_class_sorted_rows_are_mixed_on_every_rank(folder_location):
+    dataset = Dataset(save_numbered(folder_location, 4000, 20))
+    for loader in on_ranks(dataset, 1, 32) + on_ranks(dataset, 8, 32):
+        classes = [
+            len({number // 400 for number in batch}) for batch in numbers_in(loader) if len(batch) == 32
+        ]
+        assert sum(classes) / len(classes) >= 9
+
+
+def test_views_keep_the_guarantees(dataset):
+    chosen = [*range(999, 0, -1), 6, 6]
+    view = dataset.select(chosen).filter(lambda columns: columns["number"] % 3 != 1, columns=["number"])
+    expected = [number for number in chosen if number % 3 != 1]
+    assert joined(numbers_in(DataLoader(view, 50))) == expected
+    steps = steps_of(on_ranks(view, 3, 10))
+    assert sorted(joined(steps)) == sorted(expected)
+    assert steps == steps_of(on_ranks(view, 1, 30))
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_an_empty_view_has_no_steps(dataset, shuffle):
+    loader = DataLoader(dataset.select([]), 4, shuffle)
+    assert (len(loader), list(loader)) == (0, [])
+
+
+class Doubled(Dataset):
+    def __getitem__(self, index):
+        return super().__getitem__(index)[0] * 2
+
+
+def test_skipping_torchs_machinery_changes_nothing_visible(config):
+    def read(loader_type, dataset):
+        torch.manual_seed(0)
+        return list(loader_type(dataset, 400)), torch.rand(1)
+
+    datasets = [Dataset(config), Dataset(config, as_dict=True), Doubled(config)]
+    for dataset in [*datasets, Dataset(config, transform=lambda row: (row[0] + 1, torch.rand(2)))]:
+        ours, stock = read(DataLoader, dataset), read(torch.utils.data.DataLoader, dataset)
+        torch.testing.assert_close(ours, stock, rtol=0, atol=0)
+        assert type(ours[0][0]) is type(stock[0][0])
+
+
+def test_it_is_a_torch_loader_and_takes_its_options(dataset):
+    loader = DataLoader(dataset, 300, drop_last=True, collate_fn=lambda rows: [int(row[0]) for row in rows])
+    assert isinstance(loader, torch.utils.data.DataLoader)
+    assert (loader.batch_size, loader.drop_last, len(loader.sampler)) == (300, True, 900)
+    assert joined(loader) == joined(loader.batch_sampler) == list(loader.sampler) == list(range(900))
+
+
+def test_spawned_workers(dataset):
+    spawned = DataLoader(dataset, 250, True, num_workers=1, multiprocessing_context="spawn")
+    assert numbers_in(spawned) == numbers_in(DataLoader(dataset, 250, True))
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"batch_size": 0}, "batch_size"),
+        ({"batch_size": None}, "batch_size"),
+        ({"shuffle": "yes"}, "shuffle must be"),
+        ({"lanes": 48}, "power of two"),
+        ({"seed": 1.5}, "seed"),
+        ({"seed": 2**64}, "64 bits"),
+        ({"rank": 2, "world_size": 2}, "rank is 2"),
+        ({"sampler": range(3)}, "no sampler"),
+        ({"in_order": False}, "in_order"),
+        ({"device": "nowhere"}, "nowhere"),
+    ],
+)
+def test_bad_options_are_refused(dataset, options, message):
+    with pytest.raises(ConfigError, match=message):
+        DataLoader(dataset, **options)
+
+
+def test_other_datasets_are_refused(dataset):
+    with pytest.raises(ConfigError, match=r"Subset.*select"):
+        DataLoader(torch.utils.data.Subset(dataset, [1]), 2)

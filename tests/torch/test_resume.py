@@ -1,0 +1,152 @@
+import json
+from itertools import islice
+
+import pytest
+import torch
+from torchdata.stateful_dataloader import StatefulDataLoader
+
+from objds.errors import ConfigError, FormatError, ObjdsWarning
+from objds.torch import BatchSampler, DataLoader, Dataset
+from tests.support.numbered import joined, numbers_in, save_numbered
+
+ROWS = 530
+
+
+@pytest.fixture(scope="module")
+def config(tmp_path_factory):
+    return save_numbered({"endpoint": tmp_path_factory.mktemp("store")}, ROWS, 25)
+
+
+@pytest.fixture
+def dataset(config):
+    return Dataset(config)
+
+
+def real_rows(loaders):
+    return [
+        number for loader in loaders for (numbers, _), mask in loader for number in numbers[mask].tolist()
+    ]
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_resuming_from_every_step_on_another_cluster(dataset, shuffle):
+    loader = DataLoader(dataset, 40, shuffle, seed=5)
+    following = DataLoader(dataset, 21, shuffle, seed=5)
+    following.set_epoch(1)
+    next_epoch = [sorted(batch) for batch in numbers_in(following)]
+
+    seen, stops = [], [([], json.dumps(loader.state_dict()))]
+    for numbers, _ in loader:
+        seen = seen + numbers.tolist()
+        stops.append((seen, json.dumps(loader.state_dict())))
+    assert loader.state_dict()["epoch"] == 1
+
+    for step, (seen, saved) in enumerate(stops):
+        assert len(saved) < 500
+        ranks = [
+            DataLoader(dataset, 7, shuffle, seed=5, rank=rank, world_size=3, with_mask=True)
+            for rank in range(3)
+        ]
+        for rank in ranks:
+            rank.load_state_dict(json.loads(saved))
+            if step % 2:
+                rank.set_epoch(0)
+            assert rank.state_dict() == json.loads(saved)
+        assert sorted(seen + real_rows(ranks)) == list(range(ROWS))
+        assert [sorted(real_rows([batches])) for batches in zip(*ranks, strict=True)] == next_epoch
+
+
+@pytest.mark.parametrize("options", [{"num_workers": 2, "prefetch_factor": 4}, {"device": "cpu"}])
+def test_the_state_counts_what_the_loop_consumed(dataset, options):
+    loader = DataLoader(dataset, 10, True, **options)
+    seen = numbers_in(islice(loader, 3))
+    assert loader.state_dict()["position"] == 30
+    loader.load_state_dict(loader.state_dict())
+    assert seen + numbers_in(loader) == numbers_in(DataLoader(dataset, 10, True))
+
+
+def test_resuming_reads_none_of_the_skipped_rows(config):
+    read = []
+    loader = DataLoader(Dataset(config, transform=lambda row: read.append(1) or row), 10, True)
+    loader.load_state_dict(loader.state_dict() | {"position": 500})
+    assert len(joined(numbers_in(loader))) == len(read) == 30
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"device": "cpu"}])
+def test_a_failed_batch_counts_only_if_the_loop_goes_on(config, options):
+    batches = iter(
+        loader := DataLoader(Dataset(config, transform=lambda row: 1 / (int(row[0]) - 15)), 10, **options)
+    )
+    next(batches)
+    with pytest.raises(ZeroDivisionError):
+        next(batches)
+    assert loader.state_dict()["position"] == 10
+    assert next(batches)[0] == 1 / 5
+    assert loader.state_dict()["position"] == 30
+
+
+def test_the_states_seed_and_lanes_win_with_a_warning(dataset):
+    original = DataLoader(dataset, 10, True, seed=3, lanes=16)
+    resumed = DataLoader(dataset, 10, True)
+    with pytest.warns(ObjdsWarning, match="seed=3 and lanes=16"):
+        resumed.load_state_dict(original.state_dict())
+    assert numbers_in(resumed) == numbers_in(original)
+
+
+def test_other_rows_are_refused_naming_the_version(folder_location, dataset):
+    config = save_numbered(folder_location, ROWS, 25)
+    state = DataLoader(Dataset(config), 10, True).state_dict()
+    save_numbered(folder_location, 5, 25, first=ROWS)
+    with pytest.raises(ConfigError, match=r"other rows.*version=1"):
+        DataLoader(Dataset(config), 10, True).load_state_dict(state)
+    with pytest.raises(ConfigError, match=r"another dataset.*version=1"):
+        DataLoader(dataset, 10, True).load_state_dict(state)
+
+    old = Dataset(config, version=1)
+    DataLoader(old, 10, True).load_state_dict(state)
+    with pytest.raises(ConfigError, match="another view"):
+        DataLoader(old.select(range(ROWS - 1, -1, -1)), 10, True).load_state_dict(state)
+    with pytest.raises(ConfigError, match=r"shuffle=True.*shuffle=False"):
+        DataLoader(old, 10).load_state_dict(state)
+
+
+def test_damaged_states_are_refused_and_change_nothing(dataset):
+    loader = DataLoader(dataset, 10, True)
+    state = loader.state_dict()
+    changes = [{"position": ROWS + 1}, {"position": -1}, {"epoch": "1"}, {"lanes": 3}, {"shuffle": "x"}]
+    for damaged in [None, {}, {"order_version": 1}, *(state | change for change in changes)]:
+        with pytest.raises(ConfigError):
+            loader.load_state_dict(damaged)
+    with pytest.raises(FormatError, match="Upgrade"):
+        loader.load_state_dict(state | {"order_version": 2})
+    assert loader.state_dict() == state
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 2, "persistent_workers": True}])
+@pytest.mark.parametrize("loader_type", [torch.utils.data.DataLoader, StatefulDataLoader])
+def test_the_sampler_gives_other_loaders_the_same_order(dataset, loader_type, options):
+    order = {"batch_size": 30, "shuffle": True, "seed": 2, "rank": 1, "world_size": 2}
+    ours = DataLoader(dataset, **order)
+    theirs = loader_type(dataset, batch_sampler=BatchSampler(dataset, **order), **options)
+    assert len(theirs) == len(ours)
+    for _ in range(2):
+        assert numbers_in(theirs) == numbers_in(ours)
+
+
+@pytest.mark.parametrize("num_workers", [0, 2])
+def test_torchdata_resumes_through_the_sampler(dataset, num_workers):
+    def make():
+        sampler = BatchSampler(dataset, 140, True)
+        return StatefulDataLoader(dataset, batch_sampler=sampler, num_workers=num_workers)
+
+    loader, states = make(), []
+    first = numbers_in(states.append(loader.state_dict()) or batch for batch in loader)
+    after_the_loop = loader.state_dict()
+    second = numbers_in(loader)
+    for step, state in enumerate(states, 1):
+        resumed = make()
+        resumed.load_state_dict(state)
+        assert (numbers_in(resumed), numbers_in(resumed)) == (first[step:], second)
+    resumed = make()
+    resumed.load_state_dict(after_the_loop)
+    assert numbers_in(resumed) == second
