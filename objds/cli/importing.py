@@ -1,0 +1,139 @@
+"""objds import and objds export."""
+
+import dataclasses
+import warnings
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from objds.cli.options import Access, access_options
+from objds.cli.output import counted, json_option, print_json, print_table, say, size_text
+from objds.errors import ObjdsWarning
+from objds.format.commit import DATASET
+
+if TYPE_CHECKING:
+    from objds.importers import ImportReport
+
+_SHOWN = 5
+
+
+def _types(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, str]:
+    if any("=" not in text for text in given):
+        raise click.BadParameter("it is NAME=TYPE, such as label=int32.")
+    return {name: type_name for name, _, type_name in (text.rpartition("=") for text in given)}
+
+
+def _compressor(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
+    if text is None:
+        return None
+    library, _, level = text.rpartition(":")
+    return {"complib": library, "complevel": int(level)} if level.isdecimal() else {"complib": text}
+
+
+@click.command("import")
+@click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
+@click.argument("dest")
+@click.option("--from", "format", metavar="FORMAT", help="hdf5, npy, npz, parquet, images or matorage.")
+@click.option("--select", metavar="NAME", multiple=True, help="Import only this name, group or glob.")
+@click.option("--skip", metavar="NAME", multiple=True, help="Leave this name, group, glob or file out.")
+@click.option("--type", "types", metavar="NAME=TYPE", multiple=True, callback=_types, help="Store as TYPE.")
+@click.option("--vary", metavar="NAME", multiple=True, help="Its shape may differ between sources.")
+@click.option("--mask", metavar="NAME", multiple=True, help="Parquet: fill nulls, and add NAME_valid.")
+@click.option("--group", metavar="PATH", help="HDF5: import this group.")
+@click.option("--logs", is_flag=True, help="HDF5: import named logs, with their anchors.")
+@click.option("--log-per", type=click.Choice(["file", "group"]), help="What one log is. Implies --logs.")
+@click.option("--row-axis", type=click.Choice(["first", "last"]), help="MATLAB: the dimension of rows.")
+@click.option("--join", type=click.Choice(["rows", "columns"]), help="How several .npy files combine.")
+@click.option("--compress", metavar="LIB[:LEVEL]", callback=_compressor, help="Such as blosc:zstd:5.")
+@click.option("--max-object-size", metavar="SIZE", help="The size of a shard, such as 16MiB.")
+@click.option("--refresh", is_flag=True, help="Replace the dataset's contents instead of appending.")
+@click.option("--write-id", metavar="ID", help="A second import with this id adds nothing.")
+@click.option("--single-writer", is_flag=True, help="Write to a store that lacks create-if-absent.")
+@click.option("--dry-run", is_flag=True, help="Print the attributes, rows and size, and write nothing.")
+@json_option
+@access_options
+def import_command(
+    sources: tuple[str, ...],
+    dest: str,
+    logs: bool,
+    log_per: str | None,
+    compress: dict[str, Any] | None,
+    max_object_size: str | None,
+    as_json: bool,
+    access: Access,
+    **options: Any,
+) -> None:
+    """Make a dataset from existing files, or append them to one.
+
+    A SOURCE is an HDF5, MATLAB 7.3, .npy, .npz or Parquet file, a folder of such files or of images, or a
+    matorage dataset. DEST is s3://bucket/prefix/name or a folder.
+    """
+    from objds.importers import import_data  # h5py would slow every other command's start
+
+    size = {} if max_object_size is None else {"max_object_size": max_object_size}
+    config = access.dataset(dest, compressor=compress, **size)
+    places = [access.storage(one) if one.lower().startswith("s3://") else one for one in sources]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipped .* stray", ObjdsWarning)  # the report lists them
+        report = import_data(places, config, logs=log_per or logs, timeout=access.timeout, **options)
+    if as_json:
+        attributes = [attribute.to_dict() for attribute in report.attributes]
+        print_json({"url": config.url, **dataclasses.asdict(report), "attributes": attributes})
+    else:
+        _print_report(report, config.url, options["dry_run"])
+
+
+def _print_report(report: "ImportReport", url: str, dry_run: bool) -> None:
+    print_table(
+        (one.name, f"string({one.itemsize})" if one.itemsize else one.type, one.shape)
+        for one in report.attributes
+    )
+    for note in report.notes:
+        say(f"Note: {note}")
+    for label, names, noun in (("Skipped", report.skipped, "stray file"), ("With", report.files, "file")):
+        if names:
+            more = ", ..." if len(names) > _SHOWN else "."
+            say(f"{label} {counted(len(names), noun)}: {', '.join(names[:_SHOWN])}{more}")
+    logs = f" in {counted(report.logs, 'log')}" if report.logs else ""
+    what = (
+        f"{counted(report.rows, 'row')}{logs} ({'about ' * report.size_is_estimate}{size_text(report.size)})"
+    )
+    if dry_run:
+        say(f"Would import {what} to {url}.")
+    elif not report.published:
+        say(f"Nothing was added: {url} has a write with this id already.")
+    elif report.rows_before:
+        say(f"Appended {what} to the {report.rows_before:,} that {url} had.")
+    else:
+        say(f"Imported {what} to {url}.")
+
+
+@click.command("export")
+@click.argument("location")
+@click.argument("path", metavar="FILE")
+@click.option("--version", type=int, metavar="N", help="Export an earlier version.")
+@click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
+@json_option
+@access_options
+def export_command(
+    location: str, path: str, version: int | None, overwrite: bool, as_json: bool, access: Access
+) -> None:
+    """Write a dataset or a sample log to one ordinary HDF5 (.h5) or .npz file."""
+    from objds.importers.export import export_data, new_file
+
+    config = access.dataset(location)
+    if config.history(access.timeout).kind == DATASET:
+        rows = export_data(config, path, version=version, overwrite=overwrite, timeout=access.timeout)
+        done = {"kind": DATASET, "rows": rows}
+    else:
+        from objds.samplelog import export_log
+
+        if version is not None:
+            raise click.UsageError("--version is for datasets: a sample log is exported as it is now.")
+        with new_file(path, overwrite) as temporary:
+            export_log(config, temporary)
+        done = {"kind": "sample_log"}
+    if as_json:
+        print_json({"url": config.url, "path": path, **done})
+    else:
+        say(f"Exported {config.url} to {path}.")

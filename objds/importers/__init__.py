@@ -1,0 +1,6 @@
+"""Other people's files in, and ordinary files out."""
+
+from objds.importers.export import export_data
+from objds.importers.run import ImportReport, import_data
+
+__all__ = ["ImportReport", "export_data", "import_data"]

@@ -1,0 +1,104 @@
+"""Streams of batches: sizing them, joining them and cutting them."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from objds.errors import DataError
+
+Batch = dict[str, Any]
+"""By attribute, an array or a list with one value a row."""
+ReadRows = Callable[[int, int], np.ndarray]
+"""Reads a range of rows. Each call must start where the last one stopped."""
+
+BATCH_BYTES = 8 * 2**20
+_CHUNKED_BYTES = 128 * 2**20
+_UNKNOWN_ROWS = 128
+_OBJECT_BYTES = 100
+
+
+def length(batch: Batch) -> int:
+    return len(next(iter(batch.values())))
+
+
+def size_of(values: Any) -> int:
+    """Roughly the memory that a batch or a value takes."""
+    if isinstance(values, np.ndarray) and not values.dtype.hasobject:
+        return values.nbytes
+    if isinstance(values, str | bytes):
+        return len(values)
+    if isinstance(values, dict):
+        values = list(values.values())
+    if isinstance(values, list | np.ndarray):
+        return sum(map(size_of, values)) + _OBJECT_BYTES * len(values)
+    return 8
+
+
+def even_reads(
+    read: Callable[[int, int], Batch], rows: int, row_bytes: int, share: float, chunk_rows: int = 1
+) -> Iterator[Batch]:
+    """Rows of one size, in whole chunks where memory allows, so that each chunk is inflated once."""
+    step = max(1, int(BATCH_BYTES * share) // max(row_bytes, 1))
+    if step >= chunk_rows:
+        step -= step % chunk_rows
+    else:
+        step = max(1, min(chunk_rows, int(_CHUNKED_BYTES * share) // max(row_bytes, 1)))
+    for start in range(0, rows, step):
+        yield read(start, min(start + step, rows))
+
+
+def careful_reads(read: Callable[[int, int], Batch], rows: int, share: float) -> Iterator[Batch]:
+    """Rows whose sizes show only once they are read: a few at a time, and fewer if they prove large."""
+    start, step = 0, 1
+    while start < rows:
+        batch = read(start, min(start + step, rows))
+        start += step
+        fitting = int(BATCH_BYTES * share * step) // max(size_of(batch), 1)
+        step = max(1, min(4 * step, fitting, _UNKNOWN_ROWS))
+        yield batch
+
+
+class Cursor:
+    """Hands out a stream's rows in runs of any length."""
+
+    def __init__(self, batches: Iterator[Batch]) -> None:
+        self._batches = batches
+        self._batch: Batch = {}
+        self._start = self._stop = 0
+
+    def ready(self) -> int:
+        """How many rows can be had without reading more; 0 at the end."""
+        while self._start == self._stop:
+            self._batch = {}
+            if (batch := next(self._batches, None)) is None:
+                return 0
+            self._batch, self._start, self._stop = batch, 0, length(batch)
+        return self._stop - self._start
+
+    def take(self, rows: int) -> Iterator[Batch]:
+        while rows:
+            count = min(rows, self.ready())
+            if not count:
+                raise _changed()
+            start = self._start
+            self._start += count
+            rows -= count
+            yield {name: values[start : start + count] for name, values in self._batch.items()}
+
+    def require_end(self) -> None:
+        if self.ready():
+            raise _changed()
+
+
+def side_by_side(streams: Sequence[Iterator[Batch]]) -> Iterator[Batch]:
+    """Join streams that hold different attributes of the same rows."""
+    cursors = [Cursor(stream) for stream in streams]
+    while count := min(cursor.ready() for cursor in cursors):
+        yield {name: values for cursor in cursors for name, values in next(cursor.take(count)).items()}
+    for cursor in cursors:
+        cursor.require_end()
+
+
+def _changed() -> DataError:
+    return DataError("The number of rows changed during the import. Import it when nothing is writing it.")

@@ -1,0 +1,160 @@
+"""export_data: one version of a dataset as one ordinary HDF5 or .npz file."""
+
+import json
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from objds.config import DataConfig
+from objds.errors import ConfigError, ObjdsError, StoreError
+from objds.format.commit import DATASET
+from objds.format.digest import checked_stream
+from objds.format.snapshot import Snapshot, snapshot_of
+from objds.importers import layout
+from objds.importers.batches import BATCH_BYTES
+from objds.importers.sinks import HDF5Sink, NpzSink
+from objds.progress import progress_bar
+from objds.read.reader import Reader
+from objds.schema import BLOB_TYPES, DataAttribute
+from objds.store import DEFAULT_TIMEOUT, Store
+
+Sink = HDF5Sink | NpzSink
+
+_SINKS: dict[str, type[Sink]] = {".h5": HDF5Sink, ".hdf5": HDF5Sink, ".hdf": HDF5Sink, ".npz": NpzSink}
+_MOST_VARYING_ROWS = 16384
+
+
+def export_data(
+    config: DataConfig,
+    path: str | os.PathLike[str],
+    *,
+    version: int | None = None,
+    overwrite: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: bool | None = None,
+) -> int:
+    """Write rows, logs and files to `path`, which appears whole or not at all. Returns the number of rows."""
+    make_sink = _SINKS.get(Path(path).suffix.lower())
+    if make_sink is None:
+        raise ConfigError(
+            f"The name {os.fspath(path)!r} must end in {', '.join(_SINKS)}, to choose the format."
+        )
+    snapshot = snapshot_of(config.history(timeout), version)
+    if snapshot.kind != DATASET:
+        raise ConfigError(f"{config.url} is a sample log. Export it with objds.samplelog.export_log.")
+    if any(attribute.name.partition("/")[0] == layout.RESERVED for attribute in snapshot.schema):
+        raise ConfigError(
+            f"{config.url} can't be exported: exported files reserve the name {layout.RESERVED!r}."
+        )
+    config = config.replace(attributes=None)
+    with (
+        new_file(path, overwrite) as temporary,
+        closing(make_sink(temporary)) as sink,
+        closing(
+            Reader(config, version=snapshot.version, index=True, timeout=timeout, progress=False)
+        ) as reader,
+    ):
+        _write_rows(reader, snapshot, sink, progress)
+        _write_rest(reader, snapshot, config.store(timeout), sink)
+        sink.finish()
+    return snapshot.rows
+
+
+@contextmanager
+def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
+    """A path in a scratch folder beside `path`, which is moved there if the block succeeds."""
+    target = Path(os.path.expanduser(path))
+    if "://" in os.fspath(path):
+        raise ConfigError(
+            "An export is written to a local file. To copy a dataset to a bucket, use `objds cp`."
+        )
+    if os.path.lexists(target) and not overwrite:
+        raise ConfigError(f"{target} exists already. Pass --overwrite to replace it.")
+    try:
+        with tempfile.TemporaryDirectory(prefix=".objds-", dir=target.parent) as folder:
+            temporary = Path(folder, f"export{target.suffix}")
+            yield temporary
+            with open(temporary, "r+b") as file:
+                os.fsync(file.fileno())
+            os.replace(temporary, target)
+    except OSError as error:
+        if isinstance(error, ObjdsError):
+            raise
+        raise StoreError(
+            f"Can't write {target}: {error.strerror or error}. Check its folder and disk."
+        ) from error
+
+
+def _write_rows(reader: Reader, snapshot: Snapshot, sink: Sink, progress: bool | None) -> None:
+    rows = snapshot.rows
+    for attribute in snapshot.schema:
+        if attribute.varies:
+            sink.create_varying(attribute, rows)
+        else:
+            sink.create(attribute.name, layout.plain_dtype(attribute), (rows, *filter(None, attribute.shape)))
+        if shapes := layout.shapes_name(attribute):
+            sink.create(shapes, np.dtype("int64"), (rows, len(attribute.shape)))
+    with progress_bar("Exporting", rows, progress, unit=" rows") as bar:
+        for start, stop in _runs(snapshot):
+            batch = reader.take(np.arange(start, stop), decode=False)
+            for attribute in snapshot.schema:
+                _append(sink, attribute, batch[attribute.name])
+            bar.update(stop - start)
+
+
+def _runs(snapshot: Snapshot) -> Iterator[tuple[int, int]]:
+    """Ranges of rows that fit in memory. None crosses a shard, which bounds it however uneven the rows are."""
+    varies = any(attribute.varies for attribute in snapshot.schema)
+    for shard, end in zip(snapshot.shards, snapshot.ends.tolist(), strict=True):
+        step = max(
+            1, min(BATCH_BYTES * shard.rows // shard.values_size, _MOST_VARYING_ROWS if varies else 2**18)
+        )
+        for start in range(end - shard.rows, end, step):
+            yield start, min(start + step, end)
+
+
+def _append(sink: Sink, attribute: DataAttribute, values: Any) -> None:
+    dtype = layout.plain_dtype(attribute)
+    if not attribute.varies:
+        sink.append(attribute.name, values.view(dtype))
+    elif attribute.type in BLOB_TYPES:
+        encoded = (value.encode() if isinstance(value, str) else value for value in values)
+        sink.append_varying(attribute, [np.frombuffer(value, dtype) for value in encoded])
+    else:
+        sink.append_varying(attribute, [value.reshape(-1).view(dtype) for value in values])
+        if shapes := layout.shapes_name(attribute):
+            sink.append(shapes, np.array([value.shape for value in values], "int64"))
+
+
+def _write_rest(reader: Reader, snapshot: Snapshot, store: Store, sink: Sink) -> None:
+    logs = [[name, rows[0], rows[1]] for name, rows in reader.logs.items()]
+    anchor_sets = list(reader.anchor_names)
+    for index, name in enumerate(anchor_sets):
+        _write_whole(sink, layout.anchors_name(index), np.asarray(reader.anchors(name), "int64"))
+    for index, file in enumerate(snapshot.files.values()):
+        sink.create(layout.file_name(index), np.dtype("uint8"), (file.size,))
+        for piece in checked_stream(store, file.key, file.size, file.digest):
+            sink.append(layout.file_name(index), np.frombuffer(piece, "uint8"))
+    speaks_for_itself = all(
+        not one.varies and one.type != "bfloat16" and "/" not in one.name for one in snapshot.schema
+    )
+    if logs or snapshot.files or not speaks_for_itself or not snapshot.schema:
+        manifest = {
+            "version": layout.VERSION,
+            "rows": snapshot.rows,
+            "attributes": [attribute.to_dict() for attribute in snapshot.schema],
+            "logs": logs,
+            "anchors": anchor_sets,
+            "files": list(snapshot.files),
+        }
+        _write_whole(sink, layout.MANIFEST, np.frombuffer(json.dumps(manifest).encode(), "uint8"))
+
+
+def _write_whole(sink: Sink, name: str, values: np.ndarray) -> None:
+    sink.create(name, values.dtype, values.shape)
+    sink.append(name, values)

@@ -1,0 +1,84 @@
+"""HDF5 datasets as arrays, with the conventions of h5py and PyTables."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import h5py
+import numpy as np
+
+from objds.importers.batches import ReadRows
+from objds.importers.fields import Field, FieldPath, add_array, field_for, ragged_value
+from objds.importers.hdf5_file import require_readable, text_attribute
+from objds.importers.options import flags
+from objds.importers.survey import Table, Unreadable
+from objds.schema import DataAttribute
+
+Reopen = Callable[[], Any]
+MakeField = Callable[[str, tuple[int, ...]], Field]
+
+
+def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen) -> None:
+    """`reopen` gives the dataset again when its rows are read, since its file is closed in between."""
+    try:
+        dtype, shape = dataset.dtype, dataset.shape or ()
+    except (TypeError, ValueError) as error:
+        raise Unreadable(f"has a type that h5py can't read ({error})") from None
+    if not dtype.base.names and not table.options.wants(name):
+        return
+    special: dict[FieldPath, MakeField] = {
+        path: _bools(dtype if dtype.hasobject and not path else np.dtype("uint8"))
+        for path in _bit_fields(dataset.id.get_type(), ())
+    }
+    if atom := text_attribute(dataset, "PSEUDOATOM"):
+        if atom == "object" and table.options.types.get(name) != "bytes":
+            raise Unreadable(
+                "holds pickled objects, which are never loaded. "
+                f"To keep their bytes, pass {flags('--type', [f'{name}=bytes'])}"
+            )
+        special[()] = _unicode(h5py.check_vlen_dtype(dtype)) if atom == "vlunicode" else _bytes
+
+    @contextmanager
+    def opened() -> Iterator[ReadRows]:
+        again = reopen()
+        if (again.shape, again.dtype) != (shape, dtype):
+            raise ValueError(f"{name!r} changed during the import")
+        yield lambda start, stop: again[start:stop]
+
+    chunk_rows = dataset.chunks[0] if dataset.chunks else 1
+    add_array(table, name, dtype, shape, opened, chunk_rows=chunk_rows, special=special)
+    if table.arrays[-1].schema:
+        require_readable(dataset)
+
+
+def _bit_fields(stored: Any, path: FieldPath) -> Iterator[FieldPath]:
+    """PyTables stores bools as one-byte bit fields, which h5py reads as uint8."""
+    kind = stored.get_class()
+    if kind == h5py.h5t.BITFIELD and stored.get_size() == 1:
+        yield path
+    elif kind == h5py.h5t.ARRAY or (kind == h5py.h5t.VLEN and not path):
+        yield from _bit_fields(stored.get_super(), path)
+    elif kind == h5py.h5t.COMPOUND:
+        for index in range(stored.get_nmembers()):
+            name = stored.get_member_name(index).decode()
+            yield from _bit_fields(stored.get_member_type(index), (*path, name))
+
+
+def _bools(stored: np.dtype[Any]) -> MakeField:
+    def make(name: str, shape: tuple[int, ...]) -> Field:
+        # The values stay uint8, so that the saver refuses a real bit field rather than flattening it.
+        field = field_for(name, stored, shape)
+        return field._replace(attribute=DataAttribute(name, "bool", field.attribute.shape))
+
+    return make
+
+
+def _bytes(name: str, _: tuple[int, ...]) -> Field:
+    return Field(DataAttribute(name, "bytes"), lambda block: [value.tobytes() for value in block])
+
+
+def _unicode(element: np.dtype[Any]) -> MakeField:
+    def convert(block: np.ndarray) -> list[str]:
+        return [ragged_value(value, element).astype("<u4").tobytes().decode("utf-32-le") for value in block]
+
+    return lambda name, _: Field(DataAttribute(name, "str"), convert)

@@ -1,0 +1,192 @@
+"""Logs in HDF5: one a file, one a group, or all in one table with their row ranges beside it."""
+
+import os
+import posixpath
+from collections.abc import Sequence
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from objds.errors import ConfigError, DataError
+from objds.importers.finding import SourceFile, natural
+from objds.importers.hdf5 import HDF5Files
+from objds.importers.hdf5_file import keep_attributes, members, require_readable
+from objds.importers.options import listing
+from objds.importers.survey import Log, Part, Survey, Table, Unreadable, reading
+
+_ROWS_GROUP = "data"
+
+
+def survey_logs(files: Sequence[SourceFile], survey: Survey) -> None:
+    _LogFiles(files, survey).add_all()
+
+
+class _LogFiles:
+    def __init__(self, files: Sequence[SourceFile], survey: Survey) -> None:
+        self._names = _log_names(files)
+        self._survey = survey
+        self._options = survey.options
+        self._opened = HDF5Files(survey)
+
+    def add_all(self) -> None:
+        unit = self._options.logs
+        for path, name in self._names.items():
+            with reading(path):
+                if self._opened.add_if_exported(path):
+                    continue
+                prefix = f"{name}/" if len(self._names) > 1 else ""
+                if self._options.logs is True and self._has_ranges(path):
+                    self._survey.parts.append(self._ranged(path, prefix))
+                    continue
+                if unit is True:
+                    unit = self._guess_unit(path)
+                    self._survey.note(f"Each {unit} is one log. --log-per chooses file or group.")
+                if unit == "file":
+                    self._add(path, "", name)
+                    continue
+                for key in self._groups(path):
+                    self._add(path, key, prefix + key)
+
+    def _add(self, path: Path, key: str, name: str) -> None:
+        part = self._opened.table(path, self._below(key)).part()
+        part.logs = [Log(name, 0, part.rows)]
+        self._survey.parts.append(part)
+
+    def _below(self, key: str) -> str:
+        return posixpath.join(self._options.group, key).strip("/")
+
+    def _node(self, path: Path, key: str = "") -> Any:
+        return self._opened.node(path, self._below(key))
+
+    def _keys(self, path: Path) -> list[str]:
+        top = self._node(path)
+        if not isinstance(top, h5py.Group):
+            return []
+        return sorted(
+            (key for key in members(top, self._survey) if key not in self._options.skip), key=natural
+        )
+
+    def _groups(self, path: Path) -> list[str]:
+        keys = self._keys(path)
+        table = Table(str(path), self._options)
+        for key in keys:
+            with table.trying(key, always=True):
+                if not isinstance(self._node(path, key), h5py.Group):
+                    raise Unreadable("lies beside the logs' groups, in none of them")
+        table.require_readable()
+        if not keys:
+            raise DataError(f"{path} has no groups to take as logs. Pass --log-per file, or check --group.")
+        keep_attributes(self._survey, str(path), "/", self._node(path))
+        return keys
+
+    def _guess_unit(self, path: Path) -> str:
+        """Groups are logs if they hold the same names."""
+        keys = self._keys(path)
+        groups = [key for key in keys if isinstance(self._node(path, key), h5py.Group)]
+        others = [other for other in self._names if other != path]
+        if len(groups) == len(keys) == 1:
+            return "file" if others and self._keys(others[0]) == keys else "group"
+        if len(groups) < 2 or not set(self._node(path, groups[0])) & set(self._node(path, groups[1])):
+            return "file"
+        same_length = len({self._rows(path, key) for key in groups}) == 1
+        if same_length and len(groups) < len(keys):
+            return "file"
+        if same_length and others and self._keys(others[0]) == keys:
+            raise ConfigError(
+                f"The groups {listing(groups, 5)} of {path} could be logs, or parts of one log. "
+                "Pass --log-per group or --log-per file."
+            )
+        return "group"
+
+    def _rows(self, path: Path, key: str) -> int | None:
+        found = self._node(path, key).visititems(lambda _, node: getattr(node, "shape", None) or None)
+        return found[0] if found else None
+
+    def _has_ranges(self, path: Path) -> bool:
+        keys = self._keys(path)
+        if _ROWS_GROUP not in keys or not isinstance(self._node(path, _ROWS_GROUP), h5py.Group):
+            return False
+        return any(_is_range(self._node(path, key)) for key in keys)
+
+    def _ranged(self, path: Path, prefix: str) -> Part:
+        part = self._opened.table(path, self._below(_ROWS_GROUP)).part()
+        keep_attributes(self._survey, str(path), "/", self._node(path))
+        beside = Table(str(path), self._options)
+        logs, anchors = [], {}
+        for key in self._keys(path):
+            if key == _ROWS_GROUP:
+                continue
+            node = self._node(path, key)
+            keep_attributes(self._survey, str(path), key, node)
+            with beside.trying(key, always=True):
+                if _is_range(node):
+                    logs.append(Log(prefix + key, *_whole_numbers(node).tolist()))
+                elif _is_numbers(node) and node.shape[1:] in ((), (1,)):
+                    anchors[key] = partial(self._anchors, path, key)
+                else:
+                    raise Unreadable("is neither a log's (start, end) nor an (n, 1) list of anchor rows")
+        beside.require_readable()
+        part.logs = self._checked(sorted(logs, key=lambda log: log[1:]), part)
+        part.anchors = anchors
+        return part
+
+    def _anchors(self, path: Path, key: str) -> np.ndarray:
+        table = Table(str(path), self._options)
+        with table.trying(key, always=True):
+            rows = _whole_numbers(self._node(path, key))
+        table.require_readable()
+        return rows
+
+    def _checked(self, logs: list[Log], part: Part) -> list[Log]:
+        if [log.start for log in logs] + [part.rows] == [0] + [log.stop + 1 for log in logs]:
+            self._survey.note(
+                "Each log's end is taken as its last row: only then do the logs cover the rows."
+            )
+            logs = [log._replace(stop=log.stop + 1) for log in logs]
+        for log in logs:
+            if not 0 <= log.start <= log.stop <= part.rows:
+                raise DataError(
+                    f"The log {log.name!r} is rows {log.start} to {log.stop}, but {part.origin} has "
+                    f"{part.rows:,} rows. Correct it, or leave it out with --skip."
+                )
+        for one, other in pairwise(logs):
+            if other.start < one.stop:
+                raise DataError(
+                    f"The logs {one.name!r} {one[1:]} and {other.name!r} {other[1:]} of {part.origin} overlap. "
+                    "Leave one out with --skip; if it is a list of two anchors, give it the shape (2, 1)."
+                )
+        if outside := part.rows - sum(log.stop - log.start for log in logs):
+            self._survey.note(f"{outside:,} rows of {part.origin} are in no log, and are kept as plain rows.")
+        return logs
+
+
+def _log_names(files: Sequence[SourceFile]) -> dict[Path, str]:
+    """Each file's name without its extension, with as much of its folders as tells it from the others."""
+    names = [posixpath.splitext(file.name)[0] for file in files]
+    if len(set(names)) < len(names):
+        paths = [Path(os.path.abspath(file.path)) for file in files]
+        common = os.path.commonpath(paths)
+        names = [path.relative_to(common).with_suffix("").as_posix() for path in paths]
+    return {file.path: name for file, name in zip(files, names, strict=True)}
+
+
+def _is_numbers(node: Any) -> bool:
+    return isinstance(node, h5py.Dataset) and bool(node.shape) and node.dtype.kind in "iuf"
+
+
+def _is_range(node: Any) -> bool:
+    return _is_numbers(node) and node.shape in ((2,), (1, 2))
+
+
+def _whole_numbers(node: Any) -> np.ndarray:
+    require_readable(node)
+    stored = node[()].reshape(-1)
+    with np.errstate(invalid="ignore"):
+        rows: np.ndarray = stored.astype("int64", copy=False)
+    if not np.array_equal(rows, stored):
+        raise Unreadable("holds numbers that can't be rows")
+    return rows

@@ -1,0 +1,169 @@
+"""One schema for all the parts, and for the dataset that they are appended to."""
+
+from typing import Any
+
+import numpy as np
+
+from objds.errors import ConfigError, DataError, SchemaError
+from objds.importers.batches import Batch
+from objds.importers.options import flags, listing
+from objds.importers.survey import Part, Survey
+from objds.schema import BLOB_TYPES, NUMBER_TYPES, DataAttribute, Schema, parse_schema
+
+
+def merge_schemas(survey: Survey, declared: Schema | None) -> Schema:
+    """Declared attributes win: the saver then refuses any value that they can't hold."""
+    options, first = survey.options, survey.parts[0]
+    names = [attribute.name for attribute in first.schema]
+    for part in survey.parts[1:]:
+        _require_same_names(first, part)
+    if unknown := [name for name in options.types if name not in names]:
+        raise ConfigError(f"--type names {listing(unknown)}, but the attributes are {listing(names)}.")
+    if declared is not None:
+        _require_declared_names(declared, names, first.origin)
+        return declared
+    merged: dict[str, DataAttribute] = {}
+    for part in survey.parts:
+        for found in part.schema:
+            attribute = _retyped(found, options.types.get(found.name))
+            known = merged.setdefault(found.name, attribute)
+            if known != attribute:
+                merged[found.name] = _merge(known, attribute, first, part, survey)
+    for name in names:
+        options.vary.position(name)
+    if options.select:
+        names.sort(key=lambda name: _position(options.select.position(name)))
+    return parse_schema([merged[name] for name in names])
+
+
+def merge_meanings(parts: list[Part], stored: dict[str, Any]) -> dict[str, Any]:
+    """Equal numbers must mean equal things: the same unit of time, the same names in an enum."""
+    first = parts[0]
+    for part in parts:
+        for name in part.meanings.keys() | first.meanings.keys():
+            meaning = part.meanings.get(name)
+            if meaning != first.meanings.get(name):
+                raise _other_meaning(name, part, first.meanings.get(name), first.origin)
+            if meaning != stored.get(name, meaning):
+                raise _other_meaning(name, part, stored[name], "the dataset")
+    return {**stored, **first.meanings}
+
+
+def fit_stored(schema: Schema, stored: Schema, where: str) -> Schema:
+    """The stored attributes, if they hold the imported ones without loss."""
+    by_name = {attribute.name: attribute for attribute in stored}
+    if len(schema) != len(stored) or not all(_holds(by_name.get(one.name), one) for one in schema):
+        raise SchemaError(
+            f"The sources can't be appended to {where}.\n  they hold: {list(schema)}\n  it holds:  "
+            f"{list(stored)}\nMatch them with --select, --skip and --type, or replace it with --refresh."
+        )
+    return stored
+
+
+def conform(batch: Batch, schema: Schema) -> Batch:
+    """The conversions that a type chosen by the user may need; the saver does the rest."""
+    for attribute in schema:
+        if attribute.type in ("bytes", "image"):
+            batch[attribute.name] = [_as_bytes(value, attribute) for value in batch[attribute.name]]
+        elif attribute.type == "str":
+            batch[attribute.name] = [_as_text(value, attribute) for value in batch[attribute.name]]
+    return batch
+
+
+def _as_text(value: Any, attribute: DataAttribute) -> Any:
+    if isinstance(value, np.ndarray) and value.size == 1 and value.dtype.kind == "S":
+        value = value.item()
+    try:
+        return value.decode() if isinstance(value, bytes) else value
+    except UnicodeDecodeError:
+        raise DataError(
+            f"{attribute.name!r} holds {value!r:.60}, which is not UTF-8 text. "
+            f"To keep its bytes, pass {flags('--type', [f'{attribute.name}=bytes'])}"
+        ) from None
+
+
+def _as_bytes(value: Any, attribute: DataAttribute) -> bytes:
+    if isinstance(value, bytes):
+        return value
+    if isinstance(value, str):  # never left as text, which the saver would open as an image's path
+        return value.encode()
+    if isinstance(value, np.ndarray) and value.ndim == 1 and value.dtype.name in ("uint8", "int8"):
+        return value.tobytes()
+    raise DataError(f"Attribute {attribute.name!r} can't be {attribute.type}: its values are not bytes.")
+
+
+def _position(found: int | None) -> float:
+    return np.inf if found is None else found
+
+
+def _retyped(attribute: DataAttribute, type_name: str | None) -> DataAttribute:
+    if type_name is None or type_name == attribute.type:
+        return attribute
+    return DataAttribute(attribute.name, type_name, () if type_name in BLOB_TYPES else attribute.shape)
+
+
+def _merge(
+    one: DataAttribute, other: DataAttribute, first: Part, part: Part, survey: Survey
+) -> DataAttribute:
+    name, type_name = one.name, _wider_type(one, other)
+    conflict = f"{name!r} is {one.type} {one.shape} in {first.origin}, but {other.type} {other.shape} in {part.origin}"
+    if type_name is None:
+        raise SchemaError(f"{conflict}. Choose one type with {flags('--type', [f'{name}=TYPE'])}")
+    if len(one.shape) != len(other.shape):
+        raise SchemaError(f"{conflict}. Import them apart, or leave it out with {flags('--skip', [name])}")
+    shape = [size if size == its else None for size, its in zip(one.shape, other.shape, strict=True)]
+    if tuple(shape) not in (one.shape, other.shape) and name not in survey.options.vary:
+        raise SchemaError(f"{conflict}. If its size varies by row, pass {flags('--vary', [name])}")
+    if one.type != other.type:
+        survey.note(f"The sources give {name!r} several types, so it has one that holds them all.")
+    return DataAttribute(name, type_name, shape, max(one.itemsize, other.itemsize) * (type_name == "string"))
+
+
+def _wider_type(one: DataAttribute, other: DataAttribute) -> str | None:
+    """The narrowest type that holds every value of both exactly."""
+    types = {one.type, other.type}
+    if len(types) == 1:
+        return one.type
+    if types == {"string", "str"}:
+        return "str"
+    if not types <= set(NUMBER_TYPES) - {"bfloat16"}:
+        return None
+    wider = np.promote_types(one.dtype, other.dtype)
+    return None if wider.kind in "fc" and types & {"int64", "uint64"} else wider.name
+
+
+def _holds(stored: DataAttribute | None, found: DataAttribute) -> bool:
+    return (
+        stored is not None
+        and _wider_type(stored, found) == stored.type
+        and (stored.type != "string" or stored.itemsize >= found.itemsize)
+        and len(stored.shape) == len(found.shape)
+        and all(size in (None, its) for size, its in zip(stored.shape, found.shape, strict=True))
+    )
+
+
+def _require_same_names(first: Part, part: Part) -> None:
+    ours, theirs = ({attribute.name for attribute in one.schema} for one in (first, part))
+    if ours != theirs:
+        sides = ((first, ours - theirs), (part, theirs - ours))
+        lines = "".join(f"\n  only in {one.origin}: {listing(sorted(only))}" for one, only in sides if only)
+        raise SchemaError(
+            f"The sources hold different attributes:{lines}\nName the ones you want with --select, or leave "
+            f"these out with {flags('--skip', sorted(ours ^ theirs))}"
+        )
+
+
+def _require_declared_names(declared: Schema, names: list[str], origin: str) -> None:
+    wanted = [attribute.name for attribute in declared]
+    if set(wanted) != set(names):
+        raise SchemaError(
+            f"The config declares {listing(wanted)}, but {origin} holds {listing(names)}. "
+            "Leave attributes out of the config, or match them with select= or skip=."
+        )
+
+
+def _other_meaning(name: str, part: Part, known: Any, where: str) -> SchemaError:
+    return SchemaError(
+        f"The numbers in {name!r} stand for {known} in {where}, but for {part.meanings.get(name)} in "
+        f"{part.origin}. Convert one, or leave it out with {flags('--skip', [name])}"
+    )

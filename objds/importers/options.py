@@ -1,0 +1,84 @@
+"""What the user asked an import to take, and how."""
+
+import shlex
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+from objds.errors import ConfigError
+
+FORMATS = ("hdf5", "npy", "npz", "parquet", "images", "matorage")
+LOG_UNITS = ("file", "group")
+ROW_AXES = ("first", "last")
+JOINS = ("rows", "columns")
+
+
+class Patterns:
+    """The values of one option. Each is a name, a group above that name, or a glob."""
+
+    def __init__(self, flag: str, given: str | Iterable[str] | None) -> None:
+        self.flag = flag
+        self._patterns = [text.strip("/") for text in ([given] if isinstance(given, str) else given or ())]
+        self._used: set[str] = set()
+
+    def __bool__(self) -> bool:
+        return bool(self._patterns)
+
+    def position(self, name: str) -> int | None:
+        """Which pattern is the first to match."""
+        matching = [pattern for pattern in self._patterns if _matches(pattern, name)]
+        self._used.update(matching)
+        return self._patterns.index(matching[0]) if matching else None
+
+    def __contains__(self, name: str) -> bool:
+        return self.position(name) is not None
+
+    def require_used(self, names: Iterable[str]) -> None:
+        if unused := [pattern for pattern in self._patterns if pattern not in self._used]:
+            raise ConfigError(f"{self.flag} {listing(unused)} matches nothing. There are: {listing(names)}.")
+
+
+@dataclass
+class Options:
+    select: Patterns
+    skip: Patterns
+    vary: Patterns
+    mask: Patterns
+    types: Mapping[str, str]
+    group: str
+    logs: bool | str
+    row_axis: str | None
+    join: str | None
+    seen: dict[str, None] = field(default_factory=dict)
+    """Every name that was offered, in order."""
+
+    def wants(self, name: str) -> bool:
+        self.seen[name] = None
+        selected, skipped = not self.select or name in self.select, name in self.skip
+        return selected and not skipped
+
+
+def check_choice(option: str, given: object, choices: Sequence[object]) -> None:
+    if given not in choices:
+        raise ConfigError(f"{option} is one of {', '.join(map(repr, choices))}, not {given!r}.")
+
+
+def listing(names: Iterable[object], limit: int = 20) -> str:
+    given = list(names)
+    more = f" and {len(given) - limit:,} more" if len(given) > limit else ""
+    return ", ".join(map(repr, given[:limit])) + more
+
+
+def flags(flag: str, values: Iterable[str], limit: int = 20) -> str:
+    """Options as they can be pasted into a shell."""
+    given = list(values)
+    quoted = (shlex.quote(value) if value.isprintable() else repr(value) for value in given[:limit])
+    return " ".join(f"{flag} {value}" for value in quoted) + (" ..." if len(given) > limit else "")
+
+
+def _matches(pattern: str, name: str) -> bool:
+    while name:
+        if name == pattern or fnmatchcase(name, pattern):
+            return True
+        name = name.rpartition("/")[0]
+    return False

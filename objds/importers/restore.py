@@ -1,0 +1,205 @@
+"""Files that `objds export` wrote, read back with their types, logs and files."""
+
+import json
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import h5py
+import numpy as np
+
+from objds.errors import DataError, FormatError
+from objds.importers import layout
+from objds.importers.batches import BATCH_BYTES, Batch, ReadRows, careful_reads, even_reads
+from objds.importers.hdf5_file import follow, require_readable
+from objds.importers.npy import opened_rows, read_header
+from objds.importers.survey import Array, Log, Part, Survey, Table, Unreadable, row_bytes
+from objds.schema import DataAttribute, parse_schema
+from objds.store import Bytes
+
+_MAX_MANIFEST_BYTES = 2**30
+_DECODERS: dict[str, Callable[[bytes], Any]] = {
+    "str": bytes,
+    "bytes": bytes,
+    "image": bytes,
+    "json": json.loads,
+}
+
+
+class HDF5Export:
+    def __init__(self, file: Callable[[], Any]) -> None:
+        self._file = file
+
+    @staticmethod
+    def wrote(file: Any) -> bool:
+        return layout.MANIFEST in file
+
+    def names(self) -> list[str]:
+        names: list[str] = []
+        self._file().visititems(
+            lambda name, node: names.append(name) if isinstance(node, h5py.Dataset) else None
+        )
+        return names
+
+    def length(self, name: str) -> int:
+        return len(self._dataset(name))
+
+    def rows_of(self, attribute: DataAttribute) -> int:
+        return self.length(attribute.name)
+
+    def open(self, name: str) -> AbstractContextManager[ReadRows]:
+        dataset = self._dataset(name)
+        return nullcontext(lambda start, stop: dataset[start:stop])
+
+    def open_varying(self, attribute: DataAttribute) -> AbstractContextManager[Callable[[int, int], Any]]:
+        return self.open(attribute.name)
+
+    def _dataset(self, name: str) -> Any:
+        node = self._file()
+        folder = Path(os.path.realpath(node.filename)).parent
+        try:
+            for key in name.split("/"):
+                if node.get(key, getlink=True) is None:
+                    raise Unreadable("is in the manifest, but is missing")
+                node = follow(node, key, folder)
+            require_readable(node)
+        except Unreadable as problem:
+            raise ValueError(f"{name!r} {problem}") from None
+        return node
+
+
+class NpzExport:
+    def __init__(self, archive: Callable[[], Any]) -> None:
+        self._archive = archive
+
+    @staticmethod
+    def wrote(archive: Any) -> bool:
+        return f"{layout.MANIFEST}.npy" in archive.namelist()
+
+    def names(self) -> list[str]:
+        return [name.removesuffix(".npy") for name in self._archive().namelist()]
+
+    def length(self, name: str) -> int:
+        return int(self._header(name).shape[0])
+
+    def rows_of(self, attribute: DataAttribute) -> int:
+        return (
+            self.length(layout.offsets_name(attribute)) - 1
+            if attribute.varies
+            else self.length(attribute.name)
+        )
+
+    def open(self, name: str) -> AbstractContextManager[ReadRows]:
+        return opened_rows(partial(self._archive().open, f"{name}.npy"), self._header(name))
+
+    @contextmanager
+    def open_varying(self, attribute: DataAttribute) -> Iterator[Callable[[int, int], Any]]:
+        with self.open(attribute.name) as values, self.open(layout.offsets_name(attribute)) as offsets:
+            done = int(offsets(0, 1)[0])
+
+            def read(start: int, stop: int) -> list[np.ndarray]:
+                nonlocal done
+                bounds = [0, *(offsets(start + 1, stop + 1) - done).tolist()]
+                if bounds != sorted(bounds):
+                    raise ValueError(f"the offsets of {attribute.name!r} go backwards")
+                flat = values(done, done + bounds[-1])
+                done += bounds[-1]
+                return [flat[first:last] for first, last in pairwise(bounds)]
+
+            yield read
+
+    def _header(self, name: str) -> Any:
+        with self._archive().open(f"{name}.npy") as stream:
+            try:
+                return read_header(stream, self._archive().getinfo(f"{name}.npy").file_size)
+            except Unreadable as problem:
+                raise ValueError(f"{name!r} {problem}") from None
+
+
+Export = HDF5Export | NpzExport
+
+
+def add_export(export: Export, origin: str, survey: Survey) -> None:
+    if export.length(layout.MANIFEST) > _MAX_MANIFEST_BYTES:
+        raise ValueError(f"its manifest is over {_MAX_MANIFEST_BYTES:,} bytes")
+    manifest = json.loads(_whole(export, layout.MANIFEST).tobytes())
+    if manifest["version"] != layout.VERSION:
+        raise FormatError(
+            f"{origin} was exported by a newer objds (layout {manifest['version']!r}). Upgrade."
+        )
+    options, table = survey.options, Table(origin, survey.options)
+    schema, rows = parse_schema(manifest["attributes"]), manifest["rows"]
+    known = {attribute.name for attribute in schema}
+    for name in export.names():
+        if name not in known and not name.startswith(f"{layout.RESERVED}/"):
+            with table.trying(name):
+                raise Unreadable("was added after the export, and is not in the file's manifest")
+    for attribute in filter(lambda one: options.wants(one.name), schema):
+        if export.rows_of(attribute) != rows:
+            raise DataError(
+                f"{origin}: {attribute.name!r} no longer has the {rows:,} rows that were exported."
+            )
+        size = row_bytes([attribute])
+        read = partial(_read, export, attribute, rows)
+        table.arrays.append(Array(attribute.name, (attribute,), rows, size and size * rows, read))
+    part = table.part() if schema else Part(origin, (), 0, 0, lambda: iter(()))
+    part.logs = [Log(*log) for log in manifest["logs"]]
+    bounds = [0, *(bound for log in part.logs for bound in log[1:]), rows]
+    if bounds != sorted(bounds):
+        raise ValueError("its logs overlap, or lie outside its rows")
+    part.anchors = {name: partial(_anchors, export, index) for index, name in enumerate(manifest["anchors"])}
+    survey.parts.append(part)
+    for index, name in enumerate(manifest["files"]):
+        if name not in options.skip:
+            survey.add_file(name, origin, partial(_pieces, export, layout.file_name(index)))
+
+
+def _whole(export: Export, name: str) -> np.ndarray:
+    with export.open(name) as read:
+        return read(0, export.length(name))
+
+
+def _anchors(export: Export, index: int) -> np.ndarray:
+    return _whole(export, layout.anchors_name(index)).astype("int64")
+
+
+def _pieces(export: Export, name: str) -> Iterator[Bytes]:
+    size = export.length(name)
+    with export.open(name) as read:
+        for start in range(0, size, BATCH_BYTES):
+            yield read(start, min(start + BATCH_BYTES, size)).data
+
+
+def _read(export: Export, attribute: DataAttribute, rows: int, share: float) -> Iterator[Batch]:
+    name = attribute.name
+
+    def typed(values: np.ndarray) -> np.ndarray:
+        return (
+            values.astype("uint16", copy=False).view(attribute.dtype)
+            if attribute.type == "bfloat16"
+            else values
+        )
+
+    with ExitStack() as stack:
+        if not attribute.varies:
+            fixed = stack.enter_context(export.open(name))
+            yield from even_reads(
+                lambda *run: {name: typed(fixed(*run))}, rows, row_bytes([attribute]) or 1, share
+            )
+            return
+        varying = stack.enter_context(export.open_varying(attribute))
+        shapes_name = layout.shapes_name(attribute)
+        shapes = stack.enter_context(export.open(shapes_name)) if shapes_name else None
+
+        def batch(start: int, stop: int) -> Batch:
+            values = varying(start, stop)
+            if decode := _DECODERS.get(attribute.type):
+                return {name: [decode(bytes(value)) for value in values]}
+            sizes = shapes(start, stop).tolist() if shapes else [-1] * len(values)
+            return {name: [typed(value).reshape(size) for value, size in zip(values, sizes, strict=True)]}
+
+        yield from careful_reads(batch, rows, share)

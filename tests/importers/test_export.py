@@ -1,0 +1,138 @@
+import h5py
+import numpy as np
+import pytest
+
+from objds import DataConfig, DataSaver, Reader, import_data
+from objds.errors import ConfigError, DataError, IntegrityError, StoreError
+from objds.importers import export_data
+from objds.schema import NUMBER_TYPES, DataAttribute
+from tests.importers.helpers import assert_same, encoded_image, stored_file
+
+ENDINGS = pytest.mark.parametrize("ending", ["h5", "npz"])
+SCHEMA = [
+    DataAttribute("z/first", "int8", (1,)),
+    *(DataAttribute(f"fixed/{name}", name, (2, 3)) for name in NUMBER_TYPES),
+    *(DataAttribute(f"ragged/{name}", name, (None,)) for name in NUMBER_TYPES),
+    DataAttribute("grid", "float32", (None, 2, None)),
+    DataAttribute("even", "int16", (None,)),
+    DataAttribute("word", "string", (2,), 3),
+    *(DataAttribute(name, name) for name in ("str", "bytes", "json", "image")),
+    DataAttribute("z/nul", "str"),
+]
+
+
+def rows(start, stop):
+    numbers = range(start, stop)
+    random = np.random.default_rng(start)
+    batch = {
+        "even": [np.int16([n, n]) for n in numbers],
+        "word": [[b"a\0b", str(n)] for n in numbers],
+        "str": ["é" * (n % 3) for n in numbers],
+        "z/nul": ["x\0" if n == 9 else f"☃{n}" for n in numbers],
+        "bytes": [bytes(n % 3) for n in numbers],
+        "json": [[None, {"n": n, "big": 2**70}, "", 0.1][n % 4] for n in numbers],
+        "image": list(map(encoded_image, numbers)),
+    }
+    for one in SCHEMA:
+        shapes = [[size or n % 3 for size in one.shape] for n in numbers]
+        if one.name not in batch:
+            batch[one.name] = [
+                random.integers(0, 2 if one.type == "bool" else 99, shape).astype(one.dtype)
+                for shape in shapes
+            ]
+    return batch
+
+
+def everything(config):
+    reader = Reader(config)
+    return reader.take(range(len(reader)), decode=False)
+
+
+def saved(config, batch):
+    attributes = [(name, values.dtype, values.shape[1:]) for name, values in batch.items()]
+    with DataSaver(config.replace(attributes=attributes)) as saver:
+        saver(batch)
+    return config
+
+
+@ENDINGS
+def test_every_type_files_and_logs_come_back(location, tmp_path, config, ending):
+    original = DataConfig(**location, dataset_name="all", attributes=SCHEMA, max_object_size=3000)
+    files = {"../odd name": b"\0vocabulary", "empty": b""}
+    with DataSaver(original) as saver:
+        saver(rows(0, 2))
+        saver.append_log("train", rows(2, 8), anchors={"train": [5, 1, 1], "a/b": [0], "none": []})
+        saver.append_log("no rows", [])
+        saver.append_log("a/b", rows(8, 12), anchors={"train": [0]})
+        for name, contents in files.items():
+            (tmp_path / "file").write_bytes(contents)
+            saver({name: tmp_path / "file"}, filetype=True)
+    assert export_data(original, tmp_path / f"out.{ending}") == 12
+    assert import_data(tmp_path / f"out.{ending}", config).attributes == tuple(SCHEMA)
+    assert_same(everything(config), everything(original))
+    reader = Reader(config)
+    assert dict(reader.logs) == dict(Reader(original).logs)
+    assert [reader.anchors(name).tolist() for name in ("train", "a/b", "none")] == [[7, 3, 3, 8], [2], []]
+    assert {name: stored_file(config, name) for name in reader.get_filetype_list} == files
+
+
+def test_the_files_are_ordinary(tmp_path, config):
+    with DataSaver(config.replace(attributes=SCHEMA)) as saver:
+        saver(batch := rows(0, 5))
+    export_data(config, tmp_path / "out.h5")
+    export_data(config, tmp_path / "out.npz")
+    with h5py.File(tmp_path / "out.h5") as file, np.load(tmp_path / "out.npz") as archive:
+        for either in (file, archive):
+            assert np.array_equal(either["fixed/float64"], batch["fixed/float64"])
+        assert file["str"].asstr()[:].tolist() == batch["str"]
+        assert file["image"][4].tobytes() == batch["image"][4]
+        assert file["ragged/int32"][2].tolist() == batch["ragged/int32"][2].tolist()
+        start, stop = archive["__objds__/offsets/even"][3:5]
+        assert archive["even"][start:stop].tolist() == [3, 3]
+
+
+@ENDINGS
+def test_plain_datasets_need_no_manifest(tmp_path, config, ending):
+    batch = {"y": np.arange(3), "x": np.ones((3, 1), "f2")}
+    original = saved(config.replace(dataset_name="plain"), batch)
+    saved(original, batch)
+    export_data(original, path := tmp_path / f"out.{ending}", version=1)
+    with (h5py.File if ending == "h5" else np.load)(path) as file:
+        assert list(file) == ["y", "x"]
+    import_data(path, config)
+    assert list(everything(config)) == ["y", "x"]
+    assert_same(everything(config), batch)
+
+
+@ENDINGS
+def test_a_dataset_without_rows(tmp_path, config, ending):
+    original = config.replace(dataset_name="empty", attributes=SCHEMA)
+    DataSaver(original).disconnect()
+    export_data(original, tmp_path / f"out.{ending}")
+    report = import_data(tmp_path / f"out.{ending}", config)
+    assert (report.rows, report.attributes) == (0, tuple(SCHEMA))
+
+
+def test_a_dataset_added_to_an_export_is_not_overlooked(tmp_path, config, refused):
+    export_data(saved(config, {"a/y": np.arange(3)}), tmp_path / "out.h5")
+    with h5py.File(tmp_path / "out.h5", "a") as file:
+        file["extra"] = [1, 2, 3]
+    refused(DataError, "'extra' was added after the export", tmp_path / "out.h5")
+
+
+@ENDINGS
+def test_a_failed_export_loses_nothing(tmp_path, config, ending):
+    saved(config, {"y": np.full(100, 0x0707070707070707)})
+    (folder := tmp_path / "out").mkdir()
+    (path := folder / f"a.{ending}").write_bytes(b"old")
+    with pytest.raises(ConfigError, match="--overwrite"):
+        export_data(config, path)
+    with pytest.raises(ConfigError, match="must end in"):
+        export_data(config, folder / "a.csv")
+    with pytest.raises(StoreError, match="Can't write"):
+        export_data(config, folder / "missing" / path.name)
+    (shard,) = (tmp_path / "store").rglob("*.h5")
+    shard.write_bytes(shard.read_bytes().replace(b"\7" * 8, b"\6" * 8, 1))
+    with pytest.raises(IntegrityError):
+        export_data(config, path, overwrite=True)
+    assert [(one.name, one.read_bytes()) for one in folder.iterdir()] == [(path.name, b"old")]
