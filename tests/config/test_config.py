@@ -1,0 +1,152 @@
+import json
+import pickle
+from hashlib import sha256
+from pathlib import Path
+
+import pytest
+
+from objds import DataConfig, DataSaver, ObjdsWarning, Reader, StorageConfig
+from objds.errors import AccessError, ConfigError, NotFoundError, SchemaError
+from tests.support.numbered import save_numbered
+
+
+@pytest.mark.parametrize(
+    ("endpoint", "secure", "expected"),
+    [
+        ("127.0.0.1:9000", None, False),
+        ("host:443", None, True),
+        ("host", None, True),
+        ("host", False, False),
+        ("host:9000", True, True),
+        ("http://host/", True, False),
+        ("https://host:9000", False, True),
+    ],
+)
+def test_the_scheme_decides_tls_then_secure_then_the_port(endpoint, secure, expected):
+    assert StorageConfig(endpoint, secure=secure).secure is expected
+
+
+@pytest.mark.parametrize("endpoint", ["./x", "~/x", "/nas/x", Path("x"), "file:///nas/x"])
+def test_folders_are_made_absolute(endpoint):
+    config = StorageConfig(endpoint)
+    assert config.bucket is None
+    assert Path(config.endpoint).is_absolute() and config.endpoint.endswith("x")
+
+
+def test_without_an_endpoint_a_folder_is_used(monkeypatch, tmp_path):
+    monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
+    assert Path(save_numbered({}, 3, 3).url) == tmp_path / "objds/numbered"
+
+
+@pytest.mark.parametrize(
+    ("settings", "cause"),
+    [
+        ({"endpoint": "s3.amazonaws.com"}, "pass bucket="),
+        ({"endpoint": "data/sets"}, "start a folder with"),
+        ({"endpoint": "http://me:hunter2@host"}, "can't hold a user"),
+        ({"access_key": "a"}, "both"),
+        ({"access_key": "a", "secret_key": "hunter2\n"}, "one line"),
+        ({"bucket": "Big_Bucket"}, "lower-case"),
+        ({"prefix": "a/../b"}, "can't hold"),
+        ({"dataset_name": ""}, "dataset_name is required"),
+        ({"additional": {"a": float("nan")}}, "JSON"),
+        ({"compressor": {"complib": "zip"}}, "Unknown complib"),
+        ({"compressor": {"complevel": 10}}, "0 to 9"),
+        ({"max_object_size": 0}, "max_object_size"),
+    ],
+)
+def test_bad_settings_are_refused_without_showing_secrets(settings, cause):
+    with pytest.raises(ConfigError, match=cause) as error:
+        DataConfig(**{"endpoint": "host:1", "dataset_name": "d", **settings})
+    assert "hunter2" not in str(error.value)
+
+
+def test_lzo_warns_and_zlib_is_recorded(folder_location):
+    with pytest.warns(ObjdsWarning, match="lzo"):
+        save_numbered(folder_location, 5, 5, compressor={"complib": "lzo", "complevel": 3})
+    assert StorageConfig(**folder_location).get_datasets()[0]["compressor"] == {
+        "complib": "zlib",
+        "complevel": 3,
+    }
+
+
+def test_json_round_trip_holds_no_secret_unless_asked(tmp_path):
+    keys = {"access_key": "ACCESS", "secret_key": "SECRET", "session_token": "TOKEN"}
+    config = DataConfig(
+        "host:1", **keys, dataset_name="é", additional={"a": (1, 2)}, attributes=("s", "string", 2, 5)
+    )
+    path = tmp_path / "config.json"
+    config.to_json_file(path)
+    assert not any(secret in path.read_text() + repr(config) for secret in keys.values())
+    assert DataConfig.from_json_file(path, **keys) == config == pickle.loads(pickle.dumps(config))
+    config.to_json_file(path, include_secrets=True)
+    assert DataConfig.from_json_file(path) == config
+    assert path.stat().st_mode & 0o077 == 0
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_json_as_windows_saves_it(encoding, tmp_path):
+    (tmp_path / "c.json").write_text('{\r\n"endpoint": "h:1",\r\n"dataset_name": "é"}\r\n', encoding)
+    assert DataConfig.from_json_file(tmp_path / "c.json").dataset_name == "é"
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("{", "line 1"), ("[]", "one JSON object"), ('{"bukket": 1}', "bukket")]
+)
+def test_a_bad_json_file_names_the_cause(text, cause, tmp_path):
+    (tmp_path / "c.json").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        DataConfig.from_json_file(tmp_path / "c.json")
+
+
+def test_name_and_additional_give_the_folder():
+    config = DataConfig("host:1", prefix="p", dataset_name="../a@b c", additional={"z": 1, "a": "x"})
+    digest = sha256(json.dumps({"a": "x", "z": 1}, separators=(",", ":")).encode()).hexdigest()[:16]
+    assert config.url == f"s3://objds/p/%2E.%2Fa%40b%20c@{digest}"
+
+
+def test_datasets_are_listed_and_open_by_url(location):
+    name = "a/b @ é?"
+    config = save_numbered(location, 7, 4, name=name, additional={"mode": "train"})
+    save_numbered(location, 2, 4, name=name)
+    plain, train = StorageConfig(**location).get_datasets()
+    assert (plain["dataset_name"], plain["additional"], train["additional"]) == (name, {}, {"mode": "train"})
+    assert train["attributes"][1] == {"name": "payload", "type": "uint8", "shape": [8], "itemsize": 0}
+    by_url = DataConfig.from_url(
+        train["url"], **{k: v for k, v in location.items() if k not in ("bucket", "prefix")}
+    )
+    with DataSaver(by_url) as saver:
+        saver(Reader(by_url)[:1])
+    assert config.get_length == 8
+    assert StorageConfig(**location).get_datasets()[1]["additional"] == {"mode": "train"}
+
+
+def test_a_missing_dataset_has_no_rows_and_lists_near_names(location):
+    save_numbered(location, 1, 1, name="mnist", additional={"mode": "train"})
+    config = DataConfig(**location, dataset_name="MNIST")
+    assert config.get_length == 0
+    with pytest.raises(NotFoundError, match=r"Near it: 'mnist' with additional=\{'mode': 'train'\}"):
+        Reader(config)
+
+
+@pytest.mark.parametrize("use", [Reader, DataSaver])
+def test_other_attributes_are_an_error_that_shows_both(use, folder_location):
+    config = save_numbered(folder_location, 1, 1).replace(attributes=("number", "int32", ()))
+    with pytest.raises(SchemaError, match=r"(?s)declared: .*int32.*stored: .*int64"):
+        use(config)
+
+
+def test_the_bucket_is_created(s3_location):
+    assert save_numbered(s3_location | {"bucket": "made-by-the-saver"}, 3, 2).get_length == 3
+
+
+def test_rights_to_one_prefix_or_to_read_are_enough(minio, s3_location):
+    def as_user(**rights):
+        user = minio.add_user(prefix=s3_location["prefix"], **rights)
+        return s3_location | {name: user[name] for name in ("access_key", "secret_key")}
+
+    save_numbered(as_user(), 6, 4)
+    config = DataConfig(**as_user(read_only=True), dataset_name="numbered")
+    assert [int(Reader(config, index=index)[5]["number"]) for index in (False, True)] == [5, 5]
+    with pytest.raises(AccessError):
+        DataSaver(config)
