@@ -10,7 +10,8 @@ from typing import NamedTuple
 import h5py
 
 from objds.errors import ConfigError, DataError, NotFoundError
-from objds.importers.options import FORMATS, flags, listing
+from objds.format.keys import commit_key
+from objds.importers.options import FORMATS, Patterns, flags, listing
 from objds.importers.survey import Survey, reading
 
 _EXTENSIONS = {
@@ -48,7 +49,7 @@ def find_files(sources: Sequence[Path], wanted: str | None, survey: Survey) -> t
     for source in sources:
         if source.is_dir():
             _refuse_special_folder(source)
-            files = [file for file in _walk(source, "", ()) if file.name not in survey.options.skip]
+            files = _walk(source, "", (), survey.options.skip)
             found += [(file, _format_in_folder(file, wanted)) for file in files]
         else:
             named.add(kind := _format_of_named(source, wanted))
@@ -71,22 +72,32 @@ def find_files(sources: Sequence[Path], wanted: str | None, survey: Survey) -> t
     return chosen, files
 
 
+def _is_dataset(folder: Path) -> bool:
+    return os.path.exists(folder / commit_key(1))
+
+
 def _refuse_special_folder(folder: Path) -> None:
-    if (folder / "commits" / "0000000001.json").exists():
+    if _is_dataset(folder):
         raise ConfigError(f"{folder} is an objds dataset already. Copy it with `objds cp`.")
     if inner := [path.parent.name for path in folder.glob("dataset" + "[0-9a-f]" * 32 + "/metadata")]:
         raise ConfigError(f"{folder} holds matorage datasets. Import one of its folders: {listing(inner)}.")
 
 
-def _walk(folder: Path, prefix: str, above: tuple[str, ...]) -> Iterator[SourceFile]:
+def _walk(folder: Path, prefix: str, above: tuple[str, ...], skip: Patterns) -> Iterator[SourceFile]:
+    if _is_dataset(folder):  # such as the result of an earlier import, whose shards are HDF5 too
+        raise DataError(
+            f"{folder} is an objds dataset among the sources. Leave it out with {flags('--skip', [prefix[:-1]])}"
+        )
     real = os.path.realpath(folder)
     if real in above:
         raise DataError(f"{folder} is a link to a folder above it. Remove the link.")
     with reading(folder), os.scandir(folder) as scan:
         entries = sorted(scan, key=lambda entry: natural(entry.name))
     for entry in entries:
+        if prefix + entry.name in skip:
+            continue
         if entry.is_dir():
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*above, real))
+            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*above, real), skip)
         else:
             yield SourceFile(Path(entry.path), prefix + entry.name)
 

@@ -66,7 +66,9 @@ def _labels(folders: Sequence[Path], files: Sequence[SourceFile], survey: Survey
     }
     names = [name for name in found if not is_hidden(name) and name not in survey.options.skip]
     # Rows that are stored already keep their labels.
-    classes = list(dict.fromkeys([*(survey.stored_json(CLASSES_FILE) or ()), *sorted(names, key=natural)]))
+    classes = list(
+        dict.fromkeys([*map(str, survey.stored_json(CLASSES_FILE, list)), *sorted(names, key=natural)])
+    )
     survey.files[CLASSES_FILE] = lambda: [json.dumps(classes).encode()]
     survey.note(f"Labels number the {len(classes):,} classes in {CLASSES_FILE}: {listing(classes, 5)}.")
     if all(file.name.count("/") > 1 for file in files):

@@ -54,8 +54,8 @@ def fit_stored(schema: Schema, stored: Schema, where: str) -> Schema:
     by_name = {attribute.name: attribute for attribute in stored}
     if len(schema) != len(stored) or not all(_holds(by_name.get(one.name), one) for one in schema):
         raise SchemaError(
-            f"The sources can't be appended to {where}.\n  they hold: {list(schema)}\n  it holds:  "
-            f"{list(stored)}\nMatch them with --select, --skip and --type, or replace it with --refresh."
+            f"The sources can't be appended to {where}: they hold {list(schema)}, and it holds "
+            f"{list(stored)}. Match them with --select, --skip and --type, or replace it with --refresh."
         )
     return stored
 
@@ -146,9 +146,9 @@ def _require_same_names(first: Part, part: Part) -> None:
     ours, theirs = ({attribute.name for attribute in one.schema} for one in (first, part))
     if ours != theirs:
         sides = ((first, ours - theirs), (part, theirs - ours))
-        lines = "".join(f"\n  only in {one.origin}: {listing(sorted(only))}" for one, only in sides if only)
+        lines = "; ".join(f"only in {one.origin}: {listing(sorted(only))}" for one, only in sides if only)
         raise SchemaError(
-            f"The sources hold different attributes:{lines}\nName the ones you want with --select, or leave "
+            f"The sources hold different attributes ({lines}). Name the ones you want with --select, or leave "
             f"these out with {flags('--skip', sorted(ours ^ theirs))}"
         )
 

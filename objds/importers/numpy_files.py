@@ -46,9 +46,9 @@ def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
         survey.options.wants(name)
         del columns[name]
     if len({tuple(map(_numbering, paths)) if len(paths) > 1 else () for paths in columns.values()}) > 1:
-        lines = "".join(f"\n  {name!r}: {listing(map(str, paths), 5)}" for name, paths in columns.items())
+        lines = "; ".join(f"{name!r} has {listing(map(str, paths), 5)}" for name, paths in columns.items())
         raise DataError(
-            f"These .npy files don't pair up:{lines}\nGive each attribute files of the same numbers, leave "
+            f"These .npy files don't pair up: {lines}. Give each attribute files of the same numbers, leave "
             "some out with --skip, or pass --join columns to make each file an attribute."
         )
     for name, paths in columns.items():

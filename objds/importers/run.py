@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any
 
 from objds.config import DataConfig
-from objds.errors import ConfigError, NotFoundError, ObjdsWarning
-from objds.format.digest import checked_bytes
+from objds.errors import ConfigError, DataError, NotFoundError, ObjdsWarning
+from objds.format.digest import checked_bytes, digest_of
 from objds.format.history import History
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.importers.copying import copy_files, copy_rows, require_distinct_logs, total_size
@@ -23,10 +23,11 @@ from objds.importers.options import (
     Options,
     Patterns,
     check_choice,
+    flags,
     listing,
 )
 from objds.importers.sources import Source, survey_sources
-from objds.importers.survey import METADATA_FILE, Survey, row_bytes
+from objds.importers.survey import METADATA_FILE, Survey, reading, row_bytes
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.saver import DataSaver
@@ -114,6 +115,8 @@ def import_data(
             patterns.require_used(options.seen)
         if stored is not None and config.attributes is None:
             schema = fit_stored(schema, stored.schema, config.url)
+        if stored is not None and kind != "images":  # their classes.json extends the stored one
+            _require_same_files(survey, stored, config.url)
         require_distinct_logs(survey.parts)
         _keep_metadata(survey)
         report = _report(kind, schema, survey)
@@ -137,27 +140,39 @@ def import_data(
     return replace(report, rows_before=stored.rows if stored else 0, published=True)
 
 
-def _stored_json(config: DataConfig, stored: Snapshot | None, timeout: float, name: str) -> Any:
+def _stored_json(config: DataConfig, stored: Snapshot | None, timeout: float, name: str, kind: type) -> Any:
     if stored is None or name not in stored.files:
-        return None
+        return kind()
     file = stored.files[name]
-    try:
-        return json.loads(checked_bytes(config.store(timeout), file.key, file.size, file.digest))
-    except (ValueError, RecursionError):
-        raise ConfigError(
-            f"The file {name!r} of {config.url} is not JSON. Import to another dataset."
-        ) from None
+    with suppress(ValueError, RecursionError):
+        value = json.loads(checked_bytes(config.store(timeout), file.key, file.size, file.digest))
+        if isinstance(value, kind):
+            return value
+    raise DataError(f"{config.url} has a file {name!r} that no import wrote. Import to another dataset.")
+
+
+def _require_same_files(survey: Survey, stored: Snapshot, where: str) -> None:
+    """Stored rows may depend on a stored file, such as a vocabulary."""
+    for name in survey.files.keys() & stored.files.keys():
+        with reading(f"the file {name!r}"):
+            if digest_of(survey.files[name]()) != stored.files[name].digest:
+                raise DataError(
+                    f"The file {name!r} differs from the one that {where} has. Import to another dataset, "
+                    f"or keep the stored file with {flags('--skip', [name])}"
+                )
 
 
 def _keep_metadata(survey: Survey) -> None:
-    before = survey.stored_json(METADATA_FILE) or {}
-    meanings = merge_meanings(survey.parts, before.get("meanings", {}))
-    if survey.metadata or survey.parts[0].meanings:
-        kept = {"meanings": meanings, "sources": {**before.get("sources", {}), **survey.metadata}}
-        survey.files[METADATA_FILE] = lambda: [json.dumps(kept).encode()]
-        survey.note(
-            f"The sources' metadata (HDF5 attributes, enum names, time units) is kept in {METADATA_FILE}."
-        )
+    if not survey.metadata and not any(part.meanings for part in survey.parts):
+        return
+    before = survey.stored_json(METADATA_FILE, dict)
+    kept = {
+        **before,
+        "meanings": merge_meanings(survey.parts, before.get("meanings", {})),
+        "sources": {**before.get("sources", {}), **survey.metadata},
+    }
+    survey.add_file(METADATA_FILE, "this import", lambda: [json.dumps(kept).encode()])
+    survey.note(f"What the sources hold besides rows is kept in the file {METADATA_FILE}.")
 
 
 def _report(kind: str, schema: Schema, survey: Survey) -> ImportReport:

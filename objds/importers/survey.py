@@ -65,8 +65,8 @@ class Survey:
     options: Options
     cleanup: ExitStack
     """Closes what the readers keep open."""
-    stored_json: Callable[[str], Any]
-    """A JSON file of the dataset that is being appended to, or None."""
+    stored_json: Callable[[str, type], Any]
+    """A JSON file of the dataset that is being appended to, or else an empty value of its type."""
     parts: list[Part] = field(default_factory=list)
     files: dict[str, Callable[[], Iterable[Bytes]]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -128,9 +128,9 @@ class Table:
 
     def require_readable(self) -> None:
         if self.problems:
-            lines = "".join(f"\n  {name!r} {why}" for name, why in list(self.problems.items())[:20])
+            lines = " ".join(f"{name!r} {why}." for name, why in list(self.problems.items())[:20])
             raise DataError(
-                f"{self.origin} holds data that can't be imported as it is:{lines}\n"
+                f"{self.origin} holds data that can't be imported as it is. {lines} "
                 f"To leave it out, pass {flags('--skip', self.problems)}"
             )
 
@@ -160,13 +160,13 @@ class Table:
             raise DataError(f"{self.origin} holds only scalars, no rows: {listing(a.name for a in arrays)}.")
         rows = max(counts, key=lambda count: (counts[count], count))
         if odd := [array.name for array in arrays if array.rows != rows]:
-            lines = "".join(
-                f"\n  {'a scalar' if count is None else f'{count:,} rows'}: "
+            lines = "; ".join(
+                f"{'a scalar' if count is None else f'{count:,} rows'}: "
                 + listing(array.name for array in arrays if array.rows == count)
                 for count in list(dict.fromkeys([rows, *(array.rows for array in arrays)]))[:20]
             )
             raise DataError(
-                f"The datasets in {self.origin} don't share a row count:{lines}\n"
+                f"The datasets in {self.origin} don't share a row count ({lines}). "
                 f"Name the ones you want with --select (or one group with --group), or leave the others out "
                 f"with {flags('--skip', odd)}"
             )

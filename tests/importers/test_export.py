@@ -136,3 +136,18 @@ def test_a_failed_export_loses_nothing(tmp_path, config, ending):
     with pytest.raises(IntegrityError):
         export_data(config, path, overwrite=True)
     assert [(one.name, one.read_bytes()) for one in folder.iterdir()] == [(path.name, b"old")]
+
+
+def test_one_file_never_replaces_another(tmp_path, config, refused):
+    for name in ("cat", "dog"):
+        (tmp_path / "vocab").write_text(name)
+        with DataSaver(one := saved(config.replace(dataset_name=name), {"y": np.arange(2)})) as saver:
+            saver({"vocab": tmp_path / "vocab"}, filetype=True)
+        export_data(one, tmp_path / f"{name}.h5")
+    cat, dog = tmp_path / "cat.h5", tmp_path / "dog.h5"
+    refused(DataError, "'vocab' of .*dog.h5 differs", [cat, dog])
+    import_data(cat, config)
+    import_data(cat, config)
+    refused(DataError, "'vocab' differs.*--skip vocab", dog)
+    import_data(dog, config, skip="vocab")
+    assert (config.get_length, stored_file(config, "vocab")) == (6, b"cat")

@@ -115,7 +115,7 @@ def test_datasets_of_other_lengths_are_named_with_the_flags(path, imported, refu
     write_hdf5(path, {"x": X, "y": Y, "meta/class names": [1, 2], "dt": 0.1})
     refused(
         DataError,
-        "(?s)50 rows: 'x', 'y'.*a scalar: 'dt'.*--select.*--skip dt --skip 'meta/class names'",
+        "50 rows: 'x', 'y'.*a scalar: 'dt'.*--select.*--skip dt --skip 'meta/class names'",
         path,
     )
     assert_same(imported(path, skip=["dt", "meta"]), {"x": X, "y": Y})
@@ -136,7 +136,7 @@ def test_unsupported_datasets_are_all_named(path, imported, refused):
         file.create_dataset("refs", (50,), h5py.ref_dtype)
         file["hollow"] = np.zeros((50, 0))
         file["bad\nname"] = Y
-    refused(DataError, r"(?s)'bad\\nname'.*'hollow'.*'refs' holds references.*--skip refs", path)
+    refused(DataError, r"'bad\\nname'.*'hollow'.*'refs' holds references.*--skip refs", path)
     assert_same(imported(path, select="y"), {"y": Y})
 
 

@@ -35,7 +35,7 @@ def test_one_group_a_log(tmp_path, imported, config, refused):
         "mask/a": [1],
     }
     path = write_hdf5(tmp_path / "a.h5", groups)
-    refused(DataError, "(?s)'dt' lies beside the logs.*--skip dt", path, logs=True, group="data")
+    refused(DataError, "'dt' lies beside the logs.*--skip dt", path, logs=True, group="data")
     assert_same(imported(path, logs=True, group="data", skip="dt", select="state"), {"state": STATE})
     assert logs_of(config) == {"demo_9": (0, 20), "demo_10": (20, 60)}
 

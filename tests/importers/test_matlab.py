@@ -100,9 +100,7 @@ def test_what_cant_be_imported_is_named(save, refused, imported):
     with h5py.File(path, "a") as file:
         file["when"].attrs["MATLAB_class"] = np.bytes_("datetime")
         file["sp"].attrs.update(MATLAB_class=np.bytes_("double"), MATLAB_sparse=3)
-    refused(
-        DataError, "(?s)'mixed' has cells of 2 types.*'none' is empty.*'sp' is a sparse.*'datetime'", path
-    )
+    refused(DataError, "'mixed' has cells of 2 types.*'none' is empty.*'sp' is a sparse.*'datetime'", path)
     assert_same(imported(path, select="x"), {"x": X})
 
 

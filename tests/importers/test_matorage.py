@@ -45,13 +45,18 @@ def test_from_a_folder(config, named):
     check(config)
 
 
-def test_from_a_bucket(minio, s3_location, config):
+def upload_matorage(minio):
     bucket, client = f"dataset{secrets.token_hex(16)}", minio.client
     client.make_bucket(bucket_name=bucket)
     for path in filter(Path.is_file, SOURCE.rglob("*")):
         client.fput_object(
             bucket_name=bucket, object_name=path.relative_to(SOURCE).as_posix(), file_path=str(path)
         )
+    return bucket
+
+
+def test_from_a_bucket(minio, s3_location, config):
+    bucket = upload_matorage(minio)
     same_server = DataConfig(**s3_location, dataset_name="moved")
     import_data(f"s3://{bucket}", same_server, format="matorage")
     check(same_server)

@@ -68,7 +68,7 @@ def test_pickles_are_refused(folder, tmp_path, refused, imported):
     objects = np.array([{}] * 40)
     refused(DataError, "'o' holds pickled objects", folder(o=objects))
     np.savez(tmp_path / "a.npz", y=Y, o=objects, rate=3)
-    refused(DataError, "(?s)'o' holds pickled objects.*--skip o", tmp_path / "a.npz")
+    refused(DataError, "'o' holds pickled objects.*--skip o", tmp_path / "a.npz")
     refused(DataError, "a scalar: 'rate'", tmp_path / "a.npz", skip="o")
     assert_same(imported(tmp_path / "a.npz", select="y"), {"y": Y})
 

@@ -52,7 +52,7 @@ def test_other_differences_name_both_files_and_the_way_out(tmp_path, refused, im
     def pair(one, other):
         return [write_hdf5(tmp_path / "a.h5", one), write_hdf5(tmp_path / "b.h5", other)]
 
-    refused(SchemaError, "(?s)only in .*b.h5: 'z'.*--skip z", pair({"y": Y}, {"y": Y, "z": Y}))
+    refused(SchemaError, "only in .*b.h5: 'z'.*--skip z", pair({"y": Y}, {"y": Y, "z": Y}))
     paths = pair({"y": [1]}, {"y": [1.5]})
     refused(SchemaError, "int64 .*a.h5.* float64 .*b.h5.*--type y=TYPE", paths)
     refused(DataError, "b.h5.*1.5", paths, types={"y": "int64"})
@@ -69,7 +69,7 @@ def test_appending_refreshing_and_write_ids(tmp_path, config, refused):
     assert [import_data(path, config, write_id="once").published for _ in range(2)] == [True, False]
     assert Reader(config)[:]["y"].tolist() == [*Y, 5, *Y]
     other = write_hdf5(tmp_path / "c.h5", {"y": [0.5]})
-    refused(SchemaError, "(?s)can't be appended.*--refresh", other)
+    refused(SchemaError, "can't be appended.*--refresh", other)
     import_data(other, config, refresh=True)
     assert Reader(config)[:]["y"].tolist() == [0.5]
 
@@ -98,6 +98,7 @@ def test_sources_that_cant_be_used(tmp_path, refused, config):
     refused(ConfigError, "several formats.*--from", path.parent)
     import_data(path, config)
     refused(ConfigError, "objds cp", config.url)
+    refused(DataError, "dataset among the sources.*--skip store/imported", tmp_path)
     if hasattr(os, "mkfifo"):
         os.mkfifo(tmp_path / "in" / "pipe.h5")
         refused(DataError, "pipe.h5.*ordinary file", path.parent, format="hdf5")
