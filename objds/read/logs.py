@@ -9,6 +9,7 @@ from objds.errors import CacheError, UnknownNameError
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.logs import Logs, anchor_names, lie_within, read_anchors, read_logs
+from objds.read.ranges import Ranges
 from objds.read.source import RowSource
 from objds.read.view import View
 
@@ -38,9 +39,7 @@ def logs_in(view: View) -> dict[str, RowRange]:
         names, starts, stops = all_logs(view.source)
         kept = np.arange(len(names))
         if not _is_whole(view):
-            first, last = runs_of(view)
-            following = np.append(first, np.iinfo(np.int64).max)[last.searchsorted(starts, "right")]
-            kept = kept[np.maximum(following, starts) < stops]
+            kept = kept[Ranges.of_rows(view.rows).touch(starts, stops)]
         ranges = map(RowRange, starts[kept].tolist(), stops[kept].tolist())
         _named[view] = LogRanges(zip(map(names.__getitem__, kept.tolist()), ranges, strict=True))
     return _named[view]
@@ -52,18 +51,7 @@ def anchors_in(view: View, name: str) -> np.ndarray:
     if name not in (known := anchor_names(tables)):
         raise UnknownNameError(f"{source.store.url()} has no anchors {name!r:.200}, only {known!r:.400}.")
     anchors = read_anchors(name, tables, all_logs(source), source.store, lambda file: _fetch(source, file))
-    return anchors if _is_whole(view) else anchors[lie_within(anchors, *runs_of(view))]
-
-
-def runs_of(view: View) -> tuple[np.ndarray, np.ndarray]:
-    """The starts and stops of the view's stretches of consecutive global rows, ascending."""
-    if not len(view):
-        return np.empty(0, np.int64), np.empty(0, np.int64)
-    if isinstance(view.rows, range):
-        return np.array([view.rows.start], np.int64), np.array([view.rows.stop], np.int64)
-    rows = np.sort(view.rows)
-    gaps = np.diff(rows) > 1
-    return rows[np.append(True, gaps)], rows[np.append(gaps, True)] + 1
+    return anchors if _is_whole(view) else anchors[lie_within(anchors, *Ranges.of_rows(view.rows))]
 
 
 def _is_whole(view: View) -> bool:

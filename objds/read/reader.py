@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from objds.format.arrays import Ragged
+from objds.read.draws import Mode
 from objds.read.indices import is_one_index
 from objds.read.rows import Rows
+from objds.read.stream import Stream, cluster_of
 from objds.read.values import ragged_values
 
 
@@ -29,6 +31,22 @@ class Reader(Rows):
         if self.transform is not None:
             return [self._row(values, place) for place in range(len(rows))]
         return dict(zip(self._names, values, strict=True)) if self._as_dict else values
+
+    def batches(
+        self,
+        batch_size: int,
+        mode: Mode = "shuffle",
+        superbatch: int | None = None,
+        seed: int = 0,
+        *,
+        lanes: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        ranks_per_node: int | None = None,
+    ) -> Stream:
+        """An endless stream of `(batch, mask)`, read ahead in the background."""
+        cluster = cluster_of(rank, world_size, ranks_per_node)
+        return Stream(self, batch_size, mode, superbatch, seed, lanes, cluster)
 
     def _values(self, rows: np.ndarray, decode: bool = True) -> list[Any]:
         values: list[Any] = self._read(rows)

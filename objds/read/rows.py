@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from objds.read.columns import Buffers, Plan
 from objds.read.logs import RowRange, anchors_in, logs_in
 from objds.read.options import Options
 from objds.read.source import open_source
+from objds.read.splits import Split, split_view
 from objds.read.values import ragged_values
 from objds.read.view import View
 from objds.schema import DataAttribute
@@ -160,6 +161,19 @@ class Rows:
             kept.append(rows[mask.reshape(-1)])
         return self._with_view(View(self.view.source, np.concatenate([np.empty(0, np.int64), *kept])))
 
+    def split(
+        self,
+        train_ratio: float = 0.7,
+        val_ratio: float = 0.1,
+        shuffle: bool = False,
+        seed: int = 0,
+        *,
+        by: Literal["row", "log"] = "row",
+    ) -> Split[Self]:
+        """Views `(train, val, test)`; an empty one is None. With `by="log"` the ratios count whole logs."""
+        views = split_view(self.view, train_ratio, val_ratio, shuffle, seed, by)
+        return Split(*(None if view is None else self._with_view(view) for view in views))
+
     def lengths(self, name: str) -> np.ndarray:
         """Each row's size along the first dimension that varies, or in bytes. Fetches no values."""
         plan = self._plan_for([name], values=False)
@@ -198,6 +212,13 @@ class Rows:
     def _with_view(self, view: View) -> Self:
         other = copy.copy(self)
         other.view = view
+        return other
+
+    def _with_columns(self, names: Sequence[str]) -> Self:
+        other, squeezed = copy.copy(self), {self._names[place] for place in self._squeezed}
+        other._plan = self._plan_for(names)
+        other._names = [*names, *[INDEX_NAME] * bool(self._with_index)]
+        other._squeezed = [place for place, name in enumerate(names) if name in squeezed]
         return other
 
     def _plan_for(self, names: Sequence[str] | None, values: bool = True) -> Plan:

@@ -1,0 +1,99 @@
+"""A stream as pure functions of a state, for `jit`, `scan` and `vmap`."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from objds.config.options import whole_number
+from objds.errors import ClosedError
+from objds.read.stream import Stream
+
+_MAX_STEP = 2**32 - 1
+# So many states can advance side by side, each with its own reading ahead.
+_OPEN_STREAMS = 16
+
+
+class BatchState(NamedTuple):
+    """`step` alone decides the next batch. The rest is a superbatch kept at hand, and its number."""
+
+    step: jax.Array
+    held: jax.Array
+    batches: Any
+    masks: jax.Array
+
+
+class Functions:
+    def __init__(self, stream: Stream, as_tree: Callable[[Any], Any], rng_seed: int | None) -> None:
+        self._size = stream.superbatch or 1
+        self._origin, self._as_tree = stream._after(0, self._size), as_tree
+        self._rng_seed = None if rng_seed is None else whole_number("rng_seed", rng_seed, 0, 2**32 - 1)
+        lead = self._size, stream.batch_size
+        empty = {name: np.empty((0, *shape), stream.dtypes[name]) for name, shape in stream.shapes.items()}
+        self._form = (
+            jax.tree.map(
+                lambda leaf: jax.ShapeDtypeStruct((*lead, *leaf.shape[1:]), leaf.dtype), as_tree(empty)
+            ),
+            jax.ShapeDtypeStruct(lead, np.bool_),
+        )
+        self._streams: OrderedDict[int, Stream] = OrderedDict()
+        self._lock = threading.Lock()
+        self._released = False
+        self._take_compiled = jax.jit(self._take)
+
+    def init(self, step: Any = 0) -> BatchState:
+        """The state after so many batches."""
+        step = whole_number("step", step.item() if getattr(step, "shape", None) == () else step, 0, _MAX_STEP)
+        return BatchState(*jax.device_put((np.uint32(step), *self._load(step // self._size))))
+
+    def next(self, state: BatchState) -> tuple[BatchState, tuple[Any, ...]]:
+        """`(state, (batch, mask))`, or with `rng_seed`, `(state, (batch, mask, keys))`."""
+        if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
+            # A loop of at most one turn: unlike `cond`, it stays lazy under `vmap`.
+            state = jax.lax.while_loop(self._is_used_up, self._refill, state)
+        elif int(state.step) // self._size != int(state.held):
+            with jax.ensure_compile_time_eval():
+                state = self.init(state.step)
+        step, batch = self._take_compiled(state)
+        return state._replace(step=step), batch
+
+    def release(self) -> None:
+        """Stop reading ahead. No state can be refilled after this."""
+        with self._lock:
+            self._released = True
+            while self._streams:
+                self._streams.popitem()[1].close()
+
+    def _is_used_up(self, state: BatchState) -> jax.Array:
+        return state.step // self._size != state.held
+
+    def _refill(self, state: BatchState) -> BatchState:
+        form = jax.ShapeDtypeStruct((), np.uint32), *self._form
+        loaded = jax.pure_callback(self._load, form, state.step // self._size, vmap_method="sequential")
+        return BatchState(state.step, *loaded)
+
+    def _take(self, state: BatchState) -> tuple[jax.Array, tuple[Any, ...]]:
+        batch = jax.tree.map(lambda leaf: leaf[state.step % self._size], (state.batches, state.masks))
+        if self._rng_seed is not None:
+            # Numbered over all ranks, so that no two rows of a step share a key.
+            size, rank = self._origin.batch_size, self._origin._draws.cluster.rank
+            key = jax.random.fold_in(jax.random.key(np.uint32(self._rng_seed)), state.step)
+            places = jnp.arange(rank * size, (rank + 1) * size, dtype=np.uint32)
+            batch += (jax.vmap(jax.random.fold_in, (None, 0))(key, places),)
+        return state.step + 1, batch
+
+    def _load(self, number: Any) -> tuple[np.uint32, Any, np.ndarray]:
+        number = int(np.asarray(number))
+        with self._lock:
+            if self._released:
+                raise ClosedError("These batch functions were released. Call functional() again.")
+            stream = self._streams.pop(number, None) or self._origin._after(number * self._size, self._size)
+            batches, masks = next(stream)
+            self._streams[number + 1] = stream
+            if len(self._streams) > _OPEN_STREAMS:
+                self._streams.popitem(last=False)[1].close()
+        return np.uint32(number), self._as_tree(batches), masks

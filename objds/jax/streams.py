@@ -1,0 +1,107 @@
+"""Batch streams as pytrees of JAX arrays."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, Self
+
+import jax
+import numpy as np
+
+from objds.errors import ConfigError
+from objds.jax.functional import BatchState, Functions
+from objds.jax.trees import flatten, jax_dtypes, narrowed, nested
+from objds.read.draws import Mode
+from objds.read.reader import Reader
+from objds.read.rows import INDEX_NAME
+from objds.read.splits import Split
+from objds.schema import DataAttribute
+
+
+class Stream:
+    """An endless iterator of `(pytree, mask)`. `batches` makes one."""
+
+    def __init__(self, reader: Reader, batch_size: int, like: Any, options: dict[str, Any]) -> None:
+        _require_reader(reader)
+        like = nested(reader._names) if like is None else like
+        self._names, self._structure = list(flatten(like)), jax.tree.structure(like)
+        index = [DataAttribute(INDEX_NAME, "int64")] if reader._with_index else []
+        reader = reader._with_columns([name for name in self._names if not (index and name == INDEX_NAME)])
+        reader._as_dict = True
+        self._dtypes = jax_dtypes(reader.attributes + index)
+        if options.get("world_size") is None and jax.process_count() > 1:
+            own = {"rank": jax.process_index(), "world_size": jax.process_count(), "ranks_per_node": 1}
+            options = own | {name: value for name, value in options.items() if value is not None}
+        self._stream = stream = reader.batches(batch_size, **options)
+        self.rows, self.batch_size, self.superbatch = stream.rows, stream.batch_size, stream.superbatch
+        self.mode, self.steps_per_epoch = stream.mode, stream.steps_per_epoch
+        self.shapes = {name: stream.shapes[name] for name in self._names}
+        self.dtypes = {name: self._dtypes[name] for name in self._names}
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> tuple[Any, jax.Array]:
+        batch, mask = next(self._stream)
+        tree, on_device = jax.device_put((self._as_tree(batch), mask))
+        return tree, on_device
+
+    def functional(
+        self, rng_seed: int | None = None
+    ) -> tuple[Callable[..., BatchState], Callable[[BatchState], Any], Callable[[], None]]:
+        """`(init, next, release)` for the batches from here on. They leave this stream as it is."""
+        functions = Functions(self._stream, self._as_tree, rng_seed)
+        return functions.init, functions.next, functions.release
+
+    def state_dict(self) -> dict[str, Any]:
+        return self._stream.state_dict()
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        self._stream.load_state_dict(state_dict)
+
+    def close(self) -> None:
+        self._stream.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _as_tree(self, batch: Mapping[str, np.ndarray]) -> Any:
+        leaves = [narrowed(batch, name, self._dtypes[name]) for name in self._names]
+        return jax.tree.unflatten(self._structure, leaves)
+
+
+def batches(
+    reader: Reader, batch_size: int, mode: Mode = "shuffle", *, like: Any = None, **options: Any
+) -> Stream:
+    """`Reader.batches` as pytrees: nested by the `/` in names, or in the structure of `like`."""
+    return Stream(reader, batch_size, like, {"mode": mode, **options})
+
+
+def split_batches(
+    reader: Reader,
+    batch_size: int,
+    mode: Mode = "shuffle",
+    *,
+    train_ratio: float = 0.7,
+    val_ratio: float = 0.1,
+    shuffle: bool = False,
+    split_seed: int = 0,
+    by: Literal["row", "log"] = "row",
+    like: Any = None,
+    **options: Any,
+) -> Split[Stream]:
+    """A stream for each part of `reader.split`. `mode` is for training; the others go in order."""
+    _require_reader(reader)
+    parts = reader.split(train_ratio, val_ratio, shuffle, split_seed, by=by)
+    return Split(
+        *(
+            None if part is None else Stream(part, batch_size, like, {"mode": its_mode, **options})
+            for part, its_mode in zip(parts, (mode, "ordered", "ordered"), strict=True)
+        )
+    )
+
+
+def _require_reader(reader: Any) -> None:
+    if not isinstance(reader, Reader):
+        raise ConfigError(f"Expected an objds.Reader or a view of one, got {type(reader).__name__}.")

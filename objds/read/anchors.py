@@ -1,0 +1,180 @@
+"""Chooses the anchors of a view's windows."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.errors import ConfigError
+from objds.format.arrays import as_bytes
+from objds.format.digest import digest_of
+from objds.format.logs import lie_within
+from objds.read.indices import as_indices
+from objds.read.logs import all_logs, anchors_in
+from objds.read.ranges import Ranges
+from objds.read.rows import Rows
+from objds.read.source import RowSource
+from objds.read.view import Grouped, View
+
+MAX_OFFSET = 2**24
+_ANCHORS_AT_ONCE = 2**20
+
+
+class Span(NamedTuple):
+    start: int
+    stop: int
+    single: bool
+    """Given as one offset, so that its values have no axis of time."""
+
+
+class Spaced:
+    """Anchors that are evenly spaced within runs. It takes memory for each run, not for each anchor."""
+
+    def __init__(self, source: RowSource, firsts: np.ndarray, counts: np.ndarray, stride: int) -> None:
+        self.source, self._stride = source, stride
+        self._firsts, self._counts = firsts[counts > 0], counts[counts > 0]
+        self._ends = self._counts.cumsum()
+        self._shifts = self._firsts - (self._ends - self._counts) * stride
+        self._length = int(self._counts.sum())
+
+    def __len__(self) -> int:
+        return self._length
+
+    def global_rows(self, key: Any) -> np.ndarray:
+        indices = as_indices(key, self._length)
+        rows: np.ndarray = self._shifts.take(self._ends.searchsorted(indices, "right"))
+        rows += indices * self._stride
+        return rows
+
+    def grouped(self) -> Grouped:
+        shard_ends = self.source.shards.ends
+        ends = np.zeros_like(shard_ends)
+        if self._length:
+            run = np.maximum(self._firsts.searchsorted(shard_ends) - 1, 0)
+            within = np.clip(-((self._firsts[run] - shard_ends) // self._stride), 0, self._counts[run])
+            ends = self._ends[run] - self._counts[run] + within
+        shards = np.flatnonzero(np.diff(ends, prepend=0))
+        return Grouped(shards, ends[shards], None)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([as_bytes(np.concatenate([self._firsts, self._counts, [self._stride]])).data])
+
+
+def parse_spans(spans: Any) -> dict[str, Span]:
+    if not isinstance(spans, Mapping) or not spans:
+        raise ConfigError(f"spans is a dict such as {{'state': (-4, 1), 'meta': 0}}, not {spans!r:.80}.")
+    parsed = {}
+    for name, given in spans.items():
+        bounds = (given.start, given.stop) if isinstance(given, range) and given.step == 1 else given
+        if _is_offset(bounds):
+            parsed[name] = Span(int(bounds), int(bounds) + 1, True)
+        elif (
+            isinstance(bounds, tuple | list)
+            and len(bounds) == 2
+            and all(map(_is_offset, bounds))
+            and bounds[0] < bounds[1]
+        ):
+            parsed[name] = Span(int(bounds[0]), int(bounds[1]), False)
+        else:
+            raise ConfigError(
+                f"The span of {name!r} is one offset, or (start, stop) with start < stop, in whole numbers "
+                f"within {MAX_OFFSET:,} of the anchor, not {given!r:.80}."
+            )
+    return parsed
+
+
+def reach_of(spans: Mapping[str, Span]) -> tuple[int, int]:
+    """The half-open range of offsets that holds all spans."""
+    return min(span.start for span in spans.values()), max(span.stop for span in spans.values())
+
+
+def stretches_of(view: View) -> Ranges:
+    """Where a window may lie: consecutive rows of one log, all in the view. Without logs, all rows are one."""
+    logs, runs = all_logs(view.source), Ranges.of_rows(view.rows)
+    return Ranges(logs.starts, logs.stops).intersect(runs)[0] if logs.names else runs
+
+
+def invalid_rows(rows: Rows, name: str | None) -> Ranges:
+    false = [np.empty(0, np.int64)]
+    if name is not None:
+        plan = rows._plan_for([name])
+        (attribute,) = plan.attributes
+        if attribute.varies or attribute.type == "string" or set(attribute.shape) - {1}:
+            raise ConfigError(f"valid names an attribute with one bool or number a row, not {attribute!r}.")
+        false += [some[column.reshape(-1) == 0] for some, (column,) in rows._scan(plan)]
+    return Ranges.of_rows(np.concatenate(false))
+
+
+def every_position(
+    source: RowSource, stretches: Ranges, spans: Mapping[str, Span], stride: int, invalid: Ranges
+) -> Spaced:
+    first, last = reach_of(spans)
+    starts, stops = stretches.starts - min(first, 0), stretches.stops - max(last - 1, 0)
+    fitting = Ranges(starts[starts < stops], stops[starts < stops])
+    distinct = {span[:2] for span in spans.values()}
+    clear = Ranges.outside(
+        np.concatenate([invalid.starts - stop + 1 for _, stop in distinct]),
+        np.concatenate([invalid.stops - start for start, _ in distinct]),
+    )
+    (starts, stops), which = fitting.intersect(clear)
+    # The stride counts from the first position of a stretch, whatever `valid` leaves out.
+    starts += (fitting.starts[which] - starts) % stride
+    return Spaced(source, starts, -((starts - stops) // stride), stride)
+
+
+def listed_anchors(
+    view: View,
+    given: Any,
+    stretches: Ranges,
+    spans: Mapping[str, Span],
+    stride: int,
+    edges: str,
+    invalid: Ranges,
+) -> View:
+    """`given` is the name of a stored set, or global rows."""
+    anchors = anchors_in(view, given) if isinstance(given, str) else _own_anchors(view, given, stretches)
+    anchors, (first, last), count = anchors[::stride], reach_of(spans), 0
+    for place in range(0, len(anchors), _ANCHORS_AT_ONCE):
+        some = anchors[place : place + _ANCHORS_AT_ONCE]
+        starts, stops = stretches.around(some)
+        fits = (starts <= some + first) & (some + last <= stops)
+        if edges == "error" and not fits.all():
+            bad = int(fits.argmin())
+            raise _misfit(view.source, int(some[bad]), first, last, int(starts[bad]), int(stops[bad]))
+        kept = fits | (edges == "pad")
+        for start, stop in {span[:2] for span in spans.values()} if len(invalid.starts) else ():
+            kept &= ~invalid.touch(np.maximum(some + start, starts), np.minimum(some + stop, stops))
+        some = some[kept]
+        anchors[count : count + len(some)] = some  # In place, since there may be a great many.
+        count += len(some)
+    return View(view.source, np.ascontiguousarray(anchors[:count]))
+
+
+def _own_anchors(view: View, given: Any, stretches: Ranges) -> np.ndarray:
+    anchors = as_indices(given, view.source.shards.rows).copy()
+    inside = lie_within(anchors, *stretches)
+    if not inside.all():
+        raise ConfigError(
+            f"Anchor {anchors[inside.argmin()]} is in no log, or not among the rows of this view. Anchors are "
+            "global rows, as anchors() and logs give them."
+        )
+    return anchors
+
+
+def _misfit(source: RowSource, anchor: int, first: int, last: int, start: int, stop: int) -> ConfigError:
+    logs = all_logs(source)
+    where = (
+        f"log {logs.names[logs.stops.searchsorted(anchor, 'right')]!r:.200}" if logs.names else "the dataset"
+    )
+    return ConfigError(
+        f"The window at anchor {anchor} needs rows [{anchor + first}, {anchor + last}), and {where} offers rows "
+        f'[{start}, {stop}) there. Use shorter spans, edges="drop" to leave such windows out, or edges="pad".'
+    )
+
+
+def _is_offset(value: Any) -> bool:
+    return (
+        isinstance(value, int | np.integer) and not isinstance(value, bool) and abs(int(value)) <= MAX_OFFSET
+    )

@@ -1,0 +1,143 @@
+"""Gathers the rows around many anchors at once."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.format.arrays import Column, Ragged
+from objds.read.anchors import Span, reach_of
+from objds.read.columns import Buffers, Plan, ShardBytes, Spans, merge
+from objds.read.mapped import MappedShards
+from objds.read.ranges import Ranges
+from objds.read.shards import ShardSet
+from objds.read.source import RowSource
+from objds.schema import DataAttribute
+
+# A shard of this many windows' length is not downloaded for the few rows that its neighbour's windows need.
+_LONG_SHARD = 8
+
+
+class RowByRow(NamedTuple):
+    """The windows of a variable-length attribute: the values of all their rows, end to end."""
+
+    values: Ragged
+    rows: np.ndarray
+    real: np.ndarray
+
+
+class _WholeWindows(Plan):
+    """Reads `length` rows from each row that it is given. They must all lie in that row's shard."""
+
+    def __init__(self, shards: ShardSet, attributes: Sequence[DataAttribute], length: int) -> None:
+        super().__init__(shards, attributes)
+        self._length = length
+        self._shapes = [(-1, length, *filter(None, one.shape)) for one in attributes]
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        length = self._length
+        if isinstance(source, MappedShards):  # It counts a fixed-shape array's bytes from global row 0.
+            wanted = [Spans(one.array, rows * one.width, (rows + length) * one.width) for one in self.entries]
+            fetched = source.spans(wanted, shards)
+        else:
+            each = (rows[:, None] + np.arange(length)).ravel()
+            fetched = source.entries(self.entries, shards.repeat(length), each, None)
+        return [
+            flat.view(attribute.dtype).reshape(shape)
+            for flat, attribute, shape in zip(fetched, self.attributes, self._shapes, strict=True)
+        ]
+
+
+class _Group(NamedTuple):
+    """Attributes that are read together."""
+
+    start: int
+    stop: int
+    by_row: Plan
+    whole: _WholeWindows | None
+
+
+class WindowReader:
+    def __init__(
+        self,
+        source: RowSource,
+        attributes: Sequence[DataAttribute],
+        spans: Mapping[str, Span],
+        stretches: Ranges,
+        padded: bool,
+    ) -> None:
+        self._source, self._stretches, self._padded = source, stretches, padded
+        self._first, self._last = reach_of(spans)
+        alike: dict[tuple[int, int, bool], list[DataAttribute]] = {}
+        for one in attributes:
+            alike.setdefault((*spans[one.name][:2], one.varies), []).append(one)
+        shards, options = source.shards, source.options
+        self._groups = [
+            _Group(
+                start,
+                stop,
+                Plan(shards, some),
+                None if varies or options.index else _WholeWindows(shards, some, stop - start),
+            )
+            for (start, stop, varies), some in alike.items()
+        ]
+        tight = options.cache_limit is not None and options.cache_limit < shards.cached_sizes.sum()
+        short = _LONG_SHARD * (self._last - self._first) * len(shards.entries) <= shards.rows
+        self._spill_by_range = not options.index and (tight or short)
+
+    def mask(self, anchors: np.ndarray) -> np.ndarray:
+        """For each offset from the first of any span to the last, whether that row is no padding."""
+        return self._rows(anchors, self._first, self._last)[1]
+
+    def read(self, anchors: np.ndarray) -> dict[str, np.ndarray | RowByRow]:
+        """Each attribute as `(anchors, rows of its span, *shape)`. Padding is zero."""
+        shards = self._source.shards
+        home = shards.locate(anchors)
+        starts, stops = shards.starts[home], shards.ends[home]
+        if self._padded:
+            stretches = self._stretches.around(anchors)
+            starts, stops = np.maximum(starts, stretches.starts), np.minimum(stops, stretches.stops)
+        plain = (starts <= anchors + self._first) & (anchors + self._last <= stops)
+        count = np.count_nonzero(plain)
+        windows: dict[str, Any] = {}
+        for group in self._groups:
+            if group.whole is None or not count:
+                columns = self._read_by_row(group, anchors)
+            else:
+                columns = self._source.read(group.whole, anchors[plain] + group.start)
+                if count < len(anchors):
+                    rest = self._read_by_row(group, anchors[~plain])
+                    columns = merge([(np.flatnonzero(plain), columns), (np.flatnonzero(~plain), rest)])
+            windows.update(zip((one.name for one in group.by_row.attributes), columns, strict=True))
+        return windows
+
+    def _rows(self, anchors: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
+        """The rows to read, and which of them are wanted. For padding, the nearest real row stands in."""
+        wanted = anchors[:, None] + np.arange(start, stop)
+        starts, stops = self._stretches.around(anchors)
+        rows = np.clip(wanted, starts[:, None], stops[:, None] - 1)
+        return rows, rows == wanted
+
+    def _read_by_row(self, group: _Group, anchors: np.ndarray) -> list[Any]:
+        source, plan = self._source, group.by_row
+        rows, real = self._rows(anchors, group.start, group.stop)
+        flat, locate = rows.ravel(), source.shards.locate
+        spilled = (locate(rows) != locate(anchors)[:, None]).ravel()
+        if self._spill_by_range and spilled.any():
+            # A loader holds only the anchors' shards, and fetching their neighbours would push those out.
+            parts = [(np.flatnonzero(spilled), source.read_ranged(plan, flat[spilled]))]
+            if not spilled.all():
+                parts.append((np.flatnonzero(~spilled), source.read(plan, flat[~spilled])))
+            columns = merge(parts)
+        else:
+            columns = source.read(plan, flat)
+        windows: list[Any] = []
+        for column in columns:
+            if isinstance(column, Ragged):
+                windows.append(RowByRow(column, flat, real))
+            else:
+                windows.append(column.reshape(*rows.shape, *column.shape[1:]))
+                windows[-1][~real] = np.zeros((), column.dtype)
+        return windows
