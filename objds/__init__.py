@@ -11,11 +11,15 @@ from objds.write.saver import DataSaver
 
 if TYPE_CHECKING:
     from objds.importers import import_data
+    from objds.samplelog import SampleLog
+    from objds.write.ingest import ingest
 
 __version__ = "0.1.0"
 
 # Imported on first use, to keep `import objds` quick.
 _LAZY: dict[str, str] = {
+    "SampleLog": "objds.samplelog",
+    "ingest": "objds.write.ingest",
     "import_data": "objds.importers",
 }
 
@@ -26,8 +30,10 @@ __all__ = [
     "ObjdsError",
     "ObjdsWarning",
     "Reader",
+    "SampleLog",
     "StorageConfig",
     "import_data",
+    "ingest",
 ]
 
 

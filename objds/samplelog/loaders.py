@@ -1,0 +1,105 @@
+"""Measures a loader's epoch, without reading data or disturbing its order. Imports no framework."""
+
+import copy
+import random
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.errors import ConfigError
+from objds.samplelog.layout import Layout
+from objds.samplelog.ranks import Ranks, checked_ranks, job_ranks
+
+
+class Measured(NamedTuple):
+    layout: Layout
+    ranks: Ranks
+    own_batches: list[int] | None = None
+    """The size of each of this rank's batches, where they are not regular."""
+
+
+def measure(loader: Any, given: Ranks | None) -> Measured:
+    """`given` are the ranks to assume if no sampler names any."""
+    if not all(hasattr(loader, name) for name in ("dataset", "sampler", "batch_sampler")):
+        raise ConfigError(f"data_loader is a PyTorch DataLoader, not a {type(loader).__name__}.")
+    batches = loader.batch_sampler
+    if hasattr(batches, "_feed"):
+        return _lanes(batches)
+    data = sys.modules["torch.utils.data"]
+    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
+    # Without batching, torch's loader hands what its sampler yields to the dataset: maybe a whole batch.
+    if batches is None and isinstance(sampler, data.BatchSampler):
+        batches, sampler = sampler, sampler.sampler
+    splitter = next((one for one in (batches, sampler) if hasattr(one, "num_replicas")), None)
+    ranks = (
+        checked_ranks(splitter.rank, splitter.num_replicas) if splitter is not None else given or job_ranks()
+    )
+    if batches is not None and type(batches).__iter__ is not data.BatchSampler.__iter__:
+        return _counted(_batch_sizes(batches, loader.dataset), ranks)
+    own = _length(loader.dataset if isinstance(loader.dataset, data.IterableDataset) else sampler)
+    padded = isinstance(sampler, data.DistributedSampler)
+    samples = own * ranks.world_size
+    batch_size, drop_last = (1, False) if batches is None else (batches.batch_size, batches.drop_last)
+    source = _length(sampler.dataset) if padded else samples  # type: ignore[union-attr]
+    return Measured(_regular(samples, batch_size * ranks.world_size, drop_last, source), ranks)
+
+
+def _lanes(batches: Any) -> Measured:
+    """objds's own batch sampler, which a layer above this one defines."""
+    feed, ranks = batches._feed, Ranks(batches._placement.rank, batches._placement.world_size)
+    rows = feed.upcoming.rows
+    return Measured(_regular(rows, feed.batch_size * ranks.world_size, feed.drop_last, rows), ranks)
+
+
+def _regular(samples: int, batch_size: int, drop_last: bool, source: int) -> Layout:
+    samples -= samples % batch_size if drop_last else 0
+    if not samples:
+        raise ConfigError(
+            "The loader gives no batch, so there is nothing to log. Check its data and drop_last."
+        )
+    return Layout(batch_size, -(-samples // batch_size), samples, source, regular=True)
+
+
+def _counted(sizes: list[int], ranks: Ranks) -> Measured:
+    largest, samples = max(sizes, default=1) * ranks.world_size, sum(sizes) * ranks.world_size
+    if not samples or (sizes[-1] and all(size == max(sizes[0], sizes[-1]) for size in sizes[:-1])):
+        return Measured(_regular(samples, largest, False, samples), ranks)
+    return Measured(Layout(largest, len(sizes), samples, samples, regular=False), ranks, sizes)
+
+
+def _length(sized: Any) -> int:
+    try:
+        return len(sized)
+    except TypeError:
+        raise ConfigError(
+            f"A log needs the length of an epoch, and the loader's {type(sized).__name__} has none. Give it "
+            "a __len__."
+        ) from None
+
+
+def _batch_sizes(batches: Any, dataset: Any) -> list[int]:
+    """Runs a copy of a batch sampler, since a pass may advance its epoch or its generator."""
+    length = _length(batches)
+    try:
+        twin = copy.deepcopy(batches, {id(dataset): dataset})
+    except (TypeError, RuntimeError, copy.Error) as error:
+        raise ConfigError(
+            f"The batch sampler can't be copied to count its batches ({error}). Make the log from a loader "
+            "of the same sizes with torch's own BatchSampler."
+        ) from error
+    with _same_random_numbers_after():
+        return [len(batch) for _, batch in zip(range(length), twin, strict=False)]
+
+
+@contextmanager
+def _same_random_numbers_after() -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    try:
+        with sys.modules["torch"].random.fork_rng(devices=[]):
+            yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

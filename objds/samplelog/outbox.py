@@ -1,0 +1,129 @@
+"""Holds saves until a background thread has published them."""
+
+import multiprocessing.util
+import threading
+import time
+import warnings
+from collections import deque
+from collections.abc import Callable, Sequence
+
+from objds.errors import ObjdsError, ObjdsWarning
+from objds.samplelog.publisher import Parcel
+from objds.samplelog.saves import Save
+
+_MOST_PARCELS_WAITING = 4
+_BOOKKEEPING_BYTES = 64
+
+
+class Outbox:
+    """A parcel leaves when it is full, old or flushed. One that fails stays, and is tried again."""
+
+    def __init__(
+        self, send: Callable[[Parcel], None], parcel_bytes: int, interval: float, where: str
+    ) -> None:
+        self._send, self._parcel_bytes, self._interval, self._where = send, parcel_bytes, interval, where
+        self._filling: Parcel | None = None
+        self._waiting: deque[Parcel] = deque()
+        self._changed = threading.Condition()
+        self._running = False
+        self._error: BaseException | None = None
+        self._at_exit: multiprocessing.util.Finalize[None] | None = None
+
+    def make_room(self) -> None:
+        """Wait while too much is unsent, and raise what went wrong in the background."""
+        with self._changed:
+            self._wait_until(lambda: len(self._waiting) < _MOST_PARCELS_WAITING)
+
+    def add(self, saves: Sequence[Save]) -> None:
+        """They go into one commit."""
+        with self._changed:
+            parcel = self._filling = self._filling or Parcel(due=time.monotonic() + self._interval)
+            for save in saves:
+                parcel.by_step[save.source.part, save.step].append(save)
+                parcel.size += _BOOKKEEPING_BYTES + sum(values.nbytes for values in save.values.values())
+            if parcel.size >= self._parcel_bytes:
+                self._seal()
+            if self._at_exit is None:
+                # Unlike atexit, this also runs when a multiprocessing child ends.
+                self._at_exit = multiprocessing.util.Finalize(None, self._flush_at_exit, exitpriority=10)
+            self._start()
+
+    def unsent(self, part: str, steps: range) -> list[Save]:
+        with self._changed:
+            return [
+                save
+                for parcel in (*self._waiting, self._filling)
+                if parcel is not None
+                for step in (steps if len(steps) <= len(parcel.by_step) else _steps_in(parcel, steps))
+                for save in parcel.by_step.get((part, step), ())
+            ]
+
+    def flush(self) -> None:
+        with self._changed:
+            self._seal()
+            self._error = None  # What failed is still here, so it is tried again.
+            if self._waiting:
+                last = self._waiting[-1]
+                self._wait_until(lambda: last not in self._waiting)
+
+    def _seal(self) -> None:
+        if self._filling is not None:
+            self._waiting.append(self._filling)
+            self._filling = None
+            self._changed.notify_all()
+
+    def _wait_until(self, done: Callable[[], bool]) -> None:
+        # Each send ends by itself, within the store's timeout of its last progress.
+        while True:
+            if (error := self._error) is not None:
+                self._error = None
+                error.add_note(
+                    f"Earlier saves to {self._where} are still in memory; flush() tries them again."
+                )
+                raise error
+            if done():
+                return
+            self._start()
+            self._changed.wait(0.5)
+
+    def _start(self) -> None:
+        if not self._running and self._error is None:
+            threading.Thread(target=self._work, name="objds-samplelog", daemon=True).start()
+            self._running = True
+
+    def _work(self) -> None:
+        while (parcel := self._next_parcel()) is not None:
+            try:
+                self._send(parcel)
+            except BaseException as error:
+                with self._changed:
+                    self._error, self._running = error, False
+                    self._changed.notify_all()
+                return
+            with self._changed:
+                self._waiting.popleft()
+                self._changed.notify_all()
+
+    def _next_parcel(self) -> Parcel | None:
+        with self._changed:
+            while not self._waiting and self._filling is not None:
+                if not self._changed.wait(self._filling.due - time.monotonic()):
+                    self._seal()
+            if self._waiting:
+                return self._waiting[0]
+            self._running = False
+            if self._at_exit is not None:
+                self._at_exit.cancel()
+                self._at_exit = None
+            return None
+
+    def _flush_at_exit(self) -> None:
+        try:
+            self.flush()
+        except (ObjdsError, RuntimeError) as error:
+            message = f"The last saves to {self._where} were lost, as the log was not closed: {error}"
+            warnings.warn(message, ObjdsWarning, stacklevel=1)
+
+
+def _steps_in(parcel: Parcel, steps: range) -> set[int]:
+    return {step for _, step in parcel.by_step if step in steps}

@@ -1,0 +1,107 @@
+"""A save: the columns that one rank gave for one step."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.errors import DataError, SchemaError
+from objds.samplelog.ranks import Ranks
+from objds.schema import MAX_DIMENSIONS, NUMBER_TYPES, DataAttribute
+from objds.write.batch import MAX_VALUE_BYTES
+from objds.write.casts import Refused
+from objds.write.numbers import to_array
+
+TRAIN, EVAL = "train", "eval"
+VALUES = "values/"
+"""The group of a shard that holds the user's columns."""
+
+
+class Column(NamedTuple):
+    name: str
+    type: str
+    shape: tuple[int, ...]
+    """Of one sample."""
+
+    @property
+    def attribute(self) -> DataAttribute:
+        """In a shard, whose rows are saves. A declared size can't be 0, so that is declared to vary."""
+        return _attribute(self)
+
+    def __str__(self) -> str:
+        return f"{self.type} of shape {self.shape} a sample"
+
+
+class Source(NamedTuple):
+    """What the saves in one shard have in common."""
+
+    part: str
+    ranks: Ranks
+    columns: tuple[Column, ...]
+    update_by: str | None = None
+
+
+@dataclass(slots=True, eq=False)
+class Save:
+    source: Source
+    step: int
+    rows: int
+    values: dict[str, np.ndarray]
+    """Of a stored save, the columns loaded so far."""
+    stamp: int = 0
+    """When it was made. The later of two saves wins, whichever is flushed first."""
+    writer: str = ""
+    """Decides between equal stamps."""
+    stored_at: tuple[str, int] | None = None
+    """Its shard's key, and its row there."""
+
+
+def own_copies(tensors: Any) -> tuple[tuple[Column, ...], dict[str, np.ndarray], int]:
+    """The columns of what a user passed, a copy of their values, and the number of rows."""
+    if not isinstance(tensors, Mapping) or not tensors:
+        raise DataError(f"Expected a dict from column names to tensors, got {tensors!r:.60}.")
+    columns, values = [], {}
+    for name, given in tensors.items():
+        try:
+            array = values[name] = _own_copy(given)
+            columns.append(_column(name, array.dtype, array.shape[1:]))
+        except Refused as refused:
+            raise DataError(f"Column {name!r}: {refused.cause}. Nothing was saved.") from None
+    lengths = {name: len(array) for name, array in values.items()}
+    if len(set(lengths.values())) > 1:
+        raise DataError(f"The columns differ in length: {lengths}. Nothing was saved.")
+    return tuple(sorted(columns)), values, len(array)
+
+
+def _own_copy(given: Any) -> np.ndarray:
+    array = to_array(given)
+    if array.ndim == 0:
+        raise Refused("expected one value a sample, got a single one; for a loss, use reduction='none'")
+    if hasattr(given, "element_size") and given.element_size() != array.itemsize:
+        raise Refused(f"{given.dtype} can't be stored as it is; convert it to a wider type")
+    if array.nbytes > MAX_VALUE_BYTES:
+        raise Refused(f"one save can take {MAX_VALUE_BYTES:,} bytes a column at most")
+    return np.array(array, array.dtype if array.dtype.isnative else array.dtype.newbyteorder(), order="C")
+
+
+@lru_cache(maxsize=4096)
+def _column(name: Any, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Column:
+    if not isinstance(name, str):
+        raise Refused("a name is text")
+    if dtype.name not in NUMBER_TYPES:
+        raise Refused(f"a log holds numbers and booleans of one NumPy type, not {dtype}")
+    if len(shape) >= MAX_DIMENSIONS:
+        raise Refused(f"a sample can have {MAX_DIMENSIONS - 1} dimensions at most")
+    column = Column(name, dtype.name, shape)
+    try:
+        _attribute(column)
+    except SchemaError as error:
+        raise Refused(str(error).rpartition("': ")[2].rstrip(".")) from None
+    return column
+
+
+@lru_cache(maxsize=4096)
+def _attribute(column: Column) -> DataAttribute:
+    return DataAttribute(VALUES + column.name, column.type, (None, *(size or None for size in column.shape)))
