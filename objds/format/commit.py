@@ -53,6 +53,10 @@ class Change:
         """Whether it comes from a writer, and so describes the dataset."""
         return self.op in (APPEND, REPLACE)
 
+    @property
+    def objects(self) -> tuple[Shard | StoredFile, ...]:
+        return (*self.shards, *self.files, *self.tables)
+
 
 @dataclass(frozen=True)
 class Commit:
@@ -166,7 +170,7 @@ def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit
         retired_before=count(document["retired_before"], 0, version),
         extra={key: document[key] for key in document.keys() - _KNOWN_KEYS},
     )
-    entries: tuple[Shard | StoredFile, ...] = (*change.shards, *change.files, *change.tables)
+    entries = change.objects
     for free_form in (
         change.additional,
         change.compressor,

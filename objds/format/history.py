@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 
-from objds.errors import ConflictError, IntegrityError, NotFoundError, StoreError
+from objds.errors import ConflictError, FormatError, IntegrityError, NotFoundError, StoreError
 from objds.format import keys
 from objds.format.commit import APPEND, MAX_COMMIT_BYTES, REMOVE, Change, Commit, parse_commit
 from objds.format.digest import damaged
@@ -119,7 +119,7 @@ class History:
             one.key for one in self.store.objects(keys.CHECKPOINTS) if keys.CHECKPOINT_KEY.fullmatch(one.key)
         ]
         trial = History(self.store)
-        with suppress(IntegrityError, NotFoundError, ConflictError):
+        with suppress(IntegrityError, NotFoundError, ConflictError, FormatError):
             for start in range(0, len(names), _FETCH_AT_ONCE):
                 some = names[start : start + _FETCH_AT_ONCE]
                 for name, pack in zip(some, self.store.get_many(some, MAX_COMMIT_BYTES), strict=True):

@@ -2,19 +2,29 @@
 
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
+from itertools import takewhile
 
-from objds.errors import AccessError, ConflictError, FormatError, StoreError, UnavailableError
+from objds.errors import (
+    AccessError,
+    ConflictError,
+    FormatError,
+    IntegrityError,
+    NotFoundError,
+    StoreError,
+    UnavailableError,
+)
 from objds.format import keys
-from objds.format.commit import APPEND, REMOVE, Change, Commit, encode_commit, parse_commit
+from objds.format.commit import APPEND, MAX_COMMIT_BYTES, REMOVE, Change, Commit, encode_commit, parse_commit
 from objds.format.history import History
 from objds.schema import require_same_schema
 from objds.store import Store
 
 _jitter = random.SystemRandom()  # Leaves the user's seeded generator alone, and differs after a fork.
+_FEW_OBJECTS = 4  # More are quicker to list than to ask for one by one.
 
 
 def publish(history: History, propose: Callable[[History], Change | None]) -> Commit | None:
@@ -26,6 +36,7 @@ def publish(history: History, propose: Callable[[History], Change | None]) -> Co
     store = history.store
     deadline = time.monotonic() + store.timeout
     longest_pause = 0.005
+    would_see_removal = False
     while True:
         history.update()
         change = propose(history)
@@ -33,7 +44,12 @@ def publish(history: History, propose: Callable[[History], Change | None]) -> Co
             return None
         if earlier := history.attempts.get(change.attempt) or history.write_ids.get(change.write_id or ""):
             return earlier
-        commit = _try_to_commit(history, _fitted(change, history))
+        change = _fitted(change, history)
+        if not would_see_removal:
+            # `rm` takes the commits too, so only a history that holds one can tell that it ran.
+            require_uploaded(store, [entry.key for entry in change.objects])
+            would_see_removal = bool(history.commits)
+        commit = _try_to_commit(history, change)
         if commit is not None:
             return commit
         if time.monotonic() > deadline:
@@ -72,18 +88,44 @@ def require_create_if_absent(store: Store) -> None:
         )
 
 
+def require_uploaded(store: Store, uploaded: Sequence[str]) -> None:
+    """Refuse to go on if any of these shards and files is gone."""
+    if len(uploaded) <= _FEW_OBJECTS:
+        found = set(filter(store.stat, uploaded))
+    else:
+        found = set()
+        for folder in (keys.SHARDS, keys.FILES):
+            if wanted := sorted(key for key in uploaded if key.startswith(folder)):
+                listed = (one.key for one in store.objects(folder, wanted[0].partition("-")[0]))
+                found.update(takewhile(wanted[-1].__ge__, listed))
+    if not found.issuperset(uploaded):
+        raise _uploads_removed(store)
+
+
+def create_commit(history: History, raw: bytes, uploaded: str | None) -> Commit | None:
+    """Store the next commit, unless its number is taken. `uploaded` is any object that was stored for it."""
+    store, key = history.store, keys.commit_key(history.version + 1)
+    # A commit that readers would refuse must never reach the store, where it would stay for good.
+    commit = parse_commit(raw, store.url(key))
+    if not store.create(key, raw):
+        return None
+    if _removed_meanwhile(history, commit, uploaded):
+        if _read_commit(store, commit.version) == raw:
+            store.delete([key])
+        raise _uploads_removed(store)
+    if commit.change.op != REMOVE:
+        history.add(raw)
+        if commit.version % keys.COMMITS_PER_CHECKPOINT == 0:
+            history.write_checkpoint(commit.version)
+    return commit
+
+
 def _fitted(change: Change, history: History) -> Change:
     """The change as it can follow this history."""
     where = history.store.url()
     require_writable(history, change.kind)
-    objects = [entry.key for entries in (change.shards, change.files, change.tables) for entry in entries]
-    attempts = {change.attempt, *map(keys.attempt_of, objects)}
-    # `rm` takes the commits too, so a dataset that was new to this writer leaves no other trace of it.
-    if attempts & history.retired_attempts or (objects and history.store.stat(objects[0]) is None):
-        raise ConflictError(
-            f"`objds gc` or `objds rm` removed what this write had uploaded to {where}, so nothing was "
-            "published. Write it again."
-        )
+    if {change.attempt, *(keys.attempt_of(entry.key) for entry in change.objects)} & history.retired_attempts:
+        raise _uploads_removed(history.store)
     if change.op == APPEND and history.described_by is not None:
         require_same_schema(change.schema, history.described_by.schema, where)
         return replace(change, schema=history.described_by.schema)
@@ -97,13 +139,28 @@ def _try_to_commit(history: History, change: Change) -> Commit | None:
     raw = encode_commit(
         change, version, head.digest if head else None, head.dataset_id if head else keys.new_id(), now
     )
-    key = keys.commit_key(version)
-    # A commit that readers would refuse must never reach the store, where it would stay for good.
-    commit = parse_commit(raw, history.store.url(key))
-    if not history.store.create(key, raw):
-        return None
-    if change.op != REMOVE:
-        history.add(raw)
-        if version % keys.COMMITS_PER_CHECKPOINT == 0:
-            history.write_checkpoint(version)
-    return commit
+    return create_commit(history, raw, change.objects[0].key if change.objects else None)
+
+
+def _removed_meanwhile(history: History, commit: Commit, uploaded: str | None) -> bool:
+    """Whether `rm` ran while this commit was on its way, and so freed its number again."""
+    store = history.store
+    if history.commits:
+        return _read_commit(store, history.version) != history.commits[-1].raw
+    if uploaded is None or store.stat(uploaded):
+        return False
+    # Or it was published, and a refresh and `gc` have followed it.
+    return commit.digest.encode() not in _read_commit(store, 2)
+
+
+def _read_commit(store: Store, version: int) -> bytes:
+    with suppress(NotFoundError, IntegrityError):
+        return store.get(keys.commit_key(version), MAX_COMMIT_BYTES)
+    return b""
+
+
+def _uploads_removed(store: Store) -> ConflictError:
+    return ConflictError(
+        f"`objds gc` or `objds rm` removed what this write had uploaded to {store.url()}, so nothing was "
+        "published. Write it again."
+    )
