@@ -3,7 +3,6 @@
 import difflib
 import json
 import os
-import re
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
@@ -26,7 +25,6 @@ from objds.store import DEFAULT_TIMEOUT, Store
 MAX_OBJECT_BYTES = 2**32
 _MAX_ENCODED_NAME = 238  # With its digest, the 255 bytes that file systems allow.
 _MAX_ADDITIONAL_BYTES = 2**16
-_FOLDER_NAME = re.compile(r"(.+)@([0-9a-f]{16})")
 _MOST_FOLDERS_COMPARED = 5000
 
 
@@ -65,7 +63,7 @@ class DataConfig(StorageConfig):
             raise ConfigError(
                 f"{os.fspath(url)!r} names no dataset. Use s3://bucket/prefix/name or its folder."
             )
-        with_digest = _FOLDER_NAME.fullmatch(folder)
+        with_digest = keys.NAME_WITH_DIGEST.fullmatch(folder)
         name = unquote(with_digest[1] if with_digest else folder)
         parent_url = parent if bucket is None else f"s3://{bucket}/{parent}"
         config = super().from_url(parent_url, **{**options, "dataset_name": name})
@@ -109,7 +107,7 @@ class DataConfig(StorageConfig):
         """Internal: the name and `additional` to commit, which a URL may give only as a digest."""
         if self._folder_from_url and history.described_by:
             return history.described_by.name, history.described_by.additional
-        if self._folder_from_url and _FOLDER_NAME.fullmatch(self._folder_from_url):
+        if self._folder_from_url and keys.NAME_WITH_DIGEST.fullmatch(self._folder_from_url):
             raise ConfigError(
                 f"To create {history.store.url()}, pass the additional= that its digest stands for."
             )
@@ -143,7 +141,8 @@ class DataConfig(StorageConfig):
             for folder in [one for name in close for one in names if names[one].lower() == name][:8]:
                 with suppress(ObjdsError):
                     if found := History(root.child(folder)).update().described_by:
-                        near.append(f"{found.name!r} with additional={found.additional} ({folder!r})")
+                        name, additional = keys.identity_in(folder, found.additional)
+                        near.append(f"{name!r} with additional={additional} ({folder!r})")
         return (
             f"Near it: {'; '.join(near)}."
             if near

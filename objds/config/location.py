@@ -2,11 +2,13 @@
 
 import os
 import re
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from objds.errors import ConfigError
+from objds.store.profiles import Profile
 
 _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([0-9]{1,5}))?")
@@ -52,13 +54,20 @@ def parse_endpoint(endpoint: object, secure: bool | None) -> Server | Path:
     return Server(match[0], match[2] in (None, "443") if secure is None else secure)
 
 
-def default_server() -> str:
+def default_server(profile: str | None = None) -> str:
     """Where a bucket is when no endpoint is given."""
     return (
         os.environ.get("AWS_ENDPOINT_URL_S3")
         or os.environ.get("AWS_ENDPOINT_URL")
+        or _profile_endpoint(profile)
         or "https://s3.amazonaws.com"
     )
+
+
+def _profile_endpoint(name: str | None) -> str | None:
+    with suppress(ConfigError):  # A broken profile is reported if its keys are needed.
+        return Profile(name).read().get("endpoint_url")
+    return None
 
 
 def absolute(folder: str) -> Path:

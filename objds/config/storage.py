@@ -13,6 +13,7 @@ from objds.config import location
 from objds.config.options import seconds
 from objds.errors import AccessError, ConfigError, FormatError, IntegrityError, NotFoundError, ObjdsWarning
 from objds.format.history import History
+from objds.format.keys import identity_in
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
 
@@ -50,7 +51,7 @@ class StorageConfig:
             raise ConfigError(f"secure is True, False or None, not {secure!r}.")
         if endpoint is None:
             wants_server = bucket or access_key or credentials or profile
-            endpoint = location.default_server() if wants_server else platformdirs.user_data_path("objds")
+            endpoint = location.default_server(profile) if wants_server else platformdirs.user_data_path("objds")
         place = self._place = location.parse_endpoint(endpoint, secure)
         if isinstance(place, Path):
             self.endpoint, self.secure, self.bucket = str(place), None, None
@@ -164,9 +165,10 @@ class StorageConfig:
 
 
 def describe(snapshot: Snapshot, url: str) -> dict[str, Any]:
+    name, additional = identity_in(os.path.basename(url), snapshot.additional)
     return {
-        "dataset_name": snapshot.name,
-        "additional": snapshot.additional,
+        "dataset_name": name,
+        "additional": additional,
         "attributes": [attribute.to_dict() for attribute in snapshot.schema],
         "compressor": snapshot.compressor,
         "kind": snapshot.kind,

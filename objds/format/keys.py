@@ -5,12 +5,13 @@ import re
 import secrets
 from hashlib import sha256
 from typing import Any
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 COMMITS, SHARDS, FILES, CHECKPOINTS = "commits", "shards", "files", "checkpoints"
 COMMITS_PER_CHECKPOINT = 100
 
 ID = re.compile(r"[0-9a-f]{32}")
+NAME_WITH_DIGEST = re.compile(r"(.+)@([0-9a-f]{16})")
 COMMIT_KEY = re.compile(r"commits/([0-9]{10})\.json")
 CHECKPOINT_KEY = re.compile(r"checkpoints/([0-9]{8}00)\.jsonl")
 SHARD_KEY = re.compile(r"shards/([0-9a-f]{32})-[0-9]{1,18}\.h5")
@@ -19,6 +20,11 @@ FILE_KEY = re.compile(r"files/([0-9a-f]{32})-[0-9]{1,18}")
 
 def new_id() -> str:
     return secrets.token_hex(16)
+
+
+def random_number() -> int:
+    """For an object's key, where several processes upload for one attempt."""
+    return secrets.randbelow(10**18)
 
 
 def commit_key(version: int) -> str:
@@ -47,6 +53,12 @@ def encode_name(name: str) -> str:
     encoded = quote(name, safe="").replace("~", "%7E")
     # A dot at either end would hide the folder, mean its parent, or be dropped by Windows.
     return re.sub(r"^\.|\.$", "%2E", encoded)
+
+
+def identity_in(folder: str, additional: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    """The name and `additional` that open a folder. A copy's commits still hold those of its original."""
+    match = NAME_WITH_DIGEST.fullmatch(folder)
+    return (unquote(match[1]), additional) if match else (unquote(folder), {})
 
 
 def additional_digest(additional: dict[str, Any]) -> str:
