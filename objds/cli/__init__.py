@@ -3,7 +3,11 @@
 import click
 
 from objds import __version__
+from objds.cli.caching import cache_command, pull_command
+from objds.cli.changing import cp_command, gc_command, rm_command
 from objds.cli.failures import PlainErrors
+from objds.cli.importing import export_command, import_command
+from objds.cli.looking import head_command, info_command, log_command, ls_command, verify_command
 
 
 @click.group(cls=PlainErrors, context_settings={"help_option_names": ["-h", "--help"]})
@@ -14,3 +18,12 @@ def main() -> None:
     A LOCATION is s3://bucket/prefix/name or a dataset's folder. Keys come from the standard AWS_* variables
     and profiles.
     """
+
+
+for _command in (
+    *(ls_command, info_command, log_command, head_command, verify_command),
+    *(cp_command, rm_command, gc_command),
+    *(pull_command, cache_command),
+    *(import_command, export_command),
+):
+    main.add_command(_command)

@@ -1,4 +1,4 @@
-"""Errors and warnings as one line each, without a traceback."""
+"""Errors and warnings in words, without a traceback."""
 
 import warnings
 from typing import Any
@@ -22,7 +22,8 @@ class PlainErrors(click.Group):
         except BrokenPipeError:
             raise  # As in `objds log ... | head`, which click ends quietly.
         except (ObjdsError, OSError) as error:
-            say(f"Error: {error}", error=True)
+            for line in f"Error: {error}".replace("\n", "\n  ").split("\n"):
+                say(line, error=True)
             ctx.exit(FAILED)
         except KeyboardInterrupt:
             say("Interrupted.", error=True)

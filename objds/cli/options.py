@@ -14,6 +14,13 @@ from objds.store import DEFAULT_TIMEOUT
 
 Command = Callable[..., None]
 
+version_option = click.option(
+    "--version", type=click.IntRange(1), metavar="N", help="An earlier version. [default: the latest]"
+)
+workers_option = click.option(
+    "--workers", type=click.IntRange(1, 256), default=4, metavar="N", help="Objects at a time. [default: 4]"
+)
+
 
 @dataclass(frozen=True)
 class Access:

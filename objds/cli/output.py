@@ -42,3 +42,8 @@ def size_text(size: float) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def amount_text(amount: tuple[int, int], noun: str = "object") -> str:
+    """From a number of objects and their size."""
+    return f"{counted(amount[0], noun)} ({size_text(amount[1])})"

@@ -1,0 +1,167 @@
+"""The commands that only read: ls, info, log, head and verify."""
+
+import json
+import os
+import sys
+from typing import Any
+
+import click
+
+from objds.cli.failures import FAILED
+from objds.cli.options import Access, access_options, version_option, workers_option
+from objds.cli.output import amount_text, counted, json_option, print_json, print_table, say, size_text
+from objds.cli.values import brief_value, plain_value
+from objds.config import StorageConfig
+from objds.errors import NotFoundError
+from objds.maintain.describe import describe_dataset, list_datasets, list_versions
+from objds.maintain.verify import verify_dataset
+from objds.read.reader import Reader
+
+
+@click.command("ls")
+@click.argument("location", required=False)
+@access_options
+@json_option
+def ls_command(location: str | None, access: Access, as_json: bool) -> None:
+    """List the datasets in a bucket, a prefix or a folder.
+
+    Without LOCATION: where a DataConfig with the same options and no prefix would look.
+    """
+    config = StorageConfig(**access.settings) if location is None else access.storage(location)
+    if location is not None and config.bucket is None and not os.path.exists(config.endpoint):
+        raise NotFoundError(f"There is no folder {config.endpoint}. A bucket is written s3://bucket/prefix.")
+    found = list_datasets(config, access.timeout)
+    if access.additional is not None:
+        found = [one for one in found if one.get("additional") == access.additional]
+    if as_json:
+        print_json(found)
+        return
+    if rows := [_listed(one) for one in found if "problem" not in one]:
+        print_table([("NAME", "ADDITIONAL", "KIND", "ROWS", "SIZE", "VERSION", "LOCATION"), *rows])
+    for one in found:
+        if "problem" in one:
+            say(f"Warning: {one['problem']}", error=True)
+    if not found:
+        say(f"No datasets in {config.root_store().url()}.", error=True)
+
+
+def _listed(one: dict[str, Any]) -> tuple[object, ...]:
+    additional = _json_text(one["additional"]) if one["additional"] else "-"
+    rows, size = f"{one['rows']:,}", size_text(one["size"])
+    return one["dataset_name"], additional, one["kind"], rows, size, one["version"], one["url"]
+
+
+@click.command("info")
+@click.argument("location")
+@version_option
+@access_options
+@json_option
+def info_command(location: str, version: int | None, access: Access, as_json: bool) -> None:
+    """Show a dataset's size, attributes, files, logs and anchors."""
+    config = access.dataset(location)
+    info = describe_dataset(config, version, access.timeout)
+    if as_json:
+        print_json(info)
+        return
+    compressor = info["compressor"]
+    level = compressor.get("complevel")
+    facts = [
+        ("Name", info["dataset_name"]),
+        ("Additional", _json_text(info["additional"])),
+        ("Kind", info["kind"]),
+        ("Location", info["url"]),
+        ("Id", info["dataset_id"]),
+        ("Version", f"{info['version']}, of {info['oldest_version']} to {info['latest_version']}"),
+        ("Time", info["time"]),
+        ("Rows", f"{info['rows']:,}"),
+        ("Shards", f"{info['shards']:,}"),
+        ("Size", f"{size_text(info['size'])} stored, {size_text(info['values_size'])} of values"),
+        ("Compression", f"{compressor.get('complib')}, level {level}" if level else "none"),
+        *([("Logs", f"{info['logs']:,}")] if info.get("logs") else []),
+        *((name.capitalize(), _json_text(value)) for name, value in info.get("sample_log", {}).items()),
+    ]
+    print_table(facts)
+    attributes = [
+        (one["name"], one["type"] + (f"[{one['itemsize']}]" if one["itemsize"] else ""), tuple(one["shape"]))
+        for one in info["attributes"]
+    ]
+    for heading, rows in (
+        (("ATTRIBUTE", "TYPE", "SHAPE"), attributes),
+        (("FILE", "SIZE"), [(name, size_text(size)) for name, size in info["files"].items()]),
+        (("ANCHORS", "COUNT"), [(name, f"{count:,}") for name, count in info.get("anchors", {}).items()]),
+    ):
+        if rows:
+            say()
+            print_table([heading, *rows])
+
+
+@click.command("log")
+@click.argument("location")
+@click.option("-n", "--last", type=click.IntRange(1), metavar="N", help="Only the newest N versions.")
+@access_options
+@json_option
+def log_command(location: str, last: int | None, access: Access, as_json: bool) -> None:
+    """List a dataset's versions, oldest first."""
+    versions = list_versions(access.dataset(location), access.timeout)[-(last or 0) :]
+    if as_json:
+        print_json(versions)
+        return
+    rows = [
+        (
+            f"{one['version']}{' (retired)' * one['retired']}",
+            one["time"],
+            one["op"],
+            f"{one['rows_added']:,}",
+            f"{one['rows']:,}",
+            one["write_id"] or "-",
+        )
+        for one in versions
+    ]
+    print_table([("VERSION", "TIME", "OP", "ADDED", "ROWS", "WRITE ID"), *rows])
+
+
+@click.command("head")
+@click.argument("location")
+@click.option("-n", "--rows", type=click.IntRange(0), default=5, metavar="N", help="How many. [default: 5]")
+@click.option("-c", "--column", "columns", multiple=True, metavar="NAME", help="Only this; may be repeated.")
+@version_option
+@access_options
+@json_option
+def head_command(
+    location: str, rows: int, columns: tuple[str, ...], version: int | None, access: Access, as_json: bool
+) -> None:
+    """Show the first rows. Long values are cut short, but whole with --json."""
+    config = access.dataset(location)
+    with Reader(config, index=True, columns=columns or None, version=version, timeout=access.timeout) as data:
+        count, attributes = min(rows, len(data)), data.attributes
+        batch = data.take(slice(count), decode=False)
+    if as_json:
+        print_json([{a.name: plain_value(batch[a.name][row], a) for a in attributes} for row in range(count)])
+    else:
+        lines = [(row, *(brief_value(batch[a.name][row], a) for a in attributes)) for row in range(count)]
+        print_table([("ROW", *(a.name for a in attributes)), *lines])
+
+
+@click.command("verify")
+@click.argument("location")
+@workers_option
+@access_options
+@json_option
+def verify_command(location: str, workers: int, access: Access, as_json: bool) -> None:
+    """Read every commit, shard and file, and report all faults."""
+    store = access.dataset(location).store(access.timeout)
+    commits, checked, faults = verify_dataset(store, workers)
+    if as_json:
+        counts = {"commits": commits, **checked._asdict()}
+        print_json({"url": store.url(), "ok": not faults, **counts, "faults": [f._asdict() for f in faults]})
+    else:
+        for fault in faults:
+            say(fault.message.replace("; `objds verify` checks the rest", ""))
+        verdict = f"has {counted(len(faults), 'fault')}" if faults else "is intact"
+        say(f"{store.url()} {verdict}. Checked {counted(commits, 'commit')} and {amount_text(checked)}.")
+    if faults:
+        sys.exit(FAILED)
+
+
+def _json_text(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

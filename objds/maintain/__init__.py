@@ -1,0 +1,1 @@
+"""Looking after stored datasets and the cache: what the objds command does."""

@@ -1,0 +1,167 @@
+"""Copying a dataset: its checked objects first, then its commits byte for byte."""
+
+import mmap
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import islice
+from typing import NamedTuple
+
+from objds.config import DataConfig
+from objds.errors import CacheError, ConfigError, ConflictError, IntegrityError, ObjdsError
+from objds.format import keys
+from objds.format.digest import checked_bytes, checked_stream
+from objds.format.history import History
+from objds.format.publish import create_commit, require_create_if_absent, require_uploaded, require_writable
+from objds.maintain import inventory
+from objds.maintain.inventory import Amount, Entry
+from objds.maintain.workers import each
+from objds.progress import progress_bar
+from objds.store import DEFAULT_TIMEOUT, Bytes, Store
+
+_IN_MEMORY_BYTES = 64 * 2**20
+
+
+class Copied(NamedTuple):
+    version: int
+    commits: int
+    copied: Amount
+    present: Amount
+    """What the destination held already."""
+
+
+def copy_dataset(
+    source: DataConfig,
+    destination: DataConfig,
+    *,
+    workers: int = 4,
+    repair: bool = False,
+    single_writer: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Copied:
+    """Make `destination` a copy of `source`, or bring such a copy up to date.
+
+    Objects that the destination has published are taken as right if their size is; `repair` hashes them too.
+    """
+    original, store = source.history(timeout), destination.store(timeout)
+    require_writable(original, original.kind or "")  # Newer features may name objects that we don't see.
+    _require_fitting_name(original, store)
+    store.prepare()
+    copy = History(store).update()
+    _require_same_past(original, copy)
+    if not copy.commits:
+        _require_unused(store)
+    if not single_writer and copy.version < original.version:
+        require_create_if_absent(store)
+
+    oldest = max(original.retired_before, copy.retired_before)
+    needed = inventory.needed_objects(max(original.commits, copy.commits, key=len), oldest)
+    wanted = [(entry, commit) for entry, commit in needed.values() if commit.version <= original.version]
+    sizes = {one.key: one.size for one in inventory.own_objects(store, *inventory.DATA_FOLDERS)}
+    trusted_up_to = 0 if repair else copy.version
+
+    def bring(entry: Entry, version: int) -> bool:
+        if sizes.get(entry.key) == entry.size and (version <= trusted_up_to or _is_intact(store, entry)):
+            return False
+        with _checked_contents(original.store, entry) as contents:
+            store.put(entry.key, [contents])
+        return True
+
+    copied: list[Entry] = []
+    present: list[Entry] = []
+    with progress_bar("Copying", sum(entry.size for entry, _ in wanted), None) as bar:
+        outcomes = each(lambda pair: bring(pair[0], pair[1].version), wanted, workers)
+        for (entry, _), was_copied in zip(wanted, outcomes, strict=True):
+            (copied if was_copied else present).append(entry)
+            bar.update(entry.size)
+    commits = _copy_commits(original, copy, [entry.key for entry, _ in wanted])
+    return Copied(copy.version, commits, Amount.of(copied), Amount.of(present))
+
+
+def _copy_commits(original: History, copy: History, uploaded: list[str]) -> int:
+    """A `gc` or a writer at the destination takes the next number, and so ends this before any harm."""
+    made = 0
+    while True:
+        _require_same_past(original, copy.update())
+        if copy.version >= original.version:
+            return made
+        require_uploaded(copy.store, uploaded)
+        before = copy.version
+        for commit in original.commits[before:]:
+            if create_commit(copy, commit.raw, uploaded[0] if uploaded else None) is None:
+                break
+            made += 1
+        if copy.version >= original.version:
+            return made
+        if copy.version == before == copy.update().version:
+            raise ConflictError(
+                f"{copy.store.url(keys.commit_key(before + 1))} can't be made, yet holds no commit. Look at "
+                "what is there, then copy again."
+            )
+
+
+def _require_same_past(original: History, copy: History) -> None:
+    pairs = zip(original.commits, copy.commits, strict=False)
+    parted = next((ours.version for ours, theirs in pairs if ours.raw != theirs.raw), None)
+    if parted is None:
+        return
+    source, destination = original.store.url(), copy.store.url()
+    raise ConflictError(
+        (
+            f"{destination} holds another dataset than {source}."
+            if parted == 1
+            else f"{destination} is a copy of {source}, but they have differed since version {parted}."
+        )
+        + " Copy to another name, or `objds rm` the destination first."
+    )
+
+
+def _require_fitting_name(original: History, store: Store) -> None:
+    if store.identity == original.store.identity:
+        raise ConfigError(f"{store.url()} is both the source and the destination.")
+    additional = original.described_by.additional if original.described_by else {}
+    match = keys.NAME_WITH_DIGEST.fullmatch(os.path.basename(store.url()))
+    if match and match[2] != keys.additional_digest(additional):
+        raise ConfigError(
+            f"The digest in {store.url()} doesn't stand for the source's additional={additional}. Keep the "
+            "source's digest, or leave it out."
+        )
+
+
+def _require_unused(store: Store) -> None:
+    """A folder of other things was meant as the parent."""
+    files = (one.key for one in store.objects("") if one.key and not one.key.startswith("."))
+    if others := [*(set(store.folders()) - set(inventory.PATTERNS)), *islice(files, 1)]:
+        raise ConfigError(
+            f"{store.url()} holds other things, such as {min(others)!r}. End the destination with '/' to copy "
+            "into it, or name a new folder."
+        )
+
+
+def _is_intact(store: Store, entry: Entry) -> bool:
+    try:
+        for _ in checked_stream(store, entry.key, entry.size, entry.digest):
+            pass
+    except IntegrityError:
+        return False
+    return True
+
+
+@contextmanager
+def _checked_contents(store: Store, entry: Entry) -> Iterator[Bytes]:
+    if entry.size <= _IN_MEMORY_BYTES:
+        yield checked_bytes(store, entry.key, entry.size, entry.digest)
+        return
+    with tempfile.TemporaryFile() as file:
+        try:
+            file.writelines(checked_stream(store, entry.key, entry.size, entry.digest))
+            file.flush()
+        except ObjdsError:
+            raise
+        except OSError as error:
+            raise CacheError(
+                f"{store.url(entry.key)} ({entry.size:,} bytes) passes through {tempfile.gettempdir()}: "
+                f"{error.strerror}. Point TMPDIR at a folder with room."
+            ) from error
+        yield memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))

@@ -1,0 +1,80 @@
+"""Plain descriptions of datasets, from their commits."""
+
+import os
+from typing import Any
+
+from objds.config import DataConfig, StorageConfig
+from objds.config.storage import describe
+from objds.errors import AccessError, FormatError, IntegrityError, NotFoundError
+from objds.format import keys, logs
+from objds.format.commit import DATASET
+from objds.format.digest import checked_bytes
+from objds.format.entries import StoredFile
+from objds.format.history import History
+from objds.format.snapshot import Snapshot, snapshot_of
+from objds.maintain import inventory
+from objds.maintain.workers import each
+from objds.store import Store
+
+_LISTED_AT_ONCE = 8
+
+
+def list_datasets(config: StorageConfig, timeout: float) -> list[dict[str, Any]]:
+    """Those directly under a prefix, or the one that it names. One that doesn't open has a `problem`."""
+    root = config.root_store(timeout)
+    if config.bucket is None and os.path.isfile(root.url()):
+        raise NotFoundError(f"{root.url()} is a file, not a folder of datasets.")
+    stores = [root.child(name) for name in root.folders() if name.isprintable() and "\\" not in name]
+    return [found for found in each(_summary, [root, *stores], _LISTED_AT_ONCE) if found is not None]
+
+
+def describe_dataset(config: DataConfig, version: int | None, timeout: float) -> dict[str, Any]:
+    history = config.history(timeout)
+    snapshot, store = snapshot_of(history, version), history.store
+    return {
+        **_overview(snapshot, store),
+        "dataset_id": snapshot.dataset_id,
+        "oldest_version": max(1, history.retired_before),
+        "latest_version": history.version,
+        "shards": len(snapshot.shards),
+        "values_size": sum(shard.values_size for shard in snapshot.shards),
+        "files": {name: file.size for name, file in snapshot.files.items()},
+        **(_count_logs(snapshot, store) if snapshot.kind == DATASET else {}),
+    }
+
+
+def list_versions(config: DataConfig, timeout: float) -> list[dict[str, Any]]:
+    """As `Reader.history()`, and whether `gc` has retired each."""
+    history = config.history(timeout)
+    return [{**one, "retired": one["version"] < history.retired_before} for one in snapshot_of(history).log]
+
+
+def _summary(store: Store) -> dict[str, Any] | None:
+    try:
+        history = History(store).update()
+        if history.described_by is not None:
+            return _overview(snapshot_of(history), store)
+        if not history.commits and not any(inventory.own_objects(store, *inventory.PATTERNS)):
+            return None
+        problem = f"Nothing is published at {store.url()}: a write is under way, or was given up."
+    except (AccessError, FormatError, IntegrityError, NotFoundError) as error:
+        problem = str(error)
+    name, _ = keys.identity_in(os.path.basename(store.url()), {})
+    return {"dataset_name": name, "url": store.url(), "problem": problem}
+
+
+def _overview(snapshot: Snapshot, store: Store) -> dict[str, Any]:
+    files = [*snapshot.files.values(), *(table for _, table in snapshot.tables)]
+    size = sum(shard.size for shard in snapshot.shards) + sum(file.size for file in files)
+    return {**describe(snapshot, store.url()), "size": size, "time": snapshot.log[-1]["time"]}
+
+
+def _count_logs(snapshot: Snapshot, store: Store) -> dict[str, Any]:
+    def fetch(file: StoredFile) -> bytes:
+        return bytes(checked_bytes(store, file.key, file.size, file.digest))
+
+    anchors = dict.fromkeys(logs.anchor_names(snapshot.tables), 0)
+    for _, file in snapshot.tables:
+        if file.name.startswith(logs.ANCHORS):
+            anchors[file.name.removeprefix(logs.ANCHORS)] += file.size // logs.NUMBER.itemsize
+    return {"logs": len(logs.read_logs(snapshot.tables, store, fetch).names), "anchors": anchors}

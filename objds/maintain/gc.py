@@ -1,0 +1,143 @@
+"""Garbage collection: commit what is retired, and only then delete it."""
+
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from objds.errors import IntegrityError, NotFoundError
+from objds.format import keys
+from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, Change
+from objds.format.history import History, pack_commits
+from objds.format.publish import publish, require_create_if_absent, require_writable
+from objds.maintain import inventory
+from objds.store import ObjectInfo, Store
+
+DEFAULT_MIN_AGE = 24 * 3600.0
+_DELETE_AT_ONCE = 1000
+
+
+@dataclass
+class Garbage:
+    orphans: list[ObjectInfo]
+    """Uploaded and never published."""
+    spared: list[ObjectInfo]
+    """Orphans whose writer may still be at work."""
+    outdated: list[ObjectInfo]
+    """Needed only by retired versions."""
+    attempts: set[str]
+    """Those that have yet to be retired."""
+    versions: range
+    """Likewise."""
+    checkpoints: list[int]
+    """Missing or damaged, and so to be rebuilt."""
+
+    def __bool__(self) -> bool:
+        return bool(self.orphans or self.outdated or self.versions or self.checkpoints)
+
+
+def find_garbage(store: Store, min_age: float = DEFAULT_MIN_AGE, keep_versions: int | None = None) -> Garbage:
+    """What `collect_garbage` would do now. Changes nothing."""
+    history = _open(store)
+    garbage = _survey(history, min_age, keep_versions)
+    garbage.checkpoints = _bad_checkpoints(history)
+    return garbage
+
+
+def collect_garbage(
+    store: Store,
+    min_age: float = DEFAULT_MIN_AGE,
+    keep_versions: int | None = None,
+    single_writer: bool = False,
+) -> Garbage:
+    """Delete orphans older than `min_age` seconds, and all but the last `keep_versions` writes' versions."""
+    history = _open(store)
+    surveys: list[Garbage] = []
+
+    def propose(history: History) -> Change | None:
+        # A writer that won the race may have published what was an orphan a moment ago.
+        surveys[:] = [garbage := _survey(history, min_age, keep_versions)]
+        if not (garbage.attempts or garbage.versions):
+            return None
+        if not single_writer:
+            require_create_if_absent(store)
+        return Change(
+            op=GC,
+            kind=history.kind or DATASET,
+            retired_attempts=tuple(sorted(garbage.attempts)),
+            retired_before=garbage.versions.stop if garbage.versions else 0,
+        )
+
+    publish(history, propose)
+    (garbage,) = surveys
+    doomed = [one.key for one in (*garbage.orphans, *garbage.outdated)]
+    for start in range(0, len(doomed), _DELETE_AT_ONCE):
+        store.delete(doomed[start : start + _DELETE_AT_ONCE])
+    garbage.checkpoints = _bad_checkpoints(history)
+    for version in garbage.checkpoints:
+        store.put(keys.checkpoint_key(version), [_pack(history, version)])
+    return garbage
+
+
+def _open(store: Store) -> History:
+    checkpoints = inventory.stored_versions(store, keys.CHECKPOINTS)
+    history = History(store).update()
+    if checkpoints and checkpoints[-1] > history.version:
+        # The shards of lost commits look like orphans.
+        raise inventory.lost_commits(store, checkpoints[-1], history.version)
+    if not history.commits and not any(inventory.own_objects(store, *inventory.PATTERNS)):
+        raise inventory.nothing_at(store)
+    return history
+
+
+def _survey(history: History, min_age: float, keep_versions: int | None) -> Garbage:
+    require_writable(history, history.kind or DATASET)
+    writes = [commit.version for commit in history.commits if commit.change.writes]
+    oldest = was_oldest = max(1, history.retired_before)
+    if keep_versions is not None and len(writes) > keep_versions:
+        oldest = max(oldest, writes[-keep_versions])
+    needed = inventory.needed_objects(history.commits, oldest)
+    published = {entry.key for commit in history.commits for entry in commit.change.objects}
+    garbage = Garbage([], [], [], set(), range(was_oldest, oldest), [])
+
+    def is_young(one: ObjectInfo) -> bool:
+        # With no minimum, a store whose clock runs ahead spares nothing either.
+        return min_age > 0 and time.time() - one.modified < min_age
+
+    stored = list(inventory.own_objects(history.store, *inventory.DATA_FOLDERS))
+    at_work = {keys.attempt_of(one.key) for one in stored if is_young(one)} - history.retired_attempts
+    for one in stored:
+        attempt = keys.attempt_of(one.key)
+        if one.key in needed:
+            continue
+        if one.key in published:
+            garbage.outdated.append(one)
+        elif attempt in at_work:
+            garbage.spared.append(one)
+        else:
+            garbage.orphans.append(one)
+            # A write whose temporary file is gone fails by itself.
+            if attempt not in history.retired_attempts and not inventory.is_temporary(one.key):
+                garbage.attempts.add(attempt)
+    if history.store.local_path(keys.COMMITS) is not None:
+        for one in inventory.own_objects(history.store, keys.COMMITS, keys.CHECKPOINTS):
+            if inventory.is_temporary(one.key):
+                (garbage.spared if is_young(one) else garbage.orphans).append(one)
+    return garbage
+
+
+def _bad_checkpoints(history: History) -> list[int]:
+    step = keys.COMMITS_PER_CHECKPOINT
+    return [last for last in range(step, history.version + 1, step) if _needs_rebuilding(history, last)]
+
+
+def _needs_rebuilding(history: History, version: int) -> bool:
+    pack = _pack(history, version)
+    if len(pack) > MAX_COMMIT_BYTES:
+        return False
+    with suppress(NotFoundError, IntegrityError):
+        return history.store.get(keys.checkpoint_key(version), len(pack)) != pack
+    return True
+
+
+def _pack(history: History, version: int) -> bytes:
+    return pack_commits(history.commits[version - keys.COMMITS_PER_CHECKPOINT : version])

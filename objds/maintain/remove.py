@@ -1,0 +1,90 @@
+"""Removing a dataset: commit its end, delete its data, then its commits from the oldest on."""
+
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from objds.errors import ConflictError, IntegrityError, NotFoundError, UnavailableError
+from objds.format import keys
+from objds.format.commit import (
+    DATASET,
+    MAX_COMMIT_BYTES,
+    REMOVE,
+    Change,
+    Commit,
+    encode_commit,
+    parse_commit,
+)
+from objds.format.history import History
+from objds.format.publish import publish
+from objds.maintain import inventory
+from objds.store import ObjectInfo, Store
+
+_DELETE_AT_ONCE = 500
+_LAST_VERSION = 10**10 - 1
+
+
+def find_contents(store: Store) -> list[ObjectInfo]:
+    """What `remove_dataset` would delete. Changes nothing."""
+    contents = list(inventory.own_objects(store, *inventory.PATTERNS))
+    if not contents:
+        raise inventory.nothing_at(store)
+    return contents
+
+
+def remove_dataset(store: Store) -> list[ObjectInfo]:
+    """Works on a damaged dataset too, and finishes an interrupted removal. Gives what the dataset held."""
+    contents = find_contents(store)
+    end = _commit_the_end(store)
+    end_key = keys.commit_key(end.version)
+    for folders in ((*inventory.DATA_FOLDERS, keys.CHECKPOINTS), (keys.COMMITS,)):
+        _delete(store, [one.key for one in inventory.own_objects(store, *folders) if one.key != end_key], end)
+    _delete(store, [end_key], end)
+    return contents
+
+
+def _commit_the_end(store: Store) -> Commit:
+    deadline = time.monotonic() + store.timeout
+    while time.monotonic() < deadline:
+        latest = max(inventory.stored_versions(store), default=0)
+        with suppress(IntegrityError, NotFoundError):
+            if latest and (commit := _read(store, latest)).change.op == REMOVE:
+                return commit
+        try:
+            end = publish(History(store), lambda history: Change(REMOVE, history.kind or DATASET))
+        except (IntegrityError, NotFoundError):
+            end = _end_a_damaged_chain(store, latest)
+        except ConflictError:  # Another removal got there first.
+            end = None
+        if end is not None:
+            return end
+    raise UnavailableError(f"{store.url()} kept changing for {store.timeout:g} s. Stop its writers first.")
+
+
+def _end_a_damaged_chain(store: Store, latest: int) -> Commit | None:
+    """There is no parent to name; readers and writers go by the last commit's `op` alone."""
+    version, now = min(latest + 1, _LAST_VERSION), datetime.now(UTC).isoformat(timespec="seconds")
+    key, raw = (
+        keys.commit_key(version),
+        encode_commit(Change(REMOVE), version, keys.new_id(), keys.new_id(), now),
+    )
+    if version == latest:
+        store.delete([key])
+    return parse_commit(raw, store.url(key)) if store.create(key, raw) else None
+
+
+def _delete(store: Store, doomed: Sequence[str], end: Commit) -> None:
+    for start in range(0, len(doomed), _DELETE_AT_ONCE):
+        # Once another removal has finished, these names may belong to a new dataset.
+        try:
+            if store.get(keys.commit_key(end.version), MAX_COMMIT_BYTES) != end.raw:
+                return
+        except NotFoundError:
+            return
+        store.delete(doomed[start : start + _DELETE_AT_ONCE])
+
+
+def _read(store: Store, version: int) -> Commit:
+    key = keys.commit_key(version)
+    return parse_commit(store.get(key, MAX_COMMIT_BYTES), store.url(key))

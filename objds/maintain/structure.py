@@ -1,0 +1,65 @@
+"""Checks that a shard is what its commit says, to our readers and to any HDF5 library."""
+
+import io
+from typing import Any
+
+from objds.format.arrays import StoredArray, stored_arrays
+from objds.format.digest import damaged
+from objds.format.entries import Shard
+from objds.format.shard_reader import expand
+from objds.format.table import ArrayBlocks, BlockTable
+from objds.process import no_fork
+from objds.schema import Schema
+from objds.store import Bytes
+
+_FILTERS = {"none": set(), "zlib": {1}, "bzip2": {307}, "blosc": {32001}}
+_SHUFFLE_FILTER = 2
+
+
+def check_shard(stored: Bytes, shard: Shard, schema: Schema, where: str) -> None:
+    """Its table, each block, the decoded values and the HDF5 structure. HDF5 reads no value or attribute."""
+    import h5py
+
+    arrays = stored_arrays(schema)
+    for _ in expand(stored, shard, arrays, where):
+        pass
+    table = BlockTable(memoryview(stored)[shard.table_offset :], shard, arrays, where)
+    with no_fork:
+        try:
+            file = h5py.File(io.BytesIO(stored), "r")
+        except (OSError, OverflowError, ValueError) as error:
+            raise damaged(where, "it is not an HDF5 file") from error
+        with file:
+            for array, blocks in zip(arrays, table.blocks, strict=True):
+                try:
+                    agrees = _agrees(h5py, file, array, blocks, shard.codec)
+                except (KeyError, OSError, OverflowError, RuntimeError, TypeError, ValueError):
+                    agrees = False
+                if not agrees:
+                    raise damaged(where, f"HDF5 doesn't find {array.path} where and as its block table says")
+
+
+def _agrees(h5py: Any, node: Any, array: StoredArray, blocks: ArrayBlocks, codec: str) -> bool:
+    for part in array.path.split("/")[1:]:
+        # Any other link could lead out of this file.
+        if not (isinstance(node, h5py.Group) and isinstance(node.get(part, getlink=True), h5py.HardLink)):
+            return False
+        node = node[part]
+    if not isinstance(node, h5py.Dataset) or node.is_virtual or node.external:
+        return False
+    shape = (blocks.size // array.entry_bytes, *array.entry_shape)
+    if node.shape != shape or node.dtype != ("u1" if array.dtype.kind == "b" else array.dtype):
+        return False
+    if not blocks.size:
+        return True
+    if not _FILTERS[codec]:
+        return bool(node.id.get_offset() == blocks.offset)
+    settings, chunks = node.id.get_create_plist(), list[Any]()
+    filters = {settings.get_filter(number)[0] for number in range(settings.get_nfilters())}
+    node.id.chunk_iter(chunks.append)
+    places = [[chunk.byte_offset, chunk.size] for chunk in sorted(chunks, key=lambda one: one.chunk_offset)]
+    return bool(
+        filters - {_SHUFFLE_FILTER} == _FILTERS[codec]
+        and node.chunks == (blocks.block_size // array.entry_bytes, *array.entry_shape)
+        and places == blocks.records[:, :2].tolist()
+    )

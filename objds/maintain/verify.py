@@ -1,0 +1,154 @@
+"""Reads every commit and object of a dataset, and reports all that is wrong."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from objds.errors import IntegrityError, NotFoundError, SchemaError
+from objds.format import keys, logs
+from objds.format.commit import DATASET, MAX_COMMIT_BYTES, REMOVE, Commit, parse_commit
+from objds.format.digest import checked_bytes, checked_stream, damaged, missing
+from objds.format.entries import Shard, StoredFile
+from objds.format.history import History, pack_commits
+from objds.format.snapshot import snapshot_of
+from objds.maintain import inventory
+from objds.maintain.inventory import Amount, Entry
+from objds.maintain.structure import check_shard
+from objds.maintain.workers import each
+from objds.progress import progress_bar
+from objds.schema import Schema, parse_schema
+from objds.store import Store
+
+
+class Fault(NamedTuple):
+    key: str
+    message: str
+
+
+class Verdict(NamedTuple):
+    commits: int
+    checked: Amount
+    faults: list[Fault]
+
+
+def verify_dataset(store: Store, workers: int = 4) -> Verdict:
+    """Covers every version that `gc` has not retired."""
+    return _Check(store, workers).run()
+
+
+class _Check:
+    def __init__(self, store: Store, workers: int) -> None:
+        self._store, self._workers = store, workers
+        self._faults: list[Fault] = []
+        self._commits: dict[int, Commit] = {}
+        self._history = History(store)
+
+    def run(self) -> Verdict:
+        # Listed first, so that a writer can't make one seem ahead of the commits.
+        checkpoints = inventory.stored_versions(self._store, keys.CHECKPOINTS)
+        versions = inventory.stored_versions(self._store)
+        if not versions and not checkpoints:
+            raise inventory.nothing_at(self._store)
+        self._check_commits(versions)
+        for last in checkpoints:
+            self._check_checkpoint(last, max(versions, default=0))
+        commits = list(self._commits.values())
+        oldest = max((commit.change.retired_before for commit in commits), default=0)
+        needed = inventory.needed_objects(commits, oldest).values()
+        checked = Amount.of([entry for entry, _ in needed])
+        with progress_bar("Verifying", checked.size, None) as bar:
+            for size in each(lambda pair: self._check_object(*pair), needed, self._workers):
+                bar.update(size)
+        if not self._faults and self._history.kind == DATASET:
+            self._check_logs()
+        return Verdict(len(versions), checked, sorted(self._faults))
+
+    @contextmanager
+    def _noting(self, key: str) -> Iterator[None]:
+        try:
+            yield
+        except NotFoundError:
+            self._faults.append(Fault(key, str(missing(self._store.url(key)))))
+        except IntegrityError as error:
+            self._faults.append(Fault(key, str(error)))
+
+    def _check_commits(self, versions: list[int]) -> None:
+        before = 0
+        for version, commit in zip(versions, each(self._read_commit, versions, self._workers), strict=True):
+            if version > before + 1:
+                key = keys.commit_key(before + 1)
+                others = f", as are those up to {version - 1}" if version > before + 2 else ""
+                message = f"{self._store.url(key)} is missing{others}. Restore the commits from a copy."
+                self._faults.append(Fault(key, message))
+            before = version
+            if commit is None:
+                continue
+            if commit.change.op == REMOVE:
+                raise NotFoundError(f"{self._store.url()} is being removed. `objds rm` finishes that.")
+            with self._noting(keys.commit_key(version)):
+                self._check_link(version, commit)
+                self._commits[version] = commit
+
+    def _read_commit(self, version: int) -> Commit | None:
+        key = keys.commit_key(version)
+        with self._noting(key):
+            return parse_commit(self._store.get(key, MAX_COMMIT_BYTES), self._store.url(key))
+        return None
+
+    def _check_link(self, version: int, commit: Commit) -> None:
+        if self._history.version == version - 1:
+            self._history.add(commit.raw)
+            return
+        # Past a fault, each commit can still be held against the one before it.
+        where, parent = self._store.url(keys.commit_key(version)), self._commits.get(version - 1)
+        if commit.version != version:
+            raise damaged(where, f"it calls itself version {commit.version}")
+        if parent is not None and commit.parent != parent.digest:
+            raise damaged(where, f"it does not follow from {keys.commit_key(version - 1)}")
+
+    def _check_checkpoint(self, last: int, latest: int) -> None:
+        key, versions = keys.checkpoint_key(last), range(last - keys.COMMITS_PER_CHECKPOINT + 1, last + 1)
+        with self._noting(key):
+            if last > latest:
+                raise inventory.lost_commits(self._store, last, latest)
+            if all(version in self._commits for version in versions):
+                pack = pack_commits([self._commits[version] for version in versions])
+                if self._store.get(key, MAX_COMMIT_BYTES) != pack:
+                    raise IntegrityError(f"{self._store.url(key)} is damaged. `objds gc` rebuilds it.")
+
+    def _check_object(self, entry: Entry, commit: Commit) -> int:
+        where = self._store.url(entry.key)
+        with self._noting(entry.key):
+            if isinstance(entry, Shard):
+                check_shard(self._fetch(entry), entry, _schema_of(entry, commit, where), where)
+            else:
+                for _ in checked_stream(self._store, entry.key, entry.size, entry.digest):
+                    pass
+        return entry.size
+
+    def _check_logs(self) -> None:
+        """Side tables are held against each other, as a reader of the latest version would."""
+        tables, last_read = snapshot_of(self._history).tables, [keys.FILES]
+
+        def fetch(file: StoredFile) -> bytes:
+            last_read[0] = file.key
+            return bytes(self._fetch(file))
+
+        try:
+            found = logs.read_logs(tables, self._store, fetch)
+            for name in logs.anchor_names(tables):
+                logs.read_anchors(name, tables, found, self._store, fetch)
+        except IntegrityError as error:
+            self._faults.append(Fault(last_read[0], str(error)))
+
+    def _fetch(self, entry: Entry) -> bytearray:
+        return checked_bytes(self._store, entry.key, entry.size, entry.digest)
+
+
+def _schema_of(shard: Shard, commit: Commit, where: str) -> Schema:
+    if commit.change.kind == DATASET:
+        return commit.change.schema
+    try:
+        return parse_schema((shard.extra or {}).get("schema"))
+    except SchemaError as error:
+        raise damaged(where, f"its commit gives it no valid schema ({error})") from None
