@@ -119,21 +119,19 @@ def export_command(
     location: str, path: str, version: int | None, overwrite: bool, as_json: bool, access: Access
 ) -> None:
     """Write a dataset or a sample log to one ordinary HDF5 (.h5) or .npz file."""
-    from objds.importers.export import export_data, new_file
+    config, timeout = access.dataset(location), access.timeout
+    kind = config.history(timeout).kind
+    if kind == DATASET:
+        from objds.importers import export_data
 
-    config = access.dataset(location)
-    if config.history(access.timeout).kind == DATASET:
-        rows = export_data(config, path, version=version, overwrite=overwrite, timeout=access.timeout)
-        done = {"kind": DATASET, "rows": rows}
-    else:
+        rows = export_data(config, path, version=version, overwrite=overwrite, timeout=timeout)
+    elif version is None:
         from objds.samplelog import export_log
 
-        if version is not None:
-            raise click.UsageError("--version is for datasets: a sample log is exported as it is now.")
-        with new_file(path, overwrite) as temporary:
-            export_log(config, temporary)
-        done = {"kind": "sample_log"}
-    if as_json:
-        print_json({"url": config.url, "path": path, **done})
+        rows = export_log(config, path, overwrite=overwrite, timeout=timeout)
     else:
-        say(f"Exported {config.url} to {path}.")
+        raise click.UsageError("--version is for datasets: a sample log is exported as it is now.")
+    if as_json:
+        print_json({"url": config.url, "path": path, "kind": kind, "rows": rows})
+    else:
+        say(f"Exported {counted(rows, 'row')} of {config.url} to {path}.")

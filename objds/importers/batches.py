@@ -42,10 +42,18 @@ def even_reads(
     step = max(1, int(BATCH_BYTES * share) // max(row_bytes, 1))
     if step >= chunk_rows:
         step -= step % chunk_rows
-    else:
-        step = max(1, min(chunk_rows, int(_CHUNKED_BYTES * share) // max(row_bytes, 1)))
-    for start in range(0, rows, step):
-        yield read(start, min(start + step, rows))
+        for start in range(0, rows, step):
+            yield read(start, min(start + step, rows))
+        return
+    tall = max(1, min(chunk_rows, int(_CHUNKED_BYTES * share) // max(row_bytes, 1)))
+    for start in range(0, rows, tall):
+        yield from _copied_pieces(read(start, min(start + tall, rows)), step)
+
+
+def _copied_pieces(batch: Batch, step: int) -> Iterator[Batch]:
+    """Copies, so that nothing holds a large batch while the next is read."""
+    for start in range(0, length(batch), step):
+        yield {name: values[start : start + step].copy() for name, values in batch.items()}
 
 
 def careful_reads(read: Callable[[int, int], Batch], rows: int, share: float) -> Iterator[Batch]:

@@ -53,7 +53,7 @@ def export_data(
         )
     config = config.replace(attributes=None)
     with (
-        new_file(path, overwrite) as temporary,
+        _new_file(path, overwrite) as temporary,
         closing(make_sink(temporary)) as sink,
         closing(
             Reader(config, version=snapshot.version, index=True, timeout=timeout, progress=False)
@@ -66,7 +66,7 @@ def export_data(
 
 
 @contextmanager
-def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
+def _new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     """A path in a scratch folder beside `path`, which is moved there if the block succeeds."""
     target = Path(os.path.expanduser(path))
     if "://" in os.fspath(path):

@@ -49,8 +49,8 @@ def find_files(sources: Sequence[Path], wanted: str | None, survey: Survey) -> t
     for source in sources:
         if source.is_dir():
             _refuse_special_folder(source)
-            files = _walk(source, "", (), survey.options.skip)
-            found += [(file, _format_in_folder(file, wanted)) for file in files]
+            inside = _walk(source, "", (), survey.options.skip)
+            found += [(file, _format_in_folder(file, wanted)) for file in inside]
         else:
             named.add(kind := _format_of_named(source, wanted))
             found.append((SourceFile(source, source.name), kind))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import Any
 
 import h5py
 
-from objds.errors import DataError, NotFoundError
+from objds.errors import DataError, NotFoundError, SchemaError
 from objds.importers.batches import Batch, even_reads
 from objds.importers.hdf5_file import open_hdf5, require_readable
 from objds.importers.survey import Part, Survey, Unreadable, reading, row_bytes
@@ -23,10 +24,11 @@ _MAX_METADATA_BYTES = 2**28
 
 
 def is_matorage(folder: Path) -> bool:
-    for path in sorted(folder.glob(f"{_METADATA}/[!.]*.json"))[:1]:
-        with reading(path), open(path, "rb") as file:
-            return b'"indexer"' in file.read(2**22)
-    return False
+    """Its shards must never be taken for plain HDF5 files, even if its metadata is damaged."""
+    if re.fullmatch("dataset[0-9a-f]{32}", folder.absolute().name) and folder.is_dir():
+        return True
+    written = [path for path in folder.glob(f"{_METADATA}/*.json") if re.fullmatch("[0-9a-f]{16}", path.stem)]
+    return bool(written) and any(folder.glob("*.h5"))
 
 
 def survey_matorage(store: Store, survey: Survey) -> None:
@@ -41,7 +43,10 @@ def survey_matorage(store: Store, survey: Survey) -> None:
     listed: set[str] = set()
     for key in keys:
         with reading(store.url(key)):
-            _add_writer(store, key, listed, survey)
+            try:
+                _add_writer(store, key, listed, survey)
+            except SchemaError as error:
+                raise SchemaError(f"{store.url(key)}: {error}") from None
     for info in store.objects(""):
         if info.key not in listed:  # mostly the shards of savers that never disconnected
             survey.skipped.append(store.url(info.key))

@@ -79,7 +79,9 @@ class _ParquetFile:
         self.table.arrays.append(Array("", attributes, rows, size and size * rows, self._read, meanings))
 
     def _open(self) -> Any:
-        return pq.ParquetFile(self._path, buffer_size=2**20, pre_buffer=False)
+        return pq.ParquetFile(
+            self._path, buffer_size=2**20, pre_buffer=False, page_checksum_verification=True
+        )
 
     def _add(self, path: FieldPath, kind: Any, opened: Any) -> None:
         name, options = "/".join(path), self._survey.options

@@ -181,9 +181,9 @@ def reading(origin: object) -> Iterator[None]:
     except (ObjdsError, Unreadable, MemoryError):
         raise
     except Exception as error:
+        cause = repr(error) if isinstance(error, KeyError) or not str(error) else str(error).rstrip(".")
         raise DataError(
-            f"Can't read {origin}: {str(error).rstrip('.') or type(error).__name__}. "
-            "Check that the file is whole, and that no program is writing it."
+            f"Can't read {origin}: {cause}. Check that the file is whole, and that no program is writing it."
         ) from error
 
 

@@ -85,6 +85,9 @@ def test_damage_is_refused(copy, refused):
         shard.update(change)
         path.write_text(json.dumps(metadata))
         refused(kind, pattern, copy)
+    for path in copy.glob("metadata/*"):
+        path.write_text("")
+    refused(DataError, "Can't read .*metadata.*json", copy)
 
 
 def test_the_folder_above_is_refused_with_the_names(refused):
