@@ -158,7 +158,7 @@ class Table:
         counts = Counter(array.rows for array in arrays if array.rows is not None)
         if not counts:
             raise DataError(f"{self.origin} holds only scalars, no rows: {listing(a.name for a in arrays)}.")
-        rows = max(counts, key=lambda count: (counts[count], count))
+        rows = max(counts, key=lambda count: counts[count] * count)
         if odd := [array.name for array in arrays if array.rows != rows]:
             lines = "; ".join(
                 f"{'a scalar' if count is None else f'{count:,} rows'}: "
@@ -167,7 +167,7 @@ class Table:
             )
             raise DataError(
                 f"The datasets in {self.origin} don't share a row count ({lines}). "
-                f"Name the ones you want with --select (or one group with --group), or leave the others out "
+                f"Name the ones you want with --select (or pass --group or --logs), or leave the others out "
                 f"with {flags('--skip', odd)}"
             )
         return rows
