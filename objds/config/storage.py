@@ -16,6 +16,7 @@ from objds.format.history import History
 from objds.format.keys import identity_in
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
+from objds.store.settings import S3Settings, portable_credentials
 
 _KEYS = ("access_key", "secret_key", "session_token")
 _MAX_JSON_BYTES = 2**24
@@ -62,7 +63,7 @@ class StorageConfig:
             self.bucket = location.check_bucket("objds" if bucket is None else bucket)
         self.prefix = location.check_prefix(prefix)
         self.access_key, self.secret_key, self.session_token = access_key, secret_key, session_token
-        self.credentials, self.profile, self.region = credentials, profile, region
+        self.credentials, self.profile, self.region = portable_credentials(credentials), profile, region
         self.ca_file = None if ca_file is None else str(location.absolute(os.fspath(ca_file)))
 
     @classmethod
@@ -130,7 +131,6 @@ class StorageConfig:
         if isinstance(self._place, Path):
             return FolderStore(self._place / self.prefix, timeout)
         from objds.store.s3 import S3Store
-        from objds.store.settings import S3Settings
 
         shared = (*_KEYS, "bucket", "region", "credentials", "profile", "ca_file")
         settings = S3Settings(*self._place, **{name: getattr(self, name) for name in shared})

@@ -178,6 +178,8 @@ def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit
         *(e.extra for e in entries if e.extra),
     ):
         check_depth(free_form)
+    # Python reads NaN and Infinity, which are not JSON and would break whoever prints these.
+    json.dumps([change.additional, change.compressor], allow_nan=False)
     if entries and not change.writes:
         raise ValueError(f"a {change.op} commit can't add objects")
     if change.kind == DATASET and change.shards:
