@@ -47,7 +47,7 @@ def sample_log(bench: Harness) -> None:
         Job("objds, one save", "objds", "samplelog:saves", options),
         Job("rewriting a compressed .npz", "limit", "samplelog:rewrite", options),
     )
-    bench.target("a save in the epoch's last quarter, against its first", ours.median_of("growth"), "≤", 1.2)
+    bench.target("a save in the epoch's last quarter, against its second", ours.median_of("growth"), "≤", 1.2)
     bench.target("a save, of the time to rewrite the .npz", 100 * ours.median / theirs.median, "≤", 1, "%")
 
 

@@ -34,8 +34,9 @@ def saves(setting, samples):
             saved = log.read_train_tensors(epoch_idx=0, as_numpy=True)
         if not all(np.array_equal(saved[name], column) for name, column in columns.items()):
             raise WrongRows("The log differs from what was saved.")
-        first, *_, last = np.array_split(np.diff(marks), 4)
-        growth = float(last.mean() / first.mean())
+        # Not the first quarter, whose set-up would hide any growth.
+        _, second, _, last = np.array_split(np.diff(marks), 4)
+        growth = float(last.mean() / second.mean())
         yield {"value": 1000 * seconds / len(batches), "seconds": seconds, "growth": growth}
 
 
