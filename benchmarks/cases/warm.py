@@ -96,9 +96,9 @@ def compressed(bench: Harness) -> None:
 
 def ten_times(bench: Harness) -> None:
     base = _at_most(bench.workload, TEN_TIMES_BYTES / 10 * bench.scale)
-    sizes = (base, base.with_rows(10 * base.rows))
+    sizes = {"the rows once": base, "ten times over": base.with_rows(10 * base.rows)}
     once, tenfold = bench.measure(
-        RATE, *(_ours(bench.write("objds", size), "objds", f"{size.rows:,} rows", size) for size in sizes)
+        RATE, *(_ours(bench.write("objds", size), "objds", label, size) for label, size in sizes.items())
     )
     bench.target("time for a row, against a tenth of the rows", once.median / tenfold.median, "≤", 1.2)
     bench.target("private memory added", (tenfold.memory - once.memory) / 1e6, "≤", 20, " MB")
