@@ -31,6 +31,8 @@ PART, EVICTED = ".part", ".evicted"
 class LeaseTerms(NamedTuple):
     limit: int | None
     pins: list[str]
+    """What a loader will read, soonest first."""
+    held: list[str]
 
 
 class CacheFolder:

@@ -55,7 +55,7 @@ class Lease:
                         f"{folder.root} doesn't support file locks. Choose a local cache folder."
                     )
                 self._file = file
-                file.rewrite(json.dumps([limit, []]).encode())
+                file.rewrite(json.dumps([limit, [], []]).encode())
 
     def release(self) -> None:
         """The last one out removes what no run asked to keep."""
@@ -70,7 +70,7 @@ class Lease:
             self._file.close()
 
     def pin(self, names: Iterable[str]) -> None:
-        """Nobody evicts these until the next call."""
+        """Until the next call, these are evicted only for what another loader needs much sooner."""
         self._pins = list(names)
         self._write_terms()
 
@@ -82,6 +82,11 @@ class Lease:
     def smallest_limit(self) -> int | None:
         with self.folder.clear_errors(), self.folder.lock():
             return room.smallest_limit(self.folder)
+
+    def all_pins(self) -> set[str]:
+        """What the node's loaders are about to read of this dataset."""
+        with self.folder.clear_errors(), self.folder.lock():
+            return {pin for terms in self.folder.live_leases(self._dataset) for pin in terms.pins}
 
     def path(self, item: Item) -> str:
         return item.in_place or self._at(DATA, item.name)
@@ -126,7 +131,7 @@ class Lease:
     def _write_terms(self) -> None:
         with self.folder.clear_errors(), self.folder.lock():
             if self._file.is_open:
-                self._file.rewrite(json.dumps([self._limit, [*self._pins, *self._held]]).encode())
+                self._file.rewrite(json.dumps([self._limit, self._pins, list(self._held)]).encode())
 
     def _require_held(self) -> None:
         if not self._file.is_open:

@@ -1,16 +1,18 @@
 """Keeps the cache folder within its limit. Everything here runs under the folder's lock."""
 
+import math
 import os
 from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
-from objds.cache.folder import CHECKED, DATA, EVICTED, PART, CacheFolder, check_mark
+from objds.cache.folder import CHECKED, DATA, EVICTED, PART, CacheFolder, LeaseTerms, check_mark
 from objds.cache.locks import LockedFile, remove_if_unlocked
 from objds.format.keys import new_id
 
 # Freeing a little more than is needed spares most downloads a scan of the folder.
 _SPARE_SHARE = 0.02
+_NEAR_PINS = 4
 
 
 class Room(Enum):
@@ -49,20 +51,13 @@ def reserve(
     if used is None or (limit is not None and used + size > limit):
         entries, used, leaving = _scan(folder)
         if limit is not None and used + size > limit:
-            pinned = {(one, pin) for one, terms in leases.items() for lease in terms for pin in lease.pins}
-            any_dataset = urgent or (dataset, name) in pinned
-            victims = [
-                entry
-                for entry in entries
-                if (entry.dataset, entry.name) not in pinned
-                and (any_dataset or not leases.get(entry.dataset))
-            ]
-            victims.sort(key=lambda entry: (bool(leases.get(entry.dataset)), entry.status.st_mtime_ns))
+            unpinned, distant = _victims(entries, leases, (dataset, name), urgent)
             excess = used - leaving + size - limit
-            if excess > sum(entry.status.st_size for entry in victims):
+            if excess > _bytes(unpinned + distant):
                 room = Room.NONE
             else:
-                used -= _evict(folder, victims, excess + int(limit * _SPARE_SHARE) if excess > 0 else 0)
+                spare = min(excess + int(limit * _SPARE_SHARE), _bytes(unpinned)) if excess > 0 else 0
+                used -= _evict(folder, unpinned + distant, max(excess, spare))
                 room = Room.GRANTED if used + size <= limit else Room.SOON
     account.rewrite(b"%20d" % (used + size * (room is Room.GRANTED)))
     return room
@@ -98,6 +93,32 @@ def _scan(folder: CacheFolder) -> tuple[list[_Entry], int, int]:
                 if not transient:
                     entries.append(_Entry(dataset, name, status))
     return entries, used, leaving
+
+
+def _victims(
+    entries: list[_Entry], leases: dict[str, list[LeaseTerms]], newcomer: tuple[str, str], urgent: bool
+) -> tuple[list[_Entry], list[_Entry]]:
+    """What may go for `newcomer`, best first: what nobody has pinned, and pins needed far later than it.
+
+    The second kind keeps a loader that has filled the cache with its lead from starving another.
+    """
+    places: dict[tuple[str, str], int] = {}
+    for dataset, terms in leases.items():
+        for lease in terms:
+            for place, name in [*enumerate(lease.pins), *((0, name) for name in lease.held)]:
+                places[dataset, name] = min(place, places.get((dataset, name), place))
+    any_dataset = urgent or newcomer in places
+    unpinned = [
+        one for one in entries if one[:2] not in places and (any_dataset or not leases.get(one.dataset))
+    ]
+    unpinned.sort(key=lambda entry: (bool(leases.get(entry.dataset)), entry.status.st_mtime_ns))
+    far = 2 * places.get(newcomer, math.inf) + _NEAR_PINS
+    distant = [entry for entry in entries if places.get(entry[:2], 0) > far]
+    return unpinned, sorted(distant, key=lambda entry: -places[entry[:2]])
+
+
+def _bytes(entries: list[_Entry]) -> int:
+    return sum(entry.status.st_size for entry in entries)
 
 
 def _evict(folder: CacheFolder, victims: list[_Entry], wanted: int) -> int:

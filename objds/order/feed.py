@@ -21,6 +21,7 @@ from objds.order.window import Window
 # The ranks of a node share one cache, and drift apart by a few steps.
 _DRIFT_STEPS = 2
 _RELEASE_SECONDS = 2.0
+_LINGER_SECONDS = 3.0
 
 
 def whole_number(name: str, value: Any, least: int | None = None) -> int:
@@ -58,6 +59,7 @@ class Feed:
             lanes=whole_number("lanes", lanes),
         )
         self.running: Epoch | None = None
+        self.finished: Epoch | None = None
         self._reviewed: object = None
         self._warned: set[str] = set()
 
@@ -88,9 +90,14 @@ class Feed:
         full, left = divmod(self.upcoming.rows, self.batch_size * world_size)
         return full + bool(left and not self.drop_last)
 
-    def begin(self, pad: bool = False, lag: int = 0) -> "Epoch":
-        """The next epoch, or the rest of a loaded one. Reading comes up to `lag` steps after `advance`."""
-        return Epoch(self, pad, lag)
+    def begin(self, pad: bool = False, lead: int = 0, lag: int = 0) -> "Epoch":
+        """The next epoch, or the rest of a loaded one.
+
+        Batches are read up to `lead` steps before the loop's turn to `advance` past them, or `lag` after.
+        """
+        if self.finished is not None:
+            self.finished.release()
+        return Epoch(self, pad, lead, lag)
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. Naming the epoch of a state just loaded keeps its position."""
@@ -117,9 +124,10 @@ class Feed:
 class Epoch:
     """One pass. `batches` may run ahead of the loop, which calls `advance` for each batch that it takes."""
 
-    def __init__(self, feed: Feed, pad: bool, lag: int) -> None:
+    def __init__(self, feed: Feed, pad: bool, lead: int, lag: int) -> None:
         self._feed = feed
         self._pad = pad
+        self._lag = lag
         self._first = first = feed.upcoming
         self._order = order = make_order(
             feed.grouped.ends, first.shuffle, first.seed, first.epoch, first.lanes
@@ -128,10 +136,11 @@ class Epoch:
             first.rows, first.position, feed.batch_size, feed.cluster, order.lanes, feed.drop_last
         )
         self._position = first.position
+        self._reach = (1 + lead) * steps.stride
         self._behind = (lag + _DRIFT_STEPS * (len(feed.cluster.node_ranks) > 1)) * steps.stride
         self._owner = uuid.uuid4().hex
         self._holder: int | None = None
-        self._move_at = 0
+        self._move_at = self._covered = 0
         self.left = len(steps)
         self.last_length, self.last_real = steps.last_batch(pad)
         if self.left:
@@ -150,6 +159,11 @@ class Epoch:
         """Whether another epoch or state was chosen before this pass gave its first batch."""
         return self._position == self._first.position and self._feed.upcoming != self._first
 
+    @property
+    def readable(self) -> int:
+        """How many of the batches may be read by now: those that the window covers, and always the next."""
+        return max(self._covered, len(self._steps) - self.left + 1)
+
     def batches(self) -> Iterator[Ints]:
         """The dataset's indices for each of this rank's steps."""
         for positions, _ in self._steps.blocks(self._pad):
@@ -166,7 +180,7 @@ class Epoch:
         self._feed.running = self
         self._position += self._steps.stride
         self.left -= 1
-        if not self.left:
+        if not self.left and not self._lag:
             self.release()
         elif self._position >= self._move_at:
             self._move_window()
@@ -181,13 +195,18 @@ class Epoch:
         if self._position == self._first.position:
             self._leave_behind()
         self._feed.running = None
-        self.release()
+        if self._lag:  # Workers may still be on the last batches, and nothing tells when they are done.
+            self._feed.finished = self
+            timer = threading.Timer(_LINGER_SECONDS, self.release)
+            timer.daemon = True
+            timer.start()
 
     def release(self) -> None:
         """Let the cache evict this epoch's shards."""
         if self._holder == os.getpid():
             self._holder = None
-            self._feed.source.keep_ahead(self._owner, [])
+            with suppress(OSError):  # The pins end with the lease anyway.
+                self._feed.source.keep_ahead(self._owner, [])
 
     def abandon(self) -> None:
         """`release` for finalisers, which may run while this very thread holds the cache's lock."""
@@ -202,6 +221,9 @@ class Epoch:
 
     def _move_window(self) -> None:
         source = self._feed.source
-        held, self._move_at = self._window.at(self._position, self._behind, source.cache_limit())
+        held, covers, self._move_at = self._window.at(
+            self._position, self._reach, self._behind, source.cache_limit()
+        )
+        self._covered = (covers - self._first.position) // self._steps.stride
         self._holder = os.getpid()
         source.keep_ahead(self._owner, self._feed.grouped.shards[held].tolist())

@@ -16,10 +16,12 @@ _NEGLIGIBLE_BYTES = 2**30
 
 
 class Forecast(NamedTuple):
-    """In bytes: the cache that the neediest node must have, and what all nodes download in a cold epoch."""
-
     need: int
+    """The bytes of cache that the neediest node must have."""
     download: int
+    """The bytes that all nodes together fetch in a cold epoch."""
+    per_step: int
+    """The bytes of the shards that one node reads in an average step."""
 
 
 def forecast(
@@ -29,7 +31,9 @@ def forecast(
     bands = Steps(order.size, 0, batch_size, cluster, order.lanes, False).bands()
     windows = {band: Window(order.spans(band), sizes) for band in set(bands)}
     return Forecast(
-        max(window.need for window in windows.values()), sum(windows[band].download(limit) for band in bands)
+        max(window.need for window in windows.values()),
+        sum(windows[band].download(limit) for band in bands),
+        max(window.per_step(batch_size * cluster.world_size) for window in windows.values()),
     )
 
 
@@ -63,6 +67,11 @@ def review(
     now = outlook(state.lanes)
     if limit is not None and now.need > limit:
         raise ConfigError(_refusal(state.lanes, now.need, limit, outlook))
+    if limit is not None and now.per_step > limit:
+        return (
+            f"A step reads shards of {now.per_step} bytes on a node, more than the cache_limit of {limit}, so "
+            f"rows will be fetched twice. Use smaller batches, or cache_limit={2 * now.per_step}."
+        )
     if not few and now.download <= _LARGE_WASTE * total:
         return None
 

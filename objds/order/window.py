@@ -1,6 +1,7 @@
 """The shards that a node should hold at each point of an epoch."""
 
 import sys
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,15 @@ from objds.order.permutation import Ints
 _MOST_AHEAD = 4096
 # A window this many times the need hides the downloads; the rest of a limit is left to other readers.
 _NEEDS_AHEAD = 8
+
+
+class Holding(NamedTuple):
+    shards: Ints
+    """Soonest needed first."""
+    covers: int
+    """The first position that may need another shard."""
+    ask_at: int
+    """The position at which the window should move."""
 
 
 class Window:
@@ -28,26 +38,40 @@ class Window:
         """The bytes that a cold epoch fetches."""
         return int(self._sizes[self._stays(limit).shard].sum())
 
-    def at(self, position: int, behind: int, limit: int | None) -> tuple[Ints, int]:
-        """The shards to hold, soonest needed first, and the position at which to ask again.
+    def per_step(self, stride: int) -> int:
+        """The bytes of the shards that an average step reads."""
+        shard, first, last = self._short_stays
+        steps = last // stride - first // stride + 1
+        return int((self._sizes[shard] * (steps / (last.max(initial=0) // stride + 1))).sum())
 
-        Where there is room, shards stay for `behind` more positions: slower ranks still read them.
+    def at(self, position: int, reach: int, behind: int, limit: int | None) -> Holding:
+        """What to hold while the next `reach` positions are being read.
+
+        Where there is room, shards stay for `behind` positions after their last: slower ranks still read them.
         """
         shard, first, last = stays = self._stays(limit)
         fits = limit is None or self._touched <= limit
-        room = sys.maxsize if limit is None or fits else min(limit, _NEEDS_AHEAD * self.need)
-        # The window never moves back, which would drop what it has fetched ahead.
-        for start in (position - behind, position):
+        # A hundredth is left for the cache's own notes.
+        room = sys.maxsize if limit is None or fits else limit - limit // 100
+        modest = room if fits else min(room, _NEEDS_AHEAD * self.need)
+        for start, budget, wanted in [
+            (position - behind, modest, 2 * reach),
+            (0, room, reach),
+            (position, room, 0),
+        ]:
+            # The window never moves back, which would drop what it has fetched ahead.
             self._start = max(self._start, start)
-            held, missed_at = self._fill(stays, room)
-            if missed_at > position:
+            held, missed_at = self._fill(stays, budget)
+            if missed_at >= position + wanted:
                 break
-        if not len(held) or (fits and missed_at == sys.maxsize):
-            return shard[held], sys.maxsize
-        # Move on once a quarter of the lead can be made up again, or else when a shard is missed.
         lead = int((first[held] > position).sum())
+        # Under a limit, even a window that fits moves on: that tells other loaders what is needed soon.
+        if not len(held) or (missed_at == sys.maxsize and (limit is None or not lead)):
+            return Holding(shard[held], sys.maxsize, sys.maxsize)
+        # Move on once a quarter of the lead can be made up again, or else before a shard is missed.
         ask_at = int(np.sort(last[held])[lead // 4]) + behind + 1
-        return shard[held], min(ask_at, missed_at) if missed_at > position else ask_at
+        # Asking again is no use before something has ended.
+        return Holding(shard[held], missed_at, min(ask_at, max(missed_at - reach, int(last[held].min())) + 1))
 
     def _stays(self, limit: int | None) -> Spans:
         """A shard that two lanes share stays from one's turn to the other's, if that leaves room enough."""

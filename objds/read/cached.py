@@ -3,9 +3,11 @@
 import math
 import os
 import re
+import threading
 import time
 import warnings
 from collections.abc import Sequence
+from itertools import chain, zip_longest
 
 import numpy as np
 
@@ -26,6 +28,8 @@ from objds.read.stats import HITS, MISSES, WAITED, WARNED, Stats
 _PATIENCE_SECONDS = 1.5
 _REQUEST_COST_BYTES = 512 * 1024  # What could be downloaded for the work of one more request.
 _FULL_SECONDS = 1.0
+_CROWDED_SECONDS = 30.0
+_ROOM_POLL_SECONDS = 0.005
 _SCAN_STRIDE = 64
 _SHARDS_AHEAD = 2
 _EXTENSION = re.compile(r"\.(?!part$|evicted$)[A-Za-z0-9]{1,16}\Z")
@@ -39,8 +43,9 @@ class CachedRows:
         self._remote = RemoteRows(shards, stats)
         self._downloads = Downloads(self.local.ensure, options.workers, options.timeout)
         self._windows: dict[object, Sequence[int]] = {}
-        self._has_waited = False
-        self._full_until = 0.0
+        self._planning = threading.Lock()
+        self._has_waited = self._is_under_way = False
+        self._full_until = self._crowded_until = 0.0
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         shards = self._shards.locate(rows)
@@ -55,13 +60,20 @@ class CachedRows:
         return self._read_slowly(plan, rows, self._shards.locate(rows), download=self._options.offline)
 
     def keep_ahead(self, owner: object, shards: Sequence[int]) -> None:
-        self._windows[owner] = shards
-        self._windows = {one: window for one, window in self._windows.items() if len(window)}
-        wanted = list(dict.fromkeys(int(shard) for window in self._windows.values() for shard in window))
-        self.local.lease.pin(
-            self.local.item(shard).name for shard in wanted if self._shards.cached_sizes[shard]
-        )
-        self._downloads.plan(wanted)
+        with self._planning:
+            before = set(self._windows.get(owner, ()))
+            self._windows = {
+                one: held for one, held in (self._windows | {owner: shards}).items() if len(held)
+            }
+            in_turn = chain.from_iterable(zip_longest(*self._windows.values()))
+            wanted = dict.fromkeys(int(shard) for shard in in_turn if shard is not None)
+            if not before.issuperset(shards):  # Room is needed, which unmapped shards make at once.
+                for shard in before - wanted.keys():
+                    self._mapped.drop(shard)
+            self.local.lease.pin(
+                self.local.item(shard).name for shard in wanted if self._shards.cached_sizes[shard]
+            )
+            self._downloads.plan(list(wanted))
 
     def prefetch(self, shards: Sequence[int], label: str) -> None:
         size, limit = int(self._shards.cached_sizes[shards].sum()), self.local.lease.smallest_limit()
@@ -137,6 +149,7 @@ class CachedRows:
         self._stats.add(HITS, int(here.sum()) - waited_for)
         self._stats.add(MISSES, waited_for)
         if here.all():
+            self._is_under_way |= download
             return mapped
         if self._options.offline:  # Evicted between the wait and the read.
             raise self.local.not_cached(self._shards.entries[int(shards[~here][0])].key)
@@ -163,11 +176,13 @@ class CachedRows:
             now = time.monotonic()
             for shard, outcome in self._downloads.wait(pending, max(0, min(deadline - now, 0.5))).items():
                 pending.remove(shard)
-                if outcome is Outcome.NO_ROOM:
-                    self._no_room()
+                if outcome is Outcome.NO_ROOM and self._room_is_coming(shard, began):
+                    time.sleep(_ROOM_POLL_SECONDS)
+                    pending.add(shard)
+                    self._downloads.need([shard], urgent)
                 elif outcome is Outcome.READY:
                     self.local.open(shard)
-                elif self._options.offline:
+                elif outcome is Outcome.BUSY and self._options.offline:
                     raise self._held_up(self._shards.where(shard))
             # Copies that only wait for their check are quicker to wait for than to fetch again.
             if now >= deadline and (self._absent(pending) or now > began + self._options.timeout):
@@ -184,6 +199,12 @@ class CachedRows:
         absent = sum(self._shards.entries[shard].size for shard in self._absent(shards)) if first else 0
         if absent > requests * _REQUEST_COST_BYTES:
             return 0.0
+        # Once under way, a loader gains nothing from ranged reads: they only slow the shards it waits for.
+        if (
+            self._is_under_way
+            and {self.local.item(shard).name for shard in shards} <= self.local.lease.all_pins()
+        ):
+            return self._options.timeout / 4
         return min(_PATIENCE_SECONDS, self._options.timeout / 10)
 
     def _absent(self, shards: Sequence[int] | set[int]) -> list[int]:
@@ -194,7 +215,18 @@ class CachedRows:
             if item.in_place or not os.path.exists(self.local.lease.path(item))
         ]
 
-    def _no_room(self) -> None:
+    def _room_is_coming(self, shard: int, since: float) -> bool:
+        """A loader's own pins fit the cache, so what crowds one out is a slower rank's, or another job's."""
+        pins, now = self.local.lease.all_pins(), time.monotonic()
+        if not pins:
+            self._report_full()
+        if self.local.item(shard).name not in pins or now < self._crowded_until:
+            return False
+        if now > since + _PATIENCE_SECONDS:
+            self._crowded_until = now + _CROWDED_SECONDS
+        return True
+
+    def _report_full(self) -> None:
         self._full_until = time.monotonic() + _FULL_SECONDS
         if not self._stats.total(WARNED):
             self._stats.add(WARNED, 1)

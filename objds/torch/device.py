@@ -10,7 +10,7 @@ import torch
 
 from objds.errors import ConfigError
 
-_BATCHES_AHEAD = 2
+BATCHES_AHEAD = 2
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
@@ -49,7 +49,7 @@ class ReadAhead:
             self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
         self._ready: queue.SimpleQueue[tuple[Any, Any, BaseException | None]] = queue.SimpleQueue()
         self._permits: queue.SimpleQueue[None] = queue.SimpleQueue()
-        for _ in range(_BATCHES_AHEAD):
+        for _ in range(BATCHES_AHEAD):
             self._permits.put(None)
         self._stopped = False
         self._thread = threading.Thread(target=self._work, args=(batches,), name="objds-device", daemon=True)

@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Iterator, Mapping
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -10,8 +11,10 @@ import torch.utils.data
 
 from objds.errors import ClosedError, ConfigError
 from objds.order.feed import Epoch
+from objds.order.permutation import Ints
 from objds.process import PerProcess
-from objds.torch.device import ReadAhead, checked_device
+from objds.torch.device import BATCHES_AHEAD, ReadAhead, checked_device
+from objds.torch.gate import Gate, Ticket
 from objds.torch.sampler import AlreadySplit, BatchSampler
 
 _PARTING_SECONDS = 1.0
@@ -71,6 +74,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             world_size=world_size,
         )
         self._latest: PerProcess[weakref.ref[_Pass]] = PerProcess()
+        self._persistent_gate: PerProcess[Gate] = PerProcess()
         super().__init__(dataset, batch_sampler=self._order, **options)
         # torch blanks these when it is given a batch sampler, and then forbids setting them.
         vars(self).update(batch_size=batch_size, drop_last=drop_last, sampler=AlreadySplit(self._order))
@@ -90,18 +94,26 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """Make the next pass the rest of the saved epoch, which is empty after its last step."""
         self._order.load_state_dict(state_dict)
 
-    def _read(self, epoch: Epoch) -> Iterator[Any]:
-        if self.collate_fn is torch.utils.data.default_collate and not (
-            self.num_workers or self.pin_memory or self.timeout
-        ):
-            # torch draws a seed for each pass; do likewise, so that the model's random numbers don't change.
-            torch.empty((), dtype=torch.int64).random_(generator=self.generator)
-            return map(self.dataset.batch, epoch.batches())  # type: ignore[attr-defined]
-        self._order._handed_over = (indices.tolist() for indices in epoch.batches())
+    def _read(self, batches: Iterator[Ints], gate: Gate | None) -> Iterator[Any]:
+        if gate is not None and self.num_workers:
+            number = gate.pass_number
+            tickets = (Ticket(number, step, indices.tolist()) for step, indices in enumerate(batches))
+            return self._read_with_torch(tickets, partial(gate.enter_worker, self.worker_init_fn))
+        if gate is not None:
+            batches = gate.admit(batches)
+        if self.collate_fn is not torch.utils.data.default_collate or self.pin_memory or self.timeout:
+            return self._read_with_torch((indices.tolist() for indices in batches), self.worker_init_fn)
+        # torch draws a seed for each pass; do likewise, so that the model's random numbers don't change.
+        torch.empty((), dtype=torch.int64).random_(generator=self.generator)
+        return map(self.dataset.batch, batches)  # type: ignore[attr-defined]
+
+    def _read_with_torch(self, batches: Iterator[Any], worker_init_fn: Any) -> Iterator[Any]:
+        own_init_fn = self.worker_init_fn
+        self._order._handed_over, self.worker_init_fn = batches, worker_init_fn
         try:
             return super().__iter__()
         finally:
-            self._order._handed_over = None
+            self._order._handed_over, self.worker_init_fn = None, own_init_fn
 
 
 class _Pass:
@@ -119,14 +131,26 @@ class _Pass:
 
     def _start(self) -> None:
         loader = self._loader
-        self._epoch = loader._order._begin(loader.with_mask, lag=0)
-        self._batches = loader._read(self._epoch)
-        self._ahead = None
+        lead = loader.num_workers * (loader.prefetch_factor or 0) + BATCHES_AHEAD * (
+            loader.device is not None
+        )
+        self._epoch = loader._order._begin(loader.with_mask, lead, lag=0)
+        self._gate = None
+        if lead:
+            self._gate = loader._persistent_gate.get(Gate) if loader.persistent_workers else Gate()
+            self._gate.allow(self._epoch.readable)
+        self._batches = loader._read(self._epoch.batches(), self._gate)
+        ahead = None
         if loader.device is not None:
-            self._batches = self._ahead = ReadAhead(self._batches, loader.device)
+            self._batches = ahead = ReadAhead(self._batches, loader.device)
         # Persistent workers go on to the next pass, so this one's thread must be done with them.
         wait = None if loader.persistent_workers else _PARTING_SECONDS
-        self._close = weakref.finalize(self, _close, os.getpid(), self._epoch, self._ahead, wait)
+        self._close = weakref.finalize(self, _close, os.getpid(), self._epoch, self._gate, ahead, wait)
+
+    def _advance(self) -> None:
+        self._epoch.advance()
+        if self._gate is not None:
+            self._gate.allow(self._epoch.readable)
 
     def _give_way(self) -> None:
         self._replaced = not self._ended
@@ -146,7 +170,7 @@ class _Pass:
         if self._failed:
             # As with torch's loader, a loop that goes on after an error has skipped that batch.
             self._failed = False
-            self._epoch.advance()
+            self._advance()
         elif self._epoch.outdated:
             self._close()
             self._start()
@@ -162,7 +186,7 @@ class _Pass:
             # When torch gives up waiting for a worker, the batch is still to come.
             self._failed = not (type(error) is RuntimeError and str(error).startswith("DataLoader "))
             raise
-        epoch.advance()
+        self._advance()
         return (batch, self._mask()) if self._loader.with_mask else batch
 
     def _mask(self) -> torch.Tensor:
@@ -172,8 +196,10 @@ class _Pass:
         return torch.arange(epoch.last_length, device=device) < epoch.last_real
 
 
-def _close(pid: int, epoch: Epoch, ahead: ReadAhead | None, wait: float | None) -> None:
+def _close(pid: int, epoch: Epoch, gate: Gate | None, ahead: ReadAhead | None, wait: float | None) -> None:
     if pid == os.getpid():
+        if gate is not None:
+            gate.end_pass()
         if ahead is not None:
             ahead.stop(wait)
         epoch.abandon()

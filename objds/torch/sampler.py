@@ -63,16 +63,17 @@ class BatchSampler(Sampler[list[int]]):
         self._agreed = False
 
     def _batches(self) -> Iterator[list[int]]:
-        epoch = self._begin(pad=False, lag=_UNKNOWN_PREFETCH)
+        epoch = self._begin(pad=False, lead=0, lag=_UNKNOWN_PREFETCH)
         try:
             for indices in epoch.batches():
                 epoch.advance()
                 yield indices.tolist()
-            epoch.finish()
-        finally:
+        except BaseException:
             epoch.abandon()
+            raise
+        epoch.finish()
 
-    def _begin(self, pad: bool, lag: int) -> Epoch:
+    def _begin(self, pad: bool, lead: int, lag: int) -> Epoch:
         feed = self._feed
         if not self._placement.is_whole_group:
             feed.place(self._placement.alone())
@@ -82,7 +83,7 @@ class BatchSampler(Sampler[list[int]]):
             options = {"batch_size": feed.batch_size, "drop_last": feed.drop_last, "with_mask": pad}
             feed.place(self._placement.agree(feed.upcoming.to_dict() | options))
             self._agreed = True
-        return feed.begin(pad, lag)
+        return feed.begin(pad, lead, lag)
 
 
 class AlreadySplit(DistributedSampler[int]):

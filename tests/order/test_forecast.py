@@ -33,7 +33,7 @@ def named(name, message):
 def test_20_shards_a_lane_and_5_lanes_a_node_waste_little(nodes, ranks, batch_size):
     ends, sizes, state, cluster = plan(1301, 64, nodes, ranks)
     tenth = int(sizes.sum()) // 10
-    need, download = forecast(ends, sizes, state, 64, batch_size, cluster, tenth)
+    need, download, _ = forecast(ends, sizes, state, 64, batch_size, cluster, tenth)
     assert need <= tenth
     assert sizes.sum() <= download <= sizes.sum() * (1.1 if nodes == 1 else 1.2)
 
@@ -74,19 +74,25 @@ def test_a_warning_names_lanes_that_silence_it(shards, lanes, nodes, limit, said
     assert advice(shards, named("lanes", warning), nodes, limit) is None
 
 
+def test_steps_larger_than_the_cache_get_a_warning():
+    ends, sizes, state, cluster = plan(1000, 8)
+    warning = review(ends, sizes, state, 2000, cluster, 20 * SIZE)
+    assert review(ends, sizes, state, 2000, cluster, named("cache_limit", warning)) is None
+
+
 def test_no_warning_where_nothing_is_to_be_gained():
     assert advice(1, 64, nodes=2) is None
     assert advice(1000, 64, nodes=32, limit=SIZE, shuffle="none") is None
 
 
-@pytest.mark.parametrize("room", [9, 16, 60, None])
+@pytest.mark.parametrize("room", [10, 16, 60, None])
 def test_the_window_holds_the_open_shards_within_the_limit_and_drops_none_early(room):
     ends, sizes, _, _ = plan(163, 8)
     order = make_order(ends, "lanes", 0, 0, 8)
     window, ask_at, held, fetched = Window(order.spans(range(8)), sizes), 0, set(), 0
     for position, shard in enumerate(order.rows(np.arange(order.size)) // 100):
         if position >= ask_at:
-            shards, ask_at = window.at(position, 16, room and room * SIZE)
+            shards, _, ask_at = window.at(position, 1, 16, room and room * SIZE)
             assert len(shards) <= (room or 163)
             fetched += len(set(shards) - held)
             held = set(shards)

@@ -1,0 +1,229 @@
+"""What the loader downloads, counted at the server, and what the cache holds, seen from outside."""
+
+import functools
+import multiprocessing
+import os
+import re
+import sys
+import time
+import warnings
+
+import pytest
+import torch
+
+from objds.errors import ConfigError, ObjdsWarning
+from objds.torch import BatchSampler, DataLoader, Dataset
+from tests.support.children import FORK, Child, peak_disk_use, results
+from tests.support.numbered import joined, numbers_in, save_numbered
+from tests.support.proxy import Proxy
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+
+SHARDS, ROWS_PER_SHARD = 163, 64
+ROWS = SHARDS * ROWS_PER_SHARD
+
+
+@functools.cache
+def save_shards(minio, shards):
+    location = minio.location()
+    config = save_numbered(location, shards * ROWS_PER_SHARD, ROWS_PER_SHARD, width=1016)
+    objects = minio.client.list_objects(bucket_name=minio.bucket, prefix=location["prefix"], recursive=True)
+    sizes = [one.size for one in objects if "/shards/" in one.object_name]
+    assert len(sizes) == shards
+    return location, config, sum(sizes)
+
+
+@pytest.fixture
+def served(minio, request):
+    """A proxy, the dataset's config through it, and the dataset's size."""
+    location, config, size = save_shards(minio, getattr(request, "param", SHARDS))
+    with Proxy(location) as proxy:
+        yield proxy, config.replace(endpoint=proxy.endpoint), size
+
+
+def downloaded(proxy):
+    return proxy.received("GET", "/shards/")
+
+
+# With batches of 128, what workers would read ahead doesn't fit beside the present step.
+@pytest.mark.parametrize(
+    ("ranks", "batch_size", "options"),
+    [(1, 16, {}), (1, 256, {"device": "cpu"}), (1, 128, {"num_workers": 2}), (2, 128, {"num_workers": 1})],
+)
+def test_an_epoch_through_a_tenth_of_the_dataset(served, tmp_path, ranks, batch_size, options):
+    proxy, config, size = served
+    step = FORK.Barrier(ranks)
+
+    def read(rank):
+        warnings.simplefilter("error", ObjdsWarning)
+        dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit=size // 10)
+        loader = DataLoader(dataset, batch_size, True, lanes=8, rank=rank, world_size=ranks, **options)
+        return joined(numbers_in(batch for batch in loader if step.wait(60) >= 0))
+
+    children = [Child(read, rank) for rank in range(ranks)]
+    peak = peak_disk_use(tmp_path, children)
+    assert sorted(joined(results(children))) == list(range(ROWS))
+    assert size // 20 < peak <= size // 10
+    assert size <= downloaded(proxy) <= 1.1 * size
+
+
+@pytest.mark.parametrize("share", [10, 2])
+@pytest.mark.parametrize("served", [323], indirect=True)
+def test_nodes_download_their_own_bands_and_keep_them_if_they_fit(served, tmp_path, share):
+    proxy, config, size = served
+    rows = list(range(config.get_length))
+    between = FORK.Barrier(4)
+
+    def read(rank):
+        os.environ["LOCAL_WORLD_SIZE"] = "1"
+        dataset = Dataset(config, cache_folder_path=tmp_path / str(rank), cache_limit=size // share)
+        with pytest.warns(ObjdsWarning, match="under 8 lanes.*Use lanes=32"):
+            loader = DataLoader(dataset, 16, True, lanes=16, rank=rank, world_size=3)
+        first = joined(numbers_in(loader))
+        between.wait(60)
+        between.wait(60)
+        return first, joined(numbers_in(loader)) if share == 2 else []
+
+    children = [Child(read, rank) for rank in range(3)]
+    try:
+        between.wait(60)
+        cold = downloaded(proxy)
+        between.wait(60)
+    finally:
+        first, second = map(joined, zip(*results(children), strict=True))
+    assert sorted(first) == rows
+    assert size <= cold <= 1.2 * size
+    if share == 2:
+        assert second != first and sorted(second) == rows
+        assert downloaded(proxy) - cold < 0.05 * size
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_the_sampler_keeps_the_budget_in_the_stock_loader(served, shuffle):
+    proxy, config, size = served
+    with warnings.catch_warnings(action="error", category=ObjdsWarning):
+        dataset = Dataset(config, cache_limit=size // 10)
+        sampler = BatchSampler(dataset, 32, shuffle, lanes=8)
+        rows = joined(numbers_in(torch.utils.data.DataLoader(dataset, batch_sampler=sampler)))
+    assert sorted(rows) == list(range(ROWS))
+    assert downloaded(proxy) <= 1.1 * size
+
+
+def test_a_limit_too_small_is_refused_up_front_and_its_advice_works(served):
+    proxy, config, size = served
+    with pytest.raises(ConfigError, match="too small for lanes=64") as refusal:
+        DataLoader(Dataset(config, cache_limit=size // 8), 16, True)
+    assert downloaded(proxy) == 0
+    limit, lanes = map(int, re.search(r"cache_limit=(\d+).*lanes=(\d+)", str(refusal.value)).groups())
+    del refusal
+    for limit_used, lanes_used in [(limit, 64), (size // 8, lanes)]:
+        proxy.log.clear()
+
+        def read(limit, lanes):
+            return joined(numbers_in(DataLoader(Dataset(config, cache_limit=limit), 16, True, lanes=lanes)))
+
+        assert sorted(Child(read, limit_used, lanes_used).result()) == list(range(ROWS))
+        assert downloaded(proxy) <= 1.45 * size  # Up to 63 of the shards lie in two lanes.
+
+
+def test_the_smallest_limit_holds_for_all_jobs_and_datasets(served, s3_location, tmp_path):
+    _, config, size = served
+    other = save_numbered(s3_location, 40 * ROWS_PER_SHARD, ROWS_PER_SHARD, width=1016)
+    limited = Dataset(other, cache_folder_path=tmp_path, cache_limit=size // 8)
+    limited[0]
+
+    def read(config, rows):
+        dataset = Dataset(config, cache_folder_path=tmp_path).select(range(rows))
+        return sorted(joined(numbers_in(DataLoader(dataset, 16, True, lanes=8)))) == list(range(rows))
+
+    children = [Child(read, config, 3000), Child(read, other, len(limited))]
+    peak = peak_disk_use(tmp_path, children)
+    assert results(children) == [True, True]
+    assert size // 16 < peak <= size // 8
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_random_sampler_on_a_small_cache_is_right_and_warns_once(served, tmp_path, capfd, workers):
+    _, config, size = served
+
+    def read():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: os.write(2, f"{message}\n".encode())
+        dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit=size // 50)
+        sampler = torch.utils.data.RandomSampler(dataset, num_samples=160)
+        loader = torch.utils.data.DataLoader(dataset, 16, sampler=sampler, num_workers=workers)
+        return len(joined(numbers_in(loader) + numbers_in(loader)))
+
+    child = Child(read)
+    assert peak_disk_use(tmp_path, [child]) <= size // 50
+    assert child.result() == 320
+    assert capfd.readouterr().err.count("objds.torch.DataLoader") == 1
+
+
+def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(served, s3_location):
+    proxy, config, size = served
+    training = Dataset(config, cache_limit=size // 4)
+    batches = iter(DataLoader(training, 16, True, lanes=8))
+    seen = numbers_in([next(batches)])
+    deadline = time.monotonic() + 60
+    while training.stats["bytes_downloaded"] < 0.235 * size:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+    other = save_numbered(s3_location, 20 * ROWS_PER_SHARD, ROWS_PER_SHARD, width=1016, name="other")
+    with Proxy(s3_location) as second:
+        validation = Dataset(other.replace(endpoint=second.endpoint))
+        assert joined(numbers_in(DataLoader(validation, 16))) == list(range(len(validation)))
+        assert ["range" in request.headers for request in second.requests("GET", "/shards/")] == [False] * 20
+    assert sorted(joined(seen + numbers_in(batches))) == list(range(ROWS))
+    assert downloaded(proxy) <= 1.2 * size
+
+
+@pytest.mark.parametrize("persistent", [False, True])
+def test_workers_held_back_by_a_tight_cache_let_go_when_the_loop_leaves(served, persistent):
+    _, config, size = served
+    dataset = Dataset(config, cache_limit=size // 10)
+    loader = DataLoader(dataset, 256, True, lanes=8, num_workers=2, persistent_workers=persistent)
+    others = set(multiprocessing.active_children())
+    for _ in range(2):
+        batches = iter(loader)
+        workers = set(multiprocessing.active_children()) - others
+        assert len(joined(numbers_in([next(batches)]))) == 256
+        del batches
+        assert [worker.exitcode for worker in workers] == [None if persistent else 0] * 2
+
+
+def test_the_first_batch_does_not_wait_for_whole_shards(s3_location, proxy):
+    config = save_numbered(s3_location, 16 * 1024, 2048, width=1016).replace(endpoint=proxy.endpoint)
+    gate = proxy._gate()
+    proxy.hook(lambda request: "range" in request.headers or gate.hold(), path="/shards/", times=None)
+    batches = iter(DataLoader(Dataset(config, timeout=20), 8, True, lanes=8))
+    first = numbers_in([next(batches)])
+    gate.wait()
+    assert downloaded(proxy) < 2 * 2**20
+    gate.release()
+    assert sorted(joined(first + numbers_in(batches))) == list(range(16 * 1024))
+
+
+def test_a_filter_fetches_only_its_columns_and_a_view_only_its_shards(served):
+    proxy, config, size = served
+    dataset = Dataset(config)
+    view = dataset.filter(lambda columns: columns["number"] % 640 == 0, columns=["number"])
+    assert downloaded(proxy) < 0.05 * size
+    assert all("range" in request.headers for request in proxy.requests("GET", "/shards/"))
+    assert sorted(joined(numbers_in(DataLoader(view, 4, True)))) == list(range(0, ROWS, 640))
+    assert downloaded(proxy) < 0.2 * size
+
+
+def test_stats_match_the_server_with_workers(s3_location, proxy):
+    config = save_numbered(s3_location, 640, 64, width=1016).replace(endpoint=proxy.endpoint)
+    proxy.delay(0.05, path="/shards/")
+    dataset = Dataset(config)
+    loader = torch.utils.data.DataLoader(dataset, 16, True, num_workers=2)
+    list(loader)
+    cold = dataset.stats
+    list(loader)
+    assert cold["requests"] == len(proxy.requests("GET", "/shards/"))
+    assert cold["bytes_downloaded"] == downloaded(proxy)
+    assert cold["cache_hits"] + cold["cache_misses"] == 640 and cold["wait_seconds"] > 0
+    assert dataset.stats == cold | {"cache_hits": cold["cache_hits"] + 640}
