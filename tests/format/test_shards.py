@@ -11,6 +11,9 @@ import pytest
 import tables
 
 from objds import DataAttribute, DataConfig, DataSaver, Reader
+from objds.format import hdf5_writer
+from objds.format.arrays import stored_arrays
+from objds.format.shard_writer import encode_shard
 from objds.schema import NUMBER_TYPES
 from tests.support.numbered import save_numbered
 from tests.support.programs import run
@@ -57,6 +60,20 @@ def test_rows_wider_than_a_block(location, complevel):
     cached, indexed = (Reader(config, index=index).take([6, 0, 4]) for index in (False, True))
     assert (cached["payload"] == indexed["payload"]).all()
     assert cached["payload"][:, -1].tolist() == [(number * 31 + 70_000 * 7) % 256 for number in (6, 0, 4)]
+
+
+@pytest.mark.parametrize("inmemory", [False, True])
+def test_a_reused_frame_gives_the_bytes_that_pytables_would_write(inmemory):
+    arrays = stored_arrays((DataAttribute("a/x", "int16", (3,)), DataAttribute("y", "float64", (500,))))
+    plain = {"complib": "zlib", "complevel": 0}
+    for seed in range(3):
+        data = [np.random.default_rng(seed).integers(0, 256, one.size_for(9), np.uint8) for one in arrays]
+        _, (*image, _) = encode_shard("key", 9, arrays, data, plain, inmemory)
+        blocked = [
+            hdf5_writer.Blocked(one, flat, len(flat), [flat]) for one, flat in zip(arrays, data, strict=True)
+        ]
+        write = hdf5_writer._write_in_memory if inmemory else hdf5_writer._write_on_disk
+        assert b"".join(image) == bytes(write(blocked, plain)[0])
 
 
 def test_names_that_pytables_dislikes(folder_location):
