@@ -111,7 +111,7 @@ class Rows:
             raise UnknownNameError(
                 f"{source.store.url()} has no file {filename!r}, only {self.get_filetype_list}."
             )
-        return source.cached().file_path(source.snapshot.files[filename])
+        return source.file_path(source.snapshot.files[filename])
 
     @property
     def logs(self) -> dict[str, RowRange]:

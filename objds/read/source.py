@@ -32,6 +32,9 @@ from objds.store import Store
 
 _CLOSE_WAIT_SECONDS = 2.0
 
+# A caller may keep a file's path and drop the reader.
+_with_paths_out: set["RowSource"] = set()
+
 
 def open_source(config: DataConfig, version: int | None, options: Options) -> "RowSource":
     if not isinstance(config, DataConfig):
@@ -78,6 +81,11 @@ class RowSource:
         """The same, for a few columns of many shards: none is downloaded whole."""
         return self._rows().read_ranged(plan, rows) if len(rows) else self.read(plan, rows)
 
+    def file_path(self, file: StoredFile) -> str:
+        """A checked copy, which lasts until `close` or the end of the process."""
+        _with_paths_out.add(self)
+        return self.cached().file_path(file)
+
     def side_table(self, file: StoredFile) -> bytes:
         """A side table's checked bytes. In cached mode it is kept like a file, and so opens offline too."""
         if self.options.index:
@@ -104,6 +112,7 @@ class RowSource:
 
     def close(self) -> None:
         self._closed = True
+        _with_paths_out.discard(self)
         for opened in (self._cached, self._indexed):
             if opened.value is not None:
                 opened.value.close()

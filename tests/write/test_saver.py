@@ -159,6 +159,6 @@ def test_whole_files(location, index, tmp_path):
     copy = Path(reader.get_filetype_from_key(name))
     assert (copy.read_bytes(), copy.suffix) == (b"a\nb", ".txt")
     assert copy.resolve().is_relative_to(tmp_path / "cache")
-    assert Path(reader.get_filetype_from_key("empty")).read_bytes() == b""
+    assert Path(Reader(config).get_filetype_from_key("empty")).read_bytes() == b""
     with pytest.raises(UnknownNameError, match="no file 'vocab'"):
         reader.get_filetype_from_key("vocab")
