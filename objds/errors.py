@@ -67,6 +67,10 @@ class ConflictError(ObjdsError, RuntimeError):
     """A write can't be published on top of what others did meanwhile."""
 
 
+class IngestError(ObjdsError, RuntimeError):
+    """The function given to `ingest` failed on an input, or its worker died."""
+
+
 class ClosedError(ObjdsError, ValueError):
     """The saver, reader or log was used after it ended."""
 

@@ -32,8 +32,10 @@ class Uploader:
         inmemory: bool = True,
         part_size: int | None = None,
         bar: Any = None,
+        attempt: str | None = None,
     ) -> None:
-        self.attempt = keys.new_id()
+        """Uploaders that share an `attempt` number their objects at random, to keep out of each other's way."""
+        self.attempt = attempt or keys.new_id()
         self._store, self._compressor, self._inmemory, self._part_size = (
             store,
             compressor,
@@ -43,7 +45,7 @@ class Uploader:
         self._workers = workers
         self._bar = bar
         self._pool = DaemonPool(workers, "upload")
-        self._numbers = itertools.count()
+        self._numbers = iter(keys.random_number, None) if attempt else itertools.count()
         self._shards: list[Future[Shard]] = []
         self._running: set[Future[Shard]] = set()
 

@@ -1,0 +1,123 @@
+"""`ingest` itself: checks, the two phases, and the commit."""
+
+import os
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing, suppress
+from typing import Any, Literal
+
+from objds.config import DataConfig
+from objds.config.options import whole_number
+from objds.errors import ConfigError, ConflictError, IntegrityError, StoreError
+from objds.format import keys
+from objds.format.entries import Shard
+from objds.progress import progress_bar
+from objds.store import DEFAULT_TIMEOUT
+from objds.write.ingest import records
+from objds.write.ingest.local import LocalEngine
+from objds.write.ingest.on_ray import RayEngine
+from objds.write.ingest.schedule import Conversion, Engine, join_small_shards
+from objds.write.ingest.shards import Destination
+from objds.write.ingest.tasks import Job
+from objds.write.target import Target
+
+_ENGINES = ("processes", "spawn", "ray")
+_MAX_WORKERS = 100_000
+
+
+def ingest(
+    fn: Callable[[Any], Any],
+    inputs: Iterable[Any],
+    config: DataConfig,
+    *,
+    workers: int | None = None,
+    engine: Literal["processes", "spawn", "ray"] = "processes",
+    batched: bool | None = None,
+    write_id: str | None = None,
+    refresh: bool = False,
+    retries: int = 2,
+    cast: Literal["safe", "unsafe"] = "safe",
+    ray_options: Mapping[str, Any] | None = None,
+    single_writer: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: bool | None = None,
+) -> None:
+    """Run `fn` on every input in parallel, and publish all rows as one version, in input order.
+
+    `fn` returns a row, a batch, or an iterable of them. A job with a `write_id` resumes where it was stopped.
+    """
+    _check_choices(fn, engine, batched, cast, ray_options)
+    workers = None if workers is None else whole_number("workers", workers, 1, _MAX_WORKERS)
+    retries = whole_number("retries", retries, 0)
+    inputs = _in_order(inputs)
+    target = Target(config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout)
+    attempt = records.attempt_for(write_id, target.history) if write_id else keys.new_id()
+    if not target.already_published:
+        to = Destination(target.store, target.schema, config.compressor, config.max_object_size, attempt)
+        fingerprint, finished = None, []
+        if write_id:
+            schema = sorted((one.name, one.type, one.shape, one.itemsize) for one in target.schema)
+            fingerprint = records.fingerprint_of(inputs, schema, batched, cast)
+            finished = records.finished_pieces(target.store, attempt, fingerprint, len(inputs), write_id)
+        job = Job(fn, to, batched, cast == "unsafe", fingerprint)
+        try:
+            with (
+                closing(_start(engine, job, workers, ray_options or {})) as running,
+                progress_bar(f"Ingesting {config.dataset_name}", len(inputs), progress, " inputs") as bar,
+            ):
+                shards = Conversion(inputs, finished, retries, bar).run(running, resumable=bool(write_id))
+                shards = join_small_shards(running, shards, to, retries)
+            _require_present(shards, to)
+            target.publish(attempt, shards)
+        except (IntegrityError, ConflictError):
+            # Another run of the same job may have published first, and tidied this one's shards away.
+            if write_id not in target.history.update().write_ids:
+                raise
+    _tidy(target, attempt, write_id)
+
+
+def _check_choices(fn: Any, engine: Any, batched: Any, cast: Any, ray_options: Any) -> None:
+    if not callable(fn):
+        raise ConfigError(f"ingest takes a function of one input first, not {fn!r:.80}.")
+    choices = ("engine", engine, _ENGINES), ("batched", batched, (None, True, False))
+    for name, value, allowed in (*choices, ("cast", cast, ("safe", "unsafe"))):
+        if value not in allowed:
+            raise ConfigError(f"{name} is one of {', '.join(map(repr, allowed))}, not {value!r:.80}.")
+    if ray_options is not None and (engine != "ray" or not isinstance(ray_options, Mapping)):
+        raise ConfigError("ray_options is a dict such as {'num_gpus': 1}, and needs engine='ray'.")
+
+
+def _in_order(inputs: Any) -> Sequence[Any]:
+    if isinstance(inputs, str | bytes | os.PathLike | Mapping) or not isinstance(inputs, Iterable):
+        raise ConfigError(
+            f"inputs is a list of what fn is to be called with, not one {type(inputs).__name__}."
+        )
+    if isinstance(inputs, set | frozenset):
+        raise ConfigError("inputs gives the rows their order, and a set has none. Pass sorted(inputs).")
+    if hasattr(inputs, "itertuples"):
+        raise ConfigError("A DataFrame would give fn its column names. Pass frame.to_dict('records').")
+    return inputs if isinstance(inputs, range) else list(inputs)
+
+
+def _start(engine: str, job: Job, workers: int | None, ray_options: Mapping[str, Any]) -> Engine:
+    if engine == "ray":
+        return RayEngine(job, workers, ray_options)
+    return LocalEngine(job, workers, "fork" if engine == "processes" and sys.platform == "linux" else "spawn")
+
+
+def _require_present(shards: Sequence[Shard], to: Destination) -> None:
+    present = records.uploaded_shards(to.store, to.attempt)
+    for shard in shards:
+        if present.get(shard.key) != shard.size:
+            raise ConflictError(
+                f"{to.store.url(shard.key)} was uploaded and is not there, so nothing was published. If `objds "
+                "gc` or `objds rm` removed it, run this again. A folder must be one that all workers share."
+            )
+
+
+def _tidy(target: Target, attempt: str, write_id: str | None) -> None:
+    history = target.history
+    commit = history.write_ids.get(write_id) if write_id else history.attempts.get(attempt)
+    # The rows are published, and a writer need not have the right to delete.
+    with suppress(StoreError):
+        records.remove_leftovers(target.store, attempt, commit.change.shards if commit else ())

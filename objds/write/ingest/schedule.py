@@ -1,0 +1,141 @@
+"""Deals tasks to an engine's workers, and tries again what fails."""
+
+import heapq
+import time
+import warnings
+from collections import Counter, deque
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import chain
+from typing import Any, Protocol
+
+from objds.errors import DataError, IngestError, ObjdsWarning
+from objds.format.entries import Shard
+from objds.write.ingest.records import Piece
+from objds.write.ingest.shards import Destination, groups_to_join
+from objds.write.ingest.tasks import Convert, Converted, Died, Failure, Join, Task
+
+# A task ends with uploads and a record, so it should be long; a kill loses it, so it should be short.
+_SHORTEST_TASK, _LONGEST_TASK, _SHARE_OF_ELAPSED = 0.5, 60.0, 0.05
+_NOT_WORTH_SPLITTING = 0.05
+_GRACE_SECONDS = 3.0
+
+
+class Engine(Protocol):
+    workers: int
+
+    @property
+    def running(self) -> int: ...
+
+    def submit(self, task: Task) -> None:
+        """Only while fewer than `workers` tasks are running."""
+
+    def finished(self) -> list[tuple[Any, Any]]:
+        """Tasks with their results, after a wait of under a second. There may be none."""
+
+    def close(self) -> None:
+        """End whatever still runs."""
+
+
+class Conversion:
+    """Cuts the inputs into ranges as it goes, by how long they turn out to take."""
+
+    def __init__(self, inputs: Sequence[Any], finished: list[Piece], retries: int, bar: Any) -> None:
+        self._inputs, self._pieces, self._retries, self._bar = inputs, list(finished), retries, bar
+        bounds = [0, *chain.from_iterable((piece.start, piece.stop) for piece in finished), len(inputs)]
+        self._waiting = [gap for gap in zip(bounds[::2], bounds[1::2], strict=True) if gap[0] < gap[1]]
+        self._failures: Counter[int] = Counter()
+        self._per_second = 0.0
+        self._most = 1
+        self._began = time.monotonic()
+        bar.update(sum(piece.stop - piece.start for piece in finished))
+
+    def run(self, engine: Engine, resumable: bool) -> list[Shard]:
+        try:
+            while self._waiting or engine.running:
+                while self._waiting and engine.running < engine.workers:
+                    engine.submit(self._next_task(engine.workers))
+                for task, result in engine.finished():
+                    self._take(task, result)
+        except (IngestError, DataError):
+            deadline = time.monotonic() + _GRACE_SECONDS  # For the other tasks to record their work.
+            with suppress(Exception):
+                while resumable and engine.running and time.monotonic() < deadline:
+                    engine.finished()
+            raise
+        return [shard for piece in sorted(self._pieces) for shard in piece.shards]
+
+    def _next_task(self, workers: int) -> Convert:
+        elapsed = time.monotonic() - self._began
+        seconds = min(max(_SHORTEST_TASK, elapsed * _SHARE_OF_ELAPSED), _LONGEST_TASK)
+        # Tasks shrink towards the end, so that the workers finish together.
+        share = sum(stop - start for start, stop in self._waiting) / (2 * workers)
+        size = min(
+            max(share, self._per_second * _NOT_WORTH_SPLITTING), self._per_second * seconds, self._most
+        )
+        start, end = heapq.heappop(self._waiting)
+        stop = min(end, start + max(1, round(size)))
+        self._requeue(stop, end)
+        return Convert(start, self._inputs[start:stop], 2 * seconds)
+
+    def _take(self, task: Convert, result: Converted | Failure | Died) -> None:
+        start, end = task.start, task.start + len(task.inputs)
+        if isinstance(result, Failure):
+            raise result.error()
+        if isinstance(result, Died):
+            if end - start == 1:
+                self._failed(start, f"its worker {result.how}", None)
+            middle = (start + end) // 2  # Halving finds the input that kills its worker.
+            self._requeue(start, middle)
+            self._requeue(middle, end)
+            return
+        piece, seconds, failure = result
+        if done := piece.stop - start:
+            self._pieces.append(piece)
+            self._bar.update(done)
+            self._per_second = done / max(seconds, 1e-6)
+            self._most = max(self._most, 8 * done)
+        if failure:
+            self._failed(piece.stop, failure.summary, failure)
+        self._requeue(piece.stop, end)
+
+    def _failed(self, place: int, cause: str, failure: Failure | None) -> None:
+        """Raises, unless the input may be tried again."""
+        name = f"Input {place} ({self._inputs[place]!r:.200})"
+        if failure and failure.refused:
+            raise DataError(f"{name}: {cause} Nothing was published.")
+        self._failures[place] += 1
+        tries = self._failures[place]
+        if tries > self._retries:
+            raise IngestError(
+                f"{name} failed{f' {tries} times' if tries > 1 else ''}: {cause}\nNothing was published. Once "
+                "that is fixed, run it again; a job with a write_id keeps the work that it has finished."
+            ) from (failure.error() if failure else None)
+        warnings.warn(f"{name} failed, and is tried again: {cause}", ObjdsWarning, stacklevel=5)
+
+    def _requeue(self, start: int, stop: int) -> None:
+        if start < stop:
+            heapq.heappush(self._waiting, (start, stop))
+
+
+def join_small_shards(engine: Engine, shards: list[Shard], to: Destination, retries: int) -> list[Shard]:
+    groups = groups_to_join(shards, to)
+    waiting = deque(Join(place, group) for place, group in enumerate(groups) if len(group) > 1)
+    deaths: Counter[int] = Counter()
+    while waiting or engine.running:
+        while waiting and engine.running < engine.workers:
+            engine.submit(waiting.popleft())
+        for task, result in engine.finished():
+            if isinstance(result, Failure):
+                raise result.error()
+            if not isinstance(result, Died):
+                groups[task.place] = result
+                continue
+            deaths[task.place] += 1
+            if deaths[task.place] > retries:
+                raise IngestError(
+                    f"A worker {result.how} while it joined small shards, so nothing was published. Run it "
+                    "again, with fewer workers if memory is short."
+                )
+            waiting.append(task)
+    return list(chain.from_iterable(groups))

@@ -1,0 +1,152 @@
+"""Writes one task's rows as shards of even size, and joins the small shards that short tasks leave."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from objds.format.arrays import OFFSET, Column, Ragged, fixed_row_bytes, stored_arrays
+from objds.format.digest import checked_bytes
+from objds.format.entries import Shard
+from objds.format.table import BlockTable
+from objds.schema import Schema
+from objds.store import Store
+from objds.write.batch import Batch
+from objds.write.packer import Packed, Packer
+from objds.write.uploader import Uploader
+
+_UPLOADS_AT_ONCE = 2
+_SHARDS_PER_JOIN = 4
+
+
+@dataclass(frozen=True)
+class Destination:
+    store: Store
+    schema: Schema
+    compressor: dict[str, Any]
+    max_object_size: int
+    attempt: str
+
+    def is_small(self, size: int) -> bool:
+        return 3 * size < self.max_object_size
+
+
+class ShardWriter:
+    """Holds the last full shard back, so that it can share its rows with a small remainder."""
+
+    def __init__(self, to: Destination) -> None:
+        self._to = to
+        self._packer = Packer(to.schema, to.max_object_size)
+        self._uploader = Uploader(to.store, to.compressor, workers=_UPLOADS_AT_ONCE, attempt=to.attempt)
+        self._held: Packed | None = None
+
+    def add(self, batch: Batch) -> None:
+        for full in self._packer.add(batch):
+            self._submit([self._held] if self._held else [])
+            self._held = full
+
+    def finish(self) -> list[Shard]:
+        last = [*([self._held] if self._held else []), *self._packer.flush()]
+        self._held = None
+        if len(last) == 2 and self._to.is_small(_size(last[1])):
+            full, rest = (_unpack(packed, self._to.schema) for packed in last)
+            half = (_size(last[0]) + _size(last[1])) // 2
+            cut = max(1, int(_row_ends(full, self._to.schema).searchsorted(half, "right")))
+            last = self._pack([_slice(full, 0, cut)]) + self._pack([_slice(full, cut, full.rows), rest])
+        self._submit(last)
+        return self._uploader.finish()
+
+    def _pack(self, batches: Iterable[Batch]) -> list[Packed]:
+        return [*(full for batch in batches for full in self._packer.add(batch)), *self._packer.flush()]
+
+    def _submit(self, shards: Iterable[Packed]) -> None:
+        for packed in shards:
+            self._uploader.submit(self._packer.arrays, packed)
+
+
+def groups_to_join(shards: Sequence[Shard], to: Destination) -> list[list[Shard]]:
+    """All shards, in order, in groups that are to be rewritten together. One by itself stays as it is."""
+    groups: list[list[Shard]] = []
+    size = 0
+    for shard in shards:
+        if groups and to.is_small(size):
+            joins = shard.values_size < 2 * to.max_object_size  # Else it is one huge row.
+        else:
+            joins = bool(groups) and all(to.is_small(one.values_size) for one in (groups[-1][-1], shard))
+            joins = joins and size < _SHARDS_PER_JOIN * to.max_object_size
+        if not joins:
+            groups.append([])
+            size = 0
+        groups[-1].append(shard)
+        size += shard.values_size
+    return groups
+
+
+def join(shards: Sequence[Shard], to: Destination) -> list[Shard]:
+    writer = ShardWriter(to)
+    for shard in shards:
+        writer.add(_read(shard, to))
+    return writer.finish()
+
+
+def first_rows(shards: Sequence[Shard], rows: int, to: Destination) -> list[Shard]:
+    """Shards that hold just the first rows of these."""
+    kept = []
+    for shard in shards:
+        if shard.rows <= rows:
+            kept.append(shard)
+        elif rows > 0:
+            writer = ShardWriter(to)
+            writer.add(_slice(_read(shard, to), 0, rows))
+            kept += writer.finish()
+        rows -= shard.rows
+    return kept
+
+
+def _read(shard: Shard, to: Destination) -> Batch:
+    stored = memoryview(checked_bytes(to.store, shard.key, shard.size, shard.digest))
+    table = BlockTable(stored[shard.table_offset :], shard, stored_arrays(to.schema), to.store.url(shard.key))
+    data = []
+    for array, blocks in enumerate(table.blocks):
+        places = enumerate(blocks.records.tolist())
+        values = b"".join(
+            table.decode(array, block, stored[at : at + size]) for block, (at, size, _) in places
+        )
+        data.append(np.frombuffer(values, np.uint8))
+    return _unpack(Packed(shard.rows, data), to.schema)
+
+
+def _unpack(packed: Packed, schema: Schema) -> Batch:
+    arrays = zip(stored_arrays(schema), packed.data, strict=True)
+    data = {(array.attribute.name, array.role): flat for array, flat in arrays}
+    columns: dict[str, Column] = {}
+    for attribute in schema:
+        name = attribute.name
+        if not attribute.varies:
+            shape = filter(None, attribute.shape)
+            columns[name] = data[name, "rows"].view(attribute.dtype).reshape(packed.rows, *shape)
+            continue
+        bounds = data[name, "offsets"].view(OFFSET) * attribute.dtype.itemsize
+        shapes = data[name, "shapes"].view(OFFSET).reshape(packed.rows, -1) if attribute.shape else None
+        columns[name] = Ragged(data[name, "values"], bounds[:-1], bounds[1:], shapes)
+    return Batch(packed.rows, columns)
+
+
+def _slice(batch: Batch, start: int, stop: int) -> Batch:
+    def part(column: Column) -> Column:
+        if not isinstance(column, Ragged):
+            return column[start:stop]
+        shapes = None if column.shapes is None else column.shapes[start:stop]
+        return Ragged(column.data, column.starts[start:stop], column.stops[start:stop], shapes)
+
+    return Batch(stop - start, {name: part(column) for name, column in batch.columns.items()})
+
+
+def _row_ends(batch: Batch, schema: Schema) -> np.ndarray:
+    ends = np.arange(1, batch.rows + 1) * fixed_row_bytes(schema)
+    return sum((column.stops for column in batch.columns.values() if isinstance(column, Ragged)), ends)
+
+
+def _size(packed: Packed) -> int:
+    return sum(map(len, packed.data))

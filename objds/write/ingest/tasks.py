@@ -1,0 +1,133 @@
+"""What runs in a worker, whatever the engine."""
+
+import pickle
+import time
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from objds.errors import DataError
+from objds.format.entries import Shard
+from objds.write.batch import Batch
+from objds.write.ingest.records import Piece, save_record
+from objds.write.ingest.results import dicts_of, to_batch
+from objds.write.ingest.shards import Destination, ShardWriter, first_rows, join
+
+_END = object()
+
+
+@dataclass(frozen=True)
+class Job:
+    fn: Callable[[Any], Any]
+    to: Destination
+    batched: bool | None
+    unsafe: bool
+    fingerprint: str | None
+    """None where the job can't be resumed, and so keeps no records."""
+
+
+class Failure(NamedTuple):
+    """An error in a form that crosses to another process, whatever its class."""
+
+    summary: str
+    trace: str
+    pickled: bytes | None
+    refused: bool = False
+    """The function worked, and its rows don't fit the attributes."""
+
+    @classmethod
+    def of(cls, error: BaseException, refused: bool = False) -> "Failure":
+        try:
+            pickled = pickle.dumps(error)
+        except Exception:
+            pickled = None
+        summary = str(error) if refused else f"{type(error).__name__}: {error}"
+        return cls(summary[:2000], "".join(traceback.format_exception(error)), pickled, refused)
+
+    def error(self) -> BaseException:
+        try:
+            error: BaseException = pickle.loads(self.pickled or b"")
+        except Exception:
+            error = RuntimeError(self.summary)
+        error.add_note(f"In the worker:\n{self.trace}")
+        return error
+
+
+class Died(NamedTuple):
+    """What an engine reports in the place of a task's result."""
+
+    how: str
+
+
+class Converted(NamedTuple):
+    piece: Piece
+    seconds: float
+    failure: Failure | None
+    """That of the input after the piece."""
+
+
+class Convert(NamedTuple):
+    """Turns consecutive inputs into shards. It stops early when its time is up, or when an input fails."""
+
+    start: int
+    inputs: Sequence[Any]
+    seconds: float
+
+    def run(self, job: Job) -> Converted:
+        writer, began = ShardWriter(job.to), time.monotonic()
+        stop, rows, failure = self.start, 0, None
+        for one in self.inputs:
+            added = 0
+            for batch in _batches(job, one):
+                if isinstance(batch, Failure):
+                    failure = batch
+                else:
+                    writer.add(batch)
+                    added += batch.rows
+            if failure:
+                break
+            stop, rows = stop + 1, rows + added
+            if time.monotonic() - began > self.seconds:
+                break
+        seconds = time.monotonic() - began
+        piece = Piece(self.start, stop, first_rows(writer.finish(), rows, job.to))
+        if job.fingerprint and stop > self.start:
+            save_record(job.to.store, job.to.attempt, job.fingerprint, piece)
+        return Converted(piece, seconds, failure)
+
+
+class Join(NamedTuple):
+    place: int
+    shards: list[Shard]
+
+    def run(self, job: Job) -> list[Shard]:
+        return join(self.shards, job.to)
+
+
+Task = Convert | Join
+
+
+def run_task(job: Job, task: Task) -> Any:
+    """The task's result, or a `Failure` that is no input's fault, such as the store's."""
+    try:
+        return task.run(job)
+    except Exception as error:
+        return Failure.of(error)
+
+
+def _batches(job: Job, one: Any) -> Iterator[Batch | Failure]:
+    """One input's batches, which end with a failure if it has one."""
+    in_fn = True
+    try:
+        result = job.fn(one)
+        in_fn = False
+        dicts = dicts_of(result)
+        while True:
+            in_fn = True
+            if (given := next(dicts, _END)) is _END:
+                return
+            in_fn = False
+            yield to_batch(given, job.to.schema, job.batched, job.unsafe)
+    except (Exception, SystemExit) as error:
+        yield Failure.of(error, refused=not in_fn and isinstance(error, DataError))

@@ -1,0 +1,105 @@
+"""Jobs on a real Ray, which gets a process of its own because it installs threads and signal handlers.
+
+Usage: python ray_session.py LOCATION_AS_JSON FOLDER
+"""
+
+import json
+import os
+import sys
+import tempfile
+import time
+import warnings
+from pathlib import Path
+
+import psutil
+import pytest
+
+import objds
+from objds.errors import ConfigError, IngestError
+from tests.support.ingestion import assert_holds, config_for, first_time, rows_of, shards_of, stored_keys
+
+
+def start_private_ray(folder):
+    """Ray on loopback, which contacts nothing else."""
+    os.environ.update(
+        RAY_USAGE_STATS_ENABLED="0",
+        RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Else it finds its own address by dialling a public one.
+        HOME=folder,  # It keeps a token there.
+    )
+    import ray
+    from ray._private.node import Node
+
+    # With the dashboard and usage statistics both off, this server still asks cloud metadata addresses where
+    # it runs, and reports that statistics are off. No option leaves it out.
+    assert callable(Node.start_api_server)
+    Node.start_api_server = lambda *_, **__: None
+    ray.init(
+        address="local",
+        num_cpus=2,
+        num_gpus=0,
+        resources={"TPU": 0},  # Finding one would ask the metadata address too.
+        include_dashboard=False,
+        object_store_memory=80 * 2**20,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=folder,
+    )
+    return ray
+
+
+def assert_only_loopback():
+    for process in [psutil.Process(), *psutil.Process().children(recursive=True)]:
+        try:
+            command, connections = " ".join(process.cmdline()), process.net_connections()
+        except psutil.NoSuchProcess:
+            continue
+        assert "dashboard.py" not in command
+        for address in (end.ip for one in connections for end in (one.laddr, one.raddr) if end):
+            assert address.removeprefix("::ffff:") in ("127.0.0.1", "::1"), (address, command)
+
+
+def run_jobs(location, folder):
+    config, driver = config_for(location), os.getpid()
+
+    def fragile(number):
+        assert os.getpid() != driver
+        for place, row in enumerate(rows_of(number, 200 if number == 5 else 3)):
+            if place == 150 and first_time(folder):
+                os._exit(1)
+            yield row
+        if number == 30:
+            time.sleep(1)  # The other task ends meanwhile.
+            raise OSError("bad file")
+
+    with pytest.raises(IngestError, match=r"Input 30 \(30\) failed 2 times: OSError: bad file"):
+        objds.ingest(fragile, range(31), config, engine="ray", write_id="job", retries=1)
+    assert not first_time(folder)
+
+    def mended(number):
+        (folder / f"call-{number}").touch()
+        return rows_of(number, 200 if number == 5 else 3)
+
+    objds.ingest(mended, range(31), config, engine="ray", write_id="job", ray_options={"num_cpus": 1})
+    calls = {int(path.name[5:]) for path in folder.glob("call-*")}
+    assert 30 in calls and not calls & {0, 1}
+    assert_holds(config, range(31), lambda number: 200 if number == 5 else 3)
+    assert min(shard.values_size for shard in shards_of(config)[:-1]) >= config.max_object_size / 3
+    assert stored_keys(config) == {shard.key for shard in shards_of(config)}
+
+    with pytest.raises(ConfigError, match="ray_options"):
+        objds.ingest(mended, [1], config, engine="ray", ray_options={"cores": 1})
+    with pytest.raises(ConfigError, match="no node"):
+        objds.ingest(mended, [1], config, engine="ray", ray_options={"num_gpus": 1}, timeout=1)
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("ignore", objds.ObjdsWarning)
+    place = json.loads(sys.argv[1])
+    with tempfile.TemporaryDirectory(prefix="ray") as sockets:  # A socket's path must be short.
+        ray = start_private_ray(sockets)
+        try:
+            run_jobs(place, Path(sys.argv[2]))
+            assert_only_loopback()
+        finally:
+            ray.shutdown()
+    with pytest.raises(ConfigError, match=r"Call ray\.init"):
+        objds.ingest(rows_of, [1], config_for(place), engine="ray")
