@@ -13,9 +13,17 @@ from objds.cli.output import amount_text, counted, json_option, print_json, prin
 from objds.cli.values import brief_value, plain_value
 from objds.config import StorageConfig
 from objds.errors import NotFoundError
+from objds.format.commit import SAMPLE_LOG
 from objds.maintain.describe import describe_dataset, list_datasets, list_versions
 from objds.maintain.verify import verify_dataset
 from objds.read.reader import Reader
+
+_LOG_SIZES = {
+    "batch_size": "Batch size",
+    "n_samples_per_epoch": "Samples an epoch",
+    "n_batches_per_epoch": "Batches an epoch",
+}
+_LOG_PARTS = ("train", "eval")
 
 
 @click.command("ls")
@@ -60,6 +68,11 @@ def info_command(location: str, version: int | None, access: Access, as_json: bo
     """Show a dataset's size, attributes, files, logs and anchors."""
     config = access.dataset(location)
     info = describe_dataset(config, version, access.timeout)
+    if info["kind"] == SAMPLE_LOG and info["version"] == info["latest_version"]:
+        from objds.samplelog import describe_log
+
+        log = describe_log(config, timeout=access.timeout)
+        info["sample_log"] = {name: log[name] for name in (*_LOG_SIZES, *_LOG_PARTS)}
     if as_json:
         print_json(info)
         return
@@ -78,8 +91,15 @@ def info_command(location: str, version: int | None, access: Access, as_json: bo
         ("Size", f"{size_text(info['size'])} stored, {size_text(info['values_size'])} of values"),
         ("Compression", f"{compressor.get('complib')}, level {level}" if level else "none"),
         *([("Logs", f"{info['logs']:,}")] if info.get("logs") else []),
-        *((name.capitalize(), _json_text(value)) for name, value in info.get("sample_log", {}).items()),
     ]
+    columns = []
+    if log := info.get("sample_log", {}):
+        facts += [(label, f"{log[name]:,}") for name, label in _LOG_SIZES.items()]
+        for part in _LOG_PARTS:
+            saves, first, last = (log[part][name] for name in ("saves", "first_step", "last_step"))
+            steps = f", steps {first:,} to {last:,}" if saves else ""
+            facts.append((part.capitalize(), counted(saves, "save") + steps))
+            columns += [(one["name"], part, one["type"], tuple(one["shape"])) for one in log[part]["columns"]]
     print_table(facts)
     attributes = [
         (one["name"], one["type"] + (f"[{one['itemsize']}]" if one["itemsize"] else ""), tuple(one["shape"]))
@@ -87,6 +107,7 @@ def info_command(location: str, version: int | None, access: Access, as_json: bo
     ]
     for heading, rows in (
         (("ATTRIBUTE", "TYPE", "SHAPE"), attributes),
+        (("COLUMN", "PART", "TYPE", "SHAPE"), columns),
         (("FILE", "SIZE"), [(name, size_text(size)) for name, size in info["files"].items()]),
         (("ANCHORS", "COUNT"), [(name, f"{count:,}") for name, count in info.get("anchors", {}).items()]),
     ):

@@ -52,7 +52,9 @@ class StorageConfig:
             raise ConfigError(f"secure is True, False or None, not {secure!r}.")
         if endpoint is None:
             wants_server = bucket or access_key or credentials or profile
-            endpoint = location.default_server(profile) if wants_server else platformdirs.user_data_path("objds")
+            endpoint = (
+                location.default_server(profile) if wants_server else platformdirs.user_data_path("objds")
+            )
         place = self._place = location.parse_endpoint(endpoint, secure)
         if isinstance(place, Path):
             self.endpoint, self.secure, self.bucket = str(place), None, None

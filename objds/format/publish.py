@@ -84,7 +84,7 @@ def require_create_if_absent(store: Store) -> None:
     if overwrote:
         raise StoreError(
             f"The store of {store.url()} ignores create-if-absent (If-None-Match), so two writers could lose "
-            "each other's rows. If only one writes at a time, pass single_writer=True."
+            "each other's rows. If only one writes at a time, pass single_writer=True or --single-writer."
         )
 
 

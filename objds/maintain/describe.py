@@ -24,8 +24,10 @@ def list_datasets(config: StorageConfig, timeout: float) -> list[dict[str, Any]]
     root = config.root_store(timeout)
     if config.bucket is None and os.path.isfile(root.url()):
         raise NotFoundError(f"{root.url()} is a file, not a folder of datasets.")
+    if inventory.stored_versions(root):
+        return [found for found in [_summary(root)] if found is not None]
     stores = [root.child(name) for name in root.folders() if name.isprintable() and "\\" not in name]
-    return [found for found in each(_summary, [root, *stores], _LISTED_AT_ONCE) if found is not None]
+    return [found for found in each(_summary, stores, _LISTED_AT_ONCE) if found is not None]
 
 
 def describe_dataset(config: DataConfig, version: int | None, timeout: float) -> dict[str, Any]:

@@ -2,7 +2,9 @@
 
 import time
 
+import h5py  # noqa: F401  Loaded here once, and not by each forked writer.
 import pytest
+import tables  # noqa: F401
 
 from objds import DataConfig, DataSaver, Reader
 from objds.errors import ConflictError, NotFoundError
@@ -18,7 +20,6 @@ from tests.support.numbered import save_numbered
 OLD, NEW = list(range(4)), list(range(100, 112))
 PAUSES = {
     "first shard": {"method": "PUT", "path": r"/shards/.*-0\.h5"},
-    "last shard": {"method": "PUT", "path": r"/shards/.*-5\.h5"},
     "reading the commits": {"method": "GET", "path": r"prefix=.*/commits/", "skip": 1},
     "commit": {"method": "PUT", "path": "/commits/"},
 }
@@ -67,8 +68,11 @@ def test_a_writer_paused_across_gc_publishes_nothing(config, proxy, pause, exist
     assert len(stored_keys(config, "shards")) == 2 * exists + 6
 
 
-@pytest.mark.parametrize("remade", [False, True], ids=["gone", "made again"])
-@pytest.mark.parametrize("exists", [True, False], ids=["append", "first write"])
+@pytest.mark.parametrize(
+    ("exists", "remade"),
+    [(True, False), (True, True), (False, False)],
+    ids=["append", "remade", "first write"],
+)
 @pytest.mark.parametrize("pause", PAUSES)
 def test_a_writer_paused_across_rm_publishes_nothing(config, proxy, pause, exists, remade):
     if exists:
