@@ -64,6 +64,15 @@ class BlockTable:
         remaining = size - block * block_size
         return decoded if len(decoded) <= remaining else decoded[:remaining]
 
+    def check_plain(self, array: int, first: int, stored: bytes) -> None:
+        """Check consecutive blocks of an uncompressed array, from block `first` on."""
+        _, size, records = self.blocks[array]
+        view = memoryview(stored)
+        blocks = [view[start : start + size] for start in range(0, len(view), size)]
+        if list(map(block_checksum, blocks)) != records[first : first + len(blocks), 2].tolist():
+            for number, block in enumerate(blocks, first):
+                self.decode(array, number, block)
+
 
 def _parse(raw: bytes, shard: Shard, arrays: Sequence[StoredArray]) -> list[ArrayBlocks]:
     position = _HEADER.size + _ARRAY.size * len(arrays)

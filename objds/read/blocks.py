@@ -1,10 +1,11 @@
 """Checked blocks of shards, fetched by ranged reads and kept in bounded memory."""
 
+import copy
 import threading
 import time
 from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from objds.errors import NotFoundError
 from objds.format.digest import missing
@@ -13,7 +14,7 @@ from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, REQUESTS, WAITED, Stats
 from objds.store import Bytes, Range
 
-BLOCK_MEMORY = 64 * 2**20
+_BLOCK_MEMORY = 64 * 2**20
 _TABLE_MEMORY = 64 * 2**20
 _BOOKKEEPING_BYTES = 512
 _NEAR_BYTES = 16 * 1024
@@ -24,18 +25,27 @@ Block = tuple[int, int, int]
 """Shard, array, and the block's number in it."""
 
 
+class Stretch(NamedTuple):
+    """Bytes of an uncompressed array from `start` on, which are to fill `target`."""
+
+    shard: int
+    array: int
+    start: int
+    target: memoryview
+
+
 class _Recent:
-    """What was stored last, up to so many bytes."""
+    """What was used last, up to so many bytes."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._used = limit, 0
         self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
         self._lock = threading.Lock()
 
-    def get(self, key: Hashable, renew: bool) -> Any:
+    def get(self, key: Hashable) -> Any:
         with self._lock:
             item = self._items.get(key)
-            if item and renew:
+            if item:
                 self._items.move_to_end(key)
         return item and item[0]
 
@@ -48,15 +58,24 @@ class _Recent:
                 self._used -= self._items.popitem(last=False)[1][1]
 
 
+class _Caller(threading.local):
+    """What concerns one thread's read."""
+
+    requests = 0
+    ahead = False
+    """Nobody is waiting for it."""
+    waited = 0.0
+    """How much of the timeout it has spent before."""
+
+
 class Blocks:
     def __init__(self, shards: ShardSet, stats: Stats) -> None:
         self._shards, self._stats = shards, stats
-        self._tables, self._blocks = _Recent(_TABLE_MEMORY), _Recent(BLOCK_MEMORY)
-        self.caller = threading.local()
-        """`requests` counts this thread's; `ahead` marks a thread that nobody is waiting for."""
+        self._tables, self._blocks = _Recent(_TABLE_MEMORY), _Recent(_BLOCK_MEMORY)
+        self.caller = _Caller()
 
     def tables(self, numbers: Iterable[int]) -> dict[int, BlockTable]:
-        tables = {number: self._tables.get(number, renew=True) for number in numbers}
+        tables = {number: self._tables.get(number) for number in numbers}
         if absent := {
             number: self._shards.entries[number] for number, table in tables.items() if table is None
         }:
@@ -72,8 +91,7 @@ class Blocks:
         """The values of each block, in any order."""
         absent = []
         for block in wanted:
-            # Not renewed: in a scan, what was just read must leave before what was read ahead.
-            values = self._blocks.get(block, renew=False)
+            values = self._blocks.get(block)
             if values is None:
                 number, array, index = block
                 records = tables[number].blocks[array].records
@@ -92,8 +110,31 @@ class Blocks:
                     self._blocks.put(block, values, len(values))
                     yield block, values
 
+    def fill(self, stretches: list[Stretch], tables: dict[int, BlockTable]) -> None:
+        """Read long stretches with little work for each block, and keep none: they would push out all else."""
+        pieces = [
+            Stretch(shard, array, start + done, target[done : done + _REQUEST_BYTES])
+            for shard, array, start, target in stretches
+            for done in range(0, len(target), _REQUEST_BYTES)
+        ]
+        at_once = _ROUND_BYTES // _REQUEST_BYTES
+        for some in (pieces[first : first + at_once] for first in range(0, len(pieces), at_once)):
+            ranges = []
+            for shard, array, start, target in some:
+                blocks = tables[shard].blocks[array]
+                begin, stop = start - start % blocks.block_size, start + len(target)
+                end = min(stop + -stop % blocks.block_size, blocks.size)
+                ranges.append(Range(self._shards.entries[shard].key, blocks.offset + begin, end - begin))
+            for (shard, array, start, target), body in zip(some, self._fetch(ranges), strict=True):
+                first, within = divmod(start, tables[shard].blocks[array].block_size)
+                tables[shard].check_plain(array, first, body)
+                target[:] = memoryview(body)[within : within + len(target)]
+
     def _fetch(self, ranges: Sequence[Range]) -> list[bytes]:
         store, began = self._shards.store, time.monotonic()
+        if self.caller.waited:
+            store = copy.copy(store)
+            store.timeout = max(store.timeout - self.caller.waited, store.timeout / 2)
         try:
             bodies = store.get_ranges(ranges)
         except NotFoundError as error:
@@ -101,10 +142,10 @@ class Blocks:
             raise missing(
                 store.url(next((key for key in keys if key in str(error)), ranges[0].key))
             ) from error
-        self.caller.requests = getattr(self.caller, "requests", 0) + len(ranges)
+        self.caller.requests += len(ranges)
         self._stats.add(REQUESTS, len(ranges))
         self._stats.add(BYTES, sum(map(len, bodies)))
-        if not getattr(self.caller, "ahead", False):
+        if not self.caller.ahead:
             self._stats.add(WAITED, time.monotonic() - began)
         return bodies
 

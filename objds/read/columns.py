@@ -11,6 +11,7 @@ from objds.read.shards import ShardSet
 from objds.schema import DataAttribute
 
 Buffers = Sequence[np.ndarray | None] | None
+_NO_DATA = np.empty(0, np.uint8)
 
 
 class Entries(NamedTuple):
@@ -84,20 +85,21 @@ class Plan:
             starts, stops = next(fetched).view(OFFSET), next(fetched).view(OFFSET)
             shapes = next(fetched).view(OFFSET).reshape(-1, len(attribute.shape)) if attribute.shape else None
             array = next(values_arrays)
+            counts, width = stops - starts, dtype.itemsize
             sound = _sound(
-                attribute, starts, stops, shapes, source.array_sizes(array, shards) // dtype.itemsize
+                attribute, starts, stops, counts, shapes, source.array_sizes(array, shards) // width
             )
-            if not sound.all():
+            if np.count_nonzero(sound) < len(sound):
                 bad = int(sound.argmin())
                 cause = f"row {rows[bad]} of attribute {attribute.name!r} has an impossible place or shape"
                 raise damaged(self.shards.where(int(shards[bad])), cause)
-            spans.append(Spans(array, starts * dtype.itemsize, stops * dtype.itemsize))
-            columns.append(_end_to_end(np.empty(0, np.uint8), (stops - starts) * dtype.itemsize, shapes))
+            spans.append(Spans(array, starts * width, stops * width))
+            columns.append(_end_to_end(_NO_DATA, counts * width, shapes))
         if not self._values:
             return columns
         data = iter(source.spans(spans, shards))
         return [
-            column._replace(data=next(data)) if isinstance(column, Ragged) else column for column in columns
+            Ragged(next(data), *column[1:]) if isinstance(column, Ragged) else column for column in columns
         ]
 
 
@@ -123,6 +125,16 @@ def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:
     return merged
 
 
+def copy_of(column: Column, start: int, stop: int) -> Column:
+    """One or more consecutive rows of a column."""
+    if not isinstance(column, Ragged):
+        return column[start:stop].copy()
+    data, starts, stops, shapes = column
+    sizes = stops[start:stop] - starts[start:stop]
+    own_shapes = None if shapes is None else shapes[start:stop].copy()
+    return _end_to_end(data[starts[start] : stops[stop - 1]].copy(), sizes, own_shapes)
+
+
 def _end_to_end(data: np.ndarray, sizes: np.ndarray, shapes: np.ndarray | None) -> Ragged:
     stops = sizes.cumsum()
     return Ragged(data, stops - sizes, stops, shapes)
@@ -132,15 +144,18 @@ def _sound(
     attribute: DataAttribute,
     starts: np.ndarray,
     stops: np.ndarray,
+    counts: np.ndarray,
     shapes: np.ndarray | None,
     available: np.ndarray,
 ) -> np.ndarray:
     """Offsets are stored data too, and become addresses."""
-    sound: np.ndarray = (starts >= 0) & (starts <= stops) & (stops <= available)
-    if shapes is not None:
+    sound: np.ndarray = ((starts | stops | counts) >= 0) & (stops <= available)
+    if shapes is not None and len(attribute.shape) == 1:
+        sound &= shapes[:, 0] == counts
+    elif shapes is not None:
         count = np.ones(len(starts))  # Floats can't wrap around to the right product.
         for declared, sizes in zip(attribute.shape, shapes.T, strict=True):
             sound &= sizes >= 0 if declared is None else sizes == declared
             count *= sizes
-        sound &= count == stops - starts
+        sound &= count == counts
     return sound

@@ -6,12 +6,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from objds.format.arrays import Column
-from objds.read.blocks import Block, Blocks
+from objds.read.blocks import Block, Blocks, Stretch
 from objds.read.columns import Buffers, Entries, Plan, Spans
 from objds.read.shards import ShardSet
 from objds.read.stats import HITS, MISSES, Stats
 
 _FEW_ROWS = 8
+_LONG_BYTES = 2**19
 
 
 class RemoteRows:
@@ -19,8 +20,9 @@ class RemoteRows:
         self._shards, self._stats = shards, stats
         self.blocks = Blocks(shards, stats)
 
-    def read(self, plan: Plan, rows: np.ndarray) -> list[Column]:
-        self.blocks.caller.requests = 0
+    def read(self, plan: Plan, rows: np.ndarray, waited: float = 0.0) -> list[Column]:
+        """`waited` is how much of the timeout the caller has spent on these rows."""
+        self.blocks.caller.requests, self.blocks.caller.waited = 0, waited
         columns = plan.gather(self, self._shards.locate(rows), rows)
         self._stats.add(MISSES if self.blocks.caller.requests else HITS, len(rows))
         return columns
@@ -39,18 +41,26 @@ class RemoteRows:
         runs = [list(_runs(shards, starts, stops)) for _, starts, stops in wanted]
         tables = self.blocks.tables({run[0] for some in runs for run in some})
         copies: defaultdict[Block, list[tuple[memoryview, int, int, int]]] = defaultdict(list)
-        results = []
+        results, stretches = [], []
         for (array, _, _), some in zip(wanted, runs, strict=True):
             results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
             target, filled = results[-1].data, 0
             for shard, start, stop in some:
                 block_size = tables[shard].blocks[array].block_size
+                if (
+                    stop - start >= max(_LONG_BYTES, 8 * block_size)
+                    and not self._shards.entries[shard].compressed
+                ):
+                    stretches.append(Stretch(shard, array, start, target[filled : filled + stop - start]))
+                    filled += stop - start
+                    continue
                 while start < stop:
                     block, within = divmod(start, block_size)
                     size = min(stop - start, block_size - within)
                     copies[shard, array, block].append((target, filled, within, size))
                     start += size
                     filled += size
+        self.blocks.fill(stretches, tables)
         for key, values in self.blocks.read(copies, tables):
             view = memoryview(values)
             for target, filled, within, size in copies[key]:

@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import resource
 from concurrent.futures import ThreadPoolExecutor
@@ -7,11 +8,12 @@ import numpy as np
 import pytest
 import torch
 
-from objds import Reader
-from objds.errors import ClosedError, ConfigError, RowIndexError, UnknownNameError
+from objds import DataConfig, DataSaver, Reader
+from objds.errors import ClosedError, ConfigError, IntegrityError, RowIndexError, UnknownNameError
 from objds.read import cached, mapped
 from tests.support.children import Child, results
 from tests.support.numbered import payload, save_numbered
+from tests.support.tampering import contents, flip, shards_of
 
 
 @pytest.fixture(params=[False, True], ids=["cached", "index"])
@@ -115,6 +117,28 @@ def test_an_index_mode_scan_reads_ahead_and_fetches_little_twice(proxy, s3_locat
     )
     assert len(proxy.requests("GET", "/shards/")) < 60
     assert proxy.received("GET", "/shards/") < 1.1 * 8000 * 1008
+
+
+def test_a_scan_in_uneven_steps_is_right_up_to_a_damaged_row(folder_location):
+    config = DataConfig(
+        **folder_location, dataset_name="d", attributes=("x", "int64", (None,)), max_object_size=2**21
+    )
+    rows = [np.full(number % 700, number) for number in range(4000)]
+    with DataSaver(config) as saver:
+        saver({"x": rows})
+    key = shards_of(config)[-1].key
+    flip(config, key, contents(config, key).index(rows[3990].tobytes()))
+    reader, start = Reader(config, index=True), 0
+    with pytest.raises(IntegrityError, match=key):
+        for step in itertools.cycle([1, 37, 5, 300, 2]):
+            step = step if start < 3600 else 1
+            for found, saved in zip(
+                reader[start : start + step]["x"], rows[start : start + step], strict=True
+            ):
+                assert np.array_equal(found, saved)
+            start += step
+            assert start <= 3990
+    assert start > 3980
 
 
 def test_processes_that_share_a_cache_download_each_shard_once(proxy, s3_location):
