@@ -20,7 +20,7 @@ from objds.read.shards import ShardSet
 from objds.read.stats import Stats
 from objds.read.values import ragged_values
 from objds.samplelog.ranks import Ranks
-from objds.samplelog.saves import EVAL, TRAIN, Column, Save
+from objds.samplelog.saves import EVAL, MOST_EMPTY_ROWS, TRAIN, Column, Save
 from objds.samplelog.stored import DIRECTORY, LogShard, parse_shard, schema_of, stored_layout
 from objds.schema import DataAttribute
 
@@ -129,7 +129,10 @@ class Catalog:
                     (steps[0], steps[-1], stamps.max())
                     != (shard.first_step, shard.last_step, shard.last_stamp)
                     or (steps[1:] < steps[:-1]).any()
-                    or not 0 <= samples.min() <= samples.max() <= shard.entry.values_size + 2**32
+                    or not 0
+                    <= samples.min()
+                    <= samples.max()
+                    <= max(shard.entry.values_size, MOST_EMPTY_ROWS)
                 ):
                     raise damaged(
                         self.store.url(shard.entry.key), "its saves are not those that its commit lists"

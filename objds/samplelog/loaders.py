@@ -5,6 +5,7 @@ import random
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,39 +20,44 @@ class Measured(NamedTuple):
     ranks: Ranks
     own_batches: list[int] | None = None
     """The size of each of this rank's batches, where they are not regular."""
+    assumed: bool = False
+    """Whether the ranks are the job's, for want of a sampler that names them."""
 
 
 def measure(loader: Any, given: Ranks | None) -> Measured:
     """`given` are the ranks to assume if no sampler names any."""
     if not all(hasattr(loader, name) for name in ("dataset", "sampler", "batch_sampler")):
         raise ConfigError(f"data_loader is a PyTorch DataLoader, not a {type(loader).__name__}.")
-    batches = loader.batch_sampler
+    data = sys.modules["torch.utils.data"]
+    batches, sampler = loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)
+    if batches is None:
+        # With batch_size=None, what the sampler yields goes to the dataset as it is: maybe a whole batch.
+        single = (data.SequentialSampler, data.RandomSampler, data.DistributedSampler)
+        if isinstance(loader.sampler, single) or isinstance(loader.dataset, data.IterableDataset):
+            sampler = loader.sampler
+        else:
+            batches, sampler = loader.sampler, getattr(loader.sampler, "sampler", None)
     if hasattr(batches, "_feed"):
         return _lanes(batches)
-    data = sys.modules["torch.utils.data"]
-    sampler = loader.sampler if batches is None else getattr(batches, "sampler", None)
-    # Without batching, torch's loader hands what its sampler yields to the dataset: maybe a whole batch.
-    if batches is None and isinstance(sampler, data.BatchSampler):
-        batches, sampler = sampler, sampler.sampler
-    splitter = next((one for one in (batches, sampler) if hasattr(one, "num_replicas")), None)
-    ranks = (
-        checked_ranks(splitter.rank, splitter.num_replicas) if splitter is not None else given or job_ranks()
-    )
+    splitters = [one for one in (batches, sampler) if hasattr(one, "num_replicas") and hasattr(one, "rank")]
+    named: Any = splitters[0] if splitters else None
+    ranks = checked_ranks(named.rank, named.num_replicas) if splitters else given or job_ranks()
     if batches is not None and type(batches).__iter__ is not data.BatchSampler.__iter__:
-        return _counted(_batch_sizes(batches, loader.dataset), ranks)
+        return _counted(_batch_sizes(batches, loader.dataset), ranks)._replace(assumed=not splitters)
     own = _length(loader.dataset if isinstance(loader.dataset, data.IterableDataset) else sampler)
-    padded = isinstance(sampler, data.DistributedSampler)
     samples = own * ranks.world_size
     batch_size, drop_last = (1, False) if batches is None else (batches.batch_size, batches.drop_last)
-    source = _length(sampler.dataset) if padded else samples  # type: ignore[union-attr]
-    return Measured(_regular(samples, batch_size * ranks.world_size, drop_last, source), ranks)
+    source = _length(named.dataset) if isinstance(named, data.DistributedSampler) else samples
+    layout = _regular(samples, batch_size * ranks.world_size, drop_last, source)
+    return Measured(layout, ranks, assumed=not splitters)
 
 
 def _lanes(batches: Any) -> Measured:
     """objds's own batch sampler, which a layer above this one defines."""
-    feed, ranks = batches._feed, Ranks(batches._placement.rank, batches._placement.world_size)
-    rows = feed.upcoming.rows
-    return Measured(_regular(rows, feed.batch_size * ranks.world_size, feed.drop_last, rows), ranks)
+    feed, placement = batches._feed, batches._placement
+    ranks, rows = Ranks(placement.rank, placement.world_size), feed.upcoming.rows
+    layout = _regular(rows, feed.batch_size * ranks.world_size, feed.drop_last, rows)
+    return Measured(layout, ranks, assumed=placement._world_size is None)
 
 
 def _regular(samples: int, batch_size: int, drop_last: bool, source: int) -> Layout:
@@ -91,7 +97,7 @@ def _batch_sizes(batches: Any, dataset: Any) -> list[int]:
             "of the same sizes with torch's own BatchSampler."
         ) from error
     with _same_random_numbers_after():
-        return [len(batch) for _, batch in zip(range(length), twin, strict=False)]
+        return [len(batch) if np.ndim(batch) else 1 for batch in islice(twin, length)]
 
 
 @contextmanager

@@ -4,7 +4,6 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -16,12 +15,13 @@ from objds.format.history import History
 from objds.process import PerProcess
 from objds.samplelog.catalog import Catalog
 from objds.samplelog.loaders import measure
+from objds.samplelog.outbox import import_hdf5
 from objds.samplelog.publisher import create_log
-from objds.samplelog.ranks import checked_ranks, job_ranks
+from objds.samplelog.ranks import checked_ranks
 from objds.samplelog.records import Records
 from objds.samplelog.saves import EVAL, TRAIN, Column, Save, Source, own_copies
 from objds.samplelog.session import Session
-from objds.samplelog.share import Share
+from objds.samplelog.share import Share, find_share
 from objds.samplelog.stored import is_index
 from objds.store import DEFAULT_TIMEOUT
 
@@ -64,10 +64,12 @@ class SampleLog:
         self._measured = None if data_loader is None else measure(data_loader, self._ranks)
         self._closed = False
         self._sessions: PerProcess[Session] = PerProcess()
+        self._shares: PerProcess[Share] = PerProcess()
         catalog = self._open_or_create()
         self._layout = catalog.layout
         if self._measured is not None:
             self._layout.require_same(self._measured.layout, self._measured.ranks.world_size, self.config.url)
+            import_hdf5()  # Now, rather than in the first step of training.
         self._sessions.value = Session(self.config, catalog, self._interval, self._trust_store)
 
     @property
@@ -199,17 +201,10 @@ class SampleLog:
             )
         )
 
-    @cached_property
+    @property
     def _share(self) -> Share:
         """Found at the first save, since a framework may start its process group late."""
-        if self._measured is None:
-            return Share(self._layout, self._ranks or job_ranks())
-        layout, ranks, own_batches = self._measured
-        return (
-            Share(layout, ranks, own_batches)
-            if self._ranks in (None, ranks)
-            else Share(layout, self._ranks or ranks)
-        )
+        return self._shares.get(lambda: find_share(self._layout, self._measured, self._ranks))
 
     def _add(self, saves: Sequence[Save]) -> None:
         if self._closed:

@@ -1,5 +1,6 @@
 """Holds saves until a background thread has published them."""
 
+import atexit
 import multiprocessing.util
 import threading
 import time
@@ -37,15 +38,14 @@ class Outbox:
     def add(self, saves: Sequence[Save]) -> None:
         """They go into one commit."""
         with self._changed:
+            if self._at_exit is None:
+                self._at_exit = _run_at_exit(self._flush_at_exit)
             parcel = self._filling = self._filling or Parcel(due=time.monotonic() + self._interval)
             for save in saves:
                 parcel.by_step[save.source.part, save.step].append(save)
                 parcel.size += _BOOKKEEPING_BYTES + sum(values.nbytes for values in save.values.values())
             if parcel.size >= self._parcel_bytes:
                 self._seal()
-            if self._at_exit is None:
-                # Unlike atexit, this also runs when a multiprocessing child ends.
-                self._at_exit = multiprocessing.util.Finalize(None, self._flush_at_exit, exitpriority=10)
             self._start()
 
     def unsent(self, part: str, steps: range) -> list[Save]:
@@ -114,6 +114,7 @@ class Outbox:
             self._running = False
             if self._at_exit is not None:
                 self._at_exit.cancel()
+                atexit.unregister(self._at_exit)
                 self._at_exit = None
             return None
 
@@ -123,6 +124,20 @@ class Outbox:
         except (ObjdsError, RuntimeError) as error:
             message = f"The last saves to {self._where} were lost, as the log was not closed: {error}"
             warnings.warn(message, ObjdsWarning, stacklevel=1)
+
+
+def import_hdf5() -> None:
+    """Their exit hooks must be in place to run after ours: h5py first imported during exit crashes Python."""
+    import h5py  # noqa: F401
+    import tables  # noqa: F401
+
+
+def _run_at_exit(callback: Callable[[], None]) -> "multiprocessing.util.Finalize[None]":
+    """Once, in this process alone. A multiprocessing child runs finalizers, but not `atexit`."""
+    import_hdf5()
+    finalizer = multiprocessing.util.Finalize(None, callback, exitpriority=10)
+    atexit.register(finalizer)
+    return finalizer
 
 
 def _steps_in(parcel: Parcel, steps: range) -> set[int]:

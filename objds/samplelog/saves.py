@@ -15,6 +15,8 @@ from objds.write.casts import Refused
 from objds.write.numbers import to_array
 
 TRAIN, EVAL = "train", "eval"
+MOST_EMPTY_ROWS = 2**20
+"""In a save whose columns all have a dimension of 0, and whose size therefore says nothing of its rows."""
 VALUES = "values/"
 """The group of a shard that holds the user's columns."""
 
@@ -72,6 +74,10 @@ def own_copies(tensors: Any) -> tuple[tuple[Column, ...], dict[str, np.ndarray],
     lengths = {name: len(array) for name, array in values.items()}
     if len(set(lengths.values())) > 1:
         raise DataError(f"The columns differ in length: {lengths}. Nothing was saved.")
+    if len(array) > MOST_EMPTY_ROWS and not any(one.size for one in values.values()):
+        raise DataError(
+            f"A save without any value can have {MOST_EMPTY_ROWS:,} rows at most. Nothing was saved."
+        )
     return tuple(sorted(columns)), values, len(array)
 
 

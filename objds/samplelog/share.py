@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 
-from objds.errors import DataError
+from objds.errors import ConfigError, DataError
 from objds.samplelog.layout import Layout
-from objds.samplelog.ranks import Ranks
+from objds.samplelog.loaders import Measured
+from objds.samplelog.ranks import Ranks, job_ranks
 
 
 @dataclass(frozen=True)
@@ -47,3 +48,18 @@ class Share:
     @property
     def _for_rank(self) -> str:
         return f" for rank {self.ranks.rank} of {self.ranks.world_size}" if self.ranks.world_size > 1 else ""
+
+
+def find_share(stored: Layout, measured: Measured | None, given: Ranks | None) -> Share:
+    if measured is None:
+        return Share(stored, given or job_ranks())
+    if given is None and measured.assumed and (now := job_ranks()) != measured.ranks:
+        # Left alone, every rank would save as rank 0 and replace the others' rows.
+        raise ConfigError(
+            f"The log measured its loader as rank {measured.ranks.rank} of {measured.ranks.world_size}, and this "
+            f"process is now rank {now.rank} of {now.world_size}. Open the log in each rank, after the process "
+            "group has started."
+        )
+    if given is None or given == measured.ranks:
+        return Share(measured.layout, measured.ranks, measured.own_batches)
+    return Share(measured.layout, given)

@@ -11,18 +11,10 @@ from objds.store import DEFAULT_TIMEOUT
 def describe_log(config: DataConfig, *, timeout: float = DEFAULT_TIMEOUT) -> dict[str, Any]:
     """The sizes, columns and steps of a log, as plain JSON values."""
     catalog = Catalog.of(config, timeout)
-    name, additional = config.identity(catalog.history)
     return {
-        "dataset_name": name,
-        "additional": additional,
-        "kind": catalog.history.kind,
-        "url": catalog.store.url(),
-        "version": catalog.history.version,
         "batch_size": catalog.layout.batch_size,
         "n_samples_per_epoch": catalog.layout.n_samples_per_epoch,
         "n_batches_per_epoch": catalog.layout.n_batches_per_epoch,
-        "shards": len(catalog.shards),
-        "stored_bytes": sum(shard.entry.size for shard in catalog.shards),
         **{part: _describe_part(catalog, part) for part in (TRAIN, EVAL)},
     }
 

@@ -1,0 +1,7 @@
+from tests.support.programs import ROOT, run_python
+
+
+def test_the_example_finds_and_plots_the_planted_errors(tmp_path):
+    output = run_python(ROOT / "examples/mislabelled.py", cwd=tmp_path)
+    assert int(output.partition(" of the 90 rows")[0].split()[-1]) >= 80
+    assert (tmp_path / "mislabelled.png").read_bytes().startswith(b"\x89PNG")
