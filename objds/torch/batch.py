@@ -1,28 +1,36 @@
 """A batch that looks like a list of rows, and that the default collate takes whole."""
 
 import operator
-from collections.abc import Iterator, MutableSequence, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
+from types import MappingProxyType
 from typing import Any
 
+from torch.utils.data import get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
+
+from objds.torch.handover import PipedDict, PipedList
+from objds.torch.tensors import Images, Varying, collated, varying_dimensions
+
+_LISTED = (list, Varying, Images)
 
 
 class ListRow(list[Any]):
-    """A row. `listed` are the places whose values a batch holds as a list, not stacked."""
+    """A row. `listed` has the places that a batch holds as a list, each with the dimensions that vary."""
 
-    listed: frozenset[Any] = frozenset()
+    listed: Mapping[Any, tuple[int, ...]] = MappingProxyType({})
 
 
 class DictRow(dict[str, Any]):
-    listed: frozenset[Any] = frozenset()
+    listed: Mapping[Any, tuple[int, ...]] = MappingProxyType({})
 
 
 def make_row(columns: Sequence[Any], place: int, names: Sequence[str] | None) -> ListRow | DictRow:
     values = [column[place] for column in columns]
     row = ListRow(values) if names is None else DictRow(zip(names, values, strict=True))
     keys = range(len(columns)) if names is None else names
-    if listed := [key for key, column in zip(keys, columns, strict=True) if type(column) is list]:
-        row.listed = frozenset(listed)
+    pairs = zip(keys, columns, strict=True)
+    if listed := {key: varying_dimensions(column) for key, column in pairs if type(column) in _LISTED}:
+        row.listed = listed
     return row
 
 
@@ -37,11 +45,18 @@ class LazyRows(MutableSequence[Any]):
 
     def whole(self) -> Any:
         """The collated batch; None if rows may have been replaced, reordered or reshaped."""
+        return self.map_columns(collated)
+
+    def map_columns(self, convert: Callable[[Any, Any], Any]) -> Any:
+        """The same, with each column as `convert(key, column)` gives it."""
         if self._rows is not None or (self._first is not None and not self._first_is_unchanged()):
             return None
-        return (
-            list(self._columns) if self._names is None else dict(zip(self._names, self._columns, strict=True))
-        )
+        keys = range(len(self._columns)) if self._names is None else self._names
+        columns = list(map(convert, keys, self._columns))
+        small = get_worker_info() is not None and Varying in map(type, self._columns)
+        if self._names is None:
+            return PipedList(columns) if small else columns
+        return (PipedDict if small else dict)(zip(keys, columns, strict=True))
 
     def _first_is_unchanged(self) -> bool:
         values = self._first

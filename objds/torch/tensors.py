@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from objds.format.arrays import Column, Ragged
 from objds.read.values import ragged_values
 from objds.schema import DataAttribute
+from objds.torch.handover import piped
 
 _ALIGNMENT = 64
 
@@ -20,21 +22,108 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
 
 
 def torch_values(column: Column, attribute: DataAttribute, rows: np.ndarray) -> Any:
-    """A tensor, or a list where rows differ in size or are text."""
+    """A tensor; `Varying` where rows differ in shape; a list for text, bytes and json."""
     if not isinstance(column, Ragged):
         return column.tolist() if attribute.type == "string" else to_tensor(column)
-    if column.shapes is None:
-        values = ragged_values(column, attribute, rows)
-        return list(map(torch.from_numpy, values)) if attribute.type == "image" else values
-    flat = to_tensor(column.data.view(attribute.dtype))
+    if column.shapes is not None:
+        return Varying(column, attribute)
+    values = ragged_values(column, attribute, rows)
+    return Images(map(torch.from_numpy, values)) if attribute.type == "image" else values
+
+
+class Images(list[torch.Tensor]):
+    """Decoded images, whose height and width vary."""
+
+
+class Varying:
+    """Rows that differ in shape, end to end. A tensor for each costs more than the read, so they come last."""
+
+    def __init__(self, column: Ragged, attribute: DataAttribute) -> None:
+        assert column.shapes is not None
+        self.column, self.shapes, self.attribute = column, column.shapes, attribute
+        self.made: list[torch.Tensor] | None = None
+        self._first: torch.Tensor | None = None
+
+    def __len__(self) -> int:
+        return len(self.shapes)
+
+    def __getitem__(self, place: int) -> torch.Tensor:
+        if place or self.made is not None:
+            return self.tensors()[place]
+        if self._first is None:
+            shape = self.shapes[0].tolist()
+            self._first = to_tensor(np.ndarray(shape, self.attribute.dtype, self.column.data))
+        return self._first
+
+    def tensors(self) -> list[torch.Tensor]:
+        if self.made is None:
+            self.made = _split(self.column.data, self.shapes, self.attribute)
+            if self._first is not None:
+                self.made[0] = self._first
+        return self.made
+
+    def as_list(self) -> list[torch.Tensor]:
+        if get_worker_info() is None:
+            return self.tensors()
+        return _WorkerList(self.tensors(), self)
+
+
+def varying_dimensions(column: Any) -> tuple[int, ...]:
+    """Those that may differ between a column's rows; none for what is not tensors."""
+    if type(column) is Varying:
+        return tuple(axis for axis, size in enumerate(column.attribute.shape) if size is None)
+    return (0, 1) if type(column) is Images else ()
+
+
+def collated(_key: Any, column: Any) -> Any:
+    """What the default collate gives for a column."""
+    kind = type(column)
+    return column.as_list() if kind is Varying else list(column) if kind is Images else column
+
+
+def _split(data: np.ndarray, shapes: np.ndarray, attribute: DataAttribute) -> list[torch.Tensor]:
+    if not len(shapes):
+        return []
+    flat = to_tensor(data.view(attribute.dtype))
     if None not in attribute.shape[1:]:
-        lengths = column.shapes[:, 0].tolist()
-        entries = flat.view(sum(lengths), *column.shapes[0, 1:].tolist()) if lengths else flat
+        lengths = shapes[:, 0].tolist()
+        entries = flat if len(attribute.shape) == 1 else flat.view(sum(lengths), *shapes[0, 1:].tolist())
         return list(entries.unsafe_split_with_sizes(lengths))
-    pieces = flat.unsafe_split_with_sizes(
-        ((column.stops - column.starts) // attribute.dtype.itemsize).tolist()
-    )
-    return [piece.view(shape) for piece, shape in zip(pieces, column.shapes.tolist(), strict=True)]
+    pieces = flat.unsafe_split_with_sizes(shapes.prod(axis=1).tolist())
+    return [piece.view(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)]
+
+
+class _WorkerList(list[torch.Tensor]):
+    """Leaves a loader's worker as one buffer, not tensor by tensor, unless a collate_fn has changed it."""
+
+    def __init__(self, tensors: Any = (), source: Varying | None = None) -> None:
+        super().__init__(tensors)
+        self._source = source
+
+    __copy__ = list.copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        source = self._source
+        if source is None or not self._is_unchanged(source):
+            return list, (list(self),)
+        return _rebuild, (piped(torch.from_numpy(source.column.data)), source.shapes, source.attribute)
+
+    def _is_unchanged(self, source: Varying) -> bool:
+        # Values changed in place are in the buffer too. Any other change shows in one of these.
+        address = source.column.data.ctypes.data
+        places = zip(source.tensors(), source.column.starts.tolist(), source.shapes.tolist(), strict=True)
+        return len(self) == len(source) and all(
+            tensor is made
+            and list(tensor.shape) == shape
+            and (tensor.data_ptr() == address + start or 0 in shape)
+            and tensor.is_contiguous()
+            and not tensor.requires_grad
+            for tensor, (made, start, shape) in zip(self, places, strict=True)
+        )
+
+
+def _rebuild(data: torch.Tensor, shapes: np.ndarray, attribute: DataAttribute) -> list[torch.Tensor]:
+    return _split(data.numpy(), shapes, attribute)
 
 
 def shared_buffers(sizes: Sequence[int]) -> list[torch.Tensor]:

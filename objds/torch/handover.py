@@ -1,0 +1,48 @@
+"""How a batch of variable-length rows leaves a loader's worker.
+
+torch sends each tensor through shared memory of its own, at the price of a handshake. Small ones are quicker
+through the pipe.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+_PIPE_BYTES = 2**19
+
+
+def piped(value: Any) -> Any:
+    """Something that unpickles as `value`."""
+    plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+    if plain and not (value.requires_grad or value.is_nested or value.is_quantized):
+        return _Bytes(value) if 0 < value.nbytes <= _PIPE_BYTES else value
+    return value
+
+
+class _Bytes:
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor = tensor
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        tensor = self._tensor.resolve_conj().resolve_neg().contiguous()
+        data = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+        return _from_bytes, (data, tensor.dtype, tuple(tensor.shape))
+
+
+def _from_bytes(data: np.ndarray, dtype: torch.dtype, shape: tuple[int, ...]) -> torch.Tensor:
+    return torch.from_numpy(data).view(dtype).view(shape)
+
+
+class PipedList(list[Any]):
+    __copy__ = list.copy  # Else copy.copy would go by __reduce__, and keep the stand-ins.
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return list, (list(map(piped, self)),)
+
+
+class PipedDict(dict[Any, Any]):
+    __copy__ = dict.copy
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return dict, ({key: piped(value) for key, value in self.items()},)
