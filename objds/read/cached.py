@@ -70,10 +70,10 @@ class CachedRows:
             if not before.issuperset(shards):  # Room is needed, which unmapped shards make at once.
                 for shard in before - wanted.keys():
                     self._mapped.drop(shard)
-            self.local.lease.pin(
-                self.local.item(shard).name for shard in wanted if self._shards.cached_sizes[shard]
-            )
-            self._downloads.plan(list(wanted))
+            numbers = np.fromiter(wanted, np.int64)
+            copies = numbers[self._shards.cached_sizes[numbers] > 0]
+            self.local.lease.pin(map(self.local.name, copies.tolist()))
+            self._downloads.plan(numbers[~self._mapped.present[numbers]].tolist())
 
     def prefetch(self, shards: Sequence[int], label: str) -> None:
         size, limit = int(self._shards.cached_sizes[shards].sum()), self.local.lease.smallest_limit()
@@ -131,6 +131,7 @@ class CachedRows:
             return merge(
                 [(half, self._read_slowly(plan, rows[half], shards[half], download)) for half in halves]
             )
+        began = time.monotonic()
         waiting = [
             shard for shard in touched[~self._mapped.present[touched]].tolist() if not self.local.open(shard)
         ]
@@ -153,7 +154,7 @@ class CachedRows:
             return mapped
         if self._options.offline:  # Evicted between the wait and the read.
             raise self.local.not_cached(self._shards.entries[int(shards[~here][0])].key)
-        ranged = self._remote.read(plan, rows[~here])
+        ranged = self._remote.read(plan, rows[~here], waited=time.monotonic() - began)
         return (
             merge([(np.flatnonzero(here), mapped), (np.flatnonzero(~here), ranged)]) if here.any() else ranged
         )
@@ -200,10 +201,7 @@ class CachedRows:
         if absent > requests * _REQUEST_COST_BYTES:
             return 0.0
         # Once under way, a loader gains nothing from ranged reads: they only slow the shards it waits for.
-        if (
-            self._is_under_way
-            and {self.local.item(shard).name for shard in shards} <= self.local.lease.all_pins()
-        ):
+        if self._is_under_way and {self.local.name(shard) for shard in shards} <= self.local.lease.all_pins():
             return self._options.timeout / 4
         return min(_PATIENCE_SECONDS, self._options.timeout / 10)
 
@@ -220,7 +218,7 @@ class CachedRows:
         pins, now = self.local.lease.all_pins(), time.monotonic()
         if not pins:
             self._report_full()
-        if self.local.item(shard).name not in pins or now < self._crowded_until:
+        if self.local.name(shard) not in pins or now < self._crowded_until:
             return False
         if now > since + _PATIENCE_SECONDS:
             self._crowded_until = now + _CROWDED_SECONDS

@@ -1,6 +1,6 @@
 """Users' indices, checked and made non-negative."""
 
-import array
+import struct
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,13 +8,15 @@ import numpy as np
 
 from objds.errors import RowIndexError
 
+_INT64 = np.dtype(np.int64)
+
 
 def is_one_index(key: Any) -> bool:
     return type(key) is int or (not isinstance(key, slice | Iterable) or getattr(key, "ndim", 1) == 0)
 
 
 def as_indices(key: Any, length: int) -> np.ndarray:
-    """An int64 array from an index, a slice, a sequence of indices or a mask. It may be the caller's array."""
+    """An int64 array from an index, a slice, a sequence of indices or a mask. It must not be changed."""
     indices = _as_int64(key, length)
     # As unsigned numbers, the negative ones are out of range too.
     if len(indices) and np.maximum.reduce(indices.view(np.uint64)) >= length:
@@ -26,10 +28,12 @@ def as_indices(key: Any, length: int) -> np.ndarray:
 
 
 def _as_int64(key: Any, length: int) -> np.ndarray:
+    if type(key) is np.ndarray and key.dtype is _INT64 and key.ndim == 1:
+        return key
     if type(key) is list and key and type(key[0]) is int:
         try:
-            return np.frombuffer(array.array("q", key), np.int64)
-        except (TypeError, OverflowError):
+            return np.frombuffer(struct.pack(f"{len(key)}q", *key), _INT64)
+        except (TypeError, struct.error):
             pass
     if isinstance(key, slice):
         return np.arange(*sliced(range(length), key), dtype=np.int64)

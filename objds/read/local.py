@@ -27,12 +27,14 @@ class LocalShards:
         self._closed = threading.Event()
         self._watching = False
 
+    def name(self, number: int) -> str:
+        shard = self._shards.entries[number]
+        return shard.digest + (".values" if shard.compressed else ".h5")
+
     def item(self, number: int) -> Item:
         shard = self._shards.entries[number]
-        if shard.compressed:
-            return Item(f"{shard.digest}.values", cached_parts(shard))
-        path = self._shards.store.local_path(shard.key)
-        return Item(f"{shard.digest}.h5", cached_parts(shard), None if path is None else str(path))
+        path = None if shard.compressed else self._shards.store.local_path(shard.key)
+        return Item(self.name(number), cached_parts(shard), None if path is None else str(path))
 
     def ensure(self, number: int, urgent: bool) -> Outcome:
         """Bring a shard into the cache, or check the copy that is there."""
