@@ -33,7 +33,7 @@ class Gate:
         self._allowed.value = batches
 
     def end_pass(self) -> None:
-        """Let through all that is left of the present pass."""
+        """Stop all waiting for the present pass."""
         self._passes.value += 1
 
     def admit(self, batches: Iterator[T]) -> Iterator[T]:
@@ -43,6 +43,8 @@ class Gate:
         def admitted() -> Iterator[T]:
             for step, batch in enumerate(batches):
                 self.wait(pass_number, step)
+                if pass_number != self.pass_number:
+                    return
                 yield batch
 
         return admitted()
@@ -74,6 +76,9 @@ class Ticket:
 
 
 def _admit(pass_number: int, batch: int, indices: list[int]) -> list[int]:
-    if _of_this_worker is not None:
-        _of_this_worker.wait(pass_number, batch)
-    return indices
+    gate = _of_this_worker
+    if gate is None:
+        return indices
+    gate.wait(pass_number, batch)
+    # torch discards what is left of a pass, errors included, so it isn't worth a download.
+    return indices if pass_number == gate.pass_number else []

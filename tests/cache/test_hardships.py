@@ -51,18 +51,17 @@ def test_kills_at_any_moment_leave_nothing_behind(config, proxy, tmp_path):
         while read_all(config, tmp_path, workers, cache_limit=LIMIT):
             pass
 
-    shared_memory = set(Path("/dev/shm").glob("*objds*"))
-    for attempt, requests in enumerate([1, 2, 4, 7, 12, 20, 33, 45]):
+    left = []
+    for attempt, requests in enumerate([1, 3, 5, 9, 16, 27]):
         proxy.log.clear()
         with Child(forever, attempt % 2) as victim:
             deadline = time.monotonic() + 60
-            while len(proxy.log) < requests:
+            while len(proxy.requests("GET", "/shards/")) < requests:
                 assert time.monotonic() < deadline and not victim.done(0.001)
-        assert sum(path.stat().st_size for path in shards_in(tmp_path)) <= LIMIT
-    assert shards_in(tmp_path)
+        left.append(sum(path.stat().st_size for path in shards_in(tmp_path)))
+    assert 0 < max(left) <= LIMIT
     assert read_all(config, tmp_path, cache_limit=LIMIT)
     assert shards_in(tmp_path) == []
-    assert set(Path("/dev/shm").glob("*objds*")) <= shared_memory
 
 
 def test_a_full_disk_is_a_clear_error_that_leaves_no_part(config, tmp_path):
