@@ -42,10 +42,10 @@ class DataAttribute:
     ) -> None:
         _check_name(name)
         type_name, implied_itemsize = _parse_type(name, type)
-        object.__setattr__(self, "name", str(name))
+        object.__setattr__(self, "name", str.__str__(name))  # str() would give an enum's label.
         object.__setattr__(self, "type", type_name)
         object.__setattr__(self, "shape", _parse_shape(name, shape))
-        object.__setattr__(self, "itemsize", _parse_itemsize(name, type_name, itemsize or implied_itemsize))
+        object.__setattr__(self, "itemsize", _parse_itemsize(name, type_name, itemsize, implied_itemsize))
         if self.type in BLOB_TYPES and self.shape:
             raise SchemaError(f"Attribute {name!r}: type {self.type} takes shape (), not {self.shape}.")
         if self.type == "string" and None in self.shape:
@@ -93,7 +93,7 @@ def parse_schema(attributes: Any) -> Schema:
     is_one_tuple = isinstance(attributes, tuple | list) and attributes and isinstance(attributes[0], str)
     if is_one_tuple or isinstance(attributes, DataAttribute | dict):
         attributes = [attributes]
-    if not isinstance(attributes, Iterable) or isinstance(attributes, str):
+    if not _is_ordered(attributes):
         raise SchemaError(f"attributes must be a list of (name, type, shape), not {attributes!r}.")
     given = list(attributes)
     if len(given) > MAX_ATTRIBUTES:
@@ -165,7 +165,7 @@ def _parse_type(name: str, given: Any) -> tuple[str, int]:
 
 
 def _parse_shape(name: str, given: Any) -> Shape:
-    sizes = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    sizes = list(given) if _is_ordered(given) else [given]
     if len(sizes) > MAX_DIMENSIONS or not all(size is None or _is_positive(size) for size in sizes):
         raise SchemaError(
             f"Attribute {name!r}: a shape is up to {MAX_DIMENSIONS} positive integers, or None for a size "
@@ -174,9 +174,11 @@ def _parse_shape(name: str, given: Any) -> Shape:
     return tuple(None if size is None else operator.index(size) for size in sizes)
 
 
-def _parse_itemsize(name: str, type_name: str, given: Any) -> int:
+def _parse_itemsize(name: str, type_name: str, given: Any, implied: int) -> int:
+    if given is None or (isinstance(given, int | np.integer) and not given):
+        given = implied
     if type_name != "string":
-        if given:
+        if not isinstance(given, int) or given:
             raise SchemaError(f"Attribute {name!r}: itemsize belongs to the type string, not {type_name}.")
         return 0
     if not _is_positive(given):
@@ -185,6 +187,12 @@ def _parse_itemsize(name: str, type_name: str, given: Any) -> int:
             f"{given!r}. For text of any length use the type str."
         )
     return operator.index(given)
+
+
+def _is_ordered(value: Any) -> bool:
+    """A set's order differs from one process to the next, and would swap columns or dimensions."""
+    unordered_or_text = isinstance(value, set | frozenset | str | bytes)
+    return isinstance(value, Iterable) and not unordered_or_text and getattr(value, "ndim", 1) != 0
 
 
 def _is_positive(value: Any) -> bool:

@@ -1,3 +1,5 @@
+import enum
+
 import numpy as np
 import pytest
 import torch
@@ -52,3 +54,24 @@ def test_one_attribute_or_many_as_objects_or_tuples():
 def test_bad_attributes_are_refused_with_the_cause(attributes, cause):
     with pytest.raises(SchemaError, match=cause):
         parse_schema(attributes)
+
+
+@pytest.mark.parametrize(
+    "attributes",
+    [
+        {("a", "int8"), ("b", "int8")},
+        np.array(3),
+        ("a", "int8", {28, 3}),
+        ("a", "int8", np.array(3)),
+        ("a", "string", (), np.array([3, 4])),
+        ("a", "int8", (), np.array([3, 4])),
+    ],
+)
+def test_what_has_no_order_or_is_no_size_is_refused(attributes):
+    with pytest.raises(SchemaError):
+        parse_schema(attributes)
+
+
+def test_an_enum_names_an_attribute_by_its_value():
+    name = DataAttribute(enum.Enum("Names", {"IMAGE": "image"}, type=str).IMAGE, "int8").name
+    assert (type(name), name) == (str, "image")

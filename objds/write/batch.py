@@ -10,7 +10,7 @@ from objds.format.arrays import Column, Ragged, as_bytes
 from objds.schema import BLOB_TYPES, DataAttribute, Schema
 from objds.write.blobs import ENCODERS, encode_text
 from objds.write.casts import Refused, cast
-from objds.write.numbers import to_array
+from objds.write.numbers import LISTS, require_no_gaps, to_array
 
 MAX_VALUE_BYTES = 2**32
 T = TypeVar("T")
@@ -61,8 +61,9 @@ def require_names(given: Any, schema: Schema) -> None:
 
 
 def _each_row(convert: Callable[[Any], T], rows: Any) -> list[T]:
-    is_scalar = isinstance(rows, str | bytes | bytearray | Mapping | set) or getattr(rows, "ndim", 1) == 0
-    if is_scalar or not isinstance(rows, Iterable):
+    # A data frame would give its columns' names as the rows.
+    is_one = isinstance(rows, str | bytes | bytearray | Mapping | set | frozenset) or hasattr(rows, "columns")
+    if is_one or getattr(rows, "ndim", 1) == 0 or not isinstance(rows, Iterable):
         raise Refused(
             f"expected a list with one value a row, got one {type(rows).__name__}; for one row use append"
         )
@@ -81,11 +82,12 @@ def _fixed(given: Any, attribute: DataAttribute, unsafe: bool) -> np.ndarray:
     try:
         values = to_array(given)
     except Refused:
-        if not isinstance(given, list | tuple):
+        if not isinstance(given, LISTS):
             raise
         values = None
     if values is None or values.dtype.kind == "O":
-        return _row_by_row(given, attribute, lambda row: cast(to_array(row), attribute.dtype, unsafe))
+        rows = given if values is None or isinstance(given, LISTS) or not values.ndim else values
+        return _row_by_row(rows, attribute, lambda row: cast(to_array(row), attribute.dtype, unsafe))
     if values.ndim == 0:
         raise Refused("expected one value a row, got a single number; for one row use append")
     shape = _fixed_shape(attribute)
@@ -118,7 +120,11 @@ def _require_shape(found: tuple[int, ...], shape: tuple[int, ...], batch: tuple[
 
 
 def _strings(row: Any, attribute: DataAttribute) -> np.ndarray:
-    texts = np.array(row, dtype=object)
+    require_no_gaps(row)
+    try:
+        texts = np.array(row, dtype=object)
+    except (ValueError, TypeError, RuntimeError):
+        raise Refused(f"expected text of shape {attribute.shape}") from None
     encoded = [bytes(text) if isinstance(text, bytes) else encode_text(text) for text in texts.flat]
     for text in encoded:
         if len(text) > attribute.itemsize:

@@ -39,6 +39,8 @@ def cast(values: np.ndarray, dtype: np.dtype[Any], unsafe: bool) -> np.ndarray:
 
 
 def _changed(value: Any, dtype: np.dtype[Any], place: tuple[Any, ...]) -> Refused:
+    if isinstance(value, int) and value.bit_length() > 1024:  # Python may refuse to print it.
+        value = f"an integer of {value.bit_length():,} bits"
     cause = (
         f'{value!s:.60} can\'t be stored as {dtype} unchanged. Declare another type, or pass cast="unsafe"'
     )

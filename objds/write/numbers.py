@@ -1,6 +1,7 @@
 """From whatever users hold their numbers in to NumPy arrays."""
 
 import sys
+from collections import deque
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from objds.schema import MAX_DIMENSIONS
 from objds.write.casts import Refused
 
+LISTS = (list, tuple, deque)
 _EXACT_IN_FLOAT64 = 2**53
 
 
@@ -17,13 +19,12 @@ def to_array(value: Any) -> np.ndarray:
         return value
     if _is_tensor(value):
         return _from_tensor(value)
-    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
-        raise Refused(
-            "a masked value has no number to store; fill it first",
-            int(np.atleast_1d(value.mask).nonzero()[0][0]),
-        )
-    if not isinstance(value, list | tuple):
-        return np.asarray(value)
+    if not isinstance(value, LISTS):
+        require_no_gaps(value)
+        try:
+            return np.asarray(value)
+        except (ValueError, TypeError, RuntimeError) as error:
+            raise Refused(f"NumPy can't read this {type(value).__name__}: {error!s:.200}") from None
     items = _without_tensors(value, MAX_DIMENSIONS + 1)
     try:
         array = np.asarray(items)
@@ -39,6 +40,17 @@ def to_array(value: Any) -> np.ndarray:
     return np.array(items, dtype=object) if array.dtype.kind in "SU" else array
 
 
+def require_no_gaps(value: Any) -> None:
+    """NumPy would put the hidden value, or NaN, where a masked or an Arrow array has none."""
+    if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
+        raise Refused(
+            "a masked value has nothing to store; fill it first",
+            int(np.atleast_1d(value.mask).nonzero()[0][0]),
+        )
+    if type(value).__module__.startswith("pyarrow") and hasattr(value, "null_count") and value.null_count:
+        raise Refused("a null has nothing to store; fill it first", value.is_null().to_pylist().index(True))
+
+
 def _is_tensor(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
@@ -51,7 +63,7 @@ def _without_tensors(items: Any, depth: int) -> Any:
         return items
     return [
         _without_tensors(item, depth - 1)
-        if isinstance(item, list | tuple)
+        if isinstance(item, LISTS)
         else to_array(item)
         if _is_tensor(item) or isinstance(item, np.ma.MaskedArray)
         else item
@@ -72,4 +84,7 @@ def _from_tensor(tensor: Any) -> np.ndarray:
         tensor = tensor.to(torch.complex64)
     elif tensor.is_floating_point() and tensor.element_size() == 1:
         tensor = tensor.float()
-    return np.asarray(tensor.numpy(force=True))
+    try:
+        return np.asarray(tensor.numpy(force=True))
+    except TypeError:
+        raise Refused(f"a tensor of {tensor.dtype} can't be stored; convert it first") from None

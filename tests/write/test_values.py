@@ -1,7 +1,10 @@
 """What the saver accepts, and what it refuses."""
 
+from collections import UserList, deque
+
 import ml_dtypes
 import numpy as np
+import pyarrow
 import pytest
 import torch
 from hypothesis import given, settings
@@ -138,3 +141,42 @@ def test_a_refused_batch_is_dropped_whole_and_the_saver_goes_on(folder_location)
                 saver(batch)
         saver({"a": [3], "b": [3]})
     assert {name: column.tolist() for name, column in Reader(config)[:].items()} == {"a": [1, 3], "b": [1, 3]}
+
+
+class Frame:
+    """Like pandas' DataFrame: an array of its cells, that iterates over its columns' names."""
+
+    def __init__(self, columns, cells):
+        self.columns, self._cells = columns, cells
+
+    def __iter__(self):
+        return iter(self.columns)
+
+    def __array__(self, dtype=None, copy=None):
+        return np.array(self._cells, object)
+
+
+def test_containers_other_than_lists_keep_their_values():
+    assert convert(deque([2**53 + 1, 1.0]), "int64").tolist() == [2**53 + 1, 1]
+    assert convert(Frame([0], [[7]]), "int64").tolist() == [7]
+    assert convert(pyarrow.array([[1, 2], [3, 4]]), "int8", 2).tolist() == [[1, 2], [3, 4]]
+
+
+@pytest.mark.parametrize(
+    ("values", "attribute", "cause"),
+    [
+        (Frame(["name"], [["a"]]), ("str",), "one Frame"),
+        (frozenset("ab"), ("str",), "one frozenset"),
+        (pyarrow.array([1.0, None]), ("float32",), "row 1.*null"),
+        (np.ma.array([["a", "b"]], mask=[[0, 1]]), ("string", 2, 4), "row 0.*masked"),
+        ([[np.zeros((2, 2)), np.zeros((2, 3))]], ("string", 2, 4), "row 0.*text"),
+        (deque([[1], [1, 2]]), ("int8", 1), "row 1.*shape"),
+        (UserList([[1], [1, 2]]), ("int8", 1), "UserList"),
+        (torch.zeros(1, dtype=torch.uint8).view(torch.bits8), ("uint8",), "bits8"),
+        ([0, 10**5000], ("int64",), "row 1.*bits"),
+    ],
+    ids=range(9),
+)
+def test_containers_that_hide_or_lack_values_are_refused(values, attribute, cause):
+    with pytest.raises(DataError, match=cause):
+        convert(values, *attribute)
