@@ -12,7 +12,7 @@ from urllib.parse import unquote
 import numpy as np
 
 from objds.config import location
-from objds.config.options import byte_count, parse_compressor
+from objds.config.options import byte_count, distinct_keys, parse_compressor
 from objds.config.storage import StorageConfig
 from objds.errors import ConfigError, NotFoundError, ObjdsError
 from objds.format import keys
@@ -65,6 +65,11 @@ class DataConfig(StorageConfig):
             )
         with_digest = keys.NAME_WITH_DIGEST.fullmatch(folder)
         name = unquote(with_digest[1] if with_digest else folder)
+        if options.get("dataset_name", name) != name:
+            raise ConfigError(
+                f"The URL names the dataset {name!r}, and dataset_name= is {options['dataset_name']!r}. For a "
+                "dataset in a bucket or folder, use DataConfig(...)."
+            )
         parent_url = parent if bucket is None else f"s3://{bucket}/{parent}"
         config = super().from_url(parent_url, **{**options, "dataset_name": name})
         if with_digest and config.additional and keys.additional_digest(config.additional) != with_digest[2]:
@@ -113,10 +118,6 @@ class DataConfig(StorageConfig):
             )
         return self.dataset_name, self.additional
 
-    def replace(self, **changes: Any) -> Self:
-        renamed = {"folder": None} if changes.keys() & {"dataset_name", "additional"} else {}
-        return super().replace(**renamed, **changes)
-
     def _own_folder(self) -> str:
         digest = keys.additional_digest(self.additional)
         return keys.encode_name(self.dataset_name) + (f"@{digest}" if digest else "")
@@ -148,6 +149,12 @@ class DataConfig(StorageConfig):
             if near
             else "Check its name, additional and prefix, or save it first."
         )
+
+    @classmethod
+    def _changed(cls, settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+        if changes.keys() & {"dataset_name", "additional"}:
+            settings = {**settings, "folder": None}
+        return super()._changed(settings, changes)
 
     @classmethod
     def _from_settings(cls, settings: dict[str, Any]) -> Self:
@@ -187,9 +194,9 @@ def _parse_additional(given: Any) -> dict[str, Any]:
         text = json.dumps(dict(given or {}), allow_nan=False, default=_plain_number)
         if len(text) > _MAX_ADDITIONAL_BYTES:
             raise ValueError(f"it takes over {_MAX_ADDITIONAL_BYTES:,} bytes")
+        return dict(json.loads(text, object_pairs_hook=distinct_keys))
     except (TypeError, ValueError) as error:
         raise ConfigError(f"additional can't be stored as JSON: {error}.") from None
-    return dict(json.loads(text))
 
 
 def _plain_number(value: object) -> Any:

@@ -5,7 +5,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from objds.errors import ConfigError
 from objds.store.profiles import Profile
@@ -27,11 +27,11 @@ class Server(NamedTuple):
 
 def parse_endpoint(endpoint: object, secure: bool | None) -> Server | Path:
     if isinstance(endpoint, os.PathLike):
-        return absolute(os.fspath(endpoint))
+        return absolute(path_text("endpoint", endpoint))
     if not isinstance(endpoint, str) or not endpoint.strip():
         raise ConfigError(f"endpoint is 'host:port', a URL or a folder, not {endpoint!r}.")
     if endpoint.startswith("file://"):
-        return absolute(unquote(urlsplit(endpoint).path))
+        return _folder_of(endpoint)
     if _FOLDER.match(endpoint):
         return absolute(endpoint)
     if "@" in endpoint:
@@ -54,6 +54,15 @@ def parse_endpoint(endpoint: object, secure: bool | None) -> Server | Path:
     return Server(match[0], match[2] in (None, "443") if secure is None else secure)
 
 
+def _folder_of(url: str) -> Path:
+    match = re.fullmatch(r"file://(?:localhost)?(/.*)", url, re.DOTALL)
+    if not match:
+        raise ConfigError(
+            "A file:// URL takes an absolute path, as in file:///data. Or give just the folder."
+        )
+    return absolute(unquote(match[1]))
+
+
 def default_server(profile: str | None = None) -> str:
     """Where a bucket is when no endpoint is given."""
     return (
@@ -68,6 +77,13 @@ def _profile_endpoint(name: str | None) -> str | None:
     with suppress(ConfigError):  # A broken profile is reported if its keys are needed.
         return Profile(name).read().get("endpoint_url")
     return None
+
+
+def path_text(name: str, given: object) -> str:
+    text = os.fspath(given) if isinstance(given, os.PathLike) else given
+    if not isinstance(text, str) or not text or "\0" in text:
+        raise ConfigError(f"{name} is a Path, or text that is not empty and holds no NUL, not {given!r:.80}.")
+    return text
 
 
 def absolute(folder: str) -> Path:
@@ -96,14 +112,14 @@ def check_prefix(prefix: object) -> str:
 
 def split_url(url: str | os.PathLike[str]) -> tuple[str | None, str]:
     """(bucket, path in it) for an s3:// URL, else (None, absolute folder)."""
-    text = os.fspath(url)
+    text = path_text("A location", url)
     if text.lower().startswith("s3://"):
         bucket, _, path = text[len("s3://") :].partition("/")
-        if "@" in bucket:
+        if "@" in bucket or (":" in bucket and "@" in path):  # A secret key may hold a slash.
             raise ConfigError("An s3:// URL can't hold keys. Pass access_key= and secret_key= instead.")
         return bucket, path.strip("/")
     if text.startswith("file://"):
-        return None, str(parse_endpoint(text, None))
+        return None, str(_folder_of(text))
     if scheme := re.match(r"([A-Za-z][A-Za-z0-9+]+)://", text):
         raise ConfigError(
             f"A location is s3://bucket/prefix/name or a folder, not a {scheme[1]}:// URL. Give the server as "

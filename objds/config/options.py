@@ -42,6 +42,16 @@ def seconds(name: str, value: Any) -> float:
     return float(value)
 
 
+def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """For `json.loads`, which would keep the last of two values without a word."""
+    found: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in found:
+            raise ValueError(f"it has the key {key!r:.80} twice")
+        found[key] = value
+    return found
+
+
 def parse_compressor(given: Any) -> dict[str, Any]:
     given = {} if given is None else given
     if not isinstance(given, Mapping) or given.keys() - {"complib", "complevel"}:

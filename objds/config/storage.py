@@ -10,8 +10,16 @@ from typing import Any, Self
 import platformdirs
 
 from objds.config import location
-from objds.config.options import seconds
-from objds.errors import AccessError, ConfigError, FormatError, IntegrityError, NotFoundError, ObjdsWarning
+from objds.config.options import distinct_keys, seconds
+from objds.errors import (
+    AccessError,
+    ConfigError,
+    FormatError,
+    IntegrityError,
+    NotFoundError,
+    ObjdsWarning,
+    StoreError,
+)
 from objds.format.history import History
 from objds.format.keys import identity_in
 from objds.format.snapshot import Snapshot, snapshot_of
@@ -66,7 +74,9 @@ class StorageConfig:
         self.prefix = location.check_prefix(prefix)
         self.access_key, self.secret_key, self.session_token = access_key, secret_key, session_token
         self.credentials, self.profile, self.region = portable_credentials(credentials), profile, region
-        self.ca_file = None if ca_file is None else str(location.absolute(os.fspath(ca_file)))
+        self.ca_file = (
+            None if ca_file is None else str(location.absolute(location.path_text("ca_file", ca_file)))
+        )
 
     @classmethod
     def from_url(cls, url: str | os.PathLike[str], **options: Any) -> Self:
@@ -74,6 +84,9 @@ class StorageConfig:
         bucket, path = location.split_url(url)
         if bucket is None:
             return cls(**{**options, "endpoint": path})
+        for name, named in (("bucket", bucket), ("prefix", path)):
+            if options.get(name) and options[name] != named:
+                raise ConfigError(f"The URL gives the {name} {named!r}, and {name}= is {options[name]!r}.")
         config = cls(**{**options, "bucket": location.check_bucket(bucket), "prefix": path})
         if config.bucket is None:
             raise ConfigError(
@@ -84,32 +97,36 @@ class StorageConfig:
     @classmethod
     def from_json_file(cls, path: str | os.PathLike[str], **overrides: Any) -> Self:
         """Read what `to_json_file` wrote. Keywords, such as the keys, replace what the file says."""
+        path = os.path.expanduser(location.path_text("path", path))
         try:
             with open(path, "rb") as file:
                 text = file.read(_MAX_JSON_BYTES + 1)
             if len(text) > _MAX_JSON_BYTES:
                 raise ValueError(f"it is over {_MAX_JSON_BYTES:,} bytes")
-            settings = json.loads(text)
+            settings = json.loads(text, object_pairs_hook=distinct_keys)
         except FileNotFoundError:
-            raise NotFoundError(f"There is no config file {os.fspath(path)!r}.") from None
+            raise NotFoundError(f"There is no config file {path!r}.") from None
         except (OSError, ValueError, RecursionError) as error:
-            raise ConfigError(f"{os.fspath(path)!r} can't be read as a JSON config: {error}.") from None
+            raise ConfigError(f"{path!r} can't be read as a JSON config: {error}.") from None
         if not isinstance(settings, dict):
-            raise ConfigError(f"{os.fspath(path)!r} must hold one JSON object of settings.")
-        return cls._from_settings({**settings, **overrides})
+            raise ConfigError(f"{path!r} must hold one JSON object of settings.")
+        return cls._from_settings(cls._changed(settings, overrides))
 
     def to_json_file(self, path: str | os.PathLike[str], *, include_secrets: bool = False) -> None:
         """Write the settings. The keys are left out unless asked for; then only the owner can read the file."""
         settings = self._settings() if include_secrets else self._public_settings()
         if not isinstance(settings.get("credentials"), str):
             settings.pop("credentials", None)
-        with open(path, "w", encoding="utf-8", opener=_open_private if include_secrets else None) as file:
-            file.write(json.dumps(settings, indent=2) + "\n")
+        path = os.path.expanduser(location.path_text("path", path))
+        try:
+            with open(path, "w", encoding="utf-8", opener=_open_private if include_secrets else None) as file:
+                file.write(json.dumps(settings, indent=2) + "\n")
+        except OSError as error:
+            raise StoreError(f"The config can't be written to {path!r}: {error.strerror}.") from None
 
     def replace(self, **changes: Any) -> Self:
         """A copy with some settings changed."""
-        derived = {"secure": None} if "endpoint" in changes else {}
-        return self._from_settings({**self._settings(), **derived, **changes})
+        return self._from_settings(self._changed(self._settings(), changes))
 
     def get_datasets(self) -> list[dict[str, Any]]:
         """The name, `additional`, attributes, compressor, size and URL of each dataset under the prefix."""
@@ -139,8 +156,23 @@ class StorageConfig:
         return S3Store(settings, self.prefix, timeout)
 
     @classmethod
+    def _changed(cls, settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+        """Drops what belonged to a setting that changes, but never turns TLS off by itself."""
+        stale: dict[str, Any] = {}
+        if "endpoint" in changes and not settings.get("secure"):
+            stale["secure"] = None
+        if "access_key" in changes and changes["access_key"] != settings.get("access_key"):
+            stale["session_token"] = None
+        return {**settings, **stale, **changes}
+
+    @classmethod
     def _from_settings(cls, settings: dict[str, Any]) -> Self:
-        known = {name for one in cls.__mro__[:-1] for name in inspect.signature(one).parameters}
+        known = {
+            name
+            for one in cls.__mro__[:-1]
+            for name, parameter in inspect.signature(one).parameters.items()
+            if parameter.kind != parameter.VAR_KEYWORD
+        }
         if unknown := sorted(settings.keys() - known):
             raise ConfigError(f"{cls.__name__} has no setting named {unknown}.")
         return cls(**settings)

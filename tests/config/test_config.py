@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from objds import DataConfig, DataSaver, ObjdsWarning, Reader, StorageConfig
-from objds.errors import AccessError, ConfigError, NotFoundError, SchemaError
+from objds.errors import AccessError, ConfigError, NotFoundError, SchemaError, StoreError
 from tests.support.numbered import save_numbered
 
 
@@ -150,3 +150,65 @@ def test_rights_to_one_prefix_or_to_read_are_enough(minio, s3_location):
     assert [int(Reader(config, index=index)[5]["number"]) for index in (False, True)] == [5, 5]
     with pytest.raises(AccessError):
         DataSaver(config)
+
+
+@pytest.mark.parametrize(
+    "url", [None, "", "file://./data/x", "file://data/x", "s3://key:top/secret@bucket/x"]
+)
+def test_a_url_that_would_lead_elsewhere_is_refused_without_showing_keys(url):
+    with pytest.raises(ConfigError) as refusal:
+        DataConfig.from_url(url)
+    assert "top" not in str(refusal.value)
+
+
+def test_a_file_url_keeps_all_of_its_path():
+    assert DataConfig.from_url("file:///data/run#2/a%20b").url == "/data/run#2/a b"
+
+
+@pytest.mark.parametrize("keywords", [{"dataset_name": "other"}, {"bucket": "other"}, {"prefix": "other"}])
+def test_keywords_that_contradict_a_url_are_refused(keywords):
+    with pytest.raises(ConfigError, match="other"):
+        DataConfig.from_url("s3://team/x", endpoint="127.0.0.1:9000", **keywords)
+
+
+def test_a_name_given_with_a_json_file_replaces_the_folder_in_it(tmp_path):
+    DataConfig.from_url(tmp_path / "a@0123456789abcdef").to_json_file(tmp_path / "c.json")
+    assert DataConfig.from_json_file(tmp_path / "c.json", dataset_name="b").url == str(tmp_path / "b")
+
+
+def test_a_new_endpoint_never_turns_tls_off_by_itself(tmp_path):
+    secure = StorageConfig("a:9000", secure=True)
+    assert secure.replace(endpoint="b:9000").secure
+    assert not secure.replace(endpoint="http://b:9000").secure
+    StorageConfig("a:9000").to_json_file(tmp_path / "c.json")
+    assert StorageConfig.from_json_file(tmp_path / "c.json", endpoint="b").secure
+
+
+def test_new_keys_drop_the_old_session_token():
+    config = StorageConfig("a:9000", "key", "secret", session_token="token")
+    assert config.replace(prefix="p").session_token == "token"
+    assert config.replace(access_key="new", secret_key="new").session_token is None
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"dataset_name": "a", "dataset_name": "b"}', "'dataset_name' twice"),
+        ('{"dataset_name": "a", "storage": 1}', "no setting named"),
+        ('{"dataset_name": "a", "ca_file": 1}', "ca_file"),
+    ],
+)
+def test_a_json_file_that_was_edited_wrongly_is_refused(tmp_path, text, cause):
+    (tmp_path / "c.json").write_text(text)
+    with pytest.raises(ConfigError, match=cause):
+        DataConfig.from_json_file(tmp_path / "c.json")
+
+
+def test_a_json_file_that_cannot_be_written_is_named(tmp_path):
+    with pytest.raises(StoreError, match="absent"):
+        StorageConfig(tmp_path).to_json_file(tmp_path / "absent/c.json")
+
+
+def test_keys_of_additional_that_json_would_merge_are_refused():
+    with pytest.raises(ConfigError, match="twice"):
+        DataConfig("./x", dataset_name="a", additional={1: "a", "1": "b"})
