@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from itertools import islice
 from typing import Any
 
 import click
@@ -18,6 +19,7 @@ from objds.maintain.describe import describe_dataset, list_datasets, list_versio
 from objds.maintain.verify import verify_dataset
 from objds.read.reader import Reader
 
+_FOLDERS_NAMED = 20
 _LOG_SIZES = {
     "batch_size": "Batch size",
     "n_samples_per_epoch": "Samples an epoch",
@@ -50,7 +52,9 @@ def ls_command(location: str | None, access: Access, as_json: bool) -> None:
         if "problem" in one:
             say(f"Warning: {one['problem']}", error=True)
     if not found:
-        say(f"No datasets in {config.root_store().url()}.", error=True)
+        root = config.root_store(access.timeout)
+        deeper = ", ".join(f"{name}/" for name in islice(root.folders(), _FOLDERS_NAMED))
+        say(f"No datasets in {root.url()}." + (f" It has the folders {deeper}" if deeper else ""), error=True)
 
 
 def _listed(one: dict[str, Any]) -> tuple[object, ...]:

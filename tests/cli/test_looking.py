@@ -32,6 +32,8 @@ def test_ls_shows_datasets_and_those_that_do_not_open(location):
     printed = objds("ls", parent, using=plain)
     assert '{"mode": "train"}  dataset  1,200' in printed.stdout and train.url in printed.stdout
     assert "is damaged" in printed.stderr and "Nothing is published" in printed.stderr
+    plain.root_store().put("photos/2020/dog.jpg", [b"deeper"])
+    assert "the folders 2020/" in objds("ls", f"{parent}/photos", using=plain).stderr
     assert [one["url"] for one in objds_json("ls", train)] == [train.url]
     assert objds_json("info", plain, "--additional", '{"mode": "train"}')["url"] == train.url
 

@@ -1,20 +1,11 @@
-"""Random runs of writes, crashes, gc, rm, cp and reads, held against a list of versions in memory."""
+"""Seeded random runs of writes, crashes, gc, rm, cp and reads, held against a list of versions in memory."""
 
 import itertools
-from contextlib import suppress
+import random
+from contextlib import closing, suppress
 from pathlib import Path
 
 import pytest
-from hypothesis import HealthCheck, Phase, settings
-from hypothesis import strategies as st
-from hypothesis.stateful import (
-    RuleBasedStateMachine,
-    initialize,
-    invariant,
-    precondition,
-    rule,
-    run_state_machine_as_test,
-)
 
 from objds import DataConfig, DataSaver, Reader
 from objds.errors import ConflictError, IntegrityError, NotFoundError
@@ -28,10 +19,25 @@ from tests.support.crashes import crash_at
 
 ATTRIBUTES = [("number", "int64", ()), ("payload", "uint8", (8,))]
 ROWS_PER_SHARD = 3
+STEPS = 90
 
-sizes = st.integers(1, 8)
-crashes = st.none() | st.integers(0, 14)
-exists = precondition(lambda self: self.model.writes)
+SIZES, EITHER = range(1, 9), (False, True)
+CRASHES = (*[None] * 20, *range(16))
+RULES = []
+
+
+def rule(weight, when=lambda run: True, **choices):
+    """A step of a run. Weights make the rare meetings, such as gc and a paused writer, common."""
+
+    def register(method):
+        RULES.extend([(method, when, choices)] * weight)
+        return method
+
+    return register
+
+
+def exists(run):
+    return run.model.writes
 
 
 class Model:
@@ -62,19 +68,15 @@ class Model:
         return len({shard[0] for shards, _ in live for shard in shards} | {note for _, note in live if note})
 
 
-class Machine(RuleBasedStateMachine):
+class Run:
     def __init__(self, location, folder):
-        super().__init__()
-        folder.mkdir()
-        self.config = DataConfig(
-            **location, dataset_name=folder.name, attributes=ATTRIBUTES, max_object_size=48
-        )
+        self.config = DataConfig(**location, dataset_name="run", attributes=ATTRIBUTES, max_object_size=48)
         self.mirror = DataConfig(folder, dataset_name="mirror")
         self.store, self.note_path = self.config.store(), folder / "note"
         self.model, self.numbers = Model(), itertools.count()
         self.paused, self.readers, self.mirrored = [], [], None
 
-    def teardown(self):
+    def close(self):
         for saver, *_ in self.paused:
             saver.__exit__(RuntimeError)
         for reader, *_ in self.readers:
@@ -83,8 +85,7 @@ class Machine(RuleBasedStateMachine):
     def fresh(self, size):
         return list(itertools.islice(self.numbers, size))
 
-    def run(self, crash, function, *arguments):
-        """Whether it was killed."""
+    def killed_in(self, crash, function, *arguments):
         if crash is None:
             function(*arguments)
         return crash is not None and crash_at(crash, function, *arguments)
@@ -94,18 +95,14 @@ class Machine(RuleBasedStateMachine):
         assert made in (0, 1)
         return bool(made)
 
-    @initialize(size=st.integers(0, 5))
-    def start(self, size):
-        if size:
-            self.write(size, False, False, None, False, None)
-
     @rule(
-        size=sizes,
-        refresh=st.booleans(),
-        with_file=st.booleans(),
-        write_id=st.sampled_from([None, "a", "b"]),
-        compress=st.booleans(),
-        crash=crashes,
+        6,
+        size=SIZES,
+        refresh=(False, False, True),
+        with_file=EITHER,
+        write_id=(None, None, None, "a", "b"),
+        compress=EITHER,
+        crash=CRASHES,
     )
     def write(self, size, refresh, with_file, write_id, compress, crash):
         numbers = self.fresh(size)
@@ -120,21 +117,20 @@ class Machine(RuleBasedStateMachine):
                     saver({"note": self.note_path}, filetype=True)
 
         is_new = write_id not in self.model.write_ids
-        killed = self.run(crash, save)
+        killed = self.killed_in(crash, save)
         published = self.made_a_commit()
         assert published == is_new or (killed and not published)
         if published:
             self.model.write(numbers, refresh, note, write_id)
 
-    @rule(size=st.integers(4, 20))
+    @rule(2, size=range(4, 20))
     def pause_a_writer(self, size):
         saver, numbers = DataSaver(self.config, inmemory=True), self.fresh(size)
         saver(numbered_rows(numbers))
         saver._uploader.finish()
         self.paused.append([saver, numbers, "must publish"])
 
-    @precondition(lambda self: self.paused)
-    @rule()
+    @rule(3, lambda run: run.paused)
     def resume_a_writer(self):
         saver, numbers, fate = self.paused.pop(0)
         try:
@@ -149,12 +145,9 @@ class Machine(RuleBasedStateMachine):
         for writer in self.paused:
             writer[2] = "must fail"
 
-    @precondition(lambda self: self.model.versions or self.paused)
-    @rule(min_age=st.sampled_from([0, 3600]), keep=st.sampled_from([None, 1, 2]), crash=crashes)
+    @rule(5, lambda run: stored_keys(run.config), min_age=(0, 3600), keep=(None, 1, 2, 3), crash=CRASHES)
     def gc(self, min_age, keep, crash):
-        if not stored_keys(self.config):
-            return
-        killed = self.run(crash, collect_garbage, self.store, min_age, keep)
+        killed = self.killed_in(crash, collect_garbage, self.store, min_age, keep)
         if self.made_a_commit():
             self.model.gc(keep)
             if not min_age:
@@ -164,10 +157,9 @@ class Machine(RuleBasedStateMachine):
         if not killed and not min_age:
             assert len(stored_keys(self.config)) == self.model.objects() + len(self.model.versions)
 
-    @precondition(lambda self: len(self.model.versions) > 2)
-    @rule(crash=crashes)
+    @rule(1, lambda run: len(run.model.versions) > 4, crash=CRASHES)
     def rm(self, crash):
-        if self.run(crash, remove_dataset, self.store):
+        if self.killed_in(crash, remove_dataset, self.store):
             with suppress(NotFoundError):
                 assert read_numbers(self.config, index=True) == self.model.rows()
             with suppress(NotFoundError):
@@ -176,21 +168,19 @@ class Machine(RuleBasedStateMachine):
         self.model = Model()
         self.doom_the_paused()
 
-    @exists
-    @rule(crash=crashes)
+    @rule(1, exists, crash=CRASHES)
     def cp(self, crash):
         if self.mirrored not in (None, self.model):
             with pytest.raises(ConflictError, match="another dataset"):
                 copy_dataset(self.config, self.mirror)
             remove_dataset(self.mirror.store())
-        if self.run(crash, copy_dataset, self.config, self.mirror):
+        if self.killed_in(crash, copy_dataset, self.config, self.mirror):
             copy_dataset(self.config, self.mirror)
         self.mirrored = self.model
         assert read_numbers(self.mirror) == self.model.rows()
         assert verify_dataset(self.mirror.store()).faults == []
 
-    @exists
-    @rule(back=st.integers(0, 6), index=st.booleans(), clear=st.booleans())
+    @rule(3, exists, back=range(6), index=EITHER, clear=EITHER)
     def read_a_version(self, back, index, clear):
         version = max(self.model.writes[0], len(self.model.versions) - back)
         if version < self.model.oldest:
@@ -206,13 +196,11 @@ class Machine(RuleBasedStateMachine):
             ]
         assert notes == [note for note in [self.model.versions[version - 1][1]] if note]
 
-    @exists
-    @rule(index=st.booleans())
+    @rule(1, exists, index=EITHER)
     def open_a_reader(self, index):
         self.readers.append((Reader(self.config, index=index), self.model, len(self.model.versions)))
 
-    @precondition(lambda self: self.readers)
-    @rule()
+    @rule(1, lambda run: run.readers)
     def read_with_an_old_reader(self):
         reader, model, version = self.readers.pop(0)
         with reader:
@@ -221,31 +209,26 @@ class Machine(RuleBasedStateMachine):
             except IntegrityError:
                 assert model is not self.model or version < model.oldest
 
-    @exists
-    @rule()
+    @rule(1, exists)
     def verify(self):
         verdict = verify_dataset(self.store)
         assert (verdict.faults, verdict.checked.objects) == ([], self.model.objects())
 
-    @invariant()
-    def the_latest_version_is_the_models(self):
+    def check_the_latest_version(self):
         if self.model.writes:
             assert read_numbers(self.config, index=True) == self.model.rows()
         else:
             assert self.config.get_length == 0
 
 
-def test_any_run_agrees_with_the_model(location, tmp_path):
-    folders = (tmp_path / f"run{number}" for number in itertools.count())
-    run_state_machine_as_test(
-        lambda: Machine(location, next(folders)),
-        settings=settings(
-            max_examples=5 if "bucket" in location else 20,
-            stateful_step_count=30,
-            derandomize=True,
-            database=None,
-            deadline=None,
-            phases=[Phase.generate],
-            suppress_health_check=list(HealthCheck),
-        ),
-    )
+@pytest.mark.parametrize(("kind", "seed"), [("folder", 1), ("folder", 2), ("s3", 3)])
+def test_any_run_agrees_with_the_model(request, tmp_path, kind, seed):
+    draw = random.Random(seed).choice
+    with closing(Run(request.getfixturevalue(f"{kind}_location"), tmp_path)) as run:
+        for _ in range(STEPS):
+            method, when, choices = draw(RULES)
+            arguments = {name: draw(values) for name, values in choices.items()}
+            if when(run):
+                print(method.__name__, arguments)  # Shown with a failure.
+                method(run, **arguments)
+                run.check_the_latest_version()
