@@ -4,6 +4,7 @@ import time
 
 import objds
 from objds.format.snapshot import snapshot_of
+from objds.maintain.inventory import is_temporary
 
 ATTRIBUTES = [("number", "int64", ()), ("tokens", "int32", (None,)), ("text", "str", ())]
 
@@ -38,7 +39,8 @@ def shards_of(config):
 
 def stored_keys(config):
     store = config.store(10)
-    return {one.key for folder in ("shards", "files") for one in store.objects(folder)}
+    found = {one.key for folder in ("shards", "files") for one in store.objects(folder)}
+    return {key for key in found if not is_temporary(key)}  # A worker may die in the middle of an upload.
 
 
 def first_time(folder):

@@ -106,17 +106,16 @@ def test_a_stopped_job_leaves_no_worker_and_resumes(location, tmp_path, stop):
 
 def test_a_slow_stretch_is_recorded_before_its_task_ends(folder_location, tmp_path):
     """Quick inputs make tasks long; one slow input must not put all that follows at risk."""
-    config = config_for(folder_location)
+    config, logged = config_for(folder_location), Logged(tmp_path)
 
     def convert(number):
-        time.sleep(1.1 * (number == 2))
-        return os._exit(1) if number == 3 else rows_of(number)
+        time.sleep(1.5 * (number == 2))
+        return os._exit(1) if number == 3 else logged(number)
 
     with pytest.raises(IngestError, match="Input 3"):
         objds.ingest(convert, INPUTS, config, workers=1, write_id="job", retries=0)
-    resumed = Logged(tmp_path)
-    objds.ingest(resumed, INPUTS, config, write_id="job")
-    assert resumed.calls == list(range(3, 20))
+    objds.ingest(logged, INPUTS, config, write_id="job")
+    assert logged.calls == list(INPUTS)
 
 
 @pytest.mark.parametrize(

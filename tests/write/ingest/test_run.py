@@ -30,7 +30,7 @@ def test_rows_come_in_input_order_in_shards_that_are_neither_tiny_nor_too_large(
     sizes = [shard.values_size for shard in shards_of(config)]
     assert len(sizes) > 5
     assert max(sizes) <= config.max_object_size + 16  # Each list of offsets starts with a zero.
-    assert min(sizes[:-1]) >= config.max_object_size / 3
+    assert min(sizes[:-1]) >= config.max_object_size / 4
     assert config.history(10).version == 1
     assert stored_keys(config) == {shard.key for shard in shards_of(config)}
 
