@@ -2,13 +2,14 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
 
 from objds.cache.folder import CacheFolder
 from objds.config import DataConfig
+from objds.config.location import path_text
 from objds.config.options import byte_count, seconds, whole_number
 from objds.errors import ConfigError, UnknownNameError
 from objds.format.arrays import Column, Ragged
@@ -58,7 +59,9 @@ class Rows:
             workers=whole_number("num_worker_threads", num_worker_threads, 1, 256),
             timeout=seconds("timeout", timeout),
             progress=progress,
-            cache=CacheFolder(cache_folder_path, timeout),
+            cache=CacheFolder(
+                cache_folder_path and path_text("cache_folder_path", cache_folder_path), timeout
+            ),
             cache_limit=None if cache_limit is None else byte_count("cache_limit", cache_limit),
             clear=bool(clear),
         )
@@ -143,10 +146,11 @@ class Rows:
         self, predicate: Callable[[dict[str, Any]], Any], columns: Sequence[str] | None = None
     ) -> Self:
         """A view of the rows for which `predicate`, given NumPy columns of many rows, returns True."""
-        plan, kept = (
-            self._plan_for(self._names[: len(self._plan.attributes)] if columns is None else columns),
-            [],
-        )
+        if not callable(predicate):
+            raise ConfigError(
+                f"filter takes a function of columns, not {predicate!r:.80}. For a mask use select."
+            )
+        plan, kept = self._plan if columns is None else self._plan_for(columns), []
         for rows, values in self._scan(plan):
             batch = {
                 one.name: ragged_values(column, one, rows) if isinstance(column, Ragged) else column
@@ -224,8 +228,11 @@ class Rows:
     def _plan_for(self, names: Sequence[str] | None, values: bool = True) -> Plan:
         source = self.view.source
         stored = {attribute.name: attribute for attribute in source.snapshot.schema}
+        # A set's order differs between processes, so ranks would get different columns in one place.
+        if names is not None and (isinstance(names, set | frozenset) or not isinstance(names, Iterable)):
+            raise ConfigError(f"columns is a list of names, not {names!r:.80}.")
         names = list(stored) if names is None else [names] if isinstance(names, str) else list(names)
-        if unknown := [name for name in names if name not in stored]:
+        if unknown := [name for name in names if not isinstance(name, str) or name not in stored]:
             raise UnknownNameError(
                 f"{source.store.url()} has no attribute {unknown[0]!r}, only {list(stored)}."
             )

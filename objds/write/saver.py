@@ -4,14 +4,14 @@ import os
 import threading
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 from objds.config import DataConfig
 from objds.config.options import byte_count, whole_number
 from objds.errors import ClosedError, ConfigError, DataError, ObjdsWarning
-from objds.format.entries import StoredFile
+from objds.format.entries import Shard, StoredFile
 from objds.progress import progress_bar
 from objds.schema import MAX_NAME_LENGTH
 from objds.store import DEFAULT_TIMEOUT
@@ -70,6 +70,7 @@ class DataSaver:
         self._rows = 0
         self._lock = threading.RLock()
         self._pid = os.getpid()
+        self._uploaded: tuple[Sequence[Shard], Sequence[StoredFile]] | None = None
         self._published = False
         self._ended_because: str | None = None
         self._dropped = weakref.finalize(self, _warn_unpublished, self._target.store.url(), self._pid)
@@ -119,20 +120,20 @@ class DataSaver:
 
     def disconnect(self) -> None:
         """Finish the uploads and publish. If only the publishing failed, it can be called again."""
-        if self._published:
-            return
-        with self._writing():
-            self._upload(self._packer.flush())
-            shards = self._uploader.finish()
-            tables = self._logs.finish()
+        self._require_own_process()
         with self._lock:
-            self._dropped.detach()
-            self._bar.close()
-            self._target.publish(
-                self._uploader.attempt, shards, list(self._files.values()), tables, self._logs.check
-            )
+            if self._published:
+                return
+            if self._uploaded is None:
+                with self._writing():
+                    self._upload(self._packer.flush())
+                    self._uploaded = self._uploader.finish(), self._logs.finish()
+                # No more rows, even if publishing fails: its commit may have arrived all the same.
+                self._end("disconnect() was called")
+            shards, tables = self._uploaded
+            files = list(self._files.values())
+            self._target.publish(self._uploader.attempt, shards, files, tables, self._logs.check)
             self._published = True
-            self._end("it has published")
 
     def __enter__(self) -> Self:
         return self
@@ -169,6 +170,7 @@ class DataSaver:
                 raise DataError(f"A file's name is text of 1 to {MAX_NAME_LENGTH} letters, not {name!r:.80}.")
         if not self._target.already_published:
             with self._lock:
+                self._require_open()
                 self._files.update(
                     {name: self._uploader.put_file(name, path) for name, path in files.items()}
                 )
@@ -185,9 +187,12 @@ class DataSaver:
                 self._end(f"it failed, and nothing was published ({type(error).__name__}: {error})")
                 raise
 
-    def _require_open(self) -> None:
+    def _require_own_process(self) -> None:
         if os.getpid() != self._pid:
             raise ClosedError("This DataSaver belongs to the process that made it. Make one in each process.")
+
+    def _require_open(self) -> None:
+        self._require_own_process()
         if self._ended_because:
             raise ClosedError(f"This DataSaver has ended: {self._ended_because}. Make a new one.")
 

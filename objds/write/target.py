@@ -23,6 +23,10 @@ class Target:
             )
         if write_id is not None and not (isinstance(write_id, str) and 0 < len(write_id) <= _MAX_WRITE_ID):
             raise ConfigError(f"write_id is text of 1 to {_MAX_WRITE_ID} letters, not {write_id!r:.80}.")
+        if refresh not in (True, False) or single_writer not in (True, False):  # "false" would count as true.
+            raise ConfigError(
+                f"refresh and single_writer are True or False, not {refresh!r} and {single_writer!r}."
+            )
         self._config, self._refresh, self._write_id = config, refresh, write_id
         self.store = config.store(timeout)
         self.store.prepare()

@@ -107,8 +107,8 @@ class Uploader:
 
 @contextmanager
 def _contents(name: str, path: Any) -> Iterator[Bytes]:
-    if not isinstance(path, str | os.PathLike):
-        raise DataError(f"File {name!r}: expected a path, got {type(path).__name__}.")
+    if not isinstance(path, str | os.PathLike) or "\0" in str(path):
+        raise DataError(f"File {name!r}: expected a path, got {path!r:.80}.")
     try:
         if not stat.S_ISREG(os.stat(path).st_mode):
             raise DataError(

@@ -13,7 +13,7 @@ import pytest
 from torch.utils.data import DataLoader
 
 from objds import DataConfig, DataSaver, Reader
-from objds.errors import AccessError, NotFoundError, UnavailableError
+from objds.errors import AccessError, ClosedError, NotFoundError, UnavailableError
 from objds.torch import Dataset
 from tests.support.numbered import joined, numbers_in, payload, save_numbered
 from tests.support.sts import ShortLived, access_keys, assume_role, revoke
@@ -93,6 +93,8 @@ def test_a_failed_publish_can_be_tried_again_without_duplicates(proxy):
     with pytest.raises(UnavailableError):
         saver.disconnect()
     proxy.heal()
+    with pytest.raises(ClosedError, match="disconnect"):
+        saver(rows(15, 20))
     saver.disconnect()
     assert epoch(Dataset(config)) == list(range(15))
 

@@ -66,6 +66,9 @@ def test_columns_and_the_form_of_a_row(folder_location, index):
     assert Reader(config, index=index, transform=lambda row: int(row["number"]) * 2)[1:3] == [2, 4]
     with pytest.raises(UnknownNameError, match=r"no attribute 'label', only \['number', 'payload'\]"):
         Reader(config, columns=["label"])
+    for options in ({"columns": {"number", "payload"}}, {"columns": 5}, {"cache_folder_path": 5}):
+        with pytest.raises(ConfigError, match=next(iter(options))):
+            Reader(config, **options)
 
 
 def test_rows_are_the_callers_own(location, index):

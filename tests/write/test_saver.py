@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from objds import DataConfig, DataSaver, ObjdsWarning, Reader
-from objds.errors import AccessError, ClosedError, NotFoundError, UnknownNameError
+from objds.errors import AccessError, ClosedError, ConfigError, NotFoundError, UnknownNameError
 from objds.format.snapshot import snapshot_of
 from tests.support.children import Child, results
 from tests.support.numbered import save_numbered
@@ -84,9 +84,14 @@ def test_disconnect_publishes_once(folder_location):
     with DataSaver(config) as saver:
         saver({"x": [1]})
         saver.disconnect()
-        with pytest.raises(ClosedError, match="has published"):
+        with pytest.raises(ClosedError, match="disconnect"):
             saver({"x": [2]})
     assert (stored(config), Reader(config).version) == ([1], 1)
+
+
+def test_refresh_takes_only_a_bool(folder_location):
+    with pytest.raises(ConfigError, match="True or False"):
+        DataSaver(config_of(folder_location), refresh="false")
 
 
 def test_a_dropped_saver_warns(folder_location):
