@@ -16,6 +16,7 @@ from objds.read.stream import Stream
 _MAX_STEP = 2**32 - 1
 # So many states can advance side by side, each with its own reading ahead.
 _OPEN_STREAMS = 16
+_Form: Any = jax.ShapeDtypeStruct
 
 
 class BatchState(NamedTuple):
@@ -33,12 +34,14 @@ class Functions:
         self._origin, self._as_tree = stream._after(0, self._size), as_tree
         self._rng_seed = None if rng_seed is None else whole_number("rng_seed", rng_seed, 0, 2**32 - 1)
         lead = self._size, stream.batch_size
-        empty = {name: np.empty((0, *shape), stream.dtypes[name]) for name, shape in stream.shapes.items()}
+        empty = {
+            name: np.empty((0, *filter(None, shape)), stream.dtypes[name])
+            for name, shape in stream.shapes.items()
+        }
         self._form = (
-            jax.tree.map(
-                lambda leaf: jax.ShapeDtypeStruct((*lead, *leaf.shape[1:]), leaf.dtype), as_tree(empty)
-            ),
-            jax.ShapeDtypeStruct(lead, np.bool_),
+            _Form((), np.uint32),
+            jax.tree.map(lambda leaf: _Form((*lead, *leaf.shape[1:]), leaf.dtype), as_tree(empty)),
+            _Form(lead, np.bool_),
         )
         self._streams: OrderedDict[int, Stream] = OrderedDict()
         self._lock = threading.Lock()
@@ -72,8 +75,7 @@ class Functions:
         return state.step // self._size != state.held
 
     def _refill(self, state: BatchState) -> BatchState:
-        form = jax.ShapeDtypeStruct((), np.uint32), *self._form
-        loaded = jax.pure_callback(self._load, form, state.step // self._size, vmap_method="sequential")
+        loaded = jax.pure_callback(self._load, self._form, state.step // self._size, vmap_method="sequential")
         return BatchState(state.step, *loaded)
 
     def _take(self, state: BatchState) -> tuple[jax.Array, tuple[Any, ...]]:

@@ -41,7 +41,11 @@ class Stream:
 
     def __next__(self) -> tuple[Any, jax.Array]:
         batch, mask = next(self._stream)
-        tree, on_device = jax.device_put((self._as_tree(batch), mask))
+        try:
+            tree, on_device = jax.device_put((self._as_tree(batch), mask))
+        except BaseException:
+            self._stream._step_back()
+            raise
         return tree, on_device
 
     def functional(

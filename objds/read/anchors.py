@@ -44,7 +44,7 @@ class Spaced:
     def global_rows(self, key: Any) -> np.ndarray:
         indices = as_indices(key, self._length)
         rows: np.ndarray = self._shifts.take(self._ends.searchsorted(indices, "right"))
-        rows += indices * self._stride
+        rows += indices if self._stride == 1 else indices * self._stride
         return rows
 
     def grouped(self) -> Grouped:
@@ -67,7 +67,7 @@ def parse_spans(spans: Any) -> dict[str, Span]:
         raise ConfigError(f"spans is a dict such as {{'state': (-4, 1), 'meta': 0}}, not {spans!r:.80}.")
     parsed = {}
     for name, given in spans.items():
-        bounds = (given.start, given.stop) if isinstance(given, range) and given.step == 1 else given
+        bounds: Any = (given.start, given.stop) if isinstance(given, range) and given.step == 1 else given
         if _is_offset(bounds):
             parsed[name] = Span(int(bounds), int(bounds) + 1, True)
         elif (

@@ -3,6 +3,7 @@
 import sys
 import uuid
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
@@ -66,7 +67,7 @@ class Draws:
             steps, position = self.steps(order, state.position), state.position
             for positions, real in steps.blocks():
                 lines = self._indices(order, state, state.epoch, positions.ravel()).reshape(positions.shape)
-                if missing := self.batch_size - lines.shape[1]:
+                if missing := self.batch_size - len(lines[0]):
                     lines = np.concatenate([lines, lines[:, -1:].repeat(missing, 1)], 1)
                 for line in lines:
                     yield [Part(line, real, state.epoch, position)]
@@ -128,10 +129,11 @@ class Holder:
             if draws.mode == "ordered":
                 spans = Spans(spans.shard, *map(draws.grouped.items, spans[1:]))
             self._epoch, self._window = part.epoch, Window(spans, self._sizes)
-        held, self._move_at = self._window.at(part.position, self._behind, limit)
+        held, _, self._move_at = self._window.at(part.position, draws.stride, self._behind, limit)
         self._source.keep_ahead(self._owner, draws.grouped.shards[held].tolist())
         self._settled = self._move_at == sys.maxsize and len(held) == len(self._sizes)
 
     def release(self) -> None:
         if self._epoch >= 0:
-            self._source.keep_ahead(self._owner, [])
+            with suppress(OSError):  # The pins end with the lease anyway.
+                self._source.keep_ahead(self._owner, [])

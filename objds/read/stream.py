@@ -138,6 +138,11 @@ class Stream:
         other._taken, other.superbatch, other._closed = self._taken + steps, superbatch, False
         return other
 
+    def _step_back(self) -> None:
+        """What was just taken never reached the loop."""
+        self._stop()
+        self._taken -= self.superbatch or 1
+
     def _stacked(self, column: Any) -> Any:
         if isinstance(column, list):
             return [column[at : at + self.batch_size] for at in range(0, len(column), self.batch_size)]

@@ -7,8 +7,8 @@ import numpy as np
 
 from objds.format.arrays import Column, Ragged
 from objds.read.anchors import Span, reach_of
-from objds.read.columns import Buffers, Plan, ShardBytes, Spans, merge
-from objds.read.mapped import MappedShards
+from objds.read.columns import Buffers, Entries, Plan, ShardBytes, Spans, merge
+from objds.read.mapped import _WIDE, MappedShards, _entries_at
 from objds.read.ranges import Ranges
 from objds.read.shards import ShardSet
 from objds.read.source import RowSource
@@ -38,9 +38,8 @@ class _WholeWindows(Plan):
         self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
     ) -> list[Column]:
         length = self._length
-        if isinstance(source, MappedShards):  # It counts a fixed-shape array's bytes from global row 0.
-            wanted = [Spans(one.array, rows * one.width, (rows + length) * one.width) for one in self.entries]
-            fetched = source.spans(wanted, shards)
+        if isinstance(source, MappedShards):
+            fetched = [_mapped_runs(source, one, shards, rows, length) for one in self.entries]
         else:
             each = (rows[:, None] + np.arange(length)).ravel()
             fetched = source.entries(self.entries, shards.repeat(length), each, None)
@@ -50,9 +49,21 @@ class _WholeWindows(Plan):
         ]
 
 
+def _mapped_runs(
+    mapped: MappedShards, entries: Entries, shards: np.ndarray, rows: np.ndarray, length: int
+) -> np.ndarray:
+    """Each window is copied as one wide entry. A map counts a fixed-shape array's bytes from global row 0."""
+    starts, size = rows * entries.width, length * entries.width
+    if size >= _WIDE:
+        return mapped.spans([Spans(entries.array, starts, starts + size)], shards)[0]
+    starts += mapped._origins[entries.array][shards]
+    return _entries_at(size)(starts)
+
+
 class _Group(NamedTuple):
     """Attributes that are read together."""
 
+    names: list[str]
     start: int
     stop: int
     by_row: Plan
@@ -76,6 +87,7 @@ class WindowReader:
         shards, options = source.shards, source.options
         self._groups = [
             _Group(
+                [one.name for one in some],
                 start,
                 stop,
                 Plan(shards, some),
@@ -93,25 +105,34 @@ class WindowReader:
 
     def read(self, anchors: np.ndarray) -> dict[str, np.ndarray | RowByRow]:
         """Each attribute as `(anchors, rows of its span, *shape)`. Padding is zero."""
-        shards = self._source.shards
-        home = shards.locate(anchors)
-        starts, stops = shards.starts[home], shards.ends[home]
-        if self._padded:
-            stretches = self._stretches.around(anchors)
-            starts, stops = np.maximum(starts, stretches.starts), np.minimum(stops, stretches.stops)
-        plain = (starts <= anchors + self._first) & (anchors + self._last <= stops)
-        count = np.count_nonzero(plain)
+        odd = self._odd(anchors)
+        plain = anchors
+        if 0 < len(odd) < len(anchors):  # A plain window stands in for them, which saves copying all again.
+            plain = anchors.copy()
+            plain[odd] = np.delete(anchors, odd)[0]
         windows: dict[str, Any] = {}
         for group in self._groups:
-            if group.whole is None or not count:
+            if group.whole is None or len(odd) == len(anchors):
                 columns = self._read_by_row(group, anchors)
             else:
-                columns = self._source.read(group.whole, anchors[plain] + group.start)
-                if count < len(anchors):
-                    rest = self._read_by_row(group, anchors[~plain])
-                    columns = merge([(np.flatnonzero(plain), columns), (np.flatnonzero(~plain), rest)])
-            windows.update(zip((one.name for one in group.by_row.attributes), columns, strict=True))
+                columns = self._source.read(group.whole, plain + group.start if group.start else plain)
+                if len(odd):
+                    for column, rest in zip(columns, self._read_by_row(group, anchors[odd]), strict=True):
+                        column[odd] = rest
+            windows.update(zip(group.names, columns, strict=True))
         return windows
+
+    def _odd(self, anchors: np.ndarray) -> np.ndarray:
+        """The places of the windows that are padded, or reach beyond the shard of their anchor."""
+        first = anchors + self._first if self._first < 0 else anchors
+        last = anchors + (self._last - 1) if self._last > 1 else anchors
+        locate = self._source.shards.locate
+        odd = locate(first) != locate(last)
+        if self._padded:
+            starts, stops = self._stretches.around(anchors)
+            odd |= (first < starts) | (last >= stops)
+        places: np.ndarray = odd.nonzero()[0]
+        return places
 
     def _rows(self, anchors: np.ndarray, start: int, stop: int) -> tuple[np.ndarray, np.ndarray]:
         """The rows to read, and which of them are wanted. For padding, the nearest real row stands in."""

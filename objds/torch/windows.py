@@ -132,10 +132,10 @@ class Windows(torch.utils.data.Dataset[Any]):
     def _values(self, windows: np.ndarray | RowByRow, attribute: DataAttribute, anchors: np.ndarray) -> Any:
         single = self._spans[attribute.name].single
         if isinstance(windows, RowByRow):
-            values = iter(torch_values(windows.values, attribute, windows.rows))
+            values = torch_values(windows.values, attribute, windows.rows)
             lists = [
-                [value if real else None for real, value in zip(line, values, strict=False)]
-                for line in windows.real.tolist()
+                [values[at] if real else None for at, real in enumerate(line, number * len(line))]
+                for number, line in enumerate(windows.real.tolist())
             ]
             return [line[0] for line in lists] if single else lists
         if attribute.name in self._squeezed:
