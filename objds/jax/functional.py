@@ -75,7 +75,14 @@ class Functions:
         return state.step // self._size != state.held
 
     def _refill(self, state: BatchState) -> BatchState:
-        loaded = jax.pure_callback(self._load, self._form, state.step // self._size, vmap_method="sequential")
+        # Were `held` no argument, XLA would lift the call out of the loop, and so make it at every step.
+        loaded = jax.pure_callback(
+            lambda number, _: self._load(number),
+            self._form,
+            state.step // self._size,
+            state.held,
+            vmap_method="sequential",
+        )
         return BatchState(state.step, *loaded)
 
     def _take(self, state: BatchState) -> tuple[jax.Array, tuple[Any, ...]]:

@@ -105,6 +105,14 @@ def test_the_state_decides_the_next_batch(s3_location, mode, superbatch):
         init()
 
 
+def test_compiled_code_reads_once_a_superbatch(reader):
+    init, following, release = objds.jax.batches(reader, 5, "ordered", superbatch=10).functional()
+    _, (batches, _) = jax.lax.scan(lambda state, _: following(state), init(), length=40)
+    assert batches["number"].ravel().tolist() == list(range(1, 51)) * 4
+    release()
+    assert reader.stats["cache_hits"] + reader.stats["cache_misses"] <= 50 * (4 + 2)  # Two were read ahead.
+
+
 def test_every_row_gets_its_own_key(reader):
     def keys(size, rng_seed=1, step=0, **options):
         stream = objds.jax.batches(reader, size, **options)
