@@ -110,27 +110,35 @@ class _LogFiles:
         keys = self._keys(path)
         if _ROWS_GROUP not in keys or not isinstance(self._node(path, _ROWS_GROUP), h5py.Group):
             return False
-        return any(_is_range(self._node(path, key)) for key in keys)
+        return any(_is_pair(self._node(path, key)) for key in keys)
 
     def _ranged(self, path: Path, prefix: str) -> Part:
         part = self._opened.table(path, self._below(_ROWS_GROUP)).part()
         keep_attributes(self._survey, str(path), "/", self._node(path))
         beside = Table(str(path), self._options)
         logs, anchors = [], {}
+        upright = not any(_is_range(self._node(path, key)) for key in self._keys(path))
         for key in self._keys(path):
             if key == _ROWS_GROUP:
                 continue
             node = self._node(path, key)
             keep_attributes(self._survey, str(path), key, node)
             with beside.trying(key, always=True):
-                if _is_range(node):
+                if _is_range(node) or (upright and _is_pair(node)):
                     logs.append(Log(prefix + key, *_whole_numbers(node).tolist()))
                 elif _is_numbers(node) and node.shape[1:] in ((), (1,)):
                     anchors[key] = partial(self._anchors, path, key)
                 else:
                     raise Unreadable("is neither a log's (start, end) nor an (n, 1) list of anchor rows")
         beside.require_readable()
-        part.logs = self._checked(sorted(logs, key=lambda log: log[1:]), part)
+        logs.sort(key=lambda log: log[1:])
+        if upright and not (_cover(logs, part.rows) or _cover(logs, part.rows, inclusive=True)):
+            raise DataError(
+                f"{listing(log.name for log in logs)} in {path} have the shape (2, 1) and don't cover its rows, "
+                "so each could be a log's (start, end) or two anchors. Give the logs the shape (2,), or pass "
+                "--log-per file to take the whole file as one log."
+            )
+        part.logs = self._checked(logs, part)
         part.anchors = anchors
         return part
 
@@ -142,7 +150,7 @@ class _LogFiles:
         return rows
 
     def _checked(self, logs: list[Log], part: Part) -> list[Log]:
-        if [log.start for log in logs] + [part.rows] == [0] + [log.stop + 1 for log in logs]:
+        if _cover(logs, part.rows, inclusive=True):
             self._survey.note(
                 "Each log's end is taken as its last row: only then do the logs cover the rows."
             )
@@ -180,6 +188,15 @@ def _is_numbers(node: Any) -> bool:
 
 def _is_range(node: Any) -> bool:
     return _is_numbers(node) and node.shape in ((2,), (1, 2))
+
+
+def _is_pair(node: Any) -> bool:
+    """A range, or a column of two, which may as well be two anchors."""
+    return _is_range(node) or (_is_numbers(node) and node.shape == (2, 1))
+
+
+def _cover(logs: Sequence[Log], rows: int, inclusive: bool = False) -> bool:
+    return [log.start for log in logs] + [rows] == [0] + [log.stop + inclusive for log in logs]
 
 
 def _whole_numbers(node: Any) -> np.ndarray:

@@ -86,6 +86,15 @@ def test_bad_ranges_and_anchors(tmp_path, refused, beside, pattern):
     refused(DataError, pattern, write_hdf5(tmp_path / "a.h5", ROWS | {"a": [0, 30]} | beside), logs=True)
 
 
+def test_ranges_saved_as_columns(tmp_path, imported, config, refused):
+    beside = {"a": [[0], [25]], "b": [[25], [60]], "train": [[3], [24], [25]]}
+    imported(write_hdf5(tmp_path / "a.h5", ROWS | beside), logs=True)
+    assert logs_of(config) == {"a": (0, 25), "b": (25, 60)}
+    assert Reader(config).anchors("train").tolist() == [3, 24, 25]
+    unclear = write_hdf5(tmp_path / "b.h5", ROWS | beside | {"validation": [[30], [40]]})
+    refused(DataError, "'validation' .* or two anchors", unclear, logs=True)
+
+
 def test_a_log_is_not_imported_twice(tmp_path, config, refused):
     import_data(path := write_hdf5(tmp_path / "run.h5", {"state": STATE}), config, logs=True)
     refused(ObjdsError, "'run'", path, logs=True)
