@@ -18,7 +18,11 @@ class Patterns:
 
     def __init__(self, flag: str, given: str | Iterable[str] | None) -> None:
         self.flag = flag
-        self._patterns = [text.strip("/") for text in ([given] if isinstance(given, str) else given or ())]
+        given = () if given is None else given
+        texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+        if not all(isinstance(text, str) for text in texts):
+            raise ConfigError(f"{flag.lstrip('-')} is a name or a list of names, not {given!r}.")
+        self._patterns = [text.strip("/") for text in texts]
         self._used: set[str] = set()
 
     def __bool__(self) -> bool:

@@ -88,6 +88,10 @@ def import_data(
     check_choice("logs", logs, (False, True, *LOG_UNITS))
     check_choice("row_axis", row_axis, (None, *ROW_AXES))
     check_choice("join", join, (None, *JOINS))
+    if not isinstance(types, Mapping | None):
+        raise ConfigError(f"types is a dict such as {{'label': 'int32'}}, not {types!r}.")
+    if not isinstance(group, str | None):
+        raise ConfigError(f"group is the path of one HDF5 group or table, not {group!r}.")
     options = Options(
         select=Patterns("--select", select),
         skip=Patterns("--skip", skip),
