@@ -6,19 +6,11 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
+from objds.checks import whole_number as whole_number
 from objds.errors import ConfigError, ObjdsWarning
 from objds.format.codecs import COMPLIBS
 
 _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGNORECASE)
-
-
-def whole_number(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
-    if isinstance(value, bool) or not isinstance(value, int | np.integer) or not least <= value <= most:
-        bounds = f"from {least:,} " + ("up" if most == 2**63 - 1 else f"to {most:,}")
-        raise ConfigError(f"{name} is a whole number {bounds}, not {value!r}.")
-    return int(value)
 
 
 def byte_count(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:

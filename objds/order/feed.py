@@ -1,6 +1,5 @@
 """Feeds one rank its batches of indices, epoch after epoch, and keeps the cache ahead of them."""
 
-import operator
 import os
 import threading
 import uuid
@@ -10,7 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from objds.errors import ConfigError, ObjdsWarning
+from objds.checks import whole_number
+from objds.errors import ObjdsWarning
 from objds.order.forecast import review
 from objds.order.orders import Spans, make_order
 from objds.order.permutation import Ints
@@ -22,14 +22,6 @@ from objds.order.window import Window
 _DRIFT_STEPS = 2
 _RELEASE_SECONDS = 2.0
 _LINGER_SECONDS = 3.0
-
-
-def whole_number(name: str, value: Any, least: int | None = None) -> int:
-    if isinstance(value, bool) or not hasattr(value, "__index__"):
-        raise ConfigError(f"{name} must be an integer, not {value!r}.")
-    if least is not None and value < least:
-        raise ConfigError(f"{name} must be at least {least}, not {value}.")
-    return operator.index(value)
 
 
 class Feed:
@@ -44,7 +36,7 @@ class Feed:
     ) -> None:
         self.source = view.source
         self.grouped = view.grouped()
-        self.batch_size = whole_number("batch_size", batch_size, least=1)
+        self.batch_size = whole_number("batch_size", batch_size)
         self.drop_last = bool(drop_last)
         self.cluster = Cluster()
         snapshot = self.source.snapshot
@@ -55,7 +47,7 @@ class Feed:
             view=view.digest,
             rows=len(view),
             shuffle=shuffle_mode(shuffle),
-            seed=whole_number("seed", seed),
+            seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
             lanes=whole_number("lanes", lanes),
         )
         self.running: Epoch | None = None
@@ -101,8 +93,9 @@ class Feed:
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. Naming the epoch of a state just loaded keeps its position."""
-        if whole_number("epoch", epoch) != self.upcoming.epoch:
-            self.upcoming = replace(self.upcoming, epoch=operator.index(epoch), position=0)
+        epoch = whole_number("epoch", epoch, least=0)
+        if epoch != self.upcoming.epoch:
+            self.upcoming = replace(self.upcoming, epoch=epoch, position=0)
         self.running = None
 
     def state_dict(self) -> dict[str, Any]:

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch.distributed as dist
 
+from objds.checks import whole_number
 from objds.errors import ConfigError
-from objds.order.feed import whole_number
 from objds.order.steps import Cluster
 
 

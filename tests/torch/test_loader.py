@@ -161,7 +161,7 @@ def test_spawned_workers(dataset):
         ({"shuffle": "yes"}, "shuffle must be"),
         ({"lanes": 48}, "power of two"),
         ({"seed": 1.5}, "seed"),
-        ({"seed": 2**64}, "64 bits"),
+        ({"seed": 2**64}, "seed is a whole number"),
         ({"rank": 2, "world_size": 2}, "rank is 2"),
         ({"sampler": range(3)}, "no sampler"),
         ({"in_order": False}, "in_order"),
