@@ -2,16 +2,15 @@
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from objds.config import DataConfig
-from objds.errors import ConfigError, ObjdsError, StoreError
+from objds.errors import ConfigError
 from objds.format.commit import DATASET
 from objds.format.digest import checked_stream
 from objds.format.snapshot import Snapshot, snapshot_of
@@ -22,6 +21,7 @@ from objds.progress import progress_bar
 from objds.read.reader import Reader
 from objds.schema import BLOB_TYPES, DataAttribute
 from objds.store import DEFAULT_TIMEOUT, Store
+from objds.store.new_file import new_file
 
 Sink = HDF5Sink | NpzSink
 
@@ -53,7 +53,7 @@ def export_data(
         )
     config = config.replace(attributes=None)
     with (
-        _new_file(path, overwrite) as temporary,
+        new_file(path, overwrite) as temporary,
         closing(make_sink(temporary)) as sink,
         closing(
             Reader(config, version=snapshot.version, index=True, timeout=timeout, progress=False)
@@ -63,31 +63,6 @@ def export_data(
         _write_rest(reader, snapshot, config.store(timeout), sink)
         sink.finish()
     return snapshot.rows
-
-
-@contextmanager
-def _new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
-    """A path in a scratch folder beside `path`, which is moved there if the block succeeds."""
-    target = Path(os.path.expanduser(path))
-    if "://" in os.fspath(path):
-        raise ConfigError(
-            "An export is written to a local file. To copy a dataset to a bucket, use `objds cp`."
-        )
-    if os.path.lexists(target) and not overwrite:
-        raise ConfigError(f"{target} exists already. Pass --overwrite to replace it.")
-    try:
-        with tempfile.TemporaryDirectory(prefix=".objds-", dir=target.parent) as folder:
-            temporary = Path(folder, f"export{target.suffix}")
-            yield temporary
-            with open(temporary, "r+b") as file:
-                os.fsync(file.fileno())
-            os.replace(temporary, target)
-    except OSError as error:
-        if isinstance(error, ObjdsError):
-            raise
-        raise StoreError(
-            f"Can't write {target}: {error.strerror or error}. Check its folder and disk."
-        ) from error
 
 
 def _write_rows(reader: Reader, snapshot: Snapshot, sink: Sink, progress: bool | None) -> None:

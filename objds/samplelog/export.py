@@ -1,7 +1,6 @@
 """export_log: all that a log's reads would give, as one ordinary HDF5 or .npz file."""
 
 import os
-import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -9,13 +8,14 @@ from typing import Any
 import numpy as np
 
 from objds.config import DataConfig
-from objds.errors import ConfigError, DataError, ObjdsError, StoreError
+from objds.errors import ConfigError, DataError
 from objds.samplelog.catalog import Catalog
 from objds.samplelog.records import Records
 from objds.samplelog.saves import EVAL, TRAIN
 from objds.samplelog.stored import schema_of
 from objds.schema import parse_schema
 from objds.store import DEFAULT_TIMEOUT
+from objds.store.new_file import new_file
 
 _SUFFIXES = (".h5", ".hdf5", ".hdf", ".npz")
 _SIZES = ("batch_size", "n_samples_per_epoch", "n_batches_per_epoch")
@@ -30,31 +30,19 @@ def export_log(
     timeout: float = DEFAULT_TIMEOUT,
 ) -> int:
     """Write a log to `path`, which appears whole or not at all. Returns the number of rows."""
-    target = Path(path).expanduser()
-    if "://" in os.fspath(path) or target.suffix.lower() not in _SUFFIXES:
+    suffix = Path(path).suffix.lower()
+    if suffix not in _SUFFIXES:
         raise ConfigError(
             f"A log is exported to a local file that ends in {', '.join(_SUFFIXES)}, not {str(path)!r}."
         )
-    if os.path.lexists(target) and not overwrite:
-        raise ConfigError(f"{target} exists already. Pass --overwrite to replace it.")
-    catalog = Catalog.of(config, timeout)
-    try:
-        with tempfile.TemporaryDirectory(prefix=".objds-", dir=target.parent) as scratch:
-            spool = _Spool(Path(scratch))
-            rows = sum(_spool_part(catalog, part, spool) for part in (TRAIN, EVAL))
-            sizes = {name: np.array(getattr(catalog.layout, name)) for name in _SIZES}
-            with open(whole := Path(scratch, "whole"), "w+b") as file:
-                write = np.savez if target.suffix.lower() == ".npz" else _write_hdf5
-                write(file, **sizes, **spool.arrays())  # type: ignore[arg-type]
-                file.flush()
-                os.fsync(file.fileno())
-            os.replace(whole, target)
-    except ObjdsError:
-        raise
-    except OSError as error:
-        raise StoreError(
-            f"Can't write {target}: {error.strerror or error}. Check its folder and disk."
-        ) from error
+    with new_file(path, overwrite) as temporary:
+        catalog = Catalog.of(config, timeout)
+        spool = _Spool(temporary.parent)
+        rows = sum(_spool_part(catalog, part, spool) for part in (TRAIN, EVAL))
+        sizes = {name: np.array(getattr(catalog.layout, name)) for name in _SIZES}
+        with open(temporary, "w+b") as file:
+            write = np.savez if suffix == ".npz" else _write_hdf5
+            write(file, **sizes, **spool.arrays())  # type: ignore[arg-type]
     return rows
 
 
