@@ -59,7 +59,8 @@ def ls_command(location: str | None, access: Access, as_json: bool) -> None:
 
 def _listed(one: dict[str, Any]) -> tuple[object, ...]:
     additional = _json_text(one["additional"]) if one["additional"] else "-"
-    rows, size = f"{one['rows']:,}", size_text(one["size"])
+    rows = counted(one["rows"], "save") if one["kind"] == SAMPLE_LOG else f"{one['rows']:,}"
+    size = size_text(one["size"])
     return one["dataset_name"], additional, one["kind"], rows, size, one["version"], one["url"]
 
 
@@ -90,7 +91,7 @@ def info_command(location: str, version: int | None, access: Access, as_json: bo
         ("Id", info["dataset_id"]),
         ("Version", f"{info['version']}, of {info['oldest_version']} to {info['latest_version']}"),
         ("Time", info["time"]),
-        ("Rows", f"{info['rows']:,}"),
+        ("Saves" if info["kind"] == SAMPLE_LOG else "Rows", f"{info['rows']:,}"),
         ("Shards", f"{info['shards']:,}"),
         ("Size", f"{size_text(info['size'])} stored, {size_text(info['values_size'])} of values"),
         ("Compression", f"{compressor.get('complib')}, level {level}" if level else "none"),

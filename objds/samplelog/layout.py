@@ -51,6 +51,12 @@ class Layout:
         step = first + _index("batch_idx", batch_idx, batches - 1)
         return range(step, step + 1)
 
+    def steps_to_read(self, step_idx: Any, epoch_idx: Any, batch_idx: Any) -> range:
+        """As `steps`, or every step where none is named."""
+        if step_idx is None and epoch_idx is None and batch_idx is None:
+            return range(MAX_STEP + 1)
+        return self.steps(step_idx, epoch_idx, batch_idx)
+
     def require_same(self, loader: "Layout", world_size: int, where: str) -> None:
         # Padding depends on the number of ranks, so the same data may give a few samples more or fewer.
         same_samples = (

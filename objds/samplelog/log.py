@@ -141,8 +141,8 @@ class SampleLog:
         remove_nans: bool | str = False,
         as_numpy: bool = False,
     ) -> dict[str, Any]:
-        """The rows of a batch or an epoch that have all these columns, by batch and then by rank."""
-        steps = self._layout.steps(step_idx, epoch_idx, batch_idx)
+        """The rows of a batch, an epoch or the log that have all these columns, by batch and then by rank."""
+        steps = self._layout.steps_to_read(step_idx, epoch_idx, batch_idx)
         return self._read(TRAIN, names, steps, remove_nans, None, as_numpy)
 
     def read_eval_tensors(
@@ -155,8 +155,8 @@ class SampleLog:
         as_numpy: bool = False,
         sort_by: str | None = None,
     ) -> dict[str, Any]:
-        """The records of a step or of an epoch's steps, in position order or by the column `sort_by`."""
-        steps = self._layout.steps(step_idx, epoch_idx, batch_idx)
+        """The records of a step, an epoch or the log, in position order or by the column `sort_by`."""
+        steps = self._layout.steps_to_read(step_idx, epoch_idx, batch_idx)
         return self._read(EVAL, names, steps, remove_nans, sort_by, as_numpy)
 
     def flush(self) -> None:

@@ -78,3 +78,10 @@ def test_the_command_understands_a_log(saved, folder, tmp_path):
     with SampleLog(tmp_path / "copy") as log:
         log.save_eval_tensors(rows(8), 5)
     assert (trained(log), evaluated(log, 5)) == ([0, 2, 1, 3], [(7, 0), (8, 4)])
+
+
+def test_the_command_counts_saves_and_not_rows(saved, folder):
+    assert "8 saves" in command("ls", folder.parent)
+    lines = [line.split() for line in command("info", folder).splitlines()]
+    assert ["Saves", "8"] in lines
+    assert ["Rows", "8"] not in lines

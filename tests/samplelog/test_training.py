@@ -178,8 +178,9 @@ def test_a_rank_cannot_save_more_than_its_part(folder):
 def test_bad_arguments_are_named(folder, folder_location):
     with SampleLog(folder, loader()) as log:
         log.save_train_tensors(rows(0), 0)
+        with pytest.raises(ConfigError, match="_idx"):
+            log.save_train_tensors(rows(0))
     for where in (
-        {},
         {"batch_idx": 0},
         {"step_idx": -1},
         {"step_idx": 1.0},
@@ -196,3 +197,16 @@ def test_bad_arguments_are_named(folder, folder_location):
         SampleLog(save_numbered(folder_location, 4, 4), loader())
     with pytest.raises(ConfigError, match="is a sample log"):
         Reader(log.config)
+
+
+def test_a_read_that_names_no_step_gives_everything(folder):
+    with SampleLog(folder, loader()) as log:
+        assert log.read_train_tensors() == log.read_eval_tensors() == {}
+        for step in (2**62, 0, 7):
+            log.flush()
+            log.save_train_tensors(rows(step), step)
+            log.save_eval_tensors(rows(step), step)
+        for read in (log.read_train_tensors, log.read_eval_tensors):
+            assert read()[INDEX].tolist() == [0, 7, 2**62]
+            with pytest.raises(ConfigError, match="epoch_idx"):
+                read(batch_idx=0)
