@@ -85,6 +85,6 @@ _ARGUMENT: dict[Mode, bool | str] = {"none": False, "lanes": True, "global": "gl
 
 def shuffle_mode(shuffle: object) -> Mode:
     for mode, argument in _ARGUMENT.items():
-        if argument == (False if shuffle is None else shuffle):
+        if not getattr(shuffle, "ndim", 0) and argument == (False if shuffle is None else shuffle):
             return mode
     raise ConfigError(f"shuffle must be False, True or 'global', not {shuffle!r}.")

@@ -256,7 +256,8 @@ class SampleLog:
 
 
 def _names(option: str, given: Any) -> list[str]:
-    names = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    is_single = isinstance(given, str) or not isinstance(given, Iterable) or getattr(given, "ndim", 1) == 0
+    names = [given] if is_single else list(given)
     if not all(isinstance(name, str) for name in names):
         raise ConfigError(f"{option} is a column's name or a list of them, not {given!r:.80}.")
     return names

@@ -188,6 +188,8 @@ def test_bad_arguments_are_named(folder, folder_location):
     ):
         with pytest.raises(ConfigError, match="_idx"):
             log.read_train_tensors(**where)
+    with pytest.raises(ConfigError, match="names is"):
+        log.read_train_tensors(torch.tensor(3))
     for options in ({"names": ["los"]}, {"remove_nans": "los"}):
         with pytest.raises(UnknownNameError, match=r"no train column 'los'.*'loss'"):
             log.read_train_tensors(step_idx=0, **options)

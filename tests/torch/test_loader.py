@@ -159,6 +159,7 @@ def test_spawned_workers(dataset):
         ({"batch_size": 0}, "batch_size"),
         ({"batch_size": None}, "batch_size"),
         ({"shuffle": "yes"}, "shuffle must be"),
+        ({"shuffle": torch.arange(2).numpy()}, "shuffle must be"),
         ({"lanes": 48}, "power of two"),
         ({"seed": 1.5}, "seed"),
         ({"seed": 2**64}, "seed is a whole number"),
