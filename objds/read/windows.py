@@ -111,6 +111,7 @@ class WindowReader:
             plain = anchors.copy()
             plain[odd] = np.delete(anchors, odd)[0]
         windows: dict[str, Any] = {}
+        columns: list[Any]
         for group in self._groups:
             if group.whole is None or len(odd) == len(anchors):
                 columns = self._read_by_row(group, anchors)
