@@ -3,7 +3,7 @@
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
@@ -17,6 +17,8 @@ from objds.errors import CacheError, ClosedError
 from objds.format.keys import new_id
 from objds.format.shard_reader import file_matches
 from objds.store import Bytes
+
+_HUGE_PAGE = 2**21
 
 
 class Item(NamedTuple):
@@ -195,8 +197,8 @@ class Lease:
             if granted is not Room.GRANTED:
                 return Outcome.BUSY if granted is Room.SOON else Outcome.NO_ROOM
             os.ftruncate(part.descriptor, item.size)  # So that a scan counts all of it from the start.
-        with open(part.descriptor, "wb", buffering=2**20, closefd=False) as file:
-            for piece in fetch():
+        with open(part.descriptor, "wb", closefd=False) as file:
+            for piece in _in_huge_pages(fetch()):
                 self._require_held()
                 file.write(piece)
         # Under the lock, so that a scan sees the file under one name or the other.
@@ -206,3 +208,19 @@ class Lease:
             part.rename(self.path(item))
             touch(self._at(CHECKED, check_mark(item.name, os.stat(self.path(item)))))
         return Outcome.READY
+
+
+def _in_huge_pages(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
+    """Linux keeps a file written this way in huge pages, which take far fewer faults to map and read."""
+    pending = bytearray()
+    for piece in pieces:
+        if not pending and len(piece) % _HUGE_PAGE == 0:
+            yield piece
+            continue
+        pending += piece
+        if whole := len(pending) - len(pending) % _HUGE_PAGE:
+            rest = pending[whole:]
+            del pending[whole:]
+            yield pending
+            pending = rest
+    yield pending

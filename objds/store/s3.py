@@ -18,7 +18,7 @@ from objds.store.settings import S3Settings
 from objds.store.signer import Request
 from objds.store.upload import upload
 
-_PIECE = 2**20
+_PIECE = 2**21  # a huge page, which the cache writes as it is
 _RANGE = b"Range: bytes=%d-%d\r\n"
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})")
 _PAST_THE_END = (416,)
