@@ -53,10 +53,10 @@ class LazyRows(MutableSequence[Any]):
             return None
         keys = range(len(self._columns)) if self._names is None else self._names
         columns = list(map(convert, keys, self._columns))
-        small = get_worker_info() is not None and Varying in map(type, self._columns)
+        in_worker = get_worker_info() is not None
         if self._names is None:
-            return PipedList(columns) if small else columns
-        return (PipedDict if small else dict)(zip(keys, columns, strict=True))
+            return PipedList(columns) if in_worker else columns
+        return (PipedDict if in_worker else dict)(zip(keys, columns, strict=True))
 
     def _first_is_unchanged(self) -> bool:
         values = self._first

@@ -10,6 +10,7 @@ from torch.utils.data import default_collate, get_worker_info
 from objds.read.indices import is_one_index
 from objds.read.rows import Rows
 from objds.torch.batch import LazyRows, make_row
+from objds.torch.handover import PIPE_BYTES
 from objds.torch.tensors import move_into, shared_buffers, torch_values
 
 
@@ -61,9 +62,9 @@ class Dataset(Rows, torch.utils.data.Dataset[Any]):
         return columns
 
     def _shared_tensors(self, rows: np.ndarray) -> list[Any]:
-        if self._plan.varies:
-            return self._tensors(rows)
         widths = [entries.width for entries in self._plan.entries] + [rows.itemsize] * self._with_index
+        if self._plan.varies or sum(widths) * len(rows) <= PIPE_BYTES:
+            return self._tensors(rows)
         buffers = shared_buffers([width * len(rows) for width in widths])
         columns = self._tensors(rows, [buffer.numpy() for buffer in buffers])
         return [

@@ -1,4 +1,4 @@
-"""How a batch of variable-length rows leaves a loader's worker.
+"""How a batch leaves a loader's worker.
 
 torch sends each tensor through shared memory of its own, at the price of a handshake. Small ones are quicker
 through the pipe.
@@ -9,14 +9,14 @@ from typing import Any
 import numpy as np
 import torch
 
-_PIPE_BYTES = 2**19
+PIPE_BYTES = 2**20
 
 
 def piped(value: Any) -> Any:
     """Something that unpickles as `value`."""
     plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
-    if plain and not (value.requires_grad or value.is_nested or value.is_quantized):
-        return _Bytes(value) if 0 < value.nbytes <= _PIPE_BYTES else value
+    if plain and not (value.requires_grad or value.is_nested or value.is_quantized or value.is_shared()):
+        return _Bytes(value) if 0 < value.nbytes <= PIPE_BYTES else value
     return value
 
 
