@@ -1,5 +1,6 @@
 """Publishing: create the next commit if it is absent, and on losing the race check the winner and go on."""
 
+import operator
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -24,7 +25,6 @@ from objds.schema import require_same_schema
 from objds.store import Store
 
 _jitter = random.SystemRandom()  # Leaves the user's seeded generator alone, and differs after a fork.
-_FEW_OBJECTS = 4  # More are quicker to list than to ask for one by one.
 
 
 def publish(history: History, propose: Callable[[History], Change | None]) -> Commit | None:
@@ -72,15 +72,24 @@ def require_writable(history: History, kind: str) -> None:
         raise ConflictError(f"{where} is a {history.kind}, not a {kind}. Use another name.")
 
 
-def require_create_if_absent(store: Store) -> None:
-    """Refuse a store on which racing writers would overwrite each other's commits."""
+def require_create_if_absent(
+    store: Store, tidy: Callable[[Callable[[], None]], object] = operator.call
+) -> None:
+    """Refuse a store on which racing writers would overwrite each other's commits.
+
+    `tidy` is given the removal of the test object, to run now or later.
+    """
     key = keys.file_key(keys.new_id(), 0)
     if store.local_path(key) is not None:
         return
     store.create(key, b"first")
     overwrote = store.create(key, b"second")
-    with suppress(AccessError):
-        store.delete([key])
+
+    def remove() -> None:
+        with suppress(AccessError):
+            store.delete([key])
+
+    tidy(remove)
     if overwrote:
         raise StoreError(
             f"The store of {store.url()} ignores create-if-absent (If-None-Match), so two writers could lose "
@@ -90,7 +99,7 @@ def require_create_if_absent(store: Store) -> None:
 
 def require_uploaded(store: Store, uploaded: Sequence[str]) -> None:
     """Refuse to go on if any of these shards and files is gone."""
-    if len(uploaded) <= _FEW_OBJECTS:
+    if len(uploaded) == 1:  # More are quicker to list than to ask for one by one.
         found = set(filter(store.stat, uploaded))
     else:
         found = set()

@@ -1,16 +1,21 @@
 """The dataset that a write goes to: checked before the first upload, and published to after the last."""
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from contextlib import suppress
 
 from objds.config import DataConfig
-from objds.errors import ConfigError, SchemaError
+from objds.errors import ConfigError, NotFoundError, SchemaError
 from objds.format.commit import APPEND, DATASET, REPLACE, Change
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History
 from objds.format.publish import publish, require_create_if_absent, require_writable
 from objds.schema import Schema, require_same_schema
+from objds.store import Store
+from objds.threads import DaemonPool
 
 _MAX_WRITE_ID = 512
+_TIDY_SECONDS = 1.0
 
 
 class Target:
@@ -29,14 +34,16 @@ class Target:
             )
         self._config, self._refresh, self._write_id = config, refresh, write_id
         self.store = config.store(timeout)
-        self.store.prepare()
-        self.history = History(self.store).update()
+        self.history = _history_to_write_to(self.store)
         require_writable(self.history, DATASET)
         self._name, self._additional = config.identity(self.history)
         self.already_published = write_id in self.history.write_ids
         self.schema = self._choose_schema()
+        self._tidying: list[Future[None]] = []
         if not single_writer and not self.already_published:
-            require_create_if_absent(self.store)
+            # Servers are slow to delete, so that runs beside the first uploads.
+            pool = DaemonPool(1, "probe")
+            require_create_if_absent(self.store, lambda remove: self._tidying.append(pool.submit(remove)))
 
     def publish(
         self,
@@ -70,6 +77,7 @@ class Target:
             return change
 
         publish(self.history, propose)
+        wait(self._tidying, _TIDY_SECONDS)
 
     def _choose_schema(self) -> Schema:
         declared, stored = self._config.attributes, self.history.described_by
@@ -80,3 +88,11 @@ class Target:
         if stored is not None and not self._refresh and not self.already_published:
             require_same_schema(tuple(declared), stored.schema, self.store.url())
         return tuple(declared)
+
+
+def _history_to_write_to(store: Store) -> History:
+    if store.local_path("commits") is None:
+        with suppress(NotFoundError):  # The bucket is nearly always there, so it is asked for only if not.
+            return History(store).update()
+    store.prepare()
+    return History(store).update()
