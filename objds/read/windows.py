@@ -111,15 +111,14 @@ class WindowReader:
             plain = anchors.copy()
             plain[odd] = np.delete(anchors, odd)[0]
         windows: dict[str, Any] = {}
-        columns: list[Any]
         for group in self._groups:
             if group.whole is None or len(odd) == len(anchors):
                 columns = self._read_by_row(group, anchors)
             else:
-                columns = self._source.read(group.whole, plain + group.start if group.start else plain)
+                columns = [*self._source.read(group.whole, plain + group.start if group.start else plain)]
                 if len(odd):
-                    for column, rest in zip(columns, self._read_by_row(group, anchors[odd]), strict=True):
-                        column[odd] = rest
+                    for place, rest in enumerate(self._read_by_row(group, anchors[odd])):
+                        columns[place][odd] = rest
             windows.update(zip(group.names, columns, strict=True))
         return windows
 
