@@ -29,7 +29,7 @@ def server(minio_program, tmp_path_factory):
         yield running
 
 
-@pytest.mark.parametrize("page", filter(program_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
 def test_the_blocks_of_a_page_run(page, server, tmp_path):
     (tmp_path / "page.py").write_text(program_of(page))
     path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])

@@ -21,6 +21,8 @@ class Stream:
 
     def __init__(self, reader: Reader, batch_size: int, like: Any, options: dict[str, Any]) -> None:
         _require_reader(reader)
+        if "rng_seed" in options:
+            raise ConfigError("rng_seed belongs to the functional form: use stream.functional(rng_seed=...).")
         like = nested(reader._names) if like is None else like
         self._names, self._structure = list(flatten(like)), jax.tree.structure(like)
         index = [DataAttribute(INDEX_NAME, "int64")] if reader._with_index else []

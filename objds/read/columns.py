@@ -50,6 +50,8 @@ class Plan:
         """Without `values`, a variable-length column has its sizes and shapes, and no data."""
         self.shards, self.attributes, self._values = shards, tuple(attributes), values
         self.varies = any(attribute.varies for attribute in attributes)
+        self.plain = not self.varies and all(one.dtype.kind in "biufc" for one in attributes)
+        """Whether every column is an array of one of NumPy's own number types."""
         self._numbers = {array: number for number, array in enumerate(shards.arrays)}
         self.entries: list[Entries] = []
         self._values_arrays = []

@@ -80,6 +80,14 @@ class MappedShards:
             gathered.append(buffer)
         return gathered
 
+    def runs(self, wanted: Entries, shards: np.ndarray, rows: np.ndarray, length: int) -> np.ndarray:
+        """`length` entries from each row on, copied as one wide entry. They must lie in that row's shard."""
+        starts, size = rows * wanted.width, length * wanted.width
+        if size >= _WIDE:
+            return self.spans([Spans(wanted.array, starts, starts + size)], shards)[0]
+        starts += self._origins[wanted.array][shards]
+        return _entries_at(size)(starts)
+
     def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]:
         memory, gathered = _all_bytes(), []
         for array, starts, stops in wanted:

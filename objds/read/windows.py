@@ -7,8 +7,8 @@ import numpy as np
 
 from objds.format.arrays import Column, Ragged
 from objds.read.anchors import Span, reach_of
-from objds.read.columns import Buffers, Entries, Plan, ShardBytes, Spans, merge
-from objds.read.mapped import _WIDE, MappedShards, _entries_at
+from objds.read.columns import Buffers, Plan, ShardBytes, merge
+from objds.read.mapped import MappedShards
 from objds.read.ranges import Ranges
 from objds.read.shards import ShardSet
 from objds.read.source import RowSource
@@ -39,7 +39,7 @@ class _WholeWindows(Plan):
     ) -> list[Column]:
         length = self._length
         if isinstance(source, MappedShards):
-            fetched = [_mapped_runs(source, one, shards, rows, length) for one in self.entries]
+            fetched = [source.runs(one, shards, rows, length) for one in self.entries]
         else:
             each = (rows[:, None] + np.arange(length)).ravel()
             fetched = source.entries(self.entries, shards.repeat(length), each, None)
@@ -47,17 +47,6 @@ class _WholeWindows(Plan):
             flat.view(attribute.dtype).reshape(shape)
             for flat, attribute, shape in zip(fetched, self.attributes, self._shapes, strict=True)
         ]
-
-
-def _mapped_runs(
-    mapped: MappedShards, entries: Entries, shards: np.ndarray, rows: np.ndarray, length: int
-) -> np.ndarray:
-    """Each window is copied as one wide entry. A map counts a fixed-shape array's bytes from global row 0."""
-    starts, size = rows * entries.width, length * entries.width
-    if size >= _WIDE:
-        return mapped.spans([Spans(entries.array, starts, starts + size)], shards)[0]
-    starts += mapped._origins[entries.array][shards]
-    return _entries_at(size)(starts)
 
 
 class _Group(NamedTuple):

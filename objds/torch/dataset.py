@@ -45,6 +45,9 @@ class Dataset(Rows, torch.utils.data.Dataset[Any]):
 
     def batch(self, indices: Any) -> Any:
         """Internal: what the default collate makes of these rows."""
+        if type(self) is Dataset and self.transform is None and self._plan.plain:
+            columns = self._tensors(self.view.global_rows(indices))
+            return dict(zip(self._names, columns, strict=True)) if self._as_dict else columns
         rows: Any = self.__getitems__(indices)
         whole = rows.whole() if type(rows) is LazyRows else None
         return default_collate(rows) if whole is None else whole
@@ -55,6 +58,8 @@ class Dataset(Rows, torch.utils.data.Dataset[Any]):
 
     def _tensors(self, rows: np.ndarray, out: list[np.ndarray] | None = None) -> list[Any]:
         columns: list[Any] = self._read(rows, out)
+        if self._plan.plain:
+            return list(map(torch.from_numpy, columns))
         for place, attribute in enumerate(self._plan.attributes):
             columns[place] = torch_values(columns[place], attribute, rows)
         if self._with_index:

@@ -60,6 +60,8 @@ def test_what_jax_cannot_hold(config):
     reader = Reader(config)
     with pytest.raises(SchemaError, match="'text'"):
         objds.jax.batches(reader, 1)
+    with pytest.raises(ConfigError, match="functional"):
+        objds.jax.batches(reader, 1, rng_seed=1)
     with pytest.raises(UnknownNameError, match="'other'"):
         objds.jax.batches(reader, 1, like={"other": 0})
     with pytest.warns(ObjdsWarning, match="'fine'"):
