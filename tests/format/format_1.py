@@ -85,11 +85,11 @@ def _write_dataset(folder):
     for number, compressor in enumerate(COMPRESSORS):
         config = dataset_config(folder, attributes=ATTRIBUTES, compressor=compressor)
         with DataSaver(config, refresh=number == 0, write_id=f"write-{number}") as saver:
-            batch = batch(range(number * ROWS_A_WRITE, (number + 1) * ROWS_A_WRITE))
+            rows = batch(range(number * ROWS_A_WRITE, (number + 1) * ROWS_A_WRITE))
             if number % 2:
-                saver.append_log(f"log/{number}", batch, anchors={"train": [1, 2], "validation": [3]})
+                saver.append_log(f"log/{number}", rows, anchors={"train": [1, 2], "validation": [3]})
             else:
-                saver(batch)
+                saver(rows)
             if number == 2:
                 (folder / "vocab").write_bytes(b"one\ntwo\n")
                 saver({"vocab.txt": folder / "vocab"}, filetype=True)
