@@ -161,14 +161,14 @@ class Table:
         rows = max(counts, key=lambda count: counts[count] * count)
         if odd := [array.name for array in arrays if array.rows != rows]:
             lines = "; ".join(
-                f"{'a scalar' if count is None else f'{count:,} rows'}: "
+                ("a scalar: " if count is None else "1 row: " if count == 1 else f"{count:,} rows: ")
                 + listing(array.name for array in arrays if array.rows == count)
                 for count in list(dict.fromkeys([rows, *(array.rows for array in arrays)]))[:20]
             )
             raise DataError(
                 f"The datasets in {self.origin} don't share a row count ({lines}). "
-                f"Name the ones you want with --select (or pass --group or --logs), or leave the others out "
-                f"with {flags('--skip', odd)}"
+                "Name the ones you want with --select (for HDF5 there are also --group and --logs), or leave the "
+                f"others out with {flags('--skip', odd)}"
             )
         return rows
 

@@ -19,9 +19,8 @@ from objds.read.shards import ShardSet
 MAX_MAPS = 16_384  # Linux allows a process 65,530.
 _BASE = 4096  # NumPy takes no array at address 0.
 _ADDRESSES = 2**48
-_WIDE = (
-    2**15
-)  # From here on, the array of all entries would overflow NumPy's sizes, and a loop costs nothing.
+# From here on, the array of all entries would overflow NumPy's sizes, and a loop costs nothing.
+_WIDE = 2**15
 
 
 class MappedShards:
