@@ -116,8 +116,10 @@ def test_a_harmed_stored_shard_is_named_and_the_epoch_fails(location, harm, inde
     harm(config, shards)
     dataset = Dataset(config, index=index)
     for workers in (0, 1):
+        batches = iter(DataLoader(dataset, batch_size=10, num_workers=workers))
         with pytest.raises(IntegrityError, match=shards[1].key):
-            list(DataLoader(dataset, batch_size=10, num_workers=workers))
+            list(batches)
+    batches._shutdown_workers()  # Left to the garbage collector, torch waits 5 s for each.
     assert numbers_in([dataset[:10]]) == [list(range(10))]
 
 
