@@ -18,11 +18,13 @@ def digest_of(parts: Iterable[Bytes]) -> str:
     return hasher.hexdigest()
 
 
-def checked_stream(store: Store, key: str, size: int, digest: str) -> Generator[Bytes, None, None]:
+def checked_stream(
+    store: Store, key: str, size: int, digest: str, into: memoryview | None = None
+) -> Generator[Bytes, None, None]:
     """A stored object in pieces. Trust none of them until the last has come without an error."""
     hasher = xxhash.xxh3_128()
     try:
-        with closing(store.stream(key, size)) as pieces:
+        with closing(store.stream(key, size, into)) as pieces:
             for piece in pieces:
                 hasher.update(piece)
                 yield piece

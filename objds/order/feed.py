@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from objds.checks import whole_number
@@ -159,12 +160,16 @@ class Epoch:
 
     def batches(self) -> Iterator[Ints]:
         """The dataset's indices for each of this rank's steps."""
+        return chain.from_iterable(self.blocks())
+
+    def blocks(self) -> Iterator[Ints]:
+        """The same for several steps at a time, a line each."""
         for positions, _ in self._steps.blocks(self._pad):
             indices = positions
             if self._first.shuffle != "none":
                 rows = self._order.rows(positions.ravel())
                 indices = self._feed.grouped.items(rows).reshape(positions.shape)
-            yield from indices
+            yield indices
 
     def advance(self) -> None:
         """Count one more batch as consumed."""

@@ -39,7 +39,7 @@ class CachedRows:
     def __init__(self, shards: ShardSet, lease: Lease, stats: Stats, options: Options) -> None:
         self._shards, self._stats, self._options = shards, stats, options
         self.local = LocalShards(shards, lease, stats, options.offline)
-        self._mapped = self.local.mapped
+        self.mapped = self.local.mapped
         self._remote = RemoteRows(shards, stats)
         self._downloads = Downloads(self.local.ensure, options.workers, options.timeout)
         self._windows: dict[object, Sequence[int]] = {}
@@ -49,10 +49,10 @@ class CachedRows:
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         shards = self._shards.locate(rows)
-        with self._mapped.lock:
-            if self._mapped.holds(shards):
+        with self.mapped.lock:
+            if self.mapped.holds(shards):
                 self._stats.add(HITS, len(rows))
-                return plan.gather(self._mapped, shards, rows, out)
+                return plan.gather(self.mapped, shards, rows, out)
         return self._read_slowly(plan, rows, shards, download=True)
 
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
@@ -69,11 +69,11 @@ class CachedRows:
             wanted = dict.fromkeys(int(shard) for shard in in_turn if shard is not None)
             if not before.issuperset(shards):  # Room is needed, which unmapped shards make at once.
                 for shard in before - wanted.keys():
-                    self._mapped.drop(shard)
+                    self.mapped.drop(shard)
             numbers = np.fromiter(wanted, np.int64)
             copies = numbers[self._shards.cached_sizes[numbers] > 0]
             self.local.lease.pin(map(self.local.name, copies.tolist()))
-            self._downloads.plan(numbers[~self._mapped.present[numbers]].tolist())
+            self._downloads.plan(numbers[~self.mapped.present[numbers]].tolist())
 
     def prefetch(self, shards: Sequence[int], label: str) -> None:
         size, limit = int(self._shards.cached_sizes[shards].sum()), self.local.lease.smallest_limit()
@@ -133,19 +133,19 @@ class CachedRows:
             )
         began = time.monotonic()
         waiting = [
-            shard for shard in touched[~self._mapped.present[touched]].tolist() if not self.local.open(shard)
+            shard for shard in touched[~self.mapped.present[touched]].tolist() if not self.local.open(shard)
         ]
         if download:
             scanning = self._is_scan(rows, shards)
             self._wait_for(waiting, scanning, requests=len(waiting) + len(rows) * len(plan.entries))
-            if scanning and touched[0] and self._mapped.present[touched[0] - 1] and not self._windows:
+            if scanning and touched[0] and self.mapped.present[touched[0] - 1] and not self._windows:
                 following = range(
                     touched[-1] + 1, min(touched[-1] + 1 + _SHARDS_AHEAD, len(self._shards.entries))
                 )
                 self._downloads.need(following, urgent=False)
-        with self._mapped.lock:
-            here = self._mapped.present[shards]
-            mapped = plan.gather(self._mapped, shards[here], rows[here])
+        with self.mapped.lock:
+            here = self.mapped.present[shards]
+            mapped = plan.gather(self.mapped, shards[here], rows[here])
         waited_for = int(np.isin(shards[here], waiting).sum()) if waiting else 0
         self._stats.add(HITS, int(here.sum()) - waited_for)
         self._stats.add(MISSES, waited_for)

@@ -1,7 +1,7 @@
 """Gathers the columns of some rows, from whatever can give a shard's bytes."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -63,7 +63,7 @@ class Plan:
                 self.entries.append(Entries(self._numbers[array], array.entry_bytes))
                 if array.role == "offsets":
                     self.entries.append(Entries(self._numbers[array], array.entry_bytes, after=1))
-        self._forms = [(one.dtype, (-1, *filter(None, one.shape))) for one in attributes]
+        self.forms = [(one.dtype, tuple(filter(None, one.shape))) for one in attributes]
 
     def gather(
         self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
@@ -72,7 +72,8 @@ class Plan:
             return self._gather_varying(source, shards, rows)
         fetched = source.entries(self.entries, shards, rows, out)
         return [
-            flat.view(dtype).reshape(shape) for flat, (dtype, shape) in zip(fetched, self._forms, strict=True)
+            np.ndarray((len(rows), *shape), dtype, flat)
+            for flat, (dtype, shape) in zip(fetched, self.forms, strict=True)
         ]
 
     def _gather_varying(self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray) -> list[Column]:
@@ -80,9 +81,9 @@ class Plan:
         values_arrays = iter(self._values_arrays)
         columns: list[Column] = []
         spans = []
-        for attribute, (dtype, shape) in zip(self.attributes, self._forms, strict=True):
+        for attribute, (dtype, shape) in zip(self.attributes, self.forms, strict=True):
             if not attribute.varies:
-                columns.append(next(fetched).view(dtype).reshape(shape))
+                columns.append(np.ndarray((len(rows), *shape), dtype, next(fetched)))
                 continue
             starts, stops = next(fetched).view(OFFSET), next(fetched).view(OFFSET)
             shapes = next(fetched).view(OFFSET).reshape(-1, len(attribute.shape)) if attribute.shape else None
@@ -125,6 +126,16 @@ def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:
         )
         merged.append(_end_to_end(data, sizes, shapes))
     return merged
+
+
+def joined(pieces: Sequence[Any]) -> Column:
+    """Pieces of a column, one after the other. Variable-length ones must hold their values end to end."""
+    if not isinstance(pieces[0], Ragged):
+        whole: np.ndarray = np.concatenate(pieces)
+        return whole
+    data, starts, stops, shapes = zip(*pieces, strict=True)
+    sizes = np.concatenate(stops) - np.concatenate(starts)
+    return _end_to_end(np.concatenate(data), sizes, None if shapes[0] is None else np.concatenate(shapes))
 
 
 def copy_of(column: Column, start: int, stop: int) -> Column:

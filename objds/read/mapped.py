@@ -7,7 +7,7 @@ a row number and an array's place, both checked before, and because `lock` keeps
 import ctypes
 import threading
 from collections.abc import Callable, Sequence
-from functools import cache
+from functools import cache, partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,14 +19,15 @@ from objds.read.shards import ShardSet
 MAX_MAPS = 16_384  # Linux allows a process 65,530.
 _BASE = 4096  # NumPy takes no array at address 0.
 _ADDRESSES = 2**48
-# From here on, the array of all entries would overflow NumPy's sizes, and a loop costs nothing.
-_WIDE = 2**15
+_WIDE = 2**15  # From here on, the array of all entries would overflow NumPy's sizes.
+_NARROWEST_PART = 4096
 
 
 class MappedShards:
     def __init__(self, shards: ShardSet) -> None:
         self.lock = threading.RLock()
         self.present = np.zeros(len(shards.entries), bool)
+        self.state = object()
         self._shards = shards
         self._maps: dict[int, Mapping] = {}
         # Where each array would start if it began with the dataset's first row.
@@ -38,7 +39,7 @@ class MappedShards:
 
     def add(self, number: int, mapping: Mapping, offsets: Sequence[int], sizes: Sequence[int]) -> None:
         with self.lock:
-            self.drop(number)
+            self.drop(number)  # Which also renews the state.
             if len(self._maps) >= MAX_MAPS:
                 self.drop(next(iter(self._maps)))
             first_row = int(self._shards.starts[number])
@@ -51,6 +52,7 @@ class MappedShards:
 
     def drop(self, number: int) -> None:
         with self.lock:
+            self.state = object()
             self.present[number] = False
             if mapping := self._maps.pop(number, None):
                 mapping.close()
@@ -64,28 +66,24 @@ class MappedShards:
         self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
     ) -> list[np.ndarray]:
         gathered = []
-        for place, (array, width, after) in enumerate(wanted):
-            addresses = (rows + after if after else rows) * width
-            addresses += self._origins[array][shards]
-            if width < _WIDE:
-                gathered.append(_entries_at(width)(addresses))
-                continue
-            buffer = out[place] if out else None
-            buffer = np.empty(len(rows) * width, np.uint8) if buffer is None else buffer
-            target = buffer.ctypes.data
-            for address in addresses.tolist():
-                ctypes.memmove(target, address + _BASE, width)
-                target += width
-            gathered.append(buffer)
+        for place, entries in enumerate(wanted):
+            addresses, width = self.addresses(entries, shards, rows), entries.width
+            buffer = out[place] if out and width >= _WIDE else None
+            gathered.append(
+                gather_of(width)(addresses) if buffer is None else _copy_each(width, addresses, buffer)
+            )
         return gathered
+
+    def addresses(self, wanted: Entries, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Valid where the shard is present, and only while `state` stays the same object."""
+        array, width, after = wanted
+        addresses: np.ndarray = (rows + after if after else rows) * width
+        addresses += self._origins[array][shards]
+        return addresses
 
     def runs(self, wanted: Entries, shards: np.ndarray, rows: np.ndarray, length: int) -> np.ndarray:
         """`length` entries from each row on, copied as one wide entry. They must lie in that row's shard."""
-        starts, size = rows * wanted.width, length * wanted.width
-        if size >= _WIDE:
-            return self.spans([Spans(wanted.array, starts, starts + size)], shards)[0]
-        starts += self._origins[wanted.array][shards]
-        return _entries_at(size)(starts)
+        return gather_of(length * wanted.width)(self.addresses(wanted, shards, rows))
 
     def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]:
         memory, gathered = _all_bytes(), []
@@ -97,6 +95,28 @@ class MappedShards:
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         return self._sizes[array].take(shards)
+
+
+@cache
+def gather_of(width: int) -> Callable[[np.ndarray], np.ndarray]:
+    """A function that copies `width` bytes from each address, end to end."""
+    if width < _WIDE:
+        return _entries_at(width)
+    # One gather of equal parts is a fifth quicker than a call for each entry.
+    part = next((size for size in range(_WIDE - 1, _NARROWEST_PART, -1) if not width % size), None)
+    if part is None:
+        return partial(_copy_each, width)
+    gather, offsets = _entries_at(part), np.arange(0, width, part)
+    return lambda addresses: gather((addresses[:, None] + offsets).ravel())
+
+
+def _copy_each(width: int, addresses: np.ndarray, buffer: np.ndarray | None = None) -> np.ndarray:
+    buffer = np.empty(len(addresses) * width, np.uint8) if buffer is None else buffer
+    target = buffer.ctypes.data
+    for address in addresses.tolist():
+        ctypes.memmove(target, address + _BASE, width)
+        target += width
+    return buffer
 
 
 def _address_space(typestr: str) -> np.ndarray:
@@ -111,7 +131,6 @@ def _address_space(typestr: str) -> np.ndarray:
 
 
 # These two hide the array itself, because printing it, as a debugger might, would read unmapped memory.
-@cache
 def _entries_at(width: int) -> Callable[[np.ndarray], np.ndarray]:
     return _address_space(f"|V{width}").__getitem__
 

@@ -205,8 +205,10 @@ class Rows:
         return f"<{type(self).__name__} of {where!r}, version {self.version}: {len(self):,} rows of {self._names}>"
 
     def _read(self, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+        return self._finished(self.view.source.read(self._plan, rows, out), rows)
+
+    def _finished(self, columns: list[Any], rows: np.ndarray) -> list[Column]:
         """The columns of global rows, squeezed and with their indices if asked for."""
-        columns: list[Any] = self.view.source.read(self._plan, rows, out)
         for place in self._squeezed:
             columns[place] = columns[place].reshape(-1)
         if self._with_index:

@@ -81,6 +81,11 @@ class RowSource:
         """The same, for a few columns of many shards: none is downloaded whole."""
         return self._rows().read_ranged(plan, rows) if len(rows) else self.read(plan, rows)
 
+    def foresee(self, plan: Plan, rows: np.ndarray, end: int) -> None:
+        """A loader is about to read these rows, in this order. Should it go on in order, it stops at `end`."""
+        if isinstance(reader := self._rows(), IndexedRows) and not plan.varies:
+            reader.foresee(plan, rows, end)
+
     def file_path(self, file: StoredFile) -> str:
         """A checked copy, which lasts until `close` or the end of the process."""
         _with_paths_out.add(self)

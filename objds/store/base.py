@@ -63,8 +63,11 @@ class Store(ABC):
         """Exactly the bytes of each range, fetched side by side."""
 
     @abstractmethod
-    def stream(self, key: str, size: int) -> Generator[Bytes, None, None]:
-        """A whole object in pieces, each valid until the next. Any other size is an `IntegrityError`."""
+    def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
+        """A whole object in pieces, each valid until the next. Any other size is an `IntegrityError`.
+
+        Given `size` bytes of memory to read `into`, the pieces are its consecutive parts.
+        """
 
     @abstractmethod
     def put(self, key: str, parts: Sequence[Bytes], part_size: int | None = None) -> None:

@@ -78,13 +78,14 @@ class FolderStore(Store):
                     found.append(self._read(file, key, offset, length))
         return found
 
-    def stream(self, key: str, size: int) -> Generator[Bytes, None, None]:
+    def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
         with self._open(key) as (file, actual):
             if actual != size:
                 raise wrong_size(self.url(key), actual, size)
-            buffer = memoryview(bytearray(min(size, _PIECE)))
+            own = memoryview(bytearray(0 if into else min(size, _PIECE)))
             done = 0
             while done < size:
+                buffer = into[done : done + _PIECE] if into else own
                 count = file.readinto(buffer[: size - done])
                 if not count:
                     raise too_short(self.url(key), size)

@@ -87,9 +87,9 @@ class S3Store(Store):
             raise BadReply("the reply was cut short")
         return data
 
-    def stream(self, key: str, size: int) -> Generator[Bytes, None, None]:
+    def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
         client, patience, name = self._client, Patience(self.timeout), self._full(key)
-        buffer = memoryview(bytearray(max(1, min(size, _PIECE))))
+        buffer = into[:_PIECE] if into else memoryview(bytearray(max(1, min(size, _PIECE))))
         received = filled = 0
         tags: set[bytes | None] = set()
         with self._explained():
@@ -103,7 +103,7 @@ class S3Store(Store):
                         while received < size:
                             if filled == len(buffer):
                                 yield buffer
-                                filled = 0
+                                buffer, filled = into[received : received + _PIECE] if into else buffer, 0
                             count = reply.read_into(buffer[filled : filled + size - received])
                             if not count:
                                 raise BadReply("the reply was cut short")

@@ -1,6 +1,7 @@
 """Dataset: rows as tensors, gathered a batch at a time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from objds.read.indices import is_one_index
+from objds.read.located import Located
 from objds.read.rows import Rows
 from objds.torch.batch import LazyRows, make_row
 from objds.torch.handover import PIPE_BYTES
@@ -43,14 +45,29 @@ class Dataset(Rows, torch.utils.data.Dataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         return map(self.__getitem__, range(len(self)))
 
-    def batch(self, indices: Any) -> Any:
-        """Internal: what the default collate makes of these rows."""
-        if type(self) is Dataset and self.transform is None and self._plan.plain:
-            columns = self._tensors(self.view.global_rows(indices))
-            return dict(zip(self._names, columns, strict=True)) if self._as_dict else columns
+    def batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
+        """Internal: for each line of indices, a call that gives what the default collate makes of them."""
+        view, source = self.view, self.view.source
+        if type(self) is not Dataset:
+            return (partial(self._batch, indices) for indices in lines)
+        rows = view.global_rows(lines.ravel()).reshape(lines.shape)
+        if len(lines) > 1:  # One line alone can't tell a scan from one rank's share of it.
+            end = view.rows.stop if isinstance(view.rows, range) else int(rows[-1, -1]) + 1
+            source.foresee(self._plan, rows.ravel(), end)
+        if self.transform is not None or not self._plan.plain:
+            return (partial(self._batch, indices) for indices in lines)
+        located = None if source.options.index else Located(source, self._plan, rows)
+        return (partial(self._plain_batch, some, located, line) for line, some in enumerate(rows))
+
+    def _batch(self, indices: np.ndarray) -> Any:
         rows: Any = self.__getitems__(indices)
         whole = rows.whole() if type(rows) is LazyRows else None
         return default_collate(rows) if whole is None else whole
+
+    def _plain_batch(self, rows: np.ndarray, located: Located | None, line: int) -> Any:
+        arrays = located and located.read(line)
+        columns = list(map(torch.from_numpy, self._finished(arrays, rows) if arrays else self._read(rows)))
+        return dict(zip(self._names, columns, strict=True)) if self._as_dict else columns
 
     @property
     def _keys(self) -> list[str] | None:

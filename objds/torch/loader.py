@@ -1,9 +1,11 @@
 """A DataLoader with one order for any number of ranks, and a state that resumes exactly."""
 
+import operator
 import os
 import weakref
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from itertools import chain
 from typing import Any, Literal
 
 import torch
@@ -11,7 +13,6 @@ import torch.utils.data
 
 from objds.errors import ClosedError, ConfigError
 from objds.order.feed import Epoch
-from objds.order.permutation import Ints
 from objds.process import PerProcess
 from objds.torch.device import BATCHES_AHEAD, ReadAhead, checked_device
 from objds.torch.gate import Gate, Ticket
@@ -94,18 +95,23 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """Make the next pass the rest of the saved epoch, which is empty after its last step."""
         self._order.load_state_dict(state_dict)
 
-    def _read(self, batches: Iterator[Ints], gate: Gate | None) -> Iterator[Any]:
+    def _read(self, epoch: Epoch, gate: Gate | None) -> Iterator[Any]:
         if gate is not None and self.num_workers:
             number = gate.pass_number
-            tickets = (Ticket(number, step, indices.tolist()) for step, indices in enumerate(batches))
+            tickets = (Ticket(number, step, indices.tolist()) for step, indices in enumerate(epoch.batches()))
             return self._read_with_torch(tickets, partial(gate.enter_worker, self.worker_init_fn))
-        if gate is not None:
-            batches = gate.admit(batches)
-        if self.collate_fn is not torch.utils.data.default_collate or self.pin_memory or self.timeout:
-            return self._read_with_torch((indices.tolist() for indices in batches), self.worker_init_fn)
+        admit: Callable[[Any], Iterator[Any]] = iter if gate is None else gate.admit
+        # By the type, so that a wrapper which forwards unknown names still sees its rows.
+        direct = self.collate_fn is torch.utils.data.default_collate and hasattr(
+            type(self.dataset), "batch_reads"
+        )
+        if not direct or self.pin_memory or self.timeout:
+            lists = (indices.tolist() for indices in admit(epoch.batches()))
+            return self._read_with_torch(lists, self.worker_init_fn)
         # torch draws a seed for each pass; do likewise, so that the model's random numbers don't change.
         torch.empty((), dtype=torch.int64).random_(generator=self.generator)
-        return map(self.dataset.batch, batches)  # type: ignore[attr-defined]
+        reads = chain.from_iterable(map(self.dataset.batch_reads, epoch.blocks()))  # type: ignore[attr-defined]
+        return map(operator.call, admit(reads))
 
     def _read_with_torch(self, batches: Iterator[Any], worker_init_fn: Any) -> Iterator[Any]:
         own_init_fn = self.worker_init_fn
@@ -139,7 +145,7 @@ class _Pass:
         if lead:
             self._gate = loader._persistent_gate.get(Gate) if loader.persistent_workers else Gate()
             self._gate.allow(self._epoch.readable)
-        self._batches = loader._read(self._epoch.batches(), self._gate)
+        self._batches = loader._read(self._epoch, self._gate)
         ahead = None
         if loader.device is not None:
             self._batches = ahead = ReadAhead(self._batches, loader.device)

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -110,8 +110,11 @@ class Windows(torch.utils.data.Dataset[Any]):
     def __iter__(self) -> Iterator[Any]:
         return (self[index] for index in range(len(self)))
 
-    def batch(self, indices: Any) -> Any:
-        """Internal: what the default collate makes of these windows."""
+    def batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
+        """Internal: for each line of indices, a call that gives what the default collate makes of them."""
+        return (partial(self._batch, indices) for indices in lines)
+
+    def _batch(self, indices: np.ndarray) -> Any:
         items: Any = self.__getitems__(indices)
         return items.whole() if type(items) is LazyRows else default_collate(items)
 

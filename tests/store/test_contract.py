@@ -28,6 +28,8 @@ def test_every_way_of_reading_gives_what_was_put(store):
     store.put("data", [DATA[:10], b"", bytearray(DATA[10:99]), memoryview(DATA)[99:]])
     assert store.get("data", len(DATA)) == DATA
     assert read_stream(store, "data", len(DATA)) == DATA
+    into = bytearray(len(DATA))
+    assert b"".join(list(store.stream("data", len(DATA), memoryview(into)))) == into == DATA
     check_ranges(store, 0, count=300)
     edges = [Range("data", 0, len(DATA)), Range("data", 5, 0), Range("data", len(DATA) - 1, 1)]
     assert store.get_ranges(edges) == [DATA, b"", DATA[-1:]]

@@ -1,3 +1,4 @@
+import multiprocessing
 import warnings
 from itertools import islice
 
@@ -139,6 +140,58 @@ def test_skipping_torchs_machinery_changes_nothing_visible(config):
         ours, stock = read(DataLoader, dataset), read(torch.utils.data.DataLoader, dataset)
         torch.testing.assert_close(ours, stock, rtol=0, atol=0)
         assert type(ours[0][0]) is type(stock[0][0])
+
+
+def test_a_wrapper_that_forwards_unknown_names_still_sees_its_rows(dataset):
+    class Forwarding:
+        __getitems__ = None
+
+        def __getattr__(self, name):
+            return getattr(dataset, name)
+
+        def __getitem__(self, index):
+            return -dataset[index][0]
+
+    assert next(iter(DataLoader(Forwarding(), 3))).tolist() == [0, -1, -2]
+
+
+@pytest.mark.parametrize("width", [2**15, 3 * 224 * 224, 65_537], ids=["even", "image", "prime"])
+def test_wide_rows(folder_location, width):
+    dataset = Dataset(save_numbered(folder_location, 21, 4, width=width))
+    loader = DataLoader(dataset, 4, shuffle=True)
+    for _ in range(2):
+        assert sorted(joined(numbers_in(loader))) == list(range(21))
+
+
+def test_addresses_worked_out_ahead_never_outlive_their_maps(dataset):
+    loader = DataLoader(dataset, 10, shuffle=True)
+    list(loader)
+    batches = iter(loader)
+    seen = numbers_in(islice(batches, 5))
+    dataset.view.source.cached().mapped.drop_where(lambda _: True)
+    seen += numbers_in(islice(batches, 5))
+    child = multiprocessing.get_context("fork").Process(target=numbers_in, args=[batches])
+    child.start()
+    child.join(60)
+    assert child.exitcode == 0
+    assert len(set(joined(seen))) == 100
+    dataset.close()
+    with pytest.raises(ClosedError):
+        next(batches)
+
+
+def test_an_index_mode_scan_takes_a_request_a_shard_and_stays_in_its_view(proxy, s3_location):
+    config = save_numbered(s3_location, 30_000, 2000, width=1000).replace(endpoint=proxy.endpoint)
+    batches = list(DataLoader(Dataset(config, index=True).select(range(4000, 26_000)), 70))
+    assert joined(numbers_in(batches)) == list(range(4000, 26_000))
+    assert len(proxy.requests("GET", "/shards/")) == 11
+
+
+def test_an_index_mode_scan_of_one_column_leaves_the_others(proxy, s3_location):
+    config = save_numbered(s3_location, 40_000, 4000, width=1000).replace(endpoint=proxy.endpoint)
+    loader = DataLoader(Dataset(config, index=True, columns=["number"]), 70)
+    assert torch.cat([numbers for (numbers,) in loader]).tolist() == list(range(40_000))
+    assert proxy.received("GET", "/shards/") < 1_000_000
 
 
 def test_it_is_a_torch_loader_and_takes_its_options(dataset):
