@@ -51,7 +51,8 @@ class Feed:
             seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
             lanes=whole_number("lanes", lanes),
         )
-        self.running: Epoch | None = None
+        # The pass's first state and its position. Not the pass itself: a cycle would keep downloads going.
+        self.running: tuple[State, int] | None = None
         self.finished: Epoch | None = None
         self._reviewed: object = None
         self._warned: set[str] = set()
@@ -100,7 +101,10 @@ class Feed:
         self.running = None
 
     def state_dict(self) -> dict[str, Any]:
-        return (self.running.state if self.running else self.upcoming).to_dict()
+        if self.running is None:
+            return self.upcoming.to_dict()
+        first, position = self.running
+        return replace(first, position=min(position, first.rows)).to_dict()
 
     def load_state_dict(self, state_dict: object) -> None:
         saved, own = State.from_dict(state_dict), self.upcoming
@@ -145,10 +149,6 @@ class Epoch:
             self._move_window()
 
     @property
-    def state(self) -> State:
-        return replace(self._first, position=min(self._position, self._first.rows))
-
-    @property
     def outdated(self) -> bool:
         """Whether another epoch or state was chosen before this pass gave its first batch."""
         return self._position == self._first.position and self._feed.upcoming != self._first
@@ -175,8 +175,8 @@ class Epoch:
         """Count one more batch as consumed."""
         if self._position == self._first.position:
             self._leave_behind()
-        self._feed.running = self
         self._position += self._steps.stride
+        self._feed.running = self._first, self._position
         self.left -= 1
         if not self.left and not self._lag:
             self.release()

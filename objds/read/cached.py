@@ -7,6 +7,7 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -131,7 +132,7 @@ class CachedRows:
             return merge(
                 [(half, self._read_slowly(plan, rows[half], shards[half], download)) for half in halves]
             )
-        began = time.monotonic()
+        began, first = time.monotonic(), download and not self._has_waited
         waiting = [
             shard for shard in touched[~self.mapped.present[touched]].tolist() if not self.local.open(shard)
         ]
@@ -154,7 +155,8 @@ class CachedRows:
             return mapped
         if self._options.offline:  # Evicted between the wait and the read.
             raise self.local.not_cached(self._shards.entries[int(shards[~here][0])].key)
-        ranged = self._remote.read(plan, rows[~here], waited=time.monotonic() - began)
+        with self.local.downloads_paused() if first else nullcontext():
+            ranged = self._remote.read(plan, rows[~here], waited=time.monotonic() - began)
         return (
             merge([(np.flatnonzero(here), mapped), (np.flatnonzero(~here), ranged)]) if here.any() else ranged
         )

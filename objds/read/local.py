@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from typing import Any
 
 from objds.cache.lease import Item, Lease, Outcome
@@ -16,6 +16,7 @@ from objds.read.stats import BYTES, REQUESTS, Stats
 from objds.store import Bytes
 
 _WATCH_SECONDS = 0.04
+_PAUSE_SECONDS = 0.5
 
 
 class LocalShards:
@@ -26,6 +27,8 @@ class LocalShards:
         self._places: dict[int, tuple[list[int], list[int]]] = {}
         self._closed = threading.Event()
         self._watching = False
+        self._unpaused = threading.Event()
+        self._unpaused.set()
 
     def name(self, number: int) -> str:
         shard = self._shards.entries[number]
@@ -70,6 +73,16 @@ class LocalShards:
                 if (bar := self.bar) is not None:
                     bar.update(len(piece))
                 yield piece
+                self._unpaused.wait(_PAUSE_SECONDS)
+
+    @contextmanager
+    def downloads_paused(self) -> Iterator[None]:
+        """Small requests queue behind large transfers, in the server and on the wire."""
+        self._unpaused.clear()
+        try:
+            yield
+        finally:
+            self._unpaused.set()
 
     def not_cached(self, key: str) -> NotFoundError:
         return NotFoundError(

@@ -1,3 +1,4 @@
+import gc
 import multiprocessing
 import warnings
 from itertools import islice
@@ -192,6 +193,18 @@ def test_an_index_mode_scan_of_one_column_leaves_the_others(proxy, s3_location):
     loader = DataLoader(Dataset(config, index=True, columns=["number"]), 70)
     assert torch.cat([numbers for (numbers,) in loader]).tolist() == list(range(40_000))
     assert proxy.received("GET", "/shards/") < 1_000_000
+
+
+def test_dropping_a_loader_in_mid_epoch_frees_its_cache_at_once(s3_location, tmp_path):
+    loader = DataLoader(Dataset(save_numbered(s3_location, 100, 10), cache_folder_path=tmp_path), 10)
+    gc.disable()
+    try:
+        next(iter(loader))
+        assert list(tmp_path.rglob("data/*.h5"))
+        del loader
+        assert not list(tmp_path.rglob("data/*.h5"))
+    finally:
+        gc.enable()
 
 
 def test_it_is_a_torch_loader_and_takes_its_options(dataset):
