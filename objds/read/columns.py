@@ -129,7 +129,7 @@ def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:
 
 
 def joined(pieces: Sequence[Any]) -> Column:
-    """Pieces of a column, one after the other. Variable-length ones must hold their values end to end."""
+    """A copy of these pieces, one after the other. Variable-length ones must hold their values end to end."""
     if not isinstance(pieces[0], Ragged):
         whole: np.ndarray = np.concatenate(pieces)
         return whole
@@ -138,14 +138,15 @@ def joined(pieces: Sequence[Any]) -> Column:
     return _end_to_end(np.concatenate(data), sizes, None if shapes[0] is None else np.concatenate(shapes))
 
 
-def copy_of(column: Column, start: int, stop: int) -> Column:
-    """One or more consecutive rows of a column."""
+def part_of(column: Column, start: int, stop: int) -> Column:
+    """A view of one or more consecutive rows."""
     if not isinstance(column, Ragged):
-        return column[start:stop].copy()
+        return column[start:stop]
     data, starts, stops, shapes = column
     sizes = stops[start:stop] - starts[start:stop]
-    own_shapes = None if shapes is None else shapes[start:stop].copy()
-    return _end_to_end(data[starts[start] : stops[stop - 1]].copy(), sizes, own_shapes)
+    return _end_to_end(
+        data[starts[start] : stops[stop - 1]], sizes, None if shapes is None else shapes[start:stop]
+    )
 
 
 def _end_to_end(data: np.ndarray, sizes: np.ndarray, shapes: np.ndarray | None) -> Ragged:

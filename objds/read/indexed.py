@@ -11,7 +11,7 @@ import numpy as np
 
 from objds.errors import ObjdsError, UnavailableError
 from objds.format.arrays import Column, Ragged
-from objds.read.columns import Buffers, Plan, copy_of, joined
+from objds.read.columns import Buffers, Plan, joined, part_of
 from objds.read.remote import RemoteRows
 from objds.read.shards import ShardSet
 from objds.read.stats import HITS, WAITED, Stats
@@ -125,7 +125,7 @@ class IndexedRows:
 
     def _from_pieces(self, wanted: range) -> list[Column] | None:
         began, parts = time.monotonic(), []
-        for rows, future, memory in list(self._pieces):
+        for rows, future, _ in list(self._pieces):
             start, stop = max(wanted.start, rows.start), min(wanted.stop, rows.stop)
             if start >= stop:
                 break
@@ -136,13 +136,11 @@ class IndexedRows:
                 raise
             except ObjdsError:
                 return None  # It may concern other rows. A read that needs those bytes meets it itself.
-            # Or one kept row would hold on to all the others.
-            if memory is not None or (start, stop) != (rows.start, rows.stop):
-                columns = [copy_of(column, start - rows.start, stop - rows.start) for column in columns]
-            parts.append(columns)
+            parts.append([part_of(column, start - rows.start, stop - rows.start) for column in columns])
         self._stats.add(WAITED, time.monotonic() - began)
         self._stats.add(HITS, len(wanted))
-        return parts[0] if len(parts) == 1 else list(map(joined, zip(*parts, strict=True)))
+        # A copy: a piece's memory may be used again, and one kept row would hold on to all the others.
+        return list(map(joined, zip(*parts, strict=True)))
 
     def _fetch(self, plan: Plan, wanted: range) -> list[Column]:
         self._remote.blocks.caller.ahead = True
