@@ -82,13 +82,23 @@ def compressed(bench: Harness) -> None:
     workload = _at_most(bench.workload, COMPRESSED_BYTES * bench.scale)
     jobs = [_ours(bench.write("objds", workload), "stock", "uncompressed", workload)]
     for codec in ("blosc:zstd", "zlib"):
-        bucket = bench.buckets.new()
         compressor = {"complib": codec, "complevel": 3}
-        options = {"buckets": [bucket], "rehearsal": bench.buckets.new(), "compressor": compressor}
-        job = Job(f"objds, writing {codec}", "objds", "transfer:write", options, workload)
-        (written,) = bench.measure("s", job, at_most=1)
-        bench.target(f"{written.label}: cores kept busy", written.median_of("cores"), "≥", 1.5, "")
-        jobs.append(_ours(bucket, "stock", codec, workload))
+        alone, together = bench.measure(
+            "s",
+            *(
+                Job(
+                    f"objds, writing {codec}, {label}",
+                    "objds",
+                    "transfer:compress",
+                    {"compressor": compressor, "workers": workers},
+                    workload,
+                )
+                for label, workers in (("one worker", 1), ("four workers", 4))
+            ),
+            at_least=2,
+        )
+        bench.target(f"{together.label}: against one", alone.median / together.median, "≥", 1.5)
+        jobs.append(_ours(bench.write("objds", workload, compressor=compressor), "stock", codec, workload))
     plain, *others = bench.measure(RATE, *jobs)
     for one in others:
         bench.target(f"{one.label}: against uncompressed", one.median / plain.median, "≥", 0.7)

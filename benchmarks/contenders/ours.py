@@ -11,9 +11,14 @@ def config_for(setting, bucket, **options):
 
 
 def write(setting, bucket, **options):
-    workload = setting.workload
+    save(setting.workload, **setting.location(bucket), **options)
+
+
+def save(workload, workers=4, **options):
     attributes = [("values", workload.dtype, workload.shape), ("number", "int64", ())]
-    with objds.DataSaver(config_for(setting, bucket, attributes=attributes, **options)) as saver:
+    with objds.DataSaver(
+        objds.DataConfig(attributes=attributes, **options), num_worker_threads=workers
+    ) as saver:
         for values, numbers in workload.pieces():
             saver({"values": values, "number": numbers})
 

@@ -24,12 +24,30 @@ def write(setting, buckets, rehearsal, **options):
     contender.write(replace(setting, workload=setting.workload.with_rows(0)), rehearsal, **options)
     _touch(setting.workload.values)
     for bucket in buckets:
-        start, processor = time.perf_counter(), time.process_time()
+        start = time.perf_counter()
         contender.write(setting, bucket, **options)
-        seconds, processor = time.perf_counter() - start, time.process_time() - processor
+        seconds = time.perf_counter() - start
         if (stored := contender.count(setting, bucket)) != setting.workload.rows:
             raise WrongRows(f"{stored:,} rows were stored, of {setting.workload.rows:,}.")
-        yield {"value": seconds, "seconds": seconds, "cores": processor / seconds}
+        yield {"value": seconds, "seconds": seconds}
+
+
+def compress(setting, compressor, workers):
+    """Seconds to write into a folder, where no server takes a core."""
+    contender, workload = module_of(setting.contender), setting.workload
+
+    def seconds_for(rows):
+        folder, start = setting.new_folder(), time.perf_counter()
+        contender.save(rows, workers, endpoint=folder, dataset_name="rows", compressor=compressor)
+        seconds = time.perf_counter() - start
+        shutil.rmtree(folder)
+        return seconds
+
+    seconds_for(workload.with_rows(0))
+    _touch(workload.values)
+    while True:
+        seconds = seconds_for(workload)
+        yield {"value": seconds, "seconds": seconds}
 
 
 def bare_upload(setting, url_lists):
