@@ -176,6 +176,13 @@ class DataConfig(StorageConfig):
         }
 
 
+def require_config(config: object) -> None:
+    if not isinstance(config, DataConfig):
+        raise ConfigError(
+            f"Expected a DataConfig, got {type(config).__name__}. For a URL use DataConfig.from_url."
+        )
+
+
 def _check_name(name: object) -> str:
     with suppress(UnicodeError):
         if isinstance(name, str) and 0 < len(keys.encode_name(name)) <= _MAX_ENCODED_NAME:

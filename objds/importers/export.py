@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from objds.config import DataConfig
+from objds.config.data import DataConfig, require_config
 from objds.errors import ConfigError
 from objds.format.commit import DATASET
 from objds.format.digest import checked_stream
@@ -39,6 +39,7 @@ def export_data(
     progress: bool | None = None,
 ) -> int:
     """Write rows, logs and files to `path`, which appears whole or not at all. Returns the number of rows."""
+    require_config(config)
     make_sink = _SINKS.get(Path(path).suffix.lower())
     if make_sink is None:
         raise ConfigError(

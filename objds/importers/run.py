@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from objds.config import DataConfig
+from objds.config.data import DataConfig, require_config
 from objds.errors import ConfigError, DataError, NotFoundError, ObjdsWarning
 from objds.format.digest import checked_bytes, digest_of
 from objds.format.history import History
@@ -80,10 +80,7 @@ def import_data(
     progress: bool | None = None,
 ) -> ImportReport:
     """Append existing files to a dataset, or create it, in one commit. A dry run doesn't contact it."""
-    if not isinstance(config, DataConfig):
-        raise ConfigError(
-            f"Expected a DataConfig, got {type(config).__name__}. For a URL use DataConfig.from_url."
-        )
+    require_config(config)
     check_choice("format", format, (None, *FORMATS))
     check_choice("logs", logs, (False, True, *LOG_UNITS))
     check_choice("row_axis", row_axis, (None, *ROW_AXES))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from objds.config import DataConfig
+from objds.config.data import DataConfig, require_config
 from objds.errors import ConfigError
 from objds.format import keys
 from objds.format.commit import SAMPLE_LOG, Commit
@@ -54,6 +54,7 @@ class Catalog:
 
     @classmethod
     def of(cls, config: DataConfig, timeout: float) -> "Catalog":
+        require_config(config)
         return cls(config.history(timeout))
 
     def refresh(self) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
-from objds.config import DataConfig
+from objds.config.data import DataConfig, require_config
 from objds.errors import ConfigError, NotFoundError, SchemaError
 from objds.format.commit import APPEND, DATASET, REPLACE, Change
 from objds.format.entries import Shard, StoredFile
@@ -22,10 +22,7 @@ class Target:
     def __init__(
         self, config: DataConfig, *, refresh: bool, write_id: str | None, single_writer: bool, timeout: float
     ) -> None:
-        if not isinstance(config, DataConfig):
-            raise ConfigError(
-                f"Expected a DataConfig, got {type(config).__name__}. For a URL use DataConfig.from_url."
-            )
+        require_config(config)
         if write_id is not None and not (isinstance(write_id, str) and 0 < len(write_id) <= _MAX_WRITE_ID):
             raise ConfigError(f"write_id is text of 1 to {_MAX_WRITE_ID} letters, not {write_id!r:.80}.")
         if refresh not in (True, False) or single_writer not in (True, False):  # "false" would count as true.

@@ -151,3 +151,8 @@ def test_one_file_never_replaces_another(tmp_path, config, refused):
     refused(DataError, "'vocab' differs.*--skip vocab", dog)
     import_data(dog, config, skip="vocab")
     assert (config.get_length, stored_file(config, "vocab")) == (6, b"cat")
+
+
+def test_a_location_is_not_a_config(tmp_path):
+    with pytest.raises(ConfigError, match="from_url"):
+        export_data(str(tmp_path / "dataset"), tmp_path / "out.h5")

@@ -85,3 +85,10 @@ def test_the_command_counts_saves_and_not_rows(saved, folder):
     lines = [line.split() for line in command("info", folder).splitlines()]
     assert ["Saves", "8"] in lines
     assert ["Rows", "8"] not in lines
+
+
+def test_a_location_is_not_a_config(saved, folder, tmp_path):
+    with pytest.raises(ConfigError, match="from_url"):
+        describe_log(folder)
+    with pytest.raises(ConfigError, match="from_url"):
+        export_log(folder, tmp_path / "out.h5")
