@@ -7,7 +7,7 @@ from dataclasses import replace
 import click
 
 from objds.cli.consent import consent_options, require_consent
-from objds.cli.options import Access, access_options, workers_option
+from objds.cli.options import Access, access_options, require_bucket, workers_option
 from objds.cli.output import amount_text, counted, json_option, print_json, say
 from objds.maintain.copy import copy_dataset
 from objds.maintain.gc import Garbage, collect_garbage, find_garbage
@@ -46,6 +46,8 @@ def cp_command(
 
     DESTINATION is the copy's own location. If it ends with '/', the copy goes into it under the same name.
     """
+    if to_endpoint:
+        require_bucket("--to-endpoint", destination)
     original = access.dataset(source)
     if destination.endswith(("/", os.sep)) or re.fullmatch(r"(?i)s3://[^/]+|\.\.?", destination):
         destination = f"{destination.rstrip('/')}/{os.path.basename(original.url)}"

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from objds.cli.options import Access, access_options
+from objds.cli.options import Access, access_options, is_bucket
 from objds.cli.output import counted, json_option, print_json, print_table, say, size_text
 from objds.errors import ObjdsWarning
 from objds.format.commit import DATASET
@@ -32,7 +32,7 @@ def _compressor(_context: click.Context, _option: click.Parameter, text: str | N
 
 @click.command("import")
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.argument("dest")
+@click.argument("destination", metavar="DEST")
 @click.option("--from", "format", metavar="FORMAT", help="hdf5, npy, npz, parquet, images or matorage.")
 @click.option("--select", metavar="NAME", multiple=True, help="Import only this name, group or glob.")
 @click.option("--skip", metavar="NAME", multiple=True, help="Leave this name, group, glob or file out.")
@@ -54,7 +54,7 @@ def _compressor(_context: click.Context, _option: click.Parameter, text: str | N
 @access_options
 def import_command(
     sources: tuple[str, ...],
-    dest: str,
+    destination: str,
     logs: bool,
     log_per: str | None,
     compress: dict[str, Any] | None,
@@ -71,8 +71,8 @@ def import_command(
     from objds.importers import import_data  # h5py would slow every other command's start
 
     size = {} if max_object_size is None else {"max_object_size": max_object_size}
-    config = access.dataset(dest, compressor=compress, **size)
-    places = [access.storage(one) if one.lower().startswith("s3://") else one for one in sources]
+    config = access.dataset(destination, compressor=compress, **size)
+    places = [access.storage(one) if is_bucket(one) else one for one in sources]
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Skipped .* stray", ObjdsWarning)  # the report lists them
         report = import_data(places, config, logs=log_per or logs, timeout=access.timeout, **options)

@@ -62,10 +62,33 @@ def access_options(command: Command) -> Command:
         timeout: float,
         **others: Any,
     ) -> None:
+        if endpoint:
+            require_bucket("--endpoint", *_locations())
         settings = {"endpoint": endpoint, "profile": profile, "credentials": "iam" if iam else None}
         command(access=Access(seconds("--timeout", timeout), additional, settings), **others)
 
     return with_access
+
+
+def is_bucket(location: str) -> bool:
+    return location.lower().startswith("s3://")
+
+
+def require_bucket(option: str, *locations: str) -> None:
+    """Beside a server, `bucket/name` is a slip, and would write or remove a local folder."""
+    if locations and not any(map(is_bucket, locations)):
+        raise click.UsageError(
+            f"{option} names a server, but {locations[-1]!r} is a local path. A bucket is written "
+            "s3://bucket/prefix/name."
+        )
+
+
+def _locations() -> list[str]:
+    context, found = click.get_current_context(), []
+    for name in ("sources", "source", "location", "destination"):
+        given = context.params.get(name) or ()
+        found += [given] if isinstance(given, str) else list(given)
+    return found
 
 
 def _given(location: str) -> str:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from tests.support.command import environment, objds, objds_json
@@ -65,6 +66,20 @@ def test_wrong_locations_get_one_line_and_make_nothing(command, tmp_path):
 )
 def test_wrong_options(folder_location, words, status, reason):
     assert reason in objds(*words, save_numbered(folder_location, 1, 2), status=status).stderr
+
+
+def test_a_server_beside_local_paths_is_refused(folder_location, tmp_path, monkeypatch):
+    config = save_numbered(folder_location, 1, 2)
+    monkeypatch.chdir(tmp_path)
+    np.save("x.npy", np.zeros(3))
+    for words in (
+        ["import", "x.npy", "bucket/name", "--endpoint"],
+        ["cp", config, "bucket/name", "--endpoint"],
+        ["cp", config, "bucket/name", "--to-endpoint"],
+        ["rm", config, "--yes", "--endpoint"],
+    ):
+        assert "is a local path" in objds(*words, "127.0.0.1:9000", status=2).stderr
+    assert config.get_length and not Path("bucket").exists()
 
 
 def test_the_server_and_keys_come_from_options_variables_or_a_profile(s3_location):
