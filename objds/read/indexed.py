@@ -24,6 +24,7 @@ _MOST_AHEAD_BYTES = 96 * 2**20
 _AHEAD_PER_BYTE_SCANNED = 128
 _THREADS = 16
 _TABLES_AHEAD = 8
+_MOST_LOADERS = 16
 
 
 class _Piece(NamedTuple):
@@ -42,15 +43,22 @@ class IndexedRows:
         self._pieces: deque[_Piece] = deque()
         self._plan: Plan | None = None
         self._end = shards.rows
+        self._foreseen_stops: deque[int] = deque(maxlen=_MOST_LOADERS)
+        self._closed = False
         self._next_row = self._scanned_rows = self._scanned_bytes = self._tables_up_to = 0
 
     def foresee(self, plan: Plan, rows: np.ndarray, end: int) -> None:
         """These rows of fixed size come next. If they are a scan, read ahead at once, but not past `end`."""
         if _in_order(rows) and self._scanning.acquire(blocking=False):
             try:
-                if rows[0] != self._next_row or plan is not self._plan:
-                    self.close()
-                    self._plan, self._next_row, self._scanned_rows = plan, int(rows[0]), len(rows)
+                first = int(rows[0])
+                goes_on = first in self._foreseen_stops
+                self._foreseen_stops.append(first + len(rows))
+                if first != self._next_row or plan is not self._plan:
+                    if goes_on:  # Other reads came between its batches, and would discard what is read ahead.
+                        return
+                    self._end_scan()
+                    self._plan, self._next_row, self._scanned_rows = plan, first, len(rows)
                     self._scanned_bytes = len(rows) * sum(entries.width for entries in plan.entries)
                 self._end = end
             finally:
@@ -64,7 +72,7 @@ class IndexedRows:
             in_order = _in_order(rows)
             columns = None
             if not (in_order and first == self._next_row and plan is self._plan):
-                self.close()
+                self._end_scan()
             elif self._scanned_bytes >= _SCAN_AFTER_BYTES and stop <= self._end:
                 self._read_ahead(plan, range(first, stop))
                 columns = self._from_pieces(range(first, stop))
@@ -74,8 +82,8 @@ class IndexedRows:
                 self._scanned_rows += len(rows)
                 self._scanned_bytes += sum((c.data if isinstance(c, Ragged) else c).nbytes for c in columns)
             self._plan, self._next_row = plan, stop
-            if stop >= self._end:
-                self.close()
+            if stop >= self._end or self._closed:
+                self._end_scan()
             return columns
         finally:
             self._scanning.release()
@@ -84,9 +92,18 @@ class IndexedRows:
         return self._remote.read(plan, rows)
 
     def close(self) -> None:
+        """A read under way keeps its pieces, and ends the scan itself."""
+        self._closed = True
+        if self._scanning.acquire(blocking=False):
+            try:
+                self._end_scan()
+            finally:
+                self._scanning.release()
+
+    def _end_scan(self) -> None:
         while self._pieces:
             self._pieces.pop().columns.cancel()
-        self._whole.drop_spares()
+        self._whole.end_scan()
         self._end = self._shards.rows
         self._scanned_rows = self._scanned_bytes = self._tables_up_to = 0
 
@@ -132,7 +149,7 @@ class IndexedRows:
             try:
                 columns = future.result()  # It ends by itself, within the timeout of its last progress.
             except UnavailableError:
-                self.close()
+                self._end_scan()
                 raise
             except ObjdsError:
                 return None  # It may concern other rows. A read that needs those bytes meets it itself.

@@ -83,8 +83,9 @@ class RowSource:
 
     def foresee(self, plan: Plan, rows: np.ndarray, end: int) -> None:
         """A loader is about to read these rows, in this order. Should it go on in order, it stops at `end`."""
-        if isinstance(reader := self._rows(), IndexedRows) and not plan.varies:
-            reader.foresee(plan, rows, end)
+        # Raises nothing, even once closed: an error between two batches would end the loader's epoch.
+        if self.options.index and not plan.varies:
+            self._indexed.get(self._open_index).foresee(plan, rows, end)
 
     def file_path(self, file: StoredFile) -> str:
         """A checked copy, which lasts until `close` or the end of the process."""
@@ -126,11 +127,14 @@ class RowSource:
         if not self.options.index:
             return self.cached()
         self._require_open()
-        return self._indexed.get(lambda: IndexedRows(self.shards, self.stats))
+        return self._indexed.get(self._open_index)
 
     def _require_open(self) -> None:
         if self._closed:
             raise ClosedError(f"This reader of {self.store.url()} was closed. Open it again.")
+
+    def _open_index(self) -> IndexedRows:
+        return IndexedRows(self.shards, self.stats)
 
     def _open_cache(self) -> CachedRows:
         options = self.options

@@ -1,6 +1,8 @@
 """A scan's quickest way through a shard: one request, straight into memory that is used again."""
 
 from collections import deque
+from concurrent.futures import CancelledError
+from contextlib import closing
 
 import numpy as np
 
@@ -20,6 +22,7 @@ class WholeShards:
     def __init__(self, shards: ShardSet, stats: Stats) -> None:
         self._shards, self._stats = shards, stats
         self._spare: deque[np.ndarray] = deque()
+        self._scan = 0
 
     def suit(self, plan: Plan, number: int) -> bool:
         """Whether the plan's columns are nearly all of this shard's bytes, as they are stored."""
@@ -39,16 +42,21 @@ class WholeShards:
     def give_back(self, memory: np.ndarray) -> None:
         self._spare.append(memory)
 
-    def drop_spares(self) -> None:
+    def end_scan(self) -> None:
+        """Free the spare memory, and stop the fetches under way."""
+        self._scan += 1
         self._spare.clear()
 
     def fetch(self, plan: Plan, number: int, memory: np.ndarray) -> list[Column]:
         """The plan's columns, as views of `memory`."""
-        shards, shard = self._shards, self._shards.entries[number]
+        shards, shard, scan = self._shards, self._shards.entries[number], self._scan
         stored = memory.data[: shard.size]
         self._stats.add(REQUESTS, 1)
-        for piece in checked_stream(shards.store, shard.key, shard.size, shard.digest, into=stored):
-            self._stats.add(BYTES, len(piece))
+        with closing(checked_stream(shards.store, shard.key, shard.size, shard.digest, stored)) as pieces:
+            for piece in pieces:
+                self._stats.add(BYTES, len(piece))
+                if scan != self._scan:
+                    raise CancelledError
         blocks = BlockTable(stored[shard.table_offset :], shard, shards.arrays, shards.where(number)).blocks
         return [
             np.ndarray((shard.rows, *shape), dtype, stored, blocks[entries.array].offset)

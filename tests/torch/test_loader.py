@@ -1,5 +1,6 @@
 import gc
 import multiprocessing
+import threading
 import warnings
 from itertools import islice
 
@@ -7,8 +8,10 @@ import pytest
 import torch
 
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
+from objds.read.whole import WholeShards
 from objds.torch import DataLoader, Dataset
 from tests.support.numbered import joined, numbers_in, save_numbered
+from tests.support.tampering import shards_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:This DataLoader will create")
 
@@ -193,6 +196,58 @@ def test_an_index_mode_scan_of_one_column_leaves_the_others(proxy, s3_location):
     loader = DataLoader(Dataset(config, index=True, columns=["number"]), 70)
     assert torch.cat([numbers for (numbers,) in loader]).tolist() == list(range(40_000))
     assert proxy.received("GET", "/shards/") < 1_000_000
+
+
+def test_index_mode_scans_that_take_turns_fetch_little_twice(folder_location):
+    dataset = Dataset(save_numbered(folder_location, 300_000, 20_000, width=56), index=True)
+    halves = dataset.select(range(150_000)), dataset.select(range(150_000, 300_000))
+    for batches in zip(*(DataLoader(half, 500) for half in halves), strict=True):
+        numbers_in(batches)
+    assert dataset.stats["bytes_downloaded"] < 2.5 * 300_000 * 64
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_a_closed_dataset_fails_every_batch_and_ends_no_epoch(config, index):
+    dataset = Dataset(config, index=index)
+    batches = iter(DataLoader(dataset, 10))
+    dataset.close()
+    for _ in range(3):
+        with pytest.raises(ClosedError):
+            next(batches)
+
+
+def test_closing_during_an_index_mode_read_leaves_its_batch_whole(folder_location, monkeypatch):
+    dataset = Dataset(save_numbered(folder_location, 5000, 1100, width=1000), index=True)
+    borrow = WholeShards.borrow
+
+    def close_and_borrow(self, number):
+        if number == 1:
+            dataset.close()
+        return borrow(self, number)
+
+    monkeypatch.setattr(WholeShards, "borrow", close_and_borrow)
+    batches = iter(DataLoader(dataset, 1500))
+    assert numbers_in([next(batches)]) == [list(range(1500))]
+    with pytest.raises(ClosedError):
+        next(batches)
+
+
+def test_closing_stops_the_shards_that_a_scan_is_fetching(proxy, s3_location):
+    config = save_numbered(s3_location, 24_000, 12_000, width=1000).replace(endpoint=proxy.endpoint)
+    gate = proxy.block(method="GET", path=shards_of(config)[1].key)
+    others = set(threading.enumerate())
+    with Dataset(config, index=True) as dataset:
+        next(iter(DataLoader(dataset, 70)))
+        gate.wait()
+    gate.release()
+    for thread in set(threading.enumerate()) - others:
+        if thread.name == "objds-scan":
+            thread.join(30)
+    assert dataset.stats["bytes_downloaded"] < 18_000_000
+
+
+def test_batch_collates_the_given_rows(dataset):
+    assert numbers_in([dataset.batch([5, 2])]) == [[5, 2]]
 
 
 def test_dropping_a_loader_in_mid_epoch_frees_its_cache_at_once(s3_location, tmp_path):
