@@ -78,7 +78,7 @@ def train(dataset, options):
                 os.kill(os.getpid(), signal.SIGKILL)
         report(f"Epoch {epoch} ended at step {step}")
 
-    _, features, labels = dataset.batch(np.arange(len(dataset)))
+    _, features, labels = dataset[:]
     report(f"Accuracy on the training rows: {(model(features).argmax(1) == labels).float().mean():.2f}")
     report_counts(times_seen)
 

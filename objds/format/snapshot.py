@@ -21,7 +21,6 @@ class Snapshot:
     version: int
     content: str
     """Identifies the rows: the digest of the last commit that changed them."""
-    content_version: int
     schema: Schema
     compressor: dict[str, Any]
     shards: list[Shard]
@@ -76,7 +75,6 @@ def snapshot_of(history: History, version: int | None = None) -> Snapshot:
         dataset_id=content.dataset_id,
         version=len(commits),
         content=content.digest,
-        content_version=content.version,
         schema=described_by.schema,
         compressor=described_by.compressor,
         shards=shards,

@@ -17,10 +17,8 @@ from objds.order.orders import Spans, make_order
 from objds.order.permutation import Ints
 from objds.order.state import State, shuffle_mode
 from objds.order.steps import Cluster, Steps
-from objds.order.window import Window
+from objds.order.window import DRIFT_STEPS, Window
 
-# The ranks of a node share one cache, and drift apart by a few steps.
-_DRIFT_STEPS = 2
 _RELEASE_SECONDS = 2.0
 _LINGER_SECONDS = 3.0
 
@@ -135,7 +133,7 @@ class Epoch:
         )
         self._position = first.position
         self._reach = (1 + lead) * steps.stride
-        self._behind = (lag + _DRIFT_STEPS * (len(feed.cluster.node_ranks) > 1)) * steps.stride
+        self._behind = (lag + DRIFT_STEPS * (len(feed.cluster.node_ranks) > 1)) * steps.stride
         self._owner = uuid.uuid4().hex
         self._holder: int | None = None
         self._move_at = self._covered = 0

@@ -8,6 +8,8 @@ import numpy as np
 from objds.order.orders import Spans
 from objds.order.permutation import Ints
 
+# The ranks of a node share one cache, and drift apart by a few steps.
+DRIFT_STEPS = 2
 _MOST_AHEAD = 4096
 # A window this many times the need hides the downloads; the rest of a limit is left to other readers.
 _NEEDS_AHEAD = 8

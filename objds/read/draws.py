@@ -13,14 +13,13 @@ from objds.order.orders import Order, Spans, bit_reversal, make_order
 from objds.order.permutation import Ints, Permutations, random_keys
 from objds.order.state import State
 from objds.order.steps import Cluster, Steps
-from objds.order.window import Window
+from objds.order.window import DRIFT_STEPS, Window
 from objds.read.view import View
 
 Mode: TypeAlias = Literal["random", "shuffle", "epochs", "ordered"]
 
 _DRAWS = 2**32  # Keeps these keys apart from those of the orders. Saved states depend on it.
 _WORDS = 2**60
-_DRIFT_STEPS = 2
 
 
 class Part(NamedTuple):
@@ -113,7 +112,7 @@ class Holder:
     def __init__(self, draws: Draws, state: State) -> None:
         self._draws, self._state, self._source = draws, state, draws.view.source
         self._sizes = self._source.cached_sizes[draws.grouped.shards]
-        self._behind = _DRIFT_STEPS * draws.stride * (len(draws.cluster.node_ranks) > 1)
+        self._behind = DRIFT_STEPS * draws.stride * (len(draws.cluster.node_ranks) > 1)
         self._owner = uuid.uuid4().hex
         self._epoch, self._move_at = -1, 0
         self._settled = self._source.options.index

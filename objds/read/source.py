@@ -13,6 +13,7 @@ import numpy as np
 from objds.cache import offline
 from objds.cache.lease import Lease
 from objds.config import DataConfig
+from objds.config.data import require_config
 from objds.errors import ClosedError, ConfigError
 from objds.format.arrays import Column
 from objds.format.commit import DATASET
@@ -37,10 +38,7 @@ _with_paths_out: set["RowSource"] = set()
 
 
 def open_source(config: DataConfig, version: int | None, options: Options) -> "RowSource":
-    if not isinstance(config, DataConfig):
-        raise ConfigError(
-            f"Expected a DataConfig, got {type(config).__name__}. For a URL use DataConfig.from_url."
-        )
+    require_config(config)
     if options.offline and options.index:
         raise ConfigError("offline=True reads from the cache, and index=True from the store. Choose one.")
     store = config.store(options.timeout)

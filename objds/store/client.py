@@ -182,7 +182,7 @@ class Client:
         if absent:
             raise UnavailableError(
                 f"{cannot}: nothing answers at {self._endpoint} ({reason}). Check the endpoint, and that the "
-                "server is running."
+                "server is running. If a folder was meant, start it with ./ or /."
             ) from None
         raise UnavailableError(
             f"{cannot}: {self._endpoint} gave no proper answer within {patience.timeout:g} s "

@@ -64,8 +64,6 @@ class Dataset(Rows, torch.utils.data.Dataset[Any]):
         whole = rows.whole() if type(rows) is LazyRows else None
         return default_collate(rows) if whole is None else whole
 
-    batch = _batch  # Programs call this name, and the loader the other, which a subclass won't take.
-
     def _plain_batch(self, rows: np.ndarray, located: Located | None, line: int) -> Any:
         arrays = located and located.read(line)
         columns = list(map(torch.from_numpy, self._finished(arrays, rows) if arrays else self._read(rows)))

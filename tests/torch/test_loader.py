@@ -246,10 +246,6 @@ def test_closing_stops_the_shards_that_a_scan_is_fetching(proxy, s3_location):
     assert dataset.stats["bytes_downloaded"] < 18_000_000
 
 
-def test_batch_collates_the_given_rows(dataset):
-    assert numbers_in([dataset.batch([5, 2])]) == [[5, 2]]
-
-
 def test_dropping_a_loader_in_mid_epoch_frees_its_cache_at_once(s3_location, tmp_path):
     loader = DataLoader(Dataset(save_numbered(s3_location, 100, 10), cache_folder_path=tmp_path), 10)
     gc.disable()
