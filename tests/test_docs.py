@@ -7,10 +7,28 @@ import sys
 import pytest
 
 from tests.support.minio import OwnServer
-from tests.support.programs import ROOT, aws_variables, run_python
+from tests.support.numbered import save_numbered
+from tests.support.programs import ROOT, aws_variables, run, run_python
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
+
+# The README's commands are in .ci/run, the SLURM script is run below, and the format's block is a diagram.
+RUN_ELSEWHERE = {"README.md": "text", "clusters.md": "bash", "format.md": "text"}
+
+SRUN = """#!/bin/sh -e
+for task in 0 1; do
+    SLURM_PROCID=$task SLURM_LOCALID=$task SLURM_NTASKS=2 SLURM_NTASKS_PER_NODE=2 "$@"
+done
+"""
+TRAIN = """
+from objds import DataConfig
+from objds.torch import DataLoader, Dataset
+dataset = Dataset(DataConfig.from_url("./numbered"), cache_folder_path="cache")
+for numbers, _ in DataLoader(dataset, 5, shuffle=True):
+    print(*numbers.tolist())
+"""
 
 
 def program_of(page):
@@ -32,14 +50,23 @@ def server(minio_program, tmp_path_factory):
 @pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
 def test_the_blocks_of_a_page_run(page, server, tmp_path):
     (tmp_path / "page.py").write_text(program_of(page))
-    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
-    run_python("page.py", cwd=tmp_path, PATH=path, **aws_variables(server))
+    run_python("page.py", cwd=tmp_path, PATH=PATH, **aws_variables(server))
+
+
+def test_the_slurm_script_gives_each_task_its_share(tmp_path):
+    save_numbered({"endpoint": tmp_path}, 40, 10)
+    script = dict(BLOCK.findall((ROOT / "docs/clusters.md").read_text()))["bash"]
+    for name, text in {"srun": SRUN, "scontrol": "#!/bin/sh\necho 127.0.0.1", "train.py": TRAIN}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    output = run("bash", "-ec", script, cwd=tmp_path, PATH=f"{tmp_path}{os.pathsep}{PATH}")
+    assert sorted(map(int, output.split())) == list(range(40))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_no_block_escapes(page):
     text = page.read_text()
-    assert {language for language, _ in BLOCK.findall(text)} <= {"python", "sh", "text"}
+    assert {language for language, _ in BLOCK.findall(text)} <= {"python", "sh", RUN_ELSEWHERE.get(page.name)}
     targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", text))
     assert [target for target in targets if not (page.parent / target).exists()] == []
 

@@ -1,0 +1,13 @@
+"""A tiny run of the benchmarks. They check every row that they read; the figures are ignored."""
+
+import json
+
+from tests.support.programs import ROOT, run_python
+
+
+def test_a_trial_measures_each_case_without_a_failure(minio_program, tmp_path):
+    cases, out = ["write", "warm", "cold", "scan-20ms"], tmp_path / "trial.json"
+    options = ["--scale=0.02", "--repeats=1", "--contenders=objds", "--workloads=tokens", f"--out={out}"]
+    run_python("-m", "benchmarks", *options, f"--only={','.join(cases)}", cwd=ROOT)
+    outcomes = json.loads(out.read_text())["outcomes"]
+    assert [one["case"] for one in outcomes if one["targets"] and not one["errors"]] == cases
