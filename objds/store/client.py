@@ -21,7 +21,7 @@ T = TypeVar("T")
 FAULTS = (OSError, BadReply, Refusal)
 """What an attempt can raise, to be passed to `Client.recover`."""
 
-WINDOW = 64
+WINDOW = 128
 _FIRST_CONTACT_SECONDS = 2.0
 _MOMENT = 0.002
 _REPLY_LIMIT = 2**24
