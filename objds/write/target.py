@@ -73,8 +73,15 @@ class Target:
                 check(history)
             return change
 
-        publish(self.history, propose)
+        try:
+            publish(self.history, propose)
+        finally:
+            self.finish_tidying()
+
+    def finish_tidying(self) -> None:
+        """Give the test object's removal a moment, or a process that ends now would leave it behind."""
         wait(self._tidying, _TIDY_SECONDS)
+        self._tidying.clear()
 
     def _choose_schema(self) -> Schema:
         declared, stored = self._config.attributes, self.history.described_by

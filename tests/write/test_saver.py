@@ -110,6 +110,14 @@ def test_a_workers_error_reaches_the_caller(proxy):
     assert config.get_length == 0
 
 
+def test_a_saver_that_fails_at_once_leaves_nothing_behind(proxy):
+    config = config_of(proxy.location)
+    proxy.delay(0.2, method="DELETE")
+    with pytest.raises(KeyError), DataSaver(config):
+        raise KeyError
+    assert list(config.store().objects("files/")) == []
+
+
 def test_savers_in_many_processes_all_survive_in_any_attribute_order(location):
     def save(number):
         attributes = [("x", "int64", ()), ("y", "int64", ())][:: 1 if number % 2 else -1]

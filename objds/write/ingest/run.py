@@ -73,6 +73,8 @@ def ingest(
             # Another run of the same job may have published first, and tidied this one's shards away.
             if write_id not in target.history.update().write_ids:
                 raise
+        finally:
+            target.finish_tidying()
     _tidy(target, attempt, write_id)
 
 
