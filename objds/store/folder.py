@@ -10,7 +10,7 @@ from io import FileIO
 from itertools import groupby
 from pathlib import Path
 
-from objds.errors import AccessError, IntegrityError, ObjdsError, StoreError
+from objds.errors import AccessError, ConflictError, IntegrityError, ObjdsError, StoreError
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
 from objds.store.keys import check_key, check_range, missing, too_large, too_short, wrong_size
 
@@ -184,7 +184,13 @@ class FolderStore(Store):
                     file.writelines(parts)
                     file.flush()
                     os.fsync(file.fileno())
-                published = publish(temporary, path)
+                try:
+                    published = publish(temporary, path)
+                except FileNotFoundError:
+                    raise ConflictError(
+                        f"{self.url(key)} was deleted while it was being written, as by `objds gc` or "
+                        "`objds rm`. Write it again."
+                    ) from None
             finally:
                 with suppress(OSError):
                     temporary.unlink()

@@ -53,6 +53,7 @@ def test_a_dataset_deleted_and_made_again(location, index):
     config = save_numbered(location, 30, 10)
     running, saver = Reader(config, index=index, clear=False), DataSaver(config)
     saver(running[:10])
+    saver._uploader.finish()  # Or the upload would race the delete.
     delete(config)
     save_numbered(location, 30, 10, first=100)
     with pytest.raises(IntegrityError, match=r"missing.*deleted"):
@@ -60,6 +61,17 @@ def test_a_dataset_deleted_and_made_again(location, index):
     with pytest.raises(ConflictError, match="was deleted"):
         saver.disconnect()
     assert numbers(Reader(config, index=index)) == list(range(100, 130))
+
+
+def test_a_shard_deleted_while_it_is_written_is_a_conflict(folder_location):
+    store = save_numbered(folder_location, 2, 2).store()
+
+    def parts():
+        yield b"some"
+        next(store.local_path("shards").glob("*.tmp")).unlink()
+
+    with pytest.raises(ConflictError, match="deleted while it was being written"):
+        store.put("shards/late", parts())
 
 
 def extend_history(config, up_to):
