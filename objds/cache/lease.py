@@ -4,7 +4,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from enum import Enum
 from typing import NamedTuple
 
@@ -125,7 +125,13 @@ class Lease:
                 return self._download(item, part, fetch, urgent)
             finally:
                 if part.is_open:
-                    part.remove()
+                    self._discard(part)
+
+    def _discard(self, part: LockedFile) -> None:
+        """A download may outlast its lease, whose end clears the folder for a new job's parts of the same name."""
+        with closing(part), suppress(OSError), self.folder.lock():
+            if part.has_its_name():
+                part.remove()
 
     def _at(self, *parts: str) -> str:
         return self.folder.at(self._dataset, *parts)
@@ -204,6 +210,8 @@ class Lease:
         # Under the lock, so that a scan sees the file under one name or the other.
         with self.folder.lock():
             self._require_held()
+            if not part.has_its_name():  # Or another's half-written file would be marked as checked.
+                return Outcome.BUSY
             self._mark_kept(item)
             part.rename(self.path(item))
             touch(self._at(CHECKED, check_mark(item.name, os.stat(self.path(item)))))

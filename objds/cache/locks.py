@@ -53,14 +53,20 @@ class LockedFile:
             file = cls(path, descriptor)
             _held.add(file)
         try:
-            with suppress(FileNotFoundError):
-                if try_lock(descriptor) and os.path.samestat(os.fstat(descriptor), os.stat(path)):
-                    return file
+            if try_lock(descriptor) and file.has_its_name():
+                return file
         except BaseException:
             file.close()
             raise
         file.close()
         return None
+
+    def has_its_name(self) -> bool:
+        """False once it was removed or renamed. The path may lead to someone else's file by then."""
+        try:
+            return os.path.samestat(os.fstat(self.descriptor), os.stat(self.path))
+        except FileNotFoundError:
+            return False
 
     def read(self) -> bytes:
         os.lseek(self.descriptor, 0, os.SEEK_SET)

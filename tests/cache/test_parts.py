@@ -1,0 +1,46 @@
+"""A download never removes or publishes another's partial file of the same name."""
+
+from pathlib import Path
+
+import pytest
+
+from objds.cache.folder import CacheFolder
+from objds.cache.lease import Item, Lease, Outcome
+from objds.errors import ClosedError
+from objds.format.digest import digest_of
+
+ITEM = Item("shard.h5", [(4, digest_of([b"rows"]))])
+
+
+def lease_in(folder):
+    return Lease(CacheFolder(str(folder), 10), "0" * 32, None, keep=False)
+
+
+def test_a_download_that_outlasts_its_reader_spares_the_next_readers_part(tmp_path):
+    old = lease_in(tmp_path)
+    part = Path(old.path(ITEM) + ".part")
+
+    def fetch():
+        old.release()
+        part.parent.mkdir(parents=True)
+        part.write_bytes(b"ro")
+        yield b"rows"
+
+    with pytest.raises(ClosedError):
+        old.ensure(ITEM, fetch, True)
+    assert part.read_bytes() == b"ro"
+
+
+def test_a_part_that_was_replaced_is_not_published(tmp_path):
+    lease = lease_in(tmp_path)
+    part = Path(lease.path(ITEM) + ".part")
+
+    def fetch():
+        part.unlink()
+        part.write_bytes(b"ro\0\0")
+        yield b"rows"
+
+    assert lease.ensure(ITEM, fetch, True) is Outcome.BUSY
+    assert lease.ensure(ITEM, lambda: [b"rows"], True) is Outcome.READY
+    assert Path(lease.path(ITEM)).read_bytes() == b"rows"
+    lease.release()
