@@ -17,15 +17,15 @@ def store(setting, bucket, **options):
     yield {}
 
 
-def write(setting, buckets, rehearsal, **options):
+def write(setting, buckets, rehearsal):
     """Seconds until the workload is stored and readable, for each bucket."""
     contender = module_of(setting.contender)
     # Two batches first, so that a single slow run isn't charged for what a library loads on first use.
-    contender.write(replace(setting, workload=setting.workload.with_rows(0)), rehearsal, **options)
+    contender.write(replace(setting, workload=setting.workload.with_rows(0)), rehearsal)
     _touch(setting.workload.values)
     for bucket in buckets:
         start = time.perf_counter()
-        contender.write(setting, bucket, **options)
+        contender.write(setting, bucket)
         seconds = time.perf_counter() - start
         if (stored := contender.count(setting, bucket)) != setting.workload.rows:
             raise WrongRows(f"{stored:,} rows were stored, of {setting.workload.rows:,}.")

@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from objds.cli.options import Access, access_options, is_bucket
+from objds.cli.options import Access, access_options
 from objds.cli.output import counted, json_option, print_json, print_table, say, size_text
+from objds.config.location import is_bucket
 from objds.errors import ObjdsWarning
 from objds.format.commit import DATASET
 

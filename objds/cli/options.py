@@ -9,6 +9,7 @@ from typing import Any
 import click
 
 from objds.config import DataConfig, StorageConfig
+from objds.config.location import is_bucket
 from objds.config.options import seconds
 from objds.store import DEFAULT_TIMEOUT
 
@@ -68,10 +69,6 @@ def access_options(command: Command) -> Command:
         command(access=Access(seconds("--timeout", timeout), additional, settings), **others)
 
     return with_access
-
-
-def is_bucket(location: str) -> bool:
-    return location.lower().startswith("s3://")
 
 
 def require_bucket(option: str, *locations: str) -> None:

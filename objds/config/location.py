@@ -110,10 +110,14 @@ def check_prefix(prefix: object) -> str:
     return "/".join(parts)
 
 
+def is_bucket(location: str) -> bool:
+    return location.lower().startswith("s3://")
+
+
 def split_url(url: str | os.PathLike[str]) -> tuple[str | None, str]:
     """(bucket, path in it) for an s3:// URL, else (None, absolute folder)."""
     text = path_text("A location", url)
-    if text.lower().startswith("s3://"):
+    if is_bucket(text):
         bucket, _, path = text[len("s3://") :].partition("/")
         if "@" in bucket or (":" in bucket and "@" in path):  # A secret key may hold a slash.
             raise ConfigError("An s3:// URL can't hold keys. Pass access_key= and secret_key= instead.")

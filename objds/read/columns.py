@@ -63,6 +63,8 @@ class Plan:
                 self.entries.append(Entries(self._numbers[array], array.entry_bytes))
                 if array.role == "offsets":
                     self.entries.append(Entries(self._numbers[array], array.entry_bytes, after=1))
+        self.row_bytes = sum(entries.width for entries in self.entries)
+        """What a row takes, without its variable-length values."""
         self.forms = [(one.dtype, tuple(filter(None, one.shape))) for one in attributes]
 
     def gather(

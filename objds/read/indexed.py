@@ -59,7 +59,7 @@ class IndexedRows:
                         return
                     self._end_scan()
                     self._plan, self._next_row, self._scanned_rows = plan, first, len(rows)
-                    self._scanned_bytes = len(rows) * sum(entries.width for entries in plan.entries)
+                    self._scanned_bytes = len(rows) * plan.row_bytes
                 self._end = end
             finally:
                 self._scanning.release()
@@ -126,7 +126,7 @@ class IndexedRows:
 
     def _ask_for(self, plan: Plan, start: int, length: int) -> _Piece:
         shards = self._shards
-        number = int(shards.ends.searchsorted(start, "right"))
+        number = int(shards.locate(np.array(start)))
         shard_end, stop = int(shards.ends[number]), min(start + length, self._end)
         if start == shards.starts[number] and shard_end <= self._end and self._whole.suit(plan, number):
             memory = self._whole.borrow(number)

@@ -245,7 +245,7 @@ class Rows:
     def _scan(self, plan: Plan) -> Iterator[tuple[np.ndarray, list[Any]]]:
         """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads."""
         source, start = self.view.source, 0
-        row_bytes = 64 + sum(entries.width for entries in plan.entries)
+        row_bytes = 64 + plan.row_bytes
         step = 256 if plan.varies else max(1, _SCAN_BYTES // row_bytes)
         while start < len(self):
             rows = self.view.global_rows(slice(start, start + step))

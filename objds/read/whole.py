@@ -27,7 +27,7 @@ class WholeShards:
     def suit(self, plan: Plan, number: int) -> bool:
         """Whether the plan's columns are nearly all of this shard's bytes, as they are stored."""
         shard = self._shards.entries[number]
-        wanted = shard.rows * sum(entries.width for entries in plan.entries)
+        wanted = shard.rows * plan.row_bytes
         plain = not (plan.varies or shard.compressed)
         return plain and _SMALLEST_BYTES <= shard.size <= min(_LARGEST_BYTES, wanted / _LEAST_SHARE)
 

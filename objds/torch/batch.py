@@ -1,11 +1,12 @@
 """A batch that looks like a list of rows, and that the default collate takes whole."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
+from functools import partial
 from types import MappingProxyType
 from typing import Any
 
-from torch.utils.data import get_worker_info
+from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
 from objds.torch.handover import PipedDict, PipedList
@@ -114,6 +115,17 @@ class LazyRows(MutableSequence[Any]):
 
     def __repr__(self) -> str:
         return repr(self.rows)
+
+
+def collating_reads(dataset: Any, lines: Iterable[Any]) -> Iterator[Callable[[], Any]]:
+    """For each line of indices, a call that fetches and collates them as torch's loader would."""
+
+    def read(indices: Any) -> Any:
+        rows = dataset.__getitems__(indices)
+        whole = rows.whole() if type(rows) is LazyRows else None
+        return default_collate(rows) if whole is None else whole
+
+    return (partial(read, indices) for indices in lines)
 
 
 def _collate_rows(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

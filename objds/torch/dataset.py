@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate, get_worker_info
+from torch.utils.data import get_worker_info
 
 from objds.read.indices import is_one_index
 from objds.read.located import Located
 from objds.read.rows import Rows
-from objds.torch.batch import LazyRows, make_row
+from objds.torch.batch import LazyRows, collating_reads, make_row
 from objds.torch.handover import PIPE_BYTES
 from objds.torch.tensors import move_into, shared_buffers, torch_values
 
@@ -47,22 +47,17 @@ class Dataset(Rows, torch.utils.data.Dataset[Any]):
 
     def batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
         """Internal: for each line of indices, a call that gives what the default collate makes of them."""
-        view, source = self.view, self.view.source
         if type(self) is not Dataset:
-            return (partial(self._batch, indices) for indices in lines)
+            return collating_reads(self, lines)
+        view, source = self.view, self.view.source
         rows = view.global_rows(lines.ravel()).reshape(lines.shape)
         if len(lines) > 1:  # One line alone can't tell a scan from one rank's share of it.
             end = view.rows.stop if isinstance(view.rows, range) else int(rows[-1, -1]) + 1
             source.foresee(self._plan, rows.ravel(), end)
         if self.transform is not None or not self._plan.plain:
-            return (partial(self._batch, indices) for indices in lines)
+            return collating_reads(self, lines)
         located = None if source.options.index else Located(source, self._plan, rows)
         return (partial(self._plain_batch, some, located, line) for line, some in enumerate(rows))
-
-    def _batch(self, indices: np.ndarray) -> Any:
-        rows: Any = self.__getitems__(indices)
-        whole = rows.whole() if type(rows) is LazyRows else None
-        return default_collate(rows) if whole is None else whole
 
     def _plain_batch(self, rows: np.ndarray, located: Located | None, line: int) -> Any:
         arrays = located and located.read(line)

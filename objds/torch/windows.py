@@ -2,12 +2,11 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Literal, Self
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from objds.config.options import whole_number
 from objds.errors import ConfigError, UnknownNameError
@@ -18,7 +17,7 @@ from objds.read.rows import INDEX_NAME
 from objds.read.view import View
 from objds.read.windows import RowByRow, WindowReader
 from objds.schema import DataAttribute
-from objds.torch.batch import LazyRows, make_row
+from objds.torch.batch import LazyRows, collating_reads, make_row
 from objds.torch.dataset import Dataset
 from objds.torch.tensors import torch_values
 
@@ -112,11 +111,7 @@ class Windows(torch.utils.data.Dataset[Any]):
 
     def batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
         """Internal: for each line of indices, a call that gives what the default collate makes of them."""
-        return (partial(self._batch, indices) for indices in lines)
-
-    def _batch(self, indices: np.ndarray) -> Any:
-        items: Any = self.__getitems__(indices)
-        return items.whole() if type(items) is LazyRows else default_collate(items)
+        return collating_reads(self, lines)
 
     def __repr__(self) -> str:
         spans = {name: span.start if span.single else span[:2] for name, span in self._spans.items()}

@@ -1,5 +1,4 @@
 import gc
-import multiprocessing
 import threading
 import warnings
 from itertools import islice
@@ -10,6 +9,7 @@ import torch
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
 from objds.read.whole import WholeShards
 from objds.torch import DataLoader, Dataset
+from tests.support.children import Child
 from tests.support.numbered import joined, numbers_in, save_numbered
 from tests.support.tampering import shards_of
 
@@ -174,10 +174,7 @@ def test_addresses_worked_out_ahead_never_outlive_their_maps(dataset):
     seen = numbers_in(islice(batches, 5))
     dataset.view.source.cached().mapped.drop_where(lambda _: True)
     seen += numbers_in(islice(batches, 5))
-    child = multiprocessing.get_context("fork").Process(target=numbers_in, args=[batches])
-    child.start()
-    child.join(60)
-    assert child.exitcode == 0
+    assert len(Child(numbers_in, batches).result()) == 90
     assert len(set(joined(seen))) == 100
     dataset.close()
     with pytest.raises(ClosedError):
