@@ -24,7 +24,7 @@ from objds.format.history import History
 from objds.format.keys import identity_in
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
-from objds.store.settings import S3Settings, portable_credentials
+from objds.store.s3.settings import S3Settings, portable_credentials
 
 _KEYS = ("access_key", "secret_key", "session_token")
 _MAX_JSON_BYTES = 2**24
@@ -149,7 +149,7 @@ class StorageConfig:
         timeout = seconds("timeout", timeout)
         if isinstance(self._place, Path):
             return FolderStore(self._place / self.prefix, timeout)
-        from objds.store.s3 import S3Store
+        from objds.store.s3.store import S3Store
 
         shared = (*_KEYS, "bucket", "region", "credentials", "profile", "ca_file")
         settings = S3Settings(*self._place, **{name: getattr(self, name) for name in shared})

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from objds.store.connection import BadReply, Connection, NotHttp, Origin, TooLarge
+from objds.store.s3.connection import BadReply, Connection, NotHttp, Origin, TooLarge
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"

@@ -109,7 +109,7 @@ def test_one_of_racing_creates_wins(store):
 
 
 def test_listing(store, monkeypatch):
-    monkeypatch.setattr("objds.store.listing.PAGE_SIZE", 2)
+    monkeypatch.setattr("objds.store.s3.listing.PAGE_SIZE", 2)
     assert list(store.objects("a")) == list(store.folders()) == []
     for key in ["a/3", "a/1", "a/2", "a/5", "a/4", "a/deep/1", "a-b/1", "b/1", "top"]:
         store.put(key, [key.encode()])

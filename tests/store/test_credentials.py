@@ -11,7 +11,7 @@ import pytest
 from minio.credentials import ChainedProvider, EnvAWSProvider, WebIdentityProvider
 
 from objds.errors import AccessError, ConfigError, UnavailableError
-from objds.store.settings import S3Settings
+from objds.store.s3.settings import S3Settings
 from tests.support.stores import open_store
 from tests.support.sts import ShortLived, access_keys, assume_role, revoke
 

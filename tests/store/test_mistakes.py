@@ -11,8 +11,8 @@ import pytest
 
 from objds.errors import AccessError, ConfigError, NotFoundError, StoreError, UnavailableError
 from objds.store import Range
-from objds.store.settings import S3Settings
-from objds.store.signer import Request, Signer
+from objds.store.s3.settings import S3Settings
+from objds.store.s3.signer import Request, Signer
 from tests.support.minio import OwnServer
 from tests.support.stores import open_store, read_stream
 from tests.support.tls import make_certificates
@@ -100,8 +100,8 @@ def test_impossible_settings(changes, match):
 @pytest.mark.parametrize(("minutes", "match"), [(40, "40 minutes ahead of"), (-40, "40 minutes behind")])
 def test_clock_skew(s3, monkeypatch, minutes, match):
     clock = SimpleNamespace(time=lambda: time.time() + minutes * 60)
-    monkeypatch.setattr("objds.store.signer.time", clock)
-    monkeypatch.setattr("objds.store.refusals.time", clock)
+    monkeypatch.setattr("objds.store.s3.signer.time", clock)
+    monkeypatch.setattr("objds.store.s3.refusals.time", clock)
     with promptly(AccessError, match):
         s3.stat("key")
 
@@ -111,7 +111,7 @@ def test_an_endpoint_that_never_answered(monkeypatch, fault):
     def unknown_name(*_):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
-    monkeypatch.setattr("objds.store.client._answered", set())
+    monkeypatch.setattr("objds.store.s3.client._answered", set())
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         host = "127.0.0.1"

@@ -5,7 +5,7 @@ import os
 import signal
 
 from objds.store import FolderStore
-from objds.store.s3 import S3Store
+from objds.store.s3.store import S3Store
 from tests.support.children import FORK, PATIENCE
 
 

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from objds.store import DEFAULT_TIMEOUT, FolderStore
-from objds.store.s3 import S3Store
-from objds.store.settings import S3Settings
+from objds.store.s3.settings import S3Settings
+from objds.store.s3.store import S3Store
 
 
 def open_store(location, timeout=DEFAULT_TIMEOUT, **changes):

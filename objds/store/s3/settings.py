@@ -31,6 +31,6 @@ def portable_credentials(credentials: Any) -> Any:
     """`credentials` in a form that pickles, which minio's own providers don't."""
     if not hasattr(credentials, "retrieve"):
         return credentials
-    from objds.store.credentials import portable
+    from objds.store.s3.credentials import portable
 
     return portable(credentials)

@@ -8,9 +8,9 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from objds.errors import AccessError, NotFoundError, ObjdsError, StoreError
-from objds.store.connection import BadReply, Connection, NotHttp
 from objds.store.keys import missing
-from objds.store.signer import Request, Signer
+from objds.store.s3.connection import BadReply, Connection, NotHttp
+from objds.store.s3.signer import Request, Signer
 
 _BODY_LIMIT = 2**16
 _PASSING_STATUSES = {408, 429, 499}

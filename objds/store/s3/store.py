@@ -8,15 +8,15 @@ from email.utils import parsedate_to_datetime
 
 from objds.errors import AccessError, IntegrityError, NotFoundError
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
-from objds.store.client import FAULTS, Client, read_body
-from objds.store.connection import BadReply, Connection, TooLarge
 from objds.store.keys import check_key, check_range, missing, too_large, too_short, wrong_size
-from objds.store.listing import list_entries
-from objds.store.patience import Patience
-from objds.store.refusals import Refusal, explain
-from objds.store.settings import S3Settings
-from objds.store.signer import Request
-from objds.store.upload import upload
+from objds.store.s3.client import FAULTS, Client, read_body
+from objds.store.s3.connection import BadReply, Connection, TooLarge
+from objds.store.s3.listing import list_entries
+from objds.store.s3.refusals import Refusal, explain
+from objds.store.s3.retry import Patience
+from objds.store.s3.settings import S3Settings
+from objds.store.s3.signer import Request
+from objds.store.s3.upload import upload
 
 _PIECE = 2**21  # a huge page, which the cache writes as it is
 _RANGE = b"Range: bytes=%d-%d\r\n"

@@ -15,9 +15,9 @@ from minio.signer import sign_v4_s3
 
 from objds.errors import ConfigError
 from objds.process import PerProcess
-from objds.store.connection import Origin
-from objds.store.credentials import KeySource
-from objds.store.settings import S3Settings
+from objds.store.s3.connection import Origin
+from objds.store.s3.credentials import KeySource
+from objds.store.s3.settings import S3Settings
 
 _NOTHING = hashlib.sha256().hexdigest()
 _REUSE_SECONDS = 120.0  # servers accept a signature for 15 minutes

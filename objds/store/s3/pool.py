@@ -13,7 +13,7 @@ import certifi
 
 from objds.errors import ConfigError
 from objds.process import PerProcess, after_fork
-from objds.store.connection import Connection, Origin
+from objds.store.s3.connection import Connection, Origin
 from objds.threads import DaemonPool
 
 _MOST_SOCKETS = 256

@@ -12,8 +12,8 @@ from minio.credentials.providers import IamAwsProvider, Provider
 
 from objds.errors import AccessError, ConfigError, ObjdsError
 from objds.process import PerProcess
-from objds.store.profiles import Profile
-from objds.store.settings import S3Settings
+from objds.store.s3.profiles import Profile
+from objds.store.s3.settings import S3Settings
 from objds.threads import DaemonPool
 
 _HEADER_SAFE = re.compile(r"[ -~]*")

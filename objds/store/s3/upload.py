@@ -6,11 +6,11 @@ from xml.sax.saxutils import escape
 
 from objds.errors import ObjdsError
 from objds.store.base import Bytes
-from objds.store.client import Client, read_body
-from objds.store.connection import BadReply, Connection
-from objds.store.patience import Patience
-from objds.store.refusals import Refusal, xml_text
-from objds.store.signer import Request
+from objds.store.s3.client import Client, read_body
+from objds.store.s3.connection import BadReply, Connection
+from objds.store.s3.refusals import Refusal, xml_text
+from objds.store.s3.retry import Patience
+from objds.store.s3.signer import Request
 
 DEFAULT_PART_SIZE = 64 * 2**20
 

@@ -8,13 +8,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from objds.errors import ObjdsError, UnavailableError
-from objds.store.connection import BadReply, Connection
-from objds.store.credentials import ProviderAway
-from objds.store.patience import Patience
-from objds.store.pool import shared_pool
-from objds.store.refusals import Refusal, describe, explain_handshake
-from objds.store.settings import S3Settings
-from objds.store.signer import Request, Signer
+from objds.store.s3.connection import BadReply, Connection
+from objds.store.s3.credentials import ProviderAway
+from objds.store.s3.pool import shared_pool
+from objds.store.s3.refusals import Refusal, describe, explain_handshake
+from objds.store.s3.retry import Patience
+from objds.store.s3.settings import S3Settings
+from objds.store.s3.signer import Request, Signer
 
 T = TypeVar("T")
 
