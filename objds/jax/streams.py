@@ -9,10 +9,10 @@ import numpy as np
 from objds.errors import ConfigError
 from objds.jax.functional import BatchState, Functions
 from objds.jax.trees import flatten, jax_dtypes, narrowed, nested
-from objds.read.draws import Mode
+from objds.read.items.splits import Split
+from objds.read.loading.draws import Mode
 from objds.read.reader import Reader
 from objds.read.rows import INDEX_NAME
-from objds.read.splits import Split
 from objds.schema import DataAttribute
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from objds.errors import ConfigError
 from objds.order.orders import GlobalOrder, make_order
 from objds.order.permutation import Ints
+from objds.order.residency import Window
 from objds.order.state import MOST_LANES, State
 from objds.order.steps import Cluster, Steps
-from objds.order.window import Window
 
 _LARGE_WASTE = 1.2
 _FEWEST_LANES_PER_NODE = 8

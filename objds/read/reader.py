@@ -6,11 +6,11 @@ from typing import Any
 import numpy as np
 
 from objds.format.arrays import Ragged
-from objds.read.draws import Mode
-from objds.read.indices import is_one_index
+from objds.read.decode import ragged_values
+from objds.read.items.indices import is_one_index
+from objds.read.loading.draws import Mode
+from objds.read.loading.stream import Stream, cluster_of
 from objds.read.rows import Rows
-from objds.read.stream import Stream, cluster_of
-from objds.read.values import ragged_values
 
 
 class Reader(Rows):

@@ -15,12 +15,12 @@ from objds.errors import ConfigError, UnknownNameError
 from objds.format.arrays import Column, Ragged
 from objds.format.logs import anchor_names
 from objds.read.columns import Buffers, Plan
-from objds.read.logs import RowRange, anchors_in, logs_in
+from objds.read.decode import ragged_values
+from objds.read.items.logs import RowRange, anchors_in, logs_in
+from objds.read.items.splits import Split, split_view
+from objds.read.items.view import View
 from objds.read.options import Options
 from objds.read.source import open_source
-from objds.read.splits import Split, split_view
-from objds.read.values import ragged_values
-from objds.read.view import View
 from objds.schema import DataAttribute
 from objds.store import DEFAULT_TIMEOUT
 

@@ -21,11 +21,11 @@ from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.process import PerProcess
-from objds.read.cached import CachedRows
+from objds.read.backends.cached import CachedRows
+from objds.read.backends.indexed import IndexedRows
+from objds.read.backends.ranged import RemoteRows
 from objds.read.columns import Buffers, Plan
-from objds.read.indexed import IndexedRows
 from objds.read.options import Options
-from objds.read.remote import RemoteRows
 from objds.read.shards import ShardSet
 from objds.read.stats import Stats
 from objds.schema import require_same_schema

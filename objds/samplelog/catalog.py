@@ -14,11 +14,11 @@ from objds.format import keys
 from objds.format.commit import SAMPLE_LOG, Commit
 from objds.format.digest import damaged
 from objds.format.history import History
+from objds.read.backends.ranged import RemoteRows
 from objds.read.columns import Plan
-from objds.read.remote import RemoteRows
+from objds.read.decode import ragged_values
 from objds.read.shards import ShardSet
 from objds.read.stats import Stats
-from objds.read.values import ragged_values
 from objds.samplelog.ranks import Ranks
 from objds.samplelog.saves import EVAL, MOST_EMPTY_ROWS, TRAIN, Column, Save
 from objds.samplelog.stored import DIRECTORY, LogShard, parse_shard, schema_of, stored_layout

@@ -8,12 +8,12 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from objds.read.indices import is_one_index
-from objds.read.located import Located
+from objds.read.backends.located import Located
+from objds.read.items.indices import is_one_index
 from objds.read.rows import Rows
-from objds.torch.batch import LazyRows, collating_reads, make_row
-from objds.torch.handover import PIPE_BYTES
+from objds.torch.collate import LazyRows, collating_reads, make_row
 from objds.torch.tensors import move_into, shared_buffers, torch_values
+from objds.torch.workers.transport import PIPE_BYTES
 
 
 class Dataset(Rows, torch.utils.data.Dataset[Any]):

@@ -12,11 +12,11 @@ import torch
 import torch.utils.data
 
 from objds.errors import ClosedError, ConfigError
-from objds.order.feed import Epoch
 from objds.process import PerProcess
+from objds.read.loading.cursor import Epoch
 from objds.torch.device import BATCHES_AHEAD, ReadAhead, checked_device
-from objds.torch.gate import Gate, Ticket
 from objds.torch.sampler import AlreadySplit, BatchSampler
+from objds.torch.workers.throttle import Gate, Ticket
 
 _PARTING_SECONDS = 1.0
 

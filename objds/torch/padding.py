@@ -10,9 +10,9 @@ from torch.utils.data import default_collate, get_worker_info
 
 from objds.errors import ConfigError, DataError
 from objds.format.arrays import as_bytes
-from objds.torch.batch import DictRow, LazyRows, ListRow
-from objds.torch.handover import piped
+from objds.torch.collate import DictRow, LazyRows, ListRow
 from objds.torch.tensors import Varying, collated, to_tensor, varying_dimensions
+from objds.torch.workers.transport import piped
 
 Dimensions = tuple[int, ...]
 

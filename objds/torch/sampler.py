@@ -6,8 +6,8 @@ from typing import Any, Literal
 from torch.utils.data import DistributedSampler, Sampler
 
 from objds.errors import ConfigError
-from objds.order.feed import Epoch, Feed
-from objds.torch.cluster import Placement
+from objds.read.loading.cursor import Epoch, Feed
+from objds.torch.distributed import Placement
 
 # Another loader takes indices some steps before its workers read them, and doesn't say how many.
 _UNKNOWN_PREFETCH = 16

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 from objds.format.arrays import Column, Ragged
-from objds.read.values import ragged_values
+from objds.read.decode import ragged_values
 from objds.schema import DataAttribute
-from objds.torch.handover import piped
+from objds.torch.workers.transport import piped
 
 _ALIGNMENT = 64
 

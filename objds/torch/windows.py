@@ -11,13 +11,20 @@ import torch
 from objds.config.options import whole_number
 from objds.errors import ConfigError, UnknownNameError
 from objds.format.digest import digest_of
-from objds.read.anchors import Spaced, every_position, invalid_rows, listed_anchors, parse_spans, stretches_of
-from objds.read.indices import is_one_index
+from objds.read.items.anchors import (
+    Spaced,
+    every_position,
+    invalid_rows,
+    listed_anchors,
+    parse_spans,
+    stretches_of,
+)
+from objds.read.items.indices import is_one_index
+from objds.read.items.view import View
+from objds.read.items.windows import RowByRow, WindowReader
 from objds.read.rows import INDEX_NAME
-from objds.read.view import View
-from objds.read.windows import RowByRow, WindowReader
 from objds.schema import DataAttribute
-from objds.torch.batch import LazyRows, collating_reads, make_row
+from objds.torch.collate import LazyRows, collating_reads, make_row
 from objds.torch.dataset import Dataset
 from objds.torch.tensors import torch_values
 

@@ -6,9 +6,9 @@ import pytest
 from objds.errors import ConfigError
 from objds.order.forecast import forecast, review
 from objds.order.orders import make_order
+from objds.order.residency import Window
 from objds.order.state import State
 from objds.order.steps import Cluster, Steps
-from objds.order.window import Window
 
 SIZE = 1000
 

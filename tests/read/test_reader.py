@@ -10,7 +10,7 @@ import torch
 
 from objds import DataConfig, DataSaver, Reader
 from objds.errors import ClosedError, ConfigError, IntegrityError, RowIndexError, UnknownNameError
-from objds.read import cached, indexed, mapped
+from objds.read.backends import cached, indexed, mapped
 from tests.support.children import Child, results
 from tests.support.numbered import payload, save_numbered
 from tests.support.tampering import contents, flip, shards_of

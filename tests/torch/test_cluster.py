@@ -8,7 +8,7 @@ import torch.distributed as dist
 from objds.errors import ConfigError
 from objds.order.steps import Cluster
 from objds.torch import DataLoader, Dataset
-from objds.torch.cluster import Placement
+from objds.torch.distributed import Placement
 from tests.support.children import Child, results
 from tests.support.numbered import joined, numbers_in, save_numbered
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.read.whole import WholeShards
+from objds.read.backends.whole import WholeShards
 from objds.torch import DataLoader, Dataset
 from tests.support.children import Child
 from tests.support.numbered import joined, numbers_in, save_numbered

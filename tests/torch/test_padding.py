@@ -107,7 +107,7 @@ def test_objds_loader_pads_too(config):
 
 def test_padding_makes_no_tensor_for_a_row(config, monkeypatch):
     monkeypatch.delattr(tensors, "_split")
-    monkeypatch.delattr(objds.torch.batch, "make_row")
+    monkeypatch.delattr(objds.torch.collate, "make_row")
     dataset = Dataset(config, columns=["tokens", "points"])
     (tokens, lengths), (points, _) = pad_collate(dataset.__getitems__([0, 3]), value={0: -1})
     assert (tokens.tolist(), lengths.tolist()) == ([[1, 2, 3], [1, -1, -1]], [3, 1])

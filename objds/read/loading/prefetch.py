@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from objds.order.state import State
-from objds.read.draws import Draws, Holder, Part
+from objds.read.loading.draws import Draws, Holder, Part
 from objds.threads import DaemonPool
 
 _READS_AHEAD = 2

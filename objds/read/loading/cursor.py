@@ -15,9 +15,9 @@ from objds.errors import ObjdsWarning
 from objds.order.forecast import review
 from objds.order.orders import Spans, make_order
 from objds.order.permutation import Ints
+from objds.order.residency import DRIFT_STEPS, Window
 from objds.order.state import State, shuffle_mode
 from objds.order.steps import Cluster, Steps
-from objds.order.window import DRIFT_STEPS, Window
 
 _RELEASE_SECONDS = 2.0
 _LINGER_SECONDS = 3.0
@@ -26,7 +26,7 @@ _LINGER_SECONDS = 3.0
 class Feed:
     """Knows which epoch comes next, and how far the loop has come in this one.
 
-    `view` is an `objds.read.view.View`, or anything with its `grouped()`, `digest` and `source`.
+    `view` is an `objds.read.items.view.View`, or anything with its `grouped()`, `digest` and `source`.
     Call `place` before `begin`.
     """
 

@@ -10,12 +10,12 @@ from objds.errors import ConfigError
 from objds.format.arrays import as_bytes
 from objds.format.digest import digest_of
 from objds.format.logs import lie_within
-from objds.read.indices import as_indices
-from objds.read.logs import all_logs, anchors_in
-from objds.read.ranges import Ranges
+from objds.read.items.indices import as_indices
+from objds.read.items.intervals import Ranges
+from objds.read.items.logs import all_logs, anchors_in
+from objds.read.items.view import Grouped, View
 from objds.read.rows import Rows
 from objds.read.source import RowSource
-from objds.read.view import Grouped, View
 
 MAX_OFFSET = 2**24
 _ANCHORS_AT_ONCE = 2**20

@@ -11,10 +11,10 @@ import numpy as np
 
 from objds.order.orders import Order, Spans, bit_reversal, make_order
 from objds.order.permutation import Ints, Permutations, random_keys
+from objds.order.residency import DRIFT_STEPS, Window
 from objds.order.state import State
 from objds.order.steps import Cluster, Steps
-from objds.order.window import DRIFT_STEPS, Window
-from objds.read.view import View
+from objds.read.items.view import View
 
 Mode: TypeAlias = Literal["random", "shuffle", "epochs", "ordered"]
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from objds.format.arrays import as_bytes
 from objds.format.digest import digest_of
-from objds.read.indices import as_indices, sliced
+from objds.read.items.indices import as_indices, sliced
 from objds.read.source import RowSource
 
 

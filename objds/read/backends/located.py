@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from objds.read.backends.mapped import gather_of
 from objds.read.columns import Plan
-from objds.read.mapped import gather_of
 from objds.read.source import RowSource
 from objds.read.stats import HITS
 

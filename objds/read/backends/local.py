@@ -10,7 +10,7 @@ from objds.errors import NotFoundError
 from objds.format.digest import checked_stream
 from objds.format.entries import Shard, StoredFile
 from objds.format.shard_reader import cached_parts, expand, locate_arrays
-from objds.read.mapped import MappedShards
+from objds.read.backends.mapped import MappedShards
 from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, REQUESTS, Stats
 from objds.store import Bytes

@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.format.arrays import Column, Ragged
-from objds.read.anchors import Span, reach_of
+from objds.read.backends.mapped import MappedShards
 from objds.read.columns import Buffers, Plan, ShardBytes, merge
-from objds.read.mapped import MappedShards
-from objds.read.ranges import Ranges
+from objds.read.items.anchors import Span, reach_of
+from objds.read.items.intervals import Ranges
 from objds.read.shards import ShardSet
 from objds.read.source import RowSource
 from objds.schema import DataAttribute

@@ -9,9 +9,9 @@ from objds.errors import CacheError, UnknownNameError
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.logs import Logs, anchor_names, lie_within, read_anchors, read_logs
-from objds.read.ranges import Ranges
+from objds.read.items.intervals import Ranges
+from objds.read.items.view import View
 from objds.read.source import RowSource
-from objds.read.view import View
 
 _loaded: "weakref.WeakKeyDictionary[RowSource, Logs]" = weakref.WeakKeyDictionary()
 _named: "weakref.WeakKeyDictionary[View, dict[str, RowRange]]" = weakref.WeakKeyDictionary()

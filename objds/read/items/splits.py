@@ -12,9 +12,9 @@ import numpy as np
 from objds.config.options import whole_number
 from objds.errors import ConfigError, ObjdsWarning
 from objds.format.logs import lie_within
-from objds.read.logs import all_logs
-from objds.read.ranges import Ranges
-from objds.read.view import View
+from objds.read.items.intervals import Ranges
+from objds.read.items.logs import all_logs
+from objds.read.items.view import View
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from objds.format.arrays import Column
-from objds.read.blocks import Block, Blocks, Stretch
+from objds.read.backends.blocks import Block, Blocks, Stretch
 from objds.read.columns import Buffers, Entries, Plan, Spans
 from objds.read.shards import ShardSet
 from objds.read.stats import HITS, MISSES, Stats

@@ -11,11 +11,11 @@ import numpy as np
 
 from objds.errors import ObjdsError, UnavailableError
 from objds.format.arrays import Column, Ragged
+from objds.read.backends.ranged import RemoteRows
+from objds.read.backends.whole import WholeShards
 from objds.read.columns import Buffers, Plan, joined, part_of
-from objds.read.remote import RemoteRows
 from objds.read.shards import ShardSet
 from objds.read.stats import HITS, WAITED, Stats
-from objds.read.whole import WholeShards
 from objds.threads import DaemonPool
 
 _SCAN_AFTER_BYTES = 128 * 1024

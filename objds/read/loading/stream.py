@@ -16,8 +16,8 @@ from objds.order.forecast import forecast, review
 from objds.order.state import State
 from objds.order.steps import Cluster
 from objds.process import PerProcess
-from objds.read.ahead import Ahead
-from objds.read.draws import Draws, Mode
+from objds.read.loading.draws import Draws, Mode
+from objds.read.loading.prefetch import Ahead
 from objds.read.rows import INDEX_NAME
 
 if TYPE_CHECKING:

@@ -17,12 +17,12 @@ from objds.errors import CacheError, ObjdsWarning
 from objds.format.arrays import Column
 from objds.format.entries import StoredFile
 from objds.progress import progress_bar
+from objds.read.backends.downloads import Downloads
+from objds.read.backends.local import LocalShards
+from objds.read.backends.mapped import MAX_MAPS
+from objds.read.backends.ranged import RemoteRows
 from objds.read.columns import Buffers, Plan, merge
-from objds.read.downloads import Downloads
-from objds.read.local import LocalShards
-from objds.read.mapped import MAX_MAPS
 from objds.read.options import Options
-from objds.read.remote import RemoteRows
 from objds.read.shards import ShardSet
 from objds.read.stats import HITS, MISSES, WAITED, WARNED, Stats
 

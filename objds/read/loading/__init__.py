@@ -1,0 +1,1 @@
+"""Walks an order batch by batch, ahead of the loop, with a state that resumes."""

@@ -1,0 +1,1 @@
+"""What a loader's worker processes need."""
