@@ -14,6 +14,7 @@ from objds.config.options import byte_count, seconds, whole_number
 from objds.errors import ConfigError, UnknownNameError
 from objds.format.arrays import Column, Ragged
 from objds.format.logs import anchor_names
+from objds.read.classes import label_classes
 from objds.read.columns import Buffers, Plan
 from objds.read.decode import ragged_values
 from objds.read.items.logs import RowRange, anchors_in, logs_in
@@ -115,6 +116,11 @@ class Rows:
                 f"{source.store.url()} has no file {filename!r}, only {self.get_filetype_list}."
             )
         return source.file_path(source.snapshot.files[filename])
+
+    @property
+    def classes(self) -> list[str]:
+        """The name of each label, as in `reader.classes[reader[0]["label"]]`. Empty if there are none."""
+        return label_classes(self.view.source, self._names)
 
     @property
     def logs(self) -> dict[str, RowRange]:
