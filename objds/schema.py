@@ -178,7 +178,9 @@ def _parse_itemsize(name: str, type_name: str, given: Any, implied: int) -> int:
     if given is None or (isinstance(given, int | np.integer) and not given):
         given = implied
     if type_name != "string":
-        if not isinstance(given, int) or given:
+        # matorage takes one beside any number type, and ignores it.
+        is_ignored = type_name in NUMBER_TYPES and _is_positive(given)
+        if not is_ignored and (not isinstance(given, int) or given):
             raise SchemaError(f"Attribute {name!r}: itemsize belongs to the type string, not {type_name}.")
         return 0
     if not _is_positive(given):

@@ -39,7 +39,7 @@ def test_one_attribute_or_many_as_objects_or_tuples():
         (("x", "float128x", ()), "unknown type"),
         (("x", object, ()), "unknown type"),
         (("x", "string", ()), "needs itemsize"),
-        (("x", "int8", (), 4), "itemsize belongs"),
+        (("x", "str", (), 4), "itemsize belongs"),
         (("x", "int8", (0,)), "positive integers"),
         (("x", "int8", (2.0,)), "positive integers"),
         (("x", "int8", (2**20, 2**20)), "limit"),
@@ -75,3 +75,7 @@ def test_what_has_no_order_or_is_no_size_is_refused(attributes):
 def test_an_enum_names_an_attribute_by_its_value():
     name = DataAttribute(enum.Enum("Names", {"IMAGE": "image"}, type=str).IMAGE, "int8").name
     assert (type(name), name) == (str, "image")
+
+
+def test_a_number_type_ignores_itemsize_as_in_matorage():
+    assert DataAttribute("x", "float32", 3, itemsize=32) == DataAttribute("x", "float32", 3)

@@ -33,10 +33,16 @@ class Access:
 
     def dataset(self, location: str, **options: Any) -> DataConfig:
         """`options` are further keywords of `DataConfig`."""
-        return DataConfig.from_url(_given(location), additional=self.additional, **self.settings, **options)
+        settings = self._settings_for(location)
+        return DataConfig.from_url(_given(location), additional=self.additional, **settings, **options)
 
     def storage(self, location: str) -> StorageConfig:
-        return StorageConfig.from_url(_given(location), **self.settings)
+        return StorageConfig.from_url(_given(location), **self._settings_for(location))
+
+    def _settings_for(self, location: str) -> dict[str, Any]:
+        """In a command that names a bucket and a folder, the server's settings are the bucket's."""
+        is_folder_beside_bucket = not is_bucket(location) and any(map(is_bucket, _locations()))
+        return {} if is_folder_beside_bucket else self.settings
 
 
 def access_options(command: Command) -> Command:

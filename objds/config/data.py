@@ -13,7 +13,7 @@ import numpy as np
 
 from objds.config import location
 from objds.config.options import byte_count, distinct_keys, parse_compressor
-from objds.config.storage import StorageConfig
+from objds.config.storage import StorageConfig, require_plain_folder
 from objds.errors import ConfigError, NotFoundError, ObjdsError
 from objds.format import keys
 from objds.format.commit import check_depth
@@ -46,6 +46,8 @@ class DataConfig(StorageConfig):
     ) -> None:
         super().__init__(endpoint, access_key, secret_key, **storage)
         self.dataset_name = _check_name(dataset_name)
+        if endpoint is None and self.bucket is None and location.is_bucket(dataset_name):
+            raise ConfigError("dataset_name is a name, not a URL. For a URL use DataConfig.from_url.")
         self.additional = _parse_additional(additional)
         self.attributes: list[DataAttribute] | None = (
             None if attributes is None else list(parse_schema(attributes))
@@ -58,6 +60,7 @@ class DataConfig(StorageConfig):
     def from_url(cls, url: str | os.PathLike[str], **options: Any) -> Self:
         """From `s3://bucket/prefix/name`, or a dataset's own folder."""
         bucket, path = location.split_url(url)
+        require_plain_folder(url, options)
         parent, folder = os.path.split(path) if bucket is None else path.rpartition("/")[::2]
         if not folder:
             raise ConfigError(

@@ -13,6 +13,10 @@ from objds.store.s3.profiles import Profile
 _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([0-9]{1,5}))?")
 _AWS_HOST = re.compile(r"(.+\.)?amazonaws\.com(\.cn)?(:[0-9]+)?")
+# Path("s3://b/d") keeps only one of the two slashes. A single letter is a drive.
+_COLLAPSED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):[/\\](?![/\\])(.*)", re.DOTALL)
+_URL_AS_FOLDER = re.compile(r"(?:^|[/\\])\s*(?:s3[an]?|gs|gcs|az|abfss?|https?):(?=[/\\])", re.IGNORECASE)
+_SERVER_AS_FOLDER = re.compile(r"s3:\w[^/]*|[\w.-]+:[0-9]{2,5}(?=/)|[\w.-]+\.amazonaws\.com(?=/)")
 _BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
 
 
@@ -27,7 +31,9 @@ class Server(NamedTuple):
 
 def parse_endpoint(endpoint: object, secure: bool | None) -> Server | Path:
     if isinstance(endpoint, os.PathLike):
-        return absolute(path_text("endpoint", endpoint))
+        endpoint = url_text("endpoint", endpoint)
+        if "://" not in endpoint:
+            return absolute(endpoint)
     if not isinstance(endpoint, str) or not endpoint.strip():
         raise ConfigError(f"endpoint is 'host:port', a URL or a folder, not {endpoint!r}.")
     if endpoint.startswith("file://"):
@@ -80,6 +86,37 @@ def _profile_endpoint(name: str | None) -> str | None:
 
 
 def path_text(name: str, given: object) -> str:
+    """The name of a local file or folder."""
+    return _require_no_url(_text(name, given))
+
+
+def url_text(name: str, given: object) -> str:
+    """A location as its user wrote it, before `Path` took a slash out of it."""
+    text = _text(name, given)
+    if not (collapsed := _COLLAPSED_URL.fullmatch(text)):
+        return text
+    scheme, rest = collapsed[1], collapsed[2].replace(os.sep, "/")
+    return f"{scheme}://{'/' * (scheme == 'file' and not rest.startswith('localhost/'))}{rest}"
+
+
+def could_be_remote(url: str | os.PathLike[str]) -> bool:
+    """Whether this is text such as `bucket/name`, which nothing marks as a folder or as a URL."""
+    return isinstance(url, str) and not _FOLDER.match(url) and "://" not in url_text("A location", url)
+
+
+def _require_no_url(path: str) -> str:
+    found = _URL_AS_FOLDER.search(path)
+    if found and not os.path.isdir(os.path.expanduser(path[: found.end()])):
+        # Only the scheme is shown: the rest may hold keys.
+        scheme = found[0].lstrip("/\\")
+        raise ConfigError(
+            f"A local path would lead through a folder named {scheme!r}, so it was a URL. Give a URL by itself, "
+            "as text, and only where one is taken."
+        )
+    return path
+
+
+def _text(name: str, given: object) -> str:
     text = os.fspath(given) if isinstance(given, os.PathLike) else given
     if not isinstance(text, str) or not text or "\0" in text:
         raise ConfigError(f"{name} is a Path, or text that is not empty and holds no NUL, not {given!r:.80}.")
@@ -90,7 +127,7 @@ def absolute(folder: str) -> Path:
     """Absolute now, so that a later change of directory moves nothing."""
     if "\0" in folder:
         raise ConfigError(f"The folder {folder!r} holds a NUL.")
-    return Path(os.path.abspath(os.path.expanduser(folder)))
+    return Path(os.path.abspath(os.path.expanduser(_require_no_url(folder))))
 
 
 def check_bucket(bucket: object) -> str:
@@ -104,6 +141,8 @@ def check_bucket(bucket: object) -> str:
 def check_prefix(prefix: object) -> str:
     if not isinstance(prefix, str):
         raise ConfigError(f"prefix is text, not {prefix!r}.")
+    if "://" in prefix:
+        raise ConfigError("prefix is a path inside the bucket, not a URL. For a URL use from_url.")
     parts = [part for part in prefix.split("/") if part]
     if any(part in (".", "..") or "\\" in part or not part.isprintable() for part in parts):
         raise ConfigError(f"prefix {prefix!r} can't hold '.', '..', a backslash or a control character.")
@@ -116,7 +155,7 @@ def is_bucket(location: str) -> bool:
 
 def split_url(url: str | os.PathLike[str]) -> tuple[str | None, str]:
     """(bucket, path in it) for an s3:// URL, else (None, absolute folder)."""
-    text = path_text("A location", url)
+    text = url_text("A location", url)
     if is_bucket(text):
         bucket, _, path = text[len("s3://") :].partition("/")
         if "@" in bucket or (":" in bucket and "@" in path):  # A secret key may hold a slash.
@@ -128,5 +167,10 @@ def split_url(url: str | os.PathLike[str]) -> tuple[str | None, str]:
         raise ConfigError(
             f"A location is s3://bucket/prefix/name or a folder, not a {scheme[1]}:// URL. Give the server as "
             "the endpoint."
+        )
+    if (server := _SERVER_AS_FOLDER.match(text)) and not os.path.isdir(server[0]):
+        raise ConfigError(
+            f"{server[0]!r} would be a new local folder. Write a bucket as s3://bucket/prefix/name, with its "
+            "server as the endpoint, or start a folder with './'."
         )
     return None, str(absolute(text))

@@ -27,6 +27,7 @@ from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
 from objds.store.s3.settings import S3Settings, portable_credentials
 
 _KEYS = ("access_key", "secret_key", "session_token")
+_SERVER_OPTIONS = ("endpoint", "bucket", "access_key", "credentials", "profile")
 _MAX_JSON_BYTES = 2**24
 
 
@@ -83,6 +84,7 @@ class StorageConfig:
         """From `s3://bucket/prefix` or a folder."""
         bucket, path = location.split_url(url)
         if bucket is None:
+            require_plain_folder(url, options)
             return cls(**{**options, "endpoint": path})
         for name, named in (("bucket", bucket), ("prefix", path)):
             if options.get(name) and options[name] != named:
@@ -196,6 +198,16 @@ class StorageConfig:
     def __repr__(self) -> str:
         settings = ", ".join(f"{name}={value!r}" for name, value in self._public_settings().items())
         return f"{type(self).__name__}({settings})"
+
+
+def require_plain_folder(url: str | os.PathLike[str], options: dict[str, Any]) -> None:
+    """Beside a server's settings, `bucket/name` is a slip, and would be written to a local folder."""
+    given = [name for name in _SERVER_OPTIONS if options.get(name)]
+    if given and location.could_be_remote(url):
+        raise ConfigError(
+            f"{given[0]}= is for a server, but {url!r} is a local path. Write a bucket as "
+            "s3://bucket/prefix/name, or start a folder with './'."
+        )
 
 
 def describe(snapshot: Snapshot, url: str) -> dict[str, Any]:
