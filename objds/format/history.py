@@ -8,6 +8,7 @@ from objds.errors import ConflictError, FormatError, IntegrityError, NotFoundErr
 from objds.format import keys
 from objds.format.commit import APPEND, MAX_COMMIT_BYTES, REMOVE, Change, Commit, parse_commit
 from objds.format.digest import damaged
+from objds.format.refetch import FETCHES, checked_replies, with_refetch
 from objds.store import Store
 
 _PER_CHECKPOINT = keys.COMMITS_PER_CHECKPOINT
@@ -101,17 +102,18 @@ class History:
                 yield int(match[1])
 
     def _fetch_up_to(self, last: int) -> None:
-        while self.version < last:
-            versions = range(self.version + 1, min(last, self.version + _FETCH_AT_ONCE) + 1)
+        def fetch(versions: Sequence[int]) -> list[bytes]:
             try:
-                fetched = self.store.get_many(list(map(keys.commit_key, versions)), MAX_COMMIT_BYTES)
+                return self.store.get_many(list(map(keys.commit_key, versions)), MAX_COMMIT_BYTES)
             except NotFoundError as error:
                 raise IntegrityError(
                     f"There is a gap in the commits of {self.store.url()}, which go up to version {last}: "
                     f"{error} Restore that commit from a copy."
                 ) from error
-            for raw in fetched:
-                self.add(raw)
+
+        while self.version < last:
+            versions = range(self.version + 1, min(last, self.version + _FETCH_AT_ONCE) + 1)
+            list(checked_replies(versions, fetch, lambda _, raw: self.add(raw)))
 
     def _load_checkpoints(self) -> None:
         """Checkpoints only save requests: unless they lead to a real commit, the commits are read instead."""
@@ -130,9 +132,8 @@ class History:
                 vars(self).update(vars(trial))
 
     def _require_same_dataset(self) -> None:
-        with suppress(NotFoundError):
-            if self.store.get(keys.commit_key(self.version), MAX_COMMIT_BYTES) == self.commits[-1].raw:
-                return
+        if holds(self.store, keys.commit_key(self.version), self.commits[-1].raw):
+            return
         raise ConflictError(
             f"{self.store.url()} was deleted, or its commit {self.version} changed, since it was opened. "
             "Open it again."
@@ -140,15 +141,28 @@ class History:
 
     def _refuse_if_removed(self, last: int) -> None:
         """A removal deletes the commits from the oldest on, so a gap may be one that is under way."""
-        key = keys.commit_key(last)
         with suppress(IntegrityError):
-            if parse_commit(self.store.get(key, MAX_COMMIT_BYTES), self.store.url(key)).change.op == REMOVE:
+            if read_commit(self.store, last).change.op == REMOVE:
                 raise self._removed() from None
 
     def _removed(self) -> NotFoundError:
         return NotFoundError(
             f"{self.store.url()} is being removed. If its removal was interrupted, finish it with `objds rm`."
         )
+
+
+def read_commit(store: Store, version: int) -> Commit:
+    key = keys.commit_key(version)
+    return with_refetch(lambda: parse_commit(store.get(key, MAX_COMMIT_BYTES), store.url(key)))
+
+
+def holds(store: Store, key: str, expected: bytes) -> bool:
+    """Whether an object is exactly these bytes. One reply proves that it is, but not that it isn't."""
+    for _ in range(FETCHES):
+        with suppress(NotFoundError, IntegrityError):
+            if store.get(key, len(expected)) == expected:
+                return True
+    return False
 
 
 def pack_commits(commits: Sequence[Commit]) -> bytes:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import tempfile
 from collections.abc import Iterator
 from contextlib import closing
 from pathlib import Path
@@ -12,7 +13,7 @@ import numpy as np
 from objds.config.data import DataConfig, require_config
 from objds.errors import ConfigError
 from objds.format.commit import DATASET
-from objds.format.digest import checked_stream
+from objds.format.digest import check_stored
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.importers import layout
 from objds.importers.batches import BATCH_BYTES
@@ -61,7 +62,7 @@ def export_data(
         ) as reader,
     ):
         _write_rows(reader, snapshot, sink, progress)
-        _write_rest(reader, snapshot, config.store(timeout), sink)
+        _write_rest(reader, snapshot, config.store(timeout), sink, temporary.parent)
         sink.finish()
     return snapshot.rows
 
@@ -107,15 +108,18 @@ def _append(sink: Sink, attribute: DataAttribute, values: Any) -> None:
             sink.append(shapes, np.array([value.shape for value in values], "int64"))
 
 
-def _write_rest(reader: Reader, snapshot: Snapshot, store: Store, sink: Sink) -> None:
+def _write_rest(reader: Reader, snapshot: Snapshot, store: Store, sink: Sink, scratch: Path) -> None:
     logs = [[name, rows[0], rows[1]] for name, rows in reader.logs.items()]
     anchor_sets = list(reader.anchor_names)
     for index, name in enumerate(anchor_sets):
         _write_whole(sink, layout.anchors_name(index), np.asarray(reader.anchors(name), "int64"))
     for index, file in enumerate(snapshot.files.values()):
         sink.create(layout.file_name(index), np.dtype("uint8"), (file.size,))
-        for piece in checked_stream(store, file.key, file.size, file.digest):
-            sink.append(layout.file_name(index), np.frombuffer(piece, "uint8"))
+        # A sink can't take back what turns out to be wrong.
+        with tempfile.TemporaryFile(dir=scratch) as copy:
+            check_stored(store, file.key, file.size, file.digest, copy)
+            while piece := copy.read(BATCH_BYTES):
+                sink.append(layout.file_name(index), np.frombuffer(piece, "uint8"))
     speaks_for_itself = all(
         not one.varies and one.type != "bfloat16" and "/" not in one.name for one in snapshot.schema
     )

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from objds.config import DataConfig
 from objds.errors import CacheError, ConfigError, ConflictError, IntegrityError, ObjdsError
 from objds.format import keys
-from objds.format.digest import checked_bytes, checked_stream
+from objds.format.digest import check_stored, checked_bytes
 from objds.format.history import History
 from objds.format.publish import create_commit, require_create_if_absent, require_uploaded, require_writable
 from objds.maintain import inventory
@@ -141,8 +141,7 @@ def _require_unused(store: Store) -> None:
 
 def _is_intact(store: Store, entry: Entry) -> bool:
     try:
-        for _ in checked_stream(store, entry.key, entry.size, entry.digest):
-            pass
+        check_stored(store, entry.key, entry.size, entry.digest)
     except IntegrityError:
         return False
     return True
@@ -155,7 +154,7 @@ def _checked_contents(store: Store, entry: Entry) -> Iterator[Bytes]:
         return
     with tempfile.TemporaryFile() as file:
         try:
-            file.writelines(checked_stream(store, entry.key, entry.size, entry.digest))
+            check_stored(store, entry.key, entry.size, entry.digest, file)
             file.flush()
         except ObjdsError:
             raise

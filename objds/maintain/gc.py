@@ -1,13 +1,11 @@
 """Garbage collection: commit what is retired, and only then delete it."""
 
 import time
-from contextlib import suppress
 from dataclasses import dataclass
 
-from objds.errors import IntegrityError, NotFoundError
 from objds.format import keys
 from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, Change
-from objds.format.history import History, pack_commits
+from objds.format.history import History, holds, pack_commits
 from objds.format.publish import publish, require_create_if_absent, require_writable
 from objds.maintain import inventory
 from objds.store import ObjectInfo, Store
@@ -132,11 +130,7 @@ def _bad_checkpoints(history: History) -> list[int]:
 
 def _needs_rebuilding(history: History, version: int) -> bool:
     pack = _pack(history, version)
-    if len(pack) > MAX_COMMIT_BYTES:
-        return False
-    with suppress(NotFoundError, IntegrityError):
-        return history.store.get(keys.checkpoint_key(version), len(pack)) != pack
-    return True
+    return len(pack) <= MAX_COMMIT_BYTES and not holds(history.store, keys.checkpoint_key(version), pack)
 
 
 def _pack(history: History, version: int) -> bytes:

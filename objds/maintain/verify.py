@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from objds.errors import IntegrityError, NotFoundError, SchemaError
 from objds.format import keys, logs
-from objds.format.commit import DATASET, MAX_COMMIT_BYTES, REMOVE, Commit, parse_commit
-from objds.format.digest import checked_bytes, checked_stream, damaged, missing
+from objds.format.commit import DATASET, REMOVE, Commit
+from objds.format.digest import check_stored, checked_bytes, damaged, missing
 from objds.format.entries import Shard, StoredFile
-from objds.format.history import History, pack_commits
+from objds.format.history import History, holds, pack_commits, read_commit
 from objds.format.snapshot import snapshot_of
 from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry
@@ -90,9 +90,8 @@ class _Check:
                 self._commits[version] = commit
 
     def _read_commit(self, version: int) -> Commit | None:
-        key = keys.commit_key(version)
-        with self._noting(key):
-            return parse_commit(self._store.get(key, MAX_COMMIT_BYTES), self._store.url(key))
+        with self._noting(keys.commit_key(version)):
+            return read_commit(self._store, version)
         return None
 
     def _check_link(self, version: int, commit: Commit) -> None:
@@ -113,7 +112,7 @@ class _Check:
                 raise inventory.lost_commits(self._store, last, latest)
             if all(version in self._commits for version in versions):
                 pack = pack_commits([self._commits[version] for version in versions])
-                if self._store.get(key, MAX_COMMIT_BYTES) != pack:
+                if not holds(self._store, key, pack):
                     raise IntegrityError(f"{self._store.url(key)} is damaged. `objds gc` rebuilds it.")
 
     def _check_object(self, entry: Entry, commit: Commit) -> int:
@@ -122,8 +121,7 @@ class _Check:
             if isinstance(entry, Shard):
                 check_shard(self._fetch(entry), entry, _schema_of(entry, commit, where), where)
             else:
-                for _ in checked_stream(self._store, entry.key, entry.size, entry.digest):
-                    pass
+                check_stored(self._store, entry.key, entry.size, entry.digest)
         return entry.size
 
     def _check_logs(self) -> None:

@@ -64,6 +64,18 @@ class Request:
     def matches(self, method, path):
         return method in (None, self.method) and re.search(path, unquote(self.target)) is not None
 
+    def flip(self, at=None):
+        """Change one bit of the reply's body, in the byte at `at` or `at(body)` (default: the middle)."""
+
+        def deliver(client, head, body):
+            changed = bytearray(body)
+            if body:
+                changed[len(body) // 2 if at is None else at(body) if callable(at) else at] ^= 1
+            client.sendall(head + changed)
+            return True
+
+        self.deliver = deliver
+
 
 @dataclass
 class Rule:
@@ -196,6 +208,9 @@ class Proxy:
             client.recv(1)
 
         return self._deliver(deliver, match)
+
+    def flip(self, at=None, **match):
+        return self.hook(lambda request: request.flip(at), **match)
 
     def stall(self, after=None, **match):
         """Forward the request, then go silent: at once, or after `after` bytes of the reply's body."""

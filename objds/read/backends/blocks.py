@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from objds.errors import NotFoundError
 from objds.format.digest import missing
+from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable
 from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, REQUESTS, WAITED, Stats
@@ -76,15 +77,19 @@ class Blocks:
 
     def tables(self, numbers: Iterable[int]) -> dict[int, BlockTable]:
         tables = {number: self._tables.get(number) for number in numbers}
-        if absent := {
-            number: self._shards.entries[number] for number, table in tables.items() if table is None
-        }:
-            fetched = self._fetch(
-                [Range(one.key, one.table_offset, one.table_size) for one in absent.values()]
-            )
-            for (number, shard), raw in zip(absent.items(), fetched, strict=True):
-                tables[number] = BlockTable(raw, shard, self._shards.arrays, self._shards.where(number))
-                self._tables.put(number, tables[number], len(raw))
+        if absent := [number for number, table in tables.items() if table is None]:
+
+            def fetch(some: Sequence[int]) -> list[bytes]:
+                entries = (self._shards.entries[number] for number in some)
+                return self._fetch([Range(one.key, one.table_offset, one.table_size) for one in entries])
+
+            def check(number: int, raw: bytes) -> BlockTable:
+                shards = self._shards
+                table = BlockTable(raw, shards.entries[number], shards.arrays, shards.where(number))
+                self._tables.put(number, table, len(raw))
+                return table
+
+            tables.update(zip(absent, checked_replies(absent, fetch, check), strict=True))
         return tables
 
     def read(self, wanted: Iterable[Block], tables: dict[int, BlockTable]) -> Iterator[tuple[Block, Bytes]]:
@@ -98,15 +103,22 @@ class Blocks:
                 absent.append((number, records.item(index, 0), records.item(index, 1), block))
             else:
                 yield block, values
+
+        def fetch(requests: Sequence[list[_Placed]]) -> list[bytes]:
+            entries = self._shards.entries
+            return self._fetch([Range(entries[r[0][0]].key, r[0][1], _length(r)) for r in requests])
+
+        def decode(request: list[_Placed], body: bytes) -> list[tuple[Block, Bytes]]:
+            start = request[0][1]
+            # Slices are copies, so that one kept block doesn't hold on to the whole reply.
+            return [
+                (block, tables[number].decode(block[1], block[2], body[at - start : at - start + size]))
+                for number, at, size, block in request
+            ]
+
         for requests in _in_rounds(sorted(absent)):
-            ranges = [Range(self._shards.entries[r[0][0]].key, r[0][1], _length(r)) for r in requests]
-            for request, body in zip(requests, self._fetch(ranges), strict=True):
-                start = request[0][1]
-                for number, offset, size, block in request:
-                    # A copy, so that one kept block doesn't hold on to the whole reply.
-                    values = tables[number].decode(
-                        block[1], block[2], body[offset - start : offset - start + size]
-                    )
+            for decoded in checked_replies(requests, fetch, decode):
+                for block, values in decoded:
                     self._blocks.put(block, values, len(values))
                     yield block, values
 
@@ -117,18 +129,25 @@ class Blocks:
             for shard, array, start, target in stretches
             for done in range(0, len(target), _REQUEST_BYTES)
         ]
-        at_once = _ROUND_BYTES // _REQUEST_BYTES
-        for some in (pieces[first : first + at_once] for first in range(0, len(pieces), at_once)):
+
+        def fetch(some: Sequence[Stretch]) -> list[bytes]:
             ranges = []
             for shard, array, start, target in some:
                 blocks = tables[shard].blocks[array]
                 begin, stop = start - start % blocks.block_size, start + len(target)
                 end = min(stop + -stop % blocks.block_size, blocks.size)
                 ranges.append(Range(self._shards.entries[shard].key, blocks.offset + begin, end - begin))
-            for (shard, array, start, target), body in zip(some, self._fetch(ranges), strict=True):
-                first, within = divmod(start, tables[shard].blocks[array].block_size)
-                tables[shard].check_plain(array, first, body)
-                target[:] = memoryview(body)[within : within + len(target)]
+            return self._fetch(ranges)
+
+        def check(piece: Stretch, body: bytes) -> memoryview:
+            first, within = divmod(piece.start, tables[piece.shard].blocks[piece.array].block_size)
+            tables[piece.shard].check_plain(piece.array, first, body)
+            return memoryview(body)[within : within + len(piece.target)]
+
+        at_once = _ROUND_BYTES // _REQUEST_BYTES
+        for some in (pieces[first : first + at_once] for first in range(0, len(pieces), at_once)):
+            for piece, values in zip(some, checked_replies(some, fetch, check), strict=True):
+                piece.target[:] = values
 
     def _fetch(self, ranges: Sequence[Range]) -> list[bytes]:
         store, began = self._shards.store, time.monotonic()

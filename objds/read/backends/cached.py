@@ -16,6 +16,7 @@ from objds.cache.lease import Item, Lease, Outcome
 from objds.errors import CacheError, ObjdsWarning
 from objds.format.arrays import Column
 from objds.format.entries import StoredFile
+from objds.format.refetch import with_refetch
 from objds.progress import progress_bar
 from objds.read.backends.downloads import Downloads
 from objds.read.backends.local import LocalShards
@@ -109,7 +110,9 @@ class CachedRows:
         self.local.lease.hold(item.name)
         deadline = time.monotonic() + self._options.timeout
         while (
-            outcome := self.local.lease.ensure(item, lambda: self.local.download(file), True)
+            outcome := with_refetch(
+                lambda: self.local.lease.ensure(item, lambda: self.local.download(file), True)
+            )
         ) is Outcome.BUSY:
             if time.monotonic() > deadline:
                 raise self._held_up(f"the file {file.name!r}")

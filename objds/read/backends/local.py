@@ -9,6 +9,7 @@ from objds.cache.lease import Item, Lease, Outcome
 from objds.errors import NotFoundError
 from objds.format.digest import checked_stream
 from objds.format.entries import Shard, StoredFile
+from objds.format.refetch import with_refetch
 from objds.format.shard_reader import cached_parts, expand, locate_arrays
 from objds.read.backends.mapped import MappedShards
 from objds.read.shards import ShardSet
@@ -41,7 +42,8 @@ class LocalShards:
 
     def ensure(self, number: int, urgent: bool) -> Outcome:
         """Bring a shard into the cache, or check the copy that is there."""
-        return self.lease.ensure(self.item(number), lambda: self._cached_form(number), urgent)
+        item = self.item(number)
+        return with_refetch(lambda: self.lease.ensure(item, lambda: self._cached_form(number), urgent))
 
     def open(self, number: int) -> bool:
         """Map a shard, if it is cached and checked."""
