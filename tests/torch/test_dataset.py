@@ -14,7 +14,7 @@ from torch.utils.data import (
 
 from objds import DataConfig, DataSaver
 from objds.torch import Dataset
-from objds.torch import batch as batch_module
+from objds.torch import collate as batch_module
 from tests.support.numbered import joined, numbers_in, save_numbered
 
 ALL = list(range(100))
