@@ -119,7 +119,10 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool) -> None:
 def export_command(
     location: str, path: str, version: int | None, overwrite: bool, as_json: bool, access: Access
 ) -> None:
-    """Write a dataset or a sample log to one ordinary HDF5 (.h5) or .npz file."""
+    """Write a dataset or a sample log to one ordinary file.
+
+    FILE ends in .h5 or .npz, or for a dataset's rows alone in .parquet, .jsonl or .jsonl.gz.
+    """
     config, timeout = access.dataset(location), access.timeout
     kind = config.history(timeout).kind
     if kind == DATASET:

@@ -1,9 +1,10 @@
-"""export_data: one version of a dataset as one ordinary HDF5 or .npz file."""
+"""export_data: one version of a dataset as one ordinary HDF5, .npz, Parquet or JSON Lines file."""
 
 import json
 import os
 import tempfile
-from collections.abc import Iterator
+import warnings
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -11,12 +12,15 @@ from typing import Any
 import numpy as np
 
 from objds.config.data import DataConfig, require_config
-from objds.errors import ConfigError
+from objds.errors import ConfigError, ObjdsWarning, import_extra
 from objds.format.commit import DATASET
 from objds.format.digest import check_stored
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.importers import layout
-from objds.importers.batches import BATCH_BYTES
+from objds.importers.batches import BATCH_BYTES, Batch
+from objds.importers.export_jsonl import write_jsonl
+from objds.importers.export_values import binary_strings
+from objds.importers.options import listing
 from objds.importers.sinks import HDF5Sink, NpzSink
 from objds.progress import progress_bar
 from objds.read.reader import Reader
@@ -27,6 +31,7 @@ from objds.store.new_file import new_file
 Sink = HDF5Sink | NpzSink
 
 _SINKS: dict[str, type[Sink]] = {".h5": HDF5Sink, ".hdf5": HDF5Sink, ".hdf": HDF5Sink, ".npz": NpzSink}
+_ENDINGS = (*_SINKS, ".parquet", ".jsonl", ".jsonl.gz", ".ndjson")
 _MOST_VARYING_ROWS = 16384
 
 
@@ -39,35 +44,79 @@ def export_data(
     timeout: float = DEFAULT_TIMEOUT,
     progress: bool | None = None,
 ) -> int:
-    """Write rows, logs and files to `path`, which appears whole or not at all. Returns the number of rows."""
+    """Write a dataset to one local file, which appears whole or not at all.
+
+    Args:
+        config: The dataset.
+        path: Its ending chooses the format. `.h5` and `.npz` hold everything; `.parquet`, `.jsonl` and
+            `.jsonl.gz` hold the rows, and a warning names what they leave out.
+        version: An earlier version, instead of the latest.
+        overwrite: Replace `path` if it exists.
+        timeout: Seconds without progress before an error.
+        progress: Show a bar; by default, only where a person watches.
+
+    Returns:
+        The number of rows.
+
+    Example:
+        >>> export_data(DataConfig.from_url("s3://bucket/scans"), "scans.parquet")
+    """
     require_config(config)
-    make_sink = _SINKS.get(Path(path).suffix.lower())
-    if make_sink is None:
+    ending = next((one for one in _ENDINGS if Path(path).name.lower().endswith(one)), None)
+    if ending is None:
         raise ConfigError(
-            f"The name {os.fspath(path)!r} must end in {', '.join(_SINKS)}, to choose the format."
+            f"The name {os.fspath(path)!r} must end in {', '.join(_ENDINGS)}, to choose the format."
         )
     snapshot = snapshot_of(config.history(timeout), version)
     if snapshot.kind != DATASET:
         raise ConfigError(f"{config.url} is a sample log. Export it with objds.samplelog.export_log.")
-    if any(attribute.name.partition("/")[0] == layout.RESERVED for attribute in snapshot.schema):
+    if ending in _SINKS and any(one.name.partition("/")[0] == layout.RESERVED for one in snapshot.schema):
         raise ConfigError(
             f"{config.url} can't be exported: exported files reserve the name {layout.RESERVED!r}."
         )
     config = config.replace(attributes=None)
     with (
         new_file(path, overwrite) as temporary,
-        closing(make_sink(temporary)) as sink,
-        closing(
-            Reader(config, version=snapshot.version, index=True, timeout=timeout, progress=False)
-        ) as reader,
+        Reader(config, version=snapshot.version, index=True, timeout=timeout, progress=False) as reader,
+        closing(_batches(reader, snapshot, progress)) as batches,
     ):
-        _write_rows(reader, snapshot, sink, progress)
-        _write_rest(reader, snapshot, config.store(timeout), sink, temporary.parent)
-        sink.finish()
+        if ending in _SINKS:
+            with closing(_SINKS[ending](temporary)) as sink:
+                _write_rows(batches, snapshot, sink)
+                _write_rest(reader, snapshot, config.store(timeout), sink, temporary.parent)
+                sink.finish()
+        else:
+            _write_table(reader, snapshot, batches, temporary, ending)
     return snapshot.rows
 
 
-def _write_rows(reader: Reader, snapshot: Snapshot, sink: Sink, progress: bool | None) -> None:
+def _batches(reader: Reader, snapshot: Snapshot, progress: bool | None) -> Generator[Batch, None, None]:
+    with progress_bar("Exporting", snapshot.rows, progress, unit=" rows") as bar:
+        for start, stop in _runs(snapshot):
+            yield reader.take(np.arange(start, stop), decode=False)
+            bar.update(stop - start)
+
+
+def _write_table(
+    reader: Reader, snapshot: Snapshot, batches: Iterator[Batch], path: Path, ending: str
+) -> None:
+    files = list(snapshot.files)
+    if ending == ".parquet":
+        import_extra("pyarrow", "parquet", "Exporting to Parquet")
+        from objds.importers.export_parquet import write_parquet
+
+        write_parquet(path, snapshot.schema, batches, binary_strings(reader), {})
+    else:
+        write_jsonl(path, snapshot.schema, batches, binary_strings(reader))
+    others = {"files": files, "logs": list(reader.logs), "anchors": reader.anchor_names}
+    if left_out := [f"the {noun} {listing(names, 3)}" for noun, names in others.items() if names]:
+        message = (
+            f"A {ending} file holds rows, so it leaves out {'; '.join(left_out)}. An .h5 file keeps them."
+        )
+        warnings.warn(message, ObjdsWarning, stacklevel=3)
+
+
+def _write_rows(batches: Iterator[Batch], snapshot: Snapshot, sink: Sink) -> None:
     rows = snapshot.rows
     for attribute in snapshot.schema:
         if attribute.varies:
@@ -76,12 +125,9 @@ def _write_rows(reader: Reader, snapshot: Snapshot, sink: Sink, progress: bool |
             sink.create(attribute.name, layout.plain_dtype(attribute), (rows, *filter(None, attribute.shape)))
         if shapes := layout.shapes_name(attribute):
             sink.create(shapes, np.dtype("int64"), (rows, len(attribute.shape)))
-    with progress_bar("Exporting", rows, progress, unit=" rows") as bar:
-        for start, stop in _runs(snapshot):
-            batch = reader.take(np.arange(start, stop), decode=False)
-            for attribute in snapshot.schema:
-                _append(sink, attribute, batch[attribute.name])
-            bar.update(stop - start)
+    for batch in batches:
+        for attribute in snapshot.schema:
+            _append(sink, attribute, batch[attribute.name])
 
 
 def _runs(snapshot: Snapshot) -> Iterator[tuple[int, int]]:

@@ -1,12 +1,18 @@
+import base64
+import gzip
+import json
+
 import h5py
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 from objds import DataConfig, DataSaver, Reader, import_data
-from objds.errors import ConfigError, DataError, IntegrityError, StoreError
+from objds.errors import ConfigError, DataError, IntegrityError, ObjdsWarning, StoreError
 from objds.importers import export_data
 from objds.schema import NUMBER_TYPES, DataAttribute
 from tests.importers.helpers import assert_same, encoded_image, stored_file
+from tests.support.command import objds
 
 ENDINGS = pytest.mark.parametrize("ending", ["h5", "npz"])
 SCHEMA = [
@@ -120,7 +126,7 @@ def test_a_dataset_added_to_an_export_is_not_overlooked(tmp_path, config, refuse
     refused(DataError, "'extra' was added after the export", tmp_path / "out.h5")
 
 
-@ENDINGS
+@pytest.mark.parametrize("ending", ["h5", "npz", "parquet", "jsonl"])
 def test_a_failed_export_loses_nothing(tmp_path, config, ending):
     saved(config, {"y": np.full(100, 0x0707070707070707)})
     (folder := tmp_path / "out").mkdir()
@@ -156,3 +162,122 @@ def test_one_file_never_replaces_another(tmp_path, config, refused):
 def test_a_location_is_not_a_config(tmp_path):
     with pytest.raises(ConfigError, match="from_url"):
         export_data(str(tmp_path / "dataset"), tmp_path / "out.h5")
+
+
+def table_rows(path):
+    """The file's rows, as other people's readers give them."""
+    if path.suffix == ".parquet":
+        return pq.read_table(path, page_checksum_verification=True).to_pylist()
+    with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
+        return [json.loads(line.decode()) for line in file]
+
+
+def restored(value, attribute, is_parquet):
+    """Undoes what the manual says that each type becomes."""
+    if attribute.type == "json":
+        return json.loads(value) if is_parquet else value
+    if attribute.type in ("bytes", "image"):
+        return (
+            (value["bytes"] if attribute.type == "image" else value)
+            if is_parquet
+            else base64.b64decode(value)
+        )
+    if attribute.type == "str":
+        return value
+    if attribute.dtype.kind == "c":
+        return np.array(value, np.finfo(attribute.dtype).dtype).reshape(-1).view(attribute.dtype)
+    return np.array(value, attribute.dtype)
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl", "JSONL.gz"])
+def test_tables_hold_every_type(tmp_path, config, ending):
+    with DataSaver(config.replace(attributes=SCHEMA, max_object_size=3000)) as saver:
+        saver(batch := rows(0, 12))
+    export_data(config, path := tmp_path / f"out.{ending}")
+    found = table_rows(path)
+    assert [list(row) for row in found] == [[one.name for one in SCHEMA]] * 12
+    for one in SCHEMA:
+        for row, expected in zip(found, batch[one.name], strict=True):
+            value = restored(row[one.name], one, ending == "parquet")
+            if isinstance(value, np.ndarray):
+                expected = np.array(expected, one.dtype)
+                assert value.tobytes() == expected.tobytes(), one
+                pair = (2,) * (one.dtype.kind == "c")
+                assert not expected.size or np.shape(row[one.name]) == (*expected.shape, *pair), one
+            else:
+                assert value == expected, one
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl"])
+def test_tables_keep_extreme_values(tmp_path, config, ending):
+    floats = [np.nan, np.inf, -np.inf, -0.0, 0.1]
+    batch = {
+        **{name: np.array([*floats, np.finfo(name).max], name) for name in ("float16", "float32", "float64")},
+        "complex": np.array([complex(x, -1 / 3) for x in [*floats, 5e-324]]),
+        "uint64": np.array([0, 1, 2**53 + 1, 2**63, 2**64 - 2, 2**64 - 1], "uint64"),
+        "int64": np.array([0, -1, 2**53 + 1, -(2**63), 2**63 - 1, 7]),
+    }
+    export_data(saved(config, batch), path := tmp_path / f"out.{ending}")
+    found = table_rows(path)
+    for one in Reader(config).attributes:
+        values = restored([row[one.name] for row in found], one, ending == "parquet")
+        assert values.tobytes() == batch[one.name].tobytes(), one
+
+
+@pytest.mark.parametrize("ending", ["parquet", "jsonl"])
+def test_tables_keep_awkward_text(tmp_path, config, ending):
+    attributes = [("text", "string", (), 4), ("raw", "string", (), 2), ('"\\ é', "str"), ("json", "json")]
+    batch = {
+        "text": ["é", "", "a\0b"],
+        "raw": [b"ok", b"\xc3", b"\xa9"],  # The last two are UTF-8 only when joined.
+        '"\\ é': ["a\nb\r", "\u2028", "\U0001f600"],
+        "json": [{"a": "\n"}, "null", None],
+    }
+    with DataSaver(config.replace(attributes=attributes, max_object_size=40)) as saver:
+        saver(batch)
+    export_data(config, path := tmp_path / f"out.{ending}")
+    found = {name: [row[name] for row in table_rows(path)] for name in batch}
+    if ending == "parquet":
+        found["json"] = list(map(json.loads, found["json"]))
+    else:
+        found["raw"] = list(map(base64.b64decode, found["raw"]))
+    assert found == batch
+
+
+def test_parquet_is_imported_as_it_was(tmp_path, config):
+    changing = ("bfloat16", "complex64", "complex128", "string", "json", "image")
+    kept = [one for one in SCHEMA if one.type not in changing]
+    original = config.replace(dataset_name="original", attributes=kept)
+    with DataSaver(original) as saver:
+        saver({name: values for name, values in rows(0, 12).items() if name in {one.name for one in kept}})
+    export_data(original, tmp_path / "out.parquet")
+    assert import_data(tmp_path / "out.parquet", config).attributes == tuple(kept)
+    assert_same(everything(config), everything(original))
+
+
+def test_tables_without_rows(tmp_path, config):
+    DataSaver(config.replace(attributes=SCHEMA)).disconnect()
+    for name in ("out.parquet", "out.jsonl"):
+        assert export_data(config, tmp_path / name) == 0
+        assert table_rows(tmp_path / name) == []
+    assert pq.read_schema(tmp_path / "out.parquet").names == [one.name for one in SCHEMA]
+
+
+def test_a_table_says_what_it_leaves_out(tmp_path, config):
+    (tmp_path / "vocab").write_text("a")
+    with DataSaver(config.replace(attributes=[("y", "int64")])) as saver:
+        saver.append_log("flight", {"y": [1, 2]}, anchors={"train": [0]})
+        saver({"vocab": tmp_path / "vocab"}, filetype=True)
+    with pytest.warns(ObjdsWarning, match="files .*vocab.*logs .*flight.*anchors .*train"):
+        export_data(config, tmp_path / "out.jsonl")
+    assert (tmp_path / "out.jsonl").read_text() == '{"y":1}\n{"y":2}\n'
+    assert "Exported 2 rows" in objds("export", config, tmp_path / "out.parquet").stdout
+
+
+def test_row_groups_follow_size_and_not_shards(tmp_path, config, monkeypatch):
+    monkeypatch.setattr("objds.importers.export_parquet._ROW_GROUP_BYTES", 3200)
+    saved(config.replace(max_object_size=800), {"y": np.arange(1000)})
+    export_data(config, path := tmp_path / "out.parquet")
+    metadata = pq.read_metadata(path)
+    assert [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)] == [400, 400, 200]
+    assert pq.read_table(path)["y"].to_pylist() == list(range(1000))
