@@ -1,7 +1,7 @@
 """The cache folder's layout, its lock, and who is using it.
 
 <cache>/user-<uid>/lock                  held for every change of the accounts; holds the bytes in use
-                  /evictions             changes when readers should drop evicted maps
+                  /evictions             names the latest evicted files, whose maps readers drop
                   /<dataset id>/data/    checked copies, named by digest, `.part` and `.evicted` files
                                /checked/ a mark for each file that this job has hashed
                                /kept/    a mark for each file that a `clear=False` run used
@@ -101,6 +101,11 @@ class CacheFolder:
                 raise CacheError(
                     f"The disk of the cache folder {self.root} is full ({error.strerror}). Set cache_limit below "
                     "its free space, choose another cache_folder_path, or read with index=True."
+                ) from error
+            if error.errno == errno.ENOMEM:
+                raise CacheError(
+                    "This process can't map another shard: it is out of address space, or of memory maps. Raise "
+                    "`ulimit -v` or vm.max_map_count, close other readers, or read with index=True."
                 ) from error
             raise CacheError(
                 f"The cache folder {self.root} can't be used: {error}. Choose another with cache_folder_path "

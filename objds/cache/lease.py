@@ -4,12 +4,13 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import ExitStack, closing, suppress
 from enum import Enum
 from typing import NamedTuple
 
 from objds.cache import room
 from objds.cache.folder import CHECKED, DATA, KEPT, LEASES, PART, CacheFolder, check_mark, touch
+from objds.cache.heartbeat import Heartbeat, is_beating
 from objds.cache.locks import LockedFile
 from objds.cache.mapping import Mapping
 from objds.cache.room import Room
@@ -36,7 +37,8 @@ class Item(NamedTuple):
 
 class Outcome(Enum):
     READY = "ready"
-    BUSY = "someone else is at it, or room is being made"
+    ARRIVING = "a running process is at it, and gives up by its own timeout"
+    BUSY = "someone else holds it, or room is being made"
     NO_ROOM = "no room"
 
 
@@ -45,6 +47,7 @@ class Lease:
         self.folder, self._dataset, self._limit, self._keep = folder, dataset_id, limit, keep
         self._pins: list[str] = []
         self._held: set[str] = set()
+        self._heartbeat = Heartbeat()
         with folder.clear_errors():
             folder.create()
             with folder.lock():
@@ -114,24 +117,22 @@ class Lease:
             self._require_held()
             if self._is_ready(item):
                 return Outcome.READY
-            part = LockedFile.try_open(self._at(DATA, item.name + PART))
-            if part is None:
-                return Outcome.BUSY
+            claim_path = self._at(DATA, item.name + PART)
+            claim = LockedFile.try_open(claim_path)
+            if claim is None:
+                return Outcome.ARRIVING if is_beating(claim_path) else Outcome.BUSY
             try:
+                self._heartbeat.add(claim)
                 if self._is_ready(item) or (not item.in_place and self._check_copy(item)):
                     return Outcome.READY
                 if item.in_place:
                     return self._check_in_place(item, fetch)
-                return self._download(item, part, fetch, urgent)
+                return self._download(item, fetch, urgent)
             finally:
-                if part.is_open:
-                    self._discard(part)
-
-    def _discard(self, part: LockedFile) -> None:
-        """A download may outlast its lease, whose end clears the folder for a new job's parts of the same name."""
-        with closing(part), suppress(OSError), self.folder.lock():
-            if part.has_its_name():
-                part.remove()
+                # A download may outlast its lease, and a new job may have claimed the same name by then.
+                with closing(claim), suppress(OSError):
+                    if claim.has_its_name():
+                        claim.remove()
 
     def _at(self, *parts: str) -> str:
         return self.folder.at(self._dataset, *parts)
@@ -192,29 +193,34 @@ class Lease:
         touch(self._at(CHECKED, check_mark(item.name, status)))
         return Outcome.READY
 
-    def _download(
-        self, item: Item, part: LockedFile, fetch: Callable[[], Iterable[Bytes]], urgent: bool
-    ) -> Outcome:
-        with self.folder.lock() as account:
-            if os.path.exists(self._at(DATA, item.name)):
-                room.retire(self.folder, self._dataset, item.name)
-            os.ftruncate(part.descriptor, 0)
-            granted = room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)
-            if granted is not Room.GRANTED:
-                return Outcome.BUSY if granted is Room.SOON else Outcome.NO_ROOM
-            os.ftruncate(part.descriptor, item.size)  # So that a scan counts all of it from the start.
-        with open(part.descriptor, "wb", closefd=False) as file:
-            for piece in _in_huge_pages(fetch()):
+    def _download(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
+        """Into a file of its own name, so that nobody else writes to it, whatever the locks do."""
+        with ExitStack() as cleanup:
+            with self.folder.lock() as account:
+                if os.path.exists(self.path(item)):
+                    room.retire(self.folder, self._dataset, item.name)
+                granted = room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)
+                if granted is not Room.GRANTED:
+                    return Outcome.BUSY if granted is Room.SOON else Outcome.NO_ROOM
+                part = LockedFile.try_open(self._at(DATA, f"{item.name}.{os.getpid()}-{new_id()}{PART}"))
+                if part is None:
+                    return Outcome.BUSY
+                cleanup.callback(part.remove)
+                os.ftruncate(part.descriptor, item.size)  # So that a scan counts all of it from the start.
+            with open(part.descriptor, "wb", closefd=False) as file:
+                for piece in _in_huge_pages(fetch()):
+                    self._require_held()
+                    file.write(piece)
+            # Under the lock, so that a scan sees the file under one name or the other.
+            with self.folder.lock():
                 self._require_held()
-                file.write(piece)
-        # Under the lock, so that a scan sees the file under one name or the other.
-        with self.folder.lock():
-            self._require_held()
-            if not part.has_its_name():  # Or another's half-written file would be marked as checked.
-                return Outcome.BUSY
-            self._mark_kept(item)
-            part.rename(self.path(item))
-            touch(self._at(CHECKED, check_mark(item.name, os.stat(self.path(item)))))
+                if not part.has_its_name():
+                    return Outcome.BUSY
+                self._mark_kept(item)
+                written = os.fstat(part.descriptor)
+                part.rename(self.path(item))
+                if os.path.samestat(written, status := os.stat(self.path(item))):
+                    touch(self._at(CHECKED, check_mark(item.name, status)))
         return Outcome.READY
 
 

@@ -6,6 +6,7 @@ import os
 import sys
 import weakref
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from typing import Any
 
@@ -15,6 +16,14 @@ from objds.cache.locks import try_lock
 from objds.process import after_fork, no_fork
 
 _open: "weakref.WeakSet[Mapping]" = weakref.WeakSet()
+
+
+def map_budget() -> int:
+    """How many shards a process may map. A quarter of what Linux allows is left to libraries and malloc."""
+    allowed = 65_530
+    with suppress(OSError, ValueError), open("/proc/sys/vm/max_map_count", "rb") as file:
+        allowed = int(file.read())
+    return allowed * 3 // 4
 
 
 class Mapping:
@@ -32,6 +41,7 @@ class Mapping:
                 raise FileNotFoundError(path)
             self.address, unmap = _map(file.fileno(), size)
             self.path, self.size, self.status = path, size, status
+            self.name = os.path.basename(path)
             self.close = weakref.finalize(self, unmap)
             self.close.atexit = False  # Daemon threads may still be reading.
             _open.add(self)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
+from objds.cache import evictions
 from objds.cache.folder import CHECKED, DATA, EVICTED, PART, CacheFolder, LeaseTerms, check_mark
 from objds.cache.locks import LockedFile, remove_if_unlocked
 from objds.format.keys import new_id
@@ -63,8 +64,13 @@ def reserve(
     return room
 
 
-def retire(folder: CacheFolder, dataset: str, name: str) -> bool:
-    """Take a file out of use. False while someone still maps it; until then its bytes count."""
+def retire(folder: CacheFolder, dataset: str, name: str) -> None:
+    _take_out(folder, dataset, name)
+    evictions.announce(folder, [name])
+
+
+def _take_out(folder: CacheFolder, dataset: str, name: str) -> bool:
+    """False while someone is known to map the file; until then its bytes count."""
     path = folder.at(dataset, DATA, name)
     with suppress(FileNotFoundError):
         os.unlink(folder.at(dataset, CHECKED, check_mark(name, os.stat(path))))
@@ -72,8 +78,6 @@ def retire(folder: CacheFolder, dataset: str, name: str) -> bool:
         return True
     with suppress(FileNotFoundError, PermissionError):
         os.rename(path, f"{path}.{new_id()}{EVICTED}")
-    with open(folder.at("evictions"), "w") as signal:
-        signal.write(new_id())
     return False
 
 
@@ -123,10 +127,13 @@ def _bytes(entries: list[_Entry]) -> int:
 
 def _evict(folder: CacheFolder, victims: list[_Entry], wanted: int) -> int:
     """Evict `wanted` bytes, and tell how many are free already."""
-    freed = 0
+    freed, names = 0, []
     for dataset, name, status in victims:
         if wanted <= 0:
             break
         wanted -= status.st_size
-        freed += status.st_size * retire(folder, dataset, name)
+        freed += status.st_size * _take_out(folder, dataset, name)
+        names.append(name)
+    if names:  # Even those that seem unused: only on Linux does a map keep its lock.
+        evictions.announce(folder, names)
     return freed

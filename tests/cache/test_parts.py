@@ -1,4 +1,4 @@
-"""A download never removes or publishes another's partial file of the same name."""
+"""A download never removes or publishes another's partial file."""
 
 from pathlib import Path
 
@@ -33,11 +33,11 @@ def test_a_download_that_outlasts_its_reader_spares_the_next_readers_part(tmp_pa
 
 def test_a_part_that_was_replaced_is_not_published(tmp_path):
     lease = lease_in(tmp_path)
-    part = Path(lease.path(ITEM) + ".part")
 
     def fetch():
-        part.unlink()
-        part.write_bytes(b"ro\0\0")
+        for part in list(Path(lease.path(ITEM)).parent.glob("*.part")):
+            part.unlink()
+            part.write_bytes(b"ro\0\0")
         yield b"rows"
 
     assert lease.ensure(ITEM, fetch, True) is Outcome.BUSY

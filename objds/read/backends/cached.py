@@ -8,6 +8,7 @@ import time
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import partial
 from itertools import chain, zip_longest
 
 import numpy as np
@@ -34,6 +35,7 @@ _CROWDED_SECONDS = 30.0
 _ROOM_POLL_SECONDS = 0.005
 _SCAN_STRIDE = 64
 _SHARDS_AHEAD = 2
+_OFFLINE_ATTEMPTS = 5
 _EXTENSION = re.compile(r"\.(?!part$|evicted$)[A-Za-z0-9]{1,16}\Z")
 
 
@@ -109,12 +111,11 @@ class CachedRows:
         item = Item(f"{file.digest}-file{extension[0] if extension else ''}", [(file.size, file.digest)])
         self.local.lease.hold(item.name)
         deadline = time.monotonic() + self._options.timeout
-        while (
-            outcome := with_refetch(
-                lambda: self.local.lease.ensure(item, lambda: self.local.download(file), True)
-            )
-        ) is Outcome.BUSY:
-            if time.monotonic() > deadline:
+        ensure = partial(self.local.lease.ensure, item, partial(self.local.download, file), True)
+        while (outcome := with_refetch(ensure)) in (Outcome.BUSY, Outcome.ARRIVING):
+            if outcome is Outcome.ARRIVING:
+                deadline = time.monotonic() + self._options.timeout
+            elif time.monotonic() > deadline:
                 raise self._held_up(f"the file {file.name!r}")
             time.sleep(0.02)
         if outcome is Outcome.NO_ROOM:
@@ -127,7 +128,9 @@ class CachedRows:
         self._downloads.close()
         self.local.close()
 
-    def _read_slowly(self, plan: Plan, rows: np.ndarray, shards: np.ndarray, download: bool) -> list[Column]:
+    def _read_slowly(
+        self, plan: Plan, rows: np.ndarray, shards: np.ndarray, download: bool, attempt: int = 1
+    ) -> list[Column]:
         touched = np.unique(shards)
         if len(touched) > MAX_MAPS // 2:
             lower = shards < touched[len(touched) // 2]
@@ -156,13 +159,14 @@ class CachedRows:
         if here.all():
             self._is_under_way |= download
             return mapped
-        if self._options.offline:  # Evicted between the wait and the read.
+        if not self._options.offline:
+            with self.local.downloads_paused() if first else nullcontext():
+                rest = self._remote.read(plan, rows[~here], waited=time.monotonic() - began)
+        elif attempt < _OFFLINE_ATTEMPTS:  # Unmapped or evicted between the wait and the read.
+            rest = self._read_slowly(plan, rows[~here], shards[~here], download, attempt + 1)
+        else:
             raise self.local.not_cached(self._shards.entries[int(shards[~here][0])].key)
-        with self.local.downloads_paused() if first else nullcontext():
-            ranged = self._remote.read(plan, rows[~here], waited=time.monotonic() - began)
-        return (
-            merge([(np.flatnonzero(here), mapped), (np.flatnonzero(~here), ranged)]) if here.any() else ranged
-        )
+        return merge([(np.flatnonzero(here), mapped), (np.flatnonzero(~here), rest)]) if here.any() else rest
 
     def _is_scan(self, rows: np.ndarray, shards: np.ndarray) -> bool:
         if len(rows) == 1:
@@ -191,9 +195,11 @@ class CachedRows:
                 elif outcome is Outcome.BUSY and self._options.offline:
                     raise self._held_up(self._shards.where(shard))
             # Copies that only wait for their check are quicker to wait for than to fetch again.
-            if now >= deadline and (self._absent(pending) or now > began + self._options.timeout):
-                break
+            # A download that failed before is seen to its end, or a lasting error would reach no caller.
             if now >= deadline:
+                worth_waiting = self._downloads.failed_before(pending) or not self._absent(pending)
+                if not worth_waiting or now > began + self._options.timeout:
+                    break
                 deadline = now + 0.1
         self._stats.add(WAITED, time.monotonic() - began)
 

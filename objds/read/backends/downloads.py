@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 
 from objds.cache.lease import Outcome
-from objds.errors import UnavailableError
+from objds.errors import CacheError, UnavailableError
 from objds.threads import DaemonPool
 
 _RETRY_SECONDS = 0.01
@@ -23,17 +23,18 @@ class Downloads:
         self._running: set[int] = set()
         self._busy_since: dict[int, float] = {}
         self._results: dict[int, Outcome | Exception] = {}
+        self._failed: set[int] = set()
+        self._asked_again: set[int] = set()
         self._plan: set[int] = set()
         self._threads = 0
 
     def need(self, shards: Iterable[int], urgent: bool) -> None:
         with self._changed:
             for shard in shards:
-                result = self._results.get(shard)
-                # An outage may be over by now; any other error still has to reach a caller.
-                if isinstance(result, Outcome | UnavailableError):
-                    del self._results[shard]
-                if shard not in self._running and shard not in self._results:
+                self._results.pop(shard, None)  # An old error's cause may be gone by now.
+                if shard in self._running:
+                    self._asked_again.add(shard)
+                else:
                     self._planned.pop(shard, None)
                     self._needed[shard] = urgent or self._needed.get(shard, False)
             self._start_workers()
@@ -42,7 +43,8 @@ class Downloads:
         """Replace the plan. What came into the cache under the last one is pinned, so it is still there."""
         with self._changed:
             for shard in shards:
-                if shard not in self._plan or isinstance(self._results.get(shard), UnavailableError):
+                result = self._results.get(shard)
+                if shard not in self._plan or isinstance(result, UnavailableError | CacheError):
                     self._results.pop(shard, None)
             self._plan = set(shards)
             self._planned = {
@@ -67,6 +69,10 @@ class Downloads:
                         raise result
                     ended[shard] = result
             return ended
+
+    def failed_before(self, shards: Iterable[int]) -> bool:
+        """Whether the last attempt at one of them ended in an error, other than an outage."""
+        return not self._failed.isdisjoint(shards)
 
     def close(self) -> None:
         with self._changed:
@@ -98,8 +104,11 @@ class Downloads:
             result = self._attempt(shard, urgent)
             with self._changed:
                 self._running.remove(shard)
-                if shard in self._busy_since:
-                    (self._needed if needed else self._planned)[shard] = urgent
+                # Room may have been made after this attempt met a full disk, and before the shard was asked for.
+                stale = shard in self._asked_again and isinstance(result, CacheError)
+                self._asked_again.discard(shard)
+                if shard in self._busy_since or stale:
+                    (self._needed if needed or stale else self._planned)[shard] = urgent
                 else:
                     self._results[shard] = result
                     self._changed.notify_all()
@@ -114,6 +123,12 @@ class Downloads:
             result = error
         with self._changed:
             since = self._busy_since.pop(shard, time.monotonic())
-            if result is Outcome.BUSY and time.monotonic() - since < self._timeout:
+            if isinstance(result, Outcome | UnavailableError):
+                self._failed.discard(shard)
+            else:
+                self._failed.add(shard)
+            if result is Outcome.ARRIVING:
+                self._busy_since[shard] = time.monotonic()
+            elif result is Outcome.BUSY and time.monotonic() - since < self._timeout:
                 self._busy_since[shard] = since
         return result

@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager
 from typing import Any
 
+from objds.cache.evictions import Evictions
 from objds.cache.lease import Item, Lease, Outcome
+from objds.cache.mapping import Mapping
 from objds.errors import NotFoundError
 from objds.format.digest import checked_stream
 from objds.format.entries import Shard, StoredFile
@@ -55,10 +57,14 @@ class LocalShards:
             return False
         if number not in self._places:
             table, where = mapping.tail(shard.table_size), self._shards.where(number)
-            with self.lease.folder.clear_errors(), suppress(FileNotFoundError):  # Evicted just now.
-                self._places[number] = locate_arrays(mapping.path, table, shard, self._shards.arrays, where)
-        if number not in self._places:
-            return False
+            try:
+                with self.lease.folder.clear_errors():
+                    places = locate_arrays(mapping.path, table, shard, self._shards.arrays, where)
+            except OSError:
+                if mapping.was_removed():  # HDF5 looks the file up by name more than once.
+                    return False
+                raise
+            self._places[number] = places
         self.mapped.add(number, mapping, *self._places[number])
         if mapping.was_removed():  # The watcher may have looked before this map was listed.
             self.mapped.drop(number)
@@ -110,13 +116,16 @@ class LocalShards:
     def _watch_evictions(self) -> None:
         if not self._watching:
             self._watching = True
-            threading.Thread(target=self._drop_evicted_maps, name="objds-evictions", daemon=True).start()
+            evictions = Evictions(self.lease.folder)
+            threading.Thread(
+                target=self._drop_evicted_maps, args=[evictions], name="objds-evictions", daemon=True
+            ).start()
 
-    def _drop_evicted_maps(self) -> None:
+    def _drop_evicted_maps(self, evictions: Evictions) -> None:
         """An idle worker must let go too, or its maps would hold the disk space."""
-        seen = b""
         while not self._closed.wait(_WATCH_SECONDS):
-            with suppress(OSError), open(self.lease.folder.at("evictions"), "rb", buffering=0) as file:
-                if (signal := file.read()) != seen:
-                    seen = signal
-                    self.mapped.drop_where(lambda mapping: mapping.was_removed())
+            names = evictions.news()
+            if names is None:
+                self.mapped.drop_where(Mapping.was_removed)
+            elif names:
+                self.mapped.drop_files(names)

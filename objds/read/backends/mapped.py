@@ -6,21 +6,28 @@ a row number and an array's place, both checked before, and because `lock` keeps
 
 import ctypes
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import count
 from types import SimpleNamespace
 
 import numpy as np
 
-from objds.cache.mapping import Mapping
+from objds.cache.mapping import Mapping, map_budget
+from objds.process import after_fork, no_fork
 from objds.read.columns import Buffers, Entries, Spans
 from objds.read.shards import ShardSet
 
-MAX_MAPS = 16_384  # Linux allows a process 65,530.
+MAX_MAPS = map_budget()  # For all readers of the process together.
 _BASE = 4096  # NumPy takes no array at address 0.
 _ADDRESSES = 2**48
 _WIDE = 2**15  # From here on, the array of all entries would overflow NumPy's sizes.
 _NARROWEST_PART = 4096
+
+_readers: "weakref.WeakSet[MappedShards]" = weakref.WeakSet()
+_ticks = count()
+after_fork(_readers.clear)
 
 
 class MappedShards:
@@ -33,6 +40,9 @@ class MappedShards:
         # Where each array would start if it began with the dataset's first row.
         self._origins = [np.zeros(len(shards.entries), np.int64) for _ in shards.arrays]
         self._sizes = [np.zeros(len(shards.entries), np.int64) for _ in shards.arrays]
+        self._last_used = next(_ticks)
+        with no_fork:
+            _readers.add(self)
 
     def holds(self, shards: np.ndarray) -> bool:
         return len(self._maps) == len(self.present) or bool(self.present[shards].all())
@@ -40,8 +50,8 @@ class MappedShards:
     def add(self, number: int, mapping: Mapping, offsets: Sequence[int], sizes: Sequence[int]) -> None:
         with self.lock:
             self.drop(number)  # Which also renews the state.
-            if len(self._maps) >= MAX_MAPS:
-                self.drop(next(iter(self._maps)))
+            self._last_used = next(_ticks)
+            self._make_room()
             first_row = int(self._shards.starts[number])
             for index, array in enumerate(self._shards.arrays):
                 before = 0 if array.role == "values" else first_row * array.entry_bytes
@@ -62,6 +72,9 @@ class MappedShards:
             if unwanted(mapping):
                 self.drop(number)
 
+    def drop_files(self, names: set[str]) -> None:
+        self.drop_where(lambda mapping: mapping.name in names)
+
     def entries(
         self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
     ) -> list[np.ndarray]:
@@ -76,6 +89,7 @@ class MappedShards:
 
     def addresses(self, wanted: Entries, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
         """Valid where the shard is present, and only while `state` stays the same object."""
+        self._last_used = next(_ticks)
         array, width, after = wanted
         addresses: np.ndarray = (rows + after if after else rows) * width
         addresses += self._origins[array][shards]
@@ -95,6 +109,22 @@ class MappedShards:
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         return self._sizes[array].take(shards)
+
+    def _make_room(self) -> None:
+        """Keep the process within its budget, at the cost of the reader that has been idle longest."""
+        with no_fork:
+            readers = list(_readers)
+        excess = sum(len(reader._maps) for reader in readers) + 1 - MAX_MAPS
+        if excess <= 0:
+            return
+        for reader in sorted(readers, key=lambda reader: reader._last_used):
+            if reader.lock.acquire(blocking=False):  # Waiting for a busy reader's lock could deadlock.
+                try:
+                    while excess > 0 and reader._maps:
+                        reader.drop(next(iter(reader._maps)))
+                        excess -= 1
+                finally:
+                    reader.lock.release()
 
 
 @cache
