@@ -38,7 +38,7 @@ def pull_command(
         print_json(
             {"url": config.url, "version": version, "rows": rows, "downloaded": downloaded, "cache": root}
         )
-    elif config.bucket is None:
+    elif config.store().in_place:
         say(f"Checked version {version} of {config.url}. Uncompressed shards in a folder are read in place.")
     else:
         say(f"Version {version} of {config.url} ({counted(rows, 'row')}) is in {root}.")

@@ -38,7 +38,7 @@ def ls_command(location: str | None, access: Access, as_json: bool) -> None:
     Without LOCATION: where a DataConfig with the same options and no prefix would look.
     """
     config = StorageConfig(**access.settings) if location is None else access.storage(location)
-    if location is not None and config.bucket is None and not os.path.exists(config.endpoint):
+    if location is not None and config.root_store().in_place and not os.path.exists(config.endpoint):
         raise NotFoundError(f"There is no folder {config.endpoint}. A bucket is written s3://bucket/prefix.")
     found = list_datasets(config, access.timeout)
     if access.additional is not None:

@@ -45,6 +45,7 @@ def copy_dataset(
     Objects that the destination has published are taken as right if their size is; `repair` hashes them too.
     """
     original, store = source.history(timeout), destination.store(timeout)
+    store.single_writer = single_writer
     require_writable(original, original.kind or "")  # Newer features may name objects that we don't see.
     _require_fitting_name(original, store)
     store.prepare()

@@ -22,7 +22,7 @@ _LISTED_AT_ONCE = 8
 def list_datasets(config: StorageConfig, timeout: float) -> list[dict[str, Any]]:
     """Those directly under a prefix, or the one that it names. One that doesn't open has a `problem`."""
     root = config.root_store(timeout)
-    if config.bucket is None and os.path.isfile(root.url()):
+    if root.in_place and os.path.isfile(root.url()):
         raise NotFoundError(f"{root.url()} is a file, not a folder of datasets.")
     if inventory.stored_versions(root):
         return [found for found in [_summary(root)] if found is not None]

@@ -48,6 +48,7 @@ def collect_garbage(
     single_writer: bool = False,
 ) -> Garbage:
     """Delete orphans older than `min_age` seconds, and all but the last `keep_versions` writes' versions."""
+    store.single_writer = single_writer
     history = _open(store)
     surveys: list[Garbage] = []
 
@@ -116,7 +117,7 @@ def _survey(history: History, min_age: float, keep_versions: int | None) -> Garb
             # A write whose temporary file is gone fails by itself.
             if attempt not in history.retired_attempts and not inventory.is_temporary(one.key):
                 garbage.attempts.add(attempt)
-    if history.store.local_path(keys.COMMITS) is not None:
+    if history.store.in_place:
         for one in inventory.own_objects(history.store, keys.COMMITS, keys.CHECKPOINTS):
             if inventory.is_temporary(one.key):
                 (garbage.spared if is_young(one) else garbage.orphans).append(one)

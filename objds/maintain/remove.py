@@ -36,6 +36,7 @@ def find_contents(store: Store) -> list[ObjectInfo]:
 def remove_dataset(store: Store) -> list[ObjectInfo]:
     """Works on a damaged dataset too, and finishes an interrupted removal. Gives what the dataset held."""
     contents = find_contents(store)
+    store.single_writer = True  # A server without create-if-absent has one writer, or none.
     end = _commit_the_end(store)
     end_key = keys.commit_key(end.version)
     for folders in ((*inventory.DATA_FOLDERS, keys.CHECKPOINTS), (keys.COMMITS,)):

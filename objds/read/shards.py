@@ -31,6 +31,6 @@ class ShardSet:
     @cached_property
     def cached_sizes(self) -> np.ndarray:
         """The bytes that each shard takes in the cache: none, where it is read in place."""
-        in_place = self.store.local_path("shards") is not None
+        in_place = self.store.in_place
         sizes = [0 if in_place and not shard.compressed else shard.cached_size for shard in self.entries]
         return np.array(sizes, np.int64)

@@ -42,7 +42,7 @@ def open_source(config: DataConfig, version: int | None, options: Options) -> "R
     if options.offline and options.index:
         raise ConfigError("offline=True reads from the cache, and index=True from the store. Choose one.")
     store = config.store(options.timeout)
-    if config.bucket is None:  # A folder needs no server in the first place.
+    if store.in_place:  # A folder needs no server in the first place.
         options = replace(options, offline=False)
     history = offline.recall(options.cache, store) if options.offline else config.history(options.timeout)
     snapshot = snapshot_of(history, version)
@@ -53,7 +53,7 @@ def open_source(config: DataConfig, version: int | None, options: Options) -> "R
     source = RowSource(history.store, snapshot, options)
     if not options.index:
         source.cached()  # The lease starts now, so that one job spans the workers of all epochs.
-        if not (options.clear or options.offline or config.bucket is None):
+        if not (options.clear or options.offline or store.in_place):
             offline.remember(options.cache, history)
     return source
 

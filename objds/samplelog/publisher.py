@@ -32,6 +32,7 @@ class Parcel:
 def create_log(config: DataConfig, history: History, layout: Layout, single_writer: bool) -> None:
     """Publish a log's first commit, unless another rank is quicker."""
     history.store.prepare()
+    history.store.single_writer = single_writer
     if not single_writer:
         require_create_if_absent(history.store)
     change = _change(config, history, layout, keys.new_id(), ())
@@ -43,6 +44,7 @@ class Publisher:
 
     def __init__(self, config: DataConfig, catalog: Catalog, trust_store: bool) -> None:
         self._config, self._catalog, self._trust_store = config, catalog, trust_store
+        catalog.store.single_writer = trust_store
         # Its own history, so that reads need not wait while a commit is under way.
         self._history = History(catalog.store)
         vars(self._history).update(

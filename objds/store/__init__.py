@@ -2,5 +2,6 @@
 
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
 from objds.store.folder import FolderStore
+from objds.store.keys import MissingObject
 
-__all__ = ["DEFAULT_TIMEOUT", "Bytes", "FolderStore", "ObjectInfo", "Range", "Store"]
+__all__ = ["DEFAULT_TIMEOUT", "Bytes", "FolderStore", "MissingObject", "ObjectInfo", "Range", "Store"]

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 Bytes = bytes | bytearray | memoryview
 
@@ -29,10 +29,17 @@ class Store(ABC):
     Keys are relative to the root, with `/` between their parts. Building a store makes no request. It can be
     used from any thread and after a fork, and pickles as its settings. Passing faults are retried until
     nothing has moved for `timeout` seconds; all errors are objds errors that name the object. A missing
-    object is a `NotFoundError`, and one that ends before the bytes asked for is an `IntegrityError`.
+    object is a `MissingObject`, and one that ends before the bytes asked for is an `IntegrityError`.
     """
 
+    in_place: ClassVar[bool] = False
+    """Objects are files that can be read where they are: no server, no download and no offline record."""
+    atomic_create: ClassVar[bool] = False
+    """`create` is known to keep racing writers apart, so it needs no probe."""
+
     timeout: float
+    single_writer = False
+    """Nobody else writes, so on a server that refuses create-if-absent, `create` may look and then put."""
 
     @abstractmethod
     def child(self, path: str) -> "Store":
@@ -48,7 +55,7 @@ class Store(ABC):
         """Tells this root from any other, on other servers too. Holds no secret."""
 
     def local_path(self, key: str) -> Path | None:
-        """Where the object can be read in place, if the store is a folder."""
+        """Where the object can be read in place, if the store is `in_place`."""
         return None
 
     @abstractmethod

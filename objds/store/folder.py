@@ -23,6 +23,9 @@ _FOLDER_ATTEMPTS = 20
 class FolderStore(Store):
     """Objects are files. The root may be a symbolic link; links below it must stay below it."""
 
+    in_place = True
+    atomic_create = True  # by hard links
+
     def __init__(self, path: Path, timeout: float = DEFAULT_TIMEOUT) -> None:
         self.path = Path(os.path.abspath(os.path.expanduser(path)))
         self.timeout = timeout

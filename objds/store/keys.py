@@ -17,8 +17,16 @@ def check_key(key: str) -> str:
     return key
 
 
-def missing(url: str) -> NotFoundError:
-    return NotFoundError(f"{url} does not exist.")
+class MissingObject(NotFoundError):
+    """The bucket or folder is there, as far as is known, and this object is not."""
+
+    url = ""
+
+
+def missing(url: str) -> MissingObject:
+    error = MissingObject(f"{url} does not exist.")
+    error.url = url
+    return error
 
 
 def too_large(url: str, size: int, limit: int) -> IntegrityError:

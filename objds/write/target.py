@@ -31,6 +31,7 @@ class Target:
             )
         self._config, self._refresh, self._write_id = config, refresh, write_id
         self.store = config.store(timeout)
+        self.store.single_writer = single_writer
         self.history = _history_to_write_to(self.store)
         require_writable(self.history, DATASET)
         self._name, self._additional = config.identity(self.history)
@@ -95,7 +96,7 @@ class Target:
 
 
 def _history_to_write_to(store: Store) -> History:
-    if store.local_path("commits") is None:
+    if not store.in_place:
         with suppress(NotFoundError):  # The bucket is nearly always there, so it is asked for only if not.
             return History(store).update()
     store.prepare()

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from objds.errors import ConfigError, IntegrityError, NotFoundError
-from objds.store import Range
+from objds.errors import ConfigError, IntegrityError
+from objds.store import MissingObject, Range
 from tests.support.stores import read_stream
 
 DATA = random.Random(0).randbytes(3 * 2**20 + 17)
@@ -75,9 +75,10 @@ def test_missing_objects_are_named(store):
         lambda: store.get_ranges([Range("here", 0, 1), Range("gone", 0, 1)]),
         lambda: read_stream(store, "gone", 1),
     ):
-        with pytest.raises(NotFoundError) as caught:
+        with pytest.raises(MissingObject) as caught:
             read()
         assert store.url("gone") in str(caught.value)
+        assert caught.value.url == store.url("gone")
     assert store.get("here", 1) == b"x"
 
 

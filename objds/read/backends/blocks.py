@@ -13,7 +13,7 @@ from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable
 from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, REQUESTS, WAITED, Stats
-from objds.store import Bytes, Range
+from objds.store import Bytes, MissingObject, Range
 
 _BLOCK_MEMORY = 64 * 2**20
 _TABLE_MEMORY = 64 * 2**20
@@ -157,10 +157,8 @@ class Blocks:
         try:
             bodies = store.get_ranges(ranges)
         except NotFoundError as error:
-            keys = dict.fromkeys(one.key for one in ranges)
-            raise missing(
-                store.url(next((key for key in keys if key in str(error)), ranges[0].key))
-            ) from error
+            url = error.url if isinstance(error, MissingObject) else store.url(ranges[0].key)
+            raise missing(url) from error
         self.caller.requests += len(ranges)
         self._stats.add(REQUESTS, len(ranges))
         self._stats.add(BYTES, sum(map(len, bodies)))

@@ -138,7 +138,7 @@ def explain(refusal: Refusal, signer: Signer) -> ObjdsError:
     if refusal.status == 501 and b"If-None-Match" in refusal.request.headers:
         return StoreError(
             f"{cannot}: {server} has no create-if-absent ({refusal}). If only one process writes at a time, "
-            "pass single_writer=True."
+            "pass single_writer=True or --single-writer."
         )
     return StoreError(
         f"{cannot}: {server} answered {refusal}. Check that this endpoint is the store's S3 API."

@@ -8,7 +8,7 @@ from email.utils import parsedate_to_datetime
 
 from objds.errors import AccessError, IntegrityError, NotFoundError
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
-from objds.store.keys import check_key, check_range, missing, too_large, too_short, wrong_size
+from objds.store.keys import MissingObject, check_key, check_range, missing, too_large, too_short, wrong_size
 from objds.store.s3.client import FAULTS, Client, read_body
 from objds.store.s3.connection import BadReply, Connection, TooLarge
 from objds.store.s3.listing import list_entries
@@ -141,12 +141,17 @@ class S3Store(Store):
 
     def create(self, key: str, data: bytes) -> bool:
         condition = b"If-None-Match: *\r\n"
-        request = Request("PUT", self._full(key), condition, body=[memoryview(data)], expect=(412,))
+        # A single writer asks too, since a server that heeds the condition then guards against a second one.
+        expect = (412, 501) if self.single_writer else (412,)
+        request = Request("PUT", self._full(key), condition, body=[memoryview(data)], expect=expect)
         patience = Patience(self.timeout)
         for _ in range(_CREATE_ATTEMPTS):
             with self._explained():
-                if self._client.call(request, _read_status, patience) != 412:
-                    return True
+                status = self._client.call(request, _read_status, patience)
+            if status == 501:
+                return self._create_alone(key, data)
+            if status != 412:
+                return True
             if not patience.retried:
                 return False
             try:
@@ -156,6 +161,12 @@ class S3Store(Store):
             except NotFoundError:  # deleted since
                 continue
         return False
+
+    def _create_alone(self, key: str, data: bytes) -> bool:
+        if self.stat(key):
+            return False
+        self.put(key, [data])
+        return True
 
     def stat(self, key: str) -> ObjectInfo | None:
         def read(reply: Connection, request: Request) -> ObjectInfo:
@@ -177,9 +188,7 @@ class S3Store(Store):
                         raise
                 # The reply to a HEAD has no body to give the reason in.
                 return self._client.call(Request("GET", name, _RANGE % (0, 0)), read, Patience(self.timeout))
-        except NotFoundError as error:
-            if error.args != missing(self._url(name)).args:  # the bucket is missing
-                raise
+        except MissingObject:
             return None
 
     def objects(self, folder: str, start_after: str = "") -> Iterator[ObjectInfo]:
