@@ -19,6 +19,10 @@ from objds.maintain.describe import describe_dataset, list_datasets, list_versio
 from objds.maintain.verify import verify_dataset
 from objds.read.reader import Reader
 
+columns_option = click.option(
+    "-c", "--column", "columns", multiple=True, metavar="NAME", help="Only this; may be repeated."
+)
+
 _FOLDERS_NAMED = 20
 _LOG_SIZES = {
     "batch_size": "Batch size",
@@ -149,7 +153,7 @@ def log_command(location: str, last: int | None, access: Access, as_json: bool) 
 @click.command("head")
 @click.argument("location")
 @click.option("-n", "--rows", type=click.IntRange(0), default=5, metavar="N", help="How many. [default: 5]")
-@click.option("-c", "--column", "columns", multiple=True, metavar="NAME", help="Only this; may be repeated.")
+@columns_option
 @version_option
 @access_options
 @json_option

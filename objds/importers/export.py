@@ -23,6 +23,8 @@ from objds.importers.export_values import binary_strings
 from objds.importers.options import listing
 from objds.importers.sinks import HDF5Sink, NpzSink
 from objds.progress import progress_bar
+from objds.read.classes import CLASSES_FILE, Classes
+from objds.read.looking.labels import usable_classes
 from objds.read.reader import Reader
 from objds.schema import BLOB_TYPES, DataAttribute
 from objds.store import DEFAULT_TIMEOUT, Store
@@ -105,7 +107,10 @@ def _write_table(
         import_extra("pyarrow", "parquet", "Exporting to Parquet")
         from objds.importers.export_parquet import write_parquet
 
-        write_parquet(path, snapshot.schema, batches, binary_strings(reader), {})
+        classes = _class_labels(reader)
+        write_parquet(path, snapshot.schema, batches, binary_strings(reader), classes)
+        if classes and classes == usable_classes(reader.view.source):
+            files.remove(CLASSES_FILE)
     else:
         write_jsonl(path, snapshot.schema, batches, binary_strings(reader))
     others = {"files": files, "logs": list(reader.logs), "anchors": reader.anchor_names}
@@ -114,6 +119,15 @@ def _write_table(
             f"A {ending} file holds rows, so it leaves out {'; '.join(left_out)}. An .h5 file keeps them."
         )
         warnings.warn(message, ObjdsWarning, stacklevel=3)
+
+
+def _class_labels(reader: Reader) -> Classes:
+    """Those that Hugging Face accepts: one label a row, and no name twice."""
+    single = {attribute.name for attribute in reader.attributes if not attribute.shape}
+    classes = usable_classes(reader.view.source)
+    return {
+        name: names for name, names in classes.items() if name in single and len(set(names)) == len(names)
+    }
 
 
 def _write_rows(batches: Iterator[Batch], snapshot: Snapshot, sink: Sink) -> None:

@@ -3,7 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 
@@ -24,6 +24,9 @@ from objds.read.options import Options
 from objds.read.source import open_source
 from objds.schema import DataAttribute
 from objds.store import DEFAULT_TIMEOUT
+
+if TYPE_CHECKING:
+    from objds.read.looking.page import Page
 
 INDEX_NAME = "dataset_sample_index"
 _SCAN_BYTES = 32 * 2**20
@@ -195,6 +198,44 @@ class Rows:
             _, starts, stops, shapes = column
             lengths.append(stops - starts if shapes is None else shapes[:, attribute.shape.index(None)])
         return np.concatenate(lengths)
+
+    def describe(
+        self, *, sample: int | None = None, seed: int = 0, channel_axis: int | None = None
+    ) -> dict[str, Any]:
+        """Figures about each attribute's values, from one pass in bounded memory.
+
+        Args:
+            sample: Read only so many random rows.
+            seed: Chooses them.
+            channel_axis: Also give figures for each channel along this axis of a row.
+
+        Returns:
+            `rows`, `rows_read`, and under `attributes` each one's figures, lengths and class counts.
+
+        Example:
+            >>> reader.describe(channel_axis=-1)["attributes"]["image"]["channels"][0]["mean"]
+        """
+        from objds.read.looking.description import describe_rows
+
+        return describe_rows(self, sample, seed, channel_axis)
+
+    def show(self, rows: int | None = None, *, sample: int | None = None, seed: int = 0) -> "Page":
+        """A page with the attributes, plots of their values, and some random rows.
+
+        Args:
+            rows: How many to show; by default 48, or fewer if they are large.
+            sample: How many the plots are made from; by default as many as take seconds.
+            seed: Chooses both.
+
+        Returns:
+            The page, which a notebook displays.
+
+        Example:
+            >>> reader.show().save("page.html")
+        """
+        from objds.read.looking.page import page_of
+
+        return page_of(self, rows, sample, seed)
 
     def close(self) -> None:
         """End this reader and its views. Dropping them, or the end of the process, does the same."""

@@ -274,6 +274,19 @@ def test_a_table_says_what_it_leaves_out(tmp_path, config):
     assert "Exported 2 rows" in objds("export", config, tmp_path / "out.parquet").stdout
 
 
+def test_parquet_marks_images_and_classes(tmp_path, config, recwarn):
+    (tmp_path / "names").write_text('["cat", "dög"]', "utf-8")
+    with DataSaver(config.replace(attributes=[("photo", "image"), ("label", "int64")])) as saver:
+        saver({"photo": [encoded_image(1)], "label": [1]})
+        saver({"classes.json": tmp_path / "names"}, filetype=True)
+    export_data(config, path := tmp_path / "out.parquet")
+    assert json.loads(pq.read_schema(path).metadata[b"huggingface"])["info"]["features"] == {
+        "photo": {"_type": "Image"},
+        "label": {"_type": "ClassLabel", "names": ["cat", "dög"]},
+    }
+    assert not [one for one in recwarn if one.category is ObjdsWarning]
+
+
 def test_row_groups_follow_size_and_not_shards(tmp_path, config, monkeypatch):
     monkeypatch.setattr("objds.importers.export_parquet._ROW_GROUP_BYTES", 3200)
     saved(config.replace(max_object_size=800), {"y": np.arange(1000)})
