@@ -6,26 +6,37 @@
                                /checked/ a mark for each file that this job has hashed
                                /kept/    a mark for each file that a `clear=False` run used
                                /leases/  a locked file for each live user
+                  /offline/              the commits and versions that `clear=False` runs opened
+                  /hosts/<host>/         on a network file system: each host's own lock, evictions and datasets
 """
 
+import copy
 import errno
 import getpass
 import json
 import os
 import shutil
+import socket
 import stat
+import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import platformdirs
 
 from objds.cache.locks import LockedFile, locked, remove_if_unlocked
-from objds.errors import CacheError, ObjdsError
+from objds.cache.network import network_file_system
+from objds.errors import CacheError, ObjdsError, ObjdsWarning
 from objds.format.keys import ID, encode_name
+from objds.process import PerProcess
 
 DATA, CHECKED, KEPT, LEASES = "data", "checked", "kept", "leases"
 PART, EVICTED = ".part", ".evicted"
+_HOSTS = "hosts"
+
+_warned_of: set[str] = set()
 
 
 class LeaseTerms(NamedTuple):
@@ -36,14 +47,34 @@ class LeaseTerms(NamedTuple):
 
 
 class CacheFolder:
-    """One user's part of a cache. Users don't share files, so none can read, break or block another's."""
+    """One user's part of a cache. Users don't share files, so none can read, break or block another's.
+
+    On a network file system it is this host's part of that, since locks may not reach from host to host.
+    """
 
     def __init__(self, root: str | os.PathLike[str] | None, timeout: float) -> None:
         chosen = root or os.environ.get("OBJDS_CACHE") or platformdirs.user_cache_dir("objds")
         self.root = os.path.abspath(os.path.expanduser(chosen))
         user = os.geteuid() if hasattr(os, "geteuid") else encode_name(getpass.getuser())
-        self.path = os.path.join(self.root, f"user-{user}")
+        self.user_path = os.path.join(self.root, f"user-{user}")
         self.timeout = timeout
+        self._path: PerProcess[str] = PerProcess()  # A pickled reader may wake up on another host.
+        self._has_warned = False
+
+    @property
+    def path(self) -> str:
+        return self._path.get(self._choose_path)
+
+    @property
+    def is_on_network(self) -> bool:
+        return self.path != self.user_path
+
+    def other_hosts(self) -> list[Self]:
+        """The same user's other parts. Their locks can't be relied on from here."""
+        paths = [self.user_path]
+        with suppress(FileNotFoundError), os.scandir(os.path.join(self.user_path, _HOSTS)) as hosts:
+            paths += [host.path for host in hosts if host.is_dir()]
+        return [self._at_path(path) for path in paths if path != self.path]
 
     def at(self, *parts: str) -> str:
         return os.sep.join((self.path, *parts))
@@ -51,9 +82,23 @@ class CacheFolder:
     def create(self) -> None:
         _make_shared(self.root)
         with suppress(FileExistsError):
-            os.mkdir(self.path, 0o700)
-        if hasattr(os, "geteuid") and os.lstat(self.path).st_uid != os.geteuid():
-            raise CacheError(f"{self.path} belongs to another user. Choose another cache folder.")
+            os.mkdir(self.user_path, 0o700)
+        if hasattr(os, "geteuid") and os.lstat(self.user_path).st_uid != os.geteuid():
+            raise CacheError(f"{self.user_path} belongs to another user. Choose another cache folder.")
+        os.makedirs(self.path, exist_ok=True)
+
+    def warn_if_on_network(self) -> None:
+        """Once for a process and the workers that it starts."""
+        if self.is_on_network and not self._has_warned and self.root not in _warned_of:
+            _warned_of.add(self.root)
+            warnings.warn(
+                f"The cache folder {self.root} is on a network file system ({network_file_system(self.root)}), "
+                "which is slow to read from, and where each host downloads copies of its own. Point OBJDS_CACHE "
+                "or cache_folder_path at a local disk, unless this is where `objds pull` keeps data for other hosts.",
+                ObjdsWarning,
+                stacklevel=1,
+            )
+        self._has_warned = True
 
     def lock(self) -> AbstractContextManager[LockedFile]:
         return locked(self.at("lock"), self.timeout)
@@ -67,6 +112,20 @@ class CacheFolder:
         except FileNotFoundError:
             return []
 
+    def kept(self, dataset: str) -> set[str]:
+        marks = set(self.names(dataset, KEPT))
+        return marks and marks & set(self.names(dataset, DATA))
+
+    def kept_elsewhere(self, dataset: str) -> dict[str, str]:
+        """The path of each file that another host keeps."""
+        return {name: one.at(dataset, DATA, name) for one in self.other_hosts() for name in one.kept(dataset)}
+
+    def check_mark(self, name: str, status: os.stat_result) -> str:
+        """Names a file as it is now. Any write changes its ctime, which, unlike mtime, can't be set back."""
+        # But on Windows stat and fstat disagree about it, and on a network another host's link changes it.
+        changed = 0 if sys.platform == "win32" or self.is_on_network else status.st_ctime_ns
+        return f"{name}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{changed}"
+
     def live_leases(self, dataset: str) -> list[LeaseTerms]:
         """Under the lock. Removes the leases of dead processes on the way."""
         terms = []
@@ -79,7 +138,7 @@ class CacheFolder:
 
     def tidy(self, dataset: str, *, even_kept: bool = False) -> None:
         """Under the lock, for a dataset that nobody uses: remove what no run asked to keep."""
-        kept = set() if even_kept else set(self.names(dataset, KEPT)) & set(self.names(dataset, DATA))
+        kept = set() if even_kept else self.kept(dataset)
         if not kept:
             shutil.rmtree(self.at(dataset), ignore_errors=True)
             return
@@ -112,10 +171,16 @@ class CacheFolder:
                 "or OBJDS_CACHE, or read with index=True."
             ) from error
 
+    def _choose_path(self) -> str:
+        if network_file_system(self.root) is None:
+            return self.user_path
+        return os.path.join(self.user_path, _HOSTS, encode_name(socket.gethostname() or "unnamed"))
 
-def check_mark(name: str, status: os.stat_result) -> str:
-    """Names a file as it is now. Any write changes its ctime, which, unlike mtime, can't be set back."""
-    return f"{name}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+    def _at_path(self, path: str) -> Self:
+        other = copy.copy(self)
+        other._path = PerProcess()
+        other._path.value = path
+        return other
 
 
 def touch(path: str) -> None:

@@ -1,5 +1,6 @@
 """One user's hold on a dataset in the cache. A run of overlapping leases is a job."""
 
+import errno
 import json
 import os
 import shutil
@@ -8,18 +9,17 @@ from contextlib import ExitStack, closing, suppress
 from enum import Enum
 from typing import NamedTuple
 
-from objds.cache import room
-from objds.cache.folder import CHECKED, DATA, KEPT, LEASES, PART, CacheFolder, check_mark, touch
-from objds.cache.heartbeat import Heartbeat, is_beating
-from objds.cache.locks import LockedFile
+from objds.cache import heartbeat, room
+from objds.cache.folder import CHECKED, DATA, KEPT, LEASES, PART, CacheFolder, touch
+from objds.cache.locks import LockedFile, owned_name
 from objds.cache.mapping import Mapping
 from objds.cache.room import Room
-from objds.errors import CacheError, ClosedError
-from objds.format.keys import new_id
+from objds.errors import CacheError, ClosedError, ObjdsError
 from objds.format.shard_reader import file_matches
 from objds.store import Bytes
 
 _HUGE_PAGE = 2**21
+_START_ATTEMPTS = 20
 
 
 class Item(NamedTuple):
@@ -47,20 +47,17 @@ class Lease:
         self.folder, self._dataset, self._limit, self._keep = folder, dataset_id, limit, keep
         self._pins: list[str] = []
         self._held: set[str] = set()
-        self._heartbeat = Heartbeat()
+        self._claims = heartbeat.for_claims()
+        self._kept_elsewhere: dict[str, str] | None = None
         with folder.clear_errors():
             folder.create()
+            folder.warn_if_on_network()
             with folder.lock():
                 self._clean_up_after_killed_jobs()
-                for part in (DATA, CHECKED, KEPT, LEASES):
-                    os.makedirs(self._at(part), exist_ok=True)
-                file = LockedFile.try_open(self._at(LEASES, f"{os.getpid()}-{new_id()}"))
-                if file is None:
-                    raise CacheError(
-                        f"{folder.root} doesn't support file locks. Choose a local cache folder."
-                    )
-                self._file = file
-                file.rewrite(json.dumps([limit, [], []]).encode())
+                self._file = self._open_lease()
+                self._file.rewrite(json.dumps([limit, [], []]).encode())
+        if folder.is_on_network:
+            heartbeat.for_leases().add(self._file)
 
     def release(self) -> None:
         """The last one out removes what no run asked to keep."""
@@ -103,9 +100,9 @@ class Lease:
                 mapping = Mapping(
                     self.path(item), item.size, lambda s: self._is_checked(item, s), not item.in_place
                 )
+                self._mark_kept(item)
             except FileNotFoundError:
                 return None
-            self._mark_kept(item)
             return mapping
 
     def ensure(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
@@ -115,24 +112,54 @@ class Lease:
         """
         with self.folder.clear_errors():
             self._require_held()
-            if self._is_ready(item):
-                return Outcome.READY
-            claim_path = self._at(DATA, item.name + PART)
-            claim = LockedFile.try_open(claim_path)
-            if claim is None:
-                return Outcome.ARRIVING if is_beating(claim_path) else Outcome.BUSY
             try:
-                self._heartbeat.add(claim)
-                if self._is_ready(item) or (not item.in_place and self._check_copy(item)):
-                    return Outcome.READY
-                if item.in_place:
-                    return self._check_in_place(item, fetch)
-                return self._download(item, fetch, urgent)
-            finally:
-                # A download may outlast its lease, and a new job may have claimed the same name by then.
-                with closing(claim), suppress(OSError):
-                    if claim.has_its_name():
-                        claim.remove()
+                return Outcome.READY if self._is_ready(item) else self._claim_and_bring(item, fetch, urgent)
+            except ObjdsError:
+                self._kept_elsewhere = None  # It may be pulled before the next attempt.
+                raise
+            except OSError as error:
+                if error.errno not in (errno.ENOENT, errno.ESTALE):
+                    raise
+            # The folder was cleared, by hand or by a process that can't see this lease's lock.
+            self._require_held()
+            self._make_folders()
+            return Outcome.BUSY
+
+    def _claim_and_bring(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
+        """The claim only spares others the same work: no byte's rightness depends on it."""
+        path = self._at(DATA, item.name + PART)
+        if heartbeat.claim_is_beating(path):
+            return Outcome.ARRIVING
+        claim = LockedFile.try_open(path)
+        if claim is None:
+            return Outcome.BUSY
+        try:
+            self._claims.add(claim)
+            if self._is_ready(item) or (not item.in_place and self._check_copy(item)):
+                return Outcome.READY
+            if item.in_place:
+                return self._check_in_place(item, fetch)
+            return self._borrow(item) or self._download(item, fetch, urgent)
+        finally:
+            # A download may outlast its lease, and a new job may have claimed the same name by then.
+            with closing(claim), suppress(OSError):
+                if claim.has_its_name():
+                    claim.remove()
+
+    def _open_lease(self) -> LockedFile:
+        for _ in range(
+            _START_ATTEMPTS
+        ):  # Where locks don't work, a job that ends may clear the folder meanwhile.
+            self._make_folders()
+            with suppress(FileNotFoundError):
+                if file := LockedFile.try_open(self._at(LEASES, owned_name())):
+                    return file
+        raise CacheError(f"{self.folder.root} doesn't support file locks. Choose a local cache folder.")
+
+    def _make_folders(self) -> None:
+        for part in (DATA, CHECKED, KEPT, LEASES):
+            with suppress(FileNotFoundError, FileExistsError):  # Being cleared; the caller tries again.
+                os.makedirs(self._at(part), exist_ok=True)
 
     def _at(self, *parts: str) -> str:
         return self.folder.at(self._dataset, *parts)
@@ -157,7 +184,7 @@ class Lease:
                 self.folder.tidy(dataset)
 
     def _is_checked(self, item: Item, status: os.stat_result) -> bool:
-        return os.path.exists(self._at(CHECKED, check_mark(item.name, status)))
+        return os.path.exists(self._at(CHECKED, self.folder.check_mark(item.name, status)))
 
     def _is_ready(self, item: Item) -> bool:
         try:
@@ -177,7 +204,7 @@ class Lease:
         with suppress(FileNotFoundError, PermissionError), open(self.path(item), "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             if file_matches(file, item.parts):
-                touch(self._at(CHECKED, check_mark(item.name, status)))
+                touch(self._at(CHECKED, self.folder.check_mark(item.name, status)))
                 self._mark_kept(item)
                 return True
         return False
@@ -190,19 +217,40 @@ class Lease:
             self._require_held()
         if status is None:
             return Outcome.BUSY
-        touch(self._at(CHECKED, check_mark(item.name, status)))
+        touch(self._at(CHECKED, self.folder.check_mark(item.name, status)))
         return Outcome.READY
+
+    def _make_room(self, item: Item, account: LockedFile, urgent: bool) -> Outcome | None:
+        """Under the lock. None once there is room."""
+        if os.path.lexists(self.path(item)):
+            room.retire(self.folder, self._dataset, item.name)
+        granted = room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)
+        return {Room.SOON: Outcome.BUSY, Room.NONE: Outcome.NO_ROOM}.get(granted)
+
+    def _borrow(self, item: Item) -> Outcome | None:
+        """Link to a copy that another host keeps. None if there is no sound one."""
+        if (elsewhere := self._kept_elsewhere) is None:
+            elsewhere = self._kept_elsewhere = self.folder.kept_elsewhere(self._dataset)
+        if (theirs := elsewhere.get(item.name)) is None:
+            return None
+        with self.folder.lock() as account:
+            # A link costs no download, so it is always worth an eviction.
+            if refusal := self._make_room(item, account, urgent=True):
+                return refusal
+            try:
+                os.link(theirs, self.path(item))  # It outlasts their eviction, which would break our maps.
+            except OSError:
+                with suppress(OSError):
+                    os.symlink(theirs, self.path(item))
+        return Outcome.READY if self._check_copy(item) else None
 
     def _download(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
         """Into a file of its own name, so that nobody else writes to it, whatever the locks do."""
         with ExitStack() as cleanup:
             with self.folder.lock() as account:
-                if os.path.exists(self.path(item)):
-                    room.retire(self.folder, self._dataset, item.name)
-                granted = room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)
-                if granted is not Room.GRANTED:
-                    return Outcome.BUSY if granted is Room.SOON else Outcome.NO_ROOM
-                part = LockedFile.try_open(self._at(DATA, f"{item.name}.{os.getpid()}-{new_id()}{PART}"))
+                if refusal := self._make_room(item, account, urgent):
+                    return refusal
+                part = LockedFile.try_open(self._at(DATA, f"{item.name}.{owned_name()}{PART}"))
                 if part is None:
                     return Outcome.BUSY
                 cleanup.callback(part.remove)
@@ -211,6 +259,8 @@ class Lease:
                 for piece in _in_huge_pages(fetch()):
                     self._require_held()
                     file.write(piece)
+            if self.folder.is_on_network:  # A failed write shows only here, and the server sets the mtime.
+                os.fsync(part.descriptor)
             # Under the lock, so that a scan sees the file under one name or the other.
             with self.folder.lock():
                 self._require_held()
@@ -220,7 +270,7 @@ class Lease:
                 written = os.fstat(part.descriptor)
                 part.rename(self.path(item))
                 if os.path.samestat(written, status := os.stat(self.path(item))):
-                    touch(self._at(CHECKED, check_mark(item.name, status)))
+                    touch(self._at(CHECKED, self.folder.check_mark(item.name, status)))
         return Outcome.READY
 
 

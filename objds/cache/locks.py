@@ -1,6 +1,8 @@
 """File locks that the OS frees when their process dies, and that a forked child doesn't inherit."""
 
+import errno
 import os
+import re
 import sys
 import time
 from collections.abc import Iterator
@@ -8,12 +10,16 @@ from contextlib import contextmanager, suppress
 from typing import Self
 
 from objds.errors import CacheError
+from objds.format.keys import new_id
 from objds.process import after_fork, no_fork
+
+_NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
+_OWNER = re.compile(r"(\d{1,9})-[0-9a-f]{32}(\.part)?\Z")
 
 if sys.platform == "win32":
     import msvcrt
 
-    def try_lock(descriptor: int, shared: bool = False) -> bool:
+    def try_lock(descriptor: int, shared: bool = False) -> bool | None:
         if shared:  # Windows itself refuses to delete a mapped file.
             return True
         # A byte far past the contents, which stay readable.
@@ -28,11 +34,16 @@ if sys.platform == "win32":
 else:
     import fcntl
 
-    def try_lock(descriptor: int, shared: bool = False) -> bool:
+    def try_lock(descriptor: int, shared: bool = False) -> bool | None:
+        """None where the file system has no locks."""
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
             return False
+        except OSError as error:
+            if error.errno not in _NO_LOCKS:
+                raise
+            return None
         return True
 
 
@@ -40,7 +51,7 @@ _held: set["LockedFile"] = set()
 
 
 class LockedFile:
-    """An open file that this process has locked exclusively."""
+    """An open file that this process has locked exclusively, as far as its file system has locks."""
 
     def __init__(self, path: str, descriptor: int) -> None:
         self.path, self.descriptor = path, descriptor
@@ -53,7 +64,10 @@ class LockedFile:
             file = cls(path, descriptor)
             _held.add(file)
         try:
-            if try_lock(descriptor) and file.has_its_name():
+            got = try_lock(descriptor)
+            if got is None:
+                got = create or not _owner_lives(path)
+            if got and file.has_its_name():
                 return file
         except BaseException:
             file.close()
@@ -99,6 +113,19 @@ class LockedFile:
     @property
     def is_open(self) -> bool:
         return self in _held
+
+
+def owned_name() -> str:
+    """A new name for a file of this process. Without locks, it tells others whether the file is abandoned."""
+    return f"{os.getpid()}-{new_id()}"
+
+
+def _owner_lives(path: str) -> bool:
+    with suppress(OSError):
+        if owner := _OWNER.search(path):
+            os.kill(int(owner[1]), 0)
+            return True
+    return False
 
 
 def remove_if_unlocked(path: str) -> bool:

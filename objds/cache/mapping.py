@@ -35,7 +35,7 @@ class Mapping:
     def __init__(self, path: str, size: int, accept: Callable[[os.stat_result], bool], lock: bool) -> None:
         """Raises FileNotFoundError unless `accept` agrees to the very file that was opened."""
         with no_fork, open(path, "rb", buffering=0) as file:
-            held = not lock or try_lock(file.fileno(), shared=True)
+            held = not lock or try_lock(file.fileno(), shared=True) is not False
             status = os.fstat(file.fileno())
             if not (held and status.st_nlink and status.st_size == size and accept(status)):
                 raise FileNotFoundError(path)

@@ -7,7 +7,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from objds.cache import evictions
-from objds.cache.folder import CHECKED, DATA, EVICTED, PART, CacheFolder, LeaseTerms, check_mark
+from objds.cache.folder import CHECKED, DATA, EVICTED, PART, CacheFolder, LeaseTerms
 from objds.cache.locks import LockedFile, remove_if_unlocked
 from objds.format.keys import new_id
 
@@ -73,7 +73,11 @@ def _take_out(folder: CacheFolder, dataset: str, name: str) -> bool:
     """False while someone is known to map the file; until then its bytes count."""
     path = folder.at(dataset, DATA, name)
     with suppress(FileNotFoundError):
-        os.unlink(folder.at(dataset, CHECKED, check_mark(name, os.stat(path))))
+        status = os.stat(path)
+        with suppress(FileNotFoundError):
+            os.unlink(folder.at(dataset, CHECKED, folder.check_mark(name, status)))
+        if status.st_nlink > 1:  # Another host has it too, and its maps must not hold this one up.
+            os.unlink(path)
     if remove_if_unlocked(path):
         return True
     with suppress(FileNotFoundError, PermissionError):
@@ -87,14 +91,14 @@ def _scan(folder: CacheFolder) -> tuple[list[_Entry], int, int]:
     for dataset in folder.datasets():
         for name in folder.names(dataset, DATA):
             path = folder.at(dataset, DATA, name)
-            transient = name.endswith((PART, EVICTED))
-            if transient and remove_if_unlocked(path):
+            if name.endswith((PART, EVICTED)) and remove_if_unlocked(path):
                 continue
+            evicted = name.endswith(EVICTED) or name.startswith(".nfs")  # NFS renames what is deleted in use.
             with suppress(FileNotFoundError):
                 status = os.stat(path)
                 used += status.st_size
-                leaving += status.st_size * name.endswith(EVICTED)
-                if not transient:
+                leaving += status.st_size * evicted
+                if not (evicted or name.endswith(PART)):
                     entries.append(_Entry(dataset, name, status))
     return entries, used, leaving
 

@@ -4,6 +4,7 @@ import io
 import keyword
 import mmap
 import os
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Sequence
@@ -101,13 +102,21 @@ def _write_on_disk(blocked: list[Blocked], compressor: dict[str, Any]) -> tuple[
                     return written.read(), offsets
                 return memoryview(mmap.mmap(written.fileno(), 0, access=mmap.ACCESS_READ)), offsets
         except (OSError, tables.HDF5ExtError) as error:
+            if "unable to lock" in str(error).lower():  # PyTables can't be told to do without locks.
+                return _write_in_memory(blocked, compressor)
             raise CacheError(
-                f"Could not write a shard in {tempfile.gettempdir()}, whose disk may be full. Point TMPDIR "
-                "at a folder with room, or save with inmemory=True."
+                f"Could not write a shard in {tempfile.gettempdir()}: {_cause(error)}. Point TMPDIR at a "
+                "folder with room, or save with inmemory=True."
             ) from error
         finally:
             with suppress(OSError):
                 os.unlink(path)
+
+
+def _cause(error: Exception) -> str:
+    """HDF5 gives the system's error only inside a long trace."""
+    quoted = re.search(r"error message = '(.*?)'", str(error))
+    return quoted[1] if quoted else getattr(error, "strerror", None) or "its disk may be full"
 
 
 def _write_arrays(file: Any, blocked: list[Blocked], compressor: dict[str, Any]) -> None:
@@ -159,7 +168,7 @@ def _block_offsets(source: str | io.BytesIO, blocked: list[Blocked]) -> list[Seq
     import h5py
 
     offsets: list[Sequence[int]] = []
-    with h5py.File(source, "r") as file:
+    with h5py.File(source, "r", locking=False) as file:
         for array, data, block_size, blocks in blocked:
             dataset = file[array.path]
             if dataset.chunks:

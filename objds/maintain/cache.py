@@ -1,13 +1,14 @@
 """What the cache holds, and clearing what no live process uses."""
 
 import os
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
+from objds.cache import offline
 from objds.cache.folder import DATA, LEASES, CacheFolder
+from objds.cache.heartbeat import lease_is_beating
 from objds.cache.locks import LockedFile
-from objds.cache.offline import OFFLINE
 from objds.errors import CacheError, NotFoundError, ObjdsError
 from objds.format.commit import parse_commit
 
@@ -29,18 +30,18 @@ class Cached:
 
 def list_cache(folder: CacheFolder, only: Sequence[str] = ()) -> list[Cached]:
     """`only` holds names, or the starts of ids. Changes nothing."""
-    if not os.path.isdir(folder.path):
+    if not os.path.isdir(folder.user_path):
         return _chosen([], only, folder)
-    with folder.clear_errors(), folder.lock():
+    with _locked(folder):
         return _chosen(_scan(folder), only, folder)
 
 
 def clear_cache(folder: CacheFolder, only: Sequence[str] = ()) -> list[Cached]:
     """Remove those of `list_cache` that are not in use, and give them all."""
-    if not os.path.isdir(folder.path):
+    if not os.path.isdir(folder.user_path):
         return _chosen([], only, folder)
     # A process takes its lease under this lock too, so none can start between the look and the removal.
-    with folder.clear_errors(), folder.lock():
+    with _locked(folder):
         found = _chosen(_scan(folder), only, folder)
         for one in found:
             if not one.in_use:
@@ -48,26 +49,45 @@ def clear_cache(folder: CacheFolder, only: Sequence[str] = ()) -> list[Cached]:
         return found
 
 
+@contextmanager
+def _locked(folder: CacheFolder) -> Iterator[None]:
+    with folder.clear_errors():
+        os.makedirs(folder.path, exist_ok=True)  # This host may have no part yet.
+        with folder.lock():
+            yield
+
+
 def _scan(folder: CacheFolder) -> list[Cached]:
     found: dict[str | None, Cached] = {}
-    for dataset in folder.datasets():
-        sizes = [_size(folder.at(dataset, DATA, name)) for name in folder.names(dataset, DATA)]
-        found[dataset] = Cached(dataset, None, len(sizes), sum(sizes), _is_in_use(folder, dataset))
+    counted: set[tuple[str, int]] = set()  # Hosts link to each other's copies.
+    for part in (folder, *folder.other_hosts()):
+        for dataset in part.datasets():
+            one = found.setdefault(dataset, Cached(dataset))
+            one.in_use |= _is_in_use(part, dataset, is_elsewhere=part is not folder)
+            for name in part.names(dataset, DATA):
+                with suppress(FileNotFoundError):
+                    status = os.stat(part.at(dataset, DATA, name))
+                    if (name, status.st_ino) not in counted:
+                        counted.add((name, status.st_ino))
+                        one.files, one.size = one.files + 1, one.size + status.st_size
     anything_in_use = any(one.in_use for one in found.values())
-    for record in folder.names(OFFLINE):
-        dataset_id, name = _read_record(folder.at(OFFLINE, record))
+    for record in offline.records(folder):
+        path, mark = os.path.join(offline.records_folder(folder), record), offline.version_mark(record)
+        dataset_id, known_as = (mark[0], None) if mark else _read_record(path)
         one = found.setdefault(dataset_id, Cached(dataset_id))
-        one.name = name or one.name
-        one.size += _size(folder.at(OFFLINE, record))
+        one.name = known_as or one.name
+        one.size += _size(path)
         one.records.append(record)
         if dataset_id is None and not record.endswith(".jsonl"):  # It may be half written.
             one.in_use |= anything_in_use
     return sorted(found.values(), key=lambda one: (one.name or "", one.dataset_id or ""))
 
 
-def _is_in_use(folder: CacheFolder, dataset: str) -> bool:
+def _is_in_use(folder: CacheFolder, dataset: str, is_elsewhere: bool) -> bool:
     """Leaves the leases of dead processes, by which the next job knows to clean up after them."""
     for name in folder.names(dataset, LEASES):
+        if is_elsewhere and lease_is_beating(folder.at(dataset, LEASES, name)):
+            return True
         with suppress(FileNotFoundError):
             lease = LockedFile.try_open(folder.at(dataset, LEASES, name), create=False)
             if lease is None:
@@ -100,11 +120,12 @@ def _chosen(found: list[Cached], only: Sequence[str], folder: CacheFolder) -> li
 def _remove(folder: CacheFolder, cached: Cached) -> None:
     for record in cached.records:
         with suppress(FileNotFoundError):
-            os.unlink(folder.at(OFFLINE, record))
+            os.unlink(os.path.join(offline.records_folder(folder), record))
     if cached.dataset_id is not None:
-        folder.tidy(cached.dataset_id, even_kept=True)
-        if os.path.exists(path := folder.at(cached.dataset_id)):
-            raise CacheError(f"{path} could not be removed. Check its permissions.")
+        for part in (folder, *folder.other_hosts()):
+            part.tidy(cached.dataset_id, even_kept=True)
+            if os.path.exists(path := part.at(cached.dataset_id)):
+                raise CacheError(f"{path} could not be removed. Check its permissions.")
 
 
 def _size(path: str) -> int:

@@ -45,6 +45,8 @@ def open_source(config: DataConfig, version: int | None, options: Options) -> "R
     if store.in_place:  # A folder needs no server in the first place.
         options = replace(options, offline=False)
     history = offline.recall(options.cache, store) if options.offline else config.history(options.timeout)
+    if options.offline and version is None:
+        version = offline.kept_version(options.cache, history)
     snapshot = snapshot_of(history, version)
     if snapshot.kind != DATASET:
         raise ConfigError(f"{store.url()} is a sample log, not a dataset. Open it with objds.SampleLog.")
@@ -54,7 +56,7 @@ def open_source(config: DataConfig, version: int | None, options: Options) -> "R
     if not options.index:
         source.cached()  # The lease starts now, so that one job spans the workers of all epochs.
         if not (options.clear or options.offline or store.in_place):
-            offline.remember(options.cache, history)
+            offline.remember(options.cache, history, snapshot)
     return source
 
 
