@@ -3,6 +3,7 @@
 import base64
 import gzip
 import json
+import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,8 @@ from objds.importers.export_values import portable_numbers
 from objds.schema import DataAttribute, Schema
 
 _GZIP_LEVEL = 4
+_IN_STRICT_JSON = {"NaN": "null", "Infinity": "1e999"}
+_TEXT_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"|NaN|Infinity')
 
 
 def write_jsonl(path: Path, schema: Schema, batches: Iterable[Batch], binary: Collection[str]) -> None:
@@ -27,7 +30,14 @@ def write_jsonl(path: Path, schema: Schema, batches: Iterable[Batch], binary: Co
         for batch in batches:
             columns = [_column(one, batch[one.name], one.name in binary) for one in schema]
             for row in zip(*columns, strict=True):
-                file.write(encode(dict(zip(names, row, strict=True))) + "\n")
+                file.write(_strict(encode(dict(zip(names, row, strict=True)))) + "\n")
+
+
+def _strict(line: str) -> str:
+    """Python's encoder writes words that JSON lacks, and has no hook for floats."""
+    if "NaN" not in line and "Infinity" not in line:
+        return line
+    return _TEXT_OR_NON_FINITE.sub(lambda found: _IN_STRICT_JSON.get(found[0], found[0]), line)
 
 
 def _column(attribute: DataAttribute, values: Any, binary: bool) -> Any:

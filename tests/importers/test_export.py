@@ -4,6 +4,7 @@ import json
 
 import h5py
 import numpy as np
+import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
@@ -169,7 +170,7 @@ def table_rows(path):
     if path.suffix == ".parquet":
         return pq.read_table(path, page_checksum_verification=True).to_pylist()
     with (gzip.open if path.suffix == ".gz" else open)(path, "rb") as file:
-        return [json.loads(line.decode()) for line in file]
+        return [json.loads(line.decode(), parse_constant=pytest.fail) for line in file]
 
 
 def restored(value, attribute, is_parquet):
@@ -230,7 +231,7 @@ def test_tables_keep_awkward_text(tmp_path, config, ending):
     batch = {
         "text": ["é", "", "a\0b"],
         "raw": [b"ok", b"\xc3", b"\xa9"],  # The last two are UTF-8 only when joined.
-        '"\\ é': ["a\nb\r", "\u2028", "\U0001f600"],
+        '"\\ é': ["a\nb\r", '\u2028 NaN \\" Infinity\\', "\U0001f600"],
         "json": [{"a": "\n"}, "null", None],
     }
     with DataSaver(config.replace(attributes=attributes, max_object_size=40)) as saver:
@@ -253,6 +254,11 @@ def test_parquet_is_imported_as_it_was(tmp_path, config):
     export_data(original, tmp_path / "out.parquet")
     assert import_data(tmp_path / "out.parquet", config).attributes == tuple(kept)
     assert_same(everything(config), everything(original))
+
+
+def test_pyarrow_reads_json_lines_with_nans(tmp_path, config):
+    export_data(saved(config, {"NaN": np.array([[0.5, np.nan]])}), path := tmp_path / "out.jsonl")
+    assert pyarrow.json.read_json(path).to_pylist() == [{"NaN": [0.5, None]}]
 
 
 def test_tables_without_rows(tmp_path, config):
