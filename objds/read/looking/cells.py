@@ -10,6 +10,7 @@ from objds.amounts import size_text
 from objds.read.decode import ragged_values
 from objds.read.looking.markup import cut, tag
 from objds.read.looking.pictures import is_picture, picture, pixels_of
+from objds.read.looking.pieces import bounded_pieces
 from objds.read.looking.plots import line_plot
 from objds.read.looking.summaries import Summary, decoded_images
 
@@ -25,7 +26,7 @@ _LEAST_LINE_VALUES = 16
 def rows_section(rows: "Rows", summaries: Sequence[Summary], pictures: bool) -> Element:
     names = [summary.attribute.name for summary in summaries]
     found: list[tuple[int, list[Element]]] = []
-    for global_rows, columns in rows._scan(rows._plan_for(names)):
+    for global_rows, columns in bounded_pieces(rows, rows._plan_for(names)):
         cells = [_cells(*pair, global_rows, pictures) for pair in zip(summaries, columns, strict=True)]
         found += [(row, some) for row, *some in zip(global_rows.tolist(), *cells, strict=True)]
     if pictures:

@@ -9,6 +9,7 @@ from objds.checks import whole_number
 from objds.errors import ConfigError
 from objds.progress import progress_bar
 from objds.read.looking.labels import usable_classes
+from objds.read.looking.pieces import bounded_pieces
 from objds.read.looking.summaries import MOST_CHANNELS, Summary, has_channels
 from objds.schema import MAX_DIMENSIONS, DataAttribute
 
@@ -54,7 +55,7 @@ def summarize(
             continue
         plan = rows._plan_for([summary.attribute.name for summary in some], values)
         with progress_bar("Describing", len(rows), source.options.progress, unit=" rows") as bar:
-            for global_rows, columns in rows._scan(plan):
+            for global_rows, columns in bounded_pieces(rows, plan) if values else rows._scan(plan):
                 for summary, column in zip(some, columns, strict=True):
                     summary.add(column, global_rows)
                 bar.update(len(global_rows))

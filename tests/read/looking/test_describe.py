@@ -1,4 +1,5 @@
 import io
+import tracemalloc
 from collections import Counter
 from fractions import Fraction
 
@@ -190,3 +191,15 @@ def test_a_foreign_classes_file_only_warns(folder_location):
     with pytest.warns(ObjdsWarning, match="by their numbers"):
         found = Reader(config).describe()
     assert found["attributes"]["label"]["classes"] == [{"value": 0, "name": None, "count": 1}]
+
+
+def test_memory_stays_bounded_when_rows_grow(folder_location, monkeypatch):
+    monkeypatch.setattr("objds.read.looking.pieces._PIECE_BYTES", 2**20)
+    values = [np.ones(1)] * 300 + [np.ones(2**17)] * 32
+    reader = Reader(saved(folder_location, [("x", "float64", (None,))], {"x": values}), index=True)
+    tracemalloc.start()
+    try:
+        assert reader.describe()["attributes"]["x"]["count"] == 300 + 2**22
+        assert tracemalloc.get_traced_memory()[1] < 16 * 2**20
+    finally:
+        tracemalloc.stop()
