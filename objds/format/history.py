@@ -1,6 +1,6 @@
 """A dataset's commits, read from its store and checked as one chain."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from itertools import islice
 
@@ -8,7 +8,7 @@ from objds.errors import ConflictError, FormatError, IntegrityError, NotFoundErr
 from objds.format import keys
 from objds.format.commit import APPEND, MAX_COMMIT_BYTES, REMOVE, Change, Commit, parse_commit
 from objds.format.digest import damaged
-from objds.format.refetch import FETCHES, checked_replies, with_refetch
+from objds.format.refetch import checked_replies, confirmed_listing, holds, with_refetch
 from objds.store import Store
 
 _PER_CHECKPOINT = keys.COMMITS_PER_CHECKPOINT
@@ -41,17 +41,16 @@ class History:
         """Read the commits made since the last call."""
         if self.commits:
             self._require_same_dataset()
-        listed = list(islice(self._versions_after(self.version), _PER_CHECKPOINT))
-        if len(listed) == _PER_CHECKPOINT:
-            if not self.commits:
-                self._load_checkpoints()
-            listed = list(self._versions_after(self.version))
-        if listed:
-            try:
-                self._fetch_up_to(listed[-1])
-            except IntegrityError:
-                self._refuse_if_removed(listed[-1])
-                raise
+        listed = self._list_next()
+        if len(listed) == _PER_CHECKPOINT and not self.commits:
+            self._load_checkpoints()
+            listed = self._list_next()
+        last = self._latest_version(listed)
+        try:
+            self._fetch_up_to(last)
+        except IntegrityError:
+            self._refuse_if_removed(last)
+            raise
         return self
 
     def add(self, raw: bytes) -> Commit:
@@ -96,10 +95,18 @@ class History:
             self.add(pack[start:end])
             start = end + 1
 
-    def _versions_after(self, version: int) -> Iterator[int]:
-        for info in self.store.objects(keys.COMMITS, keys.commit_key(version)):
-            if match := keys.COMMIT_KEY.fullmatch(info.key):
-                yield int(match[1])
+    def _list_next(self) -> list[str]:
+        listing = self.store.objects(keys.COMMITS, keys.commit_key(self.version))
+        return [one.key for one in islice(listing, _PER_CHECKPOINT)]
+
+    def _latest_version(self, listed: list[str]) -> int:
+        """A short listing of exactly the next numbers is believed. A changed name in any other may hide a commit."""
+        following = range(self.version + 1, self.version + 1 + len(listed))
+        if len(listed) < _PER_CHECKPOINT and listed == list(map(keys.commit_key, following)):
+            return self.version + len(listed)
+        confirmed = confirmed_listing(self.store, keys.COMMITS, keys.commit_key(self.version))
+        matches = (keys.COMMIT_KEY.fullmatch(one.key) for one in confirmed)
+        return max((int(match[1]) for match in matches if match), default=self.version)
 
     def _fetch_up_to(self, last: int) -> None:
         def fetch(versions: Sequence[int]) -> list[bytes]:
@@ -154,15 +161,6 @@ class History:
 def read_commit(store: Store, version: int) -> Commit:
     key = keys.commit_key(version)
     return with_refetch(lambda: parse_commit(store.get(key, MAX_COMMIT_BYTES), store.url(key)))
-
-
-def holds(store: Store, key: str, expected: bytes) -> bool:
-    """Whether an object is exactly these bytes. One reply proves that it is, but not that it isn't."""
-    for _ in range(FETCHES):
-        with suppress(NotFoundError, IntegrityError):
-            if store.get(key, len(expected)) == expected:
-                return True
-    return False
 
 
 def pack_commits(commits: Sequence[Commit]) -> bytes:

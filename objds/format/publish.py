@@ -13,17 +13,18 @@ from objds.errors import (
     AccessError,
     ConflictError,
     FormatError,
-    IntegrityError,
     NotFoundError,
     StoreError,
     UnavailableError,
 )
 from objds.format import keys
-from objds.format.commit import APPEND, MAX_COMMIT_BYTES, REMOVE, Change, Commit, encode_commit, parse_commit
-from objds.format.history import History
+from objds.format.commit import APPEND, REMOVE, Change, Commit, encode_commit, parse_commit
+from objds.format.history import History, read_commit
+from objds.format.refetch import exists, holds
 from objds.schema import require_same_schema
 from objds.store import Store
 
+_RACERS = 2  # Each further one waits some 30 ms for MinIO's lock.
 _jitter = random.SystemRandom()  # Leaves the user's seeded generator alone, and differs after a fork.
 
 
@@ -79,11 +80,11 @@ def require_create_if_absent(
 
     `tidy` is given the removal of the test object, to run now or later.
     """
-    key = keys.file_key(keys.new_id(), 0)
-    if store.local_path(key) is not None:
+    if store.atomic_create:
         return
-    store.create(key, b"first")
-    overwrote = store.create(key, b"second")
+    key = keys.file_key(keys.new_id(), 0)
+    # Some servers look and then write, and so refuse a second create only once the first has ended.
+    overwrote = store.race_creates(key, _RACERS) > 1
 
     def remove() -> None:
         with suppress(AccessError):
@@ -92,8 +93,9 @@ def require_create_if_absent(
     tidy(remove)
     if overwrote:
         raise StoreError(
-            f"The store of {store.url()} ignores create-if-absent (If-None-Match), so two writers could lose "
-            "each other's rows. If only one writes at a time, pass single_writer=True or --single-writer."
+            f"The store of {store.url()} ignores create-if-absent (If-None-Match), at least when requests race, "
+            "so two writers could lose each other's rows. If only one writes at a time, pass "
+            "single_writer=True or --single-writer."
         )
 
 
@@ -107,7 +109,7 @@ def require_uploaded(store: Store, uploaded: Sequence[str]) -> None:
             if wanted := sorted(key for key in uploaded if key.startswith(folder)):
                 listed = (one.key for one in store.objects(folder, wanted[0].partition("-")[0]))
                 found.update(takewhile(wanted[-1].__ge__, listed))
-    if not found.issuperset(uploaded):
+    if not all(key in found or exists(store, key) for key in uploaded):
         raise _uploads_removed(store)
 
 
@@ -119,14 +121,22 @@ def create_commit(history: History, raw: bytes, uploaded: str | None) -> Commit 
     if not store.create(key, raw):
         return None
     if _removed_meanwhile(history, commit, uploaded):
-        if _read_commit(store, commit.version) == raw:
-            store.delete([key])
+        delete_commit(store, commit)
         raise _uploads_removed(store)
     if commit.change.op != REMOVE:
         history.add(raw)
         if commit.version % keys.COMMITS_PER_CHECKPOINT == 0:
             history.write_checkpoint(commit.version)
     return commit
+
+
+def is_stored(store: Store, commit: Commit) -> bool:
+    return holds(store, keys.commit_key(commit.version), commit.raw)
+
+
+def delete_commit(store: Store, commit: Commit) -> None:
+    """Its number is free from then on, so a blind retry could delete the commit of a new dataset."""
+    store.delete_if(keys.commit_key(commit.version), lambda: is_stored(store, commit))
 
 
 def _fitted(change: Change, history: History) -> Change:
@@ -152,20 +162,26 @@ def _try_to_commit(history: History, change: Change) -> Commit | None:
 
 
 def _removed_meanwhile(history: History, commit: Commit, uploaded: str | None) -> bool:
-    """Whether `rm` ran while this commit was on its way, and so freed its number again."""
+    """Whether `rm` ran while this commit was on its way, and so freed its number again.
+
+    A wrong yes deletes a published commit, so it takes proof. Damage proves nothing, and is raised.
+    """
     store = history.store
-    if history.commits:
-        return _read_commit(store, history.version) != history.commits[-1].raw
-    if uploaded is None or store.stat(uploaded):
+    parent = history.commits[-1] if history.commits else None
+    if parent is not None and is_stored(store, parent):
         return False
-    # Or it was published, and a refresh and `gc` have followed it.
-    return commit.digest.encode() not in _read_commit(store, 2)
+    if parent is None and (uploaded is None or exists(store, uploaded)):
+        return False
+    # Others have built on it. If its uploads are gone, a refresh and `gc` were among them.
+    if (child := _stored_commit(store, commit.version + 1)) and child.parent == commit.digest:
+        return False
+    return parent is None or _stored_commit(store, parent.version) != parent
 
 
-def _read_commit(store: Store, version: int) -> bytes:
-    with suppress(NotFoundError, IntegrityError):
-        return store.get(keys.commit_key(version), MAX_COMMIT_BYTES)
-    return b""
+def _stored_commit(store: Store, version: int) -> Commit | None:
+    with suppress(NotFoundError):
+        return read_commit(store, version)
+    return None
 
 
 def _uploads_removed(store: Store) -> ConflictError:

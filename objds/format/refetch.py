@@ -1,10 +1,12 @@
 """Tells damage in the store from damage on the way: what fails its check is fetched again before it is blamed."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import TypeVar
 
-from objds.errors import FormatError, IntegrityError
+from objds.errors import FormatError, IntegrityError, NotFoundError
+from objds.store import ObjectInfo, Store
 
 FETCHES = 3
 
@@ -39,3 +41,27 @@ def checked_replies(
         except _FAILED_CHECKS:
             checked = again(request)
         yield checked
+
+
+def holds(store: Store, key: str, expected: bytes) -> bool:
+    """Whether an object is exactly these bytes. One reply proves that it is, but not that it isn't."""
+    for _ in range(FETCHES):
+        with suppress(NotFoundError, IntegrityError):
+            if store.get(key, len(expected)) == expected:
+                return True
+    return False
+
+
+def exists(store: Store, key: str) -> bool:
+    return any(store.stat(key) for _ in range(FETCHES))
+
+
+def confirmed_listing(store: Store, folder: str, start_after: str = "") -> list[ObjectInfo]:
+    """The objects that two listings agree on, since a listing has no checksum. A third settles differences."""
+    first = list(store.objects(folder, start_after))
+    # A folder's listing crosses no wire, and no two would agree on a file that is being written.
+    if store.in_place or first == (second := list(store.objects(folder, start_after))):
+        return first
+    listings = first, second, store.objects(folder, start_after)
+    votes = Counter(one for listing in listings for one in set(listing))
+    return sorted(one for one, count in votes.items() if count > 1)

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from objds.format import keys
 from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, Change
-from objds.format.history import History, holds, pack_commits
+from objds.format.history import History, pack_commits
 from objds.format.publish import publish, require_create_if_absent, require_writable
+from objds.format.refetch import holds
 from objds.maintain import inventory
 from objds.store import ObjectInfo, Store
 

@@ -8,6 +8,7 @@ from objds.errors import IntegrityError, NotFoundError
 from objds.format import keys
 from objds.format.commit import REPLACE, Commit
 from objds.format.entries import Shard, StoredFile
+from objds.format.refetch import confirmed_listing
 from objds.store import ObjectInfo, Store
 
 DATA_FOLDERS = (keys.SHARDS, keys.FILES)
@@ -34,7 +35,7 @@ class Amount(NamedTuple):
 def own_objects(store: Store, *folders: str) -> Iterator[ObjectInfo]:
     """The objects that objds names, with what a folder store's killed writes left of them. Nothing else."""
     for folder in folders:
-        for one in store.objects(folder):
+        for one in confirmed_listing(store, folder):
             if PATTERNS[folder].fullmatch(_TEMPORARY.sub("", one.key)):
                 yield one
 
@@ -45,7 +46,8 @@ def is_temporary(key: str) -> bool:
 
 def stored_versions(store: Store, folder: str = keys.COMMITS) -> list[int]:
     """The numbers of the commits, or of the checkpoints, in order."""
-    return [int(match[1]) for one in store.objects(folder) if (match := PATTERNS[folder].fullmatch(one.key))]
+    matches = (PATTERNS[folder].fullmatch(one.key) for one in confirmed_listing(store, folder))
+    return [int(match[1]) for match in matches if match]
 
 
 def needed_objects(commits: Sequence[Commit], oldest: int) -> dict[str, tuple[Entry, Commit]]:

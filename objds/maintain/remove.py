@@ -1,23 +1,14 @@
 """Removing a dataset: commit its end, delete its data, then its commits from the oldest on."""
 
 import time
-from collections.abc import Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 
 from objds.errors import ConflictError, IntegrityError, NotFoundError, UnavailableError
 from objds.format import keys
-from objds.format.commit import (
-    DATASET,
-    MAX_COMMIT_BYTES,
-    REMOVE,
-    Change,
-    Commit,
-    encode_commit,
-    parse_commit,
-)
-from objds.format.history import History
-from objds.format.publish import publish
+from objds.format.commit import DATASET, REMOVE, Change, Commit, encode_commit, parse_commit
+from objds.format.history import History, read_commit
+from objds.format.publish import delete_commit, is_stored, publish
 from objds.maintain import inventory
 from objds.store import ObjectInfo, Store
 
@@ -40,8 +31,12 @@ def remove_dataset(store: Store) -> list[ObjectInfo]:
     end = _commit_the_end(store)
     end_key = keys.commit_key(end.version)
     for folders in ((*inventory.DATA_FOLDERS, keys.CHECKPOINTS), (keys.COMMITS,)):
-        _delete(store, [one.key for one in inventory.own_objects(store, *folders) if one.key != end_key], end)
-    _delete(store, [end_key], end)
+        doomed = [one.key for one in inventory.own_objects(store, *folders) if one.key != end_key]
+        for start in range(0, len(doomed), _DELETE_AT_ONCE):
+            if not is_stored(store, end):  # Another removal has finished, so these may be a new dataset's.
+                return contents
+            store.delete(doomed[start : start + _DELETE_AT_ONCE])
+    delete_commit(store, end)
     return contents
 
 
@@ -50,7 +45,7 @@ def _commit_the_end(store: Store) -> Commit:
     while time.monotonic() < deadline:
         latest = max(inventory.stored_versions(store), default=0)
         with suppress(IntegrityError, NotFoundError):
-            if latest and (commit := _read(store, latest)).change.op == REMOVE:
+            if latest and (commit := read_commit(store, latest)).change.op == REMOVE:
                 return commit
         try:
             end = publish(History(store), lambda history: Change(REMOVE, history.kind or DATASET))
@@ -73,19 +68,3 @@ def _end_a_damaged_chain(store: Store, latest: int) -> Commit | None:
     if version == latest:
         store.delete([key])
     return parse_commit(raw, store.url(key)) if store.create(key, raw) else None
-
-
-def _delete(store: Store, doomed: Sequence[str], end: Commit) -> None:
-    for start in range(0, len(doomed), _DELETE_AT_ONCE):
-        # Once another removal has finished, these names may belong to a new dataset.
-        try:
-            if store.get(keys.commit_key(end.version), MAX_COMMIT_BYTES) != end.raw:
-                return
-        except NotFoundError:
-            return
-        store.delete(doomed[start : start + _DELETE_AT_ONCE])
-
-
-def _read(store: Store, version: int) -> Commit:
-    key = keys.commit_key(version)
-    return parse_commit(store.get(key, MAX_COMMIT_BYTES), store.url(key))

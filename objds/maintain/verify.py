@@ -9,7 +9,8 @@ from objds.format import keys, logs
 from objds.format.commit import DATASET, REMOVE, Commit
 from objds.format.digest import check_stored, checked_bytes, damaged, missing
 from objds.format.entries import Shard, StoredFile
-from objds.format.history import History, holds, pack_commits, read_commit
+from objds.format.history import History, pack_commits, read_commit
+from objds.format.refetch import holds
 from objds.format.snapshot import snapshot_of
 from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry

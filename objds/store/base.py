@@ -1,7 +1,7 @@
 """The contract that every store keeps."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
@@ -87,6 +87,10 @@ class Store(ABC):
         After any doubt the object is read back and compared, so racing callers must offer different bytes.
         """
 
+    def race_creates(self, key: str, racers: int) -> int:
+        """Create one new key several times, at once if the store can, and count the claims of success."""
+        return sum(self.create(key, b"%d" % racer) for racer in range(racers))
+
     @abstractmethod
     def stat(self, key: str) -> ObjectInfo | None:
         """The object's size and age, or None if there is none."""
@@ -102,6 +106,11 @@ class Store(ABC):
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:
         """Remove objects; missing ones are fine."""
+
+    def delete_if(self, key: str, condition: Callable[[], bool]) -> None:
+        """Remove an object whose key may be used again. `condition` is asked before each attempt."""
+        if condition():
+            self.delete([key])
 
     @abstractmethod
     def prepare(self) -> None:

@@ -15,6 +15,7 @@ import select
 import socket
 import struct
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
@@ -75,6 +76,21 @@ class Request:
             return True
 
         self.deliver = deliver
+
+    def answer(self, status, body=b"", headers=()):
+        """Answer with anything, without forwarding."""
+        headers = [*headers, ("Content-Length", len(body))]
+        self.reply = lambda _: (status, headers, b"" if self.method == "HEAD" else body)
+
+    def fail(self, status, code=None, headers=()):
+        """Answer with an S3 error, without forwarding."""
+        code = code or _CODES.get(status, "Injected")
+        body = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>"
+        self.answer(status, body.encode(), [("Content-Type", "application/xml"), *headers])
+
+    def reset(self):
+        """Reset the connection, without forwarding."""
+        self.reply = _refuse
 
 
 @dataclass
@@ -176,24 +192,13 @@ class Proxy:
         return self.hook(lambda request: gate.hold(seconds), times=times, **match)
 
     def status(self, status, code=None, headers=(), **match):
-        """Answer with an S3 error, without forwarding."""
-        body = (
-            f"<Error><Code>{code or _CODES.get(status, 'Injected')}</Code><Message>Injected</Message></Error>"
-        )
-        return self.answer(status, body.encode(), [("Content-Type", "application/xml"), *headers], **match)
+        return self.hook(lambda request: request.fail(status, code, headers), **match)
 
     def answer(self, status, body=b"", headers=(), **match):
-        """Answer with anything, without forwarding."""
-
-        def reply(request):
-            length = ("Content-Length", len(body))
-            return status, [*headers, length], b"" if request.method == "HEAD" else body
-
-        return self.hook(lambda request: setattr(request, "reply", reply), **match)
+        return self.hook(lambda request: request.answer(status, body, headers), **match)
 
     def reset(self, **match):
-        """Reset the connection, without forwarding."""
-        return self.hook(lambda request: setattr(request, "reply", _refuse), **match)
+        return self.hook(Request.reset, **match)
 
     def lose_reply(self, **match):
         """Forward the request, then reset the connection."""
@@ -228,6 +233,13 @@ class Proxy:
     def drop_if_none_match(self, times=None, **match):
         """Act as a store that ignores create-if-absent."""
         return self.hook(lambda request: request.headers.pop("if-none-match", None), times=times, **match)
+
+    def wait_until_idle(self):
+        """Until all that clients sent before they hung up has reached the server."""
+        deadline = time.monotonic() + _PATIENCE
+        while self._clients or _is_readable(self._listener):
+            assert time.monotonic() < deadline, "a client is still connected"
+            time.sleep(0.002)
 
     def heal(self):
         """Drop every rule and release every held request."""
@@ -335,7 +347,7 @@ def _read_request(reader):
 
 
 def _forward(request, upstream):
-    if upstream.sock and _has_closed(upstream.sock):
+    if upstream.sock and _is_readable(upstream.sock):  # closed by the server
         upstream.close()
     # The Host header goes unchanged, because it is signed.
     upstream.request(request.method, request.target, request.body or None, request.headers)
@@ -348,7 +360,7 @@ def _forward(request, upstream):
     return response.status, headers, body
 
 
-def _has_closed(connection):
+def _is_readable(connection):
     poll = select.poll()
     poll.register(connection, select.POLLIN)
     return bool(poll.poll(0))

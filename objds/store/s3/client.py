@@ -57,13 +57,16 @@ class Client:
     def call(self, request: Request, read: Callable[[Connection, Request], T], patience: Patience) -> T:
         while True:
             try:
-                reply = self.begin(request, patience)
-                try:
-                    return read(reply, request)
-                finally:
-                    self.end(reply)
+                return self.attempt(request, read, patience)
             except FAULTS as fault:
                 self.recover(fault, request, patience)
+
+    def attempt(self, request: Request, read: Callable[[Connection, Request], T], patience: Patience) -> T:
+        reply = self.begin(request, patience)
+        try:
+            return read(reply, request)
+        finally:
+            self.end(reply)
 
     def begin(self, request: Request, patience: Patience) -> Connection:
         """One attempt, up to the reply's headers. Pass the result to `end`."""
@@ -125,7 +128,7 @@ class Client:
                     if free and waiting:
                         connection, index = free.pop(), waiting.popleft()
                         connection.set_timeout(stall)
-                        connection.send(head(requests[index], stall), ())
+                        connection.send(head(requests[index], stall), requests[index].body)
                         flying.append((connection, index, time.monotonic()))
                         continue
                     connection, index, sent = flying.popleft()

@@ -22,18 +22,27 @@ def list_entries(
     query["max-keys"] = str(page_size or PAGE_SIZE)
     position = {"start-after": start_after} if start_after else {}
     while True:
-        entries, token = client.call(
-            Request("GET", "", query=query | position), _read_page, Patience(timeout)
-        )
+        request = Request("GET", "", query=query | position)
+        entries, token = client.call(request, _read_page, Patience(timeout))
+        # A page has no checksum, and a changed name outside the range asked for would be dropped unseen.
+        if not all(_is_within(entry, prefix, start_after) for entry in entries):
+            entries, token = client.call(request, _read_page, Patience(timeout))
         yield from entries
         if token is None:
             return
         position = {"continuation-token": token}
 
 
+def _is_within(entry: Object, prefix: str, start_after: str) -> bool:
+    name = entry.object_name or ""
+    return name.startswith(prefix) and (entry.is_dir or name > start_after)
+
+
 def _read_page(reply: Connection, request: Request) -> tuple[list[Object], str | None]:
     body = read_body(reply, request)
-    if b"<ListBucketResult" not in body[:1000]:  # a web page, say
+    if (
+        b"<ListBucketResult" not in body[:1000] and b"</ListBucketResult>" not in body[-100:]
+    ):  # a web page, say
         raise Refusal(reply, request, body)
     try:
         entries, more, token, _ = parse_list_objects(HTTPResponse(body))

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 
@@ -20,6 +20,7 @@ from objds.store.s3.upload import upload
 
 _PIECE = 2**21  # a huge page, which the cache writes as it is
 _RANGE = b"Range: bytes=%d-%d\r\n"
+_IF_ABSENT = b"If-None-Match: *\r\n"
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})")
 _PAST_THE_END = (416,)
 _CREATE_ATTEMPTS = 3
@@ -140,10 +141,9 @@ class S3Store(Store):
             upload(self._client, self._full(key), parts, part_size, self.timeout)
 
     def create(self, key: str, data: bytes) -> bool:
-        condition = b"If-None-Match: *\r\n"
         # A single writer asks too, since a server that heeds the condition then guards against a second one.
         expect = (412, 501) if self.single_writer else (412,)
-        request = Request("PUT", self._full(key), condition, body=[memoryview(data)], expect=expect)
+        request = Request("PUT", self._full(key), _IF_ABSENT, body=[memoryview(data)], expect=expect)
         patience = Patience(self.timeout)
         for _ in range(_CREATE_ATTEMPTS):
             with self._explained():
@@ -167,6 +167,16 @@ class S3Store(Store):
             return False
         self.put(key, [data])
         return True
+
+    def race_creates(self, key: str, racers: int) -> int:
+        # Connections are opened first, and all requests are sent before any reply is read.
+        requests = [
+            Request("PUT", self._full(key), _IF_ABSENT, body=[memoryview(b"%d" % racer)], expect=(409, 412))
+            for racer in range(racers)
+        ]
+        with self._explained():
+            statuses = self._client.call_many(requests, _read_status, Patience(self.timeout))
+        return sum(status < 300 for status in statuses)
 
     def stat(self, key: str) -> ObjectInfo | None:
         def read(reply: Connection, request: Request) -> ObjectInfo:
@@ -213,6 +223,16 @@ class S3Store(Store):
         requests = [Request("DELETE", self._full(key), expect=(404,)) for key in keys]
         with self._explained():
             self._client.call_many(requests, read_body, Patience(self.timeout))
+
+    def delete_if(self, key: str, condition: Callable[[], bool]) -> None:
+        request, patience = Request("DELETE", self._full(key), expect=(404,)), Patience(self.timeout)
+        while condition():
+            with self._explained():
+                try:
+                    self._client.attempt(request, read_body, patience)
+                    return
+                except FAULTS as fault:
+                    self._client.recover(fault, request, patience)
 
     def prepare(self) -> None:
         with self._explained():
