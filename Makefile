@@ -6,10 +6,14 @@ ARGS ?=
 
 BIN := .venv/bin
 
-.PHONY: test demo bench lint
+.PHONY: test sweep demo bench lint
 
 test: .venv/.dev
 	scripts/with-minio $(BIN)/python -m pytest $(ARGS)
+
+# Every fault at every request of every operation. `test` runs a sample.
+sweep: .venv/.dev
+	OBJDS_SWEEP=all scripts/with-minio $(BIN)/python -m pytest -s tests/faults/test_sweep.py $(ARGS)
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py $(ARGS)

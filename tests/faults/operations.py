@@ -1,0 +1,149 @@
+"""The operations that the sweep covers. To add one, subclass `Operation` and name it in `OPERATIONS`."""
+
+from objds.errors import ConflictError, NotFoundError
+from objds.format.history import History
+from objds.maintain.copy import copy_dataset
+from objds.maintain.gc import collect_garbage, find_garbage
+from objds.maintain.remove import remove_dataset
+from objds.maintain.verify import verify_dataset
+from tests.faults.sweep import Operation, versions_of, write
+from tests.support.command import leave_orphans, read_numbers, stored_keys
+
+
+class Append(Operation):
+    refresh = False
+
+    def run(self, scene):
+        write(scene.data, "10-14", refresh=self.refresh)
+
+    def finished(self, scene, result):
+        scene.acknowledged["data"]["10-14"] = None
+
+
+class FirstWrite(Append):
+    def prepare(self, scene):
+        pass
+
+
+class Refresh(Append):
+    refresh = True
+
+
+class RacingAppends(Append):
+    """It loses the race for its commit, whether or not a fault strikes."""
+
+    def arrange(self, scene, proxy):
+        proxy.hook(lambda _: scene.another_writer_publishes("data"), method="PUT", path="/commits/")
+
+
+class Gc(Operation):
+    def prepare(self, scene):
+        write(scene.data, "0-2")
+        write(scene.data, "2-6", refresh=True)
+        leave_orphans(scene.data, range(90, 93))
+
+    def run(self, scene):
+        collect_garbage(scene.data.store(), min_age=0, keep_versions=1)
+
+    def finished(self, scene, result):
+        garbage = find_garbage(scene.data.store(), min_age=0)
+        assert not [one for one in garbage.orphans + garbage.outdated if one.key.startswith("shards")]
+        assert scene.data.history().retired_before >= 2
+
+
+class Rm(Operation):
+    writes_between = 3  # So that a new dataset reaches the number of the commit that ended the old one.
+
+    def prepare(self, scene):
+        write(scene.data, "0-2")
+        write(scene.data, "2-4")
+
+    def run(self, scene):
+        remove_dataset(scene.data.store())
+
+    def finished(self, scene, result):
+        removed = scene.acknowledged["data"]["0-2"]
+        kept = {write_id: one for write_id, one in scene.acknowledged["data"].items() if one != removed}
+        scene.acknowledged["data"] = kept
+        assert list(History(scene.data.store()).update().write_ids) == list(kept)
+        assert len(stored_keys(scene.data, "shards")) == len(kept)
+
+    def killed(self, scene):
+        try:
+            unfinished = "0-2" in History(scene.data.store()).update().write_ids
+        except NotFoundError as error:
+            assert "being removed" in str(error)
+            self.run(scene)
+        else:
+            if unfinished:
+                scene.check()
+                self.run(scene)
+        self.finished(scene, None)
+
+
+class Cp(Operation):
+    """A writer at the destination makes it another dataset."""
+
+    contested = "copy"
+    may_raise = (ConflictError,)
+
+    def prepare(self, scene):
+        write(scene.data, "0-2")
+        write(scene.data, "2-4")
+
+    def run(self, scene):
+        copy_dataset(scene.data, scene.copy)
+
+    def finished(self, scene, result):
+        scene.acknowledged["copy"] |= dict.fromkeys(["0-2", "2-4"])
+
+
+class CpUpdate(Cp):
+    contested = "data"
+    may_raise = ()
+
+    def prepare(self, scene):
+        write(scene.data, "0-2")
+        copy_dataset(scene.data, scene.copy)
+        write(scene.data, "2-4")
+
+
+class ColdRead(Operation):
+    index = False
+
+    def prepare(self, scene):
+        write(scene.data, "0-2")
+        write(scene.data, "2-4")
+
+    def run(self, scene):
+        return read_numbers(scene.data, index=self.index, cache_folder_path=scene.cache)
+
+    def finished(self, scene, result):
+        assert result in versions_of(scene.data.history())[2:]
+
+
+class IndexedRead(ColdRead):
+    index = True
+
+
+class Verify(ColdRead):
+    def run(self, scene):
+        return verify_dataset(scene.data.store())
+
+    def finished(self, scene, result):
+        assert result.faults == [] and result.commits >= 2
+
+
+OPERATIONS = {
+    "first_write": FirstWrite(),
+    "append": Append(),
+    "refresh": Refresh(),
+    "racing_appends": RacingAppends(),
+    "gc": Gc(),
+    "rm": Rm(),
+    "cp_new": Cp(),
+    "cp_update": CpUpdate(),
+    "cold_read": ColdRead(),
+    "indexed_read": IndexedRead(),
+    "verify": Verify(),
+}
