@@ -1,11 +1,12 @@
 """The dataset that a write goes to: checked before the first upload, and published to after the last."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
 
 from objds.config.data import DataConfig, require_config
-from objds.errors import ConfigError, NotFoundError, SchemaError
+from objds.errors import ConfigError, NotFoundError, ObjdsWarning, SchemaError
 from objds.format.commit import APPEND, DATASET, REPLACE, Change
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History
@@ -38,7 +39,9 @@ class Target:
         self.already_published = write_id in self.history.write_ids
         self.schema = self._choose_schema()
         self._tidying: list[Future[None]] = []
-        if not single_writer and not self.already_published:
+        if self.already_published:
+            self._warn_if_published_by_another(None)
+        elif not single_writer:
             # Servers are slow to delete, so that runs beside the first uploads.
             pool = DaemonPool(1, "probe")
             require_create_if_absent(self.store, lambda remove: self._tidying.append(pool.submit(remove)))
@@ -78,11 +81,23 @@ class Target:
             publish(self.history, propose)
         finally:
             self.finish_tidying()
+        if not self.already_published:
+            self._warn_if_published_by_another(attempt)
 
     def finish_tidying(self) -> None:
         """Give the test object's removal a moment, or a process that ends now would leave it behind."""
         wait(self._tidying, _TIDY_SECONDS)
         self._tidying.clear()
+
+    def _warn_if_published_by_another(self, attempt: str | None) -> None:
+        commit = self.history.write_ids.get(self._write_id) if self._write_id else None
+        if commit and commit.change.attempt != attempt:
+            warnings.warn(
+                f"write_id {self._write_id!r} is already published, as version {commit.version} of "
+                f"{self.store.url()}, so this write adds nothing. For new rows, use a new write_id.",
+                ObjdsWarning,
+                stacklevel=4,
+            )
 
     def _choose_schema(self) -> Schema:
         declared, stored = self._config.attributes, self.history.described_by

@@ -67,6 +67,7 @@ def test_racing_writers(location):
     assert reader.anchors("x").tolist() == [1, 21]
 
 
+@pytest.mark.filterwarnings("ignore:write_id .* is already published")
 def test_a_repeated_write_id_is_no_conflict(config):
     for _ in range(2):
         with DataSaver(config, write_id="once") as saver:

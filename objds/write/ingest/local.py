@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from objds.errors import ConfigError
+from objds.write.ingest.stalls import StallWatch
 from objds.write.ingest.tasks import Died, Failure, Job, Task, run_task
 
 _POLL_SECONDS = 0.5
@@ -37,6 +38,7 @@ class LocalEngine:
         self._job = job if start_method == "fork" else _dumps(job, "fn", cloudpickle.dumps)
         self._idle: list[_Worker] = []
         self._busy: dict[_Worker, Task] = {}
+        self._stalls = StallWatch() if start_method == "fork" else None
         if multiprocessing.current_process().daemon:
             raise ConfigError("ingest starts processes, which a daemon such as a loader's worker may not do.")
         if start_method == "fork":
@@ -72,6 +74,8 @@ class LocalEngine:
             except (EOFError, OSError):
                 result = Died(_cause_of_death(_end(worker, _EXIT_SECONDS)))
             results.append((self._busy.pop(worker), result))
+        if self._stalls:
+            self._stalls.look({worker.process.pid: task for worker, task in self._busy.items()})
         return results
 
     def close(self) -> None:
@@ -103,6 +107,8 @@ def _serve(pipe: Any, job: Job | bytes, parent: int) -> None:
         # The parent's OpenMP threads don't cross a fork, and torch would wait for them for ever.
         torch.set_num_threads(1)
         torch.seed()
+    if isinstance(job, Job) and "tokenizers" in sys.modules:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Nor do its threads. It reads this at every call.
     if random := sys.modules.get("numpy.random"):
         random.seed()  # Else all forked workers would draw the same numbers.
     with suppress(EOFError):

@@ -59,6 +59,7 @@ def records_of(config):
     return sorted(key for key in stored_keys(config) if keys.FILE_KEY.fullmatch(key))
 
 
+@pytest.mark.filterwarnings("ignore:write_id .* is already published")
 def test_a_failed_job_resumes_at_the_input_that_failed(location, tmp_path):
     config, convert = config_for(location), Logged(tmp_path)
     fail_at_12(config)
