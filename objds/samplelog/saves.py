@@ -10,9 +10,9 @@ import numpy as np
 from objds.errors import DataError, SchemaError
 from objds.samplelog.ranks import Ranks
 from objds.schema import MAX_DIMENSIONS, NUMBER_TYPES, DataAttribute
-from objds.write.batch import MAX_VALUE_BYTES
 from objds.write.casts import Refused
 from objds.write.numbers import to_array
+from objds.write.sizes import MAX_VALUE_BYTES
 
 TRAIN, EVAL = "train", "eval"
 MOST_EMPTY_ROWS = 2**20

@@ -11,8 +11,8 @@ from objds.schema import BLOB_TYPES, DataAttribute, Schema
 from objds.write.blobs import ENCODERS, encode_text
 from objds.write.casts import Refused, cast
 from objds.write.numbers import LISTS, require_no_gaps, to_array
+from objds.write.sizes import count_of, require_storable
 
-MAX_VALUE_BYTES = 2**32
 T = TypeVar("T")
 
 
@@ -79,6 +79,8 @@ def _each_row(convert: Callable[[Any], T], rows: Any) -> list[T]:
 def _fixed(given: Any, attribute: DataAttribute, unsafe: bool) -> np.ndarray:
     if attribute.type == "string":
         return _row_by_row(given, attribute, lambda row: _strings(row, attribute))
+    if isinstance(given, LISTS) and given:
+        require_storable(count_of(given[0]) * attribute.dtype.itemsize, 0)
     try:
         values = to_array(given)
     except Refused:
@@ -100,6 +102,7 @@ def _row_by_row(given: Any, attribute: DataAttribute, convert: Callable[[Any], n
     shape = _fixed_shape(attribute)
 
     def shaped(row: Any) -> np.ndarray:
+        require_storable(count_of(row) * attribute.dtype.itemsize)
         values = convert(row)
         _require_shape(values.shape, shape, None)
         return values.reshape(shape)
@@ -141,19 +144,21 @@ def _ragged(given: Any, attribute: DataAttribute, unsafe: bool) -> Ragged:
     shapes = None
     if attribute.type in BLOB_TYPES:
         blobs = _each_row(ENCODERS[attribute.type], given)
-        sizes, data = list(map(len, blobs)), np.frombuffer(b"".join(blobs), np.uint8)
+        sizes = list(map(len, blobs))
+        if sizes:  # Encoding can make a value larger.
+            require_storable(max(sizes), sizes.index(max(sizes)))
+        data = np.frombuffer(b"".join(blobs), np.uint8)
     else:
         arrays = _each_row(lambda row: _varying_array(row, attribute, unsafe), given)
         sizes = [array.nbytes for array in arrays]
         data = as_bytes(np.concatenate(arrays, axis=None)) if arrays else np.empty(0, np.uint8)
         shapes = np.array([array.shape for array in arrays], np.int64).reshape(-1, len(attribute.shape))
-    if max(sizes, default=0) > MAX_VALUE_BYTES:
-        raise Refused(f"one value can take {MAX_VALUE_BYTES:,} bytes at most", sizes.index(max(sizes)))
     bounds = np.cumsum([0, *sizes], dtype=np.int64)
     return Ragged(data, bounds[:-1], bounds[1:], shapes)
 
 
 def _varying_array(row: Any, attribute: DataAttribute, unsafe: bool) -> np.ndarray:
+    require_storable(count_of(row) * attribute.dtype.itemsize)
     values = to_array(row)
     if values.shape == (0,):  # An empty list says nothing of the other dimensions.
         return np.empty([size or 0 for size in attribute.shape], attribute.dtype)
@@ -161,4 +166,5 @@ def _varying_array(row: Any, attribute: DataAttribute, unsafe: bool) -> np.ndarr
         size not in (None, found) for size, found in zip(attribute.shape, values.shape, strict=True)
     ):
         raise Refused(f"its shape is {values.shape}, and the declared shape is {attribute.shape}")
+    require_storable(values.size * attribute.dtype.itemsize)
     return cast(values, attribute.dtype, unsafe)

@@ -12,12 +12,15 @@ import numpy as np
 from objds.errors import import_extra
 from objds.format.commit import check_depth
 from objds.write.casts import Refused
+from objds.write.sizes import require_storable
 
 _MAX_JSON_DEPTH = 100
 _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def encode_text(value: Any) -> bytes:
+    if isinstance(value, str | bytes):
+        require_storable(len(value))
     try:
         if isinstance(value, str):
             return value.encode()
@@ -31,6 +34,7 @@ def encode_text(value: Any) -> bytes:
 
 def _encode_bytes(value: Any) -> bytes:
     if isinstance(value, bytes | bytearray | memoryview):
+        require_storable(value.nbytes if isinstance(value, memoryview) else len(value))
         return bytes(value)
     raise Refused(f"expected bytes, got {type(value).__name__}")
 
@@ -61,6 +65,7 @@ def _require_text_keys(value: Any) -> None:
 
 def _plain(value: object) -> Any:
     if isinstance(value, np.generic | np.ndarray) and value.dtype.kind in "biufU":
+        require_storable(2 * value.size)  # A digit and a comma each.
         return value.tolist()
     raise TypeError(f"it holds a {type(value).__name__}")
 
@@ -77,11 +82,12 @@ def _encode_image(value: Any) -> bytes:
     if isinstance(value, str | os.PathLike):
         try:
             with open(value, "rb") as file:
+                require_storable(os.fstat(file.fileno()).st_size)
                 return _checked_image(file.read(), repr(os.fspath(value)))
         except (OSError, ValueError) as error:
             raise Refused(f"the image can't be read: {error}") from None
     if isinstance(value, bytes | bytearray | memoryview):
-        return _checked_image(bytes(value), "it")
+        return _checked_image(_encode_bytes(value), "it")
     raise Refused(f"expected a path, encoded bytes or a PIL image, got {type(value).__name__}")
 
 

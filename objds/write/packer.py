@@ -9,6 +9,8 @@ from objds.format.arrays import OFFSET, Ragged, StoredArray, as_bytes, fixed_row
 from objds.schema import Schema
 from objds.write.batch import Batch
 
+_FIRST_BYTES = 2**27  # A shard may be allowed far more memory than its rows ever need.
+
 
 class Packed(NamedTuple):
     rows: int
@@ -24,6 +26,7 @@ class Packer:
         self._max_bytes = max_object_size
         self._row_bytes = fixed_row_bytes(schema)
         self._max_rows = max(1, max_object_size // max(1, self._row_bytes))
+        self._capacity = min(self._max_rows, max(1, _FIRST_BYTES // max(1, self._row_bytes)))
         self._clear()
 
     def add(self, batch: Batch) -> Iterator[Packed]:
@@ -63,14 +66,25 @@ class Packer:
 
     def _allocate(self, array: StoredArray) -> np.ndarray:
         if array.role == "offsets":
-            return np.zeros(self._max_rows + 1, OFFSET)
+            return np.zeros(self._capacity + 1, OFFSET)
         dtype = array.attribute.dtype if array.role == "rows" else OFFSET
-        return np.empty((self._max_rows, *array.entry_shape), dtype)
+        return np.empty((self._capacity, *array.entry_shape), dtype)
+
+    def _reserve(self, rows: int) -> None:
+        """The capacity stays for later shards, so that only the first is ever moved."""
+        if rows > self._capacity:
+            self._capacity = min(self._max_rows, max(rows, 2 * self._capacity))
+        elif self._entries:
+            return
+        grown = {array: self._allocate(array) for array in self.arrays if array.role != "values"}
+        for array, entries in self._entries.items():
+            used = self._rows + (array.role == "offsets")
+            grown[array][:used] = entries[:used]
+        self._entries = grown
 
     def _copy(self, batch: Batch, start: int, stop: int) -> None:
-        if not self._entries:
-            self._entries = {array: self._allocate(array) for array in self.arrays if array.role != "values"}
         first, last = self._rows, self._rows + stop - start
+        self._reserve(last)
         for array, entries in self._entries.items():
             column = batch.columns[array.attribute.name]
             if not isinstance(column, Ragged):

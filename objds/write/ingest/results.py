@@ -5,8 +5,9 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from objds.errors import DataError
-from objds.schema import BLOB_TYPES, MAX_DIMENSIONS, DataAttribute, Schema
+from objds.schema import BLOB_TYPES, DataAttribute, Schema
 from objds.write.batch import Batch, convert_batch, require_names
+from objds.write.sizes import is_array, is_sequence, shape_of
 
 
 def dicts_of(result: Any) -> Iterator[Any]:
@@ -51,34 +52,12 @@ def _is_batch(given: Mapping[str, Any], schema: Schema) -> bool:
 def _readings(value: Any, attribute: DataAttribute) -> tuple[bool, bool]:
     """Whether a value can be one row, and whether it can be a batch."""
     if attribute.type in BLOB_TYPES:
-        several = _is_sequence(value)
+        several = is_sequence(value)
         return attribute.type == "json" or not several, several
-    shape = _shape_of(value)
+    shape = shape_of(value)
     # An empty list has lost its other dimensions. An empty array still says what it is.
-    no_rows = shape == (0,) and not (attribute.varies and _is_array(value))
+    no_rows = shape == (0,) and not (attribute.varies and is_array(value))
     return _fits(shape, attribute), no_rows or (bool(shape) and _fits(shape[1:], attribute))
-
-
-def _is_sequence(value: Any) -> bool:
-    if isinstance(value, str | bytes | bytearray | memoryview | Mapping):
-        return False
-    return isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
-
-
-def _is_array(value: Any) -> bool:
-    """Not one of objects, whose shape says nothing of theirs."""
-    return hasattr(value, "shape") and getattr(getattr(value, "dtype", None), "kind", "") != "O"
-
-
-def _shape_of(value: Any) -> tuple[int, ...]:
-    """Along the first item of each level."""
-    shape: list[int] = []
-    while len(shape) <= MAX_DIMENSIONS and _is_sequence(value) and hasattr(value, "__len__"):
-        if _is_array(value):
-            return (*shape, *value.shape)
-        shape.append(len(value))
-        value = next(iter(value), None)
-    return tuple(shape)
 
 
 def _fits(shape: tuple[int, ...], attribute: DataAttribute) -> bool:

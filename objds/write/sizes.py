@@ -1,0 +1,50 @@
+"""The shape and size of a user's value, found without copying it."""
+
+import math
+import sys
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+
+from objds.schema import MAX_DIMENSIONS
+from objds.write.casts import Refused
+
+MAX_VALUE_BYTES = 2**32
+
+
+def require_storable(size: int, row: int | None = None) -> None:
+    if size > MAX_VALUE_BYTES:
+        raise Refused(f"one value can take {MAX_VALUE_BYTES:,} bytes at most", row)
+
+
+def count_of(value: Any) -> int:
+    """How many numbers it holds, if its parts are all shaped like the first."""
+    try:
+        return value.size if type(value) is np.ndarray else math.prod(shape_of(value))
+    except OverflowError:  # A range can be longer than `len` can say.
+        return sys.maxsize
+
+
+def is_sequence(value: Any) -> bool:
+    if isinstance(value, str | bytes | bytearray | memoryview | Mapping):
+        return False
+    if getattr(value, "is_nested", False) is True:  # Such a tensor has no shape, and is refused later.
+        return False
+    return isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
+
+
+def is_array(value: Any) -> bool:
+    """Not one of objects, whose shape says nothing of theirs."""
+    return hasattr(value, "shape") and getattr(getattr(value, "dtype", None), "kind", "") != "O"
+
+
+def shape_of(value: Any) -> tuple[int, ...]:
+    """Along the first item of each level."""
+    shape: list[int] = []
+    while len(shape) <= MAX_DIMENSIONS and is_sequence(value) and hasattr(value, "__len__"):
+        if is_array(value):
+            return (*shape, *value.shape)
+        shape.append(len(value))
+        value = next(iter(value), None)
+    return tuple(shape)
