@@ -158,7 +158,8 @@ def _ragged(given: Any, attribute: DataAttribute, unsafe: bool) -> Ragged:
 
 
 def _varying_array(row: Any, attribute: DataAttribute, unsafe: bool) -> np.ndarray:
-    require_storable(count_of(row) * attribute.dtype.itemsize)
+    if type(row) is not np.ndarray:  # It is about to be copied.
+        require_storable(count_of(row) * attribute.dtype.itemsize)
     values = to_array(row)
     if values.shape == (0,):  # An empty list says nothing of the other dimensions.
         return np.empty([size or 0 for size in attribute.shape], attribute.dtype)

@@ -19,12 +19,12 @@ _PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA", "I;16")
 
 
 def encode_text(value: Any) -> bytes:
-    if isinstance(value, str | bytes):
-        require_storable(len(value))
     try:
         if isinstance(value, str):
+            require_storable(len(value))
             return value.encode()
         if isinstance(value, bytes):
+            require_storable(len(value))
             value.decode()
             return bytes(value)
     except UnicodeError as error:
@@ -33,6 +33,8 @@ def encode_text(value: Any) -> bytes:
 
 
 def _encode_bytes(value: Any) -> bytes:
+    if type(value) is bytes:  # Nothing is copied, so its size is checked with the batch's.
+        return value
     if isinstance(value, bytes | bytearray | memoryview):
         require_storable(value.nbytes if isinstance(value, memoryview) else len(value))
         return bytes(value)

@@ -20,8 +20,12 @@ def require_storable(size: int, row: int | None = None) -> None:
 
 def count_of(value: Any) -> int:
     """How many numbers it holds, if its parts are all shaped like the first."""
+    if type(value) is np.ndarray:
+        return value.size
+    if type(value) in (int, float):
+        return 1
     try:
-        return value.size if type(value) is np.ndarray else math.prod(shape_of(value))
+        return math.prod(shape_of(value))
     except OverflowError:  # A range can be longer than `len` can say.
         return sys.maxsize
 
