@@ -71,6 +71,10 @@ class IngestError(ObjdsError, RuntimeError):
     """The function given to `ingest` failed on an input, or its worker died."""
 
 
+class TransformError(ObjdsError, RuntimeError):
+    """A function of the user's raised StopIteration, which would have ended a loop without a word."""
+
+
 class ClosedError(ObjdsError, ValueError):
     """The saver, reader or log was used after it ended."""
 
@@ -81,6 +85,12 @@ class MissingExtraError(ObjdsError, ImportError):
 
 class ObjdsWarning(UserWarning):
     """Category of all objds warnings."""
+
+
+def stopped_early(what: str) -> TransformError:
+    return TransformError(
+        f"{what} raised StopIteration, perhaps from next() on an iterator that has run out."
+    )
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:

@@ -2,7 +2,11 @@
 
 import os
 import sys
+from contextlib import suppress
 from typing import Any
+
+from objds.errors import ConfigError
+from objds.ranks import Placement
 
 _QUIET_SECONDS = 1.0
 
@@ -52,7 +56,8 @@ def _is_rank_zero() -> bool:
     data = sys.modules.get("torch.utils.data")
     if data and data.get_worker_info() and data.get_worker_info().id > 0:
         return False
-    distributed = sys.modules.get("torch.distributed")
-    if distributed and distributed.is_available() and distributed.is_initialized():
-        return bool(distributed.get_rank() == 0)
+    with suppress(ConfigError):  # Variables that make no sense are no reason to fail a transfer.
+        placement = Placement()
+        if placement.world_size > 1 and (rank := placement.known_rank()) is not None:
+            return rank == 0
     return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"

@@ -51,9 +51,16 @@ class BlockTable:
         except ValueError as error:
             raise damaged(where, f"its block table {error}") from None
 
-    def decode(self, array: int, block: int, stored: Bytes) -> Bytes:
-        """The values of one block, given its stored bytes."""
+    def decode(self, array: int, block: int, stored: Bytes, count: int = 1) -> Bytes:
+        """The values of a block, given its stored bytes. Of an uncompressed array, those of `count` blocks."""
         size, block_size, records = self.blocks[array]
+        if count > 1:
+            view = memoryview(stored)
+            blocks = [view[start : start + block_size] for start in range(0, len(view), block_size)]
+            if list(map(block_checksum, blocks)) != records[block : block + count, 2].tolist():
+                for number, one in enumerate(blocks, block):
+                    self.decode(array, number, one)
+            return stored
         try:
             if block_checksum(stored) != records.item(block, 2):
                 raise ValueError("its checksum is wrong")
@@ -63,15 +70,6 @@ class BlockTable:
             raise damaged(self._where, f"block {block} of attribute {name!r}: {error}") from None
         remaining = size - block * block_size
         return decoded if len(decoded) <= remaining else decoded[:remaining]
-
-    def check_plain(self, array: int, first: int, stored: bytes) -> None:
-        """Check consecutive blocks of an uncompressed array, from block `first` on."""
-        _, size, records = self.blocks[array]
-        view = memoryview(stored)
-        blocks = [view[start : start + size] for start in range(0, len(view), size)]
-        if list(map(block_checksum, blocks)) != records[first : first + len(blocks), 2].tolist():
-            for number, block in enumerate(blocks, first):
-                self.decode(array, number, block)
 
 
 def _parse(raw: bytes, shard: Shard, arrays: Sequence[StoredArray]) -> list[ArrayBlocks]:

@@ -89,7 +89,7 @@ class Functions:
         batch = jax.tree.map(lambda leaf: leaf[state.step % self._size], (state.batches, state.masks))
         if self._rng_seed is not None:
             # Numbered over all ranks, so that no two rows of a step share a key.
-            size, rank = self._origin.batch_size, self._origin._draws.cluster.rank
+            size, rank = self._origin.batch_size, self._origin._cursor.cluster.rank
             key = jax.random.fold_in(jax.random.key(np.uint32(self._rng_seed)), state.step)
             places = jnp.arange(rank * size, (rank + 1) * size, dtype=np.uint32)
             batch += (jax.vmap(jax.random.fold_in, (None, 0))(key, places),)

@@ -10,7 +10,7 @@ from objds.errors import ConfigError
 from objds.jax.functional import BatchState, Functions
 from objds.jax.trees import flatten, jax_dtypes, narrowed, nested
 from objds.read.items.splits import Split
-from objds.read.loading.draws import Mode
+from objds.read.loading.stream import Mode
 from objds.read.reader import Reader
 from objds.read.rows import INDEX_NAME
 from objds.schema import DataAttribute

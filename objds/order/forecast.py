@@ -6,9 +6,10 @@ from typing import NamedTuple
 from objds.errors import ConfigError
 from objds.order.orders import GlobalOrder, make_order
 from objds.order.permutation import Ints
-from objds.order.residency import Window
+from objds.order.residency import Residency
 from objds.order.state import MOST_LANES, State
-from objds.order.steps import Cluster, Steps
+from objds.order.steps import Steps
+from objds.ranks import Cluster
 
 _LARGE_WASTE = 1.2
 _FEWEST_LANES_PER_NODE = 8
@@ -29,11 +30,11 @@ def forecast(
 ) -> Forecast:
     order = make_order(ends, state.shuffle, state.seed, 0, lanes)
     bands = Steps(order.size, 0, batch_size, cluster, order.lanes, False).bands()
-    windows = {band: Window(order.spans(band), sizes) for band in set(bands)}
+    residencies = {band: Residency(order.spans(band), sizes) for band in set(bands)}
     return Forecast(
-        max(window.need for window in windows.values()),
-        sum(windows[band].download(limit) for band in bands),
-        max(window.per_step(batch_size * cluster.world_size) for window in windows.values()),
+        max(residency.need for residency in residencies.values()),
+        sum(residencies[band].download(limit) for band in bands),
+        max(residency.per_step(batch_size * cluster.world_size) for residency in residencies.values()),
     )
 
 

@@ -11,7 +11,7 @@ from objds.order.permutation import Ints
 # The ranks of a node share one cache, and drift apart by a few steps.
 DRIFT_STEPS = 2
 _MOST_AHEAD = 4096
-# A window this many times the need hides the downloads; the rest of a limit is left to other readers.
+# Holding this many times the need hides the downloads; the rest of a limit is left to other readers.
 _NEEDS_AHEAD = 8
 
 
@@ -21,10 +21,10 @@ class Holding(NamedTuple):
     covers: int
     """The first position that may need another shard."""
     ask_at: int
-    """The position at which the window should move."""
+    """The position at which to ask again."""
 
 
-class Window:
+class Residency:
     """Slides over the spans of one node's lanes. `need` is the least cache, in bytes, that it can do with."""
 
     def __init__(self, spans: Spans, sizes: Ints) -> None:
@@ -61,18 +61,18 @@ class Window:
             (0, room, reach),
             (position, room, 0),
         ]:
-            # The window never moves back, which would drop what it has fetched ahead.
+            # Moving back would drop what has been fetched ahead.
             self._start = max(self._start, start)
             held, missed_at = self._fill(stays, budget)
             if missed_at >= position + wanted:
                 break
         lead = int((first[held] > position).sum())
-        # Under a limit, even a window that fits moves on: that tells other loaders what is needed soon.
+        # Under a limit, even pins that all fit move on: that tells other loaders what is needed soon.
         if not len(held) or (missed_at == sys.maxsize and (limit is None or not lead)):
             return Holding(shard[held], sys.maxsize, sys.maxsize)
         # Move on once a quarter of the lead can be made up again, or else before a shard is missed.
         ask_at = int(np.sort(last[held])[lead // 4]) + behind + 1
-        # Asking again is no use before something has ended.
+        # The holding can't change before one of its shards is finished with.
         return Holding(shard[held], missed_at, min(ask_at, max(missed_at - reach, int(last[held].min())) + 1))
 
     def _stays(self, limit: int | None) -> Spans:

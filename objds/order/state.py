@@ -73,6 +73,8 @@ class State:
                 f"The state is from another view of this dataset ({saved.rows} rows, {saved.view!r}; this "
                 f"one has {self.rows} rows, {self.view!r}). Apply the same select() and filter() to resume."
             )
+
+    def require_shuffle(self, saved: "State") -> None:
         if saved.shuffle != self.shuffle:
             raise ConfigError(
                 f"The state was saved with shuffle={_ARGUMENT[saved.shuffle]!r}, and this loader has "

@@ -2,42 +2,21 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from objds.order.orders import bit_reversal
 from objds.order.permutation import Ints
+from objds.ranks import Cluster
 
 # Enough rows to spread NumPy's cost per call, few enough to stay in the processor's cache.
 _ROWS_AT_ONCE = 16384
 _MOST_PHASES = 256
 
 
-@dataclass(frozen=True)
-class Cluster:
-    """This process's rank, and the number of ranks on each node. A node's ranks are consecutive."""
-
-    rank: int = 0
-    nodes: tuple[int, ...] = (1,)
-
-    @property
-    def world_size(self) -> int:
-        return sum(self.nodes)
-
-    @property
-    def node(self) -> int:
-        return int(np.searchsorted(np.cumsum(self.nodes), self.rank, "right"))
-
-    @property
-    def node_ranks(self) -> range:
-        first = sum(self.nodes[: self.node])
-        return range(first, first + self.nodes[self.node])
-
-
-class Block(NamedTuple):
-    """One rank's positions for some steps, a line each. Past the first `real` of a line, they are repeats."""
+class Lines(NamedTuple):
+    """One rank's positions, a line for each step. Past the first `real` of a line, they are repeats."""
 
     positions: Ints
     real: int
@@ -66,12 +45,12 @@ class Steps:
     def __len__(self) -> int:
         return self._full + bool(self._left)
 
-    def blocks(self, pad: bool = False) -> Iterator[Block]:
+    def blocks(self, pad: bool = False) -> Iterator[Lines]:
         """This rank's positions. With `pad`, the last batch is equally long on every rank."""
         at_once = max(1, _ROWS_AT_ONCE // self._batch_size)
         for first in range(0, self._full, at_once):
             starts = self.start + np.arange(first, min(first + at_once, self._full)) * self.stride
-            yield Block(starts[:, None] + self._offsets(starts), self._batch_size)
+            yield Lines(starts[:, None] + self._offsets(starts), self._batch_size)
         if self._left:
             yield self._last(pad)
 
@@ -119,7 +98,7 @@ class Steps:
                 self._shares[phase] = share
         return share
 
-    def _last(self, pad: bool) -> Block:
+    def _last(self, pad: bool) -> Lines:
         start = self.start + self._full * self.stride
         positions = start + self._by_lane(start, self._left)
         rank, world_size = self._cluster.rank, self._cluster.world_size
@@ -128,4 +107,4 @@ class Steps:
         own = positions[first:stop][rank - ranks.start :: len(ranks)]
         length = -(-self._left // world_size) if pad else max(len(own), 1)
         repeats = np.full(length - len(own), positions[min(first, self._left - 1)])
-        return Block(np.concatenate([own, repeats])[None], len(own))
+        return Lines(np.concatenate([own, repeats])[None], len(own))

@@ -15,11 +15,12 @@ _NO_DATA = np.empty(0, np.uint8)
 
 
 class Entries(NamedTuple):
-    """For each row, one entry of an array: its own, or with `after=1` the next."""
+    """For each row, `length` entries of an array: from its own on, or with `after=1` from the next."""
 
     array: int
     width: int
     after: int = 0
+    length: int = 1
 
 
 class Spans(NamedTuple):
@@ -46,9 +47,14 @@ class ShardBytes(Protocol):
 class Plan:
     """What to fetch for some attributes, worked out once."""
 
-    def __init__(self, shards: ShardSet, attributes: Sequence[DataAttribute], values: bool = True) -> None:
-        """Without `values`, a variable-length column has its sizes and shapes, and no data."""
-        self.shards, self.attributes, self._values = shards, tuple(attributes), values
+    def __init__(
+        self, shards: ShardSet, attributes: Sequence[DataAttribute], values: bool = True, length: int = 0
+    ) -> None:
+        """Without `values`, a variable-length column has its sizes and shapes, and no data.
+
+        With a `length`, each row stands for so many from it on, which must be of fixed size and in one shard.
+        """
+        self.shards, self.attributes, self.has_values, self.length = shards, tuple(attributes), values, length
         self.varies = any(attribute.varies for attribute in attributes)
         self.plain = not self.varies and all(one.dtype.kind in "biufc" for one in attributes)
         """Whether every column is an array of one of NumPy's own number types."""
@@ -60,22 +66,25 @@ class Plan:
                 if array.role == "values":
                     self._values_arrays.append(self._numbers[array])
                     continue
-                self.entries.append(Entries(self._numbers[array], array.entry_bytes))
+                self.entries.append(Entries(self._numbers[array], array.entry_bytes, 0, length or 1))
                 if array.role == "offsets":
                     self.entries.append(Entries(self._numbers[array], array.entry_bytes, after=1))
         self.row_bytes = sum(entries.width for entries in self.entries)
         """What a row takes, without its variable-length values."""
-        self.forms = [(one.dtype, tuple(filter(None, one.shape))) for one in attributes]
+        self.forms = [(one.dtype, tuple(filter(None, (length, *one.shape)))) for one in attributes]
 
     def gather(
         self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
     ) -> list[Column]:
         if self.varies:
             return self._gather_varying(source, shards, rows)
-        fetched = source.entries(self.entries, shards, rows, out)
+        return self.shaped(source.entries(self.entries, shards, rows, out), len(rows))
+
+    def shaped(self, flat: Sequence[np.ndarray], rows: int) -> list[Column]:
+        """Columns of fixed size, from their bytes."""
         return [
-            np.ndarray((len(rows), *shape), dtype, flat)
-            for flat, (dtype, shape) in zip(fetched, self.forms, strict=True)
+            np.ndarray((rows, *shape), dtype, one)
+            for one, (dtype, shape) in zip(flat, self.forms, strict=True)
         ]
 
     def _gather_varying(self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray) -> list[Column]:
@@ -100,7 +109,7 @@ class Plan:
                 raise damaged(self.shards.where(int(shards[bad])), cause)
             spans.append(Spans(array, starts * width, stops * width))
             columns.append(_end_to_end(_NO_DATA, counts * width, shapes))
-        if not self._values:
+        if not self.has_values:
             return columns
         data = iter(source.spans(spans, shards))
         return [
@@ -111,23 +120,17 @@ class Plan:
 def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:
     """Joins the columns of several reads, each given with the positions of its rows in the whole."""
     order = np.argsort(np.concatenate([positions for positions, _ in parts]))
-    merged: list[Column] = []
-    for pieces in zip(*(columns for _, columns in parts), strict=True):
-        if not isinstance(pieces[0], Ragged):
-            merged.append(np.concatenate(pieces)[order])
-            continue
-        values = [
-            piece.data[start:stop].data
-            for piece in pieces
-            for start, stop in zip(piece.starts.tolist(), piece.stops.tolist(), strict=True)
-        ]
-        data = np.frombuffer(bytearray().join([values[place] for place in order.tolist()]), np.uint8)
-        sizes = np.concatenate([piece.stops - piece.starts for piece in pieces])[order]
-        shapes = (
-            None if pieces[0].shapes is None else np.concatenate([piece.shapes for piece in pieces])[order]
-        )
-        merged.append(_end_to_end(data, sizes, shapes))
-    return merged
+    return [taken(joined(pieces), order) for pieces in zip(*(columns for _, columns in parts), strict=True)]
+
+
+def taken(column: Column, places: np.ndarray) -> Column:
+    """A copy of some rows."""
+    if not isinstance(column, Ragged):
+        return column.take(places, 0)
+    view, starts, stops = column.data.data, column.starts[places], column.stops[places]
+    data = bytearray().join([view[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)])
+    shapes = None if column.shapes is None else column.shapes[places]
+    return _end_to_end(np.frombuffer(data, np.uint8), stops - starts, shapes)
 
 
 def joined(pieces: Sequence[Any]) -> Column:

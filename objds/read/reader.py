@@ -3,14 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
-
-from objds.format.arrays import Ragged
-from objds.read.decode import ragged_values
+from objds.ranks import Placement
 from objds.read.items.indices import is_one_index
-from objds.read.loading.draws import Mode
-from objds.read.loading.stream import Stream, cluster_of
-from objds.read.rows import Rows
+from objds.read.loading.stream import Mode, Stream
+from objds.read.rows import Rows, transformed
 
 
 class Reader(Rows):
@@ -18,7 +14,8 @@ class Reader(Rows):
 
     def __getitem__(self, key: Any) -> Any:
         if is_one_index(key):
-            return self._row(self._values(self.view.global_rows(key)), 0)
+            rows = self.view.global_rows(key)
+            return self._row(self._values(self._read(rows), rows), 0)
         return self.take(key)
 
     def __iter__(self) -> Iterator[Any]:
@@ -27,7 +24,7 @@ class Reader(Rows):
     def take(self, indices: Any, *, decode: bool = True) -> Any:
         """These rows as one batch, or with a `transform` as a list. `decode=False` leaves json and images bytes."""
         rows = self.view.global_rows(indices)
-        values = self._values(rows, decode)
+        values = self._values(self._read(rows), rows, decode)
         if self.transform is not None:
             return [self._row(values, place) for place in range(len(rows))]
         return dict(zip(self._names, values, strict=True)) if self._as_dict else values
@@ -45,17 +42,10 @@ class Reader(Rows):
         ranks_per_node: int | None = None,
     ) -> Stream:
         """An endless stream of `(batch, mask)`, read ahead in the background."""
-        cluster = cluster_of(rank, world_size, ranks_per_node)
+        cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
         return Stream(self, batch_size, mode, superbatch, seed, lanes, cluster)
-
-    def _values(self, rows: np.ndarray, decode: bool = True) -> list[Any]:
-        values: list[Any] = self._read(rows)
-        for place, attribute in enumerate(self._plan.attributes):
-            if isinstance(values[place], Ragged):
-                values[place] = ragged_values(values[place], attribute, rows, decode)
-        return values
 
     def _row(self, values: list[Any], place: int) -> Any:
         items = [column[place] if isinstance(column, list) else column[place, ...] for column in values]
         row = dict(zip(self._names, items, strict=True)) if self._as_dict else items
-        return row if self.transform is None else self.transform(row)
+        return row if self.transform is None else transformed(self.transform, row)

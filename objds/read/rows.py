@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -11,7 +11,7 @@ from objds.cache.folder import CacheFolder
 from objds.config import DataConfig
 from objds.config.location import path_text
 from objds.config.options import byte_count, seconds, whole_number
-from objds.errors import ConfigError, UnknownNameError
+from objds.errors import ConfigError, UnknownNameError, stopped_early
 from objds.format.arrays import Column, Ragged
 from objds.format.logs import anchor_names
 from objds.read.classes import label_classes
@@ -29,7 +29,13 @@ if TYPE_CHECKING:
     from objds.read.looking.page import Page
 
 INDEX_NAME = "dataset_sample_index"
-_SCAN_BYTES = 32 * 2**20
+
+
+def transformed(transform: Callable[[Any], Any], row: Any) -> Any:
+    try:
+        return transform(row)
+    except StopIteration as error:
+        raise stopped_early("The transform") from error
 
 
 class Rows:
@@ -160,7 +166,7 @@ class Rows:
                 f"filter takes a function of columns, not {predicate!r:.80}. For a mask use select."
             )
         plan, kept = self._plan if columns is None else self._plan_for(columns), []
-        for rows, values in self._scan(plan):
+        for rows, values in self.view.scan(plan):
             batch = {
                 one.name: ragged_values(column, one, rows) if isinstance(column, Ragged) else column
                 for one, column in zip(plan.attributes, values, strict=True)
@@ -194,7 +200,7 @@ class Rows:
         if not attribute.varies:
             raise ConfigError(f"lengths() is for variable-length attributes, and {attribute!r} is fixed.")
         lengths = [np.empty(0, np.int64)]
-        for _, (column,) in self._scan(plan):
+        for _, (column,) in self.view.scan(plan):
             _, starts, stops, shapes = column
             lengths.append(stops - starts if shapes is None else shapes[:, attribute.shape.index(None)])
         return np.concatenate(lengths)
@@ -217,7 +223,7 @@ class Rows:
         """
         from objds.read.looking.description import describe_rows
 
-        return describe_rows(self, sample, seed, channel_axis)
+        return describe_rows(self.view, self.attributes, sample, seed, channel_axis)
 
     def show(self, rows: int | None = None, *, sample: int | None = None, seed: int = 0) -> "Page":
         """A page with the attributes, plots of their values, and some random rows.
@@ -235,7 +241,7 @@ class Rows:
         """
         from objds.read.looking.page import page_of
 
-        return page_of(self, rows, sample, seed)
+        return page_of(self.view, self.attributes, rows, sample, seed)
 
     def close(self) -> None:
         """End this reader and its views. Dropping them, or the end of the process, does the same."""
@@ -253,6 +259,13 @@ class Rows:
 
     def _read(self, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         return self._finished(self.view.source.read(self._plan, rows, out), rows)
+
+    def _values(self, values: list[Any], rows: np.ndarray, decode: bool = True) -> list[Any]:
+        """Turns the columns of global rows into NumPy arrays, and lists where the rows differ in size."""
+        for place, attribute in enumerate(self._plan.attributes):
+            if isinstance(values[place], Ragged):
+                values[place] = ragged_values(values[place], attribute, rows, decode)
+        return values
 
     def _finished(self, columns: list[Any], rows: np.ndarray) -> list[Column]:
         """The columns of global rows, squeezed and with their indices if asked for."""
@@ -288,16 +301,3 @@ class Rows:
         if len(set(names)) < len(names) or (stored and not names):
             raise ConfigError(f"columns must name at least one attribute, and each only once, not {names}.")
         return Plan(source.shards, [stored[name] for name in names], values)
-
-    def _scan(self, plan: Plan) -> Iterator[tuple[np.ndarray, list[Any]]]:
-        """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads."""
-        source, start = self.view.source, 0
-        row_bytes = 64 + plan.row_bytes
-        step = 256 if plan.varies else max(1, _SCAN_BYTES // row_bytes)
-        while start < len(self):
-            rows = self.view.global_rows(slice(start, start + step))
-            columns = source.read_ranged(plan, rows)
-            yield rows, columns
-            start += len(rows)
-            values = sum(column.data.nbytes for column in columns if isinstance(column, Ragged))
-            step = max(1, min(16 * step, _SCAN_BYTES // (row_bytes + values // len(rows))))

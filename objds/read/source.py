@@ -3,7 +3,7 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from multiprocessing.util import Finalize
@@ -14,16 +14,17 @@ from objds.cache import offline
 from objds.cache.lease import Lease
 from objds.config import DataConfig
 from objds.config.data import require_config
-from objds.errors import ClosedError, ConfigError
+from objds.errors import ConfigError
 from objds.format.arrays import Column
 from objds.format.commit import DATASET
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.process import PerProcess
+from objds.read.backends.base import Backend, closed
+from objds.read.backends.blocks import Blocks
 from objds.read.backends.cached import CachedRows
-from objds.read.backends.indexed import IndexedRows
-from objds.read.backends.ranged import RemoteRows
+from objds.read.backends.ranged import RangedRows
 from objds.read.columns import Buffers, Plan
 from objds.read.options import Options
 from objds.read.shards import ShardSet
@@ -67,25 +68,19 @@ class RowSource:
         self.store, self.snapshot, self.options = store, snapshot, options
         self.shards = ShardSet(store, snapshot.schema, snapshot.shards)
         self.stats = Stats()
-        self._cached: PerProcess[CachedRows] = PerProcess()
-        self._indexed: PerProcess[IndexedRows] = PerProcess()
+        self._backend: PerProcess[Backend] = PerProcess()
+        self._files: PerProcess[CachedRows] = PerProcess()
         self._closed = False
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         """The columns of global rows, which must be in range."""
         if not len(rows):
-            return plan.gather(RemoteRows(self.shards, self.stats), rows, rows)
-        return self._rows().read(plan, rows, out)
+            return plan.gather(Blocks(self.shards, self.stats), rows, rows)
+        return self.backend().read(plan, rows, out)
 
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
         """The same, for a few columns of many shards: none is downloaded whole."""
-        return self._rows().read_ranged(plan, rows) if len(rows) else self.read(plan, rows)
-
-    def foresee(self, plan: Plan, rows: np.ndarray, end: int) -> None:
-        """A loader is about to read these rows, in this order. Should it go on in order, it stops at `end`."""
-        # Raises nothing, even once closed: an error between two batches would end the loader's epoch.
-        if self.options.index and not plan.varies:
-            self._indexed.get(self._open_index).foresee(plan, rows, end)
+        return self.backend().read_ranged(plan, rows) if len(rows) else self.read(plan, rows)
 
     def file_path(self, file: StoredFile) -> str:
         """A checked copy, which lasts until `close` or the end of the process."""
@@ -99,42 +94,25 @@ class RowSource:
         with open(self.cached().file_path(file), "rb") as copy:
             return copy.read()
 
-    @property
-    def cached_sizes(self) -> np.ndarray:
-        return self.shards.cached_sizes
-
-    def cache_limit(self) -> int | None:
-        """The smallest limit among the cache's live users."""
-        return None if self.options.index else self.cached().local.lease.smallest_limit()
-
-    def keep_ahead(self, owner: object, shards: Sequence[int]) -> None:
-        """Pin exactly these shards for `owner`, and download those that are missing, in this order."""
-        if not self.options.index and (len(shards) or not self._closed):
-            self.cached().keep_ahead(owner, shards)
+    def backend(self) -> Backend:
+        if self._closed:
+            raise closed(self.shards)
+        return self._backend.value or self._backend.get(self._open_backend)
 
     def cached(self) -> CachedRows:
-        self._require_open()
-        return self._cached.value or self._cached.get(self._open_cache)
+        """Index mode too keeps the dataset's files in the cache."""
+        backend = self.backend()
+        return backend if isinstance(backend, CachedRows) else self._files.get(self._open_cache)
 
     def close(self) -> None:
         self._closed = True
         _with_paths_out.discard(self)
-        for opened in (self._cached, self._indexed):
-            if opened.value is not None:
-                opened.value.close()
+        for opened in (self._backend.value, self._files.value):
+            if opened is not None:
+                opened.close()
 
-    def _rows(self) -> CachedRows | IndexedRows:
-        if not self.options.index:
-            return self.cached()
-        self._require_open()
-        return self._indexed.get(self._open_index)
-
-    def _require_open(self) -> None:
-        if self._closed:
-            raise ClosedError(f"This reader of {self.store.url()} was closed. Open it again.")
-
-    def _open_index(self) -> IndexedRows:
-        return IndexedRows(self.shards, self.stats)
+    def _open_backend(self) -> Backend:
+        return RangedRows(self.shards, self.stats) if self.options.index else self._open_cache()
 
     def _open_cache(self) -> CachedRows:
         options = self.options

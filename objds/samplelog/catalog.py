@@ -14,7 +14,7 @@ from objds.format import keys
 from objds.format.commit import SAMPLE_LOG, Commit
 from objds.format.digest import damaged
 from objds.format.history import History
-from objds.read.backends.ranged import RemoteRows
+from objds.read.backends.blocks import Blocks
 from objds.read.columns import Plan
 from objds.read.decode import ragged_values
 from objds.read.shards import ShardSet
@@ -164,7 +164,7 @@ class Catalog:
         shards, remote = self._reader(tuple(shard_keys))
         return remote.read(Plan(shards, attributes), rows)
 
-    def _new_reader(self, shard_keys: tuple[str, ...]) -> tuple[ShardSet, RemoteRows]:
+    def _new_reader(self, shard_keys: tuple[str, ...]) -> tuple[ShardSet, Blocks]:
         listed = [self._by_key[key] for key in shard_keys]
         shards = ShardSet(self.store, schema_of(listed[0].source.columns), [one.entry for one in listed])
-        return shards, RemoteRows(shards, self._stats)
+        return shards, Blocks(shards, self._stats)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.errors import ConfigError
+from objds.read.loading.epochs import Epochs
 from objds.samplelog.layout import Layout
 from objds.samplelog.ranks import Ranks, checked_ranks, job_ranks
 
@@ -37,8 +38,8 @@ def measure(loader: Any, given: Ranks | None) -> Measured:
             sampler = loader.sampler
         else:
             batches, sampler = loader.sampler, getattr(loader.sampler, "sampler", None)
-    if hasattr(batches, "_feed"):
-        return _lanes(batches)
+    if isinstance(epochs := getattr(batches, "_epochs", None), Epochs):
+        return _lanes(epochs)
     splitters = [one for one in (batches, sampler) if hasattr(one, "num_replicas") and hasattr(one, "rank")]
     named: Any = splitters[0] if splitters else None
     ranks = checked_ranks(named.rank, named.num_replicas) if splitters else given or job_ranks()
@@ -52,12 +53,11 @@ def measure(loader: Any, given: Ranks | None) -> Measured:
     return Measured(layout, ranks, assumed=not splitters)
 
 
-def _lanes(batches: Any) -> Measured:
-    """objds's own batch sampler, which a layer above this one defines."""
-    feed, placement = batches._feed, batches._placement
-    ranks, rows = Ranks(placement.rank, placement.world_size), feed.upcoming.rows
-    layout = _regular(rows, feed.batch_size * ranks.world_size, feed.drop_last, rows)
-    return Measured(layout, ranks, assumed=placement._world_size is None)
+def _lanes(epochs: Epochs) -> Measured:
+    cursor, placement = epochs.cursor, epochs.placement
+    ranks, rows = Ranks(placement.rank, placement.world_size), len(cursor.items)
+    layout = _regular(rows, cursor.batch_size * ranks.world_size, cursor.tail == "drop", rows)
+    return Measured(layout, ranks, assumed=placement.given_size is None)
 
 
 def _regular(samples: int, batch_size: int, drop_last: bool, source: int) -> Layout:

@@ -15,8 +15,9 @@ from objds.format.digest import damaged
 from objds.format.entries import Shard, count, matching, typed
 from objds.format.history import History
 from objds.format.shard_writer import encode_shard
+from objds.ranks import MAX_RANKS
 from objds.samplelog.layout import MAX_STEP, Layout
-from objds.samplelog.ranks import MAX_RANKS, Ranks
+from objds.samplelog.ranks import Ranks
 from objds.samplelog.saves import EVAL, TRAIN, VALUES, Column, Save, Source
 from objds.schema import NUMBER_TYPES, DataAttribute, Schema, parse_schema
 from objds.store import Bytes

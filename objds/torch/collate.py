@@ -1,8 +1,8 @@
 """A batch that looks like a list of rows, and that the default collate takes whole."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableSequence, Sequence
-from functools import partial
+from collections import UserList
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -35,8 +35,13 @@ def make_row(columns: Sequence[Any], place: int, names: Sequence[str] | None) ->
     return row
 
 
-class LazyRows(MutableSequence[Any]):
-    """Makes its rows only if someone other than the default collate looks at them."""
+class LazyRows(UserList[Any]):
+    """Makes its rows only if someone other than the default collate looks at them.
+
+    It passes for a list, as collators expect. A subclass of list would look empty to code written in C.
+    """
+
+    __class__ = list  # type: ignore[assignment]
 
     def __init__(self, columns: list[Any], names: Sequence[str] | None) -> None:
         self._columns, self._names = columns, names
@@ -68,64 +73,42 @@ class LazyRows(MutableSequence[Any]):
         return len(values) == len(self._first_values) and all(map(operator.is_, values, self._first_values))
 
     @property
-    def rows(self) -> list[Any]:
+    def data(self) -> list[Any]:
         if self._rows is None:
             self._rows = [
                 make_row(self._columns, at, self._names) if at else self[0] for at in range(len(self))
             ]
         return self._rows
 
+    @data.setter
+    def data(self, rows: list[Any]) -> None:
+        self._rows = rows
+
     def __len__(self) -> int:
         return len(self._columns[0]) if self._rows is None else len(self._rows)
 
     def __getitem__(self, key: Any) -> Any:
         if self._rows is not None or type(key) is not int or key or not len(self):
-            return self.rows[key]
+            return self.data[key]
         if self._first is None:  # The default collate looks at the first row's type.
             self._first = make_row(self._columns, 0, self._names)
             self._first_values = list(self._first if self._names is None else self._first.values())
         return self._first
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.rows)
+        return iter(self.data)
 
-    def __setitem__(self, key: Any, value: Any) -> None:
-        self.rows[key] = value
-
-    def __delitem__(self, key: Any) -> None:
-        del self.rows[key]
-
-    def insert(self, index: int, value: Any) -> None:
-        self.rows.insert(index, value)
-
-    def sort(self, **options: Any) -> None:
-        self.rows.sort(**options)
-
-    def copy(self) -> list[Any]:
-        return self.rows.copy()
-
-    def __add__(self, other: Sequence[Any]) -> list[Any]:
-        return [*self, *other]
-
-    def __radd__(self, other: Sequence[Any]) -> list[Any]:
-        return [*other, *self]
+    def __copy__(self) -> Any:
+        return self.data.copy()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return list, (self.rows,)
-
-    def __repr__(self) -> str:
-        return repr(self.rows)
+        return list, (self.data,)
 
 
-def collating_reads(dataset: Any, lines: Iterable[Any]) -> Iterator[Callable[[], Any]]:
-    """For each line of indices, a call that fetches and collates them as torch's loader would."""
-
-    def read(indices: Any) -> Any:
-        rows = dataset.__getitems__(indices)
-        whole = rows.whole() if type(rows) is LazyRows else None
-        return default_collate(rows) if whole is None else whole
-
-    return (partial(read, indices) for indices in lines)
+def collate_whole(rows: Sequence[Any]) -> Any:
+    """What the default collate gives, without its search for the rows' type."""
+    whole = rows.whole() if type(rows) is LazyRows else None
+    return default_collate(list(rows)) if whole is None else whole
 
 
 def _collate_rows(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:

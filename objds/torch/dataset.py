@@ -1,75 +1,52 @@
 """Dataset: rows as tensors, gathered a batch at a time."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
-from objds.read.backends.located import Located
-from objds.read.items.indices import is_one_index
+from objds.read.backends.base import Read
+from objds.read.items.view import View
 from objds.read.rows import Rows
-from objds.torch.collate import LazyRows, collating_reads, make_row
+from objds.torch.batched import Batched
+from objds.torch.collate import collate_whole
 from objds.torch.tensors import move_into, shared_buffers, torch_values
 from objds.torch.workers.transport import PIPE_BYTES
 
 
-class Dataset(Rows, torch.utils.data.Dataset[Any]):
+class Dataset(Rows, Batched[View]):
     """A version of a dataset. An index gives a list of tensors; a slice or a list of indices, a batch of them."""
 
     _DICT_BY_DEFAULT = False
     _SQUEEZE_BY_DEFAULT = True
 
-    def __getitem__(self, key: Any) -> Any:
-        rows = self.view.global_rows(key)
-        if is_one_index(key):
-            row = make_row(self._tensors(rows), 0, self._keys)
-            return row if self.transform is None else self.transform(row)
-        gathered = LazyRows(self._tensors(rows), self._keys)
-        return gathered.whole() if self.transform is None else list(map(self.transform, gathered))
-
-    def __getitems__(self, indices: Any) -> Sequence[Any]:
-        """What torch's loader calls with a batch's indices."""
-        if type(self).__getitem__ is not Dataset.__getitem__:
-            return [
-                self[index] for index in (indices.tolist() if isinstance(indices, np.ndarray) else indices)
-            ]
-        rows = self.view.global_rows(indices)
-        if self.transform is not None:
-            return list(map(self.transform, LazyRows(self._tensors(rows), self._keys)))
-        in_worker = get_worker_info() is not None and len(rows)
-        return LazyRows(self._shared_tensors(rows) if in_worker else self._tensors(rows), self._keys)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
-
-    def batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
-        """Internal: for each line of indices, a call that gives what the default collate makes of them."""
+    def _batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
         if type(self) is not Dataset:
-            return collating_reads(self, lines)
-        view, source = self.view, self.view.source
+            return super()._batch_reads(lines)
+        view = self.view
         rows = view.global_rows(lines.ravel()).reshape(lines.shape)
-        if len(lines) > 1:  # One line alone can't tell a scan from one rank's share of it.
-            end = view.rows.stop if isinstance(view.rows, range) else int(rows[-1, -1]) + 1
-            source.foresee(self._plan, rows.ravel(), end)
-        if self.transform is not None or not self._plan.plain:
-            return collating_reads(self, lines)
-        located = None if source.options.index else Located(source, self._plan, rows)
-        return (partial(self._plain_batch, some, located, line) for line, some in enumerate(rows))
+        end = view.rows.stop if isinstance(view.rows, range) else int(rows[-1, -1]) + 1
+        return map(
+            partial, [self._batch] * len(rows), view.source.backend().reads(self._plan, rows, end), rows
+        )
 
-    def _plain_batch(self, rows: np.ndarray, located: Located | None, line: int) -> Any:
-        arrays = located and located.read(line)
-        columns = list(map(torch.from_numpy, self._finished(arrays, rows) if arrays else self._read(rows)))
-        return dict(zip(self._names, columns, strict=True)) if self._as_dict else columns
+    def _batch(self, read: Read, rows: np.ndarray) -> Any:
+        columns = self._finished(read(), rows)
+        if self.transform is not None or not self._plan.plain:
+            return collate_whole(self._rows_of(self._as_tensors(columns, rows)))
+        tensors = list(map(torch.from_numpy, columns))
+        return dict(zip(self._names, tensors, strict=True)) if self._as_dict else tensors
 
     @property
     def _keys(self) -> list[str] | None:
         return self._names if self._as_dict else None
 
     def _tensors(self, rows: np.ndarray, out: list[np.ndarray] | None = None) -> list[Any]:
-        columns: list[Any] = self._read(rows, out)
+        return self._as_tensors(self._read(rows, out), rows)
+
+    def _as_tensors(self, columns: list[Any], rows: np.ndarray) -> list[Any]:
         if self._plan.plain:
             return list(map(torch.from_numpy, columns))
         for place, attribute in enumerate(self._plan.attributes):

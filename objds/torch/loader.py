@@ -1,23 +1,28 @@
 """A DataLoader with one order for any number of ranks, and a state that resumes exactly."""
 
 import operator
-import os
 import weakref
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
 from functools import partial
-from itertools import chain
+from itertools import chain, repeat
 from typing import Any, Literal
 
 import torch
-import torch.utils.data
+from torch.utils.data import default_collate
 
 from objds.errors import ClosedError, ConfigError
+from objds.order.state import State
+from objds.order.steps import Steps
+from objds.prefetch import Prefetch
 from objds.process import PerProcess
-from objds.read.loading.cursor import Epoch
-from objds.torch.device import BATCHES_AHEAD, ReadAhead, checked_device
+from objds.read.loading.passes import Pass
+from objds.torch.batched import Batched
+from objds.torch.device import Transfer, checked_device
 from objds.torch.sampler import AlreadySplit, BatchSampler
-from objds.torch.workers.throttle import Gate, Ticket
+from objds.torch.workers.throttle import Throttle
 
+_BATCHES_AHEAD = 2
 _PARTING_SECONDS = 1.0
 
 
@@ -74,8 +79,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             rank=rank,
             world_size=world_size,
         )
+        if with_mask and not drop_last:
+            self._order._epochs.cursor.tail = "pad"
         self._latest: PerProcess[weakref.ref[_Pass]] = PerProcess()
-        self._persistent_gate: PerProcess[Gate] = PerProcess()
         super().__init__(dataset, batch_sampler=self._order, **options)
         # torch blanks these when it is given a batch sampler, and then forbids setting them.
         vars(self).update(batch_size=batch_size, drop_last=drop_last, sampler=AlreadySplit(self._order))
@@ -92,120 +98,84 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         return self._order.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the saved epoch, which is empty after its last step."""
+        """Go on with the rest of the saved epoch: from the next batch of a pass under way, or in the next pass."""
         self._order.load_state_dict(state_dict)
 
-    def _read(self, epoch: Epoch, gate: Gate | None) -> Iterator[Any]:
-        if gate is not None and self.num_workers:
-            number = gate.pass_number
-            tickets = (Ticket(number, step, indices.tolist()) for step, indices in enumerate(epoch.batches()))
-            return self._read_with_torch(tickets, partial(gate.enter_worker, self.worker_init_fn))
-        admit: Callable[[Any], Iterator[Any]] = iter if gate is None else gate.admit
-        # By the type, so that a wrapper which forwards unknown names still sees its rows.
-        direct = self.collate_fn is torch.utils.data.default_collate and hasattr(
-            type(self.dataset), "batch_reads"
-        )
-        if not direct or self.pin_memory or self.timeout:
-            lists = (indices.tolist() for indices in admit(epoch.batches()))
-            return self._read_with_torch(lists, self.worker_init_fn)
-        # torch draws a seed for each pass; do likewise, so that the model's random numbers don't change.
-        torch.empty((), dtype=torch.int64).random_(generator=self.generator)
-        reads = chain.from_iterable(map(self.dataset.batch_reads, epoch.blocks()))  # type: ignore[attr-defined]
-        return map(operator.call, admit(reads))
-
-    def _read_with_torch(self, batches: Iterator[Any], worker_init_fn: Any) -> Iterator[Any]:
-        own_init_fn = self.worker_init_fn
-        self._order._handed_over, self.worker_init_fn = batches, worker_init_fn
+    def _reads(self, first: State, throttle: Throttle) -> Iterator[Callable[[], Any]]:
+        """For each step from `first` on, a call that gives its batch."""
+        blocks = (block.indices for block in self._order._epochs.cursor.blocks(first))
+        if self._is_direct:
+            assert isinstance(self.dataset, Batched)
+            return chain.from_iterable(map(self.dataset._batch_reads, blocks))
+        lists = (line.tolist() for lines in blocks for line in lines)
+        self._order._handed_over = throttle.admit(lists) if self.num_workers else lists
         try:
-            return super().__iter__()
+            results = super().__iter__()
         finally:
-            self._order._handed_over, self.worker_init_fn = None, own_init_fn
+            self._order._handed_over = None
+        return repeat(partial(throttle.take if self.num_workers else next, results))
+
+    @property
+    def _is_direct(self) -> bool:
+        """Whether torch's own machinery would change nothing."""
+        if self.num_workers or self.pin_memory or self.timeout or self.collate_fn is not default_collate:
+            return False
+        # By the type, so that a wrapper which forwards unknown names still sees its rows.
+        return issubclass(type(self.dataset), Batched)
 
 
-class _Pass:
-    """One iteration over a loader. It counts a batch when the loop takes it."""
-
+class _Pass(Pass[Any]):
     def __init__(self, loader: DataLoader) -> None:
-        self._loader = loader
-        self._ended = self._replaced = self._failed = False
+        self._loader, self._replaced = loader, False
         if loader.persistent_workers:
-            earlier = loader._latest.value and loader._latest.value()
-            if earlier:
-                earlier._give_way()
+            if earlier := loader._latest.value and loader._latest.value():
+                earlier._replaced = not earlier._ended
+                earlier.close()
             loader._latest.value = weakref.ref(self)
-        self._start()
-
-    def _start(self) -> None:
-        loader = self._loader
-        lead = loader.num_workers * (loader.prefetch_factor or 0) + BATCHES_AHEAD * (
-            loader.device is not None
-        )
-        self._epoch = loader._order._begin(loader.with_mask, lead, lag=0)
-        self._gate = None
-        if lead:
-            self._gate = loader._persistent_gate.get(Gate) if loader.persistent_workers else Gate()
-            self._gate.allow(self._epoch.readable)
-        self._batches = loader._read(self._epoch, self._gate)
-        ahead = None
-        if loader.device is not None:
-            self._batches = ahead = ReadAhead(self._batches, loader.device)
-        # Persistent workers go on to the next pass, so this one's thread must be done with them.
-        wait = None if loader.persistent_workers else _PARTING_SECONDS
-        self._close = weakref.finalize(self, _close, os.getpid(), self._epoch, self._gate, ahead, wait)
-
-    def _advance(self) -> None:
-        self._epoch.advance()
-        if self._gate is not None:
-            self._gate.allow(self._epoch.readable)
-
-    def _give_way(self) -> None:
-        self._replaced = not self._ended
-        self._close()
-
-    def __iter__(self) -> "_Pass":
-        return self
+        if loader._is_direct:
+            # torch draws a seed for each pass; do likewise, so that the model's random numbers don't change.
+            torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
+        ahead = loader.num_workers * (loader.prefetch_factor or 0) + _BATCHES_AHEAD * bool(loader.device)
+        super().__init__(loader._order._epochs, lead=ahead)
 
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __next__(self) -> Any:
+    def _catch_up(self) -> None:
         if self._replaced:
             raise ClosedError("A newer pass over this loader has taken its persistent workers. Use that one.")
-        if self._ended:
-            raise StopIteration
-        if self._failed:
-            # As with torch's loader, a loop that goes on after an error has skipped that batch.
-            self._failed = False
-            self._advance()
-        elif self._epoch.outdated:
-            self._close()
-            self._start()
-        epoch = self._epoch
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            self._ended = True
-            self._close()
-            epoch.finish()
-            raise
-        except Exception as error:
-            # When torch gives up waiting for a worker, the batch is still to come.
-            self._failed = not (type(error) is RuntimeError and str(error).startswith("DataLoader "))
-            raise
-        self._advance()
-        return (batch, self._mask()) if self._loader.with_mask else batch
+        super()._catch_up()
 
-    def _mask(self) -> torch.Tensor:
-        epoch, device = self._epoch, self._loader.device
-        if epoch.left:
-            return torch.ones(self._loader._order._feed.batch_size, dtype=torch.bool, device=device)
-        return torch.arange(epoch.last_length, device=device) < epoch.last_real
+    def _prepare(self) -> None:
+        self._loader._order._place()
+
+    def _drop_readers(self) -> None:
+        self._loader._iterator = None  # Ctrl-C ends workers, or may have cut a message of theirs in two.
+
+    def _open(self, first: State, readable: int, cleanup: ExitStack) -> Iterator[Any]:
+        loader, self._throttle = self._loader, Throttle(readable)
+        reads = loader._reads(first, self._throttle)
+        batches: Iterator[Any] = map(operator.call, reads)
+        if loader.device is not None:
+            transfer = Transfer(loader.device)
+            sent = Prefetch((partial(transfer.send, read) for read in reads), 1, 0, "device")
+            self._sent = weakref.proxy(sent)  # It holds the workers, which must end with the batches.
+            # Persistent workers go on to the next pass, so this one's thread must be done with them.
+            cleanup.callback(sent.stop, None if loader.persistent_workers else _PARTING_SECONDS)
+            sent.ask(min(_BATCHES_AHEAD, readable))
+            batches = map(transfer.receive, sent)
+        if not loader.with_mask:
+            return batches
+        return zip(batches, _masks(self._epochs.cursor.steps(first), loader), strict=False)
+
+    def _allow(self, taken: int, readable: int) -> None:
+        self._throttle.readable = readable
+        if self._loader.device is not None:
+            self._sent.depth = min(_BATCHES_AHEAD, readable - taken - 1)
 
 
-def _close(pid: int, epoch: Epoch, gate: Gate | None, ahead: ReadAhead | None, wait: float | None) -> None:
-    if pid == os.getpid():
-        if gate is not None:
-            gate.end_pass()
-        if ahead is not None:
-            ahead.stop(wait)
-        epoch.abandon()
+def _masks(steps: Steps, loader: DataLoader) -> Iterator[torch.Tensor]:
+    for _ in range(len(steps) - 1):
+        yield torch.ones(loader.batch_size or 1, dtype=torch.bool, device=loader.device)
+    length, real = steps.last_batch(pad=True)
+    yield torch.arange(length, device=loader.device) < real

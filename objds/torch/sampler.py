@@ -1,14 +1,24 @@
 """The lane order as a batch sampler, for loaders other than ours."""
 
+import threading
+import weakref
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
 from typing import Any, Literal
 
 from torch.utils.data import DistributedSampler, Sampler
 
+from objds.checks import whole_number
 from objds.errors import ConfigError
-from objds.read.loading.cursor import Epoch, Feed
-from objds.torch.distributed import Placement
+from objds.order.state import State, shuffle_mode
+from objds.process import PerProcess
+from objds.ranks import Placement
+from objds.read.loading.cursor import Cursor
+from objds.read.loading.epochs import Epochs
+from objds.read.loading.passes import Pass
+from objds.torch.distributed import agree
 
+_LINGER_SECONDS = 3.0
 # Another loader takes indices some steps before its workers read them, and doesn't say how many.
 _UNKNOWN_PREFETCH = 16
 
@@ -37,53 +47,67 @@ class BatchSampler(Sampler[list[int]]):
                 f"The order follows the shards of an objds dataset, and a {type(dataset).__name__} is none. "
                 "For a subset use dataset.select(indices); for anything else, torch's own DataLoader."
             )
-        self._feed = Feed(dataset.view, batch_size, shuffle, seed, lanes, drop_last)
-        self._placement = Placement(rank, world_size)
+        cursor = Cursor(
+            dataset.view, whole_number("batch_size", batch_size), "drop" if drop_last else "short"
+        )
+        first = cursor.first_state(shuffle_mode(shuffle), seed, lanes)
+        self._epochs = Epochs(cursor, first, Placement(rank, world_size))
         self._agreed = False
-        self._handed_over: Iterator[list[int]] | None = None
-        if cluster := self._placement.guess():
-            self._feed.place(cluster)
+        self._handed_over: Iterator[Any] | None = None
+        self._finished: PerProcess[_Indices] = PerProcess()
 
     def __len__(self) -> int:
         """The steps of a whole epoch, which are the same on every rank."""
-        return self._feed.steps(self._placement.world_size)
+        cursor = self._epochs.cursor
+        return cursor.count(len(cursor.items), cursor.batch_size * self._epochs.placement.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
         return self._handed_over or self._batches()
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. Naming the epoch of a state just loaded keeps its position."""
-        self._feed.set_epoch(epoch)
+        self._epochs.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._feed.state_dict()
+        return self._epochs.state.to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        self._feed.load_state_dict(state_dict)
+        self._epochs.load(state_dict)
         self._agreed = False
 
     def _batches(self) -> Iterator[list[int]]:
-        epoch = self._begin(pad=False, lead=0, lag=_UNKNOWN_PREFETCH)
-        try:
-            for indices in epoch.batches():
-                epoch.advance()
-                yield indices.tolist()
-        except BaseException:
-            epoch.abandon()
-            raise
-        epoch.finish()
+        """A generator, since torch's loader asks for iterators that it never uses."""
+        if self._finished.value is not None:
+            self._finished.value.close()
+        yield from (batches := _Indices(self))
+        # Workers may still be on the last batches, and nothing tells when they are done.
+        self._finished.value = batches
+        timer = threading.Timer(_LINGER_SECONDS, batches.close)
+        timer.daemon = True
+        timer.start()
 
-    def _begin(self, pad: bool, lead: int, lag: int) -> Epoch:
-        feed = self._feed
-        if not self._placement.is_whole_group:
-            feed.place(self._placement.alone())
+    def _place(self) -> None:
+        epochs, cursor = self._epochs, self._epochs.cursor
+        if not epochs.placement.is_whole_group:
+            epochs.place(epochs.placement.alone())
         elif self._agreed:
-            feed.place(feed.cluster)
+            epochs.place(cursor.cluster)
         else:
-            options = {"batch_size": feed.batch_size, "drop_last": feed.drop_last, "with_mask": pad}
-            feed.place(self._placement.agree(feed.upcoming.to_dict() | options))
+            options = {"drop_last": cursor.tail == "drop", "with_mask": cursor.tail == "pad"}
+            epochs.place(agree(epochs.upcoming.to_dict() | options | {"batch_size": cursor.batch_size}))
             self._agreed = True
-        return feed.begin(pad, lead, lag)
+
+
+class _Indices(Pass[list[int]]):
+    def __init__(self, sampler: BatchSampler) -> None:
+        self._sampler = weakref.proxy(sampler)  # It keeps its last pass.
+        super().__init__(sampler._epochs, lag=_UNKNOWN_PREFETCH)
+
+    def _prepare(self) -> None:
+        self._sampler._place()
+
+    def _open(self, first: State, readable: int, cleanup: ExitStack) -> Iterator[list[int]]:
+        return (line.tolist() for block in self._epochs.cursor.blocks(first) for line in block.indices)
 
 
 class AlreadySplit(DistributedSampler[int]):
@@ -91,7 +115,7 @@ class AlreadySplit(DistributedSampler[int]):
 
     def __init__(self, batches: BatchSampler) -> None:
         self._batches = batches
-        self.shuffle = batches._feed.upcoming.shuffle != "none"
+        self.shuffle = batches._epochs.upcoming.shuffle != "none"
 
     def set_epoch(self, epoch: int) -> None:
         self._batches.set_epoch(epoch)
@@ -101,5 +125,5 @@ class AlreadySplit(DistributedSampler[int]):
 
     def __len__(self) -> int:
         """The most rows that a rank reads in an epoch."""
-        feed, world_size = self._batches._feed, self._batches._placement.world_size
-        return min(len(self._batches) * feed.batch_size, -(-feed.upcoming.rows // world_size))
+        cursor, world_size = self._batches._epochs.cursor, self._batches._epochs.placement.world_size
+        return min(len(self._batches) * cursor.batch_size, -(-len(cursor.items) // world_size))

@@ -1,8 +1,7 @@
 """Windows: runs of rows around anchors, which never leave their log."""
 
 import copy
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,21 +9,18 @@ import torch
 
 from objds.config.options import whole_number
 from objds.errors import ConfigError, UnknownNameError
-from objds.format.digest import digest_of
 from objds.read.items.anchors import (
-    Spaced,
+    Anchors,
     every_position,
-    invalid_rows,
     listed_anchors,
     parse_spans,
     stretches_of,
 )
-from objds.read.items.indices import is_one_index
-from objds.read.items.view import View
+from objds.read.items.intervals import Ranges
 from objds.read.items.windows import RowByRow, WindowReader
 from objds.read.rows import INDEX_NAME
 from objds.schema import DataAttribute
-from objds.torch.collate import LazyRows, collating_reads, make_row
+from objds.torch.batched import Batched
 from objds.torch.dataset import Dataset
 from objds.torch.tensors import torch_values
 
@@ -32,7 +28,7 @@ MASK_NAME = "window_mask"
 _MAX_STRIDE = 2**32
 
 
-class Windows(torch.utils.data.Dataset[Any]):
+class Windows(Batched[Anchors]):
     """One item for each anchor: the rows of each attribute's span around it, in the order of `spans`.
 
     Args:
@@ -69,18 +65,18 @@ class Windows(torch.utils.data.Dataset[Any]):
         self._attributes = [held[name] for name in spans_of]
         self._squeezed = {dataset.attributes[place].name for place in dataset._squeezed}
         names = [*spans_of, *[MASK_NAME] * self._padded, *[INDEX_NAME] * bool(dataset._with_index)]
-        self._keys = names if dataset._as_dict else None
-        if self._keys and len(set(names)) < len(names):
+        self._row_keys = names if dataset._as_dict else None
+        if self._row_keys and len(set(names)) < len(names):
             raise ConfigError(f'edges="pad" adds {MASK_NAME!r}, which spans names too. Use as_dict=False.')
 
         view = dataset.view
-        stretches, invalid = stretches_of(view), invalid_rows(dataset, valid)
+        stretches, invalid = stretches_of(view), _invalid_rows(dataset, valid)
         chosen = (
             every_position(view.source, stretches, spans_of, stride, invalid)
             if anchors is None
             else listed_anchors(view, anchors, stretches, spans_of, stride, edges, invalid)
         )
-        self.view = _Anchors(chosen, repr([*map(tuple, spans_of.values()), *spans_of, self._padded]))
+        self.view = Anchors(chosen, repr([*map(tuple, spans_of.values()), *spans_of, self._padded]))
         self._reader = WindowReader(view.source, self._attributes, spans_of, stretches, self._padded)
 
     def __len__(self) -> int:
@@ -89,43 +85,23 @@ class Windows(torch.utils.data.Dataset[Any]):
     @property
     def anchors(self) -> np.ndarray:
         """The global row of each window's anchor."""
-        return self.view.chosen.global_rows(slice(None))
+        return self.view.global_rows(slice(None))
 
     def select(self, indices: Any) -> Self:
         """These windows, in this order."""
         other = copy.copy(self)
-        chosen = View(self.view.source, self.view.chosen.global_rows(indices).copy())
-        other.view = _Anchors(chosen, self.view.form)
+        other.view = self.view.select(indices)
         return other
-
-    def __getitem__(self, key: Any) -> Any:
-        columns = self._tensors(key)
-        if is_one_index(key):
-            item = make_row(columns, 0, self._keys)
-            return item if self.transform is None else self.transform(item)
-        items = LazyRows(columns, self._keys)
-        return items.whole() if self.transform is None else [self.transform(item) for item in items]
-
-    def __getitems__(self, indices: Any) -> Sequence[Any]:
-        """What torch's loader calls with a batch's indices."""
-        if type(self).__getitem__ is not Windows.__getitem__:
-            return [self[int(index)] for index in indices]
-        items = LazyRows(self._tensors(indices), self._keys)
-        return items if self.transform is None else [self.transform(item) for item in items]
-
-    def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self)))
-
-    def batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
-        """Internal: for each line of indices, a call that gives what the default collate makes of them."""
-        return collating_reads(self, lines)
 
     def __repr__(self) -> str:
         spans = {name: span.start if span.single else span[:2] for name, span in self._spans.items()}
         return f"<{len(self):,} Windows of {spans} over {self.dataset!r}>"
 
-    def _tensors(self, key: Any) -> list[Any]:
-        anchors = self.view.chosen.global_rows(key)
+    @property
+    def _keys(self) -> list[str] | None:
+        return self._row_keys
+
+    def _tensors(self, anchors: np.ndarray) -> list[Any]:
         windows = self._reader.read(anchors)
         columns = [self._values(windows[one.name], one, anchors) for one in self._attributes]
         if self._padded:
@@ -148,19 +124,15 @@ class Windows(torch.utils.data.Dataset[Any]):
         return torch_values(windows.squeeze(1) if single else windows, attribute, anchors)
 
 
-class _Anchors:
-    """The windows as a loader's order sees them: each lies in the shard of its anchor."""
-
-    def __init__(self, chosen: View | Spaced, form: str) -> None:
-        self.chosen, self.form = chosen, form
-        self.source, self.grouped = chosen.source, chosen.grouped
-
-    def __len__(self) -> int:
-        return len(self.chosen)
-
-    @cached_property
-    def digest(self) -> str:
-        return digest_of([self.chosen.digest.encode(), self.form.encode()])
+def _invalid_rows(dataset: Dataset, name: str | None) -> Ranges:
+    false = [np.empty(0, np.int64)]
+    if name is not None:
+        plan = dataset._plan_for([name])
+        (attribute,) = plan.attributes
+        if attribute.varies or attribute.type == "string" or set(attribute.shape) - {1}:
+            raise ConfigError(f"valid names an attribute with one bool or number a row, not {attribute!r}.")
+        false += [some[column.reshape(-1) == 0] for some, (column,) in dataset.view.scan(plan)]
+    return Ranges.of_rows(np.concatenate(false))
 
 
 def _require_plain(dataset: Any) -> None:

@@ -6,9 +6,10 @@ import pytest
 from objds.errors import ConfigError
 from objds.order.forecast import forecast, review
 from objds.order.orders import make_order
-from objds.order.residency import Window
+from objds.order.residency import Residency
 from objds.order.state import State
-from objds.order.steps import Cluster, Steps
+from objds.order.steps import Steps
+from objds.ranks import Cluster
 
 SIZE = 1000
 
@@ -89,7 +90,7 @@ def test_no_warning_where_nothing_is_to_be_gained():
 def test_the_window_holds_the_open_shards_within_the_limit_and_drops_none_early(room):
     ends, sizes, _, _ = plan(163, 8)
     order = make_order(ends, "lanes", 0, 0, 8)
-    window, ask_at, held, fetched = Window(order.spans(range(8)), sizes), 0, set(), 0
+    window, ask_at, held, fetched = Residency(order.spans(range(8)), sizes), 0, set(), 0
     for position, shard in enumerate(order.rows(np.arange(order.size)) // 100):
         if position >= ask_at:
             shards, _, ask_at = window.at(position, 1, 16, room and room * SIZE)

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from objds.order.orders import make_order
-from objds.order.steps import Cluster, Steps
+from objds.order.steps import Steps
+from objds.ranks import Cluster
 
 UNEVEN = np.cumsum([70, 1, 130, 45, 45, 200, 9])
 

@@ -130,7 +130,7 @@ def test_streams_are_independent_and_alike_in_cached_and_index_mode(s3_location,
 @pytest.mark.parametrize("mode", MODES)
 def test_a_dataset_larger_than_the_cache_is_fetched_about_once_an_epoch(s3_location, mode):
     config = save_numbered(s3_location, 1600, 50, width=1016)
-    total = int(Reader(config, index=True).view.source.cached_sizes.sum())
+    total = int(Reader(config, index=True).view.source.shards.cached_sizes.sum())
     reader = Reader(config, cache_limit=total // 3)
     with reader.batches(20, mode, superbatch=40) as stream:
         rows = drawn(stream, 2).ravel()
@@ -153,10 +153,10 @@ def test_a_dropped_stream_lets_its_shards_go(reader):
     stream = reader.batches(4)
     next(stream)
     cached = reader.view.source.cached()
-    assert cached._windows
+    assert cached._pins
     del stream
     gc.collect()
-    eventually(lambda: not cached._windows)
+    eventually(lambda: not cached._pins)
 
 
 def test_an_error_reaches_the_loop_and_skips_nothing(s3_location):

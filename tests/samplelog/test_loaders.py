@@ -146,7 +146,7 @@ def test_an_epoch_is_cut_where_uneven_batches_end(folder):
 
 def test_without_a_distributed_sampler_the_rank_is_the_jobs(folder, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
-    with pytest.raises(ConfigError, match="doesn't know its rank"):
+    with pytest.raises(ConfigError, match="doesn't know its own"):
         SampleLog(folder, loader(4, 2))
     for rank, data_loader in ((1, loader(4, 2)), (0, None)):
         monkeypatch.setenv("RANK", str(rank))

@@ -6,9 +6,8 @@ import pytest
 import torch.distributed as dist
 
 from objds.errors import ConfigError
-from objds.order.steps import Cluster
+from objds.ranks import Cluster, Placement
 from objds.torch import DataLoader, Dataset
-from objds.torch.distributed import Placement
 from tests.support.children import Child, results
 from tests.support.numbered import joined, numbers_in, save_numbered
 

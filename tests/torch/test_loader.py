@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.read.backends.whole import WholeShards
+from objds.read.backends.scan import Scan
 from objds.torch import DataLoader, Dataset
 from tests.support.children import Child
 from tests.support.numbered import joined, numbers_in, save_numbered
@@ -200,7 +200,7 @@ def test_index_mode_scans_that_take_turns_fetch_little_twice(folder_location):
     halves = dataset.select(range(150_000)), dataset.select(range(150_000, 300_000))
     for batches in zip(*(DataLoader(half, 500) for half in halves), strict=True):
         numbers_in(batches)
-    assert dataset.stats["bytes_downloaded"] < 2.5 * 300_000 * 64
+    assert dataset.stats["bytes_downloaded"] < 1.1 * 300_000 * 64
 
 
 @pytest.mark.parametrize("index", [False, True])
@@ -215,14 +215,14 @@ def test_a_closed_dataset_fails_every_batch_and_ends_no_epoch(config, index):
 
 def test_closing_during_an_index_mode_read_leaves_its_batch_whole(folder_location, monkeypatch):
     dataset = Dataset(save_numbered(folder_location, 5000, 1100, width=1000), index=True)
-    borrow = WholeShards.borrow
+    fetch = Scan._whole_shard
 
-    def close_and_borrow(self, number):
+    def close_and_fetch(self, number, rows):
         if number == 1:
             dataset.close()
-        return borrow(self, number)
+        return fetch(self, number, rows)
 
-    monkeypatch.setattr(WholeShards, "borrow", close_and_borrow)
+    monkeypatch.setattr(Scan, "_whole_shard", close_and_fetch)
     batches = iter(DataLoader(dataset, 1500))
     assert numbers_in([next(batches)]) == [list(range(1500))]
     with pytest.raises(ClosedError):

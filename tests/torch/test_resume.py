@@ -73,16 +73,19 @@ def test_resuming_reads_none_of_the_skipped_rows(config):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"device": "cpu"}])
-def test_a_failed_batch_counts_only_if_the_loop_goes_on(config, options):
-    batches = iter(
-        loader := DataLoader(Dataset(config, transform=lambda row: 1 / (int(row[0]) - 15)), 10, **options)
-    )
+def test_a_failed_batch_is_read_again(config, options, tmp_path):
+    def fail_once(row):
+        if row[0] == 15 and not (tmp_path / "failed").exists():
+            (tmp_path / "failed").touch()
+            raise ZeroDivisionError
+        return row
+
+    batches = iter(loader := DataLoader(Dataset(config, transform=fail_once), 10, **options))
     next(batches)
     with pytest.raises(ZeroDivisionError):
         next(batches)
     assert loader.state_dict()["position"] == 10
-    assert next(batches)[0] == 1 / 5
-    assert loader.state_dict()["position"] == 30
+    assert joined(numbers_in(batches)) == list(range(10, ROWS))
 
 
 def test_the_states_seed_and_lanes_win_with_a_warning(dataset):

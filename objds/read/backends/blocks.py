@@ -1,18 +1,22 @@
-"""Checked blocks of shards, fetched by ranged reads and kept in bounded memory."""
+"""Gathers rows by ranged reads of checked blocks, and keeps those in bounded memory."""
 
 import copy
 import threading
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import numpy as np
 
 from objds.errors import NotFoundError
+from objds.format.arrays import Column
 from objds.format.digest import missing
 from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable
+from objds.read.columns import Buffers, Entries, Plan, Spans
 from objds.read.shards import ShardSet
-from objds.read.stats import BYTES, REQUESTS, WAITED, Stats
+from objds.read.stats import BYTES, HITS, MISSES, REQUESTS, WAITED, Stats
 from objds.store import Bytes, MissingObject, Range
 
 _BLOCK_MEMORY = 64 * 2**20
@@ -21,18 +25,12 @@ _BOOKKEEPING_BYTES = 512
 _NEAR_BYTES = 16 * 1024
 _REQUEST_BYTES = 4 * 2**20
 _ROUND_BYTES = 32 * 2**20
+_FEW_ROWS = 8
+_LONG_BYTES = 2**19
 
-Block = tuple[int, int, int]
-"""Shard, array, and the block's number in it."""
-
-
-class Stretch(NamedTuple):
-    """Bytes of an uncompressed array from `start` on, which are to fill `target`."""
-
-    shard: int
-    array: int
-    start: int
-    target: memoryview
+Block = tuple[int, int, int, int]
+"""Shard, array, the number of a block in it, and how many blocks are taken as one."""
+_Placed = tuple[int, int, int, Block]  # shard, offset, stored size
 
 
 class _Recent:
@@ -75,6 +73,54 @@ class Blocks:
         self._tables, self._blocks = _Recent(_TABLE_MEMORY), _Recent(_BLOCK_MEMORY)
         self.caller = _Caller()
 
+    def read(self, plan: Plan, rows: np.ndarray, waited: float = 0.0) -> list[Column]:
+        """`waited` is how much of the timeout the caller has spent on these rows."""
+        self.caller.requests, self.caller.waited = 0, waited
+        columns = plan.gather(self, self._shards.locate(rows), rows)
+        self._stats.add(MISSES if self.caller.requests else HITS, len(rows))
+        return columns
+
+    def entries(
+        self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
+    ) -> list[np.ndarray]:
+        local = rows - self._shards.starts[shards]
+        spans = [
+            Spans(array, (local + after) * width, (local + after + count) * width)
+            for array, width, after, count in wanted
+        ]
+        return self.spans(spans, shards)
+
+    def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]:
+        runs = [list(_runs(shards, starts, stops)) for _, starts, stops in wanted]
+        tables = self.tables({run[0] for some in runs for run in some})
+        copies: defaultdict[Block, list[tuple[memoryview, int, int, int]]] = defaultdict(list)
+        results = []
+        for (array, _, _), some in zip(wanted, runs, strict=True):
+            results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
+            target, filled = results[-1].data, 0
+            for shard, start, stop in some:
+                block_size, count = tables[shard].blocks[array].block_size, 1
+                # A long stretch takes little work for each block, and isn't kept: it would push out all else.
+                long = stop - start >= max(_LONG_BYTES, 8 * block_size)
+                while start < stop:
+                    block, within = divmod(start, block_size)
+                    if long and not self._shards.entries[shard].compressed:
+                        count = -(-min(within + stop - start, _REQUEST_BYTES) // block_size)
+                    size = min(stop - start, count * block_size - within)
+                    copies[shard, array, block, count].append((target, filled, within, size))
+                    start += size
+                    filled += size
+        for key, values in self._values(copies, tables):
+            view = memoryview(values)
+            for target, filled, within, size in copies[key]:
+                target[filled : filled + size] = view[within : within + size]
+        return results
+
+    def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
+        numbers, places = np.unique(shards, return_inverse=True)
+        tables = self.tables(numbers.tolist())
+        return np.array([table.blocks[array].size for table in tables.values()], np.int64).take(places)
+
     def tables(self, numbers: Iterable[int]) -> dict[int, BlockTable]:
         tables = {number: self._tables.get(number) for number in numbers}
         if absent := [number for number, table in tables.items() if table is None]:
@@ -92,15 +138,18 @@ class Blocks:
             tables.update(zip(absent, checked_replies(absent, fetch, check), strict=True))
         return tables
 
-    def read(self, wanted: Iterable[Block], tables: dict[int, BlockTable]) -> Iterator[tuple[Block, Bytes]]:
+    def _values(
+        self, wanted: Iterable[Block], tables: dict[int, BlockTable]
+    ) -> Iterator[tuple[Block, Bytes]]:
         """The values of each block, in any order."""
         absent = []
         for block in wanted:
             values = self._blocks.get(block)
             if values is None:
-                number, array, index = block
-                records = tables[number].blocks[array].records
-                absent.append((number, records.item(index, 0), records.item(index, 1), block))
+                number, array, index, count = block
+                records, last = tables[number].blocks[array].records, index + count - 1
+                offset = records.item(index, 0)
+                absent.append((number, offset, records.item(last, 0) + records.item(last, 1) - offset, block))
             else:
                 yield block, values
 
@@ -112,42 +161,16 @@ class Blocks:
             start = request[0][1]
             # Slices are copies, so that one kept block doesn't hold on to the whole reply.
             return [
-                (block, tables[number].decode(block[1], block[2], body[at - start : at - start + size]))
+                (block, tables[number].decode(*block[1:3], body[at - start : at - start + size], block[3]))
                 for number, at, size, block in request
             ]
 
         for requests in _in_rounds(sorted(absent)):
             for decoded in checked_replies(requests, fetch, decode):
                 for block, values in decoded:
-                    self._blocks.put(block, values, len(values))
+                    if block[3] == 1:
+                        self._blocks.put(block, values, len(values))
                     yield block, values
-
-    def fill(self, stretches: list[Stretch], tables: dict[int, BlockTable]) -> None:
-        """Read long stretches with little work for each block, and keep none: they would push out all else."""
-        pieces = [
-            Stretch(shard, array, start + done, target[done : done + _REQUEST_BYTES])
-            for shard, array, start, target in stretches
-            for done in range(0, len(target), _REQUEST_BYTES)
-        ]
-
-        def fetch(some: Sequence[Stretch]) -> list[bytes]:
-            ranges = []
-            for shard, array, start, target in some:
-                blocks = tables[shard].blocks[array]
-                begin, stop = start - start % blocks.block_size, start + len(target)
-                end = min(stop + -stop % blocks.block_size, blocks.size)
-                ranges.append(Range(self._shards.entries[shard].key, blocks.offset + begin, end - begin))
-            return self._fetch(ranges)
-
-        def check(piece: Stretch, body: bytes) -> memoryview:
-            first, within = divmod(piece.start, tables[piece.shard].blocks[piece.array].block_size)
-            tables[piece.shard].check_plain(piece.array, first, body)
-            return memoryview(body)[within : within + len(piece.target)]
-
-        at_once = _ROUND_BYTES // _REQUEST_BYTES
-        for some in (pieces[first : first + at_once] for first in range(0, len(pieces), at_once)):
-            for piece, values in zip(some, checked_replies(some, fetch, check), strict=True):
-                piece.target[:] = values
 
     def _fetch(self, ranges: Sequence[Range]) -> list[bytes]:
         store, began = self._shards.store, time.monotonic()
@@ -167,7 +190,13 @@ class Blocks:
         return bodies
 
 
-_Placed = tuple[int, int, int, Block]  # shard, offset, stored size
+def _runs(shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """(shard, start, stop), with stretches that follow each other joined."""
+    if len(shards) > _FEW_ROWS:
+        breaks = (shards[1:] != shards[:-1]) | (starts[1:] != stops[:-1])
+        first, last = np.append(True, breaks), np.append(breaks, True)
+        shards, starts, stops = shards[first], starts[first], stops[last]
+    return zip(shards.tolist(), starts.tolist(), stops.tolist(), strict=True)
 
 
 def _length(request: list[_Placed]) -> int:
@@ -179,8 +208,10 @@ def _in_rounds(placed: list[_Placed]) -> Iterator[list[list[_Placed]]]:
     requests: list[list[_Placed]] = []
     shard, start, end, total = -1, 0, 0, 0
     for item in placed:
-        number, offset, size, _ = item
-        if number == shard and 0 <= offset - end <= _NEAR_BYTES and offset - start < _REQUEST_BYTES:
+        number, offset, size, block = item
+        near = number == shard and 0 <= offset - end <= _NEAR_BYTES and offset - start < _REQUEST_BYTES
+        # A long stretch has a reply to itself, which then needs no copy.
+        if near and block[3] == requests[-1][-1][3][3] == 1:
             requests[-1].append(item)
             total += offset - end
         else:

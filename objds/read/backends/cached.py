@@ -6,7 +6,7 @@ import re
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from functools import partial
 from itertools import chain, zip_longest
@@ -18,11 +18,13 @@ from objds.errors import CacheError, ObjdsWarning
 from objds.format.arrays import Column
 from objds.format.entries import StoredFile
 from objds.format.refetch import with_refetch
+from objds.prefetch import shielded
 from objds.progress import progress_bar
+from objds.read.backends.base import Backend, Read, closed
+from objds.read.backends.blocks import Blocks
 from objds.read.backends.downloads import Downloads
 from objds.read.backends.local import LocalShards
 from objds.read.backends.mapped import MAX_MAPS
-from objds.read.backends.ranged import RemoteRows
 from objds.read.columns import Buffers, Plan, merge
 from objds.read.options import Options
 from objds.read.shards import ShardSet
@@ -39,37 +41,61 @@ _OFFLINE_ATTEMPTS = 5
 _EXTENSION = re.compile(r"\.(?!part$|evicted$)[A-Za-z0-9]{1,16}\Z")
 
 
-class CachedRows:
+class CachedRows(Backend):
     def __init__(self, shards: ShardSet, lease: Lease, stats: Stats, options: Options) -> None:
         self._shards, self._stats, self._options = shards, stats, options
         self.local = LocalShards(shards, lease, stats, options.offline)
         self.mapped = self.local.mapped
-        self._remote = RemoteRows(shards, stats)
+        self._blocks = Blocks(shards, stats)
         self._downloads = Downloads(self.local.ensure, options.workers, options.timeout)
-        self._windows: dict[object, Sequence[int]] = {}
+        self._pins: dict[object, Sequence[int]] = {}
         self._planning = threading.Lock()
-        self._has_waited = self._is_under_way = False
+        self._has_waited = self._is_under_way = self._closed = False
         self._full_until = self._crowded_until = 0.0
 
-    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None, download: bool = True) -> list[Column]:
         shards = self._shards.locate(rows)
         with self.mapped.lock:
             if self.mapped.holds(shards):
                 self._stats.add(HITS, len(rows))
                 return plan.gather(self.mapped, shards, rows, out)
-        return self._read_slowly(plan, rows, shards, download=True)
+        if self._closed:
+            raise closed(self._shards)
+        return shielded(lambda: self._read_slowly(plan, rows, shards, download))
 
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
-        """Without downloading any whole shard."""
-        return self._read_slowly(plan, rows, self._shards.locate(rows), download=self._options.offline)
+        return self.read(plan, rows, download=self._options.offline)
+
+    def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
+        """The addresses of all lines are worked out at once: each NumPy call is a large share of a small batch."""
+        if plan.varies:
+            return super().reads(plan, lines, end)
+        mapped, shards, size = self.mapped, self._shards.locate(lines), lines.shape[1]
+        state: object = None
+        located: list[tuple[np.ndarray, ...]] = []
+        is_mapped: list[bool] = []
+
+        def read(line: int) -> list[Column]:
+            nonlocal state, located, is_mapped
+            with mapped.lock:
+                if mapped.state is not state and mapped.holds(shards[line]):
+                    located = list(zip(*mapped.addresses(plan.entries, shards, lines), strict=True))
+                    is_mapped, state = mapped.present[shards].all(axis=1).tolist(), mapped.state
+                if mapped.state is state and is_mapped[line]:
+                    self._stats.add(HITS, size)
+                    return plan.shaped(mapped.copy(plan.entries, located[line]), size)
+            return self.read(plan, lines[line])
+
+        return (partial(read, line) for line in range(len(lines)))
+
+    def cache_limit(self) -> int | None:
+        return shielded(self.local.lease.smallest_limit)
 
     def keep_ahead(self, owner: object, shards: Sequence[int]) -> None:
         with self._planning:
-            before = set(self._windows.get(owner, ()))
-            self._windows = {
-                one: held for one, held in (self._windows | {owner: shards}).items() if len(held)
-            }
-            in_turn = chain.from_iterable(zip_longest(*self._windows.values()))
+            before = set(self._pins.get(owner, ()))
+            self._pins = {one: held for one, held in (self._pins | {owner: shards}).items() if len(held)}
+            in_turn = chain.from_iterable(zip_longest(*self._pins.values()))
             wanted = dict.fromkeys(int(shard) for shard in in_turn if shard is not None)
             if not before.issuperset(shards):  # Room is needed, which unmapped shards make at once.
                 for shard in before - wanted.keys():
@@ -125,6 +151,7 @@ class CachedRows:
         return self.local.lease.path(item)
 
     def close(self) -> None:
+        self._closed = True
         self._downloads.close()
         self.local.close()
 
@@ -145,7 +172,7 @@ class CachedRows:
         if download:
             scanning = self._is_scan(rows, shards)
             self._wait_for(waiting, scanning, requests=len(waiting) + len(rows) * len(plan.entries))
-            if scanning and touched[0] and self.mapped.present[touched[0] - 1] and not self._windows:
+            if scanning and touched[0] and self.mapped.present[touched[0] - 1] and not self._pins:
                 following = range(
                     touched[-1] + 1, min(touched[-1] + 1 + _SHARDS_AHEAD, len(self._shards.entries))
                 )
@@ -161,7 +188,7 @@ class CachedRows:
             return mapped
         if not self._options.offline:
             with self.local.downloads_paused() if first else nullcontext():
-                rest = self._remote.read(plan, rows[~here], waited=time.monotonic() - began)
+                rest = self._blocks.read(plan, rows[~here], waited=time.monotonic() - began)
         elif attempt < _OFFLINE_ATTEMPTS:  # Unmapped or evicted between the wait and the read.
             rest = self._read_slowly(plan, rows[~here], shards[~here], download, attempt + 1)
         else:

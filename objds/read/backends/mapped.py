@@ -78,26 +78,27 @@ class MappedShards:
     def entries(
         self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
     ) -> list[np.ndarray]:
-        gathered = []
-        for place, entries in enumerate(wanted):
-            addresses, width = self.addresses(entries, shards, rows), entries.width
-            buffer = out[place] if out and width >= _WIDE else None
-            gathered.append(
-                gather_of(width)(addresses) if buffer is None else _copy_each(width, addresses, buffer)
-            )
-        return gathered
+        return self.copy(wanted, self.addresses(wanted, shards, rows), out)
 
-    def addresses(self, wanted: Entries, shards: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    def addresses(self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
         """Valid where the shard is present, and only while `state` stays the same object."""
         self._last_used = next(_ticks)
-        array, width, after = wanted
-        addresses: np.ndarray = (rows + after if after else rows) * width
-        addresses += self._origins[array][shards]
-        return addresses
+        found = []
+        for array, width, after, _ in wanted:
+            found.append(addresses := (rows + after if after else rows) * width)
+            addresses += self._origins[array][shards]
+        return found
 
-    def runs(self, wanted: Entries, shards: np.ndarray, rows: np.ndarray, length: int) -> np.ndarray:
-        """`length` entries from each row on, copied as one wide entry. They must lie in that row's shard."""
-        return gather_of(length * wanted.width)(self.addresses(wanted, shards, rows))
+    def copy(
+        self, wanted: Sequence[Entries], addresses: Sequence[np.ndarray], out: Buffers = None
+    ) -> list[np.ndarray]:
+        gathered = []
+        for place, (_, width, _, length) in enumerate(wanted):
+            if out and width >= _WIDE:
+                gathered.append(_copy_each(width, addresses[place], out[place]))
+            else:
+                gathered.append(_gather_of(width * length)(addresses[place]))
+        return gathered
 
     def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]:
         memory, gathered = _all_bytes(), []
@@ -128,7 +129,7 @@ class MappedShards:
 
 
 @cache
-def gather_of(width: int) -> Callable[[np.ndarray], np.ndarray]:
+def _gather_of(width: int) -> Callable[[np.ndarray], np.ndarray]:
     """A function that copies `width` bytes from each address, end to end."""
     if width < _WIDE:
         return _entries_at(width)

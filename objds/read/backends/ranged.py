@@ -1,82 +1,81 @@
-"""Rows read straight from the store, block by block."""
+"""Index mode: rows straight from the store, read ahead once the reads turn out to be a scan."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from objds.format.arrays import Column
-from objds.read.backends.blocks import Block, Blocks, Stretch
-from objds.read.columns import Buffers, Entries, Plan, Spans
+from objds.read.backends.base import Backend, Read, closed
+from objds.read.backends.blocks import Blocks
+from objds.read.backends.scan import Scan
+from objds.read.columns import Buffers, Plan
 from objds.read.shards import ShardSet
-from objds.read.stats import HITS, MISSES, Stats
+from objds.read.stats import Stats
 
-_FEW_ROWS = 8
-_LONG_BYTES = 2**19
+_MOST_AHEAD_BYTES = 128 * 2**20
+_MOST_SCANS = 4
 
 
-class RemoteRows:
+class RangedRows(Backend):
     def __init__(self, shards: ShardSet, stats: Stats) -> None:
-        self._shards, self._stats = shards, stats
-        self.blocks = Blocks(shards, stats)
+        self._shards, self._stats, self._blocks = shards, stats, Blocks(shards, stats)
+        # By the row that each expects next. A read takes its scan out, so no two threads share one.
+        self._scans: dict[tuple[Plan, int], Scan] = {}
+        self._closed = False
 
-    def read(self, plan: Plan, rows: np.ndarray, waited: float = 0.0) -> list[Column]:
-        """`waited` is how much of the timeout the caller has spent on these rows."""
-        self.blocks.caller.requests, self.blocks.caller.waited = 0, waited
-        columns = plan.gather(self, self._shards.locate(rows), rows)
-        self._stats.add(MISSES if self.blocks.caller.requests else HITS, len(rows))
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+        if self._closed or plan.length or not _in_order(rows):
+            return self.read_ranged(plan, rows)
+        wanted = range(int(rows[0]), int(rows[-1]) + 1)
+        scan = self._scans.pop((plan, wanted.start), None)
+        if scan is None or wanted.stop > scan.end:
+            if scan is not None:
+                scan.stop()
+            scan = Scan(plan, self._blocks, self._stats, self._shards.rows)
+        try:
+            sharing = 1 + sum(other.is_reading_ahead for other in list(self._scans.values()))
+            columns = scan.read(wanted, _MOST_AHEAD_BYTES // sharing) or self._blocks.read(plan, rows)
+            scan.count(len(rows), columns)
+            self._expect(plan, wanted.stop, scan)
+        except BaseException:
+            scan.stop()
+            raise
         return columns
 
-    def entries(
-        self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
-    ) -> list[np.ndarray]:
-        local = rows - self._shards.starts[shards]
-        spans = [
-            Spans(array, (local + after) * width, (local + after + 1) * width)
-            for array, width, after in wanted
-        ]
-        return self.spans(spans, shards)
+    def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
+        if self._closed:
+            raise closed(self._shards)
+        return self._blocks.read(plan, rows)
 
-    def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]:
-        runs = [list(_runs(shards, starts, stops)) for _, starts, stops in wanted]
-        tables = self.blocks.tables({run[0] for some in runs for run in some})
-        copies: defaultdict[Block, list[tuple[memoryview, int, int, int]]] = defaultdict(list)
-        results, stretches = [], []
-        for (array, _, _), some in zip(wanted, runs, strict=True):
-            results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
-            target, filled = results[-1].data, 0
-            for shard, start, stop in some:
-                block_size = tables[shard].blocks[array].block_size
-                if (
-                    stop - start >= max(_LONG_BYTES, 8 * block_size)
-                    and not self._shards.entries[shard].compressed
-                ):
-                    stretches.append(Stretch(shard, array, start, target[filled : filled + stop - start]))
-                    filled += stop - start
-                    continue
-                while start < stop:
-                    block, within = divmod(start, block_size)
-                    size = min(stop - start, block_size - within)
-                    copies[shard, array, block].append((target, filled, within, size))
-                    start += size
-                    filled += size
-        self.blocks.fill(stretches, tables)
-        for key, values in self.blocks.read(copies, tables):
-            view = memoryview(values)
-            for target, filled, within, size in copies[key]:
-                target[filled : filled + size] = view[within : within + size]
-        return results
+    def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
+        # One line alone can't tell a scan from one rank's share of it.
+        if len(lines) > 1 and not plan.varies and _in_order(lines.ravel()):
+            scan = self._scans.get((plan, first := int(lines[0, 0])))
+            if scan is None or scan.end != end:
+                scan = Scan(plan, self._blocks, self._stats, end)
+                scan.rows, scan.bytes = lines.size, lines.size * plan.row_bytes
+                self._expect(plan, first, scan)
+        return super().reads(plan, lines, end)
 
-    def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
-        numbers, places = np.unique(shards, return_inverse=True)
-        tables = self.blocks.tables(numbers.tolist())
-        return np.array([table.blocks[array].size for table in tables.values()], np.int64).take(places)
+    def close(self) -> None:
+        """A read under way keeps its scan, and ends it itself."""
+        self._closed = True
+        self._keep_latest(0)
+
+    def _expect(self, plan: Plan, row: int, scan: Scan) -> None:
+        if other := self._scans.pop((plan, row), None):
+            other.stop()
+        if row < scan.end:
+            self._scans[plan, row] = scan
+        else:
+            scan.stop()
+        self._keep_latest(0 if self._closed else _MOST_SCANS)
+
+    def _keep_latest(self, count: int) -> None:
+        for key in list(self._scans)[::-1][count:]:
+            if scan := self._scans.pop(key, None):
+                scan.stop()
 
 
-def _runs(shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """(shard, start, stop), with stretches that follow each other joined."""
-    if len(shards) > _FEW_ROWS:
-        breaks = (shards[1:] != shards[:-1]) | (starts[1:] != stops[:-1])
-        first, last = np.append(True, breaks), np.append(breaks, True)
-        shards, starts, stops = shards[first], starts[first], stops[last]
-    return zip(shards.tolist(), starts.tolist(), stops.tolist(), strict=True)
+def _in_order(rows: np.ndarray) -> bool:
+    return len(rows) == 1 or bool(rows[-1] - rows[0] + 1 == len(rows) and (rows[1:] > rows[:-1]).all())

@@ -10,11 +10,11 @@ from objds.errors import ConfigError
 from objds.format.arrays import as_bytes
 from objds.format.digest import digest_of
 from objds.format.logs import lie_within
+from objds.read.items.base import Grouped, Items
 from objds.read.items.indices import as_indices
 from objds.read.items.intervals import Ranges
 from objds.read.items.logs import all_logs, anchors_in
-from objds.read.items.view import Grouped, View
-from objds.read.rows import Rows
+from objds.read.items.view import View
 from objds.read.source import RowSource
 
 MAX_OFFSET = 2**24
@@ -62,6 +62,29 @@ class Spaced:
         return digest_of([as_bytes(np.concatenate([self._firsts, self._counts, [self._stride]])).data])
 
 
+class Anchors:
+    """Windows as an order's items: each lies in the shard of its anchor. `form` tells spans and padding apart."""
+
+    def __init__(self, chosen: Items, form: str) -> None:
+        self.source, self._chosen, self._form = chosen.source, chosen, form
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def global_rows(self, key: Any) -> np.ndarray:
+        return self._chosen.global_rows(key)
+
+    def grouped(self) -> Grouped:
+        return self._chosen.grouped()
+
+    def select(self, key: Any) -> "Anchors":
+        return Anchors(View(self.source, self.global_rows(key).copy()), self._form)
+
+    @cached_property
+    def digest(self) -> str:
+        return digest_of([self._chosen.digest.encode(), self._form.encode()])
+
+
 def parse_spans(spans: Any) -> dict[str, Span]:
     if not isinstance(spans, Mapping) or not spans:
         raise ConfigError(f"spans is a dict such as {{'state': (-4, 1), 'meta': 0}}, not {spans!r:.80}.")
@@ -94,17 +117,6 @@ def stretches_of(view: View) -> Ranges:
     """Where a window may lie: consecutive rows of one log, all in the view. Without logs, all rows are one."""
     logs, runs = all_logs(view.source), Ranges.of_rows(view.rows)
     return Ranges(logs.starts, logs.stops).intersect(runs)[0] if logs.names else runs
-
-
-def invalid_rows(rows: Rows, name: str | None) -> Ranges:
-    false = [np.empty(0, np.int64)]
-    if name is not None:
-        plan = rows._plan_for([name])
-        (attribute,) = plan.attributes
-        if attribute.varies or attribute.type == "string" or set(attribute.shape) - {1}:
-            raise ConfigError(f"valid names an attribute with one bool or number a row, not {attribute!r}.")
-        false += [some[column.reshape(-1) == 0] for some, (column,) in rows._scan(plan)]
-    return Ranges.of_rows(np.concatenate(false))
 
 
 def every_position(

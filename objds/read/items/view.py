@@ -1,28 +1,19 @@
 """A choice of a version's rows. It copies none of them."""
 
+from collections.abc import Iterator
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from objds.format.arrays import as_bytes
+from objds.format.arrays import Ragged, as_bytes
 from objds.format.digest import digest_of
+from objds.read.columns import Plan
+from objds.read.items.base import Grouped
 from objds.read.items.indices import as_indices, sliced
 from objds.read.source import RowSource
 
-
-class Grouped(NamedTuple):
-    """A view's rows in the order of the shards."""
-
-    shards: np.ndarray
-    """The shards that hold some."""
-    ends: np.ndarray
-    """How many lie in those shards, up to and including each."""
-    order: np.ndarray | None
-    """The view's index at each position; None where they are the same."""
-
-    def items(self, positions: np.ndarray) -> np.ndarray:
-        return positions if self.order is None else self.order.take(positions)
+_SCAN_BYTES = 32 * 2**20
 
 
 class View:
@@ -48,6 +39,21 @@ class View:
             if step == 1:
                 return View(self.source, range(start, max(start, stop)))
         return View(self.source, self.global_rows(key).copy())
+
+    def scan(self, plan: Plan) -> Iterator[tuple[np.ndarray, list[Any]]]:
+        """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads."""
+        source, varying = self.source, [one for one in plan.attributes if one.varies and plan.has_values]
+        step = max(1, _SCAN_BYTES // (64 + plan.row_bytes))
+        for start in range(0, len(self), step):
+            rows, cuts = self.global_rows(slice(start, start + step)), np.empty(0, np.int64)
+            if varying:  # Their sizes come first, since earlier rows say nothing of the next ones'.
+                places = source.read_ranged(Plan(plan.shards, varying, values=False), rows)
+                sizes = plan.row_bytes + sum(
+                    one.stops - one.starts for one in places if isinstance(one, Ragged)
+                )
+                cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _SCAN_BYTES)) + 1
+            for some in np.split(rows, cuts):
+                yield some, source.read_ranged(plan, some)
 
     def grouped(self) -> Grouped:
         shard_ends, order = self.source.shards.ends, None

@@ -5,12 +5,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.format.arrays import Column, Ragged
-from objds.read.backends.mapped import MappedShards
-from objds.read.columns import Buffers, Plan, ShardBytes, merge
+from objds.format.arrays import Ragged
+from objds.read.columns import Plan, merge
 from objds.read.items.anchors import Span, reach_of
 from objds.read.items.intervals import Ranges
-from objds.read.shards import ShardSet
 from objds.read.source import RowSource
 from objds.schema import DataAttribute
 
@@ -26,29 +24,6 @@ class RowByRow(NamedTuple):
     real: np.ndarray
 
 
-class _WholeWindows(Plan):
-    """Reads `length` rows from each row that it is given. They must all lie in that row's shard."""
-
-    def __init__(self, shards: ShardSet, attributes: Sequence[DataAttribute], length: int) -> None:
-        super().__init__(shards, attributes)
-        self._length = length
-        self._shapes = [(-1, length, *filter(None, one.shape)) for one in attributes]
-
-    def gather(
-        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
-    ) -> list[Column]:
-        length = self._length
-        if isinstance(source, MappedShards):
-            fetched = [source.runs(one, shards, rows, length) for one in self.entries]
-        else:
-            each = (rows[:, None] + np.arange(length)).ravel()
-            fetched = source.entries(self.entries, shards.repeat(length), each, None)
-        return [
-            flat.view(attribute.dtype).reshape(shape)
-            for flat, attribute, shape in zip(fetched, self.attributes, self._shapes, strict=True)
-        ]
-
-
 class _Group(NamedTuple):
     """Attributes that are read together."""
 
@@ -56,7 +31,7 @@ class _Group(NamedTuple):
     start: int
     stop: int
     by_row: Plan
-    whole: _WholeWindows | None
+    whole: Plan | None
 
 
 class WindowReader:
@@ -80,7 +55,7 @@ class WindowReader:
                 start,
                 stop,
                 Plan(shards, some),
-                None if varies or options.index else _WholeWindows(shards, some, stop - start),
+                None if varies or options.index else Plan(shards, some, length=stop - start),
             )
             for (start, stop, varies), some in alike.items()
         ]

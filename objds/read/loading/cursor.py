@@ -1,225 +1,178 @@
-"""Feeds one rank its batches of indices, epoch after epoch, and keeps the cache ahead of them."""
+"""From a state to the batches that follow it. Reads nothing, and replays nothing."""
 
-import os
-import threading
-import uuid
-import warnings
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import replace
-from itertools import chain
-from typing import Any
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
 
 from objds.checks import whole_number
-from objds.errors import ObjdsWarning
 from objds.order.forecast import review
-from objds.order.orders import Spans, make_order
-from objds.order.permutation import Ints
-from objds.order.residency import DRIFT_STEPS, Window
-from objds.order.state import State, shuffle_mode
-from objds.order.steps import Cluster, Steps
+from objds.order.orders import Mode, Order, Spans, bit_reversal, make_order
+from objds.order.permutation import Ints, Permutations, random_keys
+from objds.order.state import State
+from objds.order.steps import Steps
+from objds.ranks import Cluster
+from objds.read.items.base import Items
 
-_RELEASE_SECONDS = 2.0
-_LINGER_SECONDS = 3.0
+Tail: TypeAlias = Literal["short", "pad", "drop", "wrap"]
+"""An epoch's incomplete last step is left short, padded alike on all ranks, dropped, or filled from the next."""
+
+_DRAWS = 2**32  # Keeps these keys apart from those of the orders. Saved states depend on it.
+_WORDS = 2**60
 
 
-class Feed:
-    """Knows which epoch comes next, and how far the loop has come in this one.
+class Block(NamedTuple):
+    """One rank's batches for some steps, a line each. Past the first `real` of a line, they are repeats."""
 
-    `view` is an `objds.read.items.view.View`, or anything with its `grouped()`, `digest` and `source`.
-    Call `place` before `begin`.
-    """
+    indices: Ints
+    positions: Ints
+    """Where in the epoch's order each index comes, which is the same on any cluster."""
+    real: int
 
-    def __init__(
-        self, view: Any, batch_size: int, shuffle: object, seed: int, lanes: int, drop_last: bool
-    ) -> None:
-        self.source = view.source
-        self.grouped = view.grouped()
-        self.batch_size = whole_number("batch_size", batch_size)
-        self.drop_last = bool(drop_last)
+
+class Part(NamedTuple):
+    """What one rank's batch takes from one epoch. Past the first `real`, its indices are padding."""
+
+    indices: Ints
+    real: int
+    epoch: State
+    position: int
+    """Where in that epoch the step begins."""
+
+
+class Cursor:
+    """One rank's way through the orders of `items`."""
+
+    def __init__(self, items: Items, batch_size: int, tail: Tail, replacement: bool = False) -> None:
+        self.items, self.batch_size, self.tail = items, batch_size, tail
+        self.grouped = items.grouped()
         self.cluster = Cluster()
-        snapshot = self.source.snapshot
-        self.upcoming = State(
-            dataset_id=snapshot.dataset_id,
-            version=snapshot.version,
-            content=snapshot.content,
-            view=view.digest,
-            rows=len(view),
-            shuffle=shuffle_mode(shuffle),
-            seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
-            lanes=whole_number("lanes", lanes),
-        )
-        # The pass's first state and its position. Not the pass itself: a cycle would keep downloads going.
-        self.running: tuple[State, int] | None = None
-        self.finished: Epoch | None = None
-        self._reviewed: object = None
-        self._warned: set[str] = set()
+        self._replacement = replacement
+        self._latest: tuple[State, Order] | None = None
+
+    @property
+    def stride(self) -> int:
+        """The positions that all ranks together take in a step."""
+        return self.batch_size * self.cluster.world_size
 
     @property
     def sizes(self) -> Ints:
-        """The bytes that each of the view's shards takes in the cache."""
-        sizes: Ints = self.source.cached_sizes[self.grouped.shards]
-        return sizes * (not self.source.options.index)
+        """The bytes that each of the items' shards takes in the cache."""
+        source = self.items.source
+        sizes: Ints = source.shards.cached_sizes[self.grouped.shards] * (not source.options.index)
+        return sizes
 
-    def place(self, cluster: Cluster) -> None:
-        """Take this place in a cluster, refusing a cache that is too small for it."""
-        state, limit = self.upcoming, self.source.cache_limit()
-        plan = (cluster.nodes, state.seed, state.lanes, limit)
-        if plan != self._reviewed:
-            advice = review(self.grouped.ends, self.sizes, state, self.batch_size, cluster, limit)
-            self._reviewed = plan
-            if advice:
-                self.warn_once(advice)
-        self.cluster = cluster
+    def first_state(self, shuffle: Mode, seed: int, lanes: int) -> State:
+        snapshot = self.items.source.snapshot
+        return State(
+            dataset_id=snapshot.dataset_id,
+            version=snapshot.version,
+            content=snapshot.content,
+            view=self.items.digest,
+            rows=len(self.items),
+            shuffle=shuffle,
+            seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
+            lanes=whole_number("lanes", lanes),
+        )
 
-    def warn_once(self, message: str) -> None:
-        if message not in self._warned:
-            self._warned.add(message)
-            warnings.warn(message, ObjdsWarning, stacklevel=4)
-
-    def steps(self, world_size: int) -> int:
-        """The length of a whole epoch."""
-        full, left = divmod(self.upcoming.rows, self.batch_size * world_size)
-        return full + bool(left and not self.drop_last)
-
-    def begin(self, pad: bool = False, lead: int = 0, lag: int = 0) -> "Epoch":
-        """The next epoch, or the rest of a loaded one.
-
-        Batches are read up to `lead` steps before the loop's turn to `advance` past them, or `lag` after.
-        """
-        if self.finished is not None:
-            self.finished.release()
-        return Epoch(self, pad, lead, lag)
-
-    def set_epoch(self, epoch: int) -> None:
-        """Choose the next epoch. Naming the epoch of a state just loaded keeps its position."""
-        epoch = whole_number("epoch", epoch, least=0)
-        if epoch != self.upcoming.epoch:
-            self.upcoming = replace(self.upcoming, epoch=epoch, position=0)
-        self.running = None
-
-    def state_dict(self) -> dict[str, Any]:
-        if self.running is None:
-            return self.upcoming.to_dict()
-        first, position = self.running
-        return replace(first, position=min(position, first.rows)).to_dict()
-
-    def load_state_dict(self, state_dict: object) -> None:
-        saved, own = State.from_dict(state_dict), self.upcoming
+    def resumed(self, saved: State) -> State:
+        """A saved state as one of these items. Refuses one that counts others."""
+        own = self.first_state(saved.shuffle, saved.seed, saved.lanes)
         own.check_resumes(saved)
-        if saved.shuffle != "none" and (saved.seed, saved.lanes) != (own.seed, own.lanes):
-            self.warn_once(
-                f"Resuming with the state's seed={saved.seed} and lanes={saved.lanes}, in place of "
-                f"seed={own.seed} and lanes={own.lanes}. To change them, start an epoch with set_epoch() "
-                "instead of loading a state."
-            )
-        self.upcoming = replace(saved, version=own.version)
-        self.running = None
+        return replace(saved, version=own.version)
 
+    def review(self, state: State, limit: int | None) -> str | None:
+        """Refuse a cache that is too small for the order. Return a warning if it is wasteful."""
+        return review(self.grouped.ends, self.sizes, state, self.batch_size, self.cluster, limit)
 
-class Epoch:
-    """One pass. `batches` may run ahead of the loop, which calls `advance` for each batch that it takes."""
+    def epoch(self, state: State, epoch: int) -> State:
+        """The start of another epoch in the same kind of order."""
+        return replace(state, epoch=epoch, position=0)
 
-    def __init__(self, feed: Feed, pad: bool, lead: int, lag: int) -> None:
-        self._feed = feed
-        self._pad = pad
-        self._lag = lag
-        self._first = first = feed.upcoming
-        self._order = order = make_order(
-            feed.grouped.ends, first.shuffle, first.seed, first.epoch, first.lanes
-        )
-        self._steps = steps = Steps(
-            first.rows, first.position, feed.batch_size, feed.cluster, order.lanes, feed.drop_last
-        )
-        self._position = first.position
-        self._reach = (1 + lead) * steps.stride
-        self._behind = (lag + DRIFT_STEPS * (len(feed.cluster.node_ranks) > 1)) * steps.stride
-        self._owner = uuid.uuid4().hex
-        self._holder: int | None = None
-        self._move_at = self._covered = 0
-        self.left = len(steps)
-        self.last_length, self.last_real = steps.last_batch(pad)
-        if self.left:
-            spans = order.spans(steps.bands()[feed.cluster.node])
-            if first.shuffle == "none":
-                spans = Spans(spans.shard, feed.grouped.items(spans.first), feed.grouped.items(spans.last))
-            self._window = Window(spans, feed.sizes)
-            self._move_window()
+    def count(self, rows: int, stride: int) -> int:
+        """The steps that take so many rows."""
+        return rows // stride if self.tail == "drop" else -(-rows // stride)
 
-    @property
-    def outdated(self) -> bool:
-        """Whether another epoch or state was chosen before this pass gave its first batch."""
-        return self._position == self._first.position and self._feed.upcoming != self._first
+    def after(self, state: State, steps: int) -> State:
+        """Where the batch begins that comes so many steps later."""
+        stride, rest = self.stride, state.rows - state.position
+        if steps < (left := self.count(rest, stride)):
+            return replace(state, position=state.position + steps * stride)
+        if self.tail == "wrap":
+            epochs, position = divmod(steps * stride - rest, len(self.items))
+        else:
+            epochs, steps = divmod(steps - left, self.count(len(self.items), stride))
+            position = steps * stride
+        return replace(self.epoch(state, state.epoch + 1 + epochs), position=position)
 
-    @property
-    def readable(self) -> int:
-        """How many of the batches may be read by now: those that the window covers, and always the next."""
-        return max(self._covered, len(self._steps) - self.left + 1)
+    def steps(self, state: State) -> Steps:
+        """The rest of the state's epoch."""
+        lanes, whole = self._order(state).lanes, self.tail in ("drop", "wrap")
+        return Steps(state.rows, state.position, self.batch_size, self.cluster, lanes, whole)
 
-    def batches(self) -> Iterator[Ints]:
-        """The dataset's indices for each of this rank's steps."""
-        return chain.from_iterable(self.blocks())
-
-    def blocks(self) -> Iterator[Ints]:
-        """The same for several steps at a time, a line each."""
-        for positions, _ in self._steps.blocks(self._pad):
-            indices = positions
-            if self._first.shuffle != "none":
-                rows = self._order.rows(positions.ravel())
-                indices = self._feed.grouped.items(rows).reshape(positions.shape)
-            yield indices
-
-    def advance(self) -> None:
-        """Count one more batch as consumed."""
-        if self._position == self._first.position:
-            self._leave_behind()
-        self._position += self._steps.stride
-        self._feed.running = self._first, self._position
-        self.left -= 1
-        if not self.left and not self._lag:
-            self.release()
-        elif self._position >= self._move_at:
-            self._move_window()
-        if not (self.left or self.last_real or self._pad):
-            self._feed.warn_once(
-                f"The last step has no row left for rank {self._feed.cluster.rank}, which repeats one. "
-                "Use with_mask=True to count each row once, or drop_last=True."
+    def blocks(self, state: State) -> Iterator[Block]:
+        """This rank's indices for the rest of the state's epoch, several steps at a time."""
+        order = self._order(state)
+        for positions, real in self.steps(state).blocks(self.tail == "pad"):
+            yield Block(
+                self._indices(order, state, positions.ravel()).reshape(positions.shape), positions, real
             )
 
-    def finish(self) -> None:
-        """The loop has seen the end of the epoch."""
-        if self._position == self._first.position:
-            self._leave_behind()
-        self._feed.running = None
-        if self._lag:  # Workers may still be on the last batches, and nothing tells when they are done.
-            self._feed.finished = self
-            timer = threading.Timer(_LINGER_SECONDS, self.release)
-            timer.daemon = True
-            timer.start()
+    def endless(self, state: State) -> Iterator[list[Part]]:
+        """This rank's batches, epoch after epoch, each of the full length."""
+        while True:
+            state = self.after(state, 0)
+            position = state.position
+            for lines, _, real in self.blocks(state):
+                if missing := self.batch_size - len(lines[0]):
+                    lines = np.concatenate([lines, lines[:, -1:].repeat(missing, 1)], 1)
+                for line in lines:
+                    yield [Part(line, real, state, position)]
+                    position += self.stride
+            if self.tail == "wrap" and position < state.rows:
+                yield self._across_epochs(state, position)
+                position += self.stride
+            state = self.after(state, (position - state.position) // self.stride)
 
-    def release(self) -> None:
-        """Let the cache evict this epoch's shards."""
-        if self._holder == os.getpid():
-            self._holder = None
-            with suppress(OSError):  # The pins end with the lease anyway.
-                self._feed.source.keep_ahead(self._owner, [])
+    def spans(self, state: State) -> Spans:
+        """When this rank's node reads which of the items' shards."""
+        if state.shuffle == "none":
+            return self.grouped.spans_by_index()
+        return self._order(state).spans(self.steps(state).bands()[self.cluster.node])
 
-    def abandon(self) -> None:
-        """`release` for finalisers, which may run while this very thread holds the cache's lock."""
-        if self._holder == os.getpid():
-            with suppress(RuntimeError):  # The interpreter is ending, and the pins with it.
-                thread = threading.Thread(target=self.release, name="objds-release", daemon=True)
-                thread.start()
-                thread.join(_RELEASE_SECONDS)
+    def _order(self, state: State) -> Order:
+        key, latest = replace(state, position=0), self._latest
+        if latest is None or latest[0] != key:
+            order = make_order(self.grouped.ends, state.shuffle, state.seed, state.epoch, state.lanes)
+            self._latest = latest = key, order
+        return latest[1]
 
-    def _leave_behind(self) -> None:
-        self._feed.upcoming = replace(self._first, epoch=self._first.epoch + 1, position=0)
+    def _across_epochs(self, state: State, start: int) -> list[Part]:
+        """The step that joins the end of one epoch to the start of the next, or of several."""
+        positions, lanes = start + np.arange(self.stride), self._order(state).lanes
+        later, within = np.divmod(positions - state.rows, len(self.items))
+        later, within = np.maximum(later + 1, 0), np.where(later < 0, positions, within)
+        by_lane = np.argsort(bit_reversal(lanes)[within % lanes], kind="stable")
+        own = np.sort(by_lane.reshape(-1, self.batch_size)[self.cluster.rank])
+        parts = []
+        for some in np.split(own, np.flatnonzero(np.diff(later[own])) + 1):
+            epochs = int(later[some[0]])
+            epoch = self.epoch(state, state.epoch + epochs) if epochs else state
+            indices = self._indices(self._order(epoch), epoch, within[some])
+            parts.append(Part(indices, len(indices), epoch, 0 if epochs else start))
+        return parts
 
-    def _move_window(self) -> None:
-        source = self._feed.source
-        held, covers, self._move_at = self._window.at(
-            self._position, self._reach, self._behind, source.cache_limit()
-        )
-        self._covered = (covers - self._first.position) // self._steps.stride
-        self._holder = os.getpid()
-        source.keep_ahead(self._owner, self._feed.grouped.shards[held].tolist())
+    def _indices(self, order: Order, state: State, positions: Ints) -> Ints:
+        if state.shuffle == "none":
+            return positions
+        if not self._replacement:
+            return self.grouped.items(order.rows(positions))
+        generator = Permutations(np.array([_WORDS]), random_keys(1, _DRAWS, state.seed, state.epoch))
+        words = generator.apply(np.zeros_like(positions), positions)
+        if state.shuffle == "global":
+            return self.grouped.items(words % state.rows)
+        # A draw from the shard that the lane has open: every row is as likely, and the cache can follow.
+        edges = np.append(0, order.ends)
+        shard = order.ends.searchsorted(order.rows(positions), "right")
+        return self.grouped.items(edges[shard] + words % (edges[shard + 1] - edges[shard]))

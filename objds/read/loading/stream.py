@@ -1,28 +1,31 @@
 """Stream: endless batches of one shape, with a mask and a small exact state."""
 
 import copy
-import os
+import itertools
 import warnings
 import weakref
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, Self, get_args
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 
-from objds.config.options import whole_number
+from objds.checks import whole_number
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.order.forecast import forecast, review
+from objds.order.forecast import forecast
 from objds.order.state import State
-from objds.order.steps import Cluster
+from objds.prefetch import Prefetch
 from objds.process import PerProcess
-from objds.read.loading.draws import Draws, Mode
-from objds.read.loading.prefetch import Ahead
-from objds.read.rows import INDEX_NAME
+from objds.ranks import Cluster
+from objds.read.loading.cursor import Cursor, Tail
+from objds.read.loading.pins import Pins
+from objds.read.loading.superbatches import Superbatches
+from objds.read.rows import INDEX_NAME, Rows
 
-if TYPE_CHECKING:
-    from objds.read.reader import Reader
+Mode: TypeAlias = Literal["random", "shuffle", "epochs", "ordered"]
+_Ahead: TypeAlias = "tuple[Prefetch[tuple[list[Any], np.ndarray]], weakref.finalize[..., Stream]]"
 
+_READS_AHEAD = 2
 MAX_ROWS_AT_ONCE = 2**28
 _LANE_COUNTS = (64, 32, 16, 8, 4, 2, 1)
 
@@ -32,7 +35,7 @@ class Stream:
 
     def __init__(
         self,
-        reader: "Reader",
+        reader: Rows,
         batch_size: int,
         mode: Mode,
         superbatch: int | None,
@@ -54,16 +57,18 @@ class Stream:
         self.superbatch = None if superbatch is None else whole_number("superbatch", superbatch, 1, most)
         self.mode, self.rows = mode, len(reader)
         self._reader = reader
-        self._draws = Draws(reader.view, mode, self.batch_size, cluster)
-        self._start = _first_state(self._draws, seed, lanes)
+        tail: Tail = "short" if mode in ("epochs", "ordered") else "wrap"
+        self._cursor = Cursor(reader.view, self.batch_size, tail, replacement=mode == "random")
+        self._cursor.cluster = cluster
+        self._start = _first_state(self._cursor, mode, seed, lanes)
         self._taken = 0
-        self._ahead: PerProcess[tuple[Ahead, weakref.finalize[[], Stream]]] = PerProcess()
+        self._ahead: PerProcess[_Ahead] = PerProcess()
         self._closed = False
 
     @property
     def steps_per_epoch(self) -> int:
         """How many batches it takes all ranks together to draw as many rows as there are."""
-        return -(-self.rows // self._draws.stride)
+        return self._cursor.count(self.rows, self._cursor.stride)
 
     @property
     def shapes(self) -> dict[str, tuple[int | None, ...]]:
@@ -85,15 +90,18 @@ class Stream:
     def __next__(self) -> tuple[Any, np.ndarray]:
         if self._closed:
             raise ClosedError("This stream was closed. Make a new one.")
+        # It is put back only with the batch, so after an error or an interrupt the same batch is read anew.
+        ahead, self._ahead.value = self._ahead.value or self._read_ahead(), None
         try:
-            values, mask = self._ahead.get(self._read_ahead)[0].take()
+            values, mask = next(ahead[0])
+            if self.superbatch is not None:
+                values, mask = list(map(self._stacked, values)), self._stacked(mask)
+            batch = dict(zip(self._reader._names, values, strict=True)) if self._reader._as_dict else values
         except BaseException:
-            self._stop()  # So that the next call tries this same batch again.
+            ahead[1]()
             raise
-        self._taken += self.superbatch or 1
-        if self.superbatch is not None:
-            values, mask = list(map(self._stacked, values)), self._stacked(mask)
-        return dict(zip(self._reader._names, values, strict=True)) if self._reader._as_dict else values, mask
+        self._taken, self._ahead.value = self._taken + (self.superbatch or 1), ahead
+        return batch, mask
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop is, as small JSON. It is the same on every rank."""
@@ -105,14 +113,14 @@ class Stream:
         if state_dict.get("mode") != self.mode or (saved.shuffle == "none") != (self.mode == "ordered"):
             theirs = f"a stream with mode={state_dict['mode']!r:.80}" if "mode" in state_dict else "a loader"
             raise ConfigError(f"The state is from {theirs}, and this stream has mode={self.mode!r}.")
-        replace(self._start, shuffle=saved.shuffle).check_resumes(saved)
+        saved = self._cursor.resumed(saved)
         self._stop()
-        self._start, self._taken = replace(saved, version=self._start.version), 0
+        self._start, self._taken = saved, 0
 
     def close(self) -> None:
         """Stop reading ahead, and let the cache evict its shards. Dropping the stream does the same."""
         self._closed = True
-        self._stop(patient=True)
+        self._stop()
 
     def __enter__(self) -> Self:
         return self
@@ -130,7 +138,7 @@ class Stream:
 
     @property
     def _state(self) -> State:
-        return self._draws.skip(self._start, self._taken)
+        return self._cursor.after(self._start, self._taken)
 
     def _after(self, steps: int, superbatch: int) -> Self:
         """An independent stream that starts so many batches further on."""
@@ -148,63 +156,29 @@ class Stream:
             return [column[at : at + self.batch_size] for at in range(0, len(column), self.batch_size)]
         return column.reshape(self.superbatch, self.batch_size, *column.shape[1:])
 
-    def _read_ahead(self) -> tuple[Ahead, "weakref.finalize[[], Stream]"]:
-        ahead = Ahead(self._reader._values, self._draws, self._state, self.superbatch or 1)
-        dropped: weakref.finalize[[], Stream] = weakref.finalize(self, lambda: ahead.stop())
-        dropped.atexit = False
-        return ahead, dropped
+    def _read_ahead(self) -> _Ahead:
+        batches = Superbatches(self._reader, self._cursor, self._state, self.superbatch or 1)
+        reads = Prefetch(itertools.repeat(batches.read_next), 1, _READS_AHEAD, "stream")
+        stop: weakref.finalize[..., Stream] = weakref.finalize(self, _stop, reads, batches.pins)
+        stop.atexit = False
+        return reads, stop
 
-    def _stop(self, patient: bool = False) -> None:
-        if self._ahead.value is not None:
-            (ahead, dropped), self._ahead.value = self._ahead.value, None
-            dropped.detach()
-            ahead.stop(patient)
-
-
-def cluster_of(rank: int | None, world_size: int | None, ranks_per_node: int | None) -> Cluster:
-    """What isn't given comes from torchrun's variables."""
-    size = _setting("world_size", world_size, "WORLD_SIZE", 1, 2**20) or 1
-    if size == 1 and rank is None:
-        return Cluster()
-    own = _setting("rank", rank, "RANK", 0, size - 1)
-    if own is None:
-        raise ConfigError(f"The job has {size} ranks, and this process doesn't know its own. Pass rank=.")
-    if ranks_per_node is None and size != _setting("world_size", None, "WORLD_SIZE", 1, 2**20):
-        return Cluster(own, (size,))  # The variables describe other ranks than these.
-    local = _setting("ranks_per_node", ranks_per_node, "LOCAL_WORLD_SIZE", 1, size) or size
-    nodes = os.environ.get("GROUP_WORLD_SIZE") if ranks_per_node is None else None
-    if size % local or nodes not in (None, str(size // local)):
-        raise ConfigError(
-            f"{size} ranks don't make equal nodes of {local}. Where nodes differ in size, pass ranks_per_node=1."
-        )
-    return Cluster(own, (local,) * (size // local))
+    def _stop(self) -> None:
+        ahead, self._ahead.value = self._ahead.value, None
+        if ahead is not None:
+            ahead[1]()
 
 
-def _setting(name: str, given: int | None, variable: str, least: int, most: int) -> int | None:
-    if given is not None:
-        return whole_number(name, given, least, most)
-    text = os.environ.get(variable, "").strip()
-    if text in ("", "-1"):
-        return None
-    return whole_number(f"The variable {variable}", int(text) if text.isdecimal() else text, least, most)
+def _stop(reads: Prefetch[Any], pins: Pins) -> None:
+    reads.stop()
+    pins.release()
 
 
-def _first_state(draws: Draws, seed: int, lanes: int | None) -> State:
-    view, ends = draws.view, draws.grouped.ends
-    snapshot, options = view.source.snapshot, view.source.options
-    state = State(
-        dataset_id=snapshot.dataset_id,
-        version=snapshot.version,
-        content=snapshot.content,
-        view=view.digest,
-        rows=len(view),
-        shuffle="none" if draws.mode == "ordered" else "global",
-        seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
-        lanes=1 if lanes is None else whole_number("lanes", lanes),
-    )
+def _first_state(cursor: Cursor, mode: Mode, seed: int, lanes: int | None) -> State:
+    state = cursor.first_state("none" if mode == "ordered" else "global", seed, 1 if lanes is None else lanes)
     # The reader's own limit, not the cache's smallest of the moment: all ranks must choose the same order.
-    sizes, limit = view.source.cached_sizes[draws.grouped.shards] * (not options.index), options.cache_limit
-    if draws.mode == "ordered" or (lanes is None and (limit is None or sizes.sum() <= limit)):
+    ends, sizes, limit = cursor.grouped.ends, cursor.sizes, cursor.items.source.options.cache_limit
+    if mode == "ordered" or (lanes is None and (limit is None or sizes.sum() <= limit)):
         return state
     state = replace(state, shuffle="lanes")
     if lanes is None and limit is not None:
@@ -212,7 +186,7 @@ def _first_state(draws: Draws, seed: int, lanes: int | None) -> State:
             (count, forecast(ends, sizes, state, count, 1, Cluster(), limit).need) for count in _LANE_COUNTS
         )
         state = replace(state, lanes=next((count for count, need in needs if 2 * need <= limit), 1))
-    advice = review(ends, sizes, state, draws.batch_size, draws.cluster, limit)
-    if advice and (lanes is not None or len(draws.cluster.nodes) > 1):
+    advice = cursor.review(state, limit)
+    if advice and (lanes is not None or len(cursor.cluster.nodes) > 1):
         warnings.warn(advice, ObjdsWarning, stacklevel=4)
     return state

@@ -1,21 +1,19 @@
 """Some rows' values as parts of a page: cards if they have pictures, and a table if not."""
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
 
 from objds.amounts import size_text
+from objds.read.columns import Plan
 from objds.read.decode import ragged_values
+from objds.read.items.view import View
 from objds.read.looking.markup import cut, tag
 from objds.read.looking.pictures import is_picture, picture, pixels_of
-from objds.read.looking.pieces import bounded_pieces
 from objds.read.looking.plots import line_plot
 from objds.read.looking.summaries import Summary, decoded_images
-
-if TYPE_CHECKING:
-    from objds.read.rows import Rows
 
 _SHOWN_LETTERS = 280
 _SHOWN_BYTES = 16
@@ -23,10 +21,10 @@ _SHOWN_NUMBERS = 8
 _LEAST_LINE_VALUES = 16
 
 
-def rows_section(rows: "Rows", summaries: Sequence[Summary], pictures: bool) -> Element:
+def rows_section(rows: View, summaries: Sequence[Summary], pictures: bool) -> Element:
     names = [summary.attribute.name for summary in summaries]
     found: list[tuple[int, list[Element]]] = []
-    for global_rows, columns in bounded_pieces(rows, rows._plan_for(names)):
+    for global_rows, columns in rows.scan(Plan(rows.source.shards, [one.attribute for one in summaries])):
         cells = [_cells(*pair, global_rows, pictures) for pair in zip(summaries, columns, strict=True)]
         found += [(row, some) for row, *some in zip(global_rows.tolist(), *cells, strict=True)]
     if pictures:

@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from importlib import resources, util
 from pathlib import Path
-from typing import TYPE_CHECKING
 from xml.etree.ElementTree import Element, tostring
 
 from objds.amounts import counted, number_text, size_text
 from objds.checks import whole_number
 from objds.errors import ConfigError
+from objds.read.columns import Plan
+from objds.read.items.view import View
 from objds.read.looking.cells import rows_section
 from objds.read.looking.description import sampled, summarize
 from objds.read.looking.markup import tag
@@ -18,9 +19,6 @@ from objds.read.looking.plots import MOST_BARS, class_plot, histogram_plot
 from objds.read.looking.summaries import Summary
 from objds.schema import DataAttribute
 from objds.store.new_file import new_file
-
-if TYPE_CHECKING:
-    from objds.read.rows import Rows
 
 MOST_ROWS = 1000
 _DEFAULT_ROWS = 48
@@ -54,21 +52,23 @@ class Page:
         return f"<Page of {size_text(len(self.html))}: display it in a notebook, or save('page.html')>"
 
 
-def page_of(rows: "Rows", shown: int | None, sample: int | None, seed: int) -> Page:
-    attributes = rows.attributes[:_MOST_ATTRIBUTES]
+def page_of(
+    rows: View, every: Sequence[DataAttribute], shown: int | None, sample: int | None, seed: int
+) -> Page:
+    attributes = every[:_MOST_ATTRIBUTES]
     affordable = _affordable_rows(rows, attributes)
     shown = min(_DEFAULT_ROWS, affordable) if shown is None else whole_number("rows", shown, 0, MOST_ROWS)
     measured = sampled(rows, affordable if sample is None else whole_number("sample", sample), seed)
     summaries = summarize(measured, attributes, histograms=True)
     notes = []
-    if len(attributes) < len(rows.attributes):
+    if len(attributes) < len(every):
         notes.append(f"These are the first {len(attributes)} attributes. Choose others with -c or columns=.")
     pictures = any(map(is_picture, attributes))
     if pictures and not util.find_spec("PIL"):
         pictures = False
         notes.append("To see arrays as pictures, install objds with its [image] extra.")
     body = [
-        _header(rows),
+        _header(rows, len(every)),
         *(tag("p.warning", note) for note in notes),
         _heading("Attributes", measured, rows),
         tag("div.attributes", *map(_attribute, summaries)),
@@ -80,31 +80,31 @@ def page_of(rows: "Rows", shown: int | None, sample: int | None, seed: int) -> P
         tag("meta", charset="utf-8"),
         tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
         tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", rows.view.source.snapshot.name),
+        tag("title", rows.source.snapshot.name),
         tag("style", resources.files(__package__).joinpath("page.css").read_text("utf-8")),
     )
     return Page("<!doctype html>\n" + _html(tag("html", head, tag("body", *body), lang="en")))
 
 
-def _affordable_rows(rows: "Rows", attributes: Sequence[DataAttribute]) -> int:
+def _affordable_rows(rows: View, attributes: Sequence[DataAttribute]) -> int:
     """All of a small dataset, and of another as many as take seconds."""
-    snapshot = rows.view.source.snapshot
+    snapshot = rows.source.snapshot
     size = sum(shard.values_size for shard in snapshot.shards)
     if any(attribute.type == "image" for attribute in attributes):
         size *= _DECODED_PER_STORED_BYTE
     elif size <= _SAMPLE_BYTES:
         return len(rows)
-    plan = rows._plan_for([attribute.name for attribute in attributes])
+    plan = Plan(rows.source.shards, attributes)
     row_bytes = size // max(snapshot.rows, 1) if plan.varies else plan.row_bytes
     return max(1, min(_SAMPLE_ROWS, _SAMPLE_VALUES // len(attributes), _SAMPLE_BYTES // max(row_bytes, 1)))
 
 
-def _header(rows: "Rows") -> Element:
-    source = rows.view.source
+def _header(rows: View, attributes: int) -> Element:
+    source = rows.source
     snapshot = source.snapshot
     facts = {
         "rows" if len(rows) == snapshot.rows else f"of {snapshot.rows:,} rows": f"{len(rows):,}",
-        "attributes": f"{len(rows.attributes):,}",
+        "attributes": f"{attributes:,}",
         "stored": size_text(sum(shard.size for shard in snapshot.shards)),
         "shards": f"{len(snapshot.shards):,}",
         "version": str(snapshot.version),
@@ -113,7 +113,7 @@ def _header(rows: "Rows") -> Element:
     return tag("header", title, _facts(facts))
 
 
-def _heading(title: str, chosen: "Rows", rows: "Rows") -> Element:
+def _heading(title: str, chosen: View, rows: View) -> Element:
     extent = f"all {counted(len(rows), 'row')}" if chosen is rows else counted(len(chosen), "random row")
     return tag("h2", title, " ", tag("span.quiet", extent))
 

@@ -194,7 +194,7 @@ def test_a_foreign_classes_file_only_warns(folder_location):
 
 
 def test_memory_stays_bounded_when_rows_grow(folder_location, monkeypatch):
-    monkeypatch.setattr("objds.read.looking.pieces._PIECE_BYTES", 2**20)
+    monkeypatch.setattr("objds.read.items.view._SCAN_BYTES", 2**20)
     values = [np.ones(1)] * 300 + [np.ones(2**17)] * 32
     reader = Reader(saved(folder_location, [("x", "float64", (None,))], {"x": values}), index=True)
     tracemalloc.start()

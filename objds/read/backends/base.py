@@ -1,0 +1,41 @@
+"""What a reader asks of the place that it gathers rows from."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Protocol
+
+import numpy as np
+
+from objds.errors import ClosedError
+from objds.format.arrays import Column
+from objds.read.columns import Buffers, Plan
+from objds.read.shards import ShardSet
+
+Read = Callable[[], list[Column]]
+
+
+class Backend(Protocol):
+    """One process's way to a version's rows. Threads may share it. Rows are global, in range, and at least one."""
+
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]: ...
+
+    def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
+        """The same, for a few columns of many shards: none is downloaded whole."""
+
+    def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
+        """A call that reads each line of rows. Should later lines go on in order, they stop at row `end`."""
+        return (partial(self.read, plan, rows) for rows in lines)
+
+    def cache_limit(self) -> int | None:
+        """The smallest limit among the cache's live users."""
+        return None
+
+    def keep_ahead(self, owner: object, shards: Sequence[int]) -> None:
+        """Pin exactly these shards for `owner`, and download those that are missing, in this order."""
+        return
+
+    def close(self) -> None: ...
+
+
+def closed(shards: ShardSet) -> ClosedError:
+    return ClosedError(f"This reader of {shards.store.url()} was closed. Open it again.")

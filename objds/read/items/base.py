@@ -1,0 +1,53 @@
+"""What an order needs to know of the things that it arranges."""
+
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+
+from objds.order.orders import Spans
+from objds.read.source import RowSource
+
+# A shard that goes unread for this share of an epoch may be evicted meanwhile.
+_IDLE_SHARE = 1 / 32
+
+
+class Grouped(NamedTuple):
+    """Items in the order of their shards."""
+
+    shards: np.ndarray
+    """The shards that hold some."""
+    ends: np.ndarray
+    """How many lie in those shards, up to and including each."""
+    order: np.ndarray | None
+    """The index of the item at each place; None where they are the same."""
+
+    def items(self, places: np.ndarray) -> np.ndarray:
+        return places if self.order is None else self.order.take(places)
+
+    def spans_by_index(self) -> Spans:
+        """When each shard is read, if the items are taken by index. A view may return to a shard many times."""
+        sizes = np.diff(self.ends, prepend=0)
+        if self.order is None:
+            return Spans(np.arange(len(sizes)), self.ends - sizes, self.ends - 1)
+        count, shard = len(self.order), np.repeat(np.arange(len(sizes)), sizes)
+        index = np.sort(self.order + shard * count) - shard * count
+        breaks = (np.diff(shard) > 0) | (np.diff(index) > 1 + count * _IDLE_SHARE)
+        first, last = np.append(True, breaks), np.append(breaks, True)
+        return Spans(shard[first], index[first], index[last])
+
+
+class Items(Protocol):
+    """Numbered from 0. Each lies in one shard of `source`: that of its row, or of its anchor."""
+
+    source: RowSource
+
+    def __len__(self) -> int: ...
+
+    @property
+    def digest(self) -> str:
+        """The same for the same items in the same order."""
+
+    def global_rows(self, key: Any) -> np.ndarray:
+        """The row of each item that a user's key chooses."""
+
+    def grouped(self) -> Grouped: ...
