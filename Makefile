@@ -9,17 +9,17 @@ BIN := .venv/bin
 .PHONY: test sweep demo bench lint
 
 test: .venv/.dev
-	scripts/with-minio $(BIN)/python -m pytest $(ARGS)
+	scripts/with-servers $(BIN)/python -m pytest $(ARGS)
 
 # Every fault at every request of every operation. `test` runs a sample.
 sweep: .venv/.dev
-	OBJDS_SWEEP=all scripts/with-minio $(BIN)/python -m pytest -s tests/faults/test_sweep.py $(ARGS)
+	OBJDS_SWEEP=all scripts/with-servers $(BIN)/python -m pytest -s tests/faults/test_sweep.py $(ARGS)
 
 demo: .venv/.examples
 	$(BIN)/python examples/digits.py $(ARGS)
 
 bench: .venv/.dev
-	scripts/with-minio $(BIN)/python -m benchmarks $(ARGS)
+	scripts/with-servers $(BIN)/python -m benchmarks $(ARGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

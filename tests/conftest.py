@@ -1,23 +1,35 @@
-"""Fixtures for every test: a real MinIO, a proxy in front of it, and places to keep datasets."""
+"""Fixtures for every test: a real MinIO, a proxy in front of it, other servers, and places to keep datasets."""
 
 import os
+import socket
 
 import pytest
 
+from tests.support import clouds
 from tests.support.minio import ENVIRONMENT, OwnServer, Server, find_minio
 from tests.support.proxy import Proxy
+from tests.support.servers import find_program
 
 NO_MINIO = "NO MINIO: put `minio` on PATH, set OBJDS_TEST_ENDPOINT, or run `make test`"
+NO_PROGRAM = {
+    "minio": NO_MINIO,
+    "weed": "NO SEAWEEDFS: put `weed` on PATH, or run `make test` with micromamba or conda",
+    "azurite-blob": "NO AZURITE: put `azurite-blob` on PATH, or run `make test` with npm",
+    "tinyproxy": "NO TINYPROXY: put `tinyproxy` on PATH (Debian's tinyproxy-bin, Homebrew's tinyproxy)",
+}
 
 
 def _isolate(patch, cache):
     for name in list(os.environ):
-        if name.startswith(("AWS_", "MINIO_")):
+        if name.startswith(("AWS_", "MINIO_", "AZURE_", "GOOGLE_", "STORAGE_EMULATOR_")):
             patch.delenv(name)
     patch.setenv("OBJDS_CACHE", str(cache))
     patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     patch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(cache.parent / "no-aws-credentials"))
     patch.setenv("AWS_CONFIG_FILE", str(cache.parent / "no-aws-config"))
+    patch.setenv("BOTO_CONFIG", str(cache.parent / "no-boto-config"))
+    patch.setenv("AZURE_CONFIG_DIR", str(cache.parent / "no-azure-config"))
+    patch.setenv("CLOUDSDK_CONFIG", str(cache.parent / "no-gcloud-config"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -34,10 +46,34 @@ def _isolated(monkeypatch, tmp_path_factory):
     _isolate(monkeypatch, tmp_path_factory.mktemp("home") / "cache")
 
 
-def _give_up():
+@pytest.fixture(autouse=True)
+def _loopback_only(monkeypatch):
+    """Stops and fails a test that looks for another host. Names below `localhost` lead to this machine."""
+    resolve, others = socket.getaddrinfo, []
+
+    def getaddrinfo(host, *args, **options):
+        if host and host.endswith(".localhost"):
+            host = "127.0.0.1"
+        if host not in (None, "", "127.0.0.1", "::1", "localhost", socket.gethostname()):
+            others.append(host)
+            raise socket.gaierror(socket.EAI_NONAME, "Tests stay on loopback")
+        return resolve(host, *args, **options)
+
+    monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    yield
+    assert others == []
+
+
+def _give_up(program="minio"):
     if os.environ.get("CI", "").lower() in ("true", "1"):
-        pytest.fail(NO_MINIO, pytrace=False)
-    pytest.skip(NO_MINIO)
+        pytest.fail(NO_PROGRAM[program], pytrace=False)
+    pytest.skip(NO_PROGRAM[program])
+
+
+@pytest.fixture(scope="session")
+def need():
+    """`need(program)` leaves the test out if that program is missing."""
+    return lambda program: find_program(program) or _give_up(program)
 
 
 @pytest.fixture(scope="session")
@@ -63,6 +99,41 @@ def minio(tmp_path_factory):
         _give_up()
 
 
+@pytest.fixture(scope="session")
+def seaweedfs(need, tmp_path_factory):
+    need("weed")
+    with clouds.seaweedfs(tmp_path_factory.mktemp("seaweedfs")) as place:
+        yield place
+
+
+@pytest.fixture(scope="session")
+def azurite(need, tmp_path_factory):
+    need("azurite-blob")
+    with clouds.azurite(tmp_path_factory.mktemp("azurite")) as place:
+        yield place
+
+
+@pytest.fixture(scope="session")
+def gcs_emulator(tmp_path_factory):
+    with clouds.gcs_emulator(tmp_path_factory.mktemp("gcs")) as place:
+        yield place
+
+
+@pytest.fixture
+def seaweedfs_location(seaweedfs):
+    return clouds.unused(seaweedfs)
+
+
+@pytest.fixture
+def azure_location(azurite):
+    return clouds.unused(azurite)
+
+
+@pytest.fixture
+def gcs_location(gcs_emulator):
+    return clouds.unused(gcs_emulator)
+
+
 @pytest.fixture
 def s3_location(minio):
     return minio.location()
@@ -86,11 +157,10 @@ def proxy(s3_location):
 
 
 def pytest_terminal_summary(terminalreporter):
-    left_out = [
-        report for report in terminalreporter.stats.get("skipped", []) if NO_MINIO in str(report.longrepr)
-    ]
-    if left_out:
-        terminalreporter.section(f"{len(left_out)} TESTS WERE LEFT OUT", "!", red=True, bold=True)
-        terminalreporter.line(NO_MINIO, red=True, bold=True)
-        for path in sorted({report.nodeid.partition("::")[0] for report in left_out}):
-            terminalreporter.line(f"  {path}")
+    for message in NO_PROGRAM.values():
+        left_out = [one for one in terminalreporter.stats.get("skipped", []) if message in str(one.longrepr)]
+        if left_out:
+            terminalreporter.section(f"{len(left_out)} TESTS WERE LEFT OUT", "!", red=True, bold=True)
+            terminalreporter.line(message, red=True, bold=True)
+            for path in sorted({report.nodeid.partition("::")[0] for report in left_out}):
+                terminalreporter.line(f"  {path}")

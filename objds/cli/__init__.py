@@ -16,8 +16,8 @@ from objds.cli.looking import head_command, info_command, log_command, ls_comman
 def main() -> None:
     """Look at, check, copy and clean up datasets.
 
-    A LOCATION is s3://bucket/prefix/name or a dataset's folder. Keys come from the standard AWS_* variables
-    and profiles.
+    A LOCATION is s3://bucket/prefix/name, the same with az:// or gs://, or a dataset's folder. Keys come from
+    where the cloud's own command finds them.
     """
 
 

@@ -26,6 +26,7 @@ _single_writer_option = click.option(
 @click.argument("destination")
 @click.option("--to-endpoint", metavar="URL", help="The destination's server, if it is another.")
 @click.option("--to-profile", metavar="NAME", help="The destination's AWS profile, if it is another.")
+@click.option("--to-iam", is_flag=True, help="Use this machine's role for the destination only.")
 @click.option("--repair", is_flag=True, help="Hash what the destination holds, and replace what is damaged.")
 @_single_writer_option
 @workers_option
@@ -36,6 +37,7 @@ def cp_command(
     destination: str,
     to_endpoint: str | None,
     to_profile: str | None,
+    to_iam: bool,
     repair: bool,
     single_writer: bool,
     workers: int,
@@ -49,12 +51,12 @@ def cp_command(
     if to_endpoint:
         require_bucket("--to-endpoint", destination)
     original = access.dataset(source)
-    if destination.endswith(("/", os.sep)) or re.fullmatch(r"(?i)s3://[^/]+|\.\.?", destination):
+    if destination.endswith(("/", os.sep)) or re.fullmatch(r"\w+://[^/]+|\.\.?", destination):
         destination = f"{destination.rstrip('/')}/{os.path.basename(original.url)}"
-    settings = dict(access.settings, endpoint=to_endpoint or access.settings["endpoint"])
-    if to_profile:
-        settings.update(profile=to_profile, credentials=None)
-    copy = replace(access, additional=None, settings=settings).dataset(destination)
+    settings: dict[str, str | None] = {"endpoint": to_endpoint} if to_endpoint else {}
+    if to_profile or to_iam:
+        settings.update(profile=to_profile, credentials="iam" if to_iam else None)
+    copy = replace(access, additional=None).dataset(destination, **settings)
     version, commits, copied, present = copy_dataset(
         original, copy, workers=workers, repair=repair, single_writer=single_writer, timeout=access.timeout
     )

@@ -12,6 +12,10 @@ from objds.config import DataConfig, StorageConfig
 from objds.config.location import is_bucket
 from objds.config.options import seconds
 from objds.store import DEFAULT_TIMEOUT
+from objds.store.registry import kind_of
+from objds.store.settings import ANONYMOUS, IAM
+
+_SETTINGS = ("endpoint", "profile", "addressing", "requester_pays", "kms_key")
 
 Command = Callable[..., None]
 
@@ -33,24 +37,43 @@ class Access:
 
     def dataset(self, location: str, **options: Any) -> DataConfig:
         """`options` are further keywords of `DataConfig`."""
-        settings = self._settings_for(location)
-        return DataConfig.from_url(_given(location), additional=self.additional, **settings, **options)
+        settings = self._settings_for(location) | options
+        return DataConfig.from_url(_given(location), additional=self.additional, **settings)
 
     def storage(self, location: str) -> StorageConfig:
         return StorageConfig.from_url(_given(location), **self._settings_for(location))
 
     def _settings_for(self, location: str) -> dict[str, Any]:
-        """In a command that names a bucket and a folder, the server's settings are the bucket's."""
-        is_folder_beside_bucket = not is_bucket(location) and any(map(is_bucket, _locations()))
-        return {} if is_folder_beside_bucket else self.settings
+        """Where a command names several kinds of store, the options are for the first bucket's kind."""
+        kind, locations = kind_of(location), _locations()
+        first = next(filter(None, map(kind_of, locations)), kind)
+        settings = dict(self.settings) if kind is first else {}
+        written = click.get_current_context().params.get("destination")
+        if written and kind and kind is kind_of(written):
+            settings["kms_key"] = self.settings["kms_key"]
+        elif written:
+            settings.pop("kms_key", None)
+        if written and location.startswith(written.rstrip("/")) and location not in locations[:-1]:
+            settings = {name: value for name, value in settings.items() if value != ANONYMOUS}
+        return settings
 
 
 def access_options(command: Command) -> Command:
     """Adds the shared options to a command, which receives them as `access: Access`."""
 
-    @click.option("--endpoint", metavar="URL", help="The S3 server. [default: $AWS_ENDPOINT_URL, or AWS]")
+    @click.option(
+        "--endpoint", metavar="URL", help="The server. [default: $AWS_ENDPOINT_URL, or the cloud's]"
+    )
     @click.option("--profile", metavar="NAME", help="An AWS profile. [default: $AWS_PROFILE]")
     @click.option("--iam", is_flag=True, help="Use the role of this cloud machine or container.")
+    @click.option("--anonymous", is_flag=True, help="Read a public bucket without keys.")
+    @click.option(
+        "--addressing", type=click.Choice(["path", "virtual"]), help="Where an S3 bucket's name goes."
+    )
+    @click.option(
+        "--requester-pays", is_flag=True, help="Accept the charges of a bucket that bills its readers."
+    )
+    @click.option("--kms-key", metavar="KEY", help="Have the server encrypt what is written with this key.")
     @click.option("--additional", metavar="JSON", callback=_json_object, help="The dataset's `additional`.")
     @click.option(
         "--timeout",
@@ -62,16 +85,14 @@ def access_options(command: Command) -> Command:
     )
     @functools.wraps(command)
     def with_access(
-        endpoint: str | None,
-        profile: str | None,
-        iam: bool,
-        additional: dict[str, Any] | None,
-        timeout: float,
-        **others: Any,
+        iam: bool, anonymous: bool, additional: dict[str, Any] | None, timeout: float, **others: Any
     ) -> None:
-        if endpoint:
+        settings = {name: others.pop(name) for name in _SETTINGS}
+        if settings["endpoint"]:
             require_bucket("--endpoint", *_locations())
-        settings = {"endpoint": endpoint, "profile": profile, "credentials": "iam" if iam else None}
+        if iam and anonymous:
+            raise click.UsageError("Give --iam or --anonymous, not both.")
+        settings["credentials"] = IAM if iam else ANONYMOUS if anonymous else None
         command(access=Access(seconds("--timeout", timeout), additional, settings), **others)
 
     return with_access

@@ -6,6 +6,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, Self
 from urllib.parse import unquote
 
@@ -46,7 +47,7 @@ class DataConfig(StorageConfig):
     ) -> None:
         super().__init__(endpoint, access_key, secret_key, **storage)
         self.dataset_name = _check_name(dataset_name)
-        if endpoint is None and self.bucket is None and location.is_bucket(dataset_name):
+        if endpoint is None and isinstance(self._place, Path) and location.is_bucket(dataset_name):
             raise ConfigError("dataset_name is a name, not a URL. For a URL use DataConfig.from_url.")
         self.additional = _parse_additional(additional)
         self.attributes: list[DataAttribute] | None = (
@@ -58,10 +59,10 @@ class DataConfig(StorageConfig):
 
     @classmethod
     def from_url(cls, url: str | os.PathLike[str], **options: Any) -> Self:
-        """From `s3://bucket/prefix/name`, or a dataset's own folder."""
-        bucket, path = location.split_url(url)
+        """From `s3://bucket/prefix/name`, the same with `az://` or `gs://`, or a dataset's own folder."""
+        kind, (bucket, path) = location.kind_in(url), location.split_url(url)
         require_plain_folder(url, options)
-        parent, folder = os.path.split(path) if bucket is None else path.rpartition("/")[::2]
+        parent, folder = os.path.split(path) if kind is None else path.rpartition("/")[::2]
         if not folder:
             raise ConfigError(
                 f"{os.fspath(url)!r} names no dataset. Use s3://bucket/prefix/name or its folder."
@@ -73,7 +74,7 @@ class DataConfig(StorageConfig):
                 f"The URL names the dataset {name!r}, and dataset_name= is {options['dataset_name']!r}. For a "
                 "dataset in a bucket or folder, use DataConfig(...)."
             )
-        parent_url = parent if bucket is None else f"s3://{bucket}/{parent}"
+        parent_url = parent if kind is None else f"{kind.scheme}://{bucket}/{parent}"
         config = super().from_url(parent_url, **{**options, "dataset_name": name})
         if with_digest and config.additional and keys.additional_digest(config.additional) != with_digest[2]:
             raise ConfigError(f"additional={config.additional} is not that of the dataset {folder!r}.")

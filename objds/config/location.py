@@ -2,13 +2,12 @@
 
 import os
 import re
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
 
 from objds.errors import ConfigError
-from objds.store.s3.profiles import Profile
+from objds.store.registry import SCHEMES, Kind, kind_of
 
 _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([0-9]{1,5}))?")
@@ -17,7 +16,8 @@ _AWS_HOST = re.compile(r"(.+\.)?amazonaws\.com(\.cn)?(:[0-9]+)?")
 _COLLAPSED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):[/\\](?![/\\])(.*)", re.DOTALL)
 _URL_AS_FOLDER = re.compile(r"(?:^|[/\\])\s*(?:s3[an]?|gs|gcs|az|abfss?|https?):(?=[/\\])", re.IGNORECASE)
 _SERVER_AS_FOLDER = re.compile(r"s3:\w[^/]*|[\w.-]+:[0-9]{2,5}(?=/)|[\w.-]+\.amazonaws\.com(?=/)")
-_BUCKET = re.compile(r"[a-z0-9][a-z0-9.-]{1,61}[a-z0-9]")
+_ACCOUNT_PATH = re.compile(r"/[a-z0-9]{3,24}\Z")
+_DIGEST = re.compile(r"@[0-9a-f]{16}\Z")
 
 
 class Server(NamedTuple):
@@ -29,7 +29,7 @@ class Server(NamedTuple):
         return bool(_AWS_HOST.fullmatch(self.host.lower()))
 
 
-def parse_endpoint(endpoint: object, secure: bool | None) -> Server | Path:
+def parse_endpoint(endpoint: object, secure: bool | None, kind: Kind) -> Server | Path:
     if isinstance(endpoint, os.PathLike):
         endpoint = url_text("endpoint", endpoint)
         if "://" not in endpoint:
@@ -47,9 +47,10 @@ def parse_endpoint(endpoint: object, secure: bool | None) -> Server | Path:
         )
     scheme, _, rest = endpoint.strip().rpartition("://")
     scheme = scheme.lower()
-    if scheme == "s3":
+    if is_bucket(f"{scheme}://"):
         raise ConfigError(f"{endpoint!r} names a bucket, not a server. Use DataConfig.from_url, or bucket=.")
-    match = _HOST.fullmatch(rest.rstrip("/"))
+    rest = rest.rstrip("/")
+    match = _HOST.fullmatch(_ACCOUNT_PATH.sub("", rest) if kind.account_in_path else rest)
     if scheme not in ("", "http", "https") or not match or int(match[2] or 1) not in range(1, 2**16):
         raise ConfigError(
             f"endpoint {endpoint.partition('?')[0]!r} is not 'host:port' or 'http(s)://host[:port]'. Give a "
@@ -57,7 +58,7 @@ def parse_endpoint(endpoint: object, secure: bool | None) -> Server | Path:
         )
     if scheme:
         secure = scheme == "https"
-    return Server(match[0], match[2] in (None, "443") if secure is None else secure)
+    return Server(rest, match[2] in (None, "443") if secure is None else secure)
 
 
 def _folder_of(url: str) -> Path:
@@ -67,22 +68,6 @@ def _folder_of(url: str) -> Path:
             "A file:// URL takes an absolute path, as in file:///data. Or give just the folder."
         )
     return absolute(unquote(match[1]))
-
-
-def default_server(profile: str | None = None) -> str:
-    """Where a bucket is when no endpoint is given."""
-    return (
-        os.environ.get("AWS_ENDPOINT_URL_S3")
-        or os.environ.get("AWS_ENDPOINT_URL")
-        or _profile_endpoint(profile)
-        or "https://s3.amazonaws.com"
-    )
-
-
-def _profile_endpoint(name: str | None) -> str | None:
-    with suppress(ConfigError):  # A broken profile is reported if its keys are needed.
-        return Profile(name).read().get("endpoint_url")
-    return None
 
 
 def path_text(name: str, given: object) -> str:
@@ -130,14 +115,6 @@ def absolute(folder: str) -> Path:
     return Path(os.path.abspath(os.path.expanduser(_require_no_url(folder))))
 
 
-def check_bucket(bucket: object) -> str:
-    if not isinstance(bucket, str) or not _BUCKET.fullmatch(bucket):
-        raise ConfigError(
-            f"A bucket's name is 3 to 63 lower-case letters, digits, dots and hyphens, not {bucket!r}."
-        )
-    return bucket
-
-
 def check_prefix(prefix: object) -> str:
     if not isinstance(prefix, str):
         raise ConfigError(f"prefix is text, not {prefix!r}.")
@@ -150,23 +127,31 @@ def check_prefix(prefix: object) -> str:
 
 
 def is_bucket(location: str) -> bool:
-    return location.lower().startswith("s3://")
+    return kind_of(location) is not None
+
+
+def kind_in(url: str | os.PathLike[str]) -> Kind | None:
+    """None for a folder."""
+    return kind_of(url_text("A location", url))
 
 
 def split_url(url: str | os.PathLike[str]) -> tuple[str | None, str]:
-    """(bucket, path in it) for an s3:// URL, else (None, absolute folder)."""
+    """(bucket, path in it) for a bucket's URL, else (None, absolute folder)."""
     text = url_text("A location", url)
     if is_bucket(text):
-        bucket, _, path = text[len("s3://") :].partition("/")
-        if "@" in bucket or (":" in bucket and "@" in path):  # A secret key may hold a slash.
-            raise ConfigError("An s3:// URL can't hold keys. Pass access_key= and secret_key= instead.")
+        bucket, _, path = text.partition("://")[2].partition("/")
+        # A secret key may hold a slash, a bucket a tenant, and a dataset's name a digest.
+        if "@" in bucket or (":" in bucket and "@" in _DIGEST.sub("", path.rstrip("/"))):
+            raise ConfigError(
+                "A URL can't hold keys or an account. Pass access_key= and secret_key= instead."
+            )
         return bucket, path.strip("/")
     if text.startswith("file://"):
         return None, str(_folder_of(text))
     if scheme := re.match(r"([A-Za-z][A-Za-z0-9+]+)://", text):
         raise ConfigError(
-            f"A location is s3://bucket/prefix/name or a folder, not a {scheme[1]}:// URL. Give the server as "
-            "the endpoint."
+            f"A location is a folder, or bucket/prefix/name after one of {SCHEMES}, not a {scheme[1]}:// URL. "
+            "Give the server as the endpoint."
         )
     if (server := _SERVER_AS_FOLDER.match(text)) and not os.path.isdir(server[0]):
         raise ConfigError(

@@ -24,10 +24,22 @@ from objds.format.history import History
 from objds.format.keys import identity_in
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
-from objds.store.s3.settings import S3Settings, portable_credentials
+from objds.store.registry import KINDS, S3
+from objds.store.settings import ANONYMOUS, IAM, BucketSettings, portable_credentials
 
 _KEYS = ("access_key", "secret_key", "session_token")
 _SERVER_OPTIONS = ("endpoint", "bucket", "access_key", "credentials", "profile")
+_BUCKET_OPTIONS = (
+    *_KEYS,
+    "credentials",
+    "profile",
+    "region",
+    "ca_file",
+    "addressing",
+    "requester_pays",
+    "kms_key",
+)
+_UNSAID = [("scheme", S3.scheme), ("addressing", None), ("requester_pays", False), ("kms_key", None)]
 _MAX_JSON_BYTES = 2**24
 
 
@@ -48,10 +60,13 @@ class StorageConfig:
         ca_file: str | os.PathLike[str] | None = None,
         bucket: str | None = None,
         prefix: str = "",
+        scheme: str = S3.scheme,
+        addressing: str | None = None,
+        requester_pays: bool = False,
+        kms_key: str | None = None,
     ) -> None:
-        texts = dict(
-            zip(_KEYS, (access_key, secret_key, session_token), strict=True), profile=profile, region=region
-        )
+        texts = dict(zip(_KEYS, (access_key, secret_key, session_token), strict=True))
+        texts.update(profile=profile, region=region, kms_key=kms_key)
         for name, text in texts.items():
             if text is not None and not (isinstance(text, str) and text.isprintable()):
                 raise ConfigError(f"{name} must be text on one line; look for a line break at its end.")
@@ -59,40 +74,58 @@ class StorageConfig:
             raise ConfigError("Give both access_key and secret_key, or neither.")
         if secure not in (None, True, False):
             raise ConfigError(f"secure is True, False or None, not {secure!r}.")
+        if requester_pays not in (True, False):
+            raise ConfigError(f"requester_pays is True or False, not {requester_pays!r:.80}.")
+        if addressing not in (None, "path", "virtual"):
+            raise ConfigError(f'addressing is "path", "virtual" or None, not {addressing!r:.80}.')
+        if kms_key and not kms_key.isascii():
+            raise ConfigError(f"kms_key is a key's id, alias or full name, not {kms_key!r:.80}.")
+        if not isinstance(scheme, str) or scheme not in KINDS:
+            raise ConfigError(f"scheme is one of {list(KINDS)}, not {scheme!r:.80}.")
+        kind = KINDS[scheme]
         if endpoint is None:
-            wants_server = bucket or access_key or credentials or profile
+            wants_server = bucket or access_key or credentials or profile or kind is not S3
             endpoint = (
-                location.default_server(profile) if wants_server else platformdirs.user_data_path("objds")
+                kind.load().default_endpoint(profile, access_key)
+                if wants_server
+                else platformdirs.user_data_path("objds")
             )
-        place = self._place = location.parse_endpoint(endpoint, secure)
+        place = self._place = location.parse_endpoint(endpoint, secure, kind)
         if isinstance(place, Path):
             self.endpoint, self.secure, self.bucket = str(place), None, None
         else:
-            if place.is_aws and not bucket:
-                raise ConfigError("Bucket names on AWS are global, so there is no default: pass bucket=.")
+            if (place.is_aws or kind is not S3) and not bucket:
+                raise ConfigError("A cloud has no default bucket, as its names are shared: pass bucket=.")
             self.endpoint, self.secure = place
-            self.bucket = location.check_bucket("objds" if bucket is None else bucket)
+            self.bucket = kind.check_bucket("objds" if bucket is None else bucket)
         self.prefix = location.check_prefix(prefix)
         self.access_key, self.secret_key, self.session_token = access_key, secret_key, session_token
         self.credentials, self.profile, self.region = portable_credentials(credentials), profile, region
         self.ca_file = (
             None if ca_file is None else str(location.absolute(location.path_text("ca_file", ca_file)))
         )
+        self.scheme, self.addressing = scheme, addressing
+        self.requester_pays, self.kms_key = requester_pays, kms_key
+        if unheeded := [
+            name for name in _BUCKET_OPTIONS if getattr(self, name) and name not in kind.settings
+        ]:
+            raise ConfigError(f"{unheeded[0]}= doesn't apply to {scheme}:// buckets. Leave it out.")
 
     @classmethod
     def from_url(cls, url: str | os.PathLike[str], **options: Any) -> Self:
-        """From `s3://bucket/prefix` or a folder."""
-        bucket, path = location.split_url(url)
-        if bucket is None:
+        """From `s3://bucket/prefix`, the same with `az://` or `gs://`, or a folder."""
+        kind, (bucket, path) = location.kind_in(url), location.split_url(url)
+        if kind is None:
             require_plain_folder(url, options)
             return cls(**{**options, "endpoint": path})
-        for name, named in (("bucket", bucket), ("prefix", path)):
-            if options.get(name) and options[name] != named:
-                raise ConfigError(f"The URL gives the {name} {named!r}, and {name}= is {options[name]!r}.")
-        config = cls(**{**options, "bucket": location.check_bucket(bucket), "prefix": path})
-        if config.bucket is None:
+        named = {"scheme": kind.scheme, "bucket": kind.check_bucket(bucket), "prefix": path}
+        for name, value in named.items():
+            if options.get(name) and options[name] != value:
+                raise ConfigError(f"The URL gives the {name} {value!r}, and {name}= is {options[name]!r}.")
+        config = cls(**{**options, **named})
+        if isinstance(config._place, Path):
             raise ConfigError(
-                f"An s3:// URL needs a server as its endpoint, not the folder {config.endpoint}."
+                f"A bucket's URL needs a server as its endpoint, not the folder {config.endpoint}."
             )
         return config
 
@@ -116,7 +149,7 @@ class StorageConfig:
 
     def to_json_file(self, path: str | os.PathLike[str], *, include_secrets: bool = False) -> None:
         """Write the settings. The keys are left out unless asked for; then only the owner can read the file."""
-        settings = self._settings() if include_secrets else self._public_settings()
+        settings = self._said(self._settings()) if include_secrets else self._public_settings()
         if not isinstance(settings.get("credentials"), str):
             settings.pop("credentials", None)
         path = os.path.expanduser(location.path_text("path", path))
@@ -151,11 +184,15 @@ class StorageConfig:
         timeout = seconds("timeout", timeout)
         if isinstance(self._place, Path):
             return FolderStore(self._place / self.prefix, timeout)
-        from objds.store.s3.store import S3Store
+        options = {name: getattr(self, name) for name in ("bucket", *_BUCKET_OPTIONS)}
+        return KINDS[self.scheme].load()(BucketSettings(*self._place, **options), self.prefix, timeout)
 
-        shared = (*_KEYS, "bucket", "region", "credentials", "profile", "ca_file")
-        settings = S3Settings(*self._place, **{name: getattr(self, name) for name in shared})
-        return S3Store(settings, self.prefix, timeout)
+    def beside(self, url: str | os.PathLike[str]) -> "StorageConfig":
+        """Internal: another location, with this config's server and keys if it is of the same kind."""
+        if isinstance(self._place, Path) or location.kind_in(url) is not KINDS[self.scheme]:
+            return StorageConfig.from_url(url)
+        settings = StorageConfig._settings(self) | {"bucket": None, "prefix": ""}
+        return StorageConfig.from_url(url, **settings)
 
     @classmethod
     def _changed(cls, settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
@@ -185,9 +222,16 @@ class StorageConfig:
     def _public_settings(self) -> dict[str, Any]:
         return {
             name: value
-            for name, value in self._settings().items()
-            if name not in _KEYS and value is not None and (name != "credentials" or value == "iam")
+            for name, value in self._said(self._settings()).items()
+            if name not in _KEYS
+            and value is not None
+            and (name != "credentials" or value in (IAM, ANONYMOUS))
         }
+
+    @staticmethod
+    def _said(settings: dict[str, Any]) -> dict[str, Any]:
+        """Without the defaults that the first release had no name for, so that it can read the rest."""
+        return {name: value for name, value in settings.items() if (name, value) not in _UNSAID}
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StorageConfig) and self._settings() == other._settings()

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from objds.config import DataConfig, StorageConfig
-from objds.config.location import split_url
+from objds.config.location import kind_in, split_url
 from objds.errors import ConfigError, import_extra
 from objds.importers.finding import find_files
 from objds.importers.hdf5 import survey_hdf5
@@ -56,13 +56,11 @@ def _place(source: object, config: DataConfig, timeout: float) -> Path | Store:
     if isinstance(source, StorageConfig):
         return source.root_store(timeout)
     if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise ConfigError(f"A source is a path, an s3:// URL or a StorageConfig, not {source!r:.80}.")
-    bucket, path = split_url(source)
-    if bucket is None:
-        return Path(path) if str(source).startswith(("file://", "~")) else Path(source)
-    if config.bucket is None:
-        return StorageConfig.from_url(source).root_store(timeout)
-    return config.replace(bucket=bucket, prefix=path).root_store(timeout)
+        raise ConfigError(f"A source is a path, a bucket's URL or a StorageConfig, not {source!r:.80}.")
+    if kind_in(source):
+        return config.beside(source).root_store(timeout)
+    path = split_url(source)[1]
+    return Path(path) if str(source).startswith(("file://", "~")) else Path(source)
 
 
 def _require_options_fit(kind: str, survey: Survey) -> None:

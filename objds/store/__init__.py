@@ -1,4 +1,4 @@
-"""Where objects live. `objds.store.s3.store` is imported only when needed, because minio is slow to import."""
+"""Where objects live. The stores on servers are found through `objds.store.registry`."""
 
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
 from objds.store.folder import FolderStore

@@ -47,12 +47,16 @@ class Store(ABC):
 
     @abstractmethod
     def url(self, key: str = "") -> str:
-        """`s3://bucket/prefix/key` or a path, for messages. Holds no secret."""
+        """`scheme://bucket/prefix/key` or a path, for messages. Holds no secret."""
 
     @property
     @abstractmethod
     def identity(self) -> str:
         """Tells this root from any other, on other servers too. Holds no secret."""
+
+    def connection(self) -> dict[str, str]:
+        """How it reaches its server, as far as its requests so far have shown. Holds no secret."""
+        return {}
 
     def local_path(self, key: str) -> Path | None:
         """Where the object can be read in place, if the store is `in_place`."""
@@ -101,7 +105,7 @@ class Store(ABC):
 
     @abstractmethod
     def folders(self) -> Iterator[str]:
-        """The names of the folders directly below the root."""
+        """The names of the folders directly below the root. Some servers keep those that were emptied."""
 
     @abstractmethod
     def delete(self, keys: Sequence[str]) -> None:

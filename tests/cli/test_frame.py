@@ -45,7 +45,13 @@ def test_ctrl_c_ends_a_waiting_command(proxy):
 @pytest.mark.parametrize("command", WITH_A_LOCATION)
 def test_wrong_locations_get_one_line_and_make_nothing(command, tmp_path):
     (tmp_path / "file").touch()
-    for location in (tmp_path / "absent", tmp_path / "file", "gs://bucket/name", "s3://", "s3://Not_Valid/x"):
+    for location in (
+        tmp_path / "absent",
+        tmp_path / "file",
+        "hdfs://bucket/name",
+        "s3://",
+        "s3://not valid/x",
+    ):
         printed = objds(command, location, status=1)
         assert printed.stderr.startswith("Error: ") and printed.output.count("\n") == 1
     objds(command, "", status=2)

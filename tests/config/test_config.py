@@ -46,7 +46,16 @@ def test_without_an_endpoint_a_folder_is_used(monkeypatch, tmp_path):
         ({"endpoint": "http://me:hunter2@host"}, "can't hold a user"),
         ({"access_key": "a"}, "both"),
         ({"access_key": "a", "secret_key": "hunter2\n"}, "one line"),
-        ({"bucket": "Big_Bucket"}, "lower-case"),
+        ({"bucket": "my bucket"}, "can't name a bucket"),
+        ({"scheme": "abfs"}, "scheme is one of"),
+        ({"scheme": "az"}, "pass bucket="),
+        ({"scheme": "az", "bucket": "Big_Bucket"}, "lower-case"),
+        ({"scheme": "az", "bucket": "data", "kms_key": "k"}, "kms_key= doesn't apply to az://"),
+        ({"scheme": "gs", "bucket": "data", "access_key": "a", "secret_key": "hunter2"}, "doesn't apply"),
+        ({"endpoint": "host:1/account"}, "is not 'host:port'"),
+        ({"addressing": "host"}, "addressing is"),
+        ({"requester_pays": "false"}, "True or False"),
+        ({"kms_key": "key\r\nX: y"}, "one line"),
         ({"prefix": "a/../b"}, "can't hold"),
         ({"dataset_name": ""}, "dataset_name is required"),
         ({"additional": {"a": float("nan")}}, "JSON"),
@@ -212,3 +221,39 @@ def test_a_json_file_that_cannot_be_written_is_named(tmp_path):
 def test_keys_of_additional_that_json_would_merge_are_refused():
     with pytest.raises(ConfigError, match="twice"):
         DataConfig("./x", dataset_name="a", additional={1: "a", "1": "b"})
+
+
+@pytest.mark.parametrize(
+    ("url", "endpoint"),
+    [
+        ("s3://Old_Bucket/p/d", "host:1"),
+        ("s3://tenant:bucket/p/d@0123456789abcdef", "host:1"),
+        ("az://container/p/d", "https://account.blob.core.windows.net"),
+        ("az://container/d", "http://127.0.0.1:1/devstoreaccount1"),
+        ("gs://my_bucket/p/d", "http://127.0.0.1:1"),
+    ],
+)
+def test_a_url_of_each_scheme_survives_a_path_a_file_and_a_pickle(url, endpoint, tmp_path):
+    config = DataConfig.from_url(Path(url), endpoint=endpoint, credentials="anonymous")
+    config.to_json_file(tmp_path / "c.json")
+    copies = (
+        DataConfig.from_json_file(tmp_path / "c.json"),
+        pickle.loads(pickle.dumps(config)),
+        config.replace(),
+    )
+    assert [(copy.url, copy) for copy in copies] == [(url, config)] * 3
+
+
+def test_a_file_names_no_newer_setting_that_is_at_its_default(tmp_path):
+    StorageConfig("host:1").to_json_file(tmp_path / "c.json", include_secrets=True)
+    assert (
+        not {"scheme", "addressing", "requester_pays", "kms_key"}
+        & json.loads((tmp_path / "c.json").read_text()).keys()
+    )
+
+
+def test_keys_go_only_to_a_location_of_their_own_kind():
+    config = DataConfig("host:1", "key", "secret", dataset_name="d", prefix="p")
+    same, other = config.beside("s3://source/q"), config.beside("gs://source/q")
+    assert (same.endpoint, same.bucket, same.prefix, same.access_key) == ("host:1", "source", "q", "key")
+    assert (other.endpoint, other.access_key) == ("storage.googleapis.com", None)

@@ -6,7 +6,8 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from objds.store.s3.connection import BadReply, Connection, NotHttp, Origin, TooLarge
+from objds.store.outages import BadReply, NotHttp
+from objds.store.s3.connection import Connection, Origin, TooLarge
 
 OK = b"HTTP/1.1 200 OK\r\n"
 CHUNKED = OK + b"Transfer-Encoding: chunked\r\n\r\n"

@@ -13,9 +13,23 @@ import pytest
 
 from objds.errors import ConfigError, IntegrityError
 from objds.store import MissingObject, Range
-from tests.support.stores import read_stream
+from objds.store.registry import S3
+from tests.support.servers import find_program
+from tests.support.stores import open_store, read_stream
 
 DATA = random.Random(0).randbytes(3 * 2**20 + 17)
+
+
+@pytest.fixture(scope="module", params=["folder", "s3", "azure", "gcs", "seaweedfs"])
+def kind(request):
+    if find_program("weed"):  # Started first and used last: for its first 15 s it holds uploads back.
+        request.getfixturevalue("seaweedfs")
+    return request.param
+
+
+@pytest.fixture
+def store(kind, request):
+    return open_store(request.getfixturevalue(f"{kind}_location"))
 
 
 def check_ranges(store, seed, count=100):
@@ -46,17 +60,6 @@ def test_empty_objects_and_empty_requests(store):
     store.delete([])
     with pytest.raises(IntegrityError):
         store.get_ranges([Range("empty", 0, 1)])
-
-
-def test_put_takes_typed_views_and_memory_maps(store, tmp_path):
-    array = np.arange(12, dtype="<i4").reshape(3, 4)
-    (tmp_path / "file").write_bytes(DATA * 4)
-    with (
-        open(tmp_path / "file", "rb") as file,
-        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
-    ):
-        store.put("big", [memoryview(array), mapped, b"end"], part_size=5 * 2**20)
-    assert store.get("big", 2**30) == array.tobytes() + DATA * 4 + b"end"
 
 
 def test_many_objects_come_back_in_the_order_asked(store):
@@ -99,18 +102,28 @@ def test_sizes_that_differ_are_refused(store):
     assert store.get("ten", 10) == b"0123456789"
 
 
-def test_one_of_racing_creates_wins(store):
+def test_one_of_racing_creates_wins(store, kind):
+    turns = 1 if kind == "seaweedfs" else 5  # Its losers poll a lock for seconds.
     with ThreadPoolExecutor(8) as pool:
-        for turn in range(5):
+        for turn in range(turns):
             key = f"commits/{turn}"
             won = list(pool.map(store.create, [key] * 8, [b"%d" % number for number in range(8)]))
             assert won.count(True) == 1
             assert store.get(key, 1) == b"%d" % won.index(True)
-    assert len(list(store.objects("commits"))) == 5
+    assert len(list(store.objects("commits"))) == turns
+
+
+def test_the_probe_sees_one_winner_and_a_delete_heeds_its_condition(store):
+    assert store.race_creates("key", 2) == 1
+    store.delete_if("key", lambda: False)
+    assert store.stat("key")
+    store.delete_if("key", lambda: True)
+    assert store.stat("key") is None
 
 
 def test_listing(store, monkeypatch):
     monkeypatch.setattr("objds.store.s3.listing.PAGE_SIZE", 2)
+    monkeypatch.setattr("objds.store.sdk.store.PAGE_SIZE", 2)
     assert list(store.objects("a")) == list(store.folders()) == []
     for key in ["a/3", "a/1", "a/2", "a/5", "a/4", "a/deep/1", "a-b/1", "b/1", "top"]:
         store.put(key, [key.encode()])
@@ -126,14 +139,17 @@ def test_listing(store, monkeypatch):
     assert list(store.child("a").folders()) == ["deep"]
 
 
-def test_delete_leaves_no_trace(store):
+def test_delete_leaves_no_trace(store, kind):
+    # SeaweedFS lists an emptied folder for a while.
+    lingering = {"set", "shards"} if kind == "seaweedfs" else set()
     child = store.child("set")
     child.put("shards/1", [b"x"])
     child.put("commits/1", [b"x"])
     child.delete(["shards/1", "never/there"])
-    assert list(child.folders()) == ["commits"]
+    assert list(child.objects("shards")) == []
+    assert set(child.folders()) - lingering == {"commits"}
     child.delete(["commits/1"])
-    assert list(store.folders()) == []
+    assert set(store.folders()) <= lingering
     assert child.create("commits/1", b"again")
 
 
@@ -166,16 +182,18 @@ def test_identity_and_pickling(store):
     assert twin.get("b", 1) == b"x"
     assert twin.identity == store.child("a").identity != store.identity
     assert twin.url("b") == store.url("a/b")
-    assert "minioadmin" not in f"{twin!r} {twin.url()} {twin.identity}"
+    shown = f"{twin!r} {twin.url()} {twin.identity} {twin.connection()}"
+    assert store.in_place or (store.settings.secret_key or store.settings.session_token) not in shown
 
 
 def test_threads_and_forked_children_get_their_own_bytes(store):
     store.put("data", [DATA])
-    check_ranges(store, 0)
+    count = 100 if store.in_place or store.kind is S3 else 20  # The emulators are slow.
+    check_ranges(store, 0, count)
     fork = multiprocessing.get_context("fork")
     with ThreadPoolExecutor(3) as pool:
-        reading = [pool.submit(check_ranges, store, seed) for seed in range(6)]
-        children = [fork.Process(target=check_ranges, args=(store, seed)) for seed in range(10, 13)]
+        reading = [pool.submit(check_ranges, store, seed, count) for seed in range(6)]
+        children = [fork.Process(target=check_ranges, args=(store, seed, count)) for seed in range(10, 13)]
         for child in children:
             child.start()
         for future in reading:
@@ -195,3 +213,14 @@ def test_a_stream_left_early_harms_no_later_read(store):
         check_ranges(store, 0, count=2)
         open_files.append(len(os.listdir("/dev/fd")))
     assert open_files[-1] <= open_files[0] + 1
+
+
+def test_put_takes_typed_views_and_memory_maps(store, tmp_path):
+    array = np.arange(12, dtype="<i4").reshape(3, 4)
+    (tmp_path / "file").write_bytes(DATA * 4)
+    with (
+        open(tmp_path / "file", "rb") as file,
+        mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as mapped,
+    ):
+        store.put("big", [memoryview(array), mapped, b"end"], part_size=5 * 2**20)
+    assert store.get("big", 2**30) == array.tobytes() + DATA * 4 + b"end"

@@ -1,37 +1,21 @@
 import json
 import multiprocessing
 import pickle
-import threading
 import time
-from datetime import UTC, datetime, timedelta
 from functools import partial
-from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
 from minio.credentials import ChainedProvider, EnvAWSProvider, WebIdentityProvider
 
 from objds.errors import AccessError, ConfigError, UnavailableError
-from objds.store.s3.settings import S3Settings
+from objds.store.settings import BucketSettings
 from tests.support.stores import open_store
-from tests.support.sts import ShortLived, access_keys, assume_role, revoke
-
-
-@pytest.fixture
-def keyless(proxy, s3):
-    """A location without keys, that holds one object."""
-    s3.put("key", [b"value"])
-    return proxy.location | {"access_key": None, "secret_key": None}
+from tests.support.sts import ShortLived, access_keys, assume_role, revoke, signer_of
 
 
 @pytest.fixture(scope="module")
 def users(minio):
     return [minio.add_user() for _ in range(4)]
-
-
-def signer_of(store, proxy):
-    assert store.get("key", 9) == b"value"
-    [key] = access_keys(proxy.log[-1:])
-    return key
 
 
 def profile(heading, user):
@@ -44,7 +28,8 @@ def test_arguments_then_environment_then_profiles(keyless, proxy, users, tmp_pat
     default, named, variables, argument = users
     as_windows_saves_it = "\ufeff# keys\n" + profile("default", default).replace("\n", "\r\n")
     (tmp_path / "credentials").write_bytes(as_windows_saves_it.encode())
-    (tmp_path / "config").write_text(profile("profile lab", named) + "s3 =\n  addressing_style = path\n")
+    with_comments = profile("lab", named).replace("\n", " # ours\n")
+    (tmp_path / "config").write_text(with_comments + "s3 =\n  addressing_style = path\n")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     stores = [open_store(keyless)]
@@ -60,7 +45,8 @@ def test_arguments_then_environment_then_profiles(keyless, proxy, users, tmp_pat
     ("text", "match"),
     [
         ("[other]\n", "'lab' is in neither"),
-        ("[lab]\nsso_session = x\n", "only plain keys"),
+        ("[lab]\nrole_arn = arn:aws:iam::1:role/x\n", "source_profile or credential_source"),
+        ("[lab]\nrole_arn = x\nsource_profile = b\n[b]\nrole_arn = y\nmfa_serial = z\n", "needs an MFA code"),
         ("[lab]\naws_access_key_id = hush\n", "no secret key"),
         ("aws_secret_access_key = hush\n", "not a valid AWS profile file"),
     ],
@@ -127,6 +113,7 @@ def test_a_provider_is_retried_has_a_deadline_and_leaks_no_token(keyless, proxy,
     url = f"http://{proxy.endpoint}"
     assert open_store(keyless, **users[0]).get("key", 9) == b"value"
     proxy.status(503, method="POST", times=2)
+    proxy.status(400, "Throttling", method="POST", skip=2)
     assert open_store(keyless, credentials=assume_role(url, users[0])).get("key", 9) == b"value"
 
     web = WebIdentityProvider(jwt_provider_func=lambda: {"access_token": "hush"}, sts_endpoint=url)
@@ -137,39 +124,6 @@ def test_a_provider_is_retried_has_a_deadline_and_leaks_no_token(keyless, proxy,
     proxy.block(method="POST", times=None)
     with pytest.raises(UnavailableError, match="no keys in time"):
         open_store(keyless, timeout=0.5, credentials=assume_role(url, users[0])).get("key", 9)
-
-
-def test_an_instance_role_is_used_only_when_asked_for(keyless, proxy, minio, users, monkeypatch):
-    keys = assume_role(minio.url, users[0]).retrieve()
-    expiration = f"{datetime.now(UTC) + timedelta(hours=1):%Y-%m-%dT%H:%M:%SZ}"
-    role = {"AccessKeyId": keys.access_key, "SecretAccessKey": keys.secret_key, "Token": keys.session_token}
-    asked = []
-
-    class MetadataStandIn(BaseHTTPRequestHandler):
-        def do_GET(self):
-            asked.append(self.path)
-            self.send_response(200)
-            self.end_headers()
-            text = (
-                json.dumps(role | {"Expiration": expiration}) if self.path.endswith("trainer") else "trainer"
-            )
-            self.wfile.write(text.encode())
-
-        do_PUT = do_GET
-
-    with HTTPServer(("127.0.0.1", 0), MetadataStandIn) as server:
-        threading.Thread(target=server.serve_forever, args=[0.02], daemon=True).start()
-        monkeypatch.setenv("AWS_EC2_METADATA_SERVICE_ENDPOINT", f"http://127.0.0.1:{server.server_port}/")
-        try:
-            with pytest.raises(ConfigError, match="AWS_EC2_METADATA_DISABLED"):
-                open_store(keyless, credentials="iam").get("key", 9)
-            monkeypatch.delenv("AWS_EC2_METADATA_DISABLED")
-            with pytest.raises(AccessError, match="no keys were found"):
-                open_store(keyless).get("key", 9)
-            assert asked == []
-            assert signer_of(open_store(keyless, credentials="iam"), proxy) == keys.access_key
-        finally:
-            server.shutdown()
 
 
 def test_a_provider_class_counts_as_a_function(keyless, proxy, users, monkeypatch):
@@ -185,5 +139,5 @@ def test_other_kinds_of_credentials_are_refused(keyless, credentials):
 
 
 def test_settings_show_no_secret():
-    settings = S3Settings("host", True, "bucket", None, "hush", "hush", "hush", partial(print, "hush"))
+    settings = BucketSettings("host", True, "bucket", None, "hush", "hush", "hush", partial(print, "hush"))
     assert "hush" not in repr(settings)

@@ -202,7 +202,7 @@ def test_a_server_that_stays_away_is_an_error_at_the_timeout(stored, proxy, faul
 
 def test_pauses_grow_vary_and_heed_the_server(stored, proxy, monkeypatch):
     pauses = []
-    monkeypatch.setattr("objds.store.s3.retry.time.sleep", pauses.append)
+    monkeypatch.setattr("objds.store.retry.time.sleep", pauses.append)
     state = random.getstate()
     for _ in range(2):
         proxy.status(503, times=6)

@@ -128,5 +128,5 @@ def test_writes_survive_deletes_that_remove_their_folder(folder):
 
 
 def test_minio_is_imported_only_for_s3():
-    code = "import sys, objds.store, objds.store.s3.settings; sys.exit('minio' in sys.modules)"
+    code = "import sys, objds.store, objds.store.settings; sys.exit('minio' in sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True, timeout=60)

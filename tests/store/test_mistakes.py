@@ -2,6 +2,7 @@
 
 import secrets
 import socket
+import ssl
 import time
 import traceback
 from contextlib import contextmanager
@@ -11,8 +12,7 @@ import pytest
 
 from objds.errors import AccessError, ConfigError, NotFoundError, StoreError, UnavailableError
 from objds.store import Range
-from objds.store.s3.settings import S3Settings
-from objds.store.s3.signer import Request, Signer
+from objds.store.network import tls_context
 from tests.support.minio import OwnServer
 from tests.support.stores import open_store, read_stream
 from tests.support.tls import make_certificates
@@ -42,18 +42,6 @@ def refuses_everything(store, kind, match):
     for operation in OPERATIONS:
         with promptly(kind, match):
             operation(store)
-
-
-@pytest.fixture(scope="module")
-def tls_server(minio_program, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("tls")
-    with OwnServer(folder, make_certificates(folder), MINIO_SITE_REGION="eu-north-1") as server:
-        yield server
-
-
-@pytest.fixture
-def tls(tls_server):
-    return tls_server.location() | {"secure": True, "ca_file": tls_server.ca_file}
 
 
 @pytest.mark.parametrize(
@@ -111,7 +99,7 @@ def test_an_endpoint_that_never_answered(monkeypatch, fault):
     def unknown_name(*_):
         raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
 
-    monkeypatch.setattr("objds.store.s3.client._answered", set())
+    monkeypatch.setattr("objds.store.outages.answered", set())
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         host = "127.0.0.1"
@@ -225,8 +213,21 @@ def test_it_waits_while_a_real_server_restarts(tls_server, tls):
     assert store.get_many(["key"] * 3, 4) == [b"kept"] * 3
 
 
-def test_aws_requests_are_addressed_to_the_bucket_in_its_region():
-    signer = Signer(S3Settings("s3.amazonaws.com", True, "bucket", region="eu-west-1"))
-    assert signer.origin.host == "bucket.s3.eu-west-1.amazonaws.com"
-    start = b"GET /a%20b HTTP/1.1\r\nHost: bucket.s3.eu-west-1.amazonaws.com\r\n"
-    assert signer.head(Request("GET", "a b"), 1).startswith(start)
+def test_a_home_made_authority_is_trusted_under_the_strict_checks_of_python_3_13(
+    minio_program, tmp_path, monkeypatch
+):
+    def strict(**options):
+        context = usual(**options)
+        context.verify_flags |= ssl.VERIFY_X509_STRICT
+        return context
+
+    usual, ca_file = ssl.create_default_context, make_certificates(tmp_path, strict=False)
+    monkeypatch.setattr("tests.support.minio._trusting", lambda ca_file: tls_context(ca_file))
+    with OwnServer(tmp_path, ca_file) as server:
+        monkeypatch.setattr(ssl, "create_default_context", strict)
+        with (
+            socket.create_connection(server.endpoint.split(":")) as plain,
+            pytest.raises(ssl.SSLCertVerificationError),
+        ):
+            strict(cafile=ca_file).wrap_socket(plain, server_hostname="127.0.0.1")
+        assert open_store(server.location(), secure=True, ca_file=ca_file).create("key", b"x")

@@ -37,3 +37,10 @@ def access_keys(requests):
     """The access keys that signed these requests of a proxy's log."""
     signatures = (request.headers.get("authorization", "") for request in requests)
     return {text.split("Credential=")[1].partition("/")[0] for text in signatures if text}
+
+
+def signer_of(store, proxy):
+    """The access key with which the store reads the object of the `keyless` fixture."""
+    assert store.get("key", 9) == b"value"
+    [key] = access_keys(proxy.log[-1:])
+    return key

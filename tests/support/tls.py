@@ -11,8 +11,11 @@ _PEM = serialization.Encoding.PEM
 _AUTHORITY = "objds test CA"
 
 
-def make_certificates(folder):
-    """Fill `folder`/certs with a certificate for 127.0.0.1, and return the path of its authority's."""
+def make_certificates(folder, strict=True):
+    """Fill `folder`/certs with a certificate for 127.0.0.1, and return the path of its authority's.
+
+    Without `strict`, the authority states no key usage, like one from `openssl req -x509`.
+    """
     authority, server = (ec.generate_private_key(ec.SECP256R1()) for _ in range(2))
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     loopback = x509.SubjectAlternativeName([x509.IPAddress(ipaddress.ip_address("127.0.0.1"))])
@@ -22,7 +25,7 @@ def make_certificates(folder):
     (certs / "private.key").write_bytes(
         server.private_bytes(_PEM, serialization.PrivateFormat.PKCS8, serialization.NoEncryption())
     )
-    extensions = [x509.BasicConstraints(ca=True, path_length=None), signs_certificates]
+    extensions = [x509.BasicConstraints(ca=True, path_length=None), *[signs_certificates] * strict]
     (folder / "ca.pem").write_bytes(_certify(_AUTHORITY, authority, authority, extensions))
     return str(folder / "ca.pem")
 

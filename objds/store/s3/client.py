@@ -1,20 +1,18 @@
 """Sends requests to one bucket, many at a time, until they succeed or can't."""
 
-import errno
-import socket
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from objds.errors import ObjdsError, UnavailableError
-from objds.store.s3.connection import BadReply, Connection
-from objds.store.s3.credentials import ProviderAway
+from objds.errors import ObjdsError
+from objds.store.outages import BadReply, ProviderFault, Route, answered
+from objds.store.retry import Patience
+from objds.store.s3.connection import Connection
 from objds.store.s3.pool import shared_pool
-from objds.store.s3.refusals import Refusal, describe, explain_handshake
-from objds.store.s3.retry import Patience
-from objds.store.s3.settings import S3Settings
+from objds.store.s3.refusals import Refusal, describe
 from objds.store.s3.signer import Request, Signer
+from objds.store.settings import BucketSettings
 
 T = TypeVar("T")
 
@@ -22,13 +20,8 @@ FAULTS = (OSError, BadReply, Refusal)
 """What an attempt can raise, to be passed to `Client.recover`."""
 
 WINDOW = 128
-_FIRST_CONTACT_SECONDS = 2.0
 _MOMENT = 0.002
 _REPLY_LIMIT = 2**24
-_NO_ROUTE = (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.EADDRNOTAVAIL)
-
-# Endpoints known to exist, which are worth waiting for. Forked children inherit the knowledge.
-_answered: set[str] = set()
 
 
 def read_body(reply: Connection, request: Request) -> bytes:
@@ -38,21 +31,10 @@ def read_body(reply: Connection, request: Request) -> bytes:
 class Client:
     """Raises objds errors, and `Refusal` for a server's last word."""
 
-    def __init__(self, settings: S3Settings) -> None:
+    def __init__(self, settings: BucketSettings) -> None:
         self.settings = settings
         self.signer = Signer(settings)
         self._endpoint = settings.endpoint
-
-    def __getstate__(self) -> tuple[Signer, bool]:
-        # A worker that starts during an outage should wait as its parent would.
-        return self.signer, self._endpoint in _answered
-
-    def __setstate__(self, state: tuple[Signer, bool]) -> None:
-        self.signer, answered = state
-        self.settings = self.signer.settings
-        self._endpoint = self.settings.endpoint
-        if answered:
-            _answered.add(self._endpoint)
 
     def call(self, request: Request, read: Callable[[Connection, Request], T], patience: Patience) -> T:
         while True:
@@ -148,7 +130,7 @@ class Client:
                         break
                     if not failure or isinstance(fault, TimeoutError):
                         failure = fault, requests[index]
-                    if isinstance(fault, TimeoutError | ProviderAway):
+                    if isinstance(fault, TimeoutError | ProviderFault):
                         free.clear()
         finally:
             pool.give(connections)
@@ -157,7 +139,7 @@ class Client:
 
     def _read_head(self, connection: Connection, request: Request) -> None:
         connection.read_head(request.method)
-        _answered.add(self._endpoint)
+        answered.add(self._endpoint)
         if connection.status >= 300 and connection.status not in request.expect:
             raise Refusal(connection, request)
 
@@ -168,43 +150,27 @@ class Client:
         if isinstance(fault, Refusal) and not fault.passing:
             self._sign_differently(fault, patience)
             return
-        answered = self._endpoint in _answered
-        if error := explain_handshake(fault, self.settings.host, answered):
-            raise error from None
         if isinstance(fault, OSError):
             shared_pool().close_idle(self.signer.origin)  # they are likely to be as dead
-        absent = not answered and _nobody_there(fault)
-        if not (absent and patience.waited() > _FIRST_CONTACT_SECONDS):
-            at_least = fault.retry_after if isinstance(fault, Refusal) else 0.0
-            if patience.pause(isinstance(fault, TimeoutError), at_least):
-                return
-        cannot = f"Can't {describe(request, self.settings.bucket)}"
-        reason = str(fault) or "timed out"
-        if isinstance(fault, ProviderAway):
-            raise UnavailableError(f"{cannot}: {reason}. Check that its service can be reached.") from None
-        if absent:
-            raise UnavailableError(
-                f"{cannot}: nothing answers at {self._endpoint} ({reason}). Check the endpoint, and that the "
-                "server is running. If a folder was meant, start it with ./ or /."
-            ) from None
-        raise UnavailableError(
-            f"{cannot}: {self._endpoint} gave no proper answer within {patience.timeout:g} s "
-            f"(last: {reason}). Check the server and the network, or raise timeout=."
-        ) from None
+        at_least = fault.retry_after if isinstance(fault, Refusal) else 0.0
+        route = Route(self._endpoint, self.signer.origin.proxy)
+        route.outlast(fault, describe(request, self.settings.bucket), patience, at_least)
 
     def _sign_differently(self, refusal: Refusal, patience: Patience) -> None:
+        signer = self.signer
+        may_move = signer.endpoint.allows_virtual and not self.settings.addressing
+        if refusal.wants_virtual_host and may_move and "host" not in patience.adapted:
+            patience.adapted.add("host")
+            signer.use_virtual_host()
+        elif refusal.may_want_checksum and "checksum" not in patience.adapted:
+            patience.adapted.add("checksum")
+            signer.sends_md5 = True
         # Twice, since a request may need both the right region and new keys.
-        if patience.renewals < 2:
+        elif refusal.wrong_region and not self.settings.region and patience.renewals < 2:
             patience.renewals += 1
-            if refusal.wrong_region and not self.settings.region:
-                self.signer.move_to(refusal.region)
-                return
-            if refusal.stale_signature:
-                self.signer.renew()
-                return
-        raise refusal
-
-
-def _nobody_there(fault: Exception) -> bool:
-    absent = isinstance(fault, ConnectionRefusedError | socket.gaierror | ProviderAway)
-    return absent or getattr(fault, "errno", None) in _NO_ROUTE
+            signer.move_to(refusal.region)
+        elif refusal.stale_signature and patience.renewals < 2:
+            patience.renewals += 1
+            signer.renew()
+        else:
+            raise refusal

@@ -10,6 +10,9 @@ from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+from objds.store.network import Proxy
+from objds.store.outages import BadReply, NotHttp
+
 _HEAD_LIMIT = 2**16
 _RECEIVE = 2**16
 _SEND = 2**18
@@ -19,14 +22,7 @@ class Origin(NamedTuple):
     host: str
     secure: bool
     ca_file: str | None
-
-
-class BadReply(Exception):
-    """The reply was cut short, malformed, or not what was asked for."""
-
-
-class NotHttp(BadReply):
-    """The other end speaks another protocol."""
+    proxy: Proxy | None = None
 
 
 class TooLarge(BadReply):
@@ -52,13 +48,26 @@ class Connection:
         self._buffer = b""
 
     def connect(self, timeout: float, tls: ssl.SSLContext | None) -> None:
+        proxy = self.origin.proxy
         url = urlsplit(f"//{self.origin.host}")
-        self._socket = socket.create_connection((url.hostname, url.port or (443 if tls else 80)), timeout)
+        peer = urlsplit(f"//{proxy.host}") if proxy else url
+        self._socket = socket.create_connection((peer.hostname, peer.port or (443 if tls else 80)), timeout)
         self.connected = True
         self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if tls:
+            if proxy:
+                self._open_tunnel(proxy, self.origin.host if url.port else f"{self.origin.host}:443")
             self._socket = tls.wrap_socket(self._socket, server_hostname=url.hostname)
         self.ready = True
+
+    def _open_tunnel(self, proxy: Proxy, target: str) -> None:
+        self.send(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{proxy.authorization}\r\n".encode(), ())
+        try:
+            self.read_head("CONNECT")
+        except BadReply as fault:
+            raise ConnectionError(f"the proxy opened no tunnel: {fault}") from None
+        if self.status >= 300:
+            raise proxy.tunnel_error(self.status)
 
     def close(self) -> None:
         """Sends nothing itself, so a forked child can close its copy without harming the parent's."""

@@ -1,23 +1,30 @@
-"""Where a store's keys come from: arguments, the environment, profile files, or nowhere."""
+"""Where a store's keys come from, and how long they are kept."""
 
-import copy
+import math
 import os
 import re
-from collections.abc import Callable
-from typing import Any
+import time
+from concurrent.futures import Future, wait
+from datetime import UTC, datetime
+from typing import TYPE_CHECKING
 
-import urllib3
 from minio.credentials.credentials import Credentials
-from minio.credentials.providers import IamAwsProvider, Provider
 
-from objds.errors import AccessError, ConfigError, ObjdsError
+from objds.errors import ConfigError
 from objds.process import PerProcess
+from objds.store.outages import ProviderSilent
 from objds.store.s3.profiles import Profile
-from objds.store.s3.settings import S3Settings
+from objds.store.s3.providers import GivenProvider
+from objds.store.settings import ANONYMOUS, IAM, BucketSettings
 from objds.threads import DaemonPool
 
+if TYPE_CHECKING:
+    from objds.store.s3.chain import Issued
+
 _HEADER_SAFE = re.compile(r"[ -~]*")
-_PROVIDER_TIMEOUT = 10.0
+_EXPIRY_MARGIN = 10.0  # when minio's providers renew
+_UNDATED_SECONDS = 120.0
+_ISSUING_SETTINGS = {"role_arn", "sso_session", "sso_start_url"}
 _ROLE_VARIABLES = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
@@ -25,98 +32,109 @@ _ROLE_VARIABLES = (
 )
 
 
-class ProviderAway(ConnectionError):
-    """The service behind a provider gave no answer, for now."""
+class Lease:
+    """Keys, or None for anonymous requests, and when to look again."""
 
-
-class ProviderSilent(ProviderAway, TimeoutError):
-    """A provider took longer than one attempt may."""
+    def __init__(self, keys: Credentials | None, until: float | None = None) -> None:
+        self.keys = keys
+        if until is None and keys and keys.expiration:
+            until = keys.expiration.replace(tzinfo=UTC).timestamp() - _EXPIRY_MARGIN
+        self.until = time.time() + _UNDATED_SECONDS if until is None else until
 
 
 class KeySource:
-    """Gives the current keys. The environment is read once, so changing it affects only later stores."""
+    """Gives the current keys. Which source applies is settled here, so the environment may change later."""
 
-    def __init__(self, settings: S3Settings) -> None:
-        self._given = portable(settings.credentials)
-        self._provider: PerProcess[Provider] = PerProcess()
-        self._profile = Profile(settings.profile)
-        self._fixed: Credentials | None = None
+    def __init__(self, settings: BucketSettings) -> None:
+        self.profile = Profile(settings.profile)
+        self._explicit_profile = bool(settings.profile)
+        self._provider: GivenProvider | None = None
+        self._wants_machine = False
+        self._fixed: Lease | None = None
+        self._lease: Lease | None = None  # crosses forks and pickles, so that workers needn't ask again
+        self._fetching: PerProcess[Future[Lease]] = PerProcess()
         environment = os.environ.get
         if settings.access_key or settings.secret_key:
-            self._fixed = _keys(settings.access_key, settings.secret_key, settings.session_token, "arguments")
-            self._given = None
-            self.origin = "access_key= and secret_key="
-        elif self._given is not None:
-            if not (self._given == "iam" or hasattr(self._given, "retrieve") or callable(self._given)):
-                raise ConfigError(
-                    'credentials= must be a minio Provider, a function that returns one, or "iam".'
-                )
-            self.origin = "credentials="
+            keys = _keys(settings.access_key, settings.secret_key, settings.session_token, "arguments")
+            self._fixed, self.origin = Lease(keys, math.inf), "access_key= and secret_key="
+        elif settings.credentials == ANONYMOUS:
+            self._fixed, self.origin = Lease(None, math.inf), 'credentials="anonymous"'
+        elif settings.credentials == IAM:
+            self._wants_machine, self.origin = True, 'credentials="iam"'
+        elif settings.credentials is not None:
+            self._provider, self.origin = GivenProvider(settings.credentials), "credentials="
         elif not settings.profile and environment("AWS_ACCESS_KEY_ID"):
             names = "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"
             access_key, secret_key, token = map(environment, names)
-            self._fixed = _keys(access_key, secret_key, token, "AWS_* variables")
+            self._fixed = Lease(_keys(access_key, secret_key, token, "AWS_* variables"), math.inf)
             self.origin = "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
         else:
-            self.origin = f"the AWS profile {self._profile.name or 'default'!r}"
+            self.origin = self._profile_origin
 
-    def fetch(self, timeout: float) -> Credentials | None:
-        """None means anonymous."""
-        if self._fixed:
-            return self._fixed
-        if self._given is None:
-            return self._from_profile()
-        # On a thread, since providers have no deadline of their own.
-        future = DaemonPool(1, "credentials").submit(self._from_provider)
-        try:
-            return future.result(timeout)
-        except TimeoutError:
-            raise ProviderSilent("credentials= gave no keys in time") from None
+    def lease(self, timeout: float) -> Lease:
+        lease = self._fixed or self._lease
+        if lease and time.time() < lease.until:
+            return lease
+        # On a thread, since providers have no deadline of their own. All callers wait for the same fetch, and so
+        # does the next attempt if this one runs out of time.
+        future = self._fetching.get(lambda: DaemonPool(1, "credentials").submit(self._renew))
+        if not wait([future], timeout).done:
+            raise ProviderSilent(f"{self.origin} gave no keys in time")
+        return future.result()
 
     def distrust(self) -> None:
-        """Start afresh next time: providers hand out their keys until the stated expiry, even if revoked."""
-        self._provider = PerProcess()
-        self._given = _without_kept_keys(self._given)
+        self._lease = None
+        if self._provider:
+            self._provider.distrust()
 
-    def _from_profile(self) -> Credentials | None:
-        values = self._profile.read()
-        keys = [values.get(f"aws_{name}") for name in ("access_key_id", "secret_access_key", "session_token")]
-        if any(keys) and "role_arn" not in values:
-            return _keys(keys[0], keys[1], keys[2], f"settings of {self.origin}")
-        if self._profile.name:
-            raise ConfigError(
-                f"objds reads only plain keys from profiles, and {self.origin} has none. For SSO, roles or "
-                "credential_process, use `aws configure export-credentials`, or pass credentials=."
-            )
-        return None
+    @property
+    def _profile_origin(self) -> str:
+        return f"the AWS profile {self.profile.name or 'default'!r}"
 
-    def _from_provider(self) -> Credentials:
+    def _renew(self) -> Lease:
         try:
-            found = self._provider.get(self._make_provider).retrieve()
-            where = "keys from credentials="
-            _keys(found.access_key, found.secret_key, found.session_token, where)
-        except ObjdsError:
-            raise
-        except Exception as error:
-            # Providers put tokens and passwords in URLs, and those in their messages.
-            reason = re.sub(r"\?\S+", "", f"{type(error).__name__}: {error}")
-            passing = isinstance(error, urllib3.exceptions.HTTPError | ConnectionError | TimeoutError)
-            if passing or re.search(r"status code (5\d\d|429)", reason):
-                raise ProviderAway(f"credentials= gave no keys ({reason})") from None
-            raise AccessError(f"credentials= gave no keys ({reason}). Check its settings.") from None
-        return found
+            lease = self._lease = self._fetch()
+            return lease
+        finally:
+            self._fetching = PerProcess()
 
-    def _make_provider(self) -> Provider:
-        if self._given == "iam":
-            return _instance_role()
-        made = hasattr(self._given, "retrieve") and not isinstance(self._given, type)
-        provider: Provider = self._given if made else self._given()
-        if not hasattr(provider, "retrieve"):
-            raise ConfigError(f"credentials= returned a {type(provider).__name__}, not a minio Provider.")
-        return provider
+    def _fetch(self) -> Lease:
+        if self._provider:
+            found = self._provider.retrieve()
+            _keys(found.access_key, found.secret_key, found.session_token, "keys from credentials=")
+            return Lease(found)
+        if self._wants_machine:
+            from objds.store.s3.chain import from_machine  # botocore is slow to import
+
+            return self._adopt(from_machine())
+        full_config = self.profile.full_config()
+        values = self.profile.values(full_config)
+        plain = [
+            values.get(f"aws_{name}") for name in ("access_key_id", "secret_access_key", "session_token")
+        ]
+        if any(plain) and not _ISSUING_SETTINGS & values.keys():
+            return Lease(_keys(plain[0], plain[1], plain[2], f"settings of {self._profile_origin}"))
+        if values or any(map(os.environ.get, _ROLE_VARIABLES)):
+            from objds.store.s3.chain import from_profile
+
+            if issued := from_profile(
+                self.profile, full_config, self._explicit_profile, self._profile_origin
+            ):
+                return self._adopt(issued)
+        return Lease(None)
+
+    def _adopt(self, issued: "Issued") -> Lease:
+        self.origin = issued.origin
+        return Lease(_keys(*issued[:3], f"keys from {self.origin}", issued.expiration))
 
 
-def _keys(access_key: str | None, secret_key: str | None, token: str | None, where: str) -> Credentials:
+def _keys(
+    access_key: str | None,
+    secret_key: str | None,
+    token: str | None,
+    where: str,
+    expiration: datetime | None = None,
+) -> Credentials:
     if not access_key or not secret_key:
         absent = "secret key" if access_key else "access key"
         raise ConfigError(f"The {where} hold no {absent}. Give both keys, or neither.")
@@ -124,61 +142,4 @@ def _keys(access_key: str | None, secret_key: str | None, token: str | None, whe
         raise ConfigError(
             f"The {where} hold a line break or another character that no key has. Copy the keys again."
         )
-    return Credentials(access_key, secret_key, token or None)
-
-
-def _without_kept_keys(provider: Any) -> Any:
-    if type(provider).__module__ != Provider.__module__:  # not one of minio's own
-        return provider
-    provider = copy.copy(provider)
-    provider._credentials = None
-    if hasattr(provider, "_providers"):  # a chain
-        provider._provider = None
-        provider._providers = [_without_kept_keys(link) for link in provider._providers]
-    return provider
-
-
-def _instance_role() -> Provider:
-    endpoint = None
-    if not any(map(os.environ.get, _ROLE_VARIABLES)):
-        if os.environ.get("AWS_EC2_METADATA_DISABLED", "").lower() == "true":
-            raise ConfigError(
-                'credentials="iam" needs the metadata service: unset AWS_EC2_METADATA_DISABLED.'
-            )
-        endpoint = os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT", "").rstrip("/") or None
-    http = urllib3.PoolManager(timeout=urllib3.Timeout(connect=1, read=_PROVIDER_TIMEOUT), retries=False)
-    return IamAwsProvider(custom_endpoint=endpoint, http_client=http)
-
-
-class _OwnHttp:
-    """Stands in for a provider's `PoolManager`, with one of the same settings in each process."""
-
-    def __init__(self, original: urllib3.PoolManager) -> None:
-        self._options = {"timeout": _PROVIDER_TIMEOUT, "headers": original.headers}
-        self._options |= original.connection_pool_kw
-        self._manager: PerProcess[urllib3.PoolManager] = PerProcess()
-
-    def _call(self, method: str) -> Callable[..., Any]:
-        manager = self._manager.get(lambda: urllib3.PoolManager(**self._options))  # type: ignore[arg-type]
-        return getattr(manager, method)  # type: ignore[no-any-return]
-
-    def urlopen(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("urlopen")(*args, **kwargs)
-
-    def request(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("request")(*args, **kwargs)
-
-
-def portable(value: Any) -> Any:
-    """A `credentials=` value that can cross a fork or a pickle: minio's providers hold sockets and locks."""
-    if type(value) is urllib3.PoolManager:
-        return _OwnHttp(value)
-    if type(value) is list and value and all(isinstance(item, Provider) for item in value):
-        items = [portable(item) for item in value]
-        return items if any(new is not old for new, old in zip(items, value, strict=True)) else value
-    if isinstance(value, Provider):
-        changed = {name: new for name, old in vars(value).items() if (new := portable(old)) is not old}
-        if changed:
-            value = copy.copy(value)
-            vars(value).update(changed)
-    return value
+    return Credentials(access_key, secret_key, token or None, expiration)

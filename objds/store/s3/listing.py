@@ -5,10 +5,11 @@ from collections.abc import Iterator
 from minio.datatypes import Object, parse_list_objects
 from urllib3 import HTTPResponse
 
+from objds.store.outages import BadReply
+from objds.store.retry import Patience
 from objds.store.s3.client import Client, read_body
-from objds.store.s3.connection import BadReply, Connection
+from objds.store.s3.connection import Connection
 from objds.store.s3.refusals import Refusal
-from objds.store.s3.retry import Patience
 from objds.store.s3.signer import Request
 
 PAGE_SIZE = 1000

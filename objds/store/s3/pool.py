@@ -9,10 +9,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import wait
 
-import certifi
-
-from objds.errors import ConfigError
 from objds.process import PerProcess, after_fork
+from objds.store.network import tls_context
 from objds.store.s3.connection import Connection, Origin
 from objds.threads import DaemonPool
 
@@ -96,7 +94,7 @@ class Pool:
         origin = fresh[0].origin
         tls = self._context(origin.ca_file) if origin.secure else None
         try:
-            if origin.host.partition(":")[0] == "127.0.0.1":
+            if origin.host.partition(":")[0] == "127.0.0.1" and not origin.proxy:
                 for connection in fresh:
                     connection.connect(timeout, tls)
                 return fresh
@@ -127,16 +125,7 @@ class Pool:
 
     def _context(self, ca_file: str | None) -> ssl.SSLContext:
         if ca_file not in self._contexts:
-            try:
-                context = ssl.create_default_context(cafile=ca_file)
-            except OSError as error:
-                raise ConfigError(
-                    f"Can't load certificates from {ca_file} ({error.strerror}). ca_file=, AWS_CA_BUNDLE or "
-                    "SSL_CERT_FILE must name a PEM file."
-                ) from None
-            if ca_file is None:
-                context.load_verify_locations(certifi.where())
-            self._contexts[ca_file] = context
+            self._contexts[ca_file] = tls_context(ca_file)
         return self._contexts[ca_file]
 
 

@@ -1,39 +1,86 @@
-"""The AWS profile files, `~/.aws/credentials` and `~/.aws/config`."""
+"""One profile of `~/.aws/config` and `~/.aws/credentials`, as botocore lays those files out."""
 
 import configparser
 import os
+import re
+from contextlib import suppress
+from typing import Any
 
 from objds.errors import ConfigError
+
+_ONE_WORD = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url", "region")
 
 
 class Profile:
     """A profile's name and files, as the environment gave them when this was built."""
 
     def __init__(self, name: str | None) -> None:
-        self.name = name or os.environ.get("AWS_PROFILE")
-        self._credentials = _path("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
-        self._config = _path("AWS_CONFIG_FILE", "~/.aws/config")
+        self.name = name or os.environ.get("AWS_PROFILE") or os.environ.get("AWS_DEFAULT_PROFILE")
+        self.credentials_file = _path("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials")
+        self.config_file = _path("AWS_CONFIG_FILE", "~/.aws/config")
 
-    def read(self) -> dict[str, str]:
-        """Its settings now. A profile that was asked for by name must exist."""
-        name = self.name or "default"
-        config, credentials = _parse(self._config), _parse(self._credentials)
-        sections = [(config, name), (config, f"profile {name}"), (credentials, name)]
-        found = [parser[section] for parser, section in sections if parser.has_section(section)]
-        if self.name and not found:
+    def full_config(self) -> dict[str, Any]:
+        """Both files now, in the shape of a botocore session's `full_config`."""
+        config, credentials = _sections(self.config_file), _sections(self.credentials_file)
+        found: dict[str, Any] = {"profiles": {}}
+        if config:
+            from botocore.configloader import build_profile_map
+
+            found = build_profile_map(config)
+        profiles = found["profiles"]
+        if self.name in config:  # `[lab]`, where `[profile lab]` is meant
+            profiles[self.name] = config[self.name] | profiles.get(self.name, {})
+        for name, values in credentials.items():
+            profiles[name] = profiles.get(name, {}) | values
+        return found
+
+    def values(self, full_config: dict[str, Any]) -> dict[str, Any]:
+        """A profile that was asked for by name must exist."""
+        if self.name and self.name not in full_config["profiles"]:
             raise ConfigError(
-                f"The AWS profile {name!r} is in neither {self._credentials} nor {self._config}. "
+                f"The AWS profile {self.name!r} is in neither {self.credentials_file} nor {self.config_file}. "
                 "Check profile= and AWS_PROFILE."
             )
-        return {key: value for section in found for key, value in section.items()}
+        return dict(full_config["profiles"].get(self.name or "default", {}))
+
+    def settings(self) -> dict[str, Any]:
+        """Its values, with the `[services]` section that it names. A broken profile is reported with its keys."""
+        with suppress(ConfigError):
+            full_config = self.full_config()
+            values = self.values(full_config)
+            return values | {"[services]": full_config.get("services", {}).get(values.get("services"))}
+        return {}
+
+    def endpoint(self) -> str | None:
+        """The S3 endpoint that the AWS command would take from the environment or the profile."""
+        environment = os.environ.get
+        if environment("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "").lower() == "true":
+            return None
+        if url := environment("AWS_ENDPOINT_URL_S3") or environment("AWS_ENDPOINT_URL"):
+            return url
+        values = self.settings()
+        if values.get("ignore_configured_endpoint_urls", "").lower() == "true":
+            return None
+        if "services" in values and not values["[services]"]:
+            raise ConfigError(
+                f"The AWS profile {self.name or 'default'!r} names the section [services {values['services']}], "
+                f"which {self.config_file} lacks. Add it, or give an endpoint."
+            )
+        return nested(values.get("[services]") or {}, "s3", "endpoint_url") or values.get("endpoint_url")
+
+
+def nested(values: dict[str, Any], outer: str, inner: str) -> str | None:
+    group = values.get(outer)
+    return group.get(inner) if isinstance(group, dict) else None
 
 
 def _path(variable: str, default: str) -> str:
     return os.path.abspath(os.path.expanduser(os.environ.get(variable) or default))
 
 
-def _parse(path: str) -> configparser.RawConfigParser:
-    parser = configparser.RawConfigParser(inline_comment_prefixes=("#", ";"))
+def _sections(path: str) -> dict[str, dict[str, Any]]:
+    # botocore's own loader refuses a byte order mark, and takes a comment after a key for part of the key.
+    parser = configparser.RawConfigParser()
     try:
         parser.read(path, encoding="utf-8-sig")
     except (configparser.Error, UnicodeError) as error:
@@ -42,4 +89,13 @@ def _parse(path: str) -> configparser.RawConfigParser:
             f"{path} is not a valid AWS profile file ({type(error).__name__}). It must be UTF-8 text: "
             "[profile] headings, each once, and 'name = value' lines."
         ) from None
-    return parser
+    return {
+        name: {key: _value(key, text) for key, text in parser[name].items()} for name in parser.sections()
+    }
+
+
+def _value(key: str, text: str) -> Any:
+    if text.startswith("\n"):  # indented settings below `s3 =`
+        pairs = (line.partition("=") for line in text.splitlines())
+        return {name.strip(): _value(name.strip(), value.strip()) for name, _, value in pairs if value}
+    return re.split(r"\s+[#;]", text)[0] if key in _ONE_WORD else text

@@ -1,15 +1,15 @@
-"""What a server's refusals and a connection's failures mean, and how to tell the user."""
+"""What a server's refusals mean, and how to tell the user."""
 
 import html
 import re
-import ssl
 import time
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from objds.errors import AccessError, NotFoundError, ObjdsError, StoreError
 from objds.store.keys import missing
-from objds.store.s3.connection import BadReply, Connection, NotHttp
+from objds.store.outages import BadReply, Route, printable
+from objds.store.s3.connection import Connection
 from objds.store.s3.signer import Request, Signer
 
 _BODY_LIMIT = 2**16
@@ -32,16 +32,13 @@ _WRONG_KEYS = {
 }
 _WRONG_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "InvalidRegion"}
 _ACTIONS = {"GET": "read", "HEAD": "read", "DELETE": "delete"}
-_NOT_TLS = {"WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE", "UNKNOWN_PROTOCOL", "PACKET_LENGTH_TOO_LONG"}
+_WANTS_VIRTUAL_HOST = {"PathStyleRequestNotAllowed", "SecondLevelDomainForbidden"}
+_MAY_WANT_CHECKSUM = {"InvalidRequest", "MissingContentMD5"}
 
 
 def xml_text(body: str, tag: str) -> str:
     start = body.find(f"<{tag}>")
     return "" if start < 0 else html.unescape(body[start + len(tag) + 2 :].partition("<")[0])
-
-
-def _printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else " " for letter in text[:300]).strip()
 
 
 class Refusal(Exception):
@@ -59,13 +56,13 @@ class Refusal(Exception):
 
         self.request = request
         self.status = reply.status
-        self.code = _printable(xml_text(text, "Code") or header(b"x-minio-error-code"))
-        self.region = _printable(header(b"x-amz-bucket-region") or xml_text(text, "Region"))
+        self.code = printable(xml_text(text, "Code") or header(b"x-minio-error-code"))
+        self.region = printable(header(b"x-amz-bucket-region") or xml_text(text, "Region"))
         self.wants_tls = self.status == 400 and bool(re.search("HTTP request .{0,20}HTTPS", text))
         self.wants_tls |= 300 <= self.status < 400 and header(b"location").startswith("https:")
         self.retry_after = float(wait) if re.fullmatch("[0-9]{1,6}", wait := header(b"retry-after")) else 0.0
         self.date = header(b"date")
-        message = _printable(xml_text(text, "Message"))
+        message = printable(xml_text(text, "Message"))
         super().__init__(f"HTTP {self.status} {self.code}".strip() + (f": {message}" if message else ""))
 
     @property
@@ -84,8 +81,17 @@ class Refusal(Exception):
         return bool(self.region) and (self.code in _WRONG_REGION or self.status in (301, 307))
 
     @property
+    def wants_virtual_host(self) -> bool:
+        return self.code in _WANTS_VIRTUAL_HOST
+
+    @property
+    def may_want_checksum(self) -> bool:
+        """How a bucket with Object Lock refuses an upload without one. The code has other uses too."""
+        return self.request.method == "PUT" and self.code in _MAY_WANT_CHECKSUM
+
+    @property
     def denied(self) -> bool:
-        return self.status in (401, 403) and not self.stale_signature
+        return self.status in (401, 403) and not (self.stale_signature or self.wants_virtual_host)
 
 
 def describe(request: Request, bucket: str) -> str:
@@ -103,6 +109,14 @@ def explain(refusal: Refusal, signer: Signer) -> ObjdsError:
         return missing(f"s3://{settings.bucket}/{refusal.request.key}")
     if code == "NoSuchBucket":
         return NotFoundError(f"{server} has no bucket {settings.bucket!r}. Check bucket= and the endpoint.")
+    if signer.origin.proxy and not refusal.code and refusal.status in (401, 403, 407):
+        advice = Route(server, signer.origin.proxy).proxy_advice
+        return AccessError(f"{cannot}: the proxy or {server} answered {refusal}.{advice}")
+    if refusal.wants_virtual_host:
+        return StoreError(
+            f"{cannot}: {server} wants the bucket in the host's name ({refusal.code}). Leave addressing= out, "
+            "and use a host name and a bucket of a-z, 0-9 and '-'."
+        )
     if refusal.wants_tls and not settings.secure:
         return StoreError(f"{cannot}: {settings.host} expects TLS. Use the endpoint https://{settings.host}.")
     if refusal.wrong_region:
@@ -125,13 +139,18 @@ def explain(refusal: Refusal, signer: Signer) -> ObjdsError:
     if refusal.denied and signer.anonymous:
         return AccessError(
             f"{cannot}: no keys were found, and {server} denies anonymous access. Pass access_key= and "
-            "secret_key=, set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE, "
-            'or pass credentials="iam".'
+            "secret_key=, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE. An EC2 "
+            'instance\'s role is used only with credentials="iam" or --iam.'
         )
     if refusal.denied:
         return AccessError(
             f"{cannot}: the keys from {keys} lack the rights ({refusal}). Check the bucket and prefix, "
-            f"or ask the administrator of {server} for access."
+            f"or ask the administrator of {server} for access. A bucket that bills its readers needs "
+            "requester_pays=True, and one that demands a KMS key kms_key=."
+        )
+    if code.startswith(("KMS.", "kms:")):
+        return StoreError(
+            f"{cannot}: {server} can't use the KMS key ({refusal}). Check kms_key= and its policy."
         )
     if refusal.status == 507 or "Quota" in code:
         return StoreError(f"{cannot}: {server} is full ({refusal}). Free some space, then try again.")
@@ -143,22 +162,6 @@ def explain(refusal: Refusal, signer: Signer) -> ObjdsError:
     return StoreError(
         f"{cannot}: {server} answered {refusal}. Check that this endpoint is the store's S3 API."
     )
-
-
-def explain_handshake(fault: Exception, host: str, answered: bool) -> ObjdsError | None:
-    """The error for a connection's failure, if it comes of the settings and no retry can help."""
-    if isinstance(fault, ssl.SSLCertVerificationError):
-        return StoreError(
-            f"The certificate of https://{host} can't be trusted: {fault.verify_message}. Use the host "
-            "name that it was issued for; for a private CA, name its PEM file in ca_file= or AWS_CA_BUNDLE."
-        )
-    if isinstance(fault, ssl.SSLError) and getattr(fault, "reason", None) in _NOT_TLS and not answered:
-        return StoreError(f"{host} doesn't speak TLS. Use the endpoint http://{host}.")
-    if isinstance(fault, NotHttp) and not answered:
-        return StoreError(
-            f"{host} doesn't answer in HTTP. Check the port; if it expects TLS, use https://{host}."
-        )
-    return None
 
 
 def _skew(date: str) -> str:

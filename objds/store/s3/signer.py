@@ -1,5 +1,6 @@
 """Turns requests into signed HTTP."""
 
+import base64
 import hashlib
 import os
 import re
@@ -7,21 +8,22 @@ import time
 from collections.abc import Sequence
 from datetime import UTC, datetime
 from typing import NamedTuple
-from urllib.parse import SplitResult, urlsplit
+from urllib.parse import SplitResult, quote
 
 from minio.credentials.credentials import Credentials
-from minio.helpers import BaseURL, check_bucket_name
 from minio.signer import sign_v4_s3
 
 from objds.errors import ConfigError
 from objds.process import PerProcess
+from objds.store.network import Proxies, chosen_ca_file
+from objds.store.s3.address import Endpoint
 from objds.store.s3.connection import Origin
-from objds.store.s3.credentials import KeySource
-from objds.store.s3.settings import S3Settings
+from objds.store.s3.credentials import KeySource, Lease
+from objds.store.s3.profiles import nested
+from objds.store.settings import BucketSettings
 
 _NOTHING = hashlib.sha256().hexdigest()
 _REUSE_SECONDS = 120.0  # servers accept a signature for 15 minutes
-_EXPIRY_MARGIN = 10.0  # when minio's providers renew
 _MOST_KEPT = 20_000
 _REGION = re.compile(r"[A-Za-z0-9](?:[\w-]{0,61}[A-Za-z0-9])?", re.ASCII)
 
@@ -37,51 +39,59 @@ class Request(NamedTuple):
     expect: tuple[int, ...] = ()
     """Statuses from 300 up that the caller deals with."""
 
+    @property
+    def starts_object(self) -> bool:
+        """A whole upload, or the first step of one in parts."""
+        if self.method == "PUT":
+            return bool(self.key) and not self.query
+        return self.method == "POST" and "uploads" in (self.query or ())
+
 
 class _Session:
     """Keys, and the reads already signed with them."""
 
-    def __init__(self, keys: Credentials | None) -> None:
-        self.keys = keys
+    def __init__(self, lease: Lease) -> None:
+        self.keys = lease.keys
         self.reads: dict[str, bytes] = {}
-        self.until = time.time() + _REUSE_SECONDS
-        if keys and keys.expiration:
-            self.until = min(self.until, keys.expiration.replace(tzinfo=UTC).timestamp() - _EXPIRY_MARGIN)
+        self.until = min(time.time() + _REUSE_SECONDS, lease.until)
 
 
 class Signer:
-    def __init__(self, settings: S3Settings) -> None:
+    def __init__(self, settings: BucketSettings) -> None:
         self.settings = settings
+        self.endpoint = Endpoint(settings.host, settings.secure, settings.bucket)
         self.source = KeySource(settings)
-        self._session: PerProcess[_Session] = PerProcess()
+        self.sends_md5 = False
+        """Set once the bucket asks for it: MD5 is slower than all the rest of an upload."""
+        self._proxies = Proxies()
+        # A profile that gives neither the keys nor a name may well be about another server.
+        own_keys = (settings.access_key or settings.credentials) and not settings.profile
+        profile = {} if own_keys else self.source.profile.settings()
         environment = os.environ.get
-        ca_file = settings.ca_file or environment("AWS_CA_BUNDLE") or environment("SSL_CERT_FILE")
-        self._ca_file = os.path.abspath(os.path.expanduser(ca_file)) if ca_file and settings.secure else None
-        try:
-            check_bucket_name(settings.bucket)
-            if not re.fullmatch(r"[\w.-]+", settings.bucket, re.ASCII):
-                raise ValueError("it has characters that no bucket has")
-        except ValueError as error:
+        ca_file = chosen_ca_file(settings.ca_file, environment("AWS_CA_BUNDLE"), profile.get("ca_bundle"))
+        self._ca_file = ca_file if settings.secure else None
+        style = nested(profile, "s3", "addressing_style")
+        self._addressing = settings.addressing or (style if style in ("path", "virtual") else None)
+        if settings.addressing == "virtual" and not self.endpoint.allows_virtual:
             raise ConfigError(
-                f"{settings.bucket!r} can't name a bucket: use 3 to 63 of a-z, 0-9, '.' and '-'."
-            ) from error
-        try:
-            if not re.fullmatch(r"[\w.:\[\]-]+", settings.host, re.ASCII):
-                raise ValueError("it has characters that no host has")
-            (urlsplit(settings.endpoint).hostname or "").encode("idna")
-            self._base = BaseURL(settings.endpoint, None)
-        except ValueError:
-            # Not quoted, as it may hold a password.
-            raise ConfigError("The endpoint must be a host or host:port, without a user or a path.") from None
-        guess = self._base.region or environment("AWS_REGION") or environment("AWS_DEFAULT_REGION")
-        self.move_to(settings.region or guess or "us-east-1")
+                f'addressing="virtual" puts the bucket in the host\'s name, which {settings.bucket!r} and '
+                f"{settings.host} don't allow. Use a host name, and a bucket of a-z, 0-9 and '-'."
+            )
+        guess = environment("AWS_REGION") or environment("AWS_DEFAULT_REGION") or profile.get("region")
+        self.move_to(settings.region or self.endpoint.region or guess or "us-east-1")
 
     def move_to(self, region: str) -> None:
         if not _REGION.fullmatch(region):
             raise ConfigError(f"{region!r} can't name a region. Check region= and AWS_REGION.")
         self.region = region
-        self.origin = Origin(self._url(Request("GET", "key")).netloc, self.settings.secure, self._ca_file)
-        self._session = PerProcess()
+        self.address = self.endpoint.address(region, self._addressing)
+        host, secure = self.address.host, self.settings.secure
+        self.origin = Origin(host, secure, self._ca_file, self._proxies.for_host(host, secure))
+        self._session: PerProcess[_Session] = PerProcess()
+
+    def use_virtual_host(self) -> None:
+        self._addressing = "virtual"
+        self.move_to(self.region)
 
     def renew(self) -> None:
         self.source.distrust()
@@ -96,7 +106,7 @@ class Signer:
         """The request line and headers."""
         session = self._session.value
         if session is None or time.time() > session.until:
-            session = self._start_session(timeout)
+            session = self._session.value = _Session(self.source.lease(timeout))
         if request.method != "GET" or request.query:
             return b"%b%b\r\n" % (self._sign(request, session.keys), request.headers)
         signed = session.reads.get(request.key)
@@ -106,31 +116,20 @@ class Signer:
             signed = session.reads[request.key] = self._sign(request, session.keys)
         return b"%b%b\r\n" % (signed, request.headers)
 
-    def _start_session(self, timeout: float) -> _Session:
-        # Threads may do this side by side: a lock would make them wait out each other's deadlines.
-        session = self._session.value = _Session(self.source.fetch(timeout))
-        return session
-
     def _url(self, request: Request) -> SplitResult:
         # Every request goes to the host that serves the bucket's objects, making the bucket included.
-        return self._base.build(
-            method="GET",
-            region=self.region,
-            bucket_name=self.settings.bucket,
-            object_name=request.key,
-            query_params=dict(request.query or {}),
-        )
+        host, root = self.address
+        path = f"{root}/{quote(request.key)}" if request.key else root or "/"
+        pairs = sorted((request.query or {}).items())
+        query = "&".join(f"{quote(name, '')}={quote(value, '')}" for name, value in pairs)
+        return SplitResult("https" if self.settings.secure else "http", host, path, query, "")
 
     def _sign(self, request: Request, keys: Credentials | None) -> bytes:
         url = self._url(request)
-        digest = _NOTHING
-        if request.body:
-            hasher = hashlib.sha256()
-            for view in request.body:
-                hasher.update(view)
-            digest = hasher.hexdigest()
+        digest = _digest("sha256", request.body).hex() if request.body else _NOTHING
         now = datetime.fromtimestamp(time.time(), UTC)
         headers = {"Host": url.netloc, "x-amz-content-sha256": digest, "x-amz-date": f"{now:%Y%m%dT%H%M%SZ}"}
+        headers |= self._bucket_headers(request)
         if keys:
             if keys.session_token:
                 headers["x-amz-security-token"] = keys.session_token
@@ -149,4 +148,24 @@ class Signer:
         headers |= {"User-Agent": "objds", "Accept-Encoding": "identity"}
         target = f"{url.path}?{url.query}" if url.query else url.path
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
+        if (proxy := self.origin.proxy) and not self.settings.secure:  # TLS goes through a tunnel instead.
+            target, lines = f"http://{url.netloc}{target}", lines + proxy.authorization
         return f"{request.method} {target} HTTP/1.1\r\n{lines}".encode("ascii")
+
+    def _bucket_headers(self, request: Request) -> dict[str, str]:
+        headers = {}
+        if self.settings.requester_pays:
+            headers["x-amz-request-payer"] = "requester"
+        if self.settings.kms_key and request.starts_object:
+            headers["x-amz-server-side-encryption"] = "aws:kms"
+            headers["x-amz-server-side-encryption-aws-kms-key-id"] = self.settings.kms_key
+        if self.sends_md5 and request.method == "PUT":
+            headers["Content-MD5"] = base64.b64encode(_digest("md5", request.body)).decode()
+        return headers
+
+
+def _digest(algorithm: str, body: Sequence[memoryview]) -> bytes:
+    hasher = hashlib.new(algorithm, usedforsecurity=algorithm != "md5")
+    for view in body:
+        hasher.update(view)
+    return hasher.digest()

@@ -1,52 +1,53 @@
 """A store under one prefix of an S3 or MinIO bucket."""
 
-import copy
 import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 
-from objds.errors import AccessError, IntegrityError, NotFoundError
-from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
-from objds.store.keys import MissingObject, check_key, check_range, missing, too_large, too_short, wrong_size
+from objds.errors import AccessError, IntegrityError
+from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range
+from objds.store.bucket import BucketStore, as_folder
+from objds.store.keys import MissingObject, check_range, missing, too_large, too_short, wrong_size
+from objds.store.outages import BadReply
+from objds.store.registry import S3
+from objds.store.retry import Patience
 from objds.store.s3.client import FAULTS, Client, read_body
-from objds.store.s3.connection import BadReply, Connection, TooLarge
+from objds.store.s3.connection import Connection, TooLarge
 from objds.store.s3.listing import list_entries
+from objds.store.s3.profiles import Profile
 from objds.store.s3.refusals import Refusal, explain
-from objds.store.s3.retry import Patience
-from objds.store.s3.settings import S3Settings
 from objds.store.s3.signer import Request
 from objds.store.s3.upload import upload
+from objds.store.settings import BucketSettings
 
 _PIECE = 2**21  # a huge page, which the cache writes as it is
 _RANGE = b"Range: bytes=%d-%d\r\n"
-_IF_ABSENT = b"If-None-Match: *\r\n"
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,20})-(\d{1,20})/(\d{1,20})")
+_IF_ABSENT = b"If-None-Match: *\r\n"
 _PAST_THE_END = (416,)
-_CREATE_ATTEMPTS = 3
 
 
-class S3Store(Store):
-    def __init__(self, settings: S3Settings, prefix: str, timeout: float = DEFAULT_TIMEOUT) -> None:
-        self.timeout = timeout
+class S3Store(BucketStore):
+    kind = S3
+
+    def __init__(self, settings: BucketSettings, prefix: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+        super().__init__(settings, prefix, timeout)
         self._client = Client(settings)
-        self._bucket = settings.bucket
-        self._root = _as_folder(prefix)
 
-    def __repr__(self) -> str:
-        return f"S3Store({self.identity!r})"
+    @classmethod
+    def default_endpoint(cls, profile: str | None, access_key: str | None) -> str:
+        return Profile(profile).endpoint() or "https://s3.amazonaws.com"
 
-    def child(self, path: str) -> "S3Store":
-        child = copy.copy(self)
-        child._root += f"{check_key(path)}/" if path else ""
-        return child
-
-    def url(self, key: str = "") -> str:
-        return self._url(self._root + key).rstrip("/")
-
-    @property
-    def identity(self) -> str:
-        return f"{self._client.settings.endpoint.lower()}/{self._bucket}/{self._root}".rstrip("/")
+    def connection(self) -> dict[str, str]:
+        signer = self._client.signer
+        proxy = signer.origin.proxy
+        return {
+            "endpoint": f"{'https' if self.settings.secure else 'http'}://{''.join(signer.address)}",
+            "region": signer.region,
+            "keys": "none (anonymous)" if signer.anonymous else signer.source.origin,
+            "proxy": proxy.host if proxy else "none",
+        }
 
     def get_many(self, keys: Sequence[str], limit: int) -> list[bytes]:
         def read(reply: Connection, request: Request) -> bytes:
@@ -140,29 +141,14 @@ class S3Store(Store):
         with self._explained():
             upload(self._client, self._full(key), parts, part_size, self.timeout)
 
-    def create(self, key: str, data: bytes) -> bool:
+    def _put_if_absent(self, key: str, data: bytes, patience: Patience) -> bool:
         # A single writer asks too, since a server that heeds the condition then guards against a second one.
         expect = (412, 501) if self.single_writer else (412,)
         request = Request("PUT", self._full(key), _IF_ABSENT, body=[memoryview(data)], expect=expect)
-        patience = Patience(self.timeout)
-        for _ in range(_CREATE_ATTEMPTS):
-            with self._explained():
-                status = self._client.call(request, _read_status, patience)
-            if status == 501:
-                return self._create_alone(key, data)
-            if status != 412:
-                return True
-            if not patience.retried:
-                return False
-            try:
-                return self.get(key, len(data)) == data
-            except IntegrityError:  # longer than ours
-                return False
-            except NotFoundError:  # deleted since
-                continue
-        return False
-
-    def _create_alone(self, key: str, data: bytes) -> bool:
+        with self._explained():
+            status = self._client.call(request, _read_status, patience)
+        if status != 501:
+            return status != 412
         if self.stat(key):
             return False
         self.put(key, [data])
@@ -202,7 +188,7 @@ class S3Store(Store):
             return None
 
     def objects(self, folder: str, start_after: str = "") -> Iterator[ObjectInfo]:
-        prefix = self._root + _as_folder(folder)
+        prefix = self._root + as_folder(folder)
         after = self._root + start_after
         with self._explained():
             hint = after if after.startswith(prefix) and after != prefix else ""
@@ -260,12 +246,6 @@ class S3Store(Store):
             if refusal.code not in ("BucketAlreadyOwnedByYou", "BucketAlreadyExists"):
                 raise
 
-    def _full(self, key: str) -> str:
-        return self._root + check_key(key)
-
-    def _url(self, name: str) -> str:
-        return f"s3://{self._bucket}/{name}"
-
     @contextmanager
     def _explained(self) -> Iterator[None]:
         try:
@@ -282,11 +262,6 @@ class S3Store(Store):
                 first = next(list_entries(self._client, request.key, self.timeout, page_size=1), None)
                 return first is None or first.object_name != request.key
         return False
-
-
-def _as_folder(path: str) -> str:
-    path = path.strip("/")
-    return f"{check_key(path)}/" if path else ""
 
 
 def _extent(reply: Connection) -> tuple[int | None, int | None, int | None]:

@@ -1,60 +1,32 @@
 """Uploads straight from the caller's buffers, in one request or in parts."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from xml.sax.saxutils import escape
 
 from objds.errors import ObjdsError
 from objds.store.base import Bytes
+from objds.store.outages import BadReply
+from objds.store.parts import in_parts
+from objds.store.retry import Patience
 from objds.store.s3.client import Client, read_body
-from objds.store.s3.connection import BadReply, Connection
+from objds.store.s3.connection import Connection
 from objds.store.s3.refusals import Refusal, xml_text
-from objds.store.s3.retry import Patience
 from objds.store.s3.signer import Request
-
-DEFAULT_PART_SIZE = 64 * 2**20
-
-# S3's own limits.
-_SMALLEST_PART = 5 * 2**20
-_LARGEST_PART = 5 * 2**30
-_MOST_PARTS = 10_000
 
 _ABORT_SECONDS = 1.0
 
 
 def upload(client: Client, key: str, parts: Sequence[Bytes], part_size: int | None, timeout: float) -> None:
-    # Every view is released here: one kept by a traceback would stop its owner closing a memory map.
-    with ExitStack() as views:
-        whole = [views.enter_context(memoryview(part)) for part in parts]
-        flat = [views.enter_context(view.cast("B")) for view in whole if view.nbytes]
-        size = sum(map(len, flat))
-        part_size = max(part_size or DEFAULT_PART_SIZE, _SMALLEST_PART, -(-size // _MOST_PARTS))
-        part_size = min(part_size, _LARGEST_PART)
-        if size <= part_size:
-            client.call(Request("PUT", key, body=flat), read_body, Patience(timeout))
+    with in_parts(parts, part_size) as groups:
+        if len(groups) == 1:
+            client.call(Request("PUT", key, body=groups[0]), read_body, Patience(timeout))
         else:
-            _upload_parts(client, key, _regroup(flat, part_size, views), size, timeout)
+            _upload_parts(client, key, groups, timeout)
 
 
-def _regroup(flat: list[memoryview], part_size: int, views: ExitStack) -> Iterator[list[memoryview]]:
-    part: list[memoryview] = []
-    room = part_size
-    for view in flat:
-        start = 0
-        while start < len(view):
-            part.append(piece := views.enter_context(view[start : start + room]))
-            start += len(piece)
-            room -= len(piece)
-            if not room:
-                yield part
-                part, room = [], part_size
-    if part:
-        yield part
-
-
-def _upload_parts(
-    client: Client, key: str, parts: Iterator[list[memoryview]], size: int, timeout: float
-) -> None:
+def _upload_parts(client: Client, key: str, parts: list[list[memoryview]], timeout: float) -> None:
+    size = sum(len(view) for part in parts for view in part)
     start = Request("POST", key, query={"uploads": ""})
     this_upload = {"uploadId": client.call(start, _read_upload_id, Patience(timeout))}
     try:

@@ -22,13 +22,20 @@ class Patience:
         self._full_stall = self.stall
         self._since: float | None = None
         self._pause = _FIRST_PAUSE
+        self._abandoned = False
         self.renewals = 0
+        self.adapted: set[str] = set()
+        """The server's demands that this operation has met."""
 
     def moved(self) -> None:
         self._since = None
         self._pause = _FIRST_PAUSE
         self.stall = self._full_stall
         self.renewals = 0
+
+    def abandon(self) -> None:
+        """Nobody waits for the result any more, so the next fault ends it."""
+        self._abandoned = True
 
     def waited(self) -> float:
         return 0.0 if self._since is None else time.monotonic() - self._since
@@ -44,7 +51,7 @@ class Patience:
         pause = max(pause, min(at_least, self.timeout / 4))
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         left = self.timeout * 0.98 - self.waited() - pause
-        if left < min(self.timeout / 20, 1.0):
+        if self._abandoned or left < min(self.timeout / 20, 1.0):
             return False
         time.sleep(pause)
         self.stall = min(self._full_stall, left)

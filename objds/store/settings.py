@@ -3,11 +3,13 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+IAM, ANONYMOUS = "iam", "anonymous"
+
 
 @dataclass(frozen=True)
-class S3Settings:
+class BucketSettings:
     host: str
-    """`host` or `host:port`."""
+    """`host` or `host:port`; on Azure's emulator, with `/account`."""
     secure: bool
     bucket: str
     region: str | None = None
@@ -15,9 +17,12 @@ class S3Settings:
     secret_key: str | None = field(default=None, repr=False)
     session_token: str | None = field(default=None, repr=False)
     credentials: Any = field(default=None, repr=False)
-    """A minio `Provider`, a picklable callable that returns one, or `"iam"`."""
+    """The SDK's own credentials, a picklable callable that returns them, `IAM` or `ANONYMOUS`."""
     profile: str | None = None
     ca_file: str | None = None
+    addressing: str | None = None
+    requester_pays: bool = False
+    kms_key: str | None = None
 
     @property
     def endpoint(self) -> str:
@@ -31,6 +36,6 @@ def portable_credentials(credentials: Any) -> Any:
     """`credentials` in a form that pickles, which minio's own providers don't."""
     if not hasattr(credentials, "retrieve"):
         return credentials
-    from objds.store.s3.credentials import portable
+    from objds.store.s3.providers import portable
 
     return portable(credentials)

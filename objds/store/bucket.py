@@ -1,0 +1,84 @@
+"""What the stores on a server have in common: a root below a bucket, and a create that may be repeated."""
+
+import copy
+from abc import abstractmethod
+from typing import Any, ClassVar, Self
+
+from objds.errors import IntegrityError, NotFoundError
+from objds.store.base import DEFAULT_TIMEOUT, Store
+from objds.store.keys import check_key
+from objds.store.outages import answered
+from objds.store.registry import Kind
+from objds.store.retry import Patience
+from objds.store.settings import BucketSettings
+
+_CREATE_ATTEMPTS = 3
+
+
+class BucketStore(Store):
+    kind: ClassVar[Kind]
+
+    def __init__(self, settings: BucketSettings, prefix: str, timeout: float = DEFAULT_TIMEOUT) -> None:
+        self.settings = settings
+        self.timeout = timeout
+        self._bucket = self.kind.check_bucket(settings.bucket)
+        self._root = as_folder(prefix)
+
+    @classmethod
+    @abstractmethod
+    def default_endpoint(cls, profile: str | None, access_key: str | None) -> str:
+        """Where a bucket is when no endpoint is given. Makes no request."""
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({self.identity!r})"
+
+    def __getstate__(self) -> tuple[dict[str, Any], bool]:
+        # A worker that starts during an outage should wait as its parent would.
+        return vars(self), self.settings.endpoint in answered
+
+    def __setstate__(self, state: tuple[dict[str, Any], bool]) -> None:
+        vars(self).update(state[0])
+        if state[1]:
+            answered.add(self.settings.endpoint)
+
+    def child(self, path: str) -> Self:
+        child = copy.copy(self)
+        child._root += f"{check_key(path)}/" if path else ""
+        return child
+
+    def url(self, key: str = "") -> str:
+        return self._url(self._root + key).rstrip("/")
+
+    @property
+    def identity(self) -> str:
+        return f"{self.settings.endpoint.lower()}/{self._bucket}/{self._root}".rstrip("/")
+
+    def create(self, key: str, data: bytes) -> bool:
+        patience = Patience(self.timeout)
+        for _ in range(_CREATE_ATTEMPTS):
+            if self._put_if_absent(key, data, patience):
+                return True
+            if not patience.retried:
+                return False
+            try:
+                return self.get(key, len(data)) == data
+            except IntegrityError:  # longer than ours
+                return False
+            except NotFoundError:  # deleted since
+                continue
+        return False
+
+    @abstractmethod
+    def _put_if_absent(self, key: str, data: bytes, patience: Patience) -> bool:
+        """False if the key is taken, perhaps by an earlier attempt of this call."""
+
+    def _full(self, key: str) -> str:
+        return self._root + check_key(key)
+
+    def _url(self, name: str) -> str:
+        return f"{self.kind.scheme}://{self._bucket}/{name}"
+
+
+def as_folder(path: str) -> str:
+    path = path.strip("/")
+    return f"{check_key(path)}/" if path else ""

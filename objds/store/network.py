@@ -1,0 +1,109 @@
+"""The way to a server: through which proxy, and trusting which certificates."""
+
+import base64
+import ipaddress
+import os
+import ssl
+import urllib.request
+from contextlib import suppress
+from dataclasses import dataclass, field
+from urllib.parse import unquote, urlsplit
+
+import certifi
+
+from objds.errors import AccessError, ConfigError
+
+
+@dataclass(frozen=True)
+class Proxy:
+    host: str
+    """`host:port`."""
+    url: str = field(repr=False)
+    """With its user and password."""
+
+    @property
+    def authorization(self) -> str:
+        """A whole header line, or nothing."""
+        parts = urlsplit(self.url)
+        if parts.username is None:
+            return ""
+        login = f"{unquote(parts.username)}:{unquote(parts.password or '')}"
+        return f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
+
+    def tunnel_error(self, status: int) -> OSError:
+        """For its refusal of a CONNECT: a passing fault, or an objds error."""
+        if status >= 500:
+            return ConnectionError(f"the proxy answered HTTP {status}")
+        return AccessError(
+            f"The proxy {self.host} refused to connect to the server (HTTP {status}). Check HTTPS_PROXY with its "
+            "user and password, or add the server to NO_PROXY."
+        )
+
+
+class Proxies:
+    """`HTTP_PROXY`, `HTTPS_PROXY` and `NO_PROXY`, as they were when this was built."""
+
+    def __init__(self) -> None:
+        # Not the system's settings too: on macOS, asking for them can crash a forked process.
+        self._variables = urllib.request.getproxies_environment()
+
+    def for_host(self, host: str, secure: bool) -> Proxy | None:
+        scheme = "https" if secure else "http"
+        given = self._variables.get(scheme)
+        if not given or is_loopback(host) or self._excludes(host):
+            return None
+        url = given if "://" in given else f"http://{given}"
+        with suppress(ValueError):
+            parts = urlsplit(url)
+            if parts.scheme == "http" and parts.hostname and parts.path in ("", "/"):
+                address = parts.netloc.rpartition("@")[2]
+                return Proxy(address if parts.port else f"{address}:80", url)
+        # Not quoted, as it may hold a password.
+        raise ConfigError(
+            f"{scheme.upper()}_PROXY must be http://[user:password@]host[:port]; SOCKS and https:// proxies "
+            f"are not supported. To go without it, add {urlsplit(f'//{host}').hostname} to NO_PROXY."
+        )
+
+    def _excludes(self, host: str) -> bool:
+        if urllib.request.proxy_bypass_environment(host, self._variables):  # type: ignore[attr-defined]
+            return True
+        address = ip_address(host)
+        for entry in self._variables.get("no", "").split(","):
+            with suppress(ValueError):  # Clusters list whole networks, which urllib doesn't understand.
+                if address and address in ipaddress.ip_network(entry.strip(), strict=False):
+                    return True
+        return False
+
+
+def ip_address(host: str) -> ipaddress.IPv4Address | ipaddress.IPv6Address | None:
+    with suppress(ValueError):
+        return ipaddress.ip_address(urlsplit(f"//{host}").hostname or "")
+    return None
+
+
+def is_loopback(host: str) -> bool:
+    if address := ip_address(host):
+        return address.is_loopback
+    return (urlsplit(f"//{host}").hostname or "").rpartition(".")[2] == "localhost"
+
+
+def chosen_ca_file(*candidates: str | None) -> str | None:
+    """The first of these that is set, or else `SSL_CERT_FILE`."""
+    chosen = next(filter(None, candidates), os.environ.get("SSL_CERT_FILE"))
+    return os.path.abspath(os.path.expanduser(chosen)) if chosen else None
+
+
+def tls_context(ca_file: str | None) -> ssl.SSLContext:
+    try:
+        context = ssl.create_default_context(cafile=ca_file)
+    except OSError as error:
+        raise ConfigError(
+            f"Can't load certificates from {ca_file} ({error.strerror}). ca_file=, or the variable or "
+            "profile that stands in for it, must name a PEM file."
+        ) from None
+    if ca_file is None:
+        context.load_verify_locations(certifi.where())
+    else:
+        # From 3.13, Python asks for extensions that `openssl req -x509` leaves out of a home-made authority.
+        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+    return context

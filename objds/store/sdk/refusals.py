@@ -1,0 +1,42 @@
+"""What a refusal that came through an SDK means, and how to tell the user."""
+
+import enum
+import re
+from collections.abc import Mapping
+
+from objds.store.outages import printable
+
+_LASTING_STATUSES = {501, 505, 507}
+_PASSING_STATUSES = {408, 429, 499}
+
+
+class Reason(enum.Enum):
+    PASSING = enum.auto()
+    NO_OBJECT = enum.auto()
+    NO_BUCKET = enum.auto()
+    TAKEN = enum.auto()
+    PAST_THE_END = enum.auto()
+    WRONG_KEYS = enum.auto()
+    DENIED = enum.auto()
+    OTHER = enum.auto()
+
+
+_BY_STATUS = {
+    401: Reason.WRONG_KEYS,
+    403: Reason.DENIED,
+    404: Reason.NO_OBJECT,
+    407: Reason.DENIED,
+    412: Reason.TAKEN,
+    416: Reason.PAST_THE_END,
+}
+
+
+class Refusal(Exception):
+    """An error reply. The SDK's own message is left out: it quotes the URL, which may hold a token."""
+
+    def __init__(self, status: int, headers: Mapping[str, str], detail: str, reason: Reason | None) -> None:
+        super().__init__(f"HTTP {status} {printable(detail)}".strip())
+        passing = status in _PASSING_STATUSES or (status >= 500 and status not in _LASTING_STATUSES)
+        self.reason = reason or (Reason.PASSING if passing else _BY_STATUS.get(status, Reason.OTHER))
+        wait = headers.get("Retry-After", "")
+        self.retry_after = float(wait) if re.fullmatch("[0-9]{1,6}", wait) else 0.0
