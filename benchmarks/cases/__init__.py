@@ -1,5 +1,7 @@
 """Every case, by name, in the order that they run."""
 
+from functools import partial
+
 from benchmarks.cases import features, remote, warm
 from benchmarks.harness import Case
 
@@ -43,6 +45,8 @@ CASES = {
         Case("sample-log", "Logging an epoch of a million samples", features.sample_log, _OWN_DATA),
         Case("ingest", "Ingesting with a CPU-bound function", features.ingest, _OWN_DATA),
         Case("import", "Importing a 4 GB HDF5 file", features.import_file, _OWN_DATA),
+        Case("import-parquet", "Importing Parquet", partial(features.import_table, ".parquet"), _OWN_DATA),
+        Case("import-jsonl", "Importing JSON Lines", partial(features.import_table, ".jsonl"), _OWN_DATA),
         _far_cold,
         _far_write,
     )

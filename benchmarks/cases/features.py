@@ -75,3 +75,36 @@ def import_file(bench: Harness) -> None:
     (whole,) = bench.measure("s", job_for(1), at_least=1)
     bench.target("peak memory of the process", whole.samples[-1]["peak"] / 1e6, "<", 600, " MB")
     bench.target("time against a tenth of the input", whole.median / tenth.median, "≤", 12)
+
+
+def import_table(ending: str, bench: Harness) -> None:
+    def job_for(blocks: int) -> Job:
+        options = {"path": bench.scratch / f"{blocks}{ending}", "blocks": blocks}
+        bench.prepare(Job("", "objds", "tables:make_file", options))
+        label = f"objds, {options['path'].stat().st_size / 1e6:,.0f} MB"
+        return Job(label, "objds", "tables:imported", options, new_process=True)
+
+    blocks = max(1, int(10 * bench.scale))
+    (tenth,) = bench.measure("rows/s", job_for(blocks), at_most=1)
+    job = job_for(10 * blocks)
+    readers = [
+        Job(
+            label,
+            "limit",
+            "tables:read_alone",
+            {"path": job.options["path"], "whole": whole},
+            new_process=True,
+        )
+        for label, whole in (("pyarrow, into one table", True), ("pyarrow, in batches", False))
+    ]
+    ours, *theirs = bench.measure("rows/s", job, *readers)
+    best = max(one.median for one in theirs)
+    bench.target("speed, of pyarrow's faster way to read it", 100 * ours.median / best, "≥", 70, "%")
+    growth = ours.samples[0]["peak"] / tenth.samples[0]["peak"]
+    bench.target(
+        "peak memory against a tenth of the input",
+        growth,
+        "≤",
+        1.2,
+        remark=f"({ours.samples[0]['peak'] / 1e6:.0f} MB)",
+    )

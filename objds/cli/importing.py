@@ -31,15 +31,37 @@ def _compressor(_context: click.Context, _option: click.Parameter, text: str | N
     return {"complib": library, "complevel": int(level)} if level.isdecimal() else {"complib": text}
 
 
-@click.command("import")
+class _ImportCommand(click.Command):
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        """The seed after --shuffle is optional, so a source there must not be taken for it."""
+        args = [
+            "--shuffle=0" if one == "--shuffle" and not following.isdecimal() else one
+            for one, following in zip(args, [*args[1:], ""], strict=False)
+        ]
+        return super().parse_args(ctx, args)
+
+
+@click.command("import", cls=_ImportCommand)
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @click.argument("destination", metavar="DEST")
-@click.option("--from", "format", metavar="FORMAT", help="hdf5, npy, npz, parquet, images or matorage.")
+@click.option(
+    "--from", "format", metavar="FORMAT", help="Such as hdf5, parquet, csv, jsonl, images or matorage."
+)
 @click.option("--select", metavar="NAME", multiple=True, help="Import only this name, group or glob.")
 @click.option("--skip", metavar="NAME", multiple=True, help="Leave this name, group, glob or file out.")
 @click.option("--type", "types", metavar="NAME=TYPE", multiple=True, callback=_types, help="Store as TYPE.")
 @click.option("--vary", metavar="NAME", multiple=True, help="Its shape may differ between sources.")
-@click.option("--mask", metavar="NAME", multiple=True, help="Parquet: fill nulls, and add NAME_valid.")
+@click.option("--mask", metavar="NAME", multiple=True, help="Fill nulls, and add NAME_valid.")
+@click.option("--split", metavar="NAME", help="Import this split, such as train, or merge them: all.")
+@click.option("--classes", metavar="A,B|FILE", help="The classes, in the order of their numbers.")
+@click.option("--shuffle", type=click.IntRange(0), metavar="[SEED]", help="Write the rows in random order.")
+@click.option("--raw", is_flag=True, help="Take the stored values, without the format's conventions.")
+@click.option("--check", is_flag=True, help="Decode every image. With --dry-run, check every value.")
+@click.option("--on-error", type=click.Choice(["refuse", "skip"]), default="refuse", help="For bad images.")
+@click.option("--separator", metavar="CHAR", help="CSV: what stands between columns.")
+@click.option("--header", type=click.IntRange(0), metavar="LINE", help="CSV: the line of names; 0 for none.")
+@click.option("--decimal", type=click.Choice([".", ","]), metavar="MARK", help="CSV: '.' or ','.")
+@click.option("--encoding", metavar="NAME", help="CSV and JSON Lines: such as cp1252. [default: utf-8]")
 @click.option("--group", metavar="PATH", help="HDF5: import this group.")
 @click.option("--logs", is_flag=True, help="HDF5: import named logs, with their anchors.")
 @click.option("--log-per", type=click.Choice(["file", "group"]), help="What one log is. Implies --logs.")
@@ -66,8 +88,9 @@ def import_command(
 ) -> None:
     """Make a dataset from existing files, or append them to one.
 
-    A SOURCE is an HDF5, MATLAB 7.3, .npy, .npz or Parquet file, a folder of such files or of images, or a
-    matorage dataset. DEST is s3://bucket/prefix/name or a folder.
+    A SOURCE is a file (HDF5, netCDF-4, MATLAB 7.3, .npy, .npz, Parquet, Arrow, CSV, JSON Lines or a
+    WebDataset tar), a folder or glob of such files or of images, or a matorage dataset, on disk or in a
+    bucket. DEST is s3://bucket/prefix/name or a folder.
     """
     from objds.importers import import_data  # h5py would slow every other command's start
 
@@ -75,7 +98,9 @@ def import_command(
     config = access.dataset(destination, compressor=compress, **size)
     places = [access.storage(one) if is_bucket(one) else one for one in sources]
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Skipped .* stray", ObjdsWarning)  # the report lists them
+        warnings.filterwarnings(
+            "ignore", "Skipped .* stray|Left out .* bad", ObjdsWarning
+        )  # the report lists them
         report = import_data(places, config, logs=log_per or logs, timeout=access.timeout, **options)
     if as_json:
         attributes = [attribute.to_dict() for attribute in report.attributes]
@@ -95,6 +120,8 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool) -> None:
         if names:
             more = ", ..." if len(names) > _SHOWN else "."
             say(f"{label} {counted(len(names), noun)}: {', '.join(names[:_SHOWN])}{more}")
+    for line in report.left_out:
+        say(f"Left out: {line}.")
     logs = f" in {counted(report.logs, 'log')}" if report.logs else ""
     what = (
         f"{counted(report.rows, 'row')}{logs} ({'about ' * report.size_is_estimate}{size_text(report.size)})"

@@ -1,14 +1,21 @@
 """Streams of batches: sizing them, joining them and cutting them."""
 
-from collections.abc import Callable, Iterator, Sequence
+import json
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from objds.errors import DataError
+from objds.format.arrays import Ragged
+from objds.prefetch import Prefetch
+from objds.schema import DataAttribute
 
 Batch = dict[str, Any]
-"""By attribute, an array or a list with one value a row."""
+"""By attribute, an array or a list with one value a row, or `Packed` rows."""
 ReadRows = Callable[[int, int], np.ndarray]
 """Reads a range of rows. Each call must start where the last one stopped."""
 
@@ -16,6 +23,35 @@ BATCH_BYTES = 8 * 2**20
 _CHUNKED_BYTES = 128 * 2**20
 _UNKNOWN_ROWS = 128
 _OBJECT_BYTES = 100
+_STOP_SECONDS = 2
+
+
+@dataclass(frozen=True)
+class Packed:
+    """Valid rows of a variable-length attribute, end to end as a shard holds them. No row is a Python object."""
+
+    attribute: DataAttribute
+    column: Ragged
+
+    def __len__(self) -> int:
+        return len(self.column.starts)
+
+    def __getitem__(self, run: slice) -> "Packed":
+        data, starts, stops, shapes = self.column
+        return Packed(
+            self.attribute, Ragged(data, starts[run], stops[run], None if shapes is None else shapes[run])
+        )
+
+    def __iter__(self) -> Iterator[Any]:
+        data, starts, stops, shapes = self.column
+        pieces = (data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
+        if shapes is not None:
+            dtype = self.attribute.dtype
+            return (
+                piece.view(dtype).reshape(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)
+            )
+        decoders: dict[str, Callable[[bytes], Any]] = {"str": bytes.decode, "json": json.loads}
+        return map(decoders.get(self.attribute.type, bytes), map(bytes, pieces))
 
 
 def length(batch: Batch) -> int:
@@ -73,7 +109,7 @@ class Cursor:
     def __init__(self, batches: Iterator[Batch]) -> None:
         self._batches = batches
         self._batch: Batch = {}
-        self._start = self._stop = 0
+        self._start = self._stop = self.taken = 0
 
     def ready(self) -> int:
         """How many rows can be had without reading more; 0 at the end."""
@@ -84,19 +120,36 @@ class Cursor:
             self._batch, self._start, self._stop = batch, 0, length(batch)
         return self._stop - self._start
 
-    def take(self, rows: int) -> Iterator[Batch]:
-        while rows:
-            count = min(rows, self.ready())
+    def take(self, rows: int | None) -> Iterator[Batch]:
+        """So many rows, or all that are left."""
+        stop = None if rows is None else self.taken + rows
+        while self.taken != stop:
+            count = self.ready() if stop is None else min(stop - self.taken, self.ready())
+            if not count and stop is None:
+                return
             if not count:
                 raise _changed()
             start = self._start
             self._start += count
-            rows -= count
+            self.taken += count
             yield {name: values[start : start + count] for name, values in self._batch.items()}
 
     def require_end(self) -> None:
         if self.ready():
             raise _changed()
+
+
+def read_ahead(
+    items: Generator[Any, None, None], work: Callable[[Any], Any] = lambda item: item, threads: int = 1
+) -> Generator[Any, None, None]:
+    """`work` of each item, in order. Other threads read the items and do the work, a few ahead."""
+    ahead = Prefetch((partial(work, item) for item in items), threads, threads, "import")
+    try:
+        yield from ahead
+    finally:
+        ahead.stop(_STOP_SECONDS)
+        with suppress(ValueError):  # A thread still waits for the store.
+            items.close()
 
 
 def side_by_side(streams: Sequence[Iterator[Batch]]) -> Iterator[Batch]:

@@ -1,24 +1,34 @@
-"""Feeds the parts' rows, logs and files to a saver."""
+"""Checks the parts' rows, and feeds them, their logs and their files to a saver."""
 
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import closing
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from objds.errors import DataError
-from objds.importers.batches import BATCH_BYTES, Batch, Cursor, length
+from objds.format.arrays import Column, Ragged
+from objds.importers.batches import BATCH_BYTES, Batch, Cursor, Packed, length
+from objds.importers.image_checks import ImageChecks
 from objds.importers.merging import conform
 from objds.importers.options import listing
-from objds.importers.survey import Part, reading
+from objds.importers.shuffling import Shuffler
+from objds.importers.survey import Part, Survey, reading
 from objds.progress import progress_bar
-from objds.schema import Schema
+from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
+from objds.write.batch import Batch as Columns
+from objds.write.batch import convert_batch
 from objds.write.saver import DataSaver
 
 _SAMPLE_BATCHES = 12
+_SAVERS_WORDS = {
+    'Declare another type, or pass cast="unsafe"': "Choose a type that holds it with --type",
+    " The batch was not saved.": "",
+}
 
 
 def require_distinct_logs(parts: Sequence[Part]) -> None:
@@ -32,19 +42,14 @@ def total_size(parts: Sequence[Part]) -> int:
     unknown = [part for part in parts if part.size is None and part.rows]
     sampled_rows = sampled_bytes = 0
     if unknown:
-        for count, batch in enumerate(_read(unknown[0]), 1):
-            sampled_rows += length(batch)
-            sampled_bytes += sum(map(_stored_bytes, batch.values()))
-            if count == _SAMPLE_BATCHES or sampled_bytes > BATCH_BYTES:
-                break
-    guessed = sum(part.rows for part in unknown) * sampled_bytes // max(sampled_rows, 1)
+        with closing(_read(unknown[0])) as batches:
+            for count, batch in enumerate(batches, 1):
+                sampled_rows += length(batch)
+                sampled_bytes += sum(map(_stored_bytes, batch.values()))
+                if count == _SAMPLE_BATCHES or sampled_bytes > BATCH_BYTES:
+                    break
+    guessed = sum(part.rows or 0 for part in unknown) * sampled_bytes // max(sampled_rows, 1)
     return guessed + sum(part.size or 0 for part in parts)
-
-
-def copy_rows(parts: Sequence[Part], schema: Schema, saver: DataSaver, progress: bool | None) -> None:
-    with progress_bar("Importing", sum(part.rows for part in parts), progress, unit=" rows") as bar:
-        for part in parts:
-            _PartCopy(part, schema, saver, bar).run()
 
 
 def copy_files(files: Mapping[str, Callable[[], Iterable[Bytes]]], saver: DataSaver) -> None:
@@ -55,48 +60,112 @@ def copy_files(files: Mapping[str, Callable[[], Iterable[Bytes]]], saver: DataSa
             saver({name: path}, filetype=True)
 
 
-class _PartCopy:
-    def __init__(self, part: Part, schema: Schema, saver: DataSaver, bar: Any) -> None:
-        self._part, self._schema, self._saver, self._bar = part, schema, saver, bar
-        self._cursor = Cursor(_read(part))
-        self._done = 0
-        self._with_saver = False
+class _BadImage(Exception):
+    """Ends the saving. The other images are still checked."""
 
-    def run(self) -> None:
-        anchors = {name: _checked_anchors(name, self._part) for name in self._part.anchors}
-        try:
-            for log in self._part.logs:
-                self._save_until(log.start)
-                inside = {
-                    name: rows[slice(*np.searchsorted(rows, (log.start, log.stop)))] - log.start
-                    for name, rows in anchors.items()
-                }
-                self._saver.append_log(log.name, self._batches_until(log.stop), anchors=inside)
-            self._save_until(self._part.rows)
-            self._cursor.require_end()
-        except DataError as error:
-            if self._with_saver:
+
+class RowCopy:
+    """Without a saver it only checks and counts."""
+
+    def __init__(self, survey: Survey, schema: Schema, saver: DataSaver | None) -> None:
+        self._survey, self._schema = survey, schema
+        self._saver: Any = saver
+        self._images = ImageChecks(survey)
+        seed = survey.options.shuffle
+        self._shuffler = None if seed is None or saver is None else Shuffler(seed, survey.cleanup)
+        self.rows = self.size = 0
+
+    def run(self, progress: bool | None) -> None:
+        counts = [part.rows for part in self._survey.parts]
+        total = None if None in counts else sum(filter(None, counts))
+        with progress_bar(
+            "Importing" if self._saver else "Checking", total, progress, unit=" rows"
+        ) as self._bar:
+            for part in self._survey.parts:
+                with closing(_read(part)) as batches:
+                    self._copy(part, Cursor(batches))
+        self._images.require_none()
+        if self._shuffler is not None:
+            with progress_bar("Shuffling", self.rows, progress, unit=" rows") as bar:
+                for columns in self._shuffler.batches():
+                    self._saver(columns)
+                    bar.update(columns.rows)
+
+    def _copy(self, part: Part, cursor: Cursor) -> None:
+        anchors = {name: _checked_anchors(name, part) for name in part.anchors}
+        if self._saver is not None and not self._images.refusing:
+            try:
+                for log in part.logs:
+                    self._save(self._columns(part, cursor, log.start))
+                    inside = {
+                        name: rows[slice(*np.searchsorted(rows, (log.start, log.stop)))] - log.start
+                        for name, rows in anchors.items()
+                    }
+                    batches = self._while_good(self._columns(part, cursor, log.stop))
+                    self._saver.append_log(log.name, batches, anchors=inside)
+                self._save(self._columns(part, cursor, part.rows))
+            except _BadImage:
+                pass
+        for _ in self._columns(part, cursor, part.rows):
+            pass
+        cursor.require_end()
+
+    def _save(self, batches: Iterator[Columns]) -> None:
+        for columns in self._while_good(batches):
+            (self._shuffler or self._saver)(columns)
+
+    def _while_good(self, batches: Iterator[Columns]) -> Iterator[Columns]:
+        for columns in batches:
+            if self._images.refusing:
+                raise _BadImage
+            yield columns
+
+    def _columns(self, part: Part, cursor: Cursor, stop: int | None) -> Iterator[Columns]:
+        for batch in cursor.take(None if stop is None else stop - cursor.taken):
+            rows = length(batch)
+            first_row = cursor.taken - rows
+            try:
+                columns = self._converted(conform(batch, self._schema), part, first_row)
+            except DataError as error:
+                cause = str(error)
+                for theirs, ours in _SAVERS_WORDS.items():
+                    cause = cause.replace(theirs, ours)
                 raise DataError(
-                    f"{self._part.origin}, in the batch from row {self._done:,}: {error}"
+                    f"{part.origin}, in the batch from {part.locate(first_row)}: {cause}"
                 ) from None
-            raise
+            self.rows += columns.rows
+            self.size += sum(map(_column_bytes, columns.columns.values()))
+            self._bar.update(rows)
+            yield columns
 
-    def _save_until(self, stop: int) -> None:
-        for batch in self._batches_until(stop):
-            self._saver(batch)
+    def _converted(self, batch: Batch, part: Part, first_row: int) -> Columns:
+        images = [attribute.name for attribute in self._schema if attribute.type == "image"]
+        if bad := {
+            row for name in images for row in self._images.bad_rows(batch[name], name, part, first_row)
+        }:
+            kept = [row for row in range(length(batch)) if row not in bad]
+            batch = {name: _taken(values, kept) for name, values in batch.items()}
+        packed = {name: values.column for name, values in batch.items() if isinstance(values, Packed)}
+        # The images have just been checked, so they pass as bytes.
+        others = tuple(
+            DataAttribute(one.name, "bytes") if one.type == "image" else one
+            for one in self._schema
+            if one.name not in packed
+        )
+        converted = convert_batch({one.name: batch[one.name] for one in others}, others)
+        return Columns(length(batch), {**converted.columns, **packed})
 
-    def _batches_until(self, stop: int) -> Iterator[Batch]:
-        for batch in self._cursor.take(stop - self._done):
-            self._with_saver = True
-            yield conform(batch, self._schema)
-            self._with_saver = False
-            self._done += length(batch)
-            self._bar.update(length(batch))
 
-
-def _read(part: Part) -> Iterator[Batch]:
+def _read(part: Part) -> Any:
     with reading(part.origin):
         yield from part.read()
+
+
+def _taken(values: Any, rows: list[int]) -> Any:
+    if isinstance(values, np.ndarray):
+        return values[rows]
+    listed = list(values)
+    return [listed[row] for row in rows]
 
 
 def _checked_anchors(name: str, part: Part) -> np.ndarray:
@@ -114,9 +183,15 @@ def _checked_anchors(name: str, part: Part) -> np.ndarray:
     return rows if np.all(which[:-1] <= which[1:]) else rows[np.argsort(which, kind="stable")]
 
 
+def _column_bytes(column: Column) -> int:
+    if isinstance(column, Ragged):
+        return int(column.stops[-1] - column.starts[0]) if len(column.starts) else 0
+    return column.nbytes
+
+
 def _stored_bytes(values: Any) -> int:
-    if isinstance(values, np.ndarray):
-        return values.nbytes
+    if isinstance(values, Packed | np.ndarray):
+        return _column_bytes(values.column if isinstance(values, Packed) else values)
     return sum(
         value.nbytes
         if isinstance(value, np.ndarray)

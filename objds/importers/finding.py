@@ -1,35 +1,37 @@
-"""Which files the sources name, in what order, and of which format."""
+"""Which files the sources name, and in what order."""
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
-import h5py
-
 from objds.errors import ConfigError, DataError, NotFoundError
 from objds.format.keys import commit_key
-from objds.importers.options import FORMATS, Patterns, flags, listing
+from objds.importers.formats import choose_format, format_in_folder, format_of_named
+from objds.importers.options import Patterns, flags, listing
+from objds.importers.places import BucketPath, Place, absolute
 from objds.importers.survey import Survey, reading
 
-_EXTENSIONS = {
-    "hdf5": "h5 hdf5 hdf he5 hd5 h5py mat nc nc4 nxs",
-    "npy": "npy",
-    "npz": "npz",
-    "parquet": "parquet parq pq",
-    "images": "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm pnm avif jp2",
-}
-_FORMAT_OF = {f".{ending}": name for name, endings in _EXTENSIONS.items() for ending in endings.split()}
-_MAGIC = {b"\x93NUMPY": "npy", b"PK": "npz", b"PAR1": "parquet"}
-_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "_temporary")
+_SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "_temporary", "_delta_log")
+_WILDCARD = re.compile(r"[*?[]")
 
 
 class SourceFile(NamedTuple):
-    path: Path
+    path: Place
     name: str
-    """Its path below the folder that was given, or its own name."""
+    """Its path below the folder that was given, or below a glob's first wildcard; else its own name."""
+    named: bool = False
+    """Whether it was given by itself."""
+
+    @property
+    def top(self) -> Place:
+        """The folder that its name starts from."""
+        folder = absolute(self.path)
+        for _ in self.name.split("/"):
+            folder = folder.parent
+        return folder
 
 
 def natural(name: str) -> tuple[list[list[str | int]], str]:
@@ -42,108 +44,144 @@ def is_hidden(name: str) -> bool:
     return any(part.startswith(".") or part in _SYSTEM_FOLDERS for part in name.split("/"))
 
 
-def find_files(sources: Sequence[Path], wanted: str | None, survey: Survey) -> tuple[str, list[SourceFile]]:
+def find_files(sources: Sequence[Place], wanted: str | None, survey: Survey) -> tuple[str, list[SourceFile]]:
     """The format and its files. Other files in the folders go to `survey.skipped`."""
     found: list[tuple[SourceFile, str | None]] = []
-    named: set[str] = set()
     for source in sources:
-        if source.is_dir():
-            _refuse_special_folder(source)
-            inside = _walk(source, "", (), survey.options.skip)
-            found += [(file, _format_in_folder(file, wanted)) for file in inside]
-        else:
-            named.add(kind := _format_of_named(source, wanted))
-            found.append((SourceFile(source, source.name), kind))
+        found += _files_of(source, wanted, survey.options.skip)
+    named = {kind for file, kind in found if file.named and kind}
     if len(named) > 1:
         raise ConfigError(f"The sources mix {listing(sorted(named))} files. Import one format at a time.")
-    chosen = wanted or (named.pop() if named else _choose(found, sources))
+    where = listing(map(str, sources), 5)
+    chosen = wanted or (named.pop() if named else choose_format([(f.name, kind) for f, kind in found], where))
     files = [file for file, kind in found if kind == chosen]
-    survey.skipped += [str(file.path) for file, kind in found if kind != chosen]
+    survey.skipped += [
+        str(file.path) for file, kind in found if kind != chosen and "_delta_log/" not in file.name
+    ]
     if not files:
-        raise DataError(f"There are no {chosen} files in {listing(map(str, sources))}.")
+        raise DataError(f"There are no {chosen} files in {where}.")
     for file in files:
-        if not file.path.is_file():
+        # A missing image is reported with the other bad ones.
+        if not file.path.is_file() and (chosen != "images" or file.path.exists()):
             raise DataError(
                 f"{file.path} is a broken link, or is no ordinary file. Replace it, or leave it out with "
                 f"{flags('--skip', [file.name])}"
             )
-    if twice := [path for path, n in Counter(os.path.abspath(file.path) for file in files).items() if n > 1]:
-        raise ConfigError(f"The sources name {listing(twice, 3)} more than once. Name each file once.")
+    _require_each_once(files, chosen, survey)
     return chosen, files
 
 
-def _is_dataset(folder: Path) -> bool:
-    return os.path.exists(folder / commit_key(1))
+def _files_of(source: Place, wanted: str | None, skip: Patterns) -> list[tuple[SourceFile, str | None]]:
+    if source.is_dir():
+        _refuse_special_folder(source)
+        files = list(_walk(source, "", (), skip, None))
+    elif source.exists() or not (globbed := _as_glob(source)):
+        if source.name in skip:
+            return []
+        return [(SourceFile(source, source.name, named=True), format_of_named(source, wanted))]
+    else:
+        folder, pattern = globbed
+        files = list(_walk(folder, "", (), skip, [pattern])) if folder.is_dir() else []
+        if not files:
+            raise NotFoundError(f"The source {source} does not exist, and as a pattern it matches nothing.")
+        if pattern[-1].strip("*") and all(fnmatchcase(file.path.name, pattern[-1]) for file in files):
+            kinds = [format_in_folder(file.path, wanted) for file in files]
+            if not any(kinds):  # such as *.txt, which means those very files
+                return [(file, format_of_named(file.path, wanted)) for file in files]
+    return [(file, None if is_hidden(file.name) else format_in_folder(file.path, wanted)) for file in files]
 
 
-def _refuse_special_folder(folder: Path) -> None:
-    if _is_dataset(folder):
+def _as_glob(source: Place) -> tuple[Place, tuple[str, ...]] | None:
+    """The folder above the first wildcard, and the pattern's parts below it."""
+    if isinstance(source, BucketPath) and source.name.endswith(("-", "_", ".", "=")):
+        source = source.parent / f"{source.name}*"  # A key's prefix. Any prefix would take run10 for run1.
+    found, pattern = None, tuple[str, ...]()
+    while source.name:
+        pattern = (source.name, *pattern)
+        source = source.parent
+        if _WILDCARD.search(pattern[0]):
+            found = source, pattern
+        if found and source.is_dir():
+            break
+    return found
+
+
+def _after(name: str, patterns: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """What is left of each pattern below an entry. An empty one has matched."""
+    left: list[tuple[str, ...]] = []
+    for first, *rest in patterns:
+        if first == "**":
+            left += [(first, *rest), *(_after(name, [tuple(rest)]) if rest else [()])]
+        elif fnmatchcase(name, first):
+            left.append(tuple(rest))
+    return list(dict.fromkeys(left))
+
+
+def _is_dataset(folder: Place, names: Sequence[str]) -> bool:
+    return commit_key(1).partition("/")[0] in names and (folder / commit_key(1)).is_file()
+
+
+def _refuse_special_folder(folder: Place) -> None:
+    with reading(folder):
+        names = [entry.name for entry in folder.iterdir()]
+    if _is_dataset(folder, names):
         raise ConfigError(f"{folder} is an objds dataset already. Copy it with `objds cp`.")
-    if inner := [path.parent.name for path in folder.glob("dataset" + "[0-9a-f]" * 32 + "/metadata")]:
+    inner = [name for name in names if re.fullmatch("dataset[0-9a-f]{32}", name)]
+    if inner := [name for name in inner if (folder / name / "metadata").exists()]:
         raise ConfigError(f"{folder} holds matorage datasets. Import one of its folders: {listing(inner)}.")
 
 
-def _walk(folder: Path, prefix: str, above: tuple[str, ...], skip: Patterns) -> Iterator[SourceFile]:
-    if _is_dataset(folder):  # such as the result of an earlier import, whose shards are HDF5 too
+def _walk(
+    folder: Place, prefix: str, above: tuple[str, ...], skip: Patterns, patterns: list[tuple[str, ...]] | None
+) -> Iterator[SourceFile]:
+    real = os.path.realpath(folder) if isinstance(folder, Path) else str(folder)
+    if real in above:
+        raise DataError(f"{folder} is a link to a folder above it. Remove the link.")
+    with reading(folder):
+        entries: list[Place] = list(folder.iterdir())
+    entries.sort(key=lambda entry: natural(entry.name))
+    # Such as the result of an earlier import, whose shards are HDF5 too.
+    if _is_dataset(folder, [entry.name for entry in entries]):
         raise DataError(
             f"{folder} is an objds dataset among the sources. Leave it out with {flags('--skip', [prefix[:-1]])}"
         )
-    real = os.path.realpath(folder)
-    if real in above:
-        raise DataError(f"{folder} is a link to a folder above it. Remove the link.")
-    with reading(folder), os.scandir(folder) as scan:
-        entries = sorted(scan, key=lambda entry: natural(entry.name))
     for entry in entries:
-        if prefix + entry.name in skip:
+        left = None if patterns is None else _after(entry.name, patterns)
+        if left == [] or prefix + entry.name in skip:
             continue
+        if left and () in left:
+            left = None
         if entry.is_dir():
-            yield from _walk(Path(entry.path), f"{prefix}{entry.name}/", (*above, real), skip)
-        else:
-            yield SourceFile(Path(entry.path), prefix + entry.name)
+            yield from _walk(entry, f"{prefix}{entry.name}/", (*above, real), skip, left)
+        elif left is None:
+            yield SourceFile(entry, prefix + entry.name)
 
 
-def _format_in_folder(file: SourceFile, wanted: str | None) -> str | None:
-    if is_hidden(file.name):
-        return None
-    if file.path.suffix:
-        # By name alone, or a backup such as run.h5.bak would be imported too.
-        return _FORMAT_OF.get(file.path.suffix.lower())
-    is_data = wanted != "images" and file.path.is_file() and not file.path.name.startswith("_")
-    return _sniff(file.path) if is_data else None
-
-
-def _format_of_named(path: Path, wanted: str | None) -> str:
-    if not path.exists():
-        raise NotFoundError(f"The source {path} does not exist.")
-    if not path.is_file():
-        raise DataError(f"The source {path} is not an ordinary file or folder. Save it to a file first.")
-    kind = _sniff(path) or _FORMAT_OF.get(path.suffix.lower()) or wanted
-    if kind is None:
-        raise DataError(f"{path} is not an HDF5, .npy, .npz or Parquet file. Save its rows with DataSaver.")
-    if wanted and kind != wanted:
-        raise DataError(f"{path} is a file of the format {kind}, not {wanted}. Leave --from out.")
-    return kind
-
-
-def _sniff(path: Path) -> str | None:
-    with reading(path), open(path, "rb") as file:
-        start = file.read(8)
-        known = next((kind for magic, kind in _MAGIC.items() if start.startswith(magic)), None)
-        return known or ("hdf5" if h5py.is_hdf5(path) else None)
-
-
-def _choose(found: list[tuple[SourceFile, str | None]], sources: Sequence[Path]) -> str:
-    counts = Counter(kind for _, kind in found if kind)
-    where = listing(map(str, sources))
-    if not counts:
-        raise DataError(
-            f"Found nothing to import among the {len(found):,} files in {where}. "
-            f"The formats are {', '.join(FORMATS)}."
+def _require_each_once(files: Sequence[SourceFile], kind: str, survey: Survey) -> None:
+    """Links to one file that is no source itself stay apart: a download cache keeps equal files once."""
+    folders: dict[Path, str] = {}
+    known: dict[object, SourceFile] = {}
+    twice: list[tuple[SourceFile, SourceFile]] = []
+    for file in files:
+        key: object = file.path
+        if isinstance(path := file.path, Path):
+            if path.parent not in folders:
+                folders[path.parent] = os.path.realpath(path.parent)
+            key = os.path.join(folders[path.parent], path.name)
+        if known.setdefault(key, file) is not file:
+            twice.append((known[key], file))
+    for file in files:
+        if isinstance(path := file.path, Path) and path.is_symlink() and os.path.realpath(path) in known:
+            twice.append((known[os.path.realpath(path)], file))
+    if same := [str(one.path) for one, other in twice if absolute(one.path) == absolute(other.path)]:
+        raise ConfigError(f"The sources name {listing(same, 3)} more than once. Name each file once.")
+    if twice and kind == "images":  # Links may put an image into several classes.
+        survey.note(
+            f"{len(twice):,} images are links to others, and come again: {listing([twice[0][1].name])}."
         )
-    in_subfolders = sum(kind == "images" and "/" in file.name for file, kind in found)
-    if in_subfolders < counts.total() - counts["images"]:
-        del counts["images"]  # plots and previews beside the data
-    if len(counts) > 1:
-        mix = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
-        raise ConfigError(f"{where} holds files of several formats ({mix}). Choose one with --from.")
-    return next(iter(counts))
+    elif twice:
+        links = [other.name for one, other in twice if one.name != other.name]
+        raise ConfigError(
+            f"{twice[0][1].path} is {twice[0][0].path} again, through a link, so its rows would come more than "
+            f"once. Name each file once{', or pass ' + flags('--skip', links) if links else '.'}"
+        )

@@ -14,7 +14,8 @@ import h5py
 
 from objds.errors import DataError, NotFoundError, SchemaError
 from objds.importers.batches import Batch, even_reads
-from objds.importers.hdf5_file import open_hdf5, require_readable
+from objds.importers.hdf5.files import open_hdf5, require_readable
+from objds.importers.places import Place, absolute, entries_if_visible
 from objds.importers.survey import Part, Survey, Unreadable, reading, row_bytes
 from objds.schema import DataAttribute, Schema, parse_schema
 from objds.store import Bytes, Store
@@ -23,12 +24,18 @@ _METADATA = "metadata"
 _MAX_METADATA_BYTES = 2**28
 
 
-def is_matorage(folder: Path) -> bool:
+def is_matorage(folder: Place) -> bool:
     """Its shards must never be taken for plain HDF5 files, even if its metadata is damaged."""
-    if re.fullmatch("dataset[0-9a-f]{32}", folder.absolute().name) and folder.is_dir():
+    if not folder.is_dir():
+        return False
+    if re.fullmatch("dataset[0-9a-f]{32}", re.split(r"[/\\]", str(absolute(folder)))[-1]):
         return True
-    written = [path for path in folder.glob(f"{_METADATA}/*.json") if re.fullmatch("[0-9a-f]{16}", path.stem)]
-    return bool(written) and any(folder.glob("*.h5"))
+    names = [entry.name for entry in entries_if_visible(folder)]
+    if _METADATA not in names or not any(name.endswith(".h5") for name in names):
+        return False
+    return any(
+        re.fullmatch(r"[0-9a-f]{16}\.json", entry.name) for entry in entries_if_visible(folder / _METADATA)
+    )
 
 
 def survey_matorage(store: Store, survey: Survey) -> None:

@@ -5,10 +5,13 @@ from typing import Any
 import numpy as np
 
 from objds.errors import ConfigError, DataError, SchemaError
-from objds.importers.batches import Batch
+from objds.importers.batches import Batch, Packed
 from objds.importers.options import flags, listing
 from objds.importers.survey import Part, Survey
 from objds.schema import BLOB_TYPES, NUMBER_TYPES, DataAttribute, Schema, parse_schema
+
+_NEVER_IMPLIED = ("time", "enum")
+"""Meanings that all parts must state. A file that states no units is taken to have the others'."""
 
 
 def merge_schemas(survey: Survey, declared: Schema | None) -> Schema:
@@ -36,17 +39,23 @@ def merge_schemas(survey: Survey, declared: Schema | None) -> Schema:
     return parse_schema([merged[name] for name in names])
 
 
-def merge_meanings(parts: list[Part], stored: dict[str, Any]) -> dict[str, Any]:
-    """Equal numbers must mean equal things: the same unit of time, the same names in an enum."""
-    first = parts[0]
+def merge_meanings(parts: list[Part], stored: dict[str, Any], raw: bool) -> dict[str, Any]:
+    """Equal numbers must mean equal things, in all parts and in the stored rows."""
+    merged = {name: dict(meaning) for name, meaning in stored.items()}
+    told_by: dict[tuple[str, str], str] = {}
     for part in parts:
-        for name in part.meanings.keys() | first.meanings.keys():
-            meaning = part.meanings.get(name)
-            if meaning != first.meanings.get(name):
-                raise _other_meaning(name, part, first.meanings.get(name), first.origin)
-            if meaning != stored.get(name, meaning):
-                raise _other_meaning(name, part, stored[name], "the dataset")
-    return {**stored, **first.meanings}
+        for name in part.meanings.keys() | parts[0].meanings.keys():
+            meaning, first = part.meanings.get(name, {}), parts[0].meanings.get(name, {})
+            if any((key in meaning) != (key in first) for key in _NEVER_IMPLIED):
+                raise _other_meaning(name, meaning or None, part, first or None, parts[0].origin)
+            known = merged.setdefault(name, {})
+            for key, value in meaning.items():
+                if key not in known:
+                    known[key], told_by[name, key] = value, part.origin
+                elif known[key] != value and not (raw and key not in (*_NEVER_IMPLIED, "decoded")):
+                    where = told_by.get((name, key), "the dataset")
+                    raise _other_meaning(name, {key: value}, part, {key: known[key]}, where)
+    return merged
 
 
 def fit_stored(schema: Schema, stored: Schema, where: str) -> Schema:
@@ -55,7 +64,8 @@ def fit_stored(schema: Schema, stored: Schema, where: str) -> Schema:
     if len(schema) != len(stored) or not all(_holds(by_name.get(one.name), one) for one in schema):
         raise SchemaError(
             f"The sources can't be appended to {where}: they hold {list(schema)}, and it holds "
-            f"{list(stored)}. Match them with --select, --skip and --type, or replace it with --refresh."
+            f"{list(stored)}. Match them with --select, --skip and --type, and with --raw if the stored numbers "
+            "were not decoded. Or replace it with --refresh."
         )
     return stored
 
@@ -63,6 +73,14 @@ def fit_stored(schema: Schema, stored: Schema, where: str) -> Schema:
 def conform(batch: Batch, schema: Schema) -> Batch:
     """The conversions that a type chosen by the user may need; the saver does the rest."""
     for attribute in schema:
+        if isinstance(values := batch[attribute.name], Packed):
+            if (
+                attribute.type != "image"
+                and attribute.type == values.attribute.type
+                and _holds(attribute, values.attribute)
+            ):
+                continue
+            batch[attribute.name] = list(values)
         if attribute.type in ("bytes", "image"):
             batch[attribute.name] = [_as_bytes(value, attribute) for value in batch[attribute.name]]
         elif attribute.type == "str":
@@ -162,8 +180,13 @@ def _require_declared_names(declared: Schema, names: list[str], origin: str) -> 
         )
 
 
-def _other_meaning(name: str, part: Part, known: Any, where: str) -> SchemaError:
+def _other_meaning(name: str, found: Any, part: Part, known: Any, where: str) -> SchemaError:
+    advice = f"Convert one, or leave it out with {flags('--skip', [name])}"
+    if "columns" in (found or {}):
+        advice = "Import all of them with --from pandas, which makes each column an attribute."
+    elif "decoded" in (found or {}):
+        advice = "Pass --raw to all imports into this dataset, or to none."
     return SchemaError(
-        f"The numbers in {name!r} stand for {known} in {where}, but for {part.meanings.get(name)} in "
-        f"{part.origin}. Convert one, or leave it out with {flags('--skip', [name])}"
+        f"The numbers in {name!r} stand for {known!s:.300} in {where}, but for {found!s:.300} in {part.origin}. "
+        + advice
     )

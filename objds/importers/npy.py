@@ -6,7 +6,7 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
-from io import BufferedReader
+from io import BufferedReader, FileIO
 from typing import IO, Any, NamedTuple
 
 import numpy as np
@@ -53,7 +53,7 @@ def opened_rows(open_stream: Open, header: Header) -> Iterator[ReadRows]:
             raise ValueError("it changed during the import")
         if not header.fortran or len(header.shape) < 2:
             yield lambda start, stop: _read_next(stream, header, stop - start)
-        elif isinstance(stream, BufferedReader):
+        elif isinstance(stream, BufferedReader) and isinstance(stream.raw, FileIO):
             offset = stream.tell()
             yield lambda start, stop: _read_across(stream, offset, header, start, stop)
         else:

@@ -4,28 +4,53 @@ import re
 import zipfile
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from objds.errors import DataError
 from objds.importers.fields import add_array
 from objds.importers.finding import SourceFile
+from objds.importers.formats import refuse_lookalike
 from objds.importers.npy import Open, opened_rows, read_header
 from objds.importers.options import listing
+from objds.importers.places import Place, file_size
 from objds.importers.restore import NpzExport, add_export
+from objds.importers.splits import ALL, SPLIT_OF
 from objds.importers.survey import OneOpenFile, Survey, Table, Unreadable, reading
 
 _NUMBERING = re.compile(r"[-_. ]*[0-9]+(?:[-_]of[-_][0-9]+)?$|^[0-9]+[-_. ]*")
 _UNNAMED = "data"
 
 
+class _Archive(zipfile.ZipFile):
+    """Closes the file that it was given."""
+
+    def __init__(self, place: Place) -> None:
+        self._source = place.open("rb")
+        super().__init__(self._source)
+
+    def close(self) -> None:
+        super().close()
+        if hasattr(self, "_source"):
+            self._source.close()
+
+
 def survey_npz(files: Sequence[SourceFile], survey: Survey) -> None:
-    archive = OneOpenFile(zipfile.ZipFile, survey)
+    archive = OneOpenFile(_Archive, survey)
     for file in files:
+        refuse_lookalike(file.path)
         with reading(file.path):
             if NpzExport.wrote(archive(file.path)):
                 add_export(NpzExport(partial(archive, file.path)), str(file.path), survey)
                 continue
+            names = archive(file.path).namelist()
+            if names and not any(name.endswith(".npy") for name in names):
+                is_workbook = "[Content_Types].xml" in names or "content.xml" in names
+                what = (
+                    "a spreadsheet. Save it as CSV"
+                    if is_workbook
+                    else "a zip file with no .npy array. Unpack it"
+                )
+                raise DataError(f"{file.path} is {what}, and import that.")
             table = Table(str(file.path), survey.options)
             for member in archive(file.path).infolist():
                 name = member.filename.removesuffix(".npy")
@@ -41,7 +66,7 @@ def survey_npz(files: Sequence[SourceFile], survey: Survey) -> None:
 
 def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
     """Files of one name but for a number are joined end to end; different names are different attributes."""
-    columns = _columns([file.path for file in files], survey.options.join)
+    columns = _columns([file.path for file in files], survey.options.join, survey.options.split)
     for name in [name for name in columns if name in survey.options.skip]:
         survey.options.wants(name)
         del columns[name]
@@ -54,33 +79,54 @@ def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
     for name, paths in columns.items():
         if len(paths) > 1 and not survey.options.join:
             survey.note(f"{len(paths):,} files are joined end to end as {name!r}. See --join.")
+    _pair_by_folder(list(columns.values()))
     for together in zip(*columns.values(), strict=True):
         table = Table(", ".join(map(str, together)), survey.options)
         for name, path in zip(columns, together, strict=True):
+            refuse_lookalike(path)
             with reading(path), table.trying(name):
-                _add(table, name, partial(path.open, "rb"), path.stat().st_size, alone=len(columns) == 1)
+                _add(table, name, partial(path.open, "rb"), file_size(path), alone=len(columns) == 1)
         survey.parts.append(table.part())
 
 
-def _columns(paths: list[Path], join: str | None) -> dict[str, list[Path]]:
-    def series(path: Path) -> str:
-        return _NUMBERING.sub("", path.stem) or _UNNAMED
+def _pair_by_folder(columns: list[list[Place]]) -> None:
+    """`a/x.npy` goes with `a/y.npy`, in whatever order they were named."""
+    for paths in columns[1:]:
+        by_folder = {(path.parent, _numbering(path)): path for path in paths}
+        wanted = [(path.parent, _numbering(path)) for path in columns[0]]
+        if len(by_folder) == len(paths) and by_folder.keys() == set(wanted):
+            paths[:] = [by_folder[key] for key in wanted]
+
+
+def _columns(paths: list[Place], join: str | None, split: str | None) -> dict[str, list[Place]]:
+    def stem(path: Place) -> str:
+        """Without the split, so that `x_train` and `x_test` both give `x`."""
+        if split is None:
+            return path.stem
+        words = "|".join(map(re.escape, [*SPLIT_OF, *([split] if split != ALL else [])]))
+        return (
+            re.sub(rf"[-_. ](?:{words})(?![a-z])|^(?:{words})(?:[-_. ]|$)", "", path.stem, flags=re.I)
+            or _UNNAMED
+        )
+
+    def series(path: Place) -> str:
+        return _NUMBERING.sub("", stem(path)) or _UNNAMED
 
     names = {series(path) for path in paths}
     if join == "rows":
         return {names.pop() if len(names) == 1 else _UNNAMED: paths}
     by_stem = join == "columns" or len(names) == len(paths)
-    columns: dict[str, list[Path]] = {}
+    columns: dict[str, list[Place]] = {}
     for path in paths:
-        columns.setdefault(path.stem if by_stem else series(path), []).append(path)
+        columns.setdefault(stem(path) if by_stem else series(path), []).append(path)
     return columns
 
 
-def _numbering(path: Path) -> tuple[int, ...]:
+def _numbering(path: Place) -> tuple[int, ...]:
     return tuple(map(int, re.findall("[0-9]+", " ".join(_NUMBERING.findall(path.stem)))))
 
 
-def _open_member(archive: OneOpenFile, path: Path, name: str) -> Any:
+def _open_member(archive: OneOpenFile, path: Place, name: str) -> Any:
     return archive(path).open(name)
 
 

@@ -1,13 +1,26 @@
 """What the user asked an import to take, and how."""
 
 import shlex
+import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from objds.errors import ConfigError
 
-FORMATS = ("hdf5", "npy", "npz", "parquet", "images", "matorage")
+FORMATS = (
+    "hdf5",
+    "pandas",
+    "npy",
+    "npz",
+    "parquet",
+    "arrow",
+    "csv",
+    "jsonl",
+    "webdataset",
+    "images",
+    "matorage",
+)
 LOG_UNITS = ("file", "group")
 ROW_AXES = ("first", "last")
 JOINS = ("rows", "columns")
@@ -22,7 +35,7 @@ class Patterns:
         texts = list(given) if isinstance(given, Iterable) and not isinstance(given, str) else [given]
         if not all(isinstance(text, str) for text in texts):
             raise ConfigError(f"{flag.lstrip('-')} is a name or a list of names, not {given!r}.")
-        self._patterns = [text.strip("/") for text in texts]
+        self._patterns = [composed(text).strip("/") for text in texts]
         self._used: set[str] = set()
 
     def __bool__(self) -> bool:
@@ -30,12 +43,16 @@ class Patterns:
 
     def position(self, name: str) -> int | None:
         """Which pattern is the first to match."""
-        matching = [pattern for pattern in self._patterns if _matches(pattern, name)]
+        matching = [pattern for pattern in self._patterns if _matches(pattern, composed(name))]
         self._used.update(matching)
         return self._patterns.index(matching[0]) if matching else None
 
     def __contains__(self, name: str) -> bool:
         return self.position(name) is not None
+
+    def names(self, name: str) -> bool:
+        """Whether a pattern is this very name, and not a glob or a group above it."""
+        return composed(name) in self._patterns
 
     def require_used(self, names: Iterable[str]) -> None:
         if unused := [pattern for pattern in self._patterns if pattern not in self._used]:
@@ -53,6 +70,19 @@ class Options:
     logs: bool | str
     row_axis: str | None
     join: str | None
+    declared: Mapping[str, str] = field(default_factory=dict)
+    """The types of the attributes that the config declares."""
+    raw: bool = False
+    pandas: bool = False
+    """Name the columns of pandas' tables, rather than keep their blocks."""
+    split: str | None = None
+    shuffle: int | None = None
+    check: bool = False
+    on_error: str = "refuse"
+    separator: str | None = None
+    header: int | None = None
+    decimal: str | None = None
+    encoding: str | None = None
     seen: dict[str, None] = field(default_factory=dict)
     """Every name that was offered, in order."""
 
@@ -60,6 +90,11 @@ class Options:
         self.seen[name] = None
         selected, skipped = not self.select or name in self.select, name in self.skip
         return selected and not skipped
+
+
+def composed(name: str) -> str:
+    """One spelling for a name: macOS writes é as two characters, and other systems as one."""
+    return unicodedata.normalize("NFC", name)
 
 
 def check_choice(option: str, given: object, choices: Sequence[object]) -> None:

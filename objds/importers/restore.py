@@ -1,21 +1,17 @@
 """Files that `objds export` wrote, read back with their types, logs and files."""
 
 import json
-import os
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import partial
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-import h5py
 import numpy as np
 
 from objds.errors import DataError, FormatError
 from objds.importers import layout
 from objds.importers.batches import BATCH_BYTES, Batch, ReadRows, careful_reads, even_reads
-from objds.importers.hdf5_file import follow, require_readable
 from objds.importers.npy import opened_rows, read_header
 from objds.importers.survey import Array, Log, Part, Survey, Table, Unreadable, row_bytes
 from objds.schema import DataAttribute, parse_schema
@@ -30,46 +26,18 @@ _DECODERS: dict[str, Callable[[bytes], Any]] = {
 }
 
 
-class HDF5Export:
-    def __init__(self, file: Callable[[], Any]) -> None:
-        self._file = file
+class Export(Protocol):
+    """An exported file's arrays, by name."""
 
-    @staticmethod
-    def wrote(file: Any) -> bool:
-        return layout.MANIFEST in file
+    def names(self) -> list[str]: ...
 
-    def names(self) -> list[str]:
-        names: list[str] = []
-        self._file().visititems(
-            lambda name, node: names.append(name) if isinstance(node, h5py.Dataset) else None
-        )
-        return names
+    def length(self, name: str) -> int: ...
 
-    def length(self, name: str) -> int:
-        return len(self._dataset(name))
+    def rows_of(self, attribute: DataAttribute) -> int: ...
 
-    def rows_of(self, attribute: DataAttribute) -> int:
-        return self.length(attribute.name)
+    def open(self, name: str) -> AbstractContextManager[ReadRows]: ...
 
-    def open(self, name: str) -> AbstractContextManager[ReadRows]:
-        dataset = self._dataset(name)
-        return nullcontext(lambda start, stop: dataset[start:stop])
-
-    def open_varying(self, attribute: DataAttribute) -> AbstractContextManager[Callable[[int, int], Any]]:
-        return self.open(attribute.name)
-
-    def _dataset(self, name: str) -> Any:
-        node = self._file()
-        folder = Path(os.path.realpath(node.filename)).parent
-        try:
-            for key in name.split("/"):
-                if node.get(key, getlink=True) is None:
-                    raise Unreadable("is in the manifest, but is missing")
-                node = follow(node, key, folder)
-            require_readable(node)
-        except Unreadable as problem:
-            raise ValueError(f"{name!r} {problem}") from None
-        return node
+    def open_varying(self, attribute: DataAttribute) -> AbstractContextManager[Callable[[int, int], Any]]: ...
 
 
 class NpzExport:
@@ -118,9 +86,6 @@ class NpzExport:
                 return read_header(stream, self._archive().getinfo(f"{name}.npy").file_size)
             except Unreadable as problem:
                 raise ValueError(f"{name!r} {problem}") from None
-
-
-Export = HDF5Export | NpzExport
 
 
 def add_export(export: Export, origin: str, survey: Survey) -> None:

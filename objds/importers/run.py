@@ -1,19 +1,21 @@
 """import_data: look at the sources, settle the schema, copy the rows, publish once."""
 
+import codecs
 import json
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 from objds.config.data import DataConfig, require_config
-from objds.errors import ConfigError, DataError, NotFoundError, ObjdsWarning
-from objds.format.digest import checked_bytes, digest_of
+from objds.config.options import whole_number
+from objds.errors import ConfigError, DataError, NotFoundError, ObjdsWarning, SchemaError
+from objds.format.digest import digest_of
 from objds.format.history import History
-from objds.format.snapshot import Snapshot, snapshot_of
-from objds.importers.copying import copy_files, copy_rows, require_distinct_logs, total_size
+from objds.importers.classes import GivenClasses, number_classes, parse_given
+from objds.importers.copying import RowCopy, copy_files, require_distinct_logs, total_size
 from objds.importers.merging import fit_stored, merge_meanings, merge_schemas
 from objds.importers.options import (
     FORMATS,
@@ -23,11 +25,12 @@ from objds.importers.options import (
     Options,
     Patterns,
     check_choice,
-    flags,
     listing,
 )
-from objds.importers.sources import Source, survey_sources
-from objds.importers.survey import METADATA_FILE, Survey, reading, row_bytes
+from objds.importers.places import state_of
+from objds.importers.sources import Source, resolve_sources, survey_sources
+from objds.importers.stored import Stored
+from objds.importers.survey import METADATA_FILE, Misfit, Survey, other_file_advice, reading, row_bytes
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.saver import DataSaver
@@ -55,6 +58,8 @@ class ImportReport:
     rows_before: int = 0
     """Rows that the dataset had already, and keeps."""
     published: bool = False
+    left_out: tuple[str, ...] = ()
+    """The bad images that `on_error="skip"` left out, each with its cause."""
 
 
 def import_data(
@@ -71,6 +76,16 @@ def import_data(
     logs: bool | str = False,
     row_axis: str | None = None,
     join: str | None = None,
+    raw: bool = False,
+    split: str | None = None,
+    classes: GivenClasses = None,
+    shuffle: bool | int = False,
+    check: bool = False,
+    on_error: str = "refuse",
+    separator: str | None = None,
+    header: int | None = None,
+    decimal: str | None = None,
+    encoding: str | None = None,
     dry_run: bool = False,
     refresh: bool = False,
     write_id: str | None = None,
@@ -79,12 +94,29 @@ def import_data(
     timeout: float = DEFAULT_TIMEOUT,
     progress: bool | None = None,
 ) -> ImportReport:
-    """Append existing files to a dataset, or create it, in one commit. A dry run doesn't contact it."""
+    """Append existing files to a dataset, or create it, in one commit.
+
+    Args:
+        sources: Files, folders, globs or bucket URLs, or tables in memory: Arrow's, pandas' or Hugging Face's.
+        config: The dataset. A dry run doesn't contact it.
+        format, group, select, ...: As the flags of `objds import`; docs/importing.md has a table of them.
+
+    Returns:
+        The attributes, the number of rows, and the choices that were made for the caller.
+
+    Example:
+        report = import_data("photos", DataConfig.from_url("./train"), split="train", shuffle=True)
+    """
     require_config(config)
     check_choice("format", format, (None, *FORMATS))
     check_choice("logs", logs, (False, True, *LOG_UNITS))
     check_choice("row_axis", row_axis, (None, *ROW_AXES))
     check_choice("join", join, (None, *JOINS))
+    check_choice("on_error", on_error, ("refuse", "skip"))
+    check_choice("decimal", decimal, (None, ".", ","))
+    check_choice("raw", raw, (False, True))
+    if split is not None and not (isinstance(split, str) and split):
+        raise ConfigError(f"split is the name of one split, not {split!r}.")
     if not isinstance(types, Mapping | None):
         raise ConfigError(f"types is a dict such as {{'label': 'int32'}}, not {types!r}.")
     if not isinstance(group, str | None):
@@ -99,95 +131,163 @@ def import_data(
         logs=logs,
         row_axis=row_axis,
         join=join,
+        declared={attribute.name: attribute.type for attribute in config.attributes or ()},
+        raw=raw,
+        pandas=format == "pandas",
+        split=split,
+        shuffle=_seed(shuffle),
+        check=bool(check),
+        on_error=on_error,
+        separator=_separator(separator),
+        header=None if header is None else whole_number("header", header, 0),
+        decimal=decimal,
+        encoding=_encoding(encoding),
     )
-    stored = None
-    if not dry_run:
+    given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
+    history = None if dry_run else History(config.store(timeout))
+    if history is not None:
         with suppress(NotFoundError):
-            history = History(config.store(timeout)).update()
-            if write_id in history.write_ids:
-                dry_run = True
-            elif history.described_by and not refresh:
-                stored = snapshot_of(history)
-    with ExitStack() as cleanup:
-        survey = Survey(options, cleanup, partial(_stored_json, config, stored, timeout))
-        kind = survey_sources(sources, format, config, timeout, survey)
-        schema = merge_schemas(survey, None if config.attributes is None else tuple(config.attributes))
-        for patterns in (options.select, options.skip, options.vary, options.mask):
-            patterns.require_used(options.seen)
-        if stored is not None and config.attributes is None:
-            schema = fit_stored(schema, stored.schema, config.url)
-        if stored is not None and kind != "images":  # their classes.json extends the stored one
-            _require_same_files(survey, stored, config.url)
-        require_distinct_logs(survey.parts)
-        _keep_metadata(survey)
-        report = _report(kind, schema, survey)
-        if survey.skipped:
-            message = f"Skipped {len(survey.skipped):,} stray files: {listing(survey.skipped, 5)}."
-            warnings.warn(message, ObjdsWarning, stacklevel=2)
-        if dry_run:
-            return report
-        with DataSaver(
-            config.replace(attributes=schema),
-            num_worker_threads=num_worker_threads,
-            inmemory=True,
-            refresh=refresh,
-            write_id=write_id,
-            single_writer=single_writer,
-            timeout=timeout,
-            progress=False,
-        ) as saver:
-            copy_rows(survey.parts, schema, saver, progress)
-            copy_files(survey.files, saver)
-    return replace(report, rows_before=stored.rows if stored else 0, published=True)
+            history.update()
+        dry_run = write_id in history.write_ids
+    stored = Stored(config, None if refresh or dry_run else history)
+    new_saver = partial(
+        DataSaver,
+        num_worker_threads=num_worker_threads,
+        inmemory=True,
+        refresh=refresh,
+        write_id=write_id,
+        single_writer=single_writer,
+        timeout=timeout,
+        progress=False,
+    )
+
+    def attempt(thorough: bool) -> ImportReport:
+        with ExitStack() as cleanup:
+            survey = Survey(options, cleanup, stored, thorough)
+            try:
+                kind = survey_sources(places, format, survey)
+                schema = _settle(survey, config, given_classes)
+            except (ConfigError, SchemaError):
+                if survey.sampled:  # What the user named may be in later rows.
+                    raise Misfit from None
+                raise
+            if not dry_run:
+                with new_saver(config.replace(attributes=schema)) as saver:
+                    (copied := RowCopy(survey, schema, saver)).run(progress)
+                    copy_files(survey.files, saver)
+                    _require_unchanged(survey)
+                return _report(kind, schema, survey, copied, published=True)
+            if check or any(part.rows is None for part in survey.parts):
+                (copied := RowCopy(survey, schema, None)).run(progress)
+                return _report(kind, schema, survey, copied)
+            return _report(kind, schema, survey, None)
+
+    try:
+        report = attempt(thorough=dry_run)
+    except Misfit:
+        try:
+            report = attempt(thorough=True)
+        except Misfit as misfit:
+            raise DataError(
+                f"{misfit} changed during the import. Import it when nothing is writing it."
+            ) from None
+    for names, what in (
+        (report.skipped, "Skipped {:,} stray files"),
+        (report.left_out, "Left out {:,} bad images"),
+    ):
+        if names:
+            warnings.warn(f"{what.format(len(names))}: {listing(names, 5)}.", ObjdsWarning, stacklevel=2)
+    return report
 
 
-def _stored_json(config: DataConfig, stored: Snapshot | None, timeout: float, name: str, kind: type) -> Any:
-    if stored is None or name not in stored.files:
-        return kind()
-    file = stored.files[name]
-    with suppress(ValueError, RecursionError):
-        value = json.loads(checked_bytes(config.store(timeout), file.key, file.size, file.digest))
-        if isinstance(value, kind):
-            return value
-    raise DataError(f"{config.url} has a file {name!r} that no import wrote. Import to another dataset.")
+def _seed(shuffle: Any) -> int | None:
+    if shuffle is None or shuffle is False:
+        return None
+    return 0 if shuffle is True else whole_number("shuffle", shuffle, 0)
 
 
-def _require_same_files(survey: Survey, stored: Snapshot, where: str) -> None:
-    """Stored rows may depend on a stored file, such as a vocabulary."""
-    for name in survey.files.keys() & stored.files.keys():
+def _separator(given: Any) -> str | None:
+    separator = "\t" if given in ("tab", "\\t") else given
+    if separator is not None and not (
+        isinstance(separator, str) and len(separator.encode()) == 1 and separator not in '"\r\n\0'
+    ):
+        raise ConfigError(f"separator is one ASCII character, or 'tab', not {given!r}.")
+    return separator
+
+
+def _encoding(given: Any) -> str | None:
+    try:
+        "".encode(name := "utf-8" if given is None else codecs.lookup(given).name)
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(
+            f"encoding is the name of one, such as 'cp1252' or 'utf-16', not {given!r}."
+        ) from None
+    return None if name.startswith("utf-8") else name
+
+
+def _settle(survey: Survey, config: DataConfig, classes: list[str] | None) -> Schema:
+    """The dataset's attributes, once the parts are known to agree with each other and with its rows."""
+    options, stored = survey.options, survey.stored
+    number_classes(survey, classes)
+    schema = merge_schemas(survey, None if config.attributes is None else tuple(config.attributes))
+    for patterns in (options.select, options.skip, options.vary, options.mask):
+        patterns.require_used(options.seen)
+    if stored.exists and config.attributes is None:
+        schema = fit_stored(schema, stored.schema, config.url)
+    # Stored rows may depend on a stored file, such as a vocabulary.
+    for name in (survey.files.keys() & stored.files.keys()) - survey.extended:
         with reading(f"the file {name!r}"):
             if digest_of(survey.files[name]()) != stored.files[name].digest:
                 raise DataError(
-                    f"The file {name!r} differs from the one that {where} has. Import to another dataset, "
-                    f"or keep the stored file with {flags('--skip', [name])}"
+                    f"The file {name!r} differs from that of {config.url}. {other_file_advice(name)}"
                 )
+    require_distinct_logs(survey.parts)
+    if options.shuffle is not None and any(part.logs for part in survey.parts):
+        raise ConfigError(
+            "--shuffle would tear the logs apart. Leave it out: a loader shuffles their windows."
+        )
+    _keep_metadata(survey)
+    return schema
+
+
+def _require_unchanged(survey: Survey) -> None:
+    for place, state in survey.states.items():
+        with reading(place):
+            if state_of(place, fresh=True) != state:
+                raise DataError(f"{place} changed during the import. Import it when nothing is writing it.")
+    for name in survey.extended:
+        survey.stored.require_unchanged(name, digest_of(survey.files[name]()))
 
 
 def _keep_metadata(survey: Survey) -> None:
     if not survey.metadata and not any(part.meanings for part in survey.parts):
         return
-    before = survey.stored_json(METADATA_FILE, dict)
+    before = survey.stored.json(METADATA_FILE, dict)
     kept = {
         **before,
-        "meanings": merge_meanings(survey.parts, before.get("meanings", {})),
+        "meanings": merge_meanings(survey.parts, before.get("meanings", {}), survey.options.raw),
         "sources": {**before.get("sources", {}), **survey.metadata},
     }
     survey.add_file(METADATA_FILE, "this import", lambda: [json.dumps(kept).encode()])
     survey.note(f"What the sources hold besides rows is kept in the file {METADATA_FILE}.")
 
 
-def _report(kind: str, schema: Schema, survey: Survey) -> ImportReport:
-    rows = sum(part.rows for part in survey.parts)
+def _report(
+    kind: str, schema: Schema, survey: Survey, copied: RowCopy | None, published: bool = False
+) -> ImportReport:
+    rows = copied.rows if copied else sum(part.rows or 0 for part in survey.parts)
     fixed = row_bytes(schema)
-    is_estimate = fixed is None and any(part.size is None for part in survey.parts)
     return ImportReport(
         format=kind,
         attributes=schema,
         rows=rows,
-        size=total_size(survey.parts) if fixed is None else rows * fixed,
-        size_is_estimate=is_estimate,
+        size=copied.size if copied else total_size(survey.parts) if fixed is None else rows * fixed,
+        size_is_estimate=not copied and fixed is None and any(part.size is None for part in survey.parts),
         logs=sum(len(part.logs) for part in survey.parts),
         files=tuple(survey.files),
         skipped=tuple(survey.skipped),
-        notes=tuple(survey.notes),
+        notes=survey.all_notes(),
+        rows_before=survey.stored.rows,
+        published=published,
+        left_out=tuple(survey.left_out),
     )

@@ -1,71 +1,119 @@
 """From the sources that a user names to the reader of their format."""
 
+import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 from objds.config import DataConfig, StorageConfig
-from objds.config.location import kind_in, split_url
+from objds.config.location import is_bucket, split_url, url_text
 from objds.errors import ConfigError, import_extra
 from objds.importers.finding import find_files
-from objds.importers.hdf5 import survey_hdf5
-from objds.importers.hdf5_logs import survey_logs
+from objds.importers.hdf5.logs import survey_logs
+from objds.importers.hdf5.parts import survey_hdf5
 from objds.importers.images import survey_images
 from objds.importers.matorage import is_matorage, survey_matorage
 from objds.importers.numpy_files import survey_npy, survey_npz
+from objds.importers.places import BucketPath, Place, state_of
+from objds.importers.splits import choose_split
 from objds.importers.survey import Survey
-from objds.store import FolderStore, Store
+from objds.importers.webdataset import survey_webdataset
+from objds.store import FolderStore
 
-Source = str | os.PathLike[str] | StorageConfig
+Source = str | os.PathLike[str] | StorageConfig | Any
+"""Or a table in memory: Arrow's, pandas' or Hugging Face's."""
 
-_ONLY_FOR = {"group": "hdf5", "logs": "hdf5", "row_axis": "hdf5", "join": "npy", "mask": "parquet"}
+_TABULAR = ("parquet", "arrow", "csv", "jsonl")
+_ONLY_FOR = {
+    "group": ("hdf5",),
+    "logs": ("hdf5",),
+    "row_axis": ("hdf5",),
+    "join": ("npy",),
+    "mask": (*_TABULAR, "webdataset", "hdf5"),
+    "separator": ("csv",),
+    "header": ("csv",),
+    "decimal": ("csv",),
+    "encoding": ("csv", "jsonl"),
+}
+_TABLE_LIBRARIES = ("pyarrow", "pandas", "datasets")
 
 
-def survey_sources(
-    sources: Source | Iterable[Source], wanted: str | None, config: DataConfig, timeout: float, survey: Survey
-) -> str:
-    """Fill the survey, and return the format."""
-    given = list(sources) if isinstance(sources, Iterable) and not isinstance(sources, str) else [sources]
+def resolve_sources(sources: Source | Iterable[Source], config: DataConfig, timeout: float) -> list[Any]:
+    """Each source as a place, or as the table that it is."""
+    is_one = isinstance(sources, str | bytes) or _is_table(sources) or not isinstance(sources, Iterable)
+    given = [sources] if is_one else list(sources)  # type: ignore[arg-type]
     if not given:
         raise ConfigError("There are no sources. If they came from a pattern, it matched nothing.")
-    places = [_place(source, config, timeout) for source in given]
-    paths = [place for place in places if isinstance(place, Path)]
-    if wanted == "matorage" or (wanted is None and all(map(is_matorage, paths))):
+    if len({_is_table(source) for source in given}) > 1:
+        raise ConfigError("The sources mix files and tables in memory. Import one kind at a time.")
+    return [source if _is_table(source) else _place(source, config, timeout) for source in given]
+
+
+def survey_sources(sources: list[Any], wanted: str | None, survey: Survey) -> str:
+    """Fill the survey, and return the format."""
+    if not isinstance(sources[0], Place):
+        if wanted not in (None, "arrow"):
+            raise ConfigError(f"format={wanted!r} is for files, and the sources are tables in memory.")
+        _require_options_fit("arrow", survey)
+        _tabular("memory")(sources, survey)
+        return "arrow"
+    if wanted == "matorage" or (wanted is None and all(map(is_matorage, sources))):
         _require_options_fit("matorage", survey)
-        for place in places:
-            survey_matorage(FolderStore(place) if isinstance(place, Path) else place, survey)
+        for place in sources:
+            survey_matorage(
+                FolderStore(place) if isinstance(place, Path) else place.store.child(place.key), survey
+            )
         return "matorage"
-    if len(paths) < len(places):
-        raise ConfigError("Only matorage datasets are imported from a bucket. Download other files first.")
-    kind, files = find_files(paths, wanted, survey)
+    kind, files = find_files(sources, "hdf5" if wanted == "pandas" else wanted, survey)
     _require_options_fit(kind, survey)
     if kind == "images":
-        survey_images(paths, files, survey)
-    elif kind == "parquet":
-        import_extra("pyarrow.parquet", "parquet", "Importing Parquet")
-        from objds.importers.parquet import survey_parquet
-
-        survey_parquet(files, survey)
+        survey_images(sources, files, survey)
+        return kind
+    files = choose_split(files, survey)
+    survey.states = {file.path: state_of(file.path) for file in files}
+    if kind in _TABULAR:
+        _tabular(kind)(files, survey)
     else:
         hdf5 = survey_logs if survey.options.logs else survey_hdf5
-        {"hdf5": hdf5, "npy": survey_npy, "npz": survey_npz}[kind](files, survey)
+        {"hdf5": hdf5, "npy": survey_npy, "npz": survey_npz, "webdataset": survey_webdataset}[kind](
+            files, survey
+        )
     return kind
 
 
-def _place(source: object, config: DataConfig, timeout: float) -> Path | Store:
-    if isinstance(source, StorageConfig):
-        return source.root_store(timeout)
-    if not isinstance(source, str | os.PathLike) or not os.fspath(source):
-        raise ConfigError(f"A source is a path, a bucket's URL or a StorageConfig, not {source!r:.80}.")
-    if kind_in(source):
-        return config.beside(source).root_store(timeout)
-    path = split_url(source)[1]
-    return Path(path) if str(source).startswith(("file://", "~")) else Path(source)
+def _tabular(name: str) -> Any:
+    import_extra("pyarrow.parquet", "parquet", "Importing Parquet, Arrow, CSV, JSON Lines or a table")
+    return getattr(importlib.import_module(f"objds.importers.tabular.{name}"), f"survey_{name}")
+
+
+def _is_table(source: object) -> bool:
+    libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+    if getattr(source, "ndim", 2) == 1:  # such as a pandas Series of paths
+        return False
+    return bool(libraries & set(_TABLE_LIBRARIES)) or hasattr(type(source), "__arrow_c_stream__")
+
+
+def _place(source: object, config: DataConfig, timeout: float) -> Place:
+    if isinstance(source, str | os.PathLike) and os.fspath(source):
+        text = url_text("A source", source)
+        if not is_bucket(text):
+            path = split_url(text)[1]
+            return Path(path if text.startswith(("file://", "~")) else text)
+        source = config.beside(text)
+    if not isinstance(source, StorageConfig):
+        raise ConfigError(f"A source is a path, a URL, a StorageConfig or a table, not {source!r:.80}.")
+    if source.bucket is None:
+        return Path(source.endpoint, source.prefix)
+    return BucketPath(source.replace(prefix="").root_store(timeout), source.prefix)
 
 
 def _require_options_fit(kind: str, survey: Survey) -> None:
-    for option, needed in _ONLY_FOR.items():
-        if getattr(survey.options, option) and kind != needed:
+    for option, kinds in _ONLY_FOR.items():
+        value = getattr(survey.options, option)
+        if (value or (option == "header" and value == 0)) and kind not in kinds:
             raise ConfigError(
-                f"--{option.replace('_', '-')} is for {needed} files, and the sources are {kind}."
+                f"--{option.replace('_', '-')} is for {', '.join(kinds)} files, and the sources are {kind}."
             )
+    if kind == "matorage" and survey.options.split:
+        raise ConfigError("--split is not for matorage, where each split is a dataset of its own.")

@@ -4,7 +4,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,14 +12,22 @@ from objds.errors import DataError, ObjdsError, SchemaError
 from objds.format.digest import digest_of
 from objds.importers.batches import BATCH_BYTES, Batch, side_by_side
 from objds.importers.options import Options, flags, listing
+from objds.importers.places import Place
+from objds.importers.stored import Stored
+from objds.read.classes import CLASSES_FILE
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
 
 METADATA_FILE = "import.json"
+_GUESSED_ROW_BYTES = 16
 
 
 class Unreadable(Exception):
     """One dataset, field or column can't be imported. The text completes "'name' ..."."""
+
+
+class Misfit(Exception):
+    """A row doesn't fit the types that the first rows had. A thorough survey finds types that fit all."""
 
 
 @dataclass
@@ -36,7 +43,7 @@ class Array:
     read: Callable[[float], Iterator[Batch]]
     """Takes the share of the memory budget that it may use."""
     meanings: dict[str, Any] = field(default_factory=dict)
-    """By attribute, what its numbers stand for: a unit of time, or an enum's names."""
+    """By attribute, what its numbers stand for: units, an enum's names, a block's columns."""
 
 
 class Log(NamedTuple):
@@ -51,13 +58,20 @@ class Part:
 
     origin: str
     schema: Schema
-    rows: int
+    rows: int | None
+    """None where only reading them would tell."""
     size: int | None
     read: Callable[[], Iterator[Batch]]
     meanings: dict[str, Any] = field(default_factory=dict)
     logs: Sequence[Log] = ()
     """In order, and relative to this part, like the anchors."""
     anchors: Mapping[str, Callable[[], np.ndarray]] = field(default_factory=dict)
+    classes: dict[str, list[str]] = field(default_factory=dict)
+    """By attribute, the names of its numbers in this part."""
+    files: Sequence[Any] = ()
+    """Each row's `SourceFile`, where a row is a file."""
+    locate: Callable[[int], str] = field(default=lambda row: f"row {row:,}")
+    """Where a user finds a row, for messages."""
 
 
 @dataclass
@@ -65,8 +79,11 @@ class Survey:
     options: Options
     cleanup: ExitStack
     """Closes what the readers keep open."""
-    stored_json: Callable[[str, type], Any]
-    """A JSON file of the dataset that is being appended to, or else an empty value of its type."""
+    stored: Stored
+    thorough: bool = False
+    """Infer types from all rows, where a format declares none."""
+    sampled: bool = False
+    """Whether attributes were inferred from only some rows."""
     parts: list[Part] = field(default_factory=list)
     files: dict[str, Callable[[], Iterable[Bytes]]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -74,6 +91,38 @@ class Survey:
     notes: dict[str, None] = field(default_factory=dict)
     skipped: list[str] = field(default_factory=list)
     """Stray files."""
+    left_out: list[str] = field(default_factory=list)
+    """Bad images, each with its cause."""
+    extended: set[str] = field(default_factory=set)
+    """Files that go on from the stored ones, and so may replace them."""
+    class_order: dict[str, list[str]] = field(default_factory=dict)
+    """By attribute, classes in the order that all splits share."""
+    states: dict[Place, tuple[int, int]] = field(default_factory=dict)
+    """Each file's size and time of change, from before it was read."""
+    _tallies: dict[tuple[str, str], tuple[int, list[str]]] = field(default_factory=dict)
+
+    def expected_type(self, name: str) -> str | None:
+        """What the user or the stored rows say, for formats that leave a type open."""
+        stored = self.stored.types.get(name)
+        if stored and stored.type.startswith(("int", "uint")) and CLASSES_FILE in self.stored.files:
+            stored = None  # It may come as the classes' names.
+        return (
+            self.options.declared.get(name)
+            or self.options.types.get(name)
+            or (stored.type if stored else None)
+        )
+
+    def tally(self, text: str, example: str, noun: str = "images") -> None:
+        """One note for many cases: "12 NOUN TEXT", with the first few."""
+        count, examples = self._tallies.get((noun, text), (0, []))
+        self._tallies[noun, text] = count + 1, [*examples, example][:3]
+
+    def all_notes(self) -> tuple[str, ...]:
+        tallied = (
+            f"{count:,} of the {noun} {text}: {listing(examples)}{', ...' * (count > len(examples))}."
+            for (noun, text), (count, examples) in self._tallies.items()
+        )
+        return (*self.notes, *tallied)
 
     def note(self, text: str) -> None:
         self.notes[text] = None
@@ -83,20 +132,25 @@ class Survey:
         known = self.files.setdefault(name, contents)
         if known is not contents and digest_of(known()) != digest_of(contents()):
             raise DataError(
-                f"The file {name!r} of {origin} differs from that of an earlier source. Import them apart, "
-                f"or leave it out with {flags('--skip', [name])}"
+                f"The file {name!r} of {origin} differs from that of an earlier source. {other_file_advice(name)}"
             )
+
+
+def other_file_advice(name: str) -> str:
+    """Without their own names, labels would stand for other classes."""
+    skip = "." if name == CLASSES_FILE else f", or leave the file out with {flags('--skip', [name])}"
+    return f"Import to another dataset{skip}"
 
 
 class OneOpenFile:
     """Keeps one file open at a time, however many an import has."""
 
-    def __init__(self, open_file: Callable[[Path], Any], survey: Survey) -> None:
+    def __init__(self, open_file: Callable[[Place], Any], survey: Survey) -> None:
         self._open_file = open_file
-        self._open: dict[Path, Any] = {}
+        self._open: dict[Place, Any] = {}
         survey.cleanup.callback(self._close)
 
-    def __call__(self, path: Path) -> Any:
+    def __call__(self, path: Place) -> Any:
         if path not in self._open:
             self._close()
             self._open[path] = self._open_file(path)
@@ -115,6 +169,8 @@ class Table:
         self.options = options
         self.arrays: list[Array] = []
         self.problems: dict[str, str] = {}
+        self.meanings: dict[str, Any] = {}
+        """Of what is no attribute, but says what the rows stand for."""
 
     @contextmanager
     def trying(self, name: str, always: bool = False) -> Iterator[None]:
@@ -134,12 +190,15 @@ class Table:
                 f"To leave it out, pass {flags('--skip', self.problems)}"
             )
 
+    def nothing_to_import(self) -> DataError:
+        self.options.select.require_used(self.options.seen)
+        return DataError(f"{self.origin} holds nothing to import. Check --group, --select and --skip.")
+
     def part(self) -> Part:
         self.require_readable()
         arrays = [array for array in self.arrays if array.schema]
         if not arrays:
-            self.options.select.require_used(self.options.seen)
-            raise DataError(f"{self.origin} holds nothing to import. Check --group, --select and --skip.")
+            raise self.nothing_to_import()
         rows = self._shared_rows(arrays)
         sizes = [array.size for array in arrays if array.size is not None]
         weights = [BATCH_BYTES if array.size is None else array.size + 1 for array in arrays]
@@ -151,14 +210,18 @@ class Table:
             rows,
             sum(sizes) if len(sizes) == len(arrays) else None,
             lambda: side_by_side([array.read(share) for array, share in zip(arrays, shares, strict=True)]),
-            {name: meaning for array in arrays for name, meaning in array.meanings.items()},
+            self.meanings | {name: meaning for array in arrays for name, meaning in array.meanings.items()},
         )
 
     def _shared_rows(self, arrays: list[Array]) -> int:
-        counts = Counter(array.rows for array in arrays if array.rows is not None)
-        if not counts:
+        # The rows are those of the most data: by their number alone, coordinates would beat the fields.
+        sizes = Counter[int]()
+        for array in arrays:
+            if array.rows is not None:
+                sizes[array.rows] += _GUESSED_ROW_BYTES * array.rows if array.size is None else array.size
+        if not sizes:
             raise DataError(f"{self.origin} holds only scalars, no rows: {listing(a.name for a in arrays)}.")
-        rows = max(counts, key=lambda count: counts[count] * count)
+        rows = max(sizes, key=sizes.__getitem__)
         if odd := [array.name for array in arrays if array.rows != rows]:
             lines = "; ".join(
                 ("a scalar: " if count is None else "1 row: " if count == 1 else f"{count:,} rows: ")
@@ -168,9 +231,17 @@ class Table:
             raise DataError(
                 f"The datasets in {self.origin} don't share a row count ({lines}). "
                 "Name the ones you want with --select (for HDF5 there are also --group and --logs), or leave the "
-                f"others out with {flags('--skip', odd)}"
+                f"others out with {flags('--skip', _covering(odd, [one.name for one in arrays]), 200)}"
             )
         return rows
+
+
+def _covering(names: list[str], among: list[str]) -> list[str]:
+    """Where they are many, their groups instead, as far as those hold nothing else."""
+    if len(names) <= 20:
+        return names
+    kept = {name.partition("/")[0] for name in set(among) - set(names)}
+    return list(dict.fromkeys(name if (top := name.partition("/")[0]) in kept else top for name in names))
 
 
 @contextmanager
@@ -178,7 +249,7 @@ def reading(origin: object) -> Iterator[None]:
     """Name the file in whatever a format's library raises: each has its own errors for damaged input."""
     try:
         yield
-    except (ObjdsError, Unreadable, MemoryError):
+    except (ObjdsError, Unreadable, Misfit, MemoryError):
         raise
     except Exception as error:
         cause = repr(error) if isinstance(error, KeyError) or not str(error) else str(error).rstrip(".")

@@ -11,6 +11,17 @@ from objds.errors import DataError, import_extra
 from objds.format.arrays import Ragged
 from objds.schema import DataAttribute
 
+_ORIENTATION = 274
+_UNDO_ORIENTATION = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_90",
+    7: "TRANSVERSE",
+    8: "ROTATE_270",
+}
+
 
 def ragged_values(
     column: Ragged, attribute: DataAttribute, rows: np.ndarray, decode: bool = True
@@ -39,13 +50,20 @@ def ragged_values(
 def _decode_image(encoded: memoryview) -> np.ndarray:
     pillow = import_extra("PIL.Image", "image", "The type image")
     try:
-        with pillow.open(io.BytesIO(encoded)) as image:
+        with pillow.open(io.BytesIO(encoded)) as opened:
+            image = _as_stored(pillow, opened)
             if image.mode in ("P", "PA", "CMYK", "YCbCr"):
                 return np.array(image.convert("RGBA" if image.has_transparency_data else "RGB"))
             pixels = np.array(image.convert("L") if image.mode == "1" else image)
     except pillow.DecompressionBombError as error:
         raise ValueError(error) from None
     return pixels.astype(pixels.dtype.newbyteorder("="), copy=False)
+
+
+def _as_stored(pillow: Any, image: Any) -> Any:
+    """Pillow applies the EXIF orientation of a TIFF, and of no other format."""
+    undo = _UNDO_ORIENTATION.get(image.tag_v2.get(_ORIENTATION)) if image.format == "TIFF" else None
+    return image if undo is None else image.transpose(pillow.Transpose[undo])
 
 
 _DECODERS: dict[str, Callable[[memoryview], Any]] = {

@@ -23,6 +23,8 @@ class Batch(NamedTuple):
 
 
 def convert_batch(given: Any, schema: Schema, unsafe: bool = False) -> Batch:
+    if isinstance(given, Batch):  # An import converts its own.
+        return given
     require_names(given, schema)
     columns: dict[str, Column] = {}
     lengths = {}

@@ -73,6 +73,8 @@ def _plain(value: object) -> Any:
 
 
 def _encode_image(value: Any) -> bytes:
+    if isinstance(value, np.ndarray):
+        value = _from_pixels(value)
     pillow = sys.modules.get("PIL.Image")
     if pillow is not None and isinstance(value, pillow.Image):
         encoded = io.BytesIO()
@@ -90,7 +92,19 @@ def _encode_image(value: Any) -> bytes:
             raise Refused(f"the image can't be read: {error}") from None
     if isinstance(value, bytes | bytearray | memoryview):
         return _checked_image(_encode_bytes(value), "it")
-    raise Refused(f"expected a path, encoded bytes or a PIL image, got {type(value).__name__}")
+    raise Refused(f"expected a path, encoded bytes, a PIL image or its pixels, got {type(value).__name__}")
+
+
+def _from_pixels(pixels: np.ndarray) -> Any:
+    """Takes what reading an image gives."""
+    is_gray = pixels.ndim == 2 and pixels.dtype in ("uint8", "uint16", "int32", "float32")
+    has_channels = pixels.ndim == 3 and pixels.dtype == "uint8" and pixels.shape[2] in (2, 3, 4)
+    if not (is_gray or has_channels) or not pixels.size:
+        raise Refused(
+            "an image's pixels are uint8 of shape (height, width, 2 to 4 channels), or (height, width) of uint8, "
+            f"uint16, int32 or float32, not {pixels.dtype} of shape {pixels.shape}"
+        )
+    return import_extra("PIL.Image", "image", "The type image").fromarray(pixels)
 
 
 def _checked_image(encoded: bytes, what: str) -> bytes:

@@ -1,6 +1,12 @@
+import re
+import shlex
+
 import pytest
+from click.testing import CliRunner
 
 from objds import DataConfig, Reader, import_data
+from objds.cli import main
+from tests.importers.helpers import values_of
 
 
 @pytest.fixture
@@ -40,3 +46,42 @@ def small_batches(monkeypatch):
     monkeypatch.setattr("objds.importers.batches.BATCH_BYTES", 200)
     monkeypatch.setattr("objds.importers.batches._CHUNKED_BYTES", 1000)
     monkeypatch.setattr("objds.importers.npy._WINDOW_BYTES", 1000)
+
+
+@pytest.fixture
+def advised(config, tmp_path, monkeypatch):
+    """Runs the command, then again with the flags that its error gives. Returns the rows."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(advice, *arguments):
+        arguments = ["import", *map(str, arguments), config.url, "--refresh"]
+        refusal = CliRunner().invoke(main, arguments, catch_exceptions=False)
+        found = re.search(advice, refusal.output)
+        assert refusal.exit_code == 1 and found, refusal.output
+        result = CliRunner().invoke(main, [*arguments, *shlex.split(found[0])], catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return values_of(config)
+
+    return run
+
+
+@pytest.fixture
+def values(config):
+    """Imports into an empty dataset, and gives all its rows as plain lists."""
+
+    def run(sources, **options):
+        run.report = import_data(sources, config, refresh=True, **options)
+        run.types = {attribute.name: attribute.type for attribute in run.report.attributes}
+        return values_of(config)
+
+    return run
+
+
+@pytest.fixture
+def write(tmp_path):
+    def run(name, contents):
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        return path
+
+    return run

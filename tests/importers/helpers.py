@@ -1,5 +1,6 @@
 import io
 import json
+import tarfile
 from pathlib import Path
 
 import h5py
@@ -52,3 +53,29 @@ def stored_json(config, name):
 def encoded_image(shade, kind="PNG"):
     Image.new("RGB", (3, 2), (shade, 0, 0)).save(encoded := io.BytesIO(), kind)
     return encoded.getvalue()
+
+
+def values_of(config):
+    """All rows as plain lists, with None for NaN."""
+
+    def plain(value):
+        if isinstance(value, np.ndarray):
+            return plain(value.tolist())
+        return (
+            [plain(item) for item in value] if isinstance(value, list) else None if value != value else value
+        )
+
+    with Reader(config) as reader:
+        return {name: plain(column) for name, column in reader[:].items()}
+
+
+def noted(report, text):
+    return any(text in note for note in report.notes)
+
+
+def write_tar(path, members, mode="w"):
+    with tarfile.open(path, mode) as archive:
+        for name, data in members:
+            (info := tarfile.TarInfo(name)).size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path

@@ -98,3 +98,10 @@ def test_ranges_saved_as_columns(tmp_path, imported, config, refused):
 def test_a_log_is_not_imported_twice(tmp_path, config, refused):
     import_data(path := write_hdf5(tmp_path / "run.h5", {"state": STATE}), config, logs=True)
     refused(ObjdsError, "'run'", path, logs=True)
+
+
+def test_slashes_in_the_names_of_logs_and_anchors(tmp_path, imported, config):
+    beside = {"2024/may/a": [0, 25], "2024/b": [25, 60], "sets/train": [[3], [30], [31]]}
+    imported(write_hdf5(tmp_path / "a.h5", ROWS | beside), logs=True)
+    assert logs_of(config) == {"2024/may/a": (0, 25), "2024/b": (25, 60)}
+    assert Reader(config).anchors("sets/train").tolist() == [3, 30, 31]

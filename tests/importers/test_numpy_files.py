@@ -85,3 +85,17 @@ def test_damage_is_refused(folder, tmp_path, refused):
     damaged[6000] ^= 1
     path.write_bytes(damaged)
     refused(DataError, "a.npz.*CRC", path)
+
+
+def test_files_pair_up_by_folder_and_by_split(tmp_path, values):
+    for number, name in enumerate(
+        ["a/x", "b/x", "b/y", "a/y", "c/x_train", "c/y_train", "c/x_test", "c/y_test"]
+    ):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        np.save(tmp_path / name, [number])
+    assert values([tmp_path / f"{name}.npy" for name in ("a/x", "b/x", "b/y", "a/y")]) == {
+        "x": [0, 1],
+        "y": [3, 2],
+    }
+    assert values(tmp_path / "c", split="test") == {"x": [6], "y": [7]}
+    assert values(tmp_path / "c", split="all") == {"x": [6, 4], "y": [7, 5]}

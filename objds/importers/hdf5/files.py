@@ -4,7 +4,8 @@ import base64
 import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -12,29 +13,32 @@ import h5py
 import numpy as np
 
 from objds.errors import DataError, import_extra
+from objds.importers.formats import refuse_lookalike
+from objds.importers.places import Place
 from objds.importers.survey import Survey, Table, Unreadable, reading
 from objds.schema import MAX_NAME_DEPTH
 
 _MAX_OBJECTS = 100_000
-_MAX_ATTRIBUTE_BYTES = 2**20
+MAX_ATTRIBUTE_BYTES = 2**20
 _BOOKKEEPING = re.compile(
     r"CLASS|VERSION|FLAVOR|EXTDIM|NROWS|PSEUDOATOM|FILTERS|AUTO_INDEX|PYTABLES_FORMAT_VERSION"
     r"|FIELD_\d+_(NAME|FILL)|MATLAB_\w+|H5PATH|DIMENSION_LIST|REFERENCE_LIST|_Netcdf4\w+|_NCProperties"
 )
 
 
-def open_hdf5(path: Path, origin: object = None) -> Any:
-    with reading(origin or path):
-        if not h5py.is_hdf5(path):
-            with open(path, "rb") as file:
-                if file.read(6) == b"MATLAB":
-                    raise DataError(f"{path} is an older MATLAB file. Save it again with the option -v7.3.")
-        return h5py.File(path, "r")
+def open_hdf5(path: Place, origin: object = None) -> Any:
+    try:
+        with reading(origin or path):
+            return h5py.File(path if isinstance(path, Path) else path.open("rb"), "r")
+    except DataError:
+        refuse_lookalike(path)
+        raise
 
 
-def walk(group: Any, table: Table, survey: Survey) -> Iterator[tuple[str, Any]]:
-    """The datasets below a group, by relative name. A MATLAB object counts as a dataset."""
-    folder = Path(os.path.realpath(group.file.filename)).parent
+def walk(
+    group: Any, table: Table, survey: Survey, is_whole: Callable[[Any], bool]
+) -> Iterator[tuple[str, Any]]:
+    """The datasets below a group, by relative name. A MATLAB object counts as one, as does what `is_whole`."""
     visited = 0
 
     def below(parent: Any, prefix: str, above: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
@@ -50,8 +54,10 @@ def walk(group: Any, table: Table, survey: Survey) -> Iterator[tuple[str, Any]]:
                 table.options.wants(name)
                 continue
             with table.trying(name):
-                node = follow(parent, key, folder)
-            if isinstance(node, h5py.Dataset) or (node is not None and _is_matlab_object(node)):
+                node = follow(parent, key)
+            if isinstance(node, h5py.Dataset) or (
+                node is not None and (_is_matlab_object(node) or is_whole(node))
+            ):
                 yield name, node
             elif isinstance(node, h5py.Group) and node.id in above:
                 survey.note(f"{name!r} links to a group above it, and was not followed.")
@@ -73,18 +79,31 @@ def members(group: Any, survey: Survey) -> Iterator[str]:
             yield key
 
 
-def follow(group: Any, key: str, folder: Path) -> Any:
+def follow(group: Any, key: str) -> Any:
     link = group.get(key, getlink=True)
     if isinstance(link, h5py.HardLink):
         return group[key]
     if isinstance(link, h5py.ExternalLink):
-        _require_beside(link.filename, folder)
+        _find_beside(link.filename, group.file)
     try:
         node = group[key]
     except (KeyError, RuntimeError):
         raise Unreadable(f"is a link to {link.path!r}, which does not exist") from None
-    _require_beside(os.path.abspath(node.file.filename), folder)
+    _require_from_beside(node, group.file)
     return node
+
+
+def virtual_sources(dataset: Any) -> Iterator[tuple[Any, Any]]:
+    """Each mapping of a virtual dataset with its source, which is open until the next."""
+    file = dataset.file
+    for mapping in dataset.virtual_sources():
+        name, inner = mapping.file_name, mapping.dset_name
+        with nullcontext(file) if name == "." else open_hdf5(_find_beside(name, file)) as other:
+            source = other.get(inner)
+            if not isinstance(source, h5py.Dataset) or source.is_virtual:
+                raise Unreadable(f"is virtual, and its source {inner!r} in {name!r} is missing or virtual")
+            _require_from_beside(source, other)
+            yield mapping, source
 
 
 def require_readable(dataset: Any) -> None:
@@ -92,17 +111,8 @@ def require_readable(dataset: Any) -> None:
     if dataset.external:
         raise Unreadable("keeps its values in raw files outside the HDF5 file")
     if dataset.is_virtual:
-        folder = Path(os.path.realpath(dataset.file.filename)).parent
-        for name, inner in {(source.file_name, source.dset_name) for source in dataset.virtual_sources()}:
-            path = dataset.file.filename if name == "." else _require_beside(name, folder)
-            with open_hdf5(Path(path)) as file:
-                source = file.get(inner)
-                if not isinstance(source, h5py.Dataset) or source.is_virtual:
-                    raise Unreadable(
-                        f"is virtual, and its source {inner!r} in {name!r} is missing or virtual"
-                    )
-                _require_beside(os.path.abspath(source.file.filename), folder)
-                require_readable(source)
+        for _, source in virtual_sources(dataset):
+            require_readable(source)
     settings = dataset.id.get_create_plist()
     for index in range(settings.get_nfilters()):
         code, _, _, label = settings.get_filter(index)
@@ -127,9 +137,9 @@ def keep_attributes(survey: Survey, origin: str, name: str, node: Any) -> None:
             continue
         try:
             value = node.attrs[key]
-            if np.asarray(value).nbytes > _MAX_ATTRIBUTE_BYTES:
+            if np.asarray(value).nbytes > MAX_ATTRIBUTE_BYTES:
                 raise ValueError(key)
-            plain = _plain(value)
+            plain = plain_value(value)
         except (OSError, TypeError, ValueError, KeyError):
             survey.note(f"The HDF5 attribute {key!r} of {name!r} was left out: JSON can't hold it.")
             continue
@@ -139,11 +149,11 @@ def keep_attributes(survey: Survey, origin: str, name: str, node: Any) -> None:
         survey.metadata.setdefault(origin, {})[name] = kept
 
 
-def _plain(value: Any) -> Any:
+def plain_value(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         value = value.tolist()
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
+        return [plain_value(item) for item in value]
     if isinstance(value, bytes):
         try:
             return value.decode()
@@ -162,10 +172,23 @@ def _is_matlab_object(node: Any) -> bool:
     return isinstance(node, h5py.Group) and text_attribute(node, "MATLAB_class") not in (None, "struct")
 
 
-def _require_beside(name: str, folder: Path) -> Path:
+def _require_from_beside(node: Any, file: Any) -> None:
+    if node.id.fileno != file.id.fileno:
+        _find_beside(os.path.join(os.getcwd(), node.file.filename), file)
+
+
+def _find_beside(name: str, file: Any) -> Path:
+    """The file that HDF5 opens for a name in `file`. It may be a symbolic link, as in a download cache."""
+    if file.driver == "fileobj":
+        raise Unreadable("points to another file, which HDF5 can follow only on disk: download the folder")
+    opened = Path(file.filename).absolute()
+    folder, real_folder = opened.parent, opened.resolve().parent
+    # HDF5 looks beside the file, in the working folder, and then beside what the file links to.
+    tried = [folder / name, Path.cwd() / name, real_folder / name]
+    path = next((one for one in tried if one.is_file()), tried[0])
     # A stranger's file must not make the import upload other files of this machine.
-    path = Path(os.path.realpath(folder / name))
-    if not path.is_relative_to(folder):
+    is_below = path.is_relative_to(folder) and ".." not in path.relative_to(folder).parts
+    if not is_below and not any(map(path.resolve().is_relative_to, (folder.resolve(), real_folder))):
         raise Unreadable(f"points to {name!r}, outside the folder of its file: import that file itself")
     if not path.is_file():
         raise Unreadable(f"points to the file {name!r}, which is missing")

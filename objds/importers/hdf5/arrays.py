@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import h5py
@@ -9,16 +10,18 @@ import numpy as np
 
 from objds.importers.batches import ReadRows
 from objds.importers.fields import Field, FieldPath, add_array, field_for, ragged_value
-from objds.importers.hdf5_file import require_readable, text_attribute
+from objds.importers.hdf5 import cf, frames
+from objds.importers.hdf5.files import require_readable, text_attribute
+from objds.importers.hdf5.gaps import check_gaps
 from objds.importers.options import flags
-from objds.importers.survey import Table, Unreadable
-from objds.schema import DataAttribute
+from objds.importers.survey import Survey, Table, Unreadable
+from objds.schema import NUMBER_TYPES, DataAttribute
 
 Reopen = Callable[[], Any]
 MakeField = Callable[[str, tuple[int, ...]], Field]
 
 
-def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen) -> None:
+def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: Survey) -> None:
     """`reopen` gives the dataset again when its rows are read, since its file is closed in between."""
     try:
         dtype, shape = dataset.dtype, dataset.shape or ()
@@ -30,6 +33,8 @@ def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen) -> None:
         path: _bools(dtype if dtype.hasobject and not path else np.dtype("uint8"))
         for path in _bit_fields(dataset.id.get_type(), ())
     }
+    if dtype.kind in "iuf" and dtype.name in NUMBER_TYPES and not special:
+        special[()] = partial(cf.number_field, dataset, survey)
     if atom := text_attribute(dataset, "PSEUDOATOM"):
         if atom == "object" and table.options.types.get(name) != "bytes":
             raise Unreadable(
@@ -47,8 +52,11 @@ def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen) -> None:
 
     chunk_rows = dataset.chunks[0] if dataset.chunks else 1
     add_array(table, name, dtype, shape, opened, chunk_rows=chunk_rows, special=special)
-    if table.arrays[-1].schema:
+    if (array := table.arrays[-1]).schema:
         require_readable(dataset)
+        check_gaps(dataset, name, table.origin, survey)
+        told = frames.block_meanings(dataset, name, survey)
+        array.meanings |= {one.name: told[one.name] for one in array.schema if one.name in told}
 
 
 def _bit_fields(stored: Any, path: FieldPath) -> Iterator[FieldPath]:

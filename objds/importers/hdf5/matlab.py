@@ -8,8 +8,8 @@ import h5py
 import numpy as np
 
 from objds.importers.batches import Batch, careful_reads, even_reads
-from objds.importers.hdf5_arrays import Reopen
-from objds.importers.hdf5_file import require_readable, text_attribute
+from objds.importers.hdf5.arrays import Reopen
+from objds.importers.hdf5.files import require_readable, text_attribute
 from objds.importers.survey import Array, Survey, Table, Unreadable
 from objds.schema import DataAttribute
 

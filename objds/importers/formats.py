@@ -1,0 +1,121 @@
+"""Which format a file has, by its name and by its first bytes."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from objds.errors import ConfigError, DataError, NotFoundError
+from objds.importers.options import FORMATS
+from objds.importers.places import Place, file_size, split_ending
+from objds.importers.survey import reading
+
+_EXTENSIONS = {
+    "hdf5": "h5 hdf5 hdf he5 hd5 h5py mat nc nc4 nxs",
+    "npy": "npy",
+    "npz": "npz",
+    "parquet": "parquet parq pq",
+    "images": "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm pnm avif jp2",
+    "arrow": "arrow arrows feather ipc",
+    "csv": "csv tsv tab",
+    "jsonl": "jsonl ndjson",
+    "webdataset": "tar tgz",
+}
+FORMAT_OF = {f".{ending}": name for name, endings in _EXTENSIONS.items() for ending in endings.split()}
+_STREAMED = ("csv", "jsonl", "webdataset")
+_COMPANIONS = ("arrow", *_STREAMED)
+"""Beside files of another format, these are mostly indexes, notes and archives."""
+_MAGIC = {
+    b"\x93NUMPY": "npy",
+    b"PK\x03\x04": "npz",
+    b"PK\x05\x06": "npz",
+    b"PAR1": "parquet",
+    b"ARROW1": "arrow",
+}
+_HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_LOOKALIKES = {
+    (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "netCDF-3, not netCDF-4. Convert it: nccopy -k nc4 OLD.nc NEW.nc",
+    (b"\x0e\x03\x13\x01",): "HDF4, not HDF5. Convert it with h4toh5.",
+    (b"MATLAB",): "an older MATLAB file. Save it again with the option -v7.3.",
+    (b"version https://git-lfs",): "a Git LFS pointer, not the data. Fetch that with `git lfs pull`.",
+    (b"<!DOCTYPE html", b"<!doctype html", b"<html"): "a web page, not the data. Download it again.",
+    (b"\xd0\xcf\x11\xe0",): "an Excel workbook, or another Office file. Save it as CSV.",
+}
+
+
+def format_in_folder(path: Place, wanted: str | None) -> str | None:
+    """By name alone, or a backup such as run.h5.bak would be imported too."""
+    if not path.suffix:
+        is_data = wanted != "images" and path.is_file() and not path.name.startswith("_")
+        return _sniff(path) if is_data else None
+    ending, is_compressed = split_ending(path.name)
+    if ending == ".json" and wanted == "jsonl":
+        return wanted
+    if ending == ".arrow" and path.name.startswith("cache-"):  # Hugging Face's map() leaves its results here
+        return None
+    kind = FORMAT_OF.get(ending)
+    return kind if kind in _STREAMED or not is_compressed else None
+
+
+def format_of_named(path: Place, wanted: str | None) -> str:
+    if not path.exists():
+        raise NotFoundError(f"The source {path} does not exist.")
+    if not path.is_file():
+        raise DataError(f"The source {path} is not an ordinary file or folder. Save it to a file first.")
+    ending, is_compressed = split_ending(path.name)
+    by_name = "jsonl" if ending == ".json" else FORMAT_OF.get(ending)
+    kind = _sniff(path) or (wanted if wanted in _STREAMED else by_name or wanted)
+    if kind is None:
+        refuse_lookalike(path)
+        raise DataError(
+            f"Neither the name nor the contents of {path} tell its format. If it is one of "
+            f"{', '.join(_COMPANIONS)}, say which with --from. Else save its rows with DataSaver."
+        )
+    if is_compressed and kind not in _STREAMED and not _sniff(path):
+        raise DataError(f"{path} is compressed as a whole, and {kind} is read in place. Unpack it first.")
+    if wanted and kind != wanted:
+        raise DataError(f"{path} is a file of the format {kind}, not {wanted}. Leave --from out.")
+    return kind
+
+
+def refuse_lookalike(path: Place) -> None:
+    """Names what a file is, where its reader would only call it damaged."""
+    with reading(path), path.open("rb") as file:
+        start = file.read(32)
+    for magics, what in _LOOKALIKES.items():
+        if start.startswith(magics) and not start.startswith(b"MATLAB 7.3"):
+            raise DataError(f"{path} is {what}")
+
+
+def choose_format(found: Sequence[tuple[str, str | None]], where: str) -> str:
+    """The format of a folder's data, from each file's name and format."""
+    counts = Counter(kind for _, kind in found if kind)
+    if not counts:
+        raise DataError(
+            f"Found nothing to import among the {len(found):,} files in {where}. The formats are "
+            f"{', '.join(FORMATS)}. Name a file with another extension by itself."
+        )
+    companions = Counter({kind: counts.pop(kind) for kind in _COMPANIONS if kind in counts})
+    in_subfolders = sum(kind == "images" and "/" in name for name, kind in found)
+    if in_subfolders < counts.total() - counts["images"]:
+        del counts["images"]  # plots and previews beside the data
+    if not counts or (
+        list(counts) == ["images"] and not in_subfolders and counts.total() <= companions.total()
+    ):
+        counts += companions
+    if len(counts) > 1:
+        mix = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
+        raise ConfigError(f"{where} holds files of several formats ({mix}). Choose one with --from.")
+    return next(iter(counts))
+
+
+def _sniff(path: Place) -> str | None:
+    with reading(path), path.open("rb") as file:
+        start = file.read(8)
+        if known := next((kind for magic, kind in _MAGIC.items() if start.startswith(magic)), None):
+            return known
+        if FORMAT_OF.get(split_ending(path.name)[0]) in _COMPANIONS:  # a tar may start with an HDF5 member
+            return None
+        offset, size = 256, file_size(path)
+        while start != _HDF5_MAGIC and (offset := 2 * offset) < size:  # after a user block
+            file.seek(offset)
+            start = file.read(8)
+        return "hdf5" if start == _HDF5_MAGIC else None

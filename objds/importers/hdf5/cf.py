@@ -1,0 +1,213 @@
+"""The CF conventions of netCDF: packed numbers, missing values, units, and dimensions."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import h5py
+import numpy as np
+
+from objds.format.digest import digest_of
+from objds.importers.fields import Field, field_for
+from objds.importers.hdf5.files import MAX_ATTRIBUTE_BYTES, plain_value, require_readable, text_attribute
+from objds.importers.options import flags
+from objds.importers.survey import Survey, Table, Unreadable
+from objds.schema import DataAttribute
+
+_PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
+_NAME_CLASH = "_nc4_non_coord_"
+_DEFAULT_FLOAT_FILL = 9.969209968386869e36
+_SAME_UNITS = {
+    "kelvin": "K",
+    "Kelvin": "K",
+    "degK": "K",
+    "celsius": "degC",
+    "Celsius": "degC",
+    "meters": "m",
+    "metres": "m",
+}
+_TIME_UNITS = re.compile(
+    r"(\w+?)s? since (\d+)-(\d+)-(\d+)(?:[ T](\d+)(?::(\d+))?(?::(\d+)(?:\.0*)?)?)? ?(?:Z|UTC|\+00:?00)?"
+)
+_SAME_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
+
+Found = tuple[str, Any, str]
+"""A dataset's name as an attribute, the dataset, and its path in the file."""
+
+
+@dataclass(frozen=True)
+class Decoding:
+    """From stored numbers to those that they stand for. It takes any block of the array."""
+
+    dtype: np.dtype[Any]
+    unsigned: bool
+    missing: tuple[Any, ...]
+    least: Any
+    most: Any
+    scale: float
+    offset: float
+
+    def __call__(self, block: np.ndarray) -> np.ndarray:
+        stored = _as_unsigned(block) if self.unsigned else block
+        if self.dtype.kind != "f":
+            return stored
+        values = stored.astype(self.dtype)
+        if (self.scale, self.offset) != (1, 0):
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = (stored * np.float64(self.scale) + np.float64(self.offset)).astype(self.dtype)
+        for value in self.missing:
+            values[stored == value] = np.nan
+        for bound, is_past in ((self.least, np.less), (self.most, np.greater)):
+            if bound is not None:
+                values[is_past(stored, bound)] = np.nan
+        return values
+
+
+def number_field(dataset: Any, survey: Survey, name: str, shape: tuple[int, ...]) -> Field:
+    plain = field_for(name, dataset.dtype, shape)
+    meaning = {**(plain.meaning or {}), **_units(dataset)}
+    if survey.options.raw:
+        is_coded = any(key in dataset.attrs for key in ("scale_factor", "add_offset", "_Unsigned"))
+        is_coded |= dataset.dtype.kind == "f" and bool(_missing(dataset))
+        return plain._replace(meaning={**meaning, **({"decoded": False} if is_coded else {})})
+    decoding = _decoding(dataset, (survey.expected_type(name) or "").startswith(("float", "bfloat")))
+    is_float = decoding.dtype.kind == "f"
+    if decoding.missing:
+        meaning["missing"] = "NaN" if is_float else sorted(map(int, decoding.missing))
+    if decoding.missing and not is_float:
+        survey.note(
+            f"In {name!r}, {meaning['missing']} stands for a missing value. For NaN there, pass "
+            f"{flags('--type', [f'{name}=float64'])}"
+        )
+    has_gaps = bool(decoding.missing) or decoding.least is not None or decoding.most is not None
+    if not (decoding.unsigned or (decoding.scale, decoding.offset) != (1, 0) or (is_float and has_gaps)):
+        return plain._replace(meaning=meaning)
+    survey.note(
+        f"{name!r} is decoded by the CF conventions, with NaN where it has no value. --raw turns that off."
+    )
+    return Field(DataAttribute(name, decoding.dtype, shape), decoding, {**meaning, "decoded": True})
+
+
+def variables(found: Sequence[Found], table: Table, survey: Survey) -> list[Found]:
+    """Those that can be rows. A dimension is none, and the coordinates of a row's own axes are kept aside."""
+    kept = []
+    for name, node, location in found:
+        if isinstance(node, h5py.Dataset) and (text_attribute(node, "NAME") or "").startswith(_PLACEHOLDER):
+            survey.note("netCDF dimensions that have no values of their own were left out.")
+            table.options.wants(name)  # so that a pattern which names it has matched
+        else:
+            kept.append((name.replace(_NAME_CLASH, ""), node, location))
+    wanted = [one for one in kept if isinstance(one[1], h5py.Dataset) and table.options.wants(one[0])]
+    main = max((node for _, node, _ in wanted if node.shape), key=lambda node: node.size, default=None)
+    if main is None or not (
+        inner := {_dimension(main, axis) for axis in range(1, main.ndim)} - {None, _dimension(main, 0)}
+    ):
+        return kept
+    beside = {text_attribute(node, key) for _, node, _ in wanted for key in ("bounds", "grid_mapping")}
+    beside |= {word for _, node, _ in wanted for word in (text_attribute(node, "coordinates") or "").split()}
+    aside = set()
+    for name, node, _ in wanted:
+        is_coordinate = node.id in inner or name.rpartition("/")[2] in beside
+        if (node.shape and _dimension(node, 0) in inner) or (not node.shape and is_coordinate):
+            aside.add(name)
+            with table.trying(name):
+                if not is_coordinate or node.nbytes > MAX_ATTRIBUTE_BYTES:
+                    raise Unreadable(f"runs along an inner dimension of {main.name!r}, not along its rows")
+                _keep_coordinate(name, node, table, survey)
+    return [one for one in kept if one[0] not in aside]
+
+
+def _keep_coordinate(name: str, node: Any, table: Table, survey: Survey) -> None:
+    """Rows of other files must lie on the same grid."""
+    require_readable(node)
+    values = np.asarray(node[()])
+    if values.dtype.kind in "iuf" and values.ndim:
+        values = _decoding(node, False)(values)
+    listed = plain_value(values)
+    survey.metadata.setdefault(table.origin, {}).setdefault(name, {})["values"] = listed
+    if values.ndim:
+        same = values.astype("<f4").tobytes() if values.dtype.kind in "iuf" else repr(listed).encode()
+        ends = f"{values.flat[0]!s:.20} to {values.flat[-1]!s:.20}" if values.size else "nothing"
+        table.meanings[name] = {"coordinates": f"{ends} ({digest_of([same])[:12]})"}
+    survey.note(
+        f"{name!r} is a coordinate of every row, not rows of its own. Its values are kept as metadata."
+    )
+
+
+def _dimension(node: Any, axis: int) -> Any:
+    if axis == 0 and node.is_scale:
+        return node.id
+    scales: Any = node.dims[axis] if "DIMENSION_LIST" in node.attrs else ()
+    return scales[0].id if len(scales) else None
+
+
+def _decoding(dataset: Any, wants_float: bool) -> Decoding:
+    stored = np.dtype(dataset.dtype.name)
+    unsigned = stored.kind == "i" and (text_attribute(dataset, "_Unsigned") or "").lower() == "true"
+    scale, offset = (_numbers(dataset, key) for key in ("scale_factor", "add_offset"))
+    if scale.size > 1 or offset.size > 1:
+        raise Unreadable(
+            "has several values as its scale_factor or add_offset (--raw takes it as it is stored)"
+        )
+    factors = float(scale[0]) if scale.size else 1.0, float(offset[0]) if offset.size else 0.0
+    dtype = np.dtype(f"uint{8 * stored.itemsize}") if unsigned else stored
+    if factors != (1, 0):
+        is_single = all(one.dtype == np.float32 for one in (scale, offset) if one.size)
+        dtype = np.promote_types(stored, np.float32 if is_single else np.float64)
+    elif wants_float and stored.kind != "f" and _missing(dataset):
+        dtype = np.promote_types(stored, np.float32)
+    bounds = [_numbers(dataset, key) for key in ("valid_range", "valid_min", "valid_max")]
+    # A range of another type is in unpacked units by some writers' habit, and in packed ones by others'.
+    whole, least, most = (one if one.dtype.name == stored.name else np.empty(0, stored) for one in bounds)
+    limits = [whole[:1], whole[1:]] if whole.size == 2 else [least, most]
+    as_read = _as_unsigned if unsigned else np.asarray
+    low, high = (as_read(one)[0] if one.size else None for one in limits)
+    missing = tuple(as_read(np.array(_missing(dataset), stored)))
+    return Decoding(dtype, unsigned, missing, low, high, factors[0], factors[1])
+
+
+def _missing(dataset: Any) -> list[Any]:
+    """In the stored type, as far as that can hold them."""
+    given = [*_numbers(dataset, "_FillValue"), *_numbers(dataset, "missing_value")]
+    is_float = dataset.dtype.kind == "f"
+    if is_float and "_FillValue" not in dataset.attrs and float(dataset.fillvalue) == _DEFAULT_FLOAT_FILL:
+        given.append(dataset.fillvalue)
+    with np.errstate(all="ignore"):
+        cast = [(one, np.asarray(one).astype(dataset.dtype.name)[()]) for one in given if not np.isnan(one)]
+    return list(dict.fromkeys(stored for one, stored in cast if is_float or stored == one))
+
+
+def _numbers(dataset: Any, key: str) -> np.ndarray:
+    value = dataset.attrs.get(key)
+    if value is None or isinstance(value, h5py.Empty):
+        return np.empty(0)
+    values = np.asarray(value).reshape(-1)
+    try:
+        return values if values.dtype.kind in "iuf" else values.astype(np.float64)
+    except (ValueError, TypeError):
+        if key in ("scale_factor", "add_offset"):
+            raise Unreadable(f"has the {key} {value!r:.40}, which is no number (--raw ignores it)") from None
+        return np.empty(0)
+
+
+def _as_unsigned(values: np.ndarray) -> np.ndarray:
+    return values.astype(f"uint{8 * values.itemsize}")
+
+
+def _units(dataset: Any) -> dict[str, Any]:
+    """In one spelling, as far as that is plain."""
+    found: dict[str, Any] = {}
+    if units := " ".join((text_attribute(dataset, "units") or "").split()):
+        found["units"] = _SAME_UNITS.get(units, units)
+        if time := _TIME_UNITS.fullmatch(units):
+            numbers = [int(number or 0) for number in time.groups()[1:]]
+            found["units"] = "{}s since {:04}-{:02}-{:02} {:02}:{:02}:{:02}".format(time[1].lower(), *numbers)
+        if " since " in units and (calendar := (text_attribute(dataset, "calendar") or "standard").lower()):
+            # The two Gregorian calendars differ only before 1583.
+            is_late = time is not None and int(time[2]) > 1582 and calendar == "proleptic_gregorian"
+            found["calendar"] = "standard" if is_late else _SAME_CALENDARS.get(calendar, calendar)
+    if words := text_attribute(dataset, "flag_meanings"):
+        numbers = [*_numbers(dataset, "flag_values").tolist(), *_numbers(dataset, "flag_masks").tolist()]
+        found["flags"] = dict(zip(words.split(), numbers, strict=False))
+    return found

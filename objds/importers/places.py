@@ -1,0 +1,146 @@
+"""Where a source file lies: on disk, or in a bucket behind the few methods of `Path` that importers use."""
+
+import bz2
+import gzip
+import io
+import lzma
+import os
+import posixpath
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any
+
+from objds.errors import AccessError, NotFoundError, import_extra
+from objds.importers.ranged_file import RangedFile
+from objds.store import Store
+from objds.store.base import ObjectInfo
+
+_COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+
+
+class BucketPath:
+    """An object or a prefix. What a listing has told of it is not asked again."""
+
+    def __init__(self, store: Store, key: str) -> None:
+        self.store, self.key = store, key
+        self.name = posixpath.basename(key)
+        self.stem, self.suffix = posixpath.splitext(self.name)
+
+    @cached_property
+    def info(self) -> ObjectInfo | None:
+        try:
+            return self.store.stat(self.key) if self.key else None
+        except AccessError:  # Rights to `data/*` don't cover the key `data`.
+            if self._entries:
+                return None
+            raise
+
+    @cached_property
+    def _entries(self) -> list["BucketPath"]:
+        folder, entries = self.store.child(self.key), []
+        for info in folder.objects(""):
+            if info.key:  # not the empty object that stands for a folder
+                entries.append(self / info.key)
+                entries[-1].info = info
+        for name in folder.folders():
+            entries.append(self / name)
+            entries[-1].info = None
+        return entries
+
+    @property
+    def parent(self) -> "BucketPath":
+        return BucketPath(self.store, posixpath.dirname(self.key))
+
+    def __truediv__(self, name: str) -> "BucketPath":
+        return BucketPath(self.store, posixpath.join(self.key, name))
+
+    def is_file(self) -> bool:
+        return self.info is not None
+
+    def is_dir(self) -> bool:
+        return self.info is None and bool(self._entries)
+
+    def exists(self) -> bool:
+        return self.is_file() or self.is_dir()
+
+    def iterdir(self) -> Iterator["BucketPath"]:
+        return iter(self._entries)
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        return io.BufferedReader(RangedFile(self.store, self.key, file_size(self)))
+
+    def __str__(self) -> str:
+        return self.store.url(self.key)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, BucketPath) and (self.key, self.store.identity) == (
+            other.key,
+            other.store.identity,
+        )
+
+    def __hash__(self) -> int:
+        return hash(self.key)
+
+
+Place = Path | BucketPath
+
+
+def absolute(place: Place) -> Place:
+    """With links left as they are."""
+    return Path(os.path.abspath(place)) if isinstance(place, Path) else place
+
+
+def entries_if_visible(folder: Place) -> list[Place]:
+    """For a look around the sources, where the user may have no rights."""
+    with suppress(PermissionError, FileNotFoundError, NotADirectoryError):
+        return list(folder.iterdir())
+    return []
+
+
+def file_size(place: Place) -> int:
+    return state_of(place)[0]
+
+
+def state_of(place: Place, fresh: bool = False) -> tuple[int, int]:
+    """A file's size and time of change."""
+    if isinstance(place, Path):
+        status = place.stat()
+        return status.st_size, status.st_mtime_ns
+    info = place.store.stat(place.key) if fresh else place.info
+    if info is None:
+        raise NotFoundError(f"The source {place} does not exist.")
+    return info.size, int(info.modified)  # Only listings tell fractions of a second.
+
+
+def read_whole(places: Sequence[Place]) -> list[bytes]:
+    """Small files; those of one bucket are fetched side by side."""
+    remote = [place for place in places if isinstance(place, BucketPath)]
+    if len(remote) == len(places) and len({id(place.store) for place in remote}) == 1:
+        return remote[0].store.get_many([place.key for place in remote], max(map(file_size, remote)))
+    return [place.read_bytes() if isinstance(place, Path) else read_whole([place])[0] for place in places]
+
+
+def split_ending(name: str) -> tuple[str, bool]:
+    """A file's extension in lower case, and whether one of a compressor follows it."""
+    stem, ending = posixpath.splitext(name.lower())
+    return (posixpath.splitext(stem)[1], True) if ending in _COMPRESSED_ENDINGS else (ending, False)
+
+
+@contextmanager
+def decompressed(place: Place) -> Iterator[Any]:
+    """A file's bytes from start to end, inflated if they are gzip, zstd, bzip2 or xz."""
+    with ExitStack() as stack:
+        file: Any = stack.enter_context(place.open("rb"))
+        start = file.peek(10)
+        if start.startswith(b"\x28\xb5\x2f\xfd"):
+            arrow = import_extra("pyarrow", "parquet", "Reading zstd")
+            file = stack.enter_context(io.BufferedReader(arrow.CompressedInputStream(file, "zstd")))
+        elif start.startswith(b"\x1f\x8b"):
+            file = stack.enter_context(gzip.open(file))
+        elif start.startswith(b"BZh") and start[4:10] == b"1AY&SY":
+            file = stack.enter_context(bz2.open(file))
+        elif start.startswith(b"\xfd7zXZ"):
+            file = stack.enter_context(lzma.open(file))
+        yield file

@@ -1,0 +1,79 @@
+"""Which split a file belongs to, by the words in its path."""
+
+import re
+from collections.abc import Collection, Sequence
+
+from objds.errors import ConfigError
+from objds.importers.finding import SourceFile
+from objds.importers.options import listing
+from objds.importers.survey import Survey
+
+ALL = "all"
+_SPLITS = {
+    "train": ("train", "training"),
+    "validation": ("validation", "val", "valid", "dev", "eval"),
+    "test": ("test", "testing"),
+}
+SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words}
+_WORDS = re.compile(r"[^\W\d_]+")
+
+
+def choose_split(files: Sequence[SourceFile], survey: Survey) -> list[SourceFile]:
+    """The files to import. Several splits are merged only where the user asked for that."""
+    wanted = survey.options.split
+    if wanted == ALL or (wanted is None and survey.options.raw):
+        return list(files)
+    found = [_split_of(file.name) for file in files]
+    names = sorted(set(filter(None, found)))
+    if wanted is None:
+        # A log's name tells its split.
+        if len({SPLIT_OF[name] for name in names}) > 1 and not survey.options.logs:
+            if not all(file.named for file in files) and "train" in map(SPLIT_OF.get, names):
+                raise several_splits(names)
+            survey.note(f"The splits {listing(names)} are merged. --split chooses one.")
+        return list(files)
+    if wanted.lower() in SPLIT_OF and names:
+        word = resolve_split(wanted, names)
+        chosen = [file for file, split in zip(files, found, strict=True) if split == word]
+    else:
+        chosen = [file for file in files if split_pattern(wanted).search(file.name)]
+    if not chosen:
+        raise no_such_split(wanted, names)
+    if len(chosen) < len(files):
+        survey.note(f"{len(files) - len(chosen):,} files are not of the split {wanted!r}, and were left out.")
+    return chosen
+
+
+def resolve_split(wanted: str, names: Collection[str]) -> str:
+    """`val` also finds `validation`, unless both are there."""
+    same = [name for name in names if name.lower() == wanted.lower()]
+    alike = [name for name in names if SPLIT_OF.get(name.lower(), name) == SPLIT_OF.get(wanted.lower())]
+    if len(found := same or alike) != 1:
+        raise no_such_split(wanted, names)
+    return found[0]
+
+
+def split_pattern(name: str) -> re.Pattern[str]:
+    return re.compile(rf"(?<![^\W_]){re.escape(name)}(?![^\W_])", re.IGNORECASE)
+
+
+def several_splits(names: Collection[str]) -> ConfigError:
+    return ConfigError(
+        f"The sources hold the splits {listing(names)}. Import one at a time with --split NAME, or merge them "
+        f"with --split {ALL}."
+    )
+
+
+def no_such_split(wanted: str, names: Collection[str]) -> ConfigError:
+    there = f"There are: {listing(names)}." if names else "No folder or file is named after a split."
+    return ConfigError(f"--split {wanted!r} matches nothing. {there}")
+
+
+def _split_of(name: str) -> str | None:
+    """A folder that is named after a split decides, then the file's name, then other folders' words."""
+    *folders, file = name.lower().split("/")
+    if any(folder.startswith("split=") for folder in folders):  # It becomes an attribute, so nothing is lost.
+        return None
+    folders = [folder for folder in folders if "=" not in folder]
+    words = [*folders, *_WORDS.findall(file), *_WORDS.findall("/".join(folders))]
+    return next((word for word in words if word in SPLIT_OF), None)

@@ -1,0 +1,1 @@
+"""The formats that pyarrow reads. Import these modules only once it is known to be there."""

@@ -1,0 +1,69 @@
+"""Columns that Spark, pyarrow and others keep only in the names of folders, as `key=value`."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from objds.importers.finding import SourceFile
+from objds.importers.places import Place, absolute
+from objds.importers.survey import Survey
+
+_PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
+_INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
+_NULL = "__HIVE_DEFAULT_PARTITION__"
+
+Partition = Mapping[str, str | None]
+
+
+def constants_of(
+    files: Sequence[SourceFile], survey: Survey, declared: Mapping[Place, Partition] | None = None
+) -> list[dict[str, Any]]:
+    """Each file's partition as Arrow scalars. A table's log may have `declared` some."""
+    declared = declared or {}
+    inside = [declared.get(file.path, _parsed(file.name.split("/")[:-1])) for file in files]
+    above = [{} if file.path in declared else _above(file) for file in files]
+    # Above the folder that was named, a key is a column only if it tells the files apart.
+    for key in dict.fromkeys(key for found in above for key in found):
+        values = {{**high, **low}.get(key) for high, low in zip(above, inside, strict=True)}
+        if len(values) == 1 and key not in survey.stored.types and not survey.options.select.names(key):
+            survey.note(f"All rows lie in the partition {key}={values.pop()}, which makes no attribute.")
+            above = [{name: text for name, text in found.items() if name != key} for found in above]
+    partitions = [{**high, **low} for high, low in zip(above, inside, strict=True)]
+    textual = {
+        key
+        for found in partitions
+        for key, text in found.items()
+        if survey.expected_type(key) == "str" or (text is not None and not _INTEGER.fullmatch(text))
+    }
+    return [
+        {
+            key: pa.scalar(text, pa.string()) if key in textual else pa.scalar(text and int(text), pa.int64())
+            for key, text in found.items()
+        }
+        for found in partitions
+    ]
+
+
+def table_folder(path: Place) -> Place:
+    """The folder above a file's partitions."""
+    folder = absolute(path).parent
+    while _PARTITION.fullmatch(folder.name):
+        folder = folder.parent
+    return folder
+
+
+def _above(file: SourceFile) -> Partition:
+    folder = file.top
+    names: list[str] = []
+    while _PARTITION.fullmatch(folder.name):
+        names.insert(0, folder.name)
+        folder = folder.parent
+    return _parsed(names)
+
+
+def _parsed(folders: Sequence[str]) -> Partition:
+    matches = filter(None, map(_PARTITION.fullmatch, folders))
+    return {unquote(match[1]): None if match[2] == _NULL else unquote(match[2]) for match in matches}
