@@ -1,6 +1,7 @@
 """What must not cross a fork or a pickle: sockets, threads, locks, maps and imports under way."""
 
 import functools
+import gc
 import importlib
 import os
 import sys
@@ -130,7 +131,16 @@ def _our_threads() -> set[int | None]:
 
 def _any_of_ours_imports() -> bool:
     others = _our_threads() - {threading.get_ident()}
-    return any(_is_importing(frame) for thread, frame in sys._current_frames().items() if thread in others)
+    # On 3.11, a garbage collection that starts while other threads' frames are being read can hang or crash.
+    collecting = gc.isenabled()
+    gc.disable()
+    try:
+        return any(
+            _is_importing(frame) for thread, frame in sys._current_frames().items() if thread in others
+        )
+    finally:
+        if collecting:
+            gc.enable()
 
 
 def _is_importing(frame: FrameType | None) -> bool:
@@ -144,7 +154,7 @@ def _release_after_fork() -> None:
         no_fork.release()
 
 
-if hasattr(os, "register_at_fork"):
+if sys.platform != "win32":
     os.fork = _between_imports(os.fork)
     # For forks that bypass `os.fork`, such as that of a subprocess with a `preexec_fn`.
     os.register_at_fork(

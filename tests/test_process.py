@@ -112,3 +112,32 @@ def test_a_users_thread_is_not_waited_for_and_ours_only_until_the_deadline(modul
 def test_a_loader_forks_its_worker_while_another_starts_in_a_fresh_process(folder_location):
     save_numbered(folder_location, 64, 16)
     assert run_python("-c", TWO_LOADERS, folder_location["endpoint"]).split() == ["8"]
+
+
+def test_looking_for_imports_survives_finalizers_that_let_other_threads_run():
+    program = """
+import faulthandler, gc, threading, time
+from objds.process import _any_of_ours_imports
+
+class Cyclic:
+    def __init__(self):
+        self.me = self
+    def __del__(self):
+        time.sleep(0.0002)  # as closing a socket does
+
+def come_and_go():
+    while True:
+        thread = threading.Thread(target=time.sleep, args=[0.0001], name="objds-test", daemon=True)
+        thread.start()
+        thread.join()
+
+faulthandler.dump_traceback_later(30, exit=True)
+for _ in range(3):
+    threading.Thread(target=come_and_go, daemon=True).start()
+gc.set_threshold(7)
+for _ in range(2000):
+    Cyclic()
+    _any_of_ours_imports()
+print(gc.isenabled())
+"""
+    assert run_python("-c", program).strip() == "True"
