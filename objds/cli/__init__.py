@@ -6,6 +6,7 @@ from objds import __version__
 from objds.cli.caching import cache_command, pull_command
 from objds.cli.changing import cp_command, gc_command, rm_command
 from objds.cli.describing import describe_command, show_command
+from objds.cli.doctor import doctor_command
 from objds.cli.failures import PlainErrors
 from objds.cli.importing import export_command, import_command
 from objds.cli.looking import head_command, info_command, log_command, ls_command, verify_command
@@ -25,7 +26,7 @@ for _command in (
     *(ls_command, info_command, log_command, head_command, verify_command),
     *(describe_command, show_command),
     *(cp_command, rm_command, gc_command),
-    *(pull_command, cache_command),
+    *(pull_command, cache_command, doctor_command),
     *(import_command, export_command),
 ):
     main.add_command(_command)

@@ -14,7 +14,7 @@ from objds.store import DEFAULT_TIMEOUT
 
 _SHOWN_ID = 12
 
-_cache_option = click.option(
+cache_option = click.option(
     "--cache-folder", metavar="PATH", help="[default: $OBJDS_CACHE, or the user's cache folder]"
 )
 
@@ -22,7 +22,7 @@ _cache_option = click.option(
 @click.command("pull")
 @click.argument("location")
 @version_option
-@_cache_option
+@cache_option
 @workers_option
 @access_options
 @json_option
@@ -51,7 +51,7 @@ def cache_command() -> None:
 
 
 @cache_command.command("ls")
-@_cache_option
+@cache_option
 @json_option
 def cache_ls_command(cache_folder: str | None, as_json: bool) -> None:
     """List the cached datasets."""
@@ -71,7 +71,7 @@ def cache_ls_command(cache_folder: str | None, as_json: bool) -> None:
 
 @cache_command.command("clear")
 @click.argument("names", nargs=-1)
-@_cache_option
+@cache_option
 @consent_options
 @json_option
 def cache_clear_command(
