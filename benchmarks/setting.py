@@ -26,8 +26,10 @@ class Setting:
     def new_folder(self) -> Path:
         return Path(tempfile.mkdtemp(dir=self.folder))
 
-    def location(self, bucket: str) -> dict[str, str]:
-        """Keywords for a `DataConfig`."""
+    def location(self, bucket: str | dict[str, str]) -> dict[str, str]:
+        """Keywords for a `DataConfig`. A bucket on another server is given as such keywords."""
+        if isinstance(bucket, dict):
+            return bucket | {"dataset_name": "rows"}
         keys = {"access_key": self.access_key, "secret_key": self.secret_key}
         return {"endpoint": self.endpoint, "bucket": bucket, "dataset_name": "rows", **keys}
 

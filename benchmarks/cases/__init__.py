@@ -47,6 +47,7 @@ CASES = {
         Case("import", "Importing a 4 GB HDF5 file", features.import_file, _OWN_DATA),
         Case("import-parquet", "Importing Parquet", partial(features.import_table, ".parquet"), _OWN_DATA),
         Case("import-jsonl", "Importing JSON Lines", partial(features.import_table, ".jsonl"), _OWN_DATA),
+        Case("cold-azure", "Cold shuffled epoch from Azurite", remote.cold_azure),
         _far_cold,
         _far_write,
     )

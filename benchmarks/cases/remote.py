@@ -5,6 +5,9 @@ import math
 from benchmarks import bare
 from benchmarks.cases.labels import LOADERS, label_of
 from benchmarks.harness import Harness, Job
+from benchmarks.processes import JobFailed
+from tests.support.clouds import azurite
+from tests.support.servers import find_program
 
 FIRST_BATCH_BYTES = 2e9
 
@@ -54,6 +57,25 @@ def cold(bench: Harness) -> None:
         limit = download.median + one.median_of("warm")
         bench.target(f"{one.label}: time against a download and a warm epoch", one.median / limit, "≤", 1.3)
         bench.against_best_peer(one, theirs, 2)
+
+
+def cold_azure(bench: Harness) -> None:
+    if not find_program("azurite-blob"):
+        raise JobFailed("This case needs Azurite. `make bench` installs it with npm.")
+    (folder := bench.scratch / "azurite").mkdir()
+    with azurite(folder) as place:
+        bench.prepare(Job("", "objds", "transfer:store", {"bucket": place}))
+        *ours, download = bench.measure(
+            "s",
+            *(
+                Job(label, "objds", "epochs:cold", {"bucket": place, "loader": loader, "then_warm": True})
+                for loader, label in LOADERS.items()
+            ),
+            Job("the SDK's parallel download", "limit", "azure:sdk_download", {"place": place}),
+        )
+    for one in ours:
+        limit = download.median + one.median_of("warm")
+        bench.target(f"{one.label}: time against a download and a warm epoch", one.median / limit, "≤", 1.5)
 
 
 def _index_job(bench: Harness, function: str):
