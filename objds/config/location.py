@@ -67,7 +67,10 @@ def _folder_of(url: str) -> Path:
         raise ConfigError(
             "A file:// URL takes an absolute path, as in file:///data. Or give just the folder."
         )
-    return absolute(unquote(match[1]))
+    path = unquote(match[1])
+    return absolute(
+        re.sub(r"^/(?=[A-Za-z]:)", "", path) if os.name == "nt" else path
+    )  # as in file:///C:/data
 
 
 def path_text(name: str, given: object) -> str:

@@ -16,7 +16,8 @@ from objds.store.keys import check_key, check_range, missing, too_large, too_sho
 
 _PIECE = 2**20
 _ABSENT = (FileNotFoundError, NotADirectoryError)
-_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.ENOSYS)
+_NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+_NO_HARD_LINKS_ON_WINDOWS = (1, 50)  # ERROR_INVALID_FUNCTION and ERROR_NOT_SUPPORTED, both EINVAL to Python
 _FOLDER_ATTEMPTS = 20
 
 
@@ -108,7 +109,10 @@ class FolderStore(Store):
                     return temporary.samefile(path)
                 return False
             except OSError as error:
-                if error.errno in _NO_HARD_LINKS:
+                if (
+                    error.errno in _NO_HARD_LINKS
+                    or getattr(error, "winerror", 0) in _NO_HARD_LINKS_ON_WINDOWS
+                ):
                     raise StoreError(
                         f"Can't publish {path}: its file system has no hard links, which keep writers from "
                         "overwriting each other. Write to another disk, then copy the folder here."

@@ -33,6 +33,8 @@ class _Worker(NamedTuple):
 class LocalEngine:
     def __init__(self, job: Job, workers: int | None, start_method: str) -> None:
         self.workers = workers or _usable_cores()
+        if sys.platform == "win32":  # Before Python 3.13, it can wait on only 63 handles at once.
+            self.workers = min(self.workers, 60)
         self._context: Any = multiprocessing.get_context(start_method)
         # A forked worker has the function already, whatever it is. Unlike pickle, cloudpickle takes lambdas.
         self._job = job if start_method == "fork" else _dumps(job, "fn", cloudpickle.dumps)
