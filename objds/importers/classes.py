@@ -12,7 +12,7 @@ import numpy as np
 from objds.errors import ConfigError, DataError
 from objds.importers.batches import Batch
 from objds.importers.huggingface import class_names, features_of
-from objds.importers.options import composed, flags, listing
+from objds.importers.options import composed, listing
 from objds.importers.survey import METADATA_FILE, Part, Survey, reading
 from objds.read.classes import CLASSES_FILE, LABEL, Classes, encode_classes, parse_classes
 from objds.schema import DataAttribute
@@ -162,8 +162,7 @@ def _numbers_of(numbers: dict[str, int], origin: str, names: Iterable[str | byte
     spelled = [composed(name.decode() if isinstance(name, bytes) else name) for name in names]
     if unknown := list(dict.fromkeys(name for name in spelled if name not in numbers)):
         raise DataError(
-            f"{origin} has the classes {listing(unknown)}, which have no number. Add them at the end of "
-            f"--classes. A class folder can also be left out: {flags('--skip', unknown)}"
+            f"{origin} has the classes {listing(unknown)}, which have no number. Add them at the end of --classes."
         )
     return np.array([numbers[name] for name in spelled], "int64")
 

@@ -23,6 +23,7 @@ from objds.store import Bytes
 from objds.write.batch import Batch as Columns
 from objds.write.batch import convert_batch
 from objds.write.saver import DataSaver
+from objds.write.sizes import MAX_VALUE_BYTES
 
 _SAMPLE_BATCHES = 12
 _SAVERS_WORDS = {
@@ -145,7 +146,11 @@ class RowCopy:
         }:
             kept = [row for row in range(length(batch)) if row not in bad]
             batch = {name: _taken(values, kept) for name, values in batch.items()}
-        packed = {name: values.column for name, values in batch.items() if isinstance(values, Packed)}
+        packed = {
+            name: values.column
+            for name, values in batch.items()
+            if isinstance(values, Packed) and len(values.column.data) <= MAX_VALUE_BYTES
+        }
         # The images have just been checked, so they pass as bytes.
         others = tuple(
             DataAttribute(one.name, "bytes") if one.type == "image" else one

@@ -38,9 +38,11 @@ def survey_images(sources: Sequence[Place], files: Sequence[SourceFile], survey:
     labels = np.array([classes[name] for name in names], "int64")
     sizes = [file_size(file.path) if file.path.is_file() else 0 for file in files]
 
+    is_checked = survey.expected_type("image") in (None, "image")
+
     def batch(run: slice) -> Batch:
         values: dict[str, Callable[[], Any]] = {
-            "image": lambda: _read([file.path for file in files[run]]),
+            "image": lambda: (_read if is_checked else read_whole)([file.path for file in files[run]]),
             LABEL: lambda: labels[run],
             "path": lambda: [file.name for file in files[run]],
         }
@@ -125,7 +127,7 @@ def _all_classes(folders: Sequence[Place], depth: int | None, used: set[str], su
 
     def subfolders(folder: Place, prefix: str = "") -> list[Place]:
         entries = [entry for entry in entries_if_visible(folder) if not is_hidden(entry.name)]
-        return [one for one in entries if prefix + one.name not in survey.options.skip and not one.is_file()]
+        return [one for one in entries if prefix + one.name not in survey.options.skip and _is_folder(one)]
 
     def names(folder: Place, prefix: str = "") -> set[str]:
         return {composed(entry.name) for entry in subfolders(folder, prefix)}
@@ -149,7 +151,13 @@ def _all_classes(folders: Sequence[Place], depth: int | None, used: set[str], su
     return [*sorted(training, key=natural), *sorted(others - training, key=natural)]
 
 
+def _is_folder(entry: Place) -> bool:
+    """A bucket's listing has told already."""
+    return entry.is_dir() if isinstance(entry, Path) else not entry.is_file()
+
+
 def _read(places: Sequence[Place]) -> list[bytes]:
+    """With a stand-in for each file that can't be read, for the checks to report."""
     if not all(isinstance(place, Path) for place in places):
         with suppress(FileNotFoundError):
             return read_whole(places)

@@ -14,7 +14,7 @@ from objds.importers.npy import Open, opened_rows, read_header
 from objds.importers.options import listing
 from objds.importers.places import Place, file_size
 from objds.importers.restore import NpzExport, add_export
-from objds.importers.splits import ALL, SPLIT_OF
+from objds.importers.splits import ALL, SPLIT_OF, split_of
 from objds.importers.survey import OneOpenFile, Survey, Table, Unreadable, reading
 
 _NUMBERING = re.compile(r"[-_. ]*[0-9]+(?:[-_]of[-_][0-9]+)?$|^[0-9]+[-_. ]*")
@@ -91,9 +91,12 @@ def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
 
 def _pair_by_folder(columns: list[list[Place]]) -> None:
     """`a/x.npy` goes with `a/y.npy`, in whatever order they were named."""
+
+    def place(path: Place) -> tuple[Any, ...]:
+        return path.parent, _numbering(path), split_of(path.stem)
+
     for paths in columns[1:]:
-        by_folder = {(path.parent, _numbering(path)): path for path in paths}
-        wanted = [(path.parent, _numbering(path)) for path in columns[0]]
+        by_folder, wanted = {place(path): path for path in paths}, list(map(place, columns[0]))
         if len(by_folder) == len(paths) and by_folder.keys() == set(wanted):
             paths[:] = [by_folder[key] for key in wanted]
 

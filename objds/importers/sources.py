@@ -70,7 +70,7 @@ def survey_sources(sources: list[Any], wanted: str | None, survey: Survey) -> st
     if kind == "images":
         survey_images(sources, files, survey)
         return kind
-    files = choose_split(files, survey)
+    files = choose_split(files, kind, survey)
     survey.states = {file.path: state_of(file.path) for file in files}
     if kind in _TABULAR:
         _tabular(kind)(files, survey)

@@ -18,12 +18,14 @@ SPLIT_OF = {word: split for split, words in _SPLITS.items() for word in words}
 _WORDS = re.compile(r"[^\W\d_]+")
 
 
-def choose_split(files: Sequence[SourceFile], survey: Survey) -> list[SourceFile]:
+def choose_split(files: Sequence[SourceFile], kind: str, survey: Survey) -> list[SourceFile]:
     """The files to import. Several splits are merged only where the user asked for that."""
     wanted = survey.options.split
     if wanted == ALL or (wanted is None and survey.options.raw):
         return list(files)
-    found = [_split_of(file.name) for file in files]
+    # A .npy file's own name becomes an attribute's, so only its folders can merge splits.
+    by_folder = kind == "npy" and wanted is None and survey.options.join != "rows"
+    found = [split_of(file.name.rpartition("/")[0] + "/" if by_folder else file.name) for file in files]
     names = sorted(set(filter(None, found)))
     if wanted is None:
         # A log's name tells its split.
@@ -65,11 +67,15 @@ def several_splits(names: Collection[str]) -> ConfigError:
 
 
 def no_such_split(wanted: str, names: Collection[str]) -> ConfigError:
-    there = f"There are: {listing(names)}." if names else "No folder or file is named after a split."
+    there = (
+        f"There are: {listing(names)}."
+        if names
+        else "No folder or file is named after a split. For an HDF5 group, pass --group."
+    )
     return ConfigError(f"--split {wanted!r} matches nothing. {there}")
 
 
-def _split_of(name: str) -> str | None:
+def split_of(name: str) -> str | None:
     """A folder that is named after a split decides, then the file's name, then other folders' words."""
     *folders, file = name.lower().split("/")
     if any(folder.startswith("split=") for folder in folders):  # It becomes an attribute, so nothing is lost.

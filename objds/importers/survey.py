@@ -97,6 +97,8 @@ class Survey:
     """Files that go on from the stored ones, and so may replace them."""
     class_order: dict[str, list[str]] = field(default_factory=dict)
     """By attribute, classes in the order that all splits share."""
+    time_units: dict[str, str] = field(default_factory=dict)
+    """By attribute, the CF units that all of its times are converted to."""
     states: dict[Place, tuple[int, int]] = field(default_factory=dict)
     """Each file's size and time of change, from before it was read."""
     _tallies: dict[tuple[str, str], tuple[int, list[str]]] = field(default_factory=dict)

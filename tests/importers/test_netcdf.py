@@ -72,7 +72,7 @@ def test_missing_integers_become_nan_as_the_note_advises(variable, values):
     ("one", "other"),
     [
         ({"units": "K"}, {"units": "degC"}),
-        ({"units": "days since 2000-01-01"}, {"units": "days since 2001-01-01"}),
+        ({"units": "days since 2000-01-01"}, {"units": "months since 2001-01-01"}),
         ({"units": "days since 2000-01-01"}, {"units": "days since 2000-01-01", "calendar": "360_day"}),
         ({"_FillValue": -1}, {"_FillValue": -2}),
         (
@@ -93,6 +93,24 @@ def test_one_unit_may_be_spelled_in_several_ways(variable, values):
     units = ["days since 2000-1-1", "day since 2000-01-01T00:00:00Z"]
     paths = [variable(f"{number}.nc", [number], units=text) for number, text in enumerate(units)]
     assert values([*paths, variable("none.nc", [2])]) == {"t": [0, 1, 2]}
+
+
+@pytest.mark.parametrize(("calendar", "days"), [("gregorian", 366), ("365_day", 365), ("360_day", 360)])
+def test_times_are_converted_to_the_first_epoch(variable, values, config, calendar, days):
+    def times(name, units):
+        with h5py.File(
+            path := variable(name, [0, 1], units=units, calendar=calendar, bounds="t_bnds"), "a"
+        ) as file:
+            file["t_bnds"] = [[0, 1], [1, 2]]
+        return path
+
+    values([times("a.nc", "hours since 2000-01-01"), times("b.nc", "days since 2001-01-01")])
+    import_data(times("c.nc", "hours since 1999-12-30 06:00"), config)
+    year, before = 24 * days, -18 if days == 360 else -42
+    found = values_of(config)
+    assert (
+        found["t"] == [0, 1, year, year + 24, before, before + 1] == [start for start, _ in found["t_bnds"]]
+    )
 
 
 def write_grid(path, latitudes, **more):

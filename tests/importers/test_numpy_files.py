@@ -99,3 +99,6 @@ def test_files_pair_up_by_folder_and_by_split(tmp_path, values):
     }
     assert values(tmp_path / "c", split="test") == {"x": [6], "y": [7]}
     assert values(tmp_path / "c", split="all") == {"x": [6, 4], "y": [7, 5]}
+    assert values(tmp_path / "c", select="*_train") == {"x_train": [4], "y_train": [5]}
+    named = [tmp_path / "c" / f"{name}.npy" for name in ("x_train", "x_test", "y_test", "y_train")]
+    assert values(named, split="all") == {"x": [4, 6], "y": [5, 7]}

@@ -63,6 +63,8 @@ def test_indexes_labels_and_series(save, values, kind):
         "p/x": [1],
         "p/y": [2],
     }
+    months = pd.period_range("1970-02", periods=2, freq="M")
+    assert found(frame[["v"]].set_axis(months)) == {"index": [1, 2], "v": [0.5, 1.5]}
     assert found(frame["k"]) == {"k": ["b", "a"]}
 
 

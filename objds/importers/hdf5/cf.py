@@ -1,6 +1,5 @@
 """The CF conventions of netCDF: packed numbers, missing values, units, and dimensions."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,9 +9,10 @@ import numpy as np
 
 from objds.format.digest import digest_of
 from objds.importers.fields import Field, field_for
+from objds.importers.hdf5 import cf_times
 from objds.importers.hdf5.files import MAX_ATTRIBUTE_BYTES, plain_value, require_readable, text_attribute
 from objds.importers.options import flags
-from objds.importers.survey import Survey, Table, Unreadable
+from objds.importers.survey import METADATA_FILE, Survey, Table, Unreadable
 from objds.schema import DataAttribute
 
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
@@ -27,10 +27,6 @@ _SAME_UNITS = {
     "meters": "m",
     "metres": "m",
 }
-_TIME_UNITS = re.compile(
-    r"(\w+?)s? since (\d+)-(\d+)-(\d+)(?:[ T](\d+)(?::(\d+))?(?::(\d+)(?:\.0*)?)?)? ?(?:Z|UTC|\+00:?00)?"
-)
-_SAME_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
 
 Found = tuple[str, Any, str]
 """A dataset's name as an attribute, the dataset, and its path in the file."""
@@ -65,6 +61,27 @@ class Decoding:
 
 
 def number_field(dataset: Any, survey: Survey, name: str, shape: tuple[int, ...]) -> Field:
+    """Its `convert` decodes any block of the dataset. Times count from the epoch that came first."""
+    field = _decoded_field(dataset, survey, name, shape)
+    if survey.options.raw or "calendar" not in field.meaning:
+        return field
+    stored = survey.stored.json(METADATA_FILE, dict).get("meanings", {}).get(name, {})
+    units = field.meaning["units"]
+    target = survey.time_units.setdefault(name, stored.get("units", units))
+    shift = cf_times.shift_between(units, target, field.meaning["calendar"])
+    if units == target or shift is None or field.meaning.get("missing", "NaN") != "NaN":
+        return field
+    survey.note(f"The sources count {name!r} from several epochs, so all are converted to {target}.")
+    is_whole = field.attribute.dtype.kind != "f" and shift.scale.denominator == shift.offset.denominator == 1
+    dtype, number = ("int64", int) if is_whole else ("float64", float)
+    return Field(
+        DataAttribute(name, dtype, shape),
+        lambda block: field.convert(block).astype(dtype) * number(shift.scale) + number(shift.offset),
+        {**field.meaning, "units": target},
+    )
+
+
+def _decoded_field(dataset: Any, survey: Survey, name: str, shape: tuple[int, ...]) -> Field:
     plain = field_for(name, dataset.dtype, shape)
     meaning = {**(plain.meaning or {}), **_units(dataset)}
     if survey.options.raw:
@@ -198,15 +215,21 @@ def _as_unsigned(values: np.ndarray) -> np.ndarray:
 def _units(dataset: Any) -> dict[str, Any]:
     """In one spelling, as far as that is plain."""
     found: dict[str, Any] = {}
-    if units := " ".join((text_attribute(dataset, "units") or "").split()):
+    described = dataset
+    if "units" not in dataset.attrs and (name := dataset.name.rpartition("/")[2]).endswith(
+        ("bnds", "bounds")
+    ):
+        # Bounds have the units of their coordinate.
+        beside = (
+            dataset.parent[key]
+            for key in dataset.parent
+            if isinstance(dataset.parent.get(key, getlink=True), h5py.HardLink)
+        )
+        described = next((one for one in beside if text_attribute(one, "bounds") == name), dataset)
+    if units := " ".join((text_attribute(described, "units") or "").split()):
         found["units"] = _SAME_UNITS.get(units, units)
-        if time := _TIME_UNITS.fullmatch(units):
-            numbers = [int(number or 0) for number in time.groups()[1:]]
-            found["units"] = "{}s since {:04}-{:02}-{:02} {:02}:{:02}:{:02}".format(time[1].lower(), *numbers)
-        if " since " in units and (calendar := (text_attribute(dataset, "calendar") or "standard").lower()):
-            # The two Gregorian calendars differ only before 1583.
-            is_late = time is not None and int(time[2]) > 1582 and calendar == "proleptic_gregorian"
-            found["calendar"] = "standard" if is_late else _SAME_CALENDARS.get(calendar, calendar)
+        if " since " in units:
+            found |= cf_times.spelled(units, text_attribute(described, "calendar"))
     if words := text_attribute(dataset, "flag_meanings"):
         numbers = [*_numbers(dataset, "flag_values").tolist(), *_numbers(dataset, "flag_masks").tolist()]
         found["flags"] = dict(zip(words.split(), numbers, strict=False))

@@ -32,6 +32,8 @@ class _Column:
     categories: tuple[np.ndarray, np.ndarray] | None = None
     """The values that its codes stand for, and which of them are present."""
     only_counts: bool = False
+    period: str | None = None
+    """The frequency that its integers count."""
 
 
 def wants_columns(node: Any, survey: Survey) -> bool:
@@ -111,6 +113,7 @@ def add_frame(table: Table, prefix: str, group: Any, reopen: Callable[[], Any], 
 
     size = row_bytes(schema)
     meanings = {name: {"time": one.type} for name, one in columns.items() if _TIME.fullmatch(one.type)}
+    meanings |= {name: {"period": one.period} for name, one in columns.items() if one.period}
     table.arrays.append(Array(prefix, schema, rows, size and size * rows, read, meanings))
 
 
@@ -182,9 +185,8 @@ class _Frame:
                 names = _names(_unpickled(table, f"{field}_kind"))
                 columns += [replace(column, name=name, position=at) for at, name in enumerate(names)]
             elif "multi" not in (text_attribute(self._group, "table_type") or ""):
-                given = _unpickled(self._group, "info").get("index", {}).get("index_name")
-                counts = given is None and column.type.startswith("int")
-                columns.append(replace(column, name=_names([given or "index"])[0], only_counts=counts))
+                given = _unpickled(self._group, "info").get("index", {})
+                columns.append(_as_index(column, given.get("index_name"), given.get("freq")))
         order = _names(_unpickled(self._group, "non_index_axes")[0][1])
         places = {name: place for place, name in enumerate(order)}
         return sorted(columns, key=lambda column: places.get(column.name, -1))
@@ -209,9 +211,11 @@ class _Frame:
 
     def _index(self, key: str) -> list[_Column]:
         if text_attribute(self._group, f"{key}_variety") != "multi":
-            name = self._name(self._dataset(key))
-            column = self._fixed(name or "index", key)
-            return [replace(column, only_counts=name is None and column.type.startswith("int"))]
+            dataset, column = self._dataset(key), self._fixed("", key)
+            frequency = (
+                _unpickled(dataset, "freq") if "freq" in dataset.attrs and column.type == "int64" else None
+            )
+            return [_as_index(column, self._name(dataset), frequency)]
         columns = []
         for level in range(int(self._group.attrs[f"{key}_nlevels"])):
             values = self._fixed("", f"{key}_level{level}")
@@ -278,6 +282,13 @@ class _Frame:
             except (ValueError, TypeError, AttributeError):
                 raise Unreadable(f"holds pickled objects in {key!r}, which are never loaded") from None
         return self._objects[key]
+
+
+def _as_index(column: _Column, name: Any, frequency: Any) -> _Column:
+    is_integer = column.type.startswith("int")
+    period = frequency.name.rpartition(".")[2] if is_integer and isinstance(frequency, Call) else None
+    only_counts = is_integer and name is None and period is None
+    return replace(column, name=_names([name or "index"])[0], only_counts=only_counts, period=period)
 
 
 def _member(group: Any, key: str) -> Any:

@@ -35,6 +35,8 @@ def survey_memory(tables: Sequence[Any], survey: Survey) -> None:
             chosen = [given[name] for name in names]
         for table in chosen:
             origin = f"the {type(table).__name__}" + (f" number {number}" if len(tables) > 1 else "")
+            if type(getattr(table, "index", None)).__name__ == "Index" and not _keeps_index(table):
+                survey.note("pandas' unnamed index of integers was left out. To keep it, give it a name.")
             sources.append(_source(table, origin))
     add_sources(sources, survey)
 
@@ -84,11 +86,14 @@ def _opened(table: Any) -> tuple[Any, Iterator[Any]]:
     return reader.schema, iter(reader)
 
 
-def _from_pandas(frame: Any) -> tuple[Any, Iterator[Any]]:
+def _keeps_index(frame: Any) -> bool:
     """An index comes as columns, unless it has no name and only numbers the rows."""
-    index = any(name is not None for name in frame.index.names) or frame.index.dtype.kind not in "iu"
+    return any(name is not None for name in frame.index.names) or frame.index.dtype.kind not in "iu"
+
+
+def _from_pandas(frame: Any) -> tuple[Any, Iterator[Any]]:
     frame = frame.rename(columns=str)
-    if index:
+    if _keeps_index(frame):
         frame = frame.reset_index()
     fields = []
     for place, name in enumerate(frame.columns):
