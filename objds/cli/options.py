@@ -48,13 +48,12 @@ class Access:
         kind, locations = kind_of(location), _locations()
         first = next(filter(None, map(kind_of, locations)), kind)
         settings = dict(self.settings) if kind is first else {}
-        written = click.get_current_context().params.get("destination")
-        if written and kind and kind is kind_of(written):
-            settings["kms_key"] = self.settings["kms_key"]
-        elif written:
-            settings.pop("kms_key", None)
-        if written and location.startswith(written.rstrip("/")) and location not in locations[:-1]:
-            settings = {name: value for name, value in settings.items() if value != ANONYMOUS}
+        if "destination" in click.get_current_context().params:
+            # A key to encrypt with is for what is written, and going without keys for what is read.
+            is_written = location not in locations[:-1]
+            settings["kms_key"] = self.settings["kms_key"] if is_written and kind else None
+            if is_written and settings.get("credentials") == ANONYMOUS:
+                settings["credentials"] = None
         return settings
 
 

@@ -32,7 +32,7 @@ class SampleLog:
     """A log in a folder or a bucket, which all ranks and threads may write at once.
 
     Args:
-        location: a folder, an `s3://` URL or a `DataConfig`.
+        location: a folder, a bucket's URL or a `DataConfig`.
         data_loader: the training loader. It gives a new log its sizes, and must agree with an existing one.
         index_names: the columns that tell which sample a row is, in order of preference.
         rank, world_size: by default those of the loader's sampler, else of the job.
@@ -54,7 +54,7 @@ class SampleLog:
     ) -> None:
         if not isinstance(location, str | os.PathLike | DataConfig):
             raise ConfigError(
-                f"location is a folder, an s3:// URL or a DataConfig, not a {type(location).__name__}."
+                f"location is a folder, a bucket's URL or a DataConfig, not a {type(location).__name__}."
             )
         self.config = location if isinstance(location, DataConfig) else DataConfig.from_url(location)
         self.index_names = tuple(_names("index_names", index_names))

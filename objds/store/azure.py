@@ -138,7 +138,11 @@ class AzureStore(SdkStore[ContainerClient]):
         response: Any = error.response if isinstance(error, HttpResponseError) else None
         if response is not None and response.request.url.lower().startswith(self.settings.endpoint.lower()):
             code = response.headers.get("x-ms-error-code", "")
-            return Refusal(response.status_code, response.headers, code, _REASONS.get(code))
+            is_hidden = code == "ResourceNotFound" and self.connection()["keys"].startswith(NO_KEYS)
+            reason = (
+                Reason.DENIED if is_hidden else _REASONS.get(code)
+            )  # A private container may deny existing.
+            return Refusal(response.status_code, response.headers, code, reason)
         failure = f"{self._login.origin} gave no usable keys ({without_secrets(error)})"
         if isinstance(error, ServiceRequestError | ServiceResponseError):  # The store's own are `Lost`.
             return ProviderAway(failure)
@@ -148,7 +152,8 @@ class AzureStore(SdkStore[ContainerClient]):
 
     def _download(self, name: str, offset: int, length: int, stall: float) -> tuple[bytes, Hashable]:
         download = self._client.download_blob(name, offset, length, decompress=False, **_within(stall))
-        return download.readall(), download.properties.etag
+        download.readinto(pieces := _Pieces())  # type: ignore[arg-type]
+        return b"".join(pieces), download.properties.etag
 
     def _upload(self, name: str, data: bytes, only_if_absent: bool, stall: float) -> None:
         self._client.upload_blob(
@@ -191,6 +196,14 @@ class AzureStore(SdkStore[ContainerClient]):
 
     def _make_bucket(self, stall: float) -> None:
         self._client.create_container(**_within(stall))
+
+
+class _Pieces(list[bytes]):
+    """A file to the SDK. It keeps what it is given, where `readall` would copy it."""
+
+    def write(self, data: bytes) -> int:
+        self.append(data)
+        return len(data)
 
 
 def _within(stall: float) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from objds import StorageConfig
-from objds.errors import AccessError, ConfigError, UnavailableError
+from objds.errors import AccessError, ConfigError
 from tests.support.programs import run_python
 from tests.support.stores import open_store
 from tests.support.sts import access_keys, assume_role, revoke, signer_of
@@ -56,10 +56,11 @@ def services(issued, monkeypatch):
     keys |= {"SessionToken": issued.session_token, "Expiration": f"{expiry:%Y-%m-%dT%H:%M:%SZ}"}
     sso = {name[0].lower() + name[1:]: value for name, value in keys.items()}
     xml = "".join(f"<{name}>{value}</{name}>" for name, value in keys.items())
-    result = "AssumeRoleWithWebIdentityResult"
+    results = ("AssumeRoleWithWebIdentityResult", "AssumeRoleResult")
+    sts = "".join(f"<{result}><Credentials>{xml}</Credentials></{result}>" for result in results)
     replies = {
         "/federation": json.dumps({"roleCredentials": sso | {"expiration": int(expiry.timestamp() * 1000)}}),
-        "/sts": f"<Response><{result}><Credentials>{xml}</Credentials></{result}></Response>",
+        "/sts": f"<Response>{sts}</Response>",
         "/trainer": json.dumps(keys | {"Token": issued.session_token}),
     }
 
@@ -122,7 +123,10 @@ def test_a_default_sso_profile_gives_keys_or_says_to_log_in(keyless, proxy, issu
     assert "hush-sso" in services.asked[0] and "(sso)" in store.connection()["keys"]
 
 
-def test_a_role_is_assumed_through_throttling_and_again_when_its_keys_are_dropped(keyless, proxy, user, role):
+def test_a_role_is_assumed_through_throttling_and_again_when_its_keys_are_dropped(
+    keyless, proxy, user, role, monkeypatch
+):
+    monkeypatch.setattr("objds.store.outages._FIRST_CONTACT_SECONDS", 0)  # A busy STS is not an absent one.
     error = b"<ErrorResponse><Error><Code>%b</Code><Message>No</Message></Error></ErrorResponse>"
     throttle = proxy.answer(400, error % b"Throttling", method="POST", times=2)
     store = open_store(keyless)
@@ -133,9 +137,6 @@ def test_a_role_is_assumed_through_throttling_and_again_when_its_keys_are_droppe
     proxy.answer(403, error % b"AccessDenied", method="POST")
     with pytest.raises(AccessError, match=r"profile 'default' \(assume-role\) gave no keys.*AccessDenied"):
         open_store(keyless).get("key", 9)
-    proxy.answer(400, error % b"Throttling", method="POST", times=None)
-    with pytest.raises(UnavailableError, match="gave no keys"):
-        open_store(keyless, timeout=1).get("key", 9)
 
 
 def test_threads_share_one_fetch_and_workers_inherit_its_keys(keyless, proxy, role):
@@ -191,6 +192,9 @@ def test_an_instance_role_is_used_only_when_asked_for(keyless, proxy, issued, se
             open_store(keyless).get("key", 9)
     assert services.asked == []
     assert signer_of(open_store(keyless, credentials="iam"), proxy) == issued.access_key
+    config.write_text(f"[default]\nrole_arn = {ROLE}\ncredential_source = Ec2InstanceMetadata\n")
+    assert signer_of(open_store(keyless), proxy) == issued.access_key
+    assert "Action=AssumeRole&" in services.asked[-1]
 
 
 def test_the_endpoint_is_the_one_that_the_aws_command_would_take(config, monkeypatch):

@@ -227,6 +227,18 @@ def test_stores_of_one_process_share_a_client(azure_location):
         assert proxy.connections == 1
 
 
+def test_a_store_that_is_opened_after_a_refusal_logs_in_again(gcs_location):
+    tokens = ["new", "old"]
+    with behind_proxy(without_keys(gcs_location)) as proxy:
+        place = proxy.location | {"credentials": lambda: Credentials(tokens.pop())}
+        assert open_store(place).stat("key") is None
+        proxy.status(403)
+        with pytest.raises(AccessError):
+            open_store(place).stat("key")
+        assert open_store(place).stat("key") is None
+    assert [request.headers["authorization"] for request in proxy.log] == ["Bearer old"] * 2 + ["Bearer new"]
+
+
 def test_azure_keys(azure_location, monkeypatch):
     def works(place, **variables):
         with monkeypatch.context() as patch:

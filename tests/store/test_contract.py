@@ -62,6 +62,11 @@ def test_empty_objects_and_empty_requests(store):
         store.get_ranges([Range("empty", 0, 1)])
 
 
+def test_an_object_of_a_shards_size_goes_up_whole(store):
+    store.put("shard", [DATA] * 3)  # Google's SDK sends over 8 MiB in another way.
+    assert read_stream(store, "shard", 3 * len(DATA)) == DATA * 3
+
+
 def test_many_objects_come_back_in_the_order_asked(store):
     for number in range(10):
         store.put(f"o/{number}", [b"%d" % number])

@@ -13,6 +13,7 @@ from objds.errors import AccessError, ConfigError, StoreError
 from objds.store import Range
 from objds.store.s3.signer import Request, Signer
 from objds.store.settings import BucketSettings
+from tests.support.command import objds
 from tests.support.minio import OwnServer
 from tests.support.proxy import Proxy
 from tests.support.stores import open_store
@@ -168,3 +169,23 @@ def test_a_kms_key_encrypts_every_kind_of_upload(tls_server, tls):
     assert open_store(tls).get("small", 1) == b"x"
     with pytest.raises(StoreError, match="kms_key="):
         open_store(tls, timeout=5, kms_key=secrets.token_hex(4)).put("other", [b"x"])
+
+
+def test_the_command_gives_each_option_to_its_side_of_a_copy(monkeypatch):
+    def copy_dataset(source, destination, **_):
+        sides.extend([source, destination])
+        raise ConfigError("seen")
+
+    sides = []
+    monkeypatch.setattr("objds.cli.changing.copy_dataset", copy_dataset)
+    options = ["--endpoint", "127.0.0.1:1", "--anonymous", "--requester-pays", "--kms-key", "k"]
+    objds("cp", "s3://public/d", "s3://ours/", *options, status=1)
+    objds(
+        "cp", "s3://public/d", "gs://ours/d", *options, "--to-endpoint", "127.0.0.1:2", "--to-iam", status=1
+    )
+    assert [(one.endpoint, one.credentials, one.requester_pays, one.kms_key) for one in sides] == [
+        ("127.0.0.1:1", "anonymous", True, None),
+        ("127.0.0.1:1", None, True, "k"),
+        ("127.0.0.1:1", "anonymous", True, None),
+        ("127.0.0.1:2", "iam", False, "k"),
+    ]

@@ -72,8 +72,7 @@ class KeySource:
             self.origin = self._profile_origin
 
     def lease(self, timeout: float) -> Lease:
-        lease = self._fixed or self._lease
-        if lease and time.time() < lease.until:
+        if lease := self._current():
             return lease
         # On a thread, since providers have no deadline of their own. All callers wait for the same fetch, and so
         # does the next attempt if this one runs out of time.
@@ -91,9 +90,13 @@ class KeySource:
     def _profile_origin(self) -> str:
         return f"the AWS profile {self.profile.name or 'default'!r}"
 
+    def _current(self) -> Lease | None:
+        lease = self._fixed or self._lease
+        return lease if lease and time.time() < lease.until else None
+
     def _renew(self) -> Lease:
         try:
-            lease = self._lease = self._fetch()
+            lease = self._lease = self._current() or self._fetch()  # Another fetch may just have ended.
             return lease
         finally:
             self._fetching = PerProcess()

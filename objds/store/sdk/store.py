@@ -267,12 +267,16 @@ class SdkStore(BucketStore, Generic[C]):
         return self._own.get(self._shared_client).client
 
     def _shared_client(self) -> Connected[C]:
-        settings, clients = self.settings, _clients.get(dict)
-        plain = replace(settings, credentials=None)
-        key = self.kind.scheme, plain, id(settings.credentials), self._login, self._route, self._ca_file
+        clients = _clients.get(dict)
         if len(clients) > _MOST_CLIENTS:
             clients.clear()
-        return clients.setdefault(key, PerProcess()).get(lambda: Connected(*self._connect(), settings))
+        shared = clients.setdefault(self._client_key, PerProcess())
+        return shared.get(lambda: Connected(*self._connect(), self.settings))
+
+    @property
+    def _client_key(self) -> Hashable:
+        plain, credentials = replace(self.settings, credentials=None), id(self.settings.credentials)
+        return self.kind.scheme, plain, credentials, self._login, self._route, self._ca_file
 
     def _call(
         self, verb: str, name: str, attempt: Callable[[float], T], patience: Patience, *expected: Reason
@@ -291,15 +295,17 @@ class SdkStore(BucketStore, Generic[C]):
             except Exception as error:
                 unknown = StoreError(f"Can't {action}: {without_secrets(error)}")
                 fault = self._translate(error) or unknown
-            if isinstance(fault, ObjdsError):
-                raise fault from None
             if isinstance(fault, Refusal) and fault.reason is not Reason.PASSING:
                 # Only a bucket can be missing for these, and Google's status doesn't say which is.
                 of_bucket = fault.reason is Reason.NO_OBJECT and verb in ("list", "write")
                 reason = Reason.NO_BUCKET if of_bucket else fault.reason
                 if reason in expected:
                     return None
-                raise self._explain(fault, reason, action, name) from None
+                fault = self._explain(fault, reason, action, name)
+            if isinstance(fault, AccessError):  # The next store looks for keys afresh, as after a new login.
+                _clients.get(dict).pop(self._client_key, None)
+            if isinstance(fault, ObjdsError):
+                raise fault from None
             self._route.outlast(
                 fault, action, patience, fault.retry_after if isinstance(fault, Refusal) else 0
             )
