@@ -1,6 +1,7 @@
 """Reader: rows as NumPy arrays, without torch."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from objds.ranks import Placement
@@ -19,7 +20,7 @@ class Reader(Rows):
         return self.take(key)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(self.__getitem__, range(len(self)))
+        return map(partial(transformed, self.__getitem__), range(len(self)))
 
     def take(self, indices: Any, *, decode: bool = True) -> Any:
         """These rows as one batch, or with a `transform` as a list. `decode=False` leaves json and images bytes."""
@@ -37,13 +38,14 @@ class Reader(Rows):
         seed: int = 0,
         *,
         lanes: int | None = None,
+        shuffle_shards: int | None = None,
         rank: int | None = None,
         world_size: int | None = None,
         ranks_per_node: int | None = None,
     ) -> Stream:
         """An endless stream of `(batch, mask)`, read ahead in the background."""
         cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
-        return Stream(self, batch_size, mode, superbatch, seed, lanes, cluster)
+        return Stream(self, batch_size, mode, superbatch, seed, lanes, shuffle_shards, cluster)
 
     def _row(self, values: list[Any], place: int) -> Any:
         items = [column[place] if isinstance(column, list) else column[place, ...] for column in values]

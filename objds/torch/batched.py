@@ -8,11 +8,11 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from objds.errors import stopped_early
 from objds.read.items.base import Items
 from objds.read.items.indices import is_one_index
 from objds.read.rows import transformed
 from objds.torch.collate import LazyRows, collate_whole, make_row
+from objds.torch.passthrough import listed_values, marked
 
 _Items = TypeVar("_Items", bound=Items)
 
@@ -45,18 +45,14 @@ class Batched(torch.utils.data.Dataset[Any], Generic[_Items]):
     def __getitems__(self, indices: Any) -> Sequence[Any]:
         """What torch's loader calls with a batch's indices."""
         if type(self).__getitem__ is not Batched.__getitem__:
-            try:
-                return [
-                    self[one] for one in (indices.tolist() if isinstance(indices, np.ndarray) else indices)
-                ]
-            except StopIteration as error:
-                raise stopped_early(f"{type(self).__name__}.__getitem__") from error
+            listed = indices.tolist() if isinstance(indices, np.ndarray) else indices
+            return [transformed(self.__getitem__, index) for index in listed]
         rows = self.view.global_rows(indices)
         shared = self.transform is None and get_worker_info() is not None and len(rows)
         return self._rows_of(self._shared_tensors(rows) if shared else self._tensors(rows))
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[index] for index in range(len(self.view)))
+        return map(partial(transformed, self.__getitem__), range(len(self.view)))
 
     def _batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
         """For each line of indices, a call that gives what the default collate makes of them."""
@@ -71,4 +67,6 @@ class Batched(torch.utils.data.Dataset[Any], Generic[_Items]):
 
     def _transformed(self, row: Any) -> Any:
         assert self.transform is not None
-        return transformed(self.transform, row)
+        listed = row.listed and listed_values(row)
+        result = transformed(self.transform, row)
+        return marked(result, listed) if listed else result

@@ -111,16 +111,21 @@ def collate_whole(rows: Sequence[Any]) -> Any:
     return default_collate(list(rows)) if whole is None else whole
 
 
-def _collate_rows(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
+def listed_in_all(rows: Sequence[Any]) -> dict[Any, tuple[int, ...]]:
+    first: Mapping[Any, tuple[int, ...]] = getattr(rows[0], "listed", {})
+    return {key: at for key, at in first.items() if all(key in getattr(row, "listed", ()) for row in rows)}
+
+
+def collate_rows(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     if type(batch) is LazyRows and (whole := batch.whole()) is not None:
         return whole
-    first = batch[0]
+    first, listed = batch[0], listed_in_all(batch)
     if any(len(row) != len(first) for row in batch):
         raise RuntimeError("each element in list of batch should be of equal size")
 
     def column(key: Any) -> Any:
         values = [row[key] for row in batch]
-        return values if key in first.listed else collate(values, collate_fn_map=collate_fn_map)
+        return values if key in listed else collate(values, collate_fn_map=collate_fn_map)
 
     return (
         {key: column(key) for key in first}
@@ -129,4 +134,4 @@ def _collate_rows(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
     )
 
 
-default_collate_fn_map[ListRow] = default_collate_fn_map[DictRow] = _collate_rows
+default_collate_fn_map[ListRow] = default_collate_fn_map[DictRow] = collate_rows

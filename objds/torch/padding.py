@@ -10,7 +10,7 @@ from torch.utils.data import default_collate, get_worker_info
 
 from objds.errors import ConfigError, DataError
 from objds.format.arrays import as_bytes
-from objds.torch.collate import DictRow, LazyRows, ListRow
+from objds.torch.collate import DictRow, LazyRows, ListRow, listed_in_all
 from objds.torch.tensors import Varying, collated, to_tensor, varying_dimensions
 from objds.torch.workers.transport import piped
 
@@ -73,6 +73,7 @@ def _collate_rows(rows: list[Any], value: Any, dims: Mapping[Any, Any] | None) -
         if len(row) != len(first) or (isinstance(first, Mapping) and row.keys() != first.keys()):
             raise DataError(f"Row {number} of the batch has other keys, or more or fewer, than the first.")
     declared = first.listed if isinstance(first, ListRow | DictRow) else None
+    passed = listed_in_all(rows)
     columns: list[Any] = []
     for key in keys:
         column = [row[key] for row in rows]
@@ -81,16 +82,16 @@ def _collate_rows(rows: list[Any], value: Any, dims: Mapping[Any, Any] | None) -
         elif declared is not None:
             varying = declared.get(key, ())
         else:
-            varying = (0,) if _is_array(column[0]) and column[0].ndim else ()
+            varying = passed.get(key, (0,) if _is_array(column[0]) and column[0].ndim else ())
         if varying and (dims is not None or _is_array(column[0])):
             columns.append(_pad(key, column, varying, value))
-        elif key in (declared or ()) or not (_is_array(column[0]) or isinstance(column[0], int | float)):
+        elif key in passed or not (_is_array(column[0]) or isinstance(column[0], int | float)):
             columns.append(column)
         else:
             columns.append(default_collate(column))
     if isinstance(first, Mapping):
         return dict(zip(keys, columns, strict=True))
-    return type(first)(*columns) if hasattr(first, "_fields") else columns
+    return getattr(first, "plain", type(first))(*columns) if hasattr(first, "_fields") else columns
 
 
 def _is_array(value: Any) -> bool:

@@ -46,6 +46,8 @@ def test_indices_of_every_kind(location, index):
         -21,
         [0, 20],
         2**70,
+        range(10**10),
+        range(-(10**30), 0),
         [2**63],
         np.array([2**64 - 1], "u8"),
         1.0,
@@ -57,6 +59,9 @@ def test_indices_of_every_kind(location, index):
     ):
         with pytest.raises(RowIndexError):
             reader[key]
+        with pytest.raises(RowIndexError):
+            reader.select(key)
+    assert numbers(reader.select(range(9, -3, -4))[:]) == [9, 5, 1]
 
 
 def test_columns_and_the_form_of_a_row(folder_location, index):

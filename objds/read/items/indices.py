@@ -37,6 +37,11 @@ def _as_int64(key: Any, length: int) -> np.ndarray:
             pass
     if isinstance(key, slice):
         return np.arange(*sliced(range(length), key), dtype=np.int64)
+    if isinstance(key, range):
+        # Its ends are checked first: one far out of range would otherwise be listed in memory.
+        if outside := [end for end in (*key[:1], *key[-1:]) if not -length <= end < length]:
+            raise _out_of_range(outside[0], length)
+        return np.arange(len(key), dtype=np.int64) * (key.step if key[1:] else 0) + (key.start if key else 0)
     if isinstance(key, int) and not -(2**63) <= key < 2**63:
         raise _out_of_range(key, length)
     if hasattr(key, "cpu"):
