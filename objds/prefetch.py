@@ -96,6 +96,8 @@ def shielded(call: Callable[[], T], timeout: float | None = None) -> T:
     except RuntimeError:  # Python is ending, and starts no more threads.
         return call()
     try:
-        return single.__next__(timeout)
+        result = single.__next__(timeout)
+        single.stop(wait=1)  # Or its thread would keep what the call refers to alive a little longer.
+        return result
     finally:
         single.stop()

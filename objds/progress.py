@@ -18,11 +18,15 @@ def progress_bar(label: str, total: int | None, progress: bool | None, unit: str
     else:
         from tqdm.std import tqdm as bar  # type: ignore[assignment]
 
-    if not (_watched() if progress is None else progress):
+    if not is_shown(progress):
         return _NoBar()
     printable = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in label)
     delay = 0 if progress else _QUIET_SECONDS
     return bar(desc=printable, total=total, unit=unit, unit_scale=True, delay=delay, dynamic_ncols=True)
+
+
+def is_shown(progress: bool | None) -> bool:
+    return _watched() if progress is None else progress
 
 
 class _NoBar:

@@ -1,9 +1,11 @@
 import io
 import sys
+import threading
 
 import pytest
 
 from objds import DataSaver, Reader, progress
+from objds.torch import DataLoader, Dataset
 from tests.support.numbered import save_numbered
 
 
@@ -32,3 +34,18 @@ def test_bars_show_on_a_terminal_of_rank_zero(stream, rank, asked, shown, monkey
     Reader(config, progress=asked).prefetch()
     output = sys.stderr.getvalue()
     assert ("Saving numbered" in output, "Fetching numbered" in output) == (shown, shown)
+
+
+@pytest.mark.parametrize("cold", [True, False])
+def test_a_bar_shows_while_a_cold_epoch_waits(cold, monkeypatch, s3_location, proxy):
+    dataset = Dataset(save_numbered(s3_location, 100, 10).replace(endpoint=proxy.endpoint))
+    if not cold:
+        dataset.prefetch()
+    monkeypatch.setattr(sys, "stderr", Terminal())
+    monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
+    proxy.delay(0.3, path="/shards/")
+    assert len(list(DataLoader(dataset, 50, True))) == 2
+    for thread in threading.enumerate():
+        if thread.name == "objds-progress":
+            thread.join(30)
+    assert ("Fetching numbered: 100%" in sys.stderr.getvalue()) == cold

@@ -56,6 +56,14 @@ class Mapping:
             return True
 
 
+def will_need(starts: np.ndarray, stops: np.ndarray) -> None:
+    """Have the OS start reading the mapped pages between these addresses."""
+    if sys.platform != "win32":
+        advise, starts = _libc().madvise, starts & -mmap.PAGESIZE
+        for start, size in zip(starts.tolist(), (stops - starts).tolist(), strict=True):
+            advise(start, size, mmap.MADV_WILLNEED)
+
+
 def _map(descriptor: int, size: int) -> tuple[int, Callable[[], object]]:
     if sys.platform == "win32":
         mapped = mmap.mmap(descriptor, size, access=mmap.ACCESS_READ)
@@ -81,6 +89,7 @@ def _libc() -> Any:
         ctypes.c_int64,
     ]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 

@@ -21,6 +21,8 @@ class Snapshot:
     version: int
     content: str
     """Identifies the rows: the digest of the last commit that changed them."""
+    earlier_rows: dict[str, int]
+    """By the `content` of earlier versions whose rows are the first of these: how many they had."""
     schema: Schema
     compressor: dict[str, Any]
     shards: list[Shard]
@@ -42,11 +44,14 @@ def snapshot_of(history: History, version: int | None = None) -> Snapshot:
     shards: list[Shard] = []
     files: dict[str, StoredFile] = {}
     tables: list[tuple[range, StoredFile]] = []
+    earlier_rows: dict[str, int] = {}
     log, rows, described_by, content = [], 0, None, None
     for commit in commits:
         change = commit.change
         if change.op == REPLACE:
-            shards, files, tables, rows = [], {}, [], 0
+            shards, files, tables, rows, earlier_rows = [], {}, [], 0, {}
+        elif change.shards and content is not None:
+            earlier_rows[content.digest] = rows
         if change.writes:
             described_by = change
             if change.shards or change.op == REPLACE or content is None:
@@ -75,6 +80,7 @@ def snapshot_of(history: History, version: int | None = None) -> Snapshot:
         dataset_id=content.dataset_id,
         version=len(commits),
         content=content.digest,
+        earlier_rows=earlier_rows,
         schema=described_by.schema,
         compressor=described_by.compressor,
         shards=shards,

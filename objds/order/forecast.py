@@ -1,18 +1,24 @@
-"""What an epoch will download and how much cache it needs, and which `lanes` would do better."""
+"""What an epoch will download and how much cache it needs, and which settings would do better."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from objds.errors import ConfigError
-from objds.order.orders import GlobalOrder, make_order
+from objds.order.orders import GlobalOrder
 from objds.order.permutation import Ints
 from objds.order.residency import Residency
 from objds.order.state import MOST_LANES, State
 from objds.order.steps import Steps
 from objds.ranks import Cluster
 
+DEFAULT_LANES = 64
+_DEFAULT_SHUFFLE_SHARDS = 4096
+_SHARE_AHEAD = 8
 _LARGE_WASTE = 1.2
-_FEWEST_LANES_PER_NODE = 8
+_FEWEST_SHARDS_PER_NODE = 8
 _NEGLIGIBLE_BYTES = 2**30
 
 
@@ -25,10 +31,25 @@ class Forecast(NamedTuple):
     """The bytes of the shards that one node reads in an average step."""
 
 
+def shards_held(sizes: Ints, limit: int) -> int:
+    """How many of these shards always fit, counting further ones like the largest."""
+    totals = np.cumsum(np.sort(sizes)[::-1])
+    return int(totals.searchsorted(limit, "right") + max(0, limit - totals[-1]) // totals[0])
+
+
+def default_shuffle_shards(sizes: Ints, limit: int | None, lanes: int) -> int:
+    """As many as the limit holds beside those on their way. The cluster has no say: it may change on a resume."""
+    most = _DEFAULT_SHUFFLE_SHARDS
+    if limit is not None and sizes.any():
+        held = shards_held(sizes, limit)
+        most = min(most, max(held - max(lanes, held // _SHARE_AHEAD), len(sizes) * (held >= len(sizes))))
+    return max(most, lanes)
+
+
 def forecast(
-    ends: Ints, sizes: Ints, state: State, lanes: int, batch_size: int, cluster: Cluster, limit: int | None
+    ends: Ints, sizes: Ints, state: State, batch_size: int, cluster: Cluster, limit: int | None
 ) -> Forecast:
-    order = make_order(ends, state.shuffle, state.seed, 0, lanes)
+    order = replace(state, epoch=0).order(ends)
     bands = Steps(order.size, 0, batch_size, cluster, order.lanes, False).bands()
     residencies = {band: Residency(order.spans(band), sizes) for band in set(bands)}
     return Forecast(
@@ -54,20 +75,19 @@ def review(
         return None
 
     nodes = len(cluster.nodes)
-    few = state.lanes < _FEWEST_LANES_PER_NODE * nodes
-    mixing = f"a node draws on under {_FEWEST_LANES_PER_NODE} lanes, which mixes its batches poorly"
-    enough = _lane_counts(min(_FEWEST_LANES_PER_NODE * nodes, MOST_LANES))
+    few = (state.shuffle_shards or state.lanes) < _FEWEST_SHARDS_PER_NODE * nodes
+    mixing = f"a node mixes under {_FEWEST_SHARDS_PER_NODE} shards at a time, which is poor"
+    enough = _lane_counts(min(_FEWEST_SHARDS_PER_NODE * nodes, MOST_LANES))
     if not total:  # Nothing is cached: the rows are read in place, or by range.
-        return (
-            f"With lanes={state.lanes} on {nodes} node(s), {mixing}. Use lanes={enough[0]}." if few else None
-        )
+        return f"With lanes={state.lanes} on {nodes} node(s), {mixing}. Use {_settings(state, enough[0])}." if few else None
 
-    def outlook(lanes: int) -> Forecast:
-        return forecast(ends, sizes, state, lanes, batch_size, cluster, limit)
+    def outlook(lanes: int, shuffle_shards: int | None = state.shuffle_shards) -> Forecast:
+        changed = replace(state, lanes=lanes, shuffle_shards=shuffle_shards and max(shuffle_shards, lanes))
+        return forecast(ends, sizes, changed, batch_size, cluster, limit)
 
     now = outlook(state.lanes)
     if limit is not None and now.need > limit:
-        raise ConfigError(_refusal(state.lanes, now.need, limit, outlook))
+        raise ConfigError(_refusal(state, sizes, now.need, limit, outlook))
     if limit is not None and now.per_step > limit:
         return (
             f"A step reads shards of {now.per_step} bytes on a node, more than the cache_limit of {limit}, so "
@@ -84,29 +104,42 @@ def review(
         problem += f", and {mixing}"
     options: dict[int, Forecast] = {}
     for lanes in enough:
-        if options and isinstance(make_order(ends, "lanes", state.seed, 0, lanes), GlobalOrder):
+        if options and isinstance(replace(state, lanes=lanes, shuffle_shards=None).order(ends), GlobalOrder):
             break
         options[lanes] = option = outlook(lanes)
         if option.download <= _LARGE_WASTE * total and (limit is None or option.need <= limit):
-            return f"{problem}. Use lanes={lanes} ({option.download / total:.2f} times)."
+            return f"{problem}. Use {_settings(state, lanes)} ({option.download / total:.2f} times)."
     lanes, best = min(options.items(), key=lambda option: option[1].download)
     if not few and best.download >= 0.9 * now.download:
         if now.download - total < _NEGLIGIBLE_BYTES:
             return None
         return f"{problem}, and no other lanes do much better. Write it with a smaller max_object_size."
     room = f" with cache_limit={best.need} or more" if limit is not None and best.need > limit else ""
-    return f"{problem}. Use lanes={lanes}{room} ({best.download / total:.2f} times)."
+    return f"{problem}. Use {_settings(state, lanes)}{room} ({best.download / total:.2f} times)."
 
 
 def _lane_counts(fewest: int) -> list[int]:
     return [2**bits for bits in range(MOST_LANES.bit_length()) if 2**bits >= fewest]
 
 
-def _refusal(lanes: int, need: int, limit: int, outlook: Callable[[int], Forecast]) -> str:
-    fewer = (count for count in reversed(_lane_counts(1)) if count < lanes and outlook(count).need <= limit)
-    fitting = next(fewer, None)
+def _settings(state: State, lanes: int) -> str:
+    return f"lanes={lanes}" + (f", shuffle_shards={lanes}" if lanes > (state.shuffle_shards or lanes) else "")
+
+
+def _refusal(
+    state: State, sizes: Ints, need: int, limit: int, outlook: Callable[[int, int | None], Forecast]
+) -> str:
+    def mixed(lanes: int) -> int | None:
+        return state.shuffle_shards and default_shuffle_shards(sizes, limit, lanes)
+
+    fewer = (count for count in reversed(_lane_counts(1)) if count <= state.lanes)
+    lanes = next((count for count in fewer if outlook(count, mixed(count)).need <= limit), None)
+    cause = f"lanes={state.lanes}: each lane keeps a shard open"
+    remedy = f"lanes={lanes}" if lanes else "index=True: not even one lane fits"
+    if lanes and (state.shuffle_shards or 0) > state.lanes:
+        cause = f"shuffle_shards={state.shuffle_shards}"
+        remedy = f"shuffle_shards={mixed(lanes)}" + (f" and {remedy}" if lanes < state.lanes else "")
     return (
-        f"cache_limit is {limit} bytes, too small for lanes={lanes}: each lane keeps a shard open. "
-        f"Use cache_limit={need} or more (twice that leaves room to download ahead), or "
-        + (f"lanes={fitting}." if fitting else "index=True: not even one lane fits.")
+        f"cache_limit is {limit} bytes, too small for {cause}. Use cache_limit={need} or more (more leaves room "
+        f"to download ahead), or {remedy}."
     )

@@ -1,7 +1,7 @@
 """Random orders that are computed, never drawn or stored.
 
 Saved states depend on these exact numbers, which NumPy's generators don't promise to keep.
-Changing any of them needs a new `ORDER_VERSION`.
+Changing any of them needs a new order version.
 """
 
 from typing import NamedTuple, TypeAlias

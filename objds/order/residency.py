@@ -27,8 +27,9 @@ class Holding(NamedTuple):
 class Residency:
     """Slides over the spans of one node's lanes. `need` is the least cache, in bytes, that it can do with."""
 
-    def __init__(self, spans: Spans, sizes: Ints) -> None:
-        self._sizes = sizes
+    def __init__(self, spans: Spans, sizes: Ints, at_hand: bool = False) -> None:
+        """Shards that are `at_hand` cost no download, so any number of them may be held ahead."""
+        self._sizes, self._most_ahead = sizes, len(spans.shard) if at_hand else _MOST_AHEAD
         self._short_stays = _join(spans, across_gaps=False)
         self._long_stays = _join(spans, across_gaps=True)
         self._touched = int(sizes[self._long_stays.shard].sum())
@@ -82,7 +83,7 @@ class Residency:
     def _fill(self, stays: Spans, room: int) -> tuple[Ints, int]:
         """The next stays that fit, a shard once each, and where the first that doesn't begins."""
         coming = np.flatnonzero(stays.last >= self._start)
-        most = int(np.searchsorted(stays.first[coming], self._start, "right")) + _MOST_AHEAD
+        most = int(np.searchsorted(stays.first[coming], self._start, "right")) + self._most_ahead
         coming = coming[np.sort(np.unique(stays.shard[coming[: 2 * most]], return_index=True)[1])]
         count = int(np.searchsorted(np.cumsum(self._sizes[stays.shard[coming[:most]]]), room, "right"))
         return coming[:count], int(stays.first[coming[count]]) if count < len(coming) else sys.maxsize

@@ -5,10 +5,14 @@ from dataclasses import asdict, dataclass, fields
 from typing import Any, get_args
 
 from objds.errors import ConfigError, FormatError
-from objds.order.orders import Mode
+from objds.order.lanes import LaneOrder
+from objds.order.orders import GlobalOrder, Mode, Order
+from objds.order.permutation import Ints
 
-ORDER_VERSION = 1
+ORDER_VERSION = 2
 MOST_LANES = 2**16
+# With fewer, an epoch would have almost nothing to reorder.
+_FEWEST_ROWS_PER_LANE = 8
 
 
 @dataclass(frozen=True)
@@ -25,10 +29,17 @@ class State:
     lanes: int
     epoch: int = 0
     position: int = 0
+    shuffle_shards: int | None = None
+    """None for the orders of version 1, which are index order, "global", and lanes that read one shard each."""
 
     def __post_init__(self) -> None:
         if not (0 < self.lanes <= MOST_LANES and self.lanes & (self.lanes - 1) == 0):
             raise ConfigError(f"lanes must be a power of two from 1 to {MOST_LANES}, not {self.lanes}.")
+        if self.shuffle_shards is not None and not self.lanes <= self.shuffle_shards < 2**63:
+            raise ConfigError(
+                f"shuffle_shards must be at least lanes, since each lane keeps a shard open, and they are "
+                f"{self.shuffle_shards} and {self.lanes}. Raise it, or use fewer lanes."
+            )
         if not -(2**63) <= self.seed < 2**64:
             raise ConfigError(f"seed must fit in 64 bits, which {self.seed} doesn't.")
         if not 0 <= self.epoch < 2**63:
@@ -38,23 +49,34 @@ class State:
         if self.shuffle not in get_args(Mode):
             raise ConfigError(f"The state's shuffle mode, {self.shuffle!r}, is none of {get_args(Mode)}.")
 
+    def order(self, ends: Ints) -> Order:
+        """This epoch's order, over shards with this running count of rows."""
+        if self.shuffle == "none" or not len(ends):
+            return Order(ends)
+        if self.shuffle == "global" or ends[-1] < _FEWEST_ROWS_PER_LANE * self.lanes:
+            return GlobalOrder(ends, self.seed, self.epoch)
+        return LaneOrder(ends, self.seed, self.epoch, self.lanes, self.shuffle_shards)
+
     def to_dict(self) -> dict[str, Any]:
-        return {"order_version": ORDER_VERSION, **asdict(self)}
+        """Marked with the oldest version that has this order, so that releases refuse only what they don't know."""
+        saved = {name: value for name, value in asdict(self).items() if value is not None}
+        return {"order_version": 1 if self.shuffle_shards is None else 2, **saved}
 
     @classmethod
     def from_dict(cls, saved: object) -> "State":
         advice = "Pass what state_dict() of an objds loader returned."
         if not isinstance(saved, Mapping) or "order_version" not in saved:
             raise ConfigError(f"This {type(saved).__name__} is not a loader's state. {advice}")
-        if saved["order_version"] != ORDER_VERSION:
+        if saved["order_version"] not in range(1, ORDER_VERSION + 1):
             raise FormatError(
                 f"The state has order version {saved['order_version']!r}, and this objds knows "
-                f"{ORDER_VERSION}. Upgrade objds to resume from it."
+                f"up to {ORDER_VERSION}. Upgrade objds to resume from it."
             )
-        for field in fields(cls):
-            if type(saved.get(field.name)) is not (int if field.type is int else str):
+        known = [one for one in fields(cls) if one.name != "shuffle_shards" or saved["order_version"] > 1]
+        for field in known:
+            if type(saved.get(field.name)) is not (str if field.type in (str, Mode) else int):
                 raise ConfigError(f"The state's {field.name!r} is missing or of the wrong type. {advice}")
-        return cls(**{field.name: saved[field.name] for field in fields(cls)})
+        return cls(**{field.name: saved[field.name] for field in known})
 
     def check_resumes(self, saved: "State") -> None:
         """Refuse a state that counts other rows than these."""

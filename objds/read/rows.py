@@ -35,7 +35,7 @@ def transformed(transform: Callable[[Any], Any], row: Any) -> Any:
     try:
         return transform(row)
     except StopIteration as error:
-        raise stopped_early("The transform") from error
+        raise stopped_early("A transform, or a dataset's own __getitem__,") from error
 
 
 class Rows:
@@ -149,7 +149,7 @@ class Rows:
         source = self.view.source
         if source.options.index:
             raise ConfigError("prefetch() fills the cache, and index=True uses none.")
-        source.cached().prefetch(self.view.grouped().shards.tolist(), f"Fetching {source.snapshot.name}")
+        source.cached().prefetch(self.view.grouped().shards.tolist())
         for file in [*source.snapshot.files.values(), *(table for _, table in source.snapshot.tables)]:
             source.cached().file_path(file)
 

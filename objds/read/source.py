@@ -117,7 +117,7 @@ class RowSource:
     def _open_cache(self) -> CachedRows:
         options = self.options
         lease = Lease(options.cache, self.snapshot.dataset_id, options.cache_limit, keep=not options.clear)
-        cached = CachedRows(self.shards, lease, self.stats, options)
+        cached = CachedRows(self.shards, lease, self.stats, options, self.snapshot.name)
         # Unlike atexit, this runs in multiprocessing's children too, and after a loader's workers have ended.
         close = Finalize(None, cached.close, exitpriority=-1)
         weakref.finalize(self, _close_dropped, close, os.getpid()).atexit = False

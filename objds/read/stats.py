@@ -6,8 +6,8 @@ from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
 NAMES = ("requests", "bytes_downloaded", "cache_hits", "cache_misses", "wait_seconds")
-REQUESTS, BYTES, HITS, MISSES, WAITED, WARNED = range(6)
-_COUNTERS = 6
+REQUESTS, BYTES, HITS, MISSES, WAITED, WARNED, RANGED = range(7)
+_COUNTERS = 7
 _SLOTS = 256
 
 

@@ -12,8 +12,8 @@ from objds.errors import ConfigError
 from objds.ranks import Cluster, launcher_variable
 
 
-def agree(plan: dict[str, Any]) -> Cluster:
-    """Compare `plan` with those of all other ranks. A collective call.
+def agree(plan: dict[str, Any], offer: int | None) -> tuple[Cluster, int | None]:
+    """Compare `plan` with those of all other ranks, and learn the lowest of their offers. A collective call.
 
     It goes through the group's store: an NCCL collective hangs where no rank has chosen its GPU yet.
     """
@@ -22,12 +22,13 @@ def agree(plan: dict[str, Any]) -> Cluster:
     job = f"objds/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"  # torchrun's store outlives a restart.
     turn = f"{job}/{store.add(f'{job}/turns/{rank}', 1)}"
     node = socket.gethostname(), launcher_variable("LOCAL_WORLD_SIZE")
-    store.set(f"{turn}/{rank}", json.dumps([plan, *node]))
+    store.set(f"{turn}/{rank}", json.dumps([plan, offer, *node]))
     try:
         if rank == 0:
             answers = [json.loads(store.get(f"{turn}/{other}")) for other in range(size)]
-            store.set(f"{turn}/verdict", json.dumps(_verdict(answers)))
-        problem, nodes = json.loads(store.get(f"{turn}/verdict"))
+            lowest = min(filter(None, (answer[1] for answer in answers)), default=None)
+            store.set(f"{turn}/verdict", json.dumps([*_verdict(answers), lowest]))
+        problem, nodes, lowest = json.loads(store.get(f"{turn}/verdict"))
         if store.add(f"{turn}/told", 1) == size:
             store.set(f"{turn}/all told", "")
         if rank == 0:  # It may host the store, which must last until the others have read from it.
@@ -39,7 +40,7 @@ def agree(plan: dict[str, Any]) -> Cluster:
         ) from error
     if problem:
         raise ConfigError(problem)
-    return Cluster(rank, tuple(nodes))
+    return Cluster(rank, tuple(nodes)), lowest
 
 
 def _verdict(answers: list[Any]) -> tuple[str | None, list[int]]:
@@ -51,7 +52,7 @@ def _verdict(answers: list[Any]) -> tuple[str | None, list[int]]:
         ]:
             return _disagreement(first, other, rank, differing), []
     sizes: list[int] = []
-    for (_, local), ranks in itertools.groupby(answer[1:] for answer in answers):
+    for (_, local), ranks in itertools.groupby(answer[2:] for answer in answers):
         count = len(list(ranks))
         sizes += [local] * (count // local) if local and count % local == 0 else [count]
     return None, sizes

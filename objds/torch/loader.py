@@ -8,6 +8,7 @@ from functools import partial
 from itertools import chain, repeat
 from typing import Any, Literal
 
+import numpy as np
 import torch
 from torch.utils.data import default_collate
 
@@ -31,14 +32,22 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     Args:
         batch_size: rows for each rank in a step.
-        shuffle: `True` mixes `lanes` shards at a time; `"global"` is a full permutation.
-        lanes: a power of two. More mix better and need more cache.
+        shuffle: `True` mixes `shuffle_shards` shards at a time; `"global"` is a full permutation.
+        seed: the same on every rank.
+        lanes: the shares that nodes divide the shards in, a power of two. By default 64.
+        shuffle_shards: how many shards are mixed at once, over all nodes. By default 4,096, or as many as the
+            dataset's `cache_limit` holds.
         drop_last: drop the last step if it is incomplete on any rank.
         with_mask: yield `(batch, mask)`. The ranks' last batches are padded to one length, and the mask is
             false for the padding.
         rank, world_size: by default those of the process group, else of torchrun's variables.
         device: read ahead on a thread, and deliver the batches on this device.
         options: those of torch's `DataLoader`, but for `sampler` and `batch_sampler`.
+
+    Example:
+        >>> loader = DataLoader(Dataset(config), batch_size=256, shuffle=True)
+        >>> for images, labels in loader:
+        ...     checkpoint = loader.state_dict()
     """
 
     # Makes Accelerate's prepare() leave the loader as it is, rather than split its rows again.
@@ -51,7 +60,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         shuffle: bool | Literal["global"] | None = False,
         *,
         seed: int = 0,
-        lanes: int = 64,
+        lanes: int | None = None,
+        shuffle_shards: int | None = None,
         drop_last: bool = False,
         with_mask: bool = False,
         rank: int | None = None,
@@ -75,6 +85,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             shuffle,
             seed=seed,
             lanes=lanes,
+            shuffle_shards=shuffle_shards,
             drop_last=drop_last,
             rank=rank,
             world_size=world_size,
@@ -100,6 +111,22 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on with the rest of the saved epoch: from the next batch of a pass under way, or in the next pass."""
         self._order.load_state_dict(state_dict)
+
+    def skip(self, steps: int) -> None:
+        """Jump over so many batches without reading them, into later epochs if need be. Call it on every rank."""
+        self._order._epochs.skip(steps)
+
+    def indices_at(self, step: int, epoch: int | None = None) -> np.ndarray:
+        """The global rows that all ranks together take in a step, without reading them.
+
+        Args:
+            step: counted from 0 at the start of its epoch.
+            epoch: by default that of `state_dict()`.
+
+        Example:
+            >>> suspects = Reader(config)[loader.indices_at(4711)]
+        """
+        return self._order._epochs.rows_at(step, epoch)
 
     def _reads(self, first: State, throttle: Throttle) -> Iterator[Callable[[], Any]]:
         """For each step from `first` on, a call that gives its batch."""

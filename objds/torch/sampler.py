@@ -37,7 +37,8 @@ class BatchSampler(Sampler[list[int]]):
         shuffle: bool | Literal["global"] | None = False,
         *,
         seed: int = 0,
-        lanes: int = 64,
+        lanes: int | None = None,
+        shuffle_shards: int | None = None,
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -50,8 +51,8 @@ class BatchSampler(Sampler[list[int]]):
         cursor = Cursor(
             dataset.view, whole_number("batch_size", batch_size), "drop" if drop_last else "short"
         )
-        first = cursor.first_state(shuffle_mode(shuffle), seed, lanes)
-        self._epochs = Epochs(cursor, first, Placement(rank, world_size))
+        first = cursor.first_state(shuffle_mode(shuffle), seed, lanes, shuffle_shards)
+        self._epochs = Epochs(cursor, first, Placement(rank, world_size), may_narrow=shuffle_shards is None)
         self._agreed = False
         self._handed_over: Iterator[Any] | None = None
         self._finished: PerProcess[_Indices] = PerProcess()
@@ -89,12 +90,18 @@ class BatchSampler(Sampler[list[int]]):
     def _place(self) -> None:
         epochs, cursor = self._epochs, self._epochs.cursor
         if not epochs.placement.is_whole_group:
+            if epochs.placement.world_size == 1:
+                epochs.narrow()
             epochs.place(epochs.placement.alone())
         elif self._agreed:
             epochs.place(cursor.cluster)
         else:
-            options = {"drop_last": cursor.tail == "drop", "with_mask": cursor.tail == "pad"}
-            epochs.place(agree(epochs.upcoming.to_dict() | options | {"batch_size": cursor.batch_size}))
+            epochs.narrow()
+            plan = epochs.upcoming.to_dict() | {"batch_size": cursor.batch_size}
+            plan |= {"drop_last": cursor.tail == "drop", "with_mask": cursor.tail == "pad"}
+            cluster, narrowest = agree(plan, plan.pop("shuffle_shards") if epochs.may_narrow else None)
+            epochs.narrow(narrowest)
+            epochs.place(cluster)
             self._agreed = True
 
 

@@ -14,6 +14,7 @@ from objds.read.items.anchors import (
     every_position,
     listed_anchors,
     parse_spans,
+    reach_of,
     stretches_of,
 )
 from objds.read.items.intervals import Ranges
@@ -76,7 +77,8 @@ class Windows(Batched[Anchors]):
             if anchors is None
             else listed_anchors(view, anchors, stretches, spans_of, stride, edges, invalid)
         )
-        self.view = Anchors(chosen, repr([*map(tuple, spans_of.values()), *spans_of, self._padded]))
+        form = repr([*map(tuple, spans_of.values()), *spans_of, self._padded])
+        self.view = Anchors(chosen, form, 0 if self._padded else max(reach_of(spans_of)[1] - 1, 0))
         self._reader = WindowReader(view.source, self._attributes, spans_of, stretches, self._padded)
 
     def __len__(self) -> int:

@@ -7,10 +7,12 @@ import re
 import sys
 import time
 import warnings
+from itertools import islice
 
 import pytest
 import torch
 
+from objds import Reader
 from objds.errors import ConfigError, ObjdsWarning
 from objds.torch import BatchSampler, DataLoader, Dataset
 from tests.support.children import FORK, Child, peak_disk_use, results
@@ -77,8 +79,7 @@ def test_nodes_download_their_own_bands_and_keep_them_if_they_fit(served, tmp_pa
     def read(rank):
         os.environ["LOCAL_WORLD_SIZE"] = "1"
         dataset = Dataset(config, cache_folder_path=tmp_path / str(rank), cache_limit=size // share)
-        with pytest.warns(ObjdsWarning, match="under 8 lanes.*Use lanes=32"):
-            loader = DataLoader(dataset, 16, True, lanes=16, rank=rank, world_size=3)
+        loader = DataLoader(dataset, 16, True, lanes=16, rank=rank, world_size=3)
         first = joined(numbers_in(loader))
         between.wait(60)
         between.wait(60)
@@ -107,6 +108,46 @@ def test_the_sampler_keeps_the_budget_in_the_stock_loader(served, shuffle):
         rows = joined(numbers_in(torch.utils.data.DataLoader(dataset, batch_sampler=sampler)))
     assert sorted(rows) == list(range(ROWS))
     assert downloaded(proxy) <= 1.1 * size
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reordered_view_pins_the_shards_that_it_really_reads(served, stream):
+    proxy, config, size = served
+    wanted = [*range(ROWS - 1, -1, -2), *range(0, ROWS, 2)]
+    if stream:
+        batches = Reader(config, cache_limit=size // 10).select(wanted).batches(32, "ordered")
+        rows = joined(batch["number"].tolist() for batch, _ in islice(batches, ROWS // 32))
+    else:
+        rows = joined(numbers_in(DataLoader(Dataset(config, cache_limit=size // 10).select(wanted), 32)))
+    assert rows == wanted
+    assert not any("range" in request.headers for request in proxy.requests("GET", "/shards/"))
+    assert downloaded(proxy) <= 2.1 * size
+
+
+def test_a_wide_mix_keeps_to_the_limit_and_downloads_once(served, tmp_path):
+    proxy, config, size = served
+
+    def read():
+        loader = DataLoader(
+            Dataset(config, cache_folder_path=tmp_path, cache_limit=size * 2 // 5), 64, True, lanes=8
+        )
+        return joined(numbers_in(loader)), loader.state_dict()["shuffle_shards"]
+
+    child = Child(read)
+    assert peak_disk_use(tmp_path, [child]) <= size * 2 // 5
+    rows, mixed = child.result()
+    assert (sorted(rows), mixed) == (list(range(ROWS)), 57)
+    assert downloaded(proxy) <= 1.1 * size
+
+
+def test_a_second_epoch_maps_nothing_again(served, monkeypatch):
+    monkeypatch.setattr("objds.order.residency._MOST_AHEAD", 16)
+    dataset = Dataset(served[1])
+    loader = DataLoader(dataset, 64, True, shuffle_shards=8)
+    list(loader)
+    maps = dataset.view.source.cached().mapped.state
+    list(loader)
+    assert dataset.view.source.cached().mapped.state is maps
 
 
 def test_a_limit_too_small_is_refused_up_front_and_its_advice_works(served):

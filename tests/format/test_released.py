@@ -11,7 +11,7 @@ import torch
 import objds.torch
 from objds import DataSaver, Reader, SampleLog
 from objds.errors import NotFoundError
-from tests.format import format_1
+from tests.format import format_1, order_1
 from tests.support.programs import run_python
 
 
@@ -49,7 +49,7 @@ def test_the_dataset_takes_appends_and_remembers_its_write_ids(folder):
     assert config.get_length == 21
 
 
-@pytest.mark.filterwarnings("ignore:With lanes=2")
+@pytest.mark.filterwarnings("ignore:.*under 8 shards")
 def test_saved_states(folder):
     states = json.loads((folder / "states.json").read_text())
     loader = objds.torch.DataLoader(format_1.numbered(folder), format_1.BATCH, shuffle=True, seed=3, lanes=2)
@@ -58,6 +58,18 @@ def test_saved_states(folder):
     stream = Reader(format_1.dataset_config(folder)).batches(format_1.BATCH, "epochs", seed=3)
     stream.load_state_dict(states["stream"])
     assert [next(stream)[0]["_v_row 100%"][:, 0].tolist() for _ in range(6)] == states["stream_next"]
+
+
+@pytest.mark.filterwarnings("ignore:.*under 8 shards")
+@pytest.mark.parametrize("kind", order_1.KINDS)
+def test_a_state_of_order_version_1_keeps_its_order_in_later_epochs(tmp_path, monkeypatch, kind):
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    saved, resumed = json.loads(order_1.PATH.read_text())[kind], order_1.made(order_1.dataset(tmp_path), kind)
+    own = resumed.state_dict()
+    # The same rows, saved anew.
+    resumed.load_state_dict(saved["state"] | {"dataset_id": own["dataset_id"], "content": own["content"]})
+    assert order_1.three_epochs(resumed) == saved["rows"]
+    assert (own["order_version"], resumed.state_dict()["order_version"]) == (2, 1)
 
 
 def test_the_sample_log(folder):

@@ -107,6 +107,19 @@ def test_ranks_share_each_step_and_resume_on_another_number(reader, mode, lanes)
     assert before + together(3, 3, state, 7)[0] == together(1, 1, None, 14)[0]
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_rows_appended_since_a_state_join_at_the_next_epoch(reader, folder_location, mode):
+    stream = reader.batches(8, mode, lanes=2)
+    drawn(stream, 2)
+    resumed = Reader(save_numbered(folder_location, 20, 7, first=50)).batches(8, mode, lanes=2)
+    resumed.load_state_dict(stream.state_dict())
+    assert (drawn(resumed, 4) == drawn(stream, 4)).all()
+    last = drawn(resumed, 1)[0]
+    assert last[:2].tolist() == drawn(stream, 1)[0, :2].tolist()
+    following = np.append(last[2:] if mode in MODES[:2] else [], drawn(resumed, 9))[:70]
+    assert following.max() >= 50 if mode == "random" else sorted(following) == list(range(70))
+
+
 def test_ranks_come_from_torchruns_variables(reader, monkeypatch):
     monkeypatch.setenv("WORLD_SIZE", "2")
     with pytest.raises(ConfigError, match="rank="):

@@ -1,3 +1,4 @@
+import importlib
 import os
 import sys
 from datetime import timedelta
@@ -91,3 +92,21 @@ def test_ranks_that_differ_all_get_an_error(folder_location, tmp_path):
                 iter(loader)
 
     in_group(tmp_path, 2, read)
+
+
+def test_ranks_agree_without_a_collective_and_on_the_narrowest_mix(s3_location, tmp_path):
+    """The group's backend carries nothing, like NCCL before a GPU is chosen."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    config = save_numbered(s3_location, 3200, 20)
+    size = int(Dataset(config).view.source.shards.cached_sizes.max())
+
+    def read(rank):
+        dist.init_process_group("fake", store=dist.FileStore(f"{tmp_path}/store", 2), world_size=2, rank=rank)
+        limit = [None, 40 * size][rank]
+        dataset = Dataset(config, cache_folder_path=tmp_path / str(rank), cache_limit=limit)
+        loader = DataLoader(dataset, 16, True, lanes=8)
+        return joined(numbers_in(loader)), loader.state_dict()["shuffle_shards"]
+
+    rows, mixed = zip(*results([Child(read, rank) for rank in range(2)]), strict=True)
+    assert sorted(joined(rows)) == list(range(3200))
+    assert mixed == (32, 32)

@@ -5,8 +5,9 @@ import pytest
 import torch
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from objds import DataSaver, Reader
 from objds.errors import ConfigError, FormatError, ObjdsWarning
-from objds.torch import BatchSampler, DataLoader, Dataset
+from objds.torch import BatchSampler, DataLoader, Dataset, Windows
 from tests.support.numbered import joined, numbers_in, save_numbered
 
 ROWS = 530
@@ -99,7 +100,8 @@ def test_the_states_seed_and_lanes_win_with_a_warning(dataset):
 def test_other_rows_are_refused_naming_the_version(folder_location, dataset):
     config = save_numbered(folder_location, ROWS, 25)
     state = DataLoader(Dataset(config), 10, True).state_dict()
-    save_numbered(folder_location, 5, 25, first=ROWS)
+    with DataSaver(config, refresh=True) as saver:
+        saver(Reader(config, version=1)[::-1])
     with pytest.raises(ConfigError, match=r"other rows.*version=1"):
         DataLoader(Dataset(config), 10, True).load_state_dict(state)
     with pytest.raises(ConfigError, match=r"another dataset.*version=1"):
@@ -113,15 +115,110 @@ def test_other_rows_are_refused_naming_the_version(folder_location, dataset):
         DataLoader(old, 10).load_state_dict(state)
 
 
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+@pytest.mark.parametrize(
+    "choose",
+    [
+        lambda dataset: dataset,
+        lambda dataset: dataset.filter(lambda columns: columns["number"] % 3 > 0),
+        lambda dataset: dataset.select(range(90, 0, -1)),
+        lambda dataset: Windows(dataset, {"payload": (0, 4), "number": 0}, stride=2),
+    ],
+    ids=["whole", "filtered", "selected", "windows"],
+)
+def test_a_state_from_before_an_append_finishes_its_epoch_over_the_old_rows(folder_location, choose, shuffle):
+    def make():
+        return DataLoader(choose(Dataset(config, as_dict=True)), 9, shuffle, lanes=4, shuffle_shards=8)
+
+    def numbers(batches):
+        return [batch["number"].tolist() for batch in batches]
+
+    config = save_numbered(folder_location, ROWS, 25)
+    batches = iter(loader := make())
+    next(batches)
+    state, rest = loader.state_dict(), numbers(batches)
+    for first in (ROWS, ROWS + 40):
+        save_numbered(folder_location, 40, 25, first=first)
+    resumed, again, fresh = make(), make(), make()
+    resumed.load_state_dict(state)
+    batches = iter(resumed)
+    assert numbers([next(batches)]) == rest[:1]
+    again.load_state_dict(resumed.state_dict())
+    assert numbers(batches) == numbers(again) == rest[1:]
+    fresh.set_epoch(1)
+    assert resumed.state_dict() == fresh.state_dict()
+    assert numbers(resumed) == numbers(fresh)
+
+
+def test_a_split_that_an_append_has_moved_is_refused(folder_location):
+    config = save_numbered(folder_location, ROWS, 25)
+    state = DataLoader(Dataset(config).split(0.5, 0.2).train, 10, True).state_dict()
+    save_numbered(folder_location, 40, 25, first=ROWS)
+    with pytest.raises(ConfigError, match="version=1"):
+        DataLoader(Dataset(config).split(0.5, 0.2).train, 10, True).load_state_dict(state)
+
+
+@pytest.mark.parametrize("options", [{}, {"num_workers": 1, "persistent_workers": True}, {"device": "cpu"}])
+def test_a_state_loaded_during_a_pass_takes_effect_at_the_next_batch(dataset, options):
+    loader, plain = DataLoader(dataset, 50, True, **options), DataLoader(dataset, 50, True)
+    first, second = numbers_in(plain), numbers_in(plain)
+    batches = iter(loader)
+    numbers_in(islice(batches, 2))
+    state = loader.state_dict()
+    for taken in (5, 9):
+        numbers_in(islice(batches, taken))
+        loader.load_state_dict(state)
+    assert numbers_in(batches) == first[2:]
+    batches = iter(loader)
+    assert numbers_in(islice(batches, 3)) == second[:3]
+    loader.load_state_dict(state)
+    assert numbers_in(batches) == first[2:]
+
+
+@pytest.mark.parametrize("drop_last", [False, True])
+def test_skipping_gives_the_state_that_taking_would(config, drop_last):
+    def make(**options):
+        return DataLoader(Dataset(config, **options), 50, True, drop_last=drop_last, rank=1, world_size=2)
+
+    taking = make()
+    states = [taking.state_dict()] + [taking.state_dict() for _ in range(3) for _ in taking]
+    for steps, state in enumerate(states):
+        skipping = make(transform=pytest.fail)
+        skipping.skip(steps // 2)
+        skipping.skip(steps - steps // 2)
+        assert skipping.state_dict() == state
+    batches = iter(loader := make())
+    next(batches)
+    loader.skip(2)
+    assert numbers_in(batches) == numbers_in(make())[3:]
+    loader.skip(10**15)
+    assert loader.state_dict()["epoch"] > 10**14
+
+
+@pytest.mark.parametrize("shuffle", [False, True, "global"])
+def test_the_rows_of_a_step_are_known_without_reading(config, shuffle):
+    view = Dataset(config).select(range(ROWS - 1, 0, -1))
+    loader = DataLoader(view, 60, shuffle, lanes=4)
+    asking = DataLoader(view, 20, shuffle, lanes=4, rank=2, world_size=3)
+    foreseen = [[asking.indices_at(step, epoch).tolist() for step in range(9)] for epoch in range(2)]
+    assert view.stats["cache_hits"] + view.stats["cache_misses"] == 0
+    assert [numbers_in(loader), numbers_in(loader)] == foreseen
+    loader.load_state_dict(loader.state_dict() | {"position": 135})
+    assert loader.indices_at(2).tolist() == numbers_in(loader)[0]
+    with pytest.raises(IndexError, match="9 steps"):
+        loader.indices_at(9)
+
+
 def test_damaged_states_are_refused_and_change_nothing(dataset):
     loader = DataLoader(dataset, 10, True)
     state = loader.state_dict()
     changes = [{"position": ROWS + 1}, {"position": -1}, {"epoch": "1"}, {"lanes": 3}, {"shuffle": "x"}]
+    changes += [{"shuffle_shards": None}, {"shuffle_shards": 8}]
     for damaged in [None, {}, {"order_version": 1}, *(state | change for change in changes)]:
         with pytest.raises(ConfigError):
             loader.load_state_dict(damaged)
     with pytest.raises(FormatError, match="Upgrade"):
-        loader.load_state_dict(state | {"order_version": 2})
+        loader.load_state_dict(state | {"order_version": 3})
     assert loader.state_dict() == state
 
 

@@ -30,7 +30,11 @@ class Backend(Protocol):
         """The smallest limit among the cache's live users."""
         return None
 
-    def keep_ahead(self, owner: object, shards: Sequence[int]) -> None:
+    def holds(self, shards: np.ndarray) -> bool:
+        """Whether this process can read all these shards without the store."""
+        return False
+
+    def keep_ahead(self, owner: object, shards: Sequence[int], download: bool = True) -> None:
         """Pin exactly these shards for `owner`, and download those that are missing, in this order."""
         return
 

@@ -16,7 +16,7 @@ from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable
 from objds.read.columns import Buffers, Entries, Plan, Spans
 from objds.read.shards import ShardSet
-from objds.read.stats import BYTES, HITS, MISSES, REQUESTS, WAITED, Stats
+from objds.read.stats import BYTES, HITS, MISSES, RANGED, REQUESTS, WAITED, Stats
 from objds.store import Bytes, MissingObject, Range
 
 _BLOCK_MEMORY = 64 * 2**20
@@ -184,7 +184,8 @@ class Blocks:
             raise missing(url) from error
         self.caller.requests += len(ranges)
         self._stats.add(REQUESTS, len(ranges))
-        self._stats.add(BYTES, sum(map(len, bodies)))
+        self._stats.add(BYTES, size := sum(map(len, bodies)))
+        self._stats.add(RANGED, size)
         if not self.caller.ahead:
             self._stats.add(WAITED, time.monotonic() - began)
         return bodies

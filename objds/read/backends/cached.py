@@ -1,20 +1,16 @@
 """Cached mode: decides, for each read, between mapped shards, waiting for a download and ranged reads."""
 
-import math
-import os
 import re
 import threading
 import time
-import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import chain, zip_longest
 
 import numpy as np
 
 from objds.cache.lease import Item, Lease, Outcome
-from objds.errors import CacheError, ObjdsWarning
+from objds.errors import CacheError
 from objds.format.arrays import Column
 from objds.format.entries import StoredFile
 from objds.format.refetch import with_refetch
@@ -25,16 +21,12 @@ from objds.read.backends.blocks import Blocks
 from objds.read.backends.downloads import Downloads
 from objds.read.backends.local import LocalShards
 from objds.read.backends.mapped import MAX_MAPS
+from objds.read.backends.waiting import Waiting
 from objds.read.columns import Buffers, Plan, merge
 from objds.read.options import Options
 from objds.read.shards import ShardSet
-from objds.read.stats import HITS, MISSES, WAITED, WARNED, Stats
+from objds.read.stats import HITS, MISSES, Stats
 
-_PATIENCE_SECONDS = 1.5
-_REQUEST_COST_BYTES = 512 * 1024  # What could be downloaded for the work of one more request.
-_FULL_SECONDS = 1.0
-_CROWDED_SECONDS = 30.0
-_ROOM_POLL_SECONDS = 0.005
 _SCAN_STRIDE = 64
 _SHARDS_AHEAD = 2
 _OFFLINE_ATTEMPTS = 5
@@ -42,7 +34,7 @@ _EXTENSION = re.compile(r"\.(?!part$|evicted$)[A-Za-z0-9]{1,16}\Z")
 
 
 class CachedRows(Backend):
-    def __init__(self, shards: ShardSet, lease: Lease, stats: Stats, options: Options) -> None:
+    def __init__(self, shards: ShardSet, lease: Lease, stats: Stats, options: Options, name: str) -> None:
         self._shards, self._stats, self._options = shards, stats, options
         self.local = LocalShards(shards, lease, stats, options.offline)
         self.mapped = self.local.mapped
@@ -50,8 +42,9 @@ class CachedRows(Backend):
         self._downloads = Downloads(self.local.ensure, options.workers, options.timeout)
         self._pins: dict[object, Sequence[int]] = {}
         self._planning = threading.Lock()
-        self._has_waited = self._is_under_way = self._closed = False
-        self._full_until = self._crowded_until = 0.0
+        self._label = f"Fetching {name}"
+        self._waiting = Waiting(shards, self.local, self._downloads, stats, options, self._label)
+        self._closed = False
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None, download: bool = True) -> list[Column]:
         shards = self._shards.locate(rows)
@@ -83,6 +76,8 @@ class CachedRows(Backend):
                     is_mapped, state = mapped.present[shards].all(axis=1).tolist(), mapped.state
                 if mapped.state is state and is_mapped[line]:
                     self._stats.add(HITS, size)
+                    if mapped.paging.is_on and is_mapped[line + 1 : line + 2] == [True]:
+                        mapped.fetch(plan.entries, located[line + 1])
                     return plan.shaped(mapped.copy(plan.entries, located[line]), size)
             return self.read(plan, lines[line])
 
@@ -91,21 +86,26 @@ class CachedRows(Backend):
     def cache_limit(self) -> int | None:
         return shielded(self.local.lease.smallest_limit)
 
-    def keep_ahead(self, owner: object, shards: Sequence[int]) -> None:
+    def holds(self, shards: np.ndarray) -> bool:
+        return self.mapped.holds(shards)
+
+    def keep_ahead(self, owner: object, shards: Sequence[int], download: bool = True) -> None:
         with self._planning:
             before = set(self._pins.get(owner, ()))
             self._pins = {one: held for one, held in (self._pins | {owner: shards}).items() if len(held)}
             in_turn = chain.from_iterable(zip_longest(*self._pins.values()))
             wanted = dict.fromkeys(int(shard) for shard in in_turn if shard is not None)
-            if not before.issuperset(shards):  # Room is needed, which unmapped shards make at once.
+            # Where room is needed, unmapped shards make it at once. Else the next epoch would map them again.
+            if not before.issuperset(shards) and before and self.local.lease.smallest_limit() is not None:
                 for shard in before - wanted.keys():
                     self.mapped.drop(shard)
             numbers = np.fromiter(wanted, np.int64)
             copies = numbers[self._shards.cached_sizes[numbers] > 0]
             self.local.lease.pin(map(self.local.name, copies.tolist()))
-            self._downloads.plan(numbers[~self.mapped.present[numbers]].tolist())
+            if download:
+                self._downloads.plan(numbers[~self.mapped.present[numbers]].tolist())
 
-    def prefetch(self, shards: Sequence[int], label: str) -> None:
+    def prefetch(self, shards: Sequence[int]) -> None:
         size, limit = int(self._shards.cached_sizes[shards].sum()), self.local.lease.smallest_limit()
         too_small = CacheError(
             f"prefetch() needs {size:,} bytes, which don't fit the cache's limit of {limit or 0:,} beside what is "
@@ -113,8 +113,8 @@ class CachedRows(Backend):
         )
         if limit is not None and size > limit:
             raise too_small
-        absent = sum(self._shards.entries[shard].size for shard in self._absent(shards))
-        with progress_bar(label, absent, self._options.progress) as self.local.bar:
+        absent = sum(self._shards.entries[shard].size for shard in self.local.absent(shards))
+        with progress_bar(self._label, absent, self._options.progress) as self.local.bar:
             try:
                 self.keep_ahead(self, shards if limit is not None else [])
                 self._downloads.need(shards, urgent=True)
@@ -125,7 +125,7 @@ class CachedRows(Backend):
                         raise (
                             too_small
                             if ended[shard] is Outcome.NO_ROOM
-                            else self._held_up(self._shards.where(shard))
+                            else self.local.held_up(self._shards.where(shard))
                         )
             finally:
                 self.local.bar = None
@@ -142,7 +142,7 @@ class CachedRows(Backend):
             if outcome is Outcome.ARRIVING:
                 deadline = time.monotonic() + self._options.timeout
             elif time.monotonic() > deadline:
-                raise self._held_up(f"the file {file.name!r}")
+                raise self.local.held_up(f"the file {file.name!r}")
             time.sleep(0.02)
         if outcome is Outcome.NO_ROOM:
             raise CacheError(
@@ -165,13 +165,14 @@ class CachedRows(Backend):
             return merge(
                 [(half, self._read_slowly(plan, rows[half], shards[half], download)) for half in halves]
             )
-        began, first = time.monotonic(), download and not self._has_waited
+        began = time.monotonic()
         waiting = [
             shard for shard in touched[~self.mapped.present[touched]].tolist() if not self.local.open(shard)
         ]
-        if download:
-            scanning = self._is_scan(rows, shards)
-            self._wait_for(waiting, scanning, requests=len(waiting) + len(rows) * len(plan.entries))
+        scanning = download and self._is_scan(rows, shards)
+        first = download and self._waiting.goes_first(waiting, len(waiting) + len(rows) * len(plan.entries))
+        if download and not first:
+            self._waiting.wait(waiting, scanning)
             if scanning and touched[0] and self.mapped.present[touched[0] - 1] and not self._pins:
                 following = range(
                     touched[-1] + 1, min(touched[-1] + 1 + _SHARDS_AHEAD, len(self._shards.entries))
@@ -184,11 +185,13 @@ class CachedRows(Backend):
         self._stats.add(HITS, int(here.sum()) - waited_for)
         self._stats.add(MISSES, waited_for)
         if here.all():
-            self._is_under_way |= download
+            if download:
+                self._waiting.note_warm_batch()
             return mapped
         if not self._options.offline:
-            with self.local.downloads_paused() if first else nullcontext():
-                rest = self._blocks.read(plan, rows[~here], waited=time.monotonic() - began)
+            rest = self._blocks.read(plan, rows[~here], waited=time.monotonic() - began)
+            if first:  # Not sooner: small requests queue behind large transfers.
+                self._downloads.need(waiting, scanning)
         elif attempt < _OFFLINE_ATTEMPTS:  # Unmapped or evicted between the wait and the read.
             rest = self._read_slowly(plan, rows[~here], shards[~here], download, attempt + 1)
         else:
@@ -200,82 +203,3 @@ class CachedRows(Backend):
             return bool(rows[0] == self._shards.starts[shards[0]])
         steps = np.diff(rows)
         return bool(((steps > 0) & (steps <= _SCAN_STRIDE)).all())
-
-    def _wait_for(self, shards: list[int], urgent: bool, requests: int) -> None:
-        """Map what arrives in time. The rest is left to ranged reads."""
-        began = time.monotonic()
-        if not shards or (not urgent and began < self._full_until):
-            return
-        deadline = began + self._patience(shards, requests)
-        pending = set(shards)
-        self._downloads.need(shards, urgent)
-        while pending:
-            now = time.monotonic()
-            for shard, outcome in self._downloads.wait(pending, max(0, min(deadline - now, 0.5))).items():
-                pending.remove(shard)
-                if outcome is Outcome.NO_ROOM and self._room_is_coming(shard, began):
-                    time.sleep(_ROOM_POLL_SECONDS)
-                    pending.add(shard)
-                    self._downloads.need([shard], urgent)
-                elif outcome is Outcome.READY:
-                    self.local.open(shard)
-                elif outcome is Outcome.BUSY and self._options.offline:
-                    raise self._held_up(self._shards.where(shard))
-            # Copies that only wait for their check are quicker to wait for than to fetch again.
-            # A download that failed before is seen to its end, or a lasting error would reach no caller.
-            if now >= deadline:
-                worth_waiting = self._downloads.failed_before(pending) or not self._absent(pending)
-                if not worth_waiting or now > began + self._options.timeout:
-                    break
-                deadline = now + 0.1
-        self._stats.add(WAITED, time.monotonic() - began)
-
-    def _patience(self, shards: list[int], requests: int) -> float:
-        """The first batch doesn't wait, unless its ranged reads would cost more than its shards."""
-        first, self._has_waited = not self._has_waited, True
-        if self._options.offline:
-            return math.inf
-        absent = sum(self._shards.entries[shard].size for shard in self._absent(shards)) if first else 0
-        if absent > requests * _REQUEST_COST_BYTES:
-            return 0.0
-        # Once under way, a loader gains nothing from ranged reads: they only slow the shards it waits for.
-        if self._is_under_way and {self.local.name(shard) for shard in shards} <= self.local.lease.all_pins():
-            return self._options.timeout / 4
-        return min(_PATIENCE_SECONDS, self._options.timeout / 10)
-
-    def _absent(self, shards: Sequence[int] | set[int]) -> list[int]:
-        items = {shard: self.local.item(shard) for shard in shards}
-        return [
-            shard
-            for shard, item in items.items()
-            if item.in_place or not os.path.exists(self.local.lease.path(item))
-        ]
-
-    def _room_is_coming(self, shard: int, since: float) -> bool:
-        """A loader's own pins fit the cache, so what crowds one out is a slower rank's, or another job's."""
-        pins, now = self.local.lease.all_pins(), time.monotonic()
-        if not pins:
-            self._report_full()
-        if self.local.name(shard) not in pins or now < self._crowded_until:
-            return False
-        if now > since + _PATIENCE_SECONDS:
-            self._crowded_until = now + _CROWDED_SECONDS
-        return True
-
-    def _report_full(self) -> None:
-        self._full_until = time.monotonic() + _FULL_SECONDS
-        if not self._stats.total(WARNED):
-            self._stats.add(WARNED, 1)
-            warnings.warn(
-                f"The cache has no room for the shards of {self._shards.store.url()} that these reads touch, so rows "
-                "are fetched one by one, which is slow. Shuffle with objds.torch.DataLoader, which needs only a few "
-                f"shards at a time, or raise cache_limit to {int(self._shards.cached_sizes.sum()):,} bytes.",
-                ObjdsWarning,
-                stacklevel=1,
-            )
-
-    def _held_up(self, what: str) -> CacheError:
-        return CacheError(
-            f"Another process has kept {what} from the cache for {self._options.timeout:g} s; it may be suspended. "
-            "Resume or end it, or raise timeout."
-        )

@@ -1,14 +1,15 @@
 """This process's way to the cached copies of a version's shards and files."""
 
+import os
 import threading
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import closing
 from typing import Any
 
 from objds.cache.evictions import Evictions
 from objds.cache.lease import Item, Lease, Outcome
 from objds.cache.mapping import Mapping
-from objds.errors import NotFoundError
+from objds.errors import CacheError, NotFoundError
 from objds.format.digest import checked_stream
 from objds.format.entries import Shard, StoredFile
 from objds.format.refetch import with_refetch
@@ -19,7 +20,6 @@ from objds.read.stats import BYTES, REQUESTS, Stats
 from objds.store import Bytes
 
 _WATCH_SECONDS = 0.04
-_PAUSE_SECONDS = 0.5
 
 
 class LocalShards:
@@ -30,8 +30,6 @@ class LocalShards:
         self._places: dict[int, tuple[list[int], list[int]]] = {}
         self._closed = threading.Event()
         self._watching = False
-        self._unpaused = threading.Event()
-        self._unpaused.set()
 
     def name(self, number: int) -> str:
         shard = self._shards.entries[number]
@@ -81,16 +79,26 @@ class LocalShards:
                 if (bar := self.bar) is not None:
                     bar.update(len(piece))
                 yield piece
-                self._unpaused.wait(_PAUSE_SECONDS)
 
-    @contextmanager
-    def downloads_paused(self) -> Iterator[None]:
-        """Small requests queue behind large transfers, in the server and on the wire."""
-        self._unpaused.clear()
-        try:
-            yield
-        finally:
-            self._unpaused.set()
+    def absent(self, numbers: Iterable[int]) -> list[int]:
+        """Those that have no copy, checked or not."""
+        items = ((number, self.item(number)) for number in numbers)
+        return [
+            number for number, item in items if item.in_place or not os.path.exists(self.lease.path(item))
+        ]
+
+    def missing_pins(self) -> int | None:
+        """The stored bytes of the shards that the node's loaders will read and lack. None without such pins."""
+        if not (pins := self.lease.all_pins()):
+            return None if self._shards.cached_sizes.any() else 0
+        pinned = (number for number in range(len(self._shards.entries)) if self.name(number) in pins)
+        return sum(self._shards.entries[number].size for number in self.absent(pinned))
+
+    def held_up(self, what: str) -> CacheError:
+        return CacheError(
+            f"Another process has kept {what} from the cache for {self.lease.folder.timeout:g} s; it may be "
+            "suspended. Resume or end it, or raise timeout."
+        )
 
     def not_cached(self, key: str) -> NotFoundError:
         return NotFoundError(

@@ -10,12 +10,14 @@ import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import count
+from time import perf_counter
 from types import SimpleNamespace
 
 import numpy as np
 
 from objds.cache.mapping import Mapping, map_budget
 from objds.process import after_fork, no_fork
+from objds.read.backends.paging import SLOW_SECONDS, Paging
 from objds.read.columns import Buffers, Entries, Spans
 from objds.read.shards import ShardSet
 
@@ -35,6 +37,7 @@ class MappedShards:
         self.lock = threading.RLock()
         self.present = np.zeros(len(shards.entries), bool)
         self.state = object()
+        self.paging = Paging()
         self._shards = shards
         self._maps: dict[int, Mapping] = {}
         # Where each array would start if it began with the dataset's first row.
@@ -92,20 +95,33 @@ class MappedShards:
     def copy(
         self, wanted: Sequence[Entries], addresses: Sequence[np.ndarray], out: Buffers = None
     ) -> list[np.ndarray]:
-        gathered = []
+        gathered, began = [], perf_counter()
+        if self.paging.is_on:
+            self.fetch(wanted, addresses)
         for place, (_, width, _, length) in enumerate(wanted):
             if out and width >= _WIDE:
                 gathered.append(_copy_each(width, addresses[place], out[place]))
             else:
                 gathered.append(_gather_of(width * length)(addresses[place]))
+        if self.paging.is_on or perf_counter() - began > SLOW_SECONDS:
+            self.paging.review()
         return gathered
 
+    def fetch(self, wanted: Sequence[Entries], addresses: Sequence[np.ndarray]) -> None:
+        """Start reading these entries from the disk."""
+        for (_, width, _, length), some in zip(wanted, addresses, strict=True):
+            self.paging.fetch(some + _BASE, some + (_BASE + width * length))
+
     def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]:
-        memory, gathered = _all_bytes(), []
+        memory, gathered, began = _all_bytes(), [], perf_counter()
         for array, starts, stops in wanted:
             origins = self._origins[array][shards]
+            if self.paging.is_on:
+                self.paging.fetch(origins + starts + _BASE, origins + stops + _BASE)
             bounds = zip((origins + starts).tolist(), (origins + stops).tolist(), strict=True)
             gathered.append(np.frombuffer(bytearray().join([memory[a:b] for a, b in bounds]), np.uint8))
+        if perf_counter() - began > SLOW_SECONDS:
+            self.paging.review()
         return gathered
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:

@@ -47,6 +47,10 @@ class Spaced:
         rows += indices if self._stride == 1 else indices * self._stride
         return rows
 
+    def before(self, row: int) -> "Spaced":
+        counts = np.clip(-((self._firsts - row) // self._stride), 0, self._counts)
+        return Spaced(self.source, self._firsts, counts, self._stride)
+
     def grouped(self) -> Grouped:
         shard_ends = self.source.shards.ends
         ends = np.zeros_like(shard_ends)
@@ -65,8 +69,9 @@ class Spaced:
 class Anchors:
     """Windows as an order's items: each lies in the shard of its anchor. `form` tells spans and padding apart."""
 
-    def __init__(self, chosen: Items, form: str) -> None:
-        self.source, self._chosen, self._form = chosen.source, chosen, form
+    def __init__(self, chosen: Items, form: str, reach: int) -> None:
+        """A window needs the `reach` rows after its anchor."""
+        self.source, self._chosen, self._form, self._reach = chosen.source, chosen, form, reach
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -78,7 +83,10 @@ class Anchors:
         return self._chosen.grouped()
 
     def select(self, key: Any) -> "Anchors":
-        return Anchors(View(self.source, self.global_rows(key).copy()), self._form)
+        return Anchors(View(self.source, self.global_rows(key).copy()), self._form, self._reach)
+
+    def before(self, row: int) -> "Anchors":
+        return Anchors(self._chosen.before(row - self._reach), self._form, self._reach)
 
     @cached_property
     def digest(self) -> str:

@@ -51,3 +51,6 @@ class Items(Protocol):
         """The row of each item that a user's key chooses."""
 
     def grouped(self) -> Grouped: ...
+
+    def before(self, row: int) -> "Items":
+        """The items up to the first that needs this global row, or a later one."""

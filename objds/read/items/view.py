@@ -40,6 +40,11 @@ class View:
                 return View(self.source, range(start, max(start, stop)))
         return View(self.source, self.global_rows(key).copy())
 
+    def before(self, row: int) -> "View":
+        if isinstance(self.rows, range):
+            return self.select(slice(max(0, row - self.rows.start)))
+        return View(self.source, self.rows[: np.append(self.rows >= row, True).argmax()])
+
     def scan(self, plan: Plan) -> Iterator[tuple[np.ndarray, list[Any]]]:
         """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads."""
         source, varying = self.source, [one for one in plan.attributes if one.varies and plan.has_values]

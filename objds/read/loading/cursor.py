@@ -7,13 +7,13 @@ from typing import Literal, NamedTuple, TypeAlias
 import numpy as np
 
 from objds.checks import whole_number
-from objds.order.forecast import review
-from objds.order.orders import Mode, Order, Spans, bit_reversal, make_order
+from objds.order.forecast import DEFAULT_LANES, default_shuffle_shards, review
+from objds.order.orders import Mode, Order, Spans, bit_reversal
 from objds.order.permutation import Ints, Permutations, random_keys
 from objds.order.state import State
 from objds.order.steps import Steps
 from objds.ranks import Cluster
-from objds.read.items.base import Items
+from objds.read.items.base import Grouped, Items
 
 Tail: TypeAlias = Literal["short", "pad", "drop", "wrap"]
 """An epoch's incomplete last step is left short, padded alike on all ranks, dropped, or filled from the next."""
@@ -47,6 +47,7 @@ class Cursor:
     def __init__(self, items: Items, batch_size: int, tail: Tail, replacement: bool = False) -> None:
         self.items, self.batch_size, self.tail = items, batch_size, tail
         self.grouped = items.grouped()
+        self._earlier = {len(items): self.grouped}
         self.cluster = Cluster()
         self._replacement = replacement
         self._latest: tuple[State, Order] | None = None
@@ -56,16 +57,13 @@ class Cursor:
         """The positions that all ranks together take in a step."""
         return self.batch_size * self.cluster.world_size
 
-    @property
-    def sizes(self) -> Ints:
-        """The bytes that each of the items' shards takes in the cache."""
-        source = self.items.source
-        sizes: Ints = source.shards.cached_sizes[self.grouped.shards] * (not source.options.index)
-        return sizes
-
-    def first_state(self, shuffle: Mode, seed: int, lanes: int) -> State:
+    def first_state(self, shuffle: Mode, seed: int, lanes: int | None, shuffle_shards: int | None) -> State:
         snapshot = self.items.source.snapshot
-        return State(
+        if shuffle_shards is not None:
+            shuffle_shards = whole_number("shuffle_shards", shuffle_shards)
+        if lanes is None:
+            lanes = min(DEFAULT_LANES, 2 ** ((shuffle_shards or DEFAULT_LANES).bit_length() - 1))
+        state = State(
             dataset_id=snapshot.dataset_id,
             version=snapshot.version,
             content=snapshot.content,
@@ -75,20 +73,51 @@ class Cursor:
             seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
             lanes=whole_number("lanes", lanes),
         )
+        if shuffle != "lanes":
+            return state
+        # The reader's own limit, not the cache's smallest of the moment: all ranks must choose the same order.
+        limit = self.items.source.options.cache_limit
+        return replace(state, shuffle_shards=shuffle_shards or self.widest_mix(state, limit))
+
+    def widest_mix(self, state: State, limit: int | None) -> int:
+        return default_shuffle_shards(self.sizes(self.grouped_in(state)), limit, state.lanes)
 
     def resumed(self, saved: State) -> State:
-        """A saved state as one of these items. Refuses one that counts others."""
-        own = self.first_state(saved.shuffle, saved.seed, saved.lanes)
+        """A saved state as one of these items, or of those that there were before an append. Refuses any other."""
+        own, snapshot = self.epoch(saved, saved.epoch), self.items.source.snapshot
+        rows_then = snapshot.earlier_rows.get(saved.content)
+        if rows_then is not None and saved.dataset_id == own.dataset_id:
+            earlier = self.items.before(rows_then)
+            if (earlier.digest, len(earlier)) == (saved.view, saved.rows):
+                return saved
         own.check_resumes(saved)
         return replace(saved, version=own.version)
 
+    def grouped_in(self, state: State) -> Grouped:
+        """The items of the state's epoch: the first ones alone, if it began before an append."""
+        if state.rows not in self._earlier:
+            rows_then = self.items.source.snapshot.earlier_rows[state.content]
+            self._earlier[state.rows] = self.items.before(rows_then).grouped()
+        return self._earlier[state.rows]
+
+    def sizes(self, grouped: Grouped) -> Ints:
+        """The bytes that each of these shards takes in the cache."""
+        source = self.items.source
+        sizes: Ints = source.shards.cached_sizes[grouped.shards] * (not source.options.index)
+        return sizes
+
     def review(self, state: State, limit: int | None) -> str | None:
         """Refuse a cache that is too small for the order. Return a warning if it is wasteful."""
-        return review(self.grouped.ends, self.sizes, state, self.batch_size, self.cluster, limit)
+        grouped = self.grouped_in(state)
+        return review(grouped.ends, self.sizes(grouped), state, self.batch_size, self.cluster, limit)
 
     def epoch(self, state: State, epoch: int) -> State:
-        """The start of another epoch in the same kind of order."""
-        return replace(state, epoch=epoch, position=0)
+        """The start of another epoch in the same kind of order, over all the items that there are now."""
+        items, snapshot = self.items, self.items.source.snapshot
+        state = replace(state, epoch=epoch, position=0, view=items.digest, rows=len(items))
+        return replace(
+            state, dataset_id=snapshot.dataset_id, version=snapshot.version, content=snapshot.content
+        )
 
     def count(self, rows: int, stride: int) -> int:
         """The steps that take so many rows."""
@@ -119,6 +148,19 @@ class Cursor:
                 self._indices(order, state, positions.ravel()).reshape(positions.shape), positions, real
             )
 
+    def indices_at(self, state: State) -> Ints:
+        """The indices of all ranks in the step that begins there, as a single rank would take them."""
+        order = self._order(state)
+        steps = Steps(
+            min(state.rows, state.position + self.stride),
+            state.position,
+            self.stride,
+            Cluster(),
+            order.lanes,
+            False,
+        )
+        return self._indices(order, state, next(steps.blocks()).positions.ravel())
+
     def endless(self, state: State) -> Iterator[list[Part]]:
         """This rank's batches, epoch after epoch, each of the full length."""
         while True:
@@ -138,14 +180,13 @@ class Cursor:
     def spans(self, state: State) -> Spans:
         """When this rank's node reads which of the items' shards."""
         if state.shuffle == "none":
-            return self.grouped.spans_by_index()
+            return self.grouped_in(state).spans_by_index()
         return self._order(state).spans(self.steps(state).bands()[self.cluster.node])
 
     def _order(self, state: State) -> Order:
         key, latest = replace(state, position=0), self._latest
         if latest is None or latest[0] != key:
-            order = make_order(self.grouped.ends, state.shuffle, state.seed, state.epoch, state.lanes)
-            self._latest = latest = key, order
+            self._latest = latest = key, state.order(self.grouped_in(state).ends)
         return latest[1]
 
     def _across_epochs(self, state: State, start: int) -> list[Part]:
@@ -166,13 +207,14 @@ class Cursor:
     def _indices(self, order: Order, state: State, positions: Ints) -> Ints:
         if state.shuffle == "none":
             return positions
+        grouped = self.grouped_in(state)
         if not self._replacement:
-            return self.grouped.items(order.rows(positions))
+            return grouped.items(order.rows(positions))
         generator = Permutations(np.array([_WORDS]), random_keys(1, _DRAWS, state.seed, state.epoch))
         words = generator.apply(np.zeros_like(positions), positions)
         if state.shuffle == "global":
-            return self.grouped.items(words % state.rows)
+            return grouped.items(words % state.rows)
         # A draw from the shard that the lane has open: every row is as likely, and the cache can follow.
         edges = np.append(0, order.ends)
         shard = order.ends.searchsorted(order.rows(positions), "right")
-        return self.grouped.items(edges[shard] + words % (edges[shard + 1] - edges[shard]))
+        return grouped.items(edges[shard] + words % (edges[shard + 1] - edges[shard]))

@@ -4,21 +4,27 @@ import warnings
 from dataclasses import replace
 
 from objds.checks import whole_number
-from objds.errors import ObjdsWarning
+from objds.errors import ObjdsWarning, RowIndexError
+from objds.order.permutation import Ints
 from objds.order.state import State
 from objds.ranks import Cluster, Placement
 from objds.read.loading.cursor import Cursor
 
 
 class Epochs:
-    def __init__(self, cursor: Cursor, first: State, placement: Placement) -> None:
+    def __init__(self, cursor: Cursor, first: State, placement: Placement, may_narrow: bool) -> None:
+        """`may_narrow` says that the first state's `shuffle_shards` is only the default."""
         self.cursor, self.upcoming, self.placement = cursor, first, placement
+        self._is_mix_chosen = not may_narrow
+        self.may_narrow = may_narrow and first.shuffle_shards is not None
         # A pass's first state and its position. Not the pass itself: a cycle would keep downloads going.
         self.running: tuple[State, int] | None = None
         self._jump: State | None = None
         self._reviewed: object = None
         self._warned: set[str] = set()
         if cluster := placement.guess():
+            if cluster.world_size == 1 or placement.is_whole_group:
+                self.narrow()
             self.place(cluster)
 
     @property
@@ -30,8 +36,16 @@ class Epochs:
 
     @property
     def is_jumping(self) -> bool:
-        """Whether `upcoming` was loaded, and no pass has gone on from it yet."""
+        """Whether `upcoming` was loaded or skipped to, and no pass has gone on from it yet."""
         return self.upcoming is self._jump
+
+    def narrow(self, most: int | None = None) -> None:
+        """Mix no more shards than this, or than fit beside the cache's other readers. All ranks must do the same."""
+        state, cursor = self.upcoming, self.cursor
+        if self.may_narrow and state.shuffle_shards and not state.position:
+            most = most or cursor.widest_mix(state, cursor.items.source.backend().cache_limit())
+            if most < state.shuffle_shards:
+                self.upcoming = replace(state, shuffle_shards=most)
 
     def place(self, cluster: Cluster) -> None:
         """Take this place in a cluster, refusing a cache that is too small for it."""
@@ -59,10 +73,44 @@ class Epochs:
     def load(self, state_dict: object) -> None:
         saved, own = self.cursor.resumed(State.from_dict(state_dict)), self.upcoming
         own.require_shuffle(saved)
-        if saved.shuffle != "none" and (saved.seed, saved.lanes) != (own.seed, own.lanes):
+        names = ["seed", "lanes"] + ["shuffle_shards"] * (self._is_mix_chosen and own.shuffle == "lanes")
+        theirs, ours = (
+            " and ".join(f"{name}={getattr(one, name)}" for name in names) for one in (saved, own)
+        )
+        if saved.shuffle != "none" and theirs != ours:
             self.warn_once(
-                f"Resuming with the state's seed={saved.seed} and lanes={saved.lanes}, in place of "
-                f"seed={own.seed} and lanes={own.lanes}. To change them, start an epoch with set_epoch() "
-                "instead of loading a state."
+                f"Resuming with the state's {theirs}, in place of {ours}. To change them, start an epoch with "
+                "set_epoch() instead of loading a state."
             )
-        self._jump, self.upcoming, self.running = saved, saved, None
+        self._jump_to(saved)
+
+    def skip(self, steps: int) -> None:
+        """To the state that taking so many more batches would give."""
+        cursor, state = self._sized_cursor(), self.state
+        if whole_number("steps", steps, least=0):
+            if not cursor.count(len(cursor.items), cursor.stride):
+                raise RowIndexError("The loader has no steps to skip.")
+            last = cursor.after(state, steps - 1)
+            self._jump_to(replace(last, position=min(last.position + cursor.stride, last.rows)))
+
+    def rows_at(self, step: int, epoch: int | None) -> Ints:
+        cursor, state = self._sized_cursor(), self.upcoming if self.running is None else self.running[0]
+        if epoch is not None and whole_number("epoch", epoch, least=0) != state.epoch:
+            state = cursor.epoch(state, epoch)
+        # After a resume with another batch size, steps no longer begin at multiples of it.
+        start = state.position % cursor.stride if state.position < state.rows else 0
+        steps = cursor.count(state.rows - start, cursor.stride)
+        if whole_number("step", step, least=0) >= steps:
+            raise RowIndexError(f"Step {step:,} is out of range for an epoch of {steps:,} steps.")
+        return cursor.items.global_rows(
+            cursor.indices_at(replace(state, position=start + step * cursor.stride))
+        )
+
+    def _sized_cursor(self) -> Cursor:
+        """Before the first pass the nodes may be unknown, but steps depend only on the number of ranks."""
+        if self.cursor.cluster.world_size != self.placement.world_size:
+            self.cursor.cluster = Cluster(0, (self.placement.world_size,))
+        return self.cursor
+
+    def _jump_to(self, state: State) -> None:
+        self._jump, self.upcoming, self.running, self.may_narrow = state, state, None, False

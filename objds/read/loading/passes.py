@@ -108,7 +108,8 @@ class Pass(Generic[T]):
         if self._position < self._end:
             self._pins = Pins(cursor, self._lead, self._lag)
             cleanup.callback(self._pins.release)
-            self._pins.move_to(first, first.position)
+            # The first batch's small requests would queue behind downloads.
+            self._pins.move_to(first, first.position, download=False)
             self._batches = self._open(first, self._readable(first.position), cleanup)
             self._move_pins(first.position)
         self._intact.value = True
@@ -124,7 +125,7 @@ class Pass(Generic[T]):
             if not self._lag:
                 pins.release()
             return
-        if pins.is_due(first, position):
+        if position > first.position and pins.is_due(first, position):
             pins.move_to(first, position)
         self._allow((position - first.position) // self._stride, self._readable(position))
         held_back_from = pins.covers - (1 + self._lead) * self._stride if self._lead else self._end

@@ -32,24 +32,32 @@ class Pins:
     def is_due(self, epoch: State, position: int) -> bool:
         return not self._settled and (epoch is not self._epoch or position >= self.due)
 
-    def move_to(self, epoch: State, position: int) -> None:
+    def move_to(self, epoch: State, position: int, download: bool = True) -> None:
+        """Without `download`, shards that are missing are left to the next move, which is due after a step."""
         if not self._settled:
-            shielded(lambda: self._move(epoch, position))
+            shielded(lambda: self._move(epoch, position, download))
 
     def release(self) -> None:
         if self._pid == os.getpid() and not self._released:
             with suppress(OSError, Empty):  # The pins end with the lease anyway.
                 shielded(self._let_go, _RELEASE_SECONDS)
 
-    def _move(self, epoch: State, position: int) -> None:
+    def _move(self, epoch: State, position: int, download: bool) -> None:
         cursor, limit = self._cursor, self._backend.cache_limit()
+        grouped = cursor.grouped_in(epoch)
         with self._lock:
             if epoch is not self._epoch:
-                self._residency, self._epoch = Residency(cursor.spans(epoch), cursor.sizes), epoch
+                at_hand = self._backend.holds(grouped.shards)
+                self._residency, self._epoch = (
+                    Residency(cursor.spans(epoch), cursor.sizes(grouped), at_hand),
+                    epoch,
+                )
             held, self.covers, self.due = self._residency.at(position, self._reach, self._behind, limit)
+            if not (download or self._backend.holds(grouped.shards[held])):
+                self.due = position + 1
             self._settled = self.due == sys.maxsize and len(held) == len(cursor.grouped.shards)
             if not self._released:  # A move can outlast the loop that was interrupted in it.
-                self._backend.keep_ahead(self._owner, cursor.grouped.shards[held].tolist())
+                self._backend.keep_ahead(self._owner, grouped.shards[held].tolist(), download)
 
     def _let_go(self) -> None:
         with self._lock:

@@ -5,14 +5,13 @@ import itertools
 import warnings
 import weakref
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 
 from objds.checks import whole_number
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.order.forecast import forecast
+from objds.order.forecast import DEFAULT_LANES, shards_held
 from objds.order.state import State
 from objds.prefetch import Prefetch
 from objds.process import PerProcess
@@ -27,7 +26,6 @@ _Ahead: TypeAlias = "tuple[Prefetch[tuple[list[Any], np.ndarray]], weakref.final
 
 _READS_AHEAD = 2
 MAX_ROWS_AT_ONCE = 2**28
-_LANE_COUNTS = (64, 32, 16, 8, 4, 2, 1)
 
 
 class Stream:
@@ -41,6 +39,7 @@ class Stream:
         superbatch: int | None,
         seed: int,
         lanes: int | None,
+        shuffle_shards: int | None,
         cluster: Cluster,
     ) -> None:
         if mode not in get_args(Mode):
@@ -60,7 +59,7 @@ class Stream:
         tail: Tail = "short" if mode in ("epochs", "ordered") else "wrap"
         self._cursor = Cursor(reader.view, self.batch_size, tail, replacement=mode == "random")
         self._cursor.cluster = cluster
-        self._start = _first_state(self._cursor, mode, seed, lanes)
+        self._start = _first_state(self._cursor, mode, seed, lanes, shuffle_shards)
         self._taken = 0
         self._ahead: PerProcess[_Ahead] = PerProcess()
         self._closed = False
@@ -174,19 +173,19 @@ def _stop(reads: Prefetch[Any], pins: Pins) -> None:
     pins.release()
 
 
-def _first_state(cursor: Cursor, mode: Mode, seed: int, lanes: int | None) -> State:
-    state = cursor.first_state("none" if mode == "ordered" else "global", seed, 1 if lanes is None else lanes)
-    # The reader's own limit, not the cache's smallest of the moment: all ranks must choose the same order.
-    ends, sizes, limit = cursor.grouped.ends, cursor.sizes, cursor.items.source.options.cache_limit
-    if mode == "ordered" or (lanes is None and (limit is None or sizes.sum() <= limit)):
-        return state
-    state = replace(state, shuffle="lanes")
-    if lanes is None and limit is not None:
-        needs = (
-            (count, forecast(ends, sizes, state, count, 1, Cluster(), limit).need) for count in _LANE_COUNTS
+def _first_state(
+    cursor: Cursor, mode: Mode, seed: int, lanes: int | None, shuffle_shards: int | None
+) -> State:
+    sizes, limit = cursor.sizes(cursor.grouped), cursor.items.source.options.cache_limit
+    asked = lanes is not None or shuffle_shards is not None
+    if mode == "ordered" or not (asked or (limit is not None and sizes.sum() > limit)):
+        return cursor.first_state(
+            "none" if mode == "ordered" else "global", seed, 1 if lanes is None else lanes, shuffle_shards
         )
-        state = replace(state, lanes=next((count for count, need in needs if 2 * need <= limit), 1))
+    if not asked and limit is not None:  # Half the cache for the lanes' own shards, at most.
+        lanes = min(DEFAULT_LANES, 2 ** max(0, max(0, shards_held(sizes, limit) - 2).bit_length() - 2))
+    state = cursor.first_state("lanes", seed, lanes, shuffle_shards)
     advice = cursor.review(state, limit)
-    if advice and (lanes is not None or len(cursor.cluster.nodes) > 1):
+    if advice and (asked or len(cursor.cluster.nodes) > 1):
         warnings.warn(advice, ObjdsWarning, stacklevel=4)
     return state

@@ -18,6 +18,7 @@ class Superbatches:
     def __init__(self, reader: Rows, cursor: Cursor, start: State, steps: int) -> None:
         self._reader, self._steps = reader, steps
         self._batches, self.pins = cursor.endless(start), Pins(cursor)
+        self._has_read = False
 
     def read_next(self) -> tuple[list[Any], np.ndarray]:
         """The next `steps` batches, end to end, with their mask."""
@@ -43,8 +44,9 @@ class Superbatches:
                 if (due := int(places.searchsorted(drawn))) > done:
                     pieces.append(self._reader._read(rows[done:due]))
                     done = due
-                self.pins.move_to(part.epoch, part.position)
+                self.pins.move_to(part.epoch, part.position, download=self._has_read or done > 0)
             drawn += len(part.indices)
         if done < len(rows):
             pieces.append(self._reader._read(rows[done:]))
+        self._has_read = True
         return pieces[0] if len(pieces) == 1 else list(map(joined, zip(*pieces, strict=True)))
