@@ -5,8 +5,8 @@ import shutil
 import time
 import traceback
 from argparse import Namespace
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from datetime import date
 from pathlib import Path
@@ -90,6 +90,12 @@ class Harness:
         print(f"  took {self._outcome.seconds:.1f} s", flush=True)
         return self._outcome
 
+    @contextmanager
+    def through_link(self, delay: float, rate: float) -> Iterator[None]:
+        """Jobs that start meanwhile reach the server so many seconds late, and share so many bytes a second."""
+        with proxy.delayed(self._server.endpoint, delay, rate) as self.endpoint:
+            yield
+
     def generated(self, name: str) -> Workload:
         if name not in self._workloads:
             self._workloads[name] = workloads.generate(
@@ -135,9 +141,7 @@ class Harness:
                     item.samples.append(job.sample())
                     item.memory = job.memory_growth
         for item in found:
-            classes = item.median_of("classes")
-            mixing = f"{classes:.1f} classes a batch" if classes else ""
-            figures = f"{item.headline:>16}  {item.spread:<24} {item.memory / 1e6:+5.0f} MB  {mixing}"
+            figures = f"{item.headline:>16}  {item.spread:<24} {item.memory / 1e6:+5.0f} MB  {item.note}"
             print(f"  {item.label:<40} {figures}", flush=True)
         self._outcome.measurements += found
         return found

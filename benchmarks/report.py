@@ -1,6 +1,10 @@
-"""Turns a run's JSON into the tables of docs/benchmarks.md and the chart beside it."""
+"""Turns a run's JSON into the tables of docs/benchmarks.md and the chart beside it.
+
+Cases that the run lacks keep the tables that they have.
+"""
 
 import argparse
+import re
 import sys
 from pathlib import Path
 
@@ -12,6 +16,7 @@ from benchmarks.results import DEFAULT_PATH, TIMES, Measurement, Outcome, Result
 START, END = "<!-- results: start -->", "<!-- results: end -->"
 DOCS = ROOT / "docs"
 CHART = "benchmark.svg"
+_WINS = "Where a peer wins"
 
 
 def main() -> None:
@@ -25,52 +30,61 @@ def main() -> None:
     if results.run["scale"] != 1 and options.into.resolve() == DOCS.resolve():
         sys.exit("That was a trial run at another scale, which doesn't belong in docs/. Use --into FOLDER.")
     before, started, rest = (DOCS / "benchmarks.md").read_text(encoding="utf-8").partition(START)
-    _, ended, after = rest.partition(END)
+    earlier, ended, after = rest.partition(END)
     if not (started and ended):
         sys.exit(f"docs/benchmarks.md lacks the lines {START} and {END}.")
     options.into.mkdir(parents=True, exist_ok=True)
     has_chart = chart.draw(results, options.into / CHART)
-    page = f"{before}{START}\n\n{render(results, has_chart)}\n\n{END}{after}"
+    page = f"{before}{START}\n\n{render(results, earlier)}\n\n{END}{after}"
     (options.into / "benchmarks.md").write_text(page, encoding="utf-8")
     print(f"Wrote benchmarks.md{f' and {CHART}' * has_chart} in {options.into}.")
 
 
-def render(results: Results, has_chart: bool) -> str:
+def render(results: Results, earlier: str) -> str:
     by_case = {name: [one for one in results.outcomes if one.case == name] for name in CASES}
     outcomes = [outcome for some in by_case.values() for outcome in some]
-    verdicts = [target.met for outcome in outcomes for target in outcome.targets]
+    kept = {section.partition("\n")[0]: f"### {section.strip()}" for section in earlier.split("\n### ")[1:]}
+    measured = {name: some for name, some in by_case.items() if any(one.measurements for one in some)}
+    sections = {
+        name: _section(name, measured[name]) if name in measured else kept.get(case.title, "")
+        for name, case in CASES.items()
+    }
+    tables = "\n".join(sections.values())
+    targets = len(re.findall(r"\([≥≤<] [^()]*\)", tables))
     versions = ", ".join(f"{name} {version}" for name, version in results.run["versions"].items())
     dates = " and ".join(sorted({outcome.date for outcome in outcomes}))
-    not_run = [
-        f"`{name}` {workload}".strip()
-        for name, some in by_case.items()
+    not_run = [f"`{name}`" for name, section in sections.items() if not section] + [
+        f"`{name}` {workload}"
+        for name, some in measured.items()
         for workload in CASES[name].workloads
         if workload not in {outcome.workload for outcome in some}
     ]
+    unchanged = tuple(f"| {case.title} |" for name, case in CASES.items() if name not in measured)
+    earlier_wins = [line for line in kept.get(_WINS, "").splitlines() if line.startswith(unchanged)]
     failures = [
         f"- `{outcome.case}` {outcome.workload}".strip() + f": {error.strip().splitlines()[-1]:.200}"
         for outcome in outcomes
         for error in outcome.errors
     ]
     parts = [
-        f"![Rows a second in a warm shuffled epoch]({CHART})" * has_chart,
+        f"![Rows a second in a warm shuffled epoch]({CHART})",
         f"Measured on {dates}, on {results.run['machine']}, with {versions}.",
-        f"{sum(verdicts)} of {len(verdicts)} targets are met. The others are marked **missed** below.",
+        f"{targets - tables.count('**missed**')} of {targets} targets are met. The others are marked **missed** below.",
         f"Not run: {', '.join(not_run)}." * bool(not_run),
         "\n".join(["These failed:\n", *failures]) * bool(failures),
-        "### Where a peer wins",
-        _peer_wins(outcomes),
-        *(_section(name, some) for name, some in by_case.items() if any(one.measurements for one in some)),
+        f"### {_WINS}",
+        _peer_wins(outcomes, earlier_wins),
+        *sections.values(),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _peer_wins(outcomes: list[Outcome]) -> str:
-    rows = []
+def _peer_wins(outcomes: list[Outcome], earlier: list[str]) -> str:
+    rows = [[line.strip("| ")] for line in earlier]
     for outcome in outcomes:
         ours = [one for one in outcome.measurements if one.contender == "objds"]
         peers = [one for one in outcome.measurements if one.contender in PEERS and not one.cut_short]
-        for own in ours:
+        for own in (one for one in ours if one.unit != "%"):
             best = max(peers, key=lambda peer, own=own: peer.speed_over(own), default=None)
             if best and best.speed_over(own) > 1:
                 lead = f"{figure(best.speed_over(own))}{TIMES}"
@@ -103,11 +117,10 @@ def _by_row(outcomes: list[Outcome], cells_of) -> list[list[str]]:
 
 
 def _cell(measurement: Measurement) -> str:
-    classes = measurement.median_of("classes")
     details = [
         measurement.spread,
         f"+{measurement.memory / 1e6:.0f} MB",
-        classes and f"{classes:.1f} classes",
+        measurement.note,
     ]
     return f"{measurement.headline}<br><sub>{'; '.join(filter(None, details))}</sub>"
 

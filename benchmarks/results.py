@@ -46,6 +46,11 @@ class Measurement:
         values = [sample["value"] for sample in self.samples]
         return f"{figure(min(values))} to {figure(max(values))} in {len(values)}" if values[1:] else "one run"
 
+    @property
+    def note(self) -> str:
+        gap = self.median_of("gap")
+        return "" if gap is None else f"source absent for {gap:,.0f} steps"
+
     def speed_over(self, other: "Measurement") -> float:
         return self.median / other.median if self.unit.endswith("/s") else other.median / self.median
 

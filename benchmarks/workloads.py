@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 
-CLASSES = 10
 FASHION_MNIST = Path("/usr/share/datasets/fashion-mnist")
 
 
@@ -64,10 +63,6 @@ class Workload:
             expected = source[numbers[part] % len(source)]
             if values.dtype != expected.dtype or not np.array_equal(values[part], expected):
                 raise WrongRows(f"{self.name}: wrong values among the rows {numbers[part]}.")
-
-    def classes(self, numbers: np.ndarray) -> np.ndarray:
-        """Rows are stored sorted by class, in equal shares: the hardest order for a shuffle."""
-        return numbers.astype("int64") * CLASSES // self.rows
 
 
 WORKLOADS = {

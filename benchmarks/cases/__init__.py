@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.cases import features, remote, warm
+from benchmarks.cases import features, remote, shuffling, warm
 from benchmarks.harness import Case
 
 _OWN_DATA = ("",)
@@ -39,6 +39,16 @@ CASES = {
             delayed=True,
         ),
         Case("first-batch", "The first batch of a cold 2 GB dataset", remote.first_batch, ("tokens",)),
+        Case(
+            "accuracy",
+            "Test accuracy after training on class-sorted rows",
+            shuffling.accuracy,
+            _OWN_DATA,
+            peers=True,
+        ),
+        Case("slow-link", "A cold epoch at 50 ms and 10 MB/s", shuffling.slow_link, ("tokens", "images")),
+        Case("evicted", "A shuffled epoch whose pages keep being evicted", shuffling.evicted, ("tokens",)),
+        Case("ten-thousand", "Later epochs over 10,000 shards", shuffling.ten_thousand, ("small",)),
         Case("billion", "Opening a billion rows in 100,000 shards", features.billion, _OWN_DATA),
         Case("ragged", "Warm shuffled epoch of variable-length rows", features.ragged, _OWN_DATA),
         Case("windows", "Shuffled 64-step windows over a million rows", features.windows, _OWN_DATA),

@@ -5,6 +5,7 @@ count(setting, bucket)               how many rows are stored
 cold(setting, bucket, objects)       a shuffled loader that starts with nothing on the disk
 warm(setting, bucket, objects)       a shuffled loader with everything on the disk
 remote(setting, bucket)              functions that fetch one row, and several, using no disk
+orders(setting, rows, shard_rows, batch)   the row numbers of each epoch, in its default shuffle
 
 A loader yields `(values, row numbers)`. `objects` lists the bucket, for those that copy it.
 """

@@ -73,3 +73,15 @@ def warm(setting, bucket, objects):
 
 def remote(setting, bucket):
     return _dataset(setting, f"s3://{bucket}/rows").__getitem__, None
+
+
+def orders(setting, rows, shard_rows, batch):
+    folder = str(setting.new_folder())
+    writer = BinaryWriter(folder, chunk_size=shard_rows)
+    for number in range(rows):
+        writer.add_item(number, number)
+    writer.done()
+    writer.merge()
+    loader = litdata.StreamingDataLoader(litdata.StreamingDataset(folder, shuffle=True), batch_size=batch)
+    while True:
+        yield torch.cat(list(loader))

@@ -56,3 +56,20 @@ def warm(setting, bucket, objects):
     folder = setting.new_folder()
     bare.download(objects, folder)
     return Loader(streaming.LocalDataset(str(folder / "rows")), setting.workload.batch, shuffle=True)
+
+
+def orders(setting, rows, shard_rows, batch):
+    folder = str(setting.new_folder())
+    # A shard holds its header, and 4 bytes beside each row.
+    with streaming.MDSWriter(
+        out=folder, columns={"number": "int"}, size_limit=200 + 12 * shard_rows
+    ) as writer:
+        for number in range(rows):
+            writer.write({"number": number})
+    dataset = streaming.StreamingDataset(local=folder, shuffle=True, batch_size=batch)
+    dataset._unique_worker_world = dataset._unique_rank_world.detect_workers()
+    dataset._parallel_worker_world = dataset._parallel_rank_world.detect_workers()
+    while True:
+        # What iterating would read, without the minutes that reading takes.
+        numbers = dataset._get_work(*dataset._resume_incr_epoch())
+        yield numbers[numbers >= 0]

@@ -7,7 +7,7 @@ import time
 import numpy as np
 
 from benchmarks.contenders import PEERS, module_of
-from benchmarks.workloads import CLASSES, WrongRows
+from benchmarks.workloads import WrongRows
 
 STEP_SECONDS = 0.020
 
@@ -19,7 +19,7 @@ class Epochs:
         self._loader, self._workload = loader, workload
         self._numbers = np.empty(workload.rows, "int32")
         self._batches, self._done = None, 0
-        self._last = self.classes = None
+        self._last = self.first_at = None
         self.finished_epoch = False
 
     def read(self, limit=math.inf, each_batch=None):
@@ -31,6 +31,7 @@ class Epochs:
         # Some loaders start again if their iterator is asked for an iterator, as `for` does.
         while (following := next(self._batches, None)) is not None:
             batch = self._last = following  # Held until the next one, as a loop's variable holds it.
+            self.first_at = self.first_at or time.perf_counter()
             got = batch[1] if isinstance(batch[1], np.ndarray) else batch[1].numpy()
             numbers[done : done + len(got)] = got
             done += len(got)
@@ -55,11 +56,6 @@ class Epochs:
         seen[numbers] = True
         if seen.sum() != len(numbers) or (self.finished_epoch and not seen.all()):
             raise WrongRows(f"{len(numbers):,} rows came, {seen.sum():,} of them distinct, of {len(seen):,}.")
-        size = self._workload.batch
-        if count := len(numbers) // size:
-            some = numbers[: count * size].reshape(count, size)[:: count // 256 + 1]
-            classes = self._workload.classes(some)
-            self.classes = float(sum((classes == label).any(axis=1).mean() for label in range(CLASSES)))
 
 
 def warm(setting, **options):
@@ -72,7 +68,7 @@ def warm(setting, **options):
         while seconds < stretch / 4:
             more_rows, more_seconds = epochs.read(stretch)
             rows, seconds = rows + more_rows, seconds + more_seconds
-        yield {"value": rows / seconds, "seconds": seconds, "classes": epochs.classes}
+        yield {"value": rows / seconds, "seconds": seconds}
 
 
 def cold(setting, bucket, then_warm=False, **options):
@@ -86,6 +82,7 @@ def cold(setting, bucket, then_warm=False, **options):
         opening = time.perf_counter() - start
         seconds = opening + epochs.read(limit - opening)[1]
         sample = {"value": seconds, "seconds": seconds, "cut_short": not epochs.finished_epoch}
+        sample["first"] = epochs.first_at - start
         if then_warm:
             sample["warm"] = epochs.read()[1]
         del epochs

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from benchmarks import workloads
+from benchmarks.cases import CASES
 from benchmarks.jobs.epochs import Epochs
 from benchmarks.report import render
 from benchmarks.results import Measurement, Outcome, Results, Target
@@ -19,10 +20,9 @@ def batches_of(workload, order):
     return [(workload.values[rows], rows) for rows in np.split(order, range(64, len(order), 64))]
 
 
-def test_a_sorted_epoch_passes_with_one_class_a_batch(workload):
+def test_a_sorted_epoch_passes(workload):
     epochs = Epochs(batches_of(workload, np.arange(640)), workload)
     assert epochs.read(each_batch=workload.check)[0] == 640
-    assert epochs.classes == pytest.approx(1)
 
 
 def test_stretches_go_on_where_the_last_stopped(workload):
@@ -50,8 +50,23 @@ def test_the_report_shows_misses_failures_and_where_a_peer_wins(tmp_path):
     missed = Target("speed", ours.speed_over(theirs), "≥", 1, "")
     results.add(Outcome("write", "small", "Writing", "today", 3, [ours, theirs], [missed], ["trace\nBroke"]))
     results.save(tmp_path / "results.json")
-    page = render(Results.load(tmp_path / "results.json"), has_chart=False)
+    page = render(Results.load(tmp_path / "results.json"), earlier="")
     assert "| Writing | small | Lance | 2" in page
     assert "0.5 (≥ 1) **missed**" in page
     assert "`write` small: Broke" in page
-    assert "Not run: `write` tokens" in page
+    assert "`write` tokens" in page.partition("Not run: ")[2].partition("\n")[0]
+
+
+def test_a_partial_run_keeps_the_other_cases_tables():
+    def page_after(case, value, earlier):
+        found = [
+            Measurement(name, name, "s", [{"value": time}]) for name, time in [("objds", value), ("lance", 1)]
+        ]
+        outcome = Outcome(
+            case, "small", CASES[case].title, "today", 3, found, [Target("t", value, "≤", 1, "")]
+        )
+        return render(Results({"machine": "a machine", "versions": {}}, [outcome]), earlier)
+
+    page = page_after("write", 0.5, page_after("cold", 3, page_after("write", 2, "")))
+    assert "1 of 2 targets" in page and "3 (≤ 1) **missed**" in page and "2 (≤ 1)" not in page
+    assert page.count("| small | lance |") == 1
