@@ -79,7 +79,11 @@ def review(
     mixing = f"a node mixes under {_FEWEST_SHARDS_PER_NODE} shards at a time, which is poor"
     enough = _lane_counts(min(_FEWEST_SHARDS_PER_NODE * nodes, MOST_LANES))
     if not total:  # Nothing is cached: the rows are read in place, or by range.
-        return f"With lanes={state.lanes} on {nodes} node(s), {mixing}. Use {_settings(state, enough[0])}." if few else None
+        return (
+            f"With lanes={state.lanes} on {nodes} node(s), {mixing}. Use {_settings(state, enough[0])}."
+            if few
+            else None
+        )
 
     def outlook(lanes: int, shuffle_shards: int | None = state.shuffle_shards) -> Forecast:
         changed = replace(state, lanes=lanes, shuffle_shards=shuffle_shards and max(shuffle_shards, lanes))
