@@ -103,7 +103,7 @@ def _place(source: object, config: DataConfig, timeout: float) -> Place:
         source = config.beside(text)
     if not isinstance(source, StorageConfig):
         raise ConfigError(f"A source is a path, a URL, a StorageConfig or a table, not {source!r:.80}.")
-    if source.bucket is None:
+    if source.root_store().in_place:
         return Path(source.endpoint, source.prefix)
     return BucketPath(source.replace(prefix="").root_store(timeout), source.prefix)
 
