@@ -54,7 +54,7 @@ class CachedRows(Backend):
                 return plan.gather(self.mapped, shards, rows, out)
         if self._closed:
             raise closed(self._shards)
-        return shielded(lambda: self._read_slowly(plan, rows, shards, download))
+        return self._read_slowly(plan, rows, shards, download)
 
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
         return self.read(plan, rows, download=self._options.offline)
@@ -84,7 +84,7 @@ class CachedRows(Backend):
         return (partial(read, line) for line in range(len(lines)))
 
     def cache_limit(self) -> int | None:
-        return shielded(self.local.lease.smallest_limit)
+        return self.local.lease.smallest_limit()
 
     def holds(self, shards: np.ndarray) -> bool:
         return self.mapped.holds(shards)
@@ -166,18 +166,10 @@ class CachedRows(Backend):
                 [(half, self._read_slowly(plan, rows[half], shards[half], download)) for half in halves]
             )
         began = time.monotonic()
-        waiting = [
-            shard for shard in touched[~self.mapped.present[touched]].tolist() if not self.local.open(shard)
-        ]
         scanning = download and self._is_scan(rows, shards)
-        first = download and self._waiting.goes_first(waiting, len(waiting) + len(rows) * len(plan.entries))
-        if download and not first:
-            self._waiting.wait(waiting, scanning)
-            if scanning and touched[0] and self.mapped.present[touched[0] - 1] and not self._pins:
-                following = range(
-                    touched[-1] + 1, min(touched[-1] + 1 + _SHARDS_AHEAD, len(self._shards.entries))
-                )
-                self._downloads.need(following, urgent=False)
+        waiting, first = shielded(
+            partial(self._map, touched, len(rows) * len(plan.entries), download, scanning)
+        )
         with self.mapped.lock:
             here = self.mapped.present[shards]
             mapped = plan.gather(self.mapped, shards[here], rows[here])
@@ -191,12 +183,25 @@ class CachedRows(Backend):
         if not self._options.offline:
             rest = self._blocks.read(plan, rows[~here], waited=time.monotonic() - began)
             if first:  # Not sooner: small requests queue behind large transfers.
-                self._downloads.need(waiting, scanning)
+                shielded(partial(self._downloads.need, waiting, scanning))
         elif attempt < _OFFLINE_ATTEMPTS:  # Unmapped or evicted between the wait and the read.
             rest = self._read_slowly(plan, rows[~here], shards[~here], download, attempt + 1)
         else:
             raise self.local.not_cached(self._shards.entries[int(shards[~here][0])].key)
         return merge([(np.flatnonzero(here), mapped), (np.flatnonzero(~here), rest)]) if here.any() else rest
+
+    def _map(
+        self, touched: np.ndarray, ranges: int, download: bool, scanning: bool
+    ) -> tuple[list[int], bool]:
+        """Map what is cached or arrives in time. Gives the shards that weren't cached, and `goes_first`."""
+        waiting = [one for one in touched[~self.mapped.present[touched]].tolist() if not self.local.open(one)]
+        first = download and self._waiting.goes_first(waiting, len(waiting) + ranges)
+        if download and not first:
+            self._waiting.wait(waiting, scanning)
+            if scanning and touched[0] and self.mapped.present[touched[0] - 1] and not self._pins:
+                following = range(len(self._shards.entries))[touched[-1] + 1 :][:_SHARDS_AHEAD]
+                self._downloads.need(following, urgent=False)
+        return waiting, first
 
     def _is_scan(self, rows: np.ndarray, shards: np.ndarray) -> bool:
         if len(rows) == 1:

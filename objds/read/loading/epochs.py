@@ -7,6 +7,7 @@ from objds.checks import whole_number
 from objds.errors import ObjdsWarning, RowIndexError
 from objds.order.permutation import Ints
 from objds.order.state import State
+from objds.prefetch import shielded
 from objds.ranks import Cluster, Placement
 from objds.read.loading.cursor import Cursor
 
@@ -43,14 +44,14 @@ class Epochs:
         """Mix no more shards than this, or than fit beside the cache's other readers. All ranks must do the same."""
         state, cursor = self.upcoming, self.cursor
         if self.may_narrow and state.shuffle_shards and not state.position:
-            most = most or cursor.widest_mix(state, cursor.items.source.backend().cache_limit())
+            most = most or cursor.widest_mix(state, self._cache_limit())
             if most < state.shuffle_shards:
                 self.upcoming = replace(state, shuffle_shards=most)
 
     def place(self, cluster: Cluster) -> None:
         """Take this place in a cluster, refusing a cache that is too small for it."""
         self.cursor.cluster = cluster
-        state, limit = self.upcoming, self.cursor.items.source.backend().cache_limit()
+        state, limit = self.upcoming, self._cache_limit()
         plan = (cluster.nodes, replace(state, epoch=0, position=0), limit)
         if plan != self._reviewed:
             advice = self.cursor.review(state, limit)
@@ -105,6 +106,10 @@ class Epochs:
         return cursor.items.global_rows(
             cursor.indices_at(replace(state, position=start + step * cursor.stride))
         )
+
+    def _cache_limit(self) -> int | None:
+        look_up = self.cursor.items.source.backend().cache_limit
+        return shielded(look_up) if self.is_jumping else look_up()  # A jump may be taken inside next().
 
     def _sized_cursor(self) -> Cursor:
         """Before the first pass the nodes may be unknown, but steps depend only on the number of ranks."""

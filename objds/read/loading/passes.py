@@ -1,14 +1,17 @@
 """One iteration over a loader or a sampler."""
 
+import operator
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from typing import Generic, Self, TypeVar
 
 from objds.errors import stopped_early
 from objds.order.state import State
+from objds.prefetch import shielded
 from objds.process import PerProcess
 from objds.read.loading.epochs import Epochs
 from objds.read.loading.pins import Pins
@@ -32,7 +35,10 @@ class Pass(Generic[T]):
         self._following = epochs.upcoming
         self._upcoming: State | None = None
         """What this pass last saw of `epochs.upcoming`."""
+        # A thread for each call would be a large share of a short epoch, and iter() may simply fail.
+        self._guarded: Callable[[Callable[[], None]], None] = operator.call
         self._begin()
+        self._guarded = shielded
 
     def _open(self, first: State, readable: int, cleanup: ExitStack) -> Iterator[T]:
         """The batches from `first` on. The cache holds the shards of the first `readable`."""
@@ -109,7 +115,8 @@ class Pass(Generic[T]):
             self._pins = Pins(cursor, self._lead, self._lag)
             cleanup.callback(self._pins.release)
             # The first batch's small requests would queue behind downloads.
-            self._pins.move_to(first, first.position, download=False)
+            move = partial(self._pins.move_to, first, first.position, download=False)
+            self._guarded(move)
             self._batches = self._open(first, self._readable(first.position), cleanup)
             self._move_pins(first.position)
         self._intact.value = True
@@ -126,7 +133,7 @@ class Pass(Generic[T]):
                 pins.release()
             return
         if position > first.position and pins.is_due(first, position):
-            pins.move_to(first, position)
+            shielded(partial(pins.move_to, first, position))
         self._allow((position - first.position) // self._stride, self._readable(position))
         held_back_from = pins.covers - (1 + self._lead) * self._stride if self._lead else self._end
         self._due = min(pins.due, held_back_from, self._end)

@@ -34,15 +34,8 @@ class Pins:
 
     def move_to(self, epoch: State, position: int, download: bool = True) -> None:
         """Without `download`, shards that are missing are left to the next move, which is due after a step."""
-        if not self._settled:
-            shielded(lambda: self._move(epoch, position, download))
-
-    def release(self) -> None:
-        if self._pid == os.getpid() and not self._released:
-            with suppress(OSError, Empty):  # The pins end with the lease anyway.
-                shielded(self._let_go, _RELEASE_SECONDS)
-
-    def _move(self, epoch: State, position: int, download: bool) -> None:
+        if self._settled:
+            return
         cursor, limit = self._cursor, self._backend.cache_limit()
         grouped = cursor.grouped_in(epoch)
         with self._lock:
@@ -58,6 +51,11 @@ class Pins:
             self._settled = self.due == sys.maxsize and len(held) == len(cursor.grouped.shards)
             if not self._released:  # A move can outlast the loop that was interrupted in it.
                 self._backend.keep_ahead(self._owner, grouped.shards[held].tolist(), download)
+
+    def release(self) -> None:
+        if self._pid == os.getpid() and not self._released:
+            with suppress(OSError, Empty):  # The pins end with the lease anyway.
+                shielded(self._let_go, _RELEASE_SECONDS)
 
     def _let_go(self) -> None:
         with self._lock:
