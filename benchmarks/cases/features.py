@@ -87,18 +87,17 @@ def import_table(ending: str, bench: Harness) -> None:
     blocks = max(1, int(10 * bench.scale))
     (tenth,) = bench.measure("rows/s", job_for(blocks), at_most=1)
     job = job_for(10 * blocks)
+    ways = {
+        "table": "pyarrow, into one table",
+        "batches": "pyarrow, in batches",
+        "written": "pyarrow, and a bare write of the values",
+    }
     readers = [
-        Job(
-            label,
-            "limit",
-            "tables:read_alone",
-            {"path": job.options["path"], "whole": whole},
-            new_process=True,
-        )
-        for label, whole in (("pyarrow, into one table", True), ("pyarrow, in batches", False))
+        Job(label, "limit", "tables:read_alone", {"path": job.options["path"], "way": way}, new_process=True)
+        for way, label in ways.items()
     ]
-    ours, *theirs = bench.measure("rows/s", job, *readers)
-    best = max(one.median for one in theirs)
+    ours, whole, batched, _ = bench.measure("rows/s", job, *readers, at_least=2)
+    best = max(whole.median, batched.median)
     bench.target("speed, of pyarrow's faster way to read it", 100 * ours.median / best, "≥", 70, "%")
     growth = ours.samples[0]["peak"] / tenth.samples[0]["peak"]
     bench.target(

@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import tempfile
 import time
 
 import numpy as np
@@ -60,16 +61,34 @@ def imported(setting, path, blocks):
         yield {"value": count / seconds, "seconds": seconds, "peak": peak}
 
 
-def read_alone(setting, path, whole):
-    """With all of pyarrow's threads: into one table, or a batch at a time."""
-    is_parquet = path.suffix == ".parquet"
+def _batches(path):
+    return pq.ParquetFile(path).iter_batches() if path.suffix == ".parquet" else pa_json.open_json(path)
+
+
+def _into_one_table(path):
+    return len((pq.read_table if path.suffix == ".parquet" else pa_json.read_json)(path))
+
+
+def _in_batches(path):
+    return sum(map(len, _batches(path)))
+
+
+def _and_written(path):
+    """The least that any import does: the values, as they are in memory, reach the disk."""
+    rows = 0
+    with tempfile.TemporaryFile(dir=path.parent) as file:
+        for batch in _batches(path):
+            file.writelines(buffer for column in batch.columns for buffer in column.buffers() if buffer)
+            rows += len(batch)
+        file.flush()
+        os.fsync(file.fileno())
+    return rows
+
+
+def read_alone(setting, path, way):
+    read = {"table": _into_one_table, "batches": _in_batches, "written": _and_written}[way]
     while True:
         start = time.perf_counter()
-        if whole:
-            rows = (pq.read_table if is_parquet else pa_json.read_json)(path).num_rows
-        else:
-            rows = sum(
-                map(len, pq.ParquetFile(path).iter_batches() if is_parquet else pa_json.open_json(path))
-            )
+        rows = read(path)
         seconds = time.perf_counter() - start
         yield {"value": rows / seconds, "seconds": seconds}

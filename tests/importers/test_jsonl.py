@@ -109,3 +109,8 @@ def test_an_append_takes_the_stored_types(write, values, config):
     values(write("a.jsonl", lines([{"f": 0.5, "j": 1}, {"f": 1, "j": "a"}])))
     import_data(write("b.jsonl", lines([{"f": 2, "j": 3}])), config)
     assert values_of(config) == {"f": [0.5, 1, 2], "j": [1, "a", 3]}
+
+
+def test_long_lines(write, values):
+    texts = ["x" * 2**20, "", "y" * 2**19]
+    assert values(write("a.jsonl", lines({"t": text} for text in texts))) == {"t": texts}

@@ -33,7 +33,8 @@ from objds.importers.tabular.table import ArrowSource, add_sources
 from objds.schema import MAX_ATTRIBUTES
 
 _SAMPLE_BYTES = 2**17
-_BLOCK_BYTES = 2**21
+_BLOCK_BYTES = 2**22
+_PIECE_BYTES = 2**18
 _MOST_THREADS = 8
 _DECODE = json.JSONDecoder(object_pairs_hook=distinct_keys).decode
 _ENCODE = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
@@ -202,16 +203,18 @@ def _parsed(block: bytes, types: Types, names: list[str]) -> Any:
     if any(types[name] == JSON for name in names):
         return None
     schema = pa.schema([(name, types[name]) for name in names])
-    try:
-        table = pa_json.read_json(
-            pa.BufferReader(block),
-            pa_json.ReadOptions(use_threads=False, block_size=len(block) + 1),
-            pa_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="infer"),
-        )
-        if not set(table.column_names) <= types.keys() or (table := table.select(names)).schema != schema:
-            return None
-    except pa.ArrowException:
+    options = pa_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="infer")
+    # Pieces that fit the processor's cache parse a quarter faster, but a line must fit a piece.
+    for size in (_PIECE_BYTES, len(block) + 1):
+        with suppress(pa.ArrowException):
+            pieces = pa_json.ReadOptions(use_threads=False, block_size=size)
+            table = pa_json.read_json(pa.BufferReader(block), pieces, options)
+            break
+    else:
         return None
+    if not set(table.column_names) <= types.keys() or table.select(names).schema != schema:
+        return None
+    table = table.select(names).combine_chunks()
     for values in (leaf for column in table.columns for chunk in column.chunks for leaf in leaves(chunk)):
         if values.type == pa.float64():  # An integer among them may have been rounded.
             bounds = pc.min_max(values).as_py()
