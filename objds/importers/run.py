@@ -153,7 +153,6 @@ def import_data(
     new_saver = partial(
         DataSaver,
         num_worker_threads=num_worker_threads,
-        inmemory=True,
         refresh=refresh,
         write_id=write_id,
         single_writer=single_writer,
@@ -172,7 +171,9 @@ def import_data(
                     raise Misfit from None
                 raise
             if not dry_run:
-                with new_saver(config.replace(attributes=schema)) as saver:
+                # Plain shards of varying rows are each laid out anew, which a sparse file does in less memory.
+                inmemory = row_bytes(schema) is not None or config.compressor["complevel"] > 0
+                with new_saver(config.replace(attributes=schema), inmemory=inmemory) as saver:
                     (copied := RowCopy(survey, schema, saver)).run(progress)
                     copy_files(survey.files, saver)
                     _require_unchanged(survey)
