@@ -1,9 +1,7 @@
 """Where a source file lies: on disk, or in a bucket behind the few methods of `Path` that importers use."""
 
-import bz2
 import gzip
 import io
-import lzma
 import os
 import posixpath
 from collections.abc import Iterator, Sequence
@@ -140,7 +138,11 @@ def decompressed(place: Place) -> Iterator[Any]:
         elif start.startswith(b"\x1f\x8b"):
             file = stack.enter_context(gzip.open(file))
         elif start.startswith(b"BZh") and start[4:10] == b"1AY&SY":
+            import bz2  # Some builds of Python lack these two.
+
             file = stack.enter_context(bz2.open(file))
         elif start.startswith(b"\xfd7zXZ"):
+            import lzma
+
             file = stack.enter_context(lzma.open(file))
         yield file

@@ -14,7 +14,7 @@ from objds.importers.batches import BATCH_BYTES, Batch, side_by_side
 from objds.importers.options import Options, flags, listing
 from objds.importers.places import Place
 from objds.importers.stored import Stored
-from objds.read.classes import CLASSES_FILE
+from objds.read.classes import CLASSES_FILE, LABEL
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
 
@@ -106,7 +106,7 @@ class Survey:
     def expected_type(self, name: str) -> str | None:
         """What the user or the stored rows say, for formats that leave a type open."""
         stored = self.stored.types.get(name)
-        if stored and stored.type.startswith(("int", "uint")) and CLASSES_FILE in self.stored.files:
+        if name == LABEL and CLASSES_FILE in self.stored.files:
             stored = None  # It may come as the classes' names.
         return (
             self.options.declared.get(name)

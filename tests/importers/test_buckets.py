@@ -59,7 +59,7 @@ def remote(s3_location):
 
 
 @pytest.mark.parametrize("ending", WRITERS)
-def test_every_format_by_url_prefix_and_glob(tmp_path, upload, remote, ending):
+def test_every_format_by_url_prefix_and_glob(tmp_path, upload, remote, ending, monkeypatch):
     (folder := tmp_path / "in é" / "deep").mkdir(parents=True)
     for number in (2, 10):
         WRITERS[ending](folder / f"cls_{number}.{ending}", [number, number + 1])
@@ -67,6 +67,11 @@ def test_every_format_by_url_prefix_and_glob(tmp_path, upload, remote, ending):
     assert next(iter(remote(Path(url) / "deep" / f"cls_2.{ending}").values())) == [2, 3]
     for source in (url, f"{url}/deep/cls_", f"{url}/**/cls_[0-9]*.{ending}"):
         assert remote(source)["cls"] == [2, 3, 10, 11]
+    # The store's own error comes through the format's library.
+    run, key = copying.RowCopy.run, f"in é/deep/cls_2.{ending}"
+    monkeypatch.setattr(copying.RowCopy, "run", lambda *given: (upload.store.delete([key]), run(*given)))
+    with pytest.raises(NotFoundError, match="cls_2"):
+        remote(url)
 
 
 def test_class_folders_by_the_command(tmp_path, write, upload, minio, monkeypatch, config):

@@ -203,6 +203,7 @@ def test_what_reading_would_lose_is_said(write, imported):
     for name, contents, loss in [
         ("a.png", png(16, zlib.compress(bytes(7))), "16 bits"),
         ("a.ppm", b"P6 1 1 65535\n" + bytes(6), "16 bits"),
+        ("deep.tif", encoded("TIFF").replace(b"\x08\0" * 3, b"\x10\0" * 3, 1) + bytes(NOISE.size), "16 bits"),
         ("a.tif", encoded("TIFF", **pages), "several pages"),
         ("a.gif", encoded("GIF", **pages), "several pages"),
     ]:
