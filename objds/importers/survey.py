@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.errors import DataError, ObjdsError, SchemaError
+from objds.errors import DataError, ObjdsError, SchemaError, StoreError
 from objds.format.digest import digest_of
 from objds.importers.batches import BATCH_BYTES, Batch, side_by_side
 from objds.importers.options import Options, flags, listing
@@ -254,6 +254,8 @@ def reading(origin: object) -> Iterator[None]:
     except (ObjdsError, Unreadable, Misfit, MemoryError):
         raise
     except Exception as error:
+        if isinstance(error.__context__, StoreError):  # zipfile calls any failed read a bad file
+            raise error.__context__ from None
         cause = repr(error) if isinstance(error, KeyError) or not str(error) else str(error).rstrip(".")
         raise DataError(
             f"Can't read {origin}: {cause}. Check that the file is whole, and that no program is writing it."
