@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from objds.config import DataConfig, StorageConfig
 from objds.errors import ObjdsError, ObjdsWarning
 from objds.read.reader import Reader
+from objds.read.stages.images import ImageDecoder
 from objds.schema import DataAttribute
 from objds.write.saver import DataSaver
 
@@ -27,6 +28,7 @@ __all__ = [
     "DataAttribute",
     "DataConfig",
     "DataSaver",
+    "ImageDecoder",
     "ObjdsError",
     "ObjdsWarning",
     "Reader",

@@ -2,13 +2,27 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sized
 from queue import SimpleQueue
 from typing import Any, Generic, Self, TypeVar
+
+from objds.checks import whole_number
 
 T = TypeVar("T")
 
 _Slot = SimpleQueue[tuple[Any, BaseException | None]]
+PARTING_SECONDS = 1.0
+"""How long to wait for a task to stop. One that is inside a C++ library when Python ends aborts the process."""
+_running = threading.local()
+
+
+def checked_threads(count: int | None) -> int | None:
+    return None if count is None else whole_number("num_threads", count, 0, 256)
+
+
+def wanted() -> Sized:
+    """True until the prefetcher that runs this task is stopped. A long task checks it between rows."""
+    return getattr(_running, "wanted", (True,))
 
 
 class Prefetch(Generic[T]):
@@ -25,7 +39,7 @@ class Prefetch(Generic[T]):
         self._asked: SimpleQueue[_Slot | None] = SimpleQueue()
         self._turn = threading.Lock()
         self._threads: list[threading.Thread] = []
-        self._stopped = False
+        self._wanted = [True]
 
     def __iter__(self) -> Self:
         return self
@@ -55,13 +69,14 @@ class Prefetch(Generic[T]):
 
     def stop(self, wait: float | None = 0) -> None:
         """Start no more tasks, and give each one that is running `wait` seconds to end."""
-        self._stopped = True
+        self._wanted.clear()
         self._asked.put(None)
         for thread in self._threads:
             if wait != 0 and thread is not threading.current_thread():
                 thread.join(wait)
 
     def _work(self) -> None:
+        _running.wanted = self._wanted
         while self._run_next():
             pass
         self._asked.put(None)
@@ -72,7 +87,7 @@ class Prefetch(Generic[T]):
                 slot = self._asked.get()
                 if slot is None:
                     return False
-                if self._stopped:
+                if not self._wanted:
                     raise StopIteration
                 task = next(self._tasks)
             slot.put((task(), None))

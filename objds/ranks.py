@@ -10,6 +10,7 @@ from objds.checks import whole_number
 from objds.errors import ConfigError
 
 MAX_RANKS = 2**24
+_MOST_DECODING_THREADS = 16  # More would mostly wait for the GIL, and each holds a batch.
 
 
 @dataclass(frozen=True)
@@ -118,6 +119,17 @@ class Placement:
         if not local or not (size := self._job_size()):
             return True
         return local * nodes == size if nodes else size % local == 0
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def decoding_threads(cluster: Cluster) -> int:
+    """This rank's share of its node's cores. A launcher may have bound it to that share already."""
+    usable, ranks = usable_cores(), len(cluster.node_ranks)
+    is_bound = ranks > 1 and usable * ranks == os.cpu_count()
+    return max(1, min(usable if is_bound else usable // ranks, _MOST_DECODING_THREADS))
 
 
 def launcher_variable(name: str) -> int | None:

@@ -23,12 +23,16 @@ class Stream:
         _require_reader(reader)
         if "rng_seed" in options:
             raise ConfigError("rng_seed belongs to the functional form: use stream.functional(rng_seed=...).")
+        if "batch_transform" in options:
+            raise ConfigError("A JAX stream takes no batch_transform. Apply it in the loop's jitted step.")
         like = nested(reader._names) if like is None else like
         self._names, self._structure = list(flatten(like)), jax.tree.structure(like)
         index = [DataAttribute(INDEX_NAME, "int64")] if reader._with_index else []
-        reader = reader._with_columns([name for name in self._names if not (index and name == INDEX_NAME)])
+        reader = reader.with_options(
+            columns=[name for name in self._names if not (index and name == INDEX_NAME)]
+        )
         reader._as_dict = True
-        self._dtypes = jax_dtypes(reader.attributes + index)
+        self._dtypes = jax_dtypes([*map(reader._decoding.decoded, reader.attributes), *index])
         if options.get("world_size") is None and jax.process_count() > 1:
             own = {"rank": jax.process_index(), "world_size": jax.process_count(), "ranks_per_node": 1}
             options = own | {name: value for name, value in options.items() if value is not None}

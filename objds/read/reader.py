@@ -1,33 +1,33 @@
 """Reader: rows as NumPy arrays, without torch."""
 
-from collections.abc import Iterator
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Iterator
+from itertools import repeat
+from typing import Any, Self
+
+import numpy as np
 
 from objds.ranks import Placement
 from objds.read.items.indices import is_one_index
 from objds.read.loading.stream import Mode, Stream
-from objds.read.rows import Rows, transformed
+from objds.read.rows import Rows
+from objds.read.stages.context import Context, context_of
+from objds.read.stages.functions import getitem_of
 
 
 class Reader(Rows):
     """A version of a dataset. An index gives a dict of arrays; a slice or a list of indices, a batch of them."""
 
     def __getitem__(self, key: Any) -> Any:
-        if is_one_index(key):
-            rows = self.view.global_rows(key)
-            return self._row(self._values(self._read(rows), rows), 0)
-        return self.take(key)
+        return self._rows(*self._taken(key))[0] if is_one_index(key) else self.take(key)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(partial(transformed, self.__getitem__), range(len(self)))
+        return map(getitem_of(self).whole, range(len(self)), repeat(Context()))
 
     def take(self, indices: Any, *, decode: bool = True) -> Any:
         """These rows as one batch, or with a `transform` as a list. `decode=False` leaves json and images bytes."""
-        rows = self.view.global_rows(indices)
-        values = self._values(self._read(rows), rows, decode)
+        values, context = (self if decode else self._undecoded())._taken(indices)
         if self.transform is not None:
-            return [self._row(values, place) for place in range(len(rows))]
+            return self._rows(values, context)
         return dict(zip(self._names, values, strict=True)) if self._as_dict else values
 
     def batches(
@@ -42,12 +42,42 @@ class Reader(Rows):
         rank: int | None = None,
         world_size: int | None = None,
         ranks_per_node: int | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        num_threads: int | None = None,
     ) -> Stream:
         """An endless stream of `(batch, mask)`, read ahead in the background."""
         cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
-        return Stream(self, batch_size, mode, superbatch, seed, lanes, shuffle_shards, cluster)
+        return Stream(
+            self,
+            batch_size,
+            mode,
+            superbatch,
+            seed,
+            lanes,
+            shuffle_shards,
+            cluster,
+            batch_transform,
+            num_threads,
+        )
 
-    def _row(self, values: list[Any], place: int) -> Any:
-        items = [column[place] if isinstance(column, list) else column[place, ...] for column in values]
-        row = dict(zip(self._names, items, strict=True)) if self._as_dict else items
-        return row if self.transform is None else transformed(self.transform, row)
+    def _taken(self, key: Any) -> tuple[list[Any], Context]:
+        rows = self.view.global_rows(key)
+        context = context_of(key, len(rows), self.seed_transforms, _seed if self._draws else None)
+        return self._values(self._read(rows), rows, context), context
+
+    def _undecoded(self) -> Self:
+        kept = (one.name for one in self.attributes if one.type in ("json", "image"))
+        return self.with_options(decode=dict.fromkeys(kept, False))
+
+    def _rows(self, values: list[Any], context: Context) -> list[Any]:
+        rows: list[Any] = [
+            [column[place] if isinstance(column, list) else column[place, ...] for column in values]
+            for place in range(len(values[0]))
+        ]
+        if self._as_dict:
+            rows = [dict(zip(self._names, row, strict=True)) for row in rows]
+        return rows if (stage := self._stage) is None else stage.each(rows, context)
+
+
+def _seed() -> int:
+    return int(np.random.randint(2**63, dtype=np.int64))

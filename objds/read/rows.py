@@ -11,17 +11,20 @@ from objds.cache.folder import CacheFolder
 from objds.config import DataConfig
 from objds.config.location import path_text
 from objds.config.options import byte_count, seconds, whole_number
-from objds.errors import ConfigError, UnknownNameError, stopped_early
+from objds.errors import ConfigError, UnknownNameError
 from objds.format.arrays import Column, Ragged
 from objds.format.logs import anchor_names
 from objds.read.classes import label_classes
 from objds.read.columns import Buffers, Plan
-from objds.read.decode import ragged_values
+from objds.read.decode import DecodeError, ragged_values
 from objds.read.items.logs import RowRange, anchors_in, logs_in
 from objds.read.items.splits import Split, split_view
 from objds.read.items.view import View
 from objds.read.options import Options
 from objds.read.source import open_source
+from objds.read.stages.context import Context
+from objds.read.stages.decoding import Decoders, Decoding, OnError
+from objds.read.stages.functions import Transforming, checked_function
 from objds.schema import DataAttribute
 from objds.store import DEFAULT_TIMEOUT
 
@@ -31,14 +34,10 @@ if TYPE_CHECKING:
 INDEX_NAME = "dataset_sample_index"
 
 
-def transformed(transform: Callable[[Any], Any], row: Any) -> Any:
-    try:
-        return transform(row)
-    except StopIteration as error:
-        raise stopped_early("A transform, or a dataset's own __getitem__,") from error
+UNCHANGED: Any = ...
 
 
-class Rows:
+class Rows(Transforming):
     _DICT_BY_DEFAULT = True
     _SQUEEZE_BY_DEFAULT = False
 
@@ -53,7 +52,10 @@ class Rows:
         columns: Sequence[str] | None = None,
         as_dict: bool | None = None,
         squeeze: bool | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
+        decode: Decoders | None = None,
+        on_error: OnError = "raise",
+        seed_transforms: bool = False,
         with_index: bool = False,
         version: int | None = None,
         cache_limit: int | str | None = None,
@@ -61,8 +63,7 @@ class Rows:
         timeout: float = DEFAULT_TIMEOUT,
         progress: bool | None = None,
     ) -> None:
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"transform is a function of one row, not {transform!r:.80}.")
+        self.transform = checked_function("transform", transform, "one row")
         options = Options(
             index=bool(index),
             offline=bool(offline),
@@ -75,22 +76,15 @@ class Rows:
             cache_limit=None if cache_limit is None else byte_count("cache_limit", cache_limit),
             clear=bool(clear),
         )
-        self.config, self.transform = config, transform
+        self.config, self.seed_transforms = config, bool(seed_transforms)
         self.view = View(open_source(config, version, options))
         declared = None if config.attributes is None else [attribute.name for attribute in config.attributes]
-        self._plan = self._plan_for(declared if columns is None else columns)
-        self._names = [attribute.name for attribute in self._plan.attributes]
-        if with_index and INDEX_NAME in self._names:
-            raise ConfigError(
-                f"with_index=True adds {INDEX_NAME!r}, and the dataset has an attribute of that name."
-            )
+        self._decoding = Decoding(decode, on_error, self.view.source.snapshot.schema)
         self._with_index = with_index
-        self._names += [INDEX_NAME] * bool(with_index)
         self._as_dict = self._DICT_BY_DEFAULT if as_dict is None else as_dict
-        squeeze = self._SQUEEZE_BY_DEFAULT if squeeze is None else squeeze
-        self._squeezed = [
-            place for place, one in enumerate(self._plan.attributes) if squeeze and one.shape == (1,)
-        ]
+        self._squeeze = self._SQUEEZE_BY_DEFAULT if squeeze is None else squeeze
+        self._declared = declared
+        self._choose(columns)
 
     def __len__(self) -> int:
         return len(self.view)
@@ -156,6 +150,42 @@ class Rows:
     def select(self, indices: Any) -> Self:
         """A view of these rows, in this order."""
         return self._with_view(self.view.select(indices))
+
+    def with_options(
+        self,
+        *,
+        transform: Callable[..., Any] | None = UNCHANGED,
+        decode: Decoders | None = UNCHANGED,
+        columns: Sequence[str] | None = UNCHANGED,
+        on_error: OnError = UNCHANGED,
+        seed_transforms: bool = UNCHANGED,
+    ) -> Self:
+        """A view of the same rows that reads them another way.
+
+        Args:
+            transform, decode, columns, on_error, seed_transforms: as when opening. Each replaces this view's
+                own, whole; `None` goes back to the default.
+
+        Returns:
+            The new view, which shares this one's cache and `stats`.
+
+        Example:
+            >>> train = train.with_options(decode={"image": ImageDecoder(224, crop="random", flip=True)})
+            >>> val = val.with_options(decode={"image": ImageDecoder(224, crop="center")})
+        """
+        other = copy.copy(self)
+        if transform is not UNCHANGED:
+            other.transform = checked_function("transform", transform, "one row")
+        if seed_transforms is not UNCHANGED:
+            other.seed_transforms = bool(seed_transforms)
+        if columns is not UNCHANGED:
+            other._choose(columns)
+        other._decoding = Decoding(
+            self._decoding.given if decode is UNCHANGED else decode,
+            self._decoding.on_error if on_error is UNCHANGED else on_error,
+            self.view.source.snapshot.schema,
+        )
+        return other
 
     def filter(
         self, predicate: Callable[[dict[str, Any]], Any], columns: Sequence[str] | None = None
@@ -260,12 +290,41 @@ class Rows:
     def _read(self, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         return self._finished(self.view.source.read(self._plan, rows, out), rows)
 
-    def _values(self, values: list[Any], rows: np.ndarray, decode: bool = True) -> list[Any]:
-        """Turns the columns of global rows into NumPy arrays, and lists where the rows differ in size."""
-        for place, attribute in enumerate(self._plan.attributes):
-            if isinstance(values[place], Ragged):
-                values[place] = ragged_values(values[place], attribute, rows, decode)
-        return values
+    @property
+    def _decodes(self) -> bool:
+        """Whether there is decoding that threads would share."""
+        return self._decoding.is_heavy(self._plan.attributes)
+
+    @property
+    def _draws(self) -> bool:
+        """Whether reading a row needs its key."""
+        return self._transform_draws or self._decoding.draws(self._plan.attributes)
+
+    def _values(self, columns: list[Column], rows: np.ndarray, context: Context) -> list[Any]:
+        """Decodes the columns of global rows to NumPy arrays, and lists where the rows differ in size."""
+        return self._decoded(self._decoding.values, columns, rows, context)
+
+    def _decoded(
+        self,
+        convert: Callable[[Ragged, DataAttribute, np.ndarray, Context], Any],
+        columns: list[Column],
+        rows: np.ndarray,
+        context: Context,
+    ) -> list[Any]:
+        """Converts the variable-length columns. Where that fails, other rows may take a row's place in all."""
+
+        def converted(columns: list[Any], rows: np.ndarray) -> list[Any]:
+            for place, attribute in enumerate(self._plan.attributes):
+                if attribute.varies:
+                    columns[place] = convert(columns[place], attribute, rows, context)
+            return columns
+
+        try:
+            return converted(columns, rows)
+        except DecodeError as error:
+            return self._decoding.recovered(
+                error, lambda rows: converted(self._read(rows), rows), rows, self.view
+            )
 
     def _finished(self, columns: list[Any], rows: np.ndarray) -> list[Column]:
         """The columns of global rows, squeezed and with their indices if asked for."""
@@ -280,12 +339,17 @@ class Rows:
         other.view = view
         return other
 
-    def _with_columns(self, names: Sequence[str]) -> Self:
-        other, squeezed = copy.copy(self), {self._names[place] for place in self._squeezed}
-        other._plan = self._plan_for(names)
-        other._names = [*names, *[INDEX_NAME] * bool(self._with_index)]
-        other._squeezed = [place for place, name in enumerate(names) if name in squeezed]
-        return other
+    def _choose(self, columns: Sequence[str] | None) -> None:
+        self._plan = self._plan_for(self._declared if columns is None else columns)
+        self._names = [attribute.name for attribute in self._plan.attributes]
+        if self._with_index and INDEX_NAME in self._names:
+            raise ConfigError(
+                f"with_index=True adds {INDEX_NAME!r}, and the dataset has an attribute of that name."
+            )
+        self._names += [INDEX_NAME] * bool(self._with_index)
+        self._squeezed = [
+            place for place, one in enumerate(self._plan.attributes) if self._squeeze and one.shape == (1,)
+        ]
 
     def _plan_for(self, names: Sequence[str] | None, values: bool = True) -> Plan:
         source = self.view.source

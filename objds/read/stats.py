@@ -5,9 +5,9 @@ from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
 
-NAMES = ("requests", "bytes_downloaded", "cache_hits", "cache_misses", "wait_seconds")
-REQUESTS, BYTES, HITS, MISSES, WAITED, WARNED, RANGED = range(7)
-_COUNTERS = 7
+NAMES = ("requests", "bytes_downloaded", "cache_hits", "cache_misses", "wait_seconds", "substituted")
+REQUESTS, BYTES, HITS, MISSES, WAITED, SUBSTITUTED, WARNED, RANGED = range(8)
+_COUNTERS = 8
 _SLOTS = 256
 
 

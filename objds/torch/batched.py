@@ -2,71 +2,111 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
+from itertools import repeat
 from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch.utils.data import get_worker_info
 
 from objds.read.items.base import Items
 from objds.read.items.indices import is_one_index
-from objds.read.rows import transformed
+from objds.read.stages.context import Context, KeyedIndex, context_of
+from objds.read.stages.functions import Transforming, getitem_of
 from objds.torch.collate import LazyRows, collate_whole, make_row
 from objds.torch.passthrough import listed_values, marked
 
 _Items = TypeVar("_Items", bound=Items)
 
 
-class Batched(torch.utils.data.Dataset[Any], Generic[_Items]):
+class Batched(torch.utils.data.Dataset[Any], Transforming, Generic[_Items]):
     view: _Items
-    transform: Callable[[Any], Any] | None
 
     @property
     def _keys(self) -> list[str] | None:
         """The names in a row, or None if it is a list."""
         raise NotImplementedError
 
-    def _tensors(self, rows: np.ndarray, /) -> list[Any]:
-        """The columns of the items at these global rows."""
+    def _tensors(self, rows: np.ndarray, context: Context, /) -> list[Any]:
+        """The decoded columns of the items at these global rows. Threads call it side by side."""
         raise NotImplementedError
 
-    def _shared_tensors(self, rows: np.ndarray) -> list[Any]:
-        """The same, in the form that leaves a worker quickest."""
-        return self._tensors(rows)
+    @property
+    def _decodes(self) -> bool:
+        """Whether `_tensors` does work that threads would share."""
+        return False
+
+    @property
+    def _has_decoders(self) -> bool:
+        """Whether some of that work is a decoder of the user's choice."""
+        return False
+
+    @property
+    def _draws(self) -> bool:
+        """Whether reading an item needs its key. Indices that come without any then get random ones."""
+        return self._transform_draws
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether its items are those of `_tensors`, which a subclass's own code doesn't change."""
+        return (
+            type(self).__getitem__ is Batched.__getitem__ and type(self).__getitems__ is Batched.__getitems__
+        )
 
     def __getitem__(self, key: Any) -> Any:
-        columns = self._tensors(self.view.global_rows(key))
+        rows = self.view.global_rows(key)
+        context = self._context(key, len(rows))
+        columns = self._tensors(rows, context)
         if is_one_index(key):
             row = make_row(columns, 0, self._keys)
-            return row if self.transform is None else self._transformed(row)
-        rows = self._rows_of(columns)
-        return rows.whole() if type(rows) is LazyRows else rows
+            return row if self.transform is None else self._transformed([row], context)[0]
+        items = self._rows_of(columns, context)
+        return items.whole() if type(items) is LazyRows else items
 
     def __getitems__(self, indices: Any) -> Sequence[Any]:
         """What torch's loader calls with a batch's indices."""
         if type(self).__getitem__ is not Batched.__getitem__:
-            listed = indices.tolist() if isinstance(indices, np.ndarray) else indices
-            return [transformed(self.__getitem__, index) for index in listed]
+            context = context_of(
+                indices, len(indices), self.seed_transforms, _seed if self.seed_transforms else None
+            )
+            return one_by_one(self, indices.tolist() if isinstance(indices, np.ndarray) else indices, context)
         rows = self.view.global_rows(indices)
-        shared = self.transform is None and get_worker_info() is not None and len(rows)
-        return self._rows_of(self._shared_tensors(rows) if shared else self._tensors(rows))
+        context = self._context(indices, len(rows))
+        return self._rows_of(self._tensors(rows, context), context)
 
     def __iter__(self) -> Iterator[Any]:
-        return map(partial(transformed, self.__getitem__), range(len(self.view)))
+        return map(getitem_of(self).whole, range(len(self.view)), repeat(Context()))
 
-    def _batch_reads(self, lines: np.ndarray) -> Iterator[Callable[[], Any]]:
-        """For each line of indices, a call that gives what the default collate makes of them."""
-        return (partial(self._collated, indices) for indices in lines)
+    def _context(self, key: Any, count: int) -> Context:
+        return context_of(key, count, self.seed_transforms, _seed if self._draws else None)
 
-    def _collated(self, indices: np.ndarray) -> Any:
-        return collate_whole(self.__getitems__(indices))
+    def _reads(self, lines: np.ndarray, contexts: list[Context]) -> Iterator[Callable[[], list[Any]]]:
+        """For each line of indices, a call that gives its `_tensors`."""
+        return map(partial, repeat(self._tensors), map(self.view.global_rows, lines), contexts)
 
-    def _rows_of(self, columns: list[Any]) -> Sequence[Any]:
+    def _collated(self, columns: list[Any], context: Context) -> Any:
+        """What the default collate makes of the items in these columns."""
+        return collate_whole(self._rows_of(columns, context))
+
+    def _rows_of(self, columns: list[Any], context: Context) -> Sequence[Any]:
         rows = LazyRows(columns, self._keys)
-        return rows if self.transform is None else [self._transformed(row) for row in rows]
+        return rows if self.transform is None else self._transformed(rows, context)
 
-    def _transformed(self, row: Any) -> Any:
-        assert self.transform is not None
-        listed = row.listed and listed_values(row)
-        result = transformed(self.transform, row)
-        return marked(result, listed) if listed else result
+    def _transformed(self, rows: Sequence[Any], context: Context) -> list[Any]:
+        stage = self._stage
+        assert stage is not None
+        if not (len(rows) and rows[0].listed):
+            return stage.each(rows, context)
+        listed = list(map(listed_values, rows))
+        return list(map(marked, stage.each(rows, context), listed))
+
+
+def one_by_one(dataset: Any, indices: Sequence[Any], context: Context) -> list[Any]:
+    """Each index takes its key along, for the row that it asks an objds dataset for."""
+    if context.keys is not None:
+        indices = [KeyedIndex.of(index, context[at : at + 1]) for at, index in enumerate(indices)]
+    return getitem_of(dataset).each(indices, context)
+
+
+def _seed() -> int:
+    """From torch's generator, which torch's loader seeds anew in each worker."""
+    return int(torch.empty((), dtype=torch.int64, device="cpu").random_())

@@ -9,10 +9,10 @@ from typing import Any
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
-from objds.torch.tensors import Images, Varying, collated, varying_dimensions
+from objds.torch.tensors import Decoded, Varying, collated, varying_dimensions
 from objds.torch.workers.transport import PipedDict, PipedList
 
-_LISTED = (list, Varying, Images)
+_LISTED = (list, Varying, Decoded)
 
 
 class ListRow(list[Any]):

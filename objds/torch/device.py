@@ -1,12 +1,14 @@
 """Moves batches to a device."""
 
 import copy
+import threading
 from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
 
 from objds.errors import ConfigError
+from objds.read.stages.buffers import Reused
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
@@ -18,50 +20,77 @@ def checked_device(device: torch.device | str | int) -> torch.device:
     return checked
 
 
-def map_tensors(function: Callable[[torch.Tensor], Any], batch: Any) -> Any:
-    """`batch` with `function` applied to each tensor in its lists, tuples and mappings."""
-    if isinstance(batch, torch.Tensor):
+def map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
+    """`batch` with `function` applied to all that has a `to` method, in its lists, tuples and mappings."""
+    # First, because a PackedSequence is a tuple too, and one of its tensors must stay on the CPU.
+    if callable(getattr(batch, "to", None)):
         return function(batch)
     if isinstance(batch, MutableMapping):
         mapped = copy.copy(batch)
-        mapped.update({key: map_tensors(function, value) for key, value in batch.items()})
+        mapped.update({key: map_movable(function, value) for key, value in batch.items()})
         return mapped
     if isinstance(batch, list | tuple):
-        parts = [map_tensors(function, part) for part in batch]
+        parts = [map_movable(function, part) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
     return batch
 
 
 class Transfer:
-    """`send` runs on a thread that reads ahead, and `receive` on the loop's."""
+    """Made on the loop's thread, which also calls `receive`. Any number of threads may `send`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._stream = None
+        self._own = threading.local()
         if device.type == "cuda":
-            # The current device is per thread, so settle here which one "cuda" means.
+            # The current device and stream are per thread, so settle here which are meant.
             index = torch.cuda.current_device() if device.index is None else device.index
             self._device = torch.device("cuda", index)
-            self._stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+            self._loop_stream = torch.cuda.current_stream(self._device)
 
-    def send(self, read: Callable[[], Any]) -> tuple[Any, Any]:
-        """The batch on the device, and the event that marks the end of its copy."""
-        if self._stream is None:
-            return map_tensors(lambda tensor: tensor.to(self._device), read()), None
-        torch.cuda.set_device(self._device)
-        batch = read()
-        with torch.cuda.stream(self._stream):
-            return map_tensors(self._copy, batch), self._stream.record_event()
+    def send(self, batch: Any) -> tuple[Any, list[torch.Tensor]]:
+        """The batch, all on the device by now, and those of its tensors that a side stream made."""
+        if self._device.type != "cuda":
+            return map_movable(self._moved, batch), []
+        own, copies = self._own, list[torch.Tensor]()
+        if not hasattr(own, "stream"):
+            own.stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
+            own.pinned = Reused(
+                lambda size: torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
+            )
 
-    def receive(self, sent: tuple[Any, Any]) -> Any:
-        batch, copied = sent
-        if copied is not None:
-            stream = torch.cuda.current_stream(self._device)
-            stream.wait_event(copied)
-            # Else the side stream could reuse the memory while the loop's kernels still read it.
-            map_tensors(lambda tensor: tensor.record_stream(stream), batch)
+        def move(value: Any) -> Any:
+            if not _is_dense(value):  # Its tensors are out of reach of record_stream.
+                with torch.cuda.stream(self._loop_stream):
+                    return self._moved(value)
+            with torch.cuda.stream(own.stream):
+                copies.append(staged(value, own.pinned, len(copies)).to(self._device, non_blocking=True))
+            return copies[-1]
+
+        try:
+            with torch.cuda.device(self._device):
+                return map_movable(move, batch), copies
+        finally:
+            own.stream.synchronize()  # The next batch overwrites the pinned buffers.
+
+    def receive(self, sent: tuple[Any, list[torch.Tensor]]) -> Any:
+        batch, copies = sent
+        for (
+            tensor
+        ) in copies:  # Else the side stream could reuse the memory while the loop's kernels still read it.
+            tensor.record_stream(torch.cuda.current_stream(self._device))
         return batch
 
-    def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        source = tensor.pin_memory() if tensor.device.type == "cpu" else tensor
-        return source.to(self._device, non_blocking=True)
+    def _moved(self, value: Any) -> Any:
+        moved = value.to(self._device)
+        return value if moved is None else moved  # Some move in place.
+
+
+def staged(tensor: torch.Tensor, buffers: Reused, name: object) -> torch.Tensor:
+    """A copy in one of the buffers. It keeps its layout, such as channels-last."""
+    memory = torch.from_numpy(buffers.empty(name, (tensor.nbytes,))).view(tensor.dtype)
+    return memory.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride()).copy_(tensor)
+
+
+def _is_dense(value: Any) -> bool:
+    plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
+    return plain and not (value.is_nested or value.is_quantized or value.requires_grad) and value.nbytes > 0

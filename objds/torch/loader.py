@@ -4,27 +4,24 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
-from functools import partial
-from itertools import chain, repeat
+from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch.utils.data import default_collate
 
 from objds.errors import ClosedError, ConfigError
 from objds.order.state import State
 from objds.order.steps import Steps
-from objds.prefetch import Prefetch
+from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
 from objds.process import PerProcess
+from objds.read.loading.keys import keyed_lines
 from objds.read.loading.passes import Pass
-from objds.torch.batched import Batched
-from objds.torch.device import Transfer, checked_device
+from objds.read.stages.functions import checked_function
+from objds.torch.device import checked_device
 from objds.torch.sampler import AlreadySplit, BatchSampler
+from objds.torch.stages import Options, Stages
 from objds.torch.workers.throttle import Throttle
-
-_BATCHES_AHEAD = 2
-_PARTING_SECONDS = 1.0
 
 
 class DataLoader(torch.utils.data.DataLoader[Any]):
@@ -41,7 +38,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         with_mask: yield `(batch, mask)`. The ranks' last batches are padded to one length, and the mask is
             false for the padding.
         rank, world_size: by default those of the process group, else of torchrun's variables.
-        device: read ahead on a thread, and deliver the batches on this device.
+        batch_transform: a function of each collated batch, which runs ahead of the loop.
+        num_threads: how many batches are read, decoded and transformed side by side. By default this rank's
+            share of the cores where there is decoding to do, else one for a `batch_transform` or a `device`.
+        seed_transforms: seed the global generators of torch, NumPy and `random` for each transformed row and
+            batch, and put them back afterwards.
+        reuse_buffers: let a batch be overwritten once the loop asks for the second batch after it.
+        device: deliver the batches on this device.
         options: those of torch's `DataLoader`, but for `sampler` and `batch_sampler`.
 
     Example:
@@ -66,6 +69,10 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         with_mask: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        num_threads: int | None = None,
+        seed_transforms: bool = False,
+        reuse_buffers: bool = False,
         device: torch.device | str | int | None = None,
         **options: Any,
     ) -> None:
@@ -78,6 +85,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         if not options.get("in_order", True):
             raise ConfigError("in_order=False would break the order and the saved state. Leave it out.")
         self.with_mask = with_mask
+        self.batch_transform = checked_function("batch_transform", batch_transform, "one batch")
+        self.num_threads = checked_threads(num_threads)
+        self.seed_transforms, self.reuse_buffers = bool(seed_transforms), bool(reuse_buffers)
         self.device = None if device is None else checked_device(device)
         self._order = BatchSampler(
             dataset,
@@ -128,27 +138,13 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         """
         return self._order._epochs.rows_at(step, epoch)
 
-    def _reads(self, first: State, throttle: Throttle) -> Iterator[Callable[[], Any]]:
-        """For each step from `first` on, a call that gives its batch."""
-        blocks = (block.indices for block in self._order._epochs.cursor.blocks(first))
-        if self._is_direct:
-            assert isinstance(self.dataset, Batched)
-            return chain.from_iterable(map(self.dataset._batch_reads, blocks))
-        lists = (line.tolist() for lines in blocks for line in lines)
-        self._order._handed_over = throttle.admit(lists) if self.num_workers else lists
+    def _from_workers(self, first: State, seeded: bool, throttle: Throttle) -> Iterator[Any]:
+        """The batches from `first` on, as torch's own machinery gets them."""
+        self._order._handed_over = throttle.admit(keyed_lines(self._order._epochs.cursor, first, seeded))
         try:
-            results = super().__iter__()
+            return map(throttle.take, repeat(super().__iter__()))
         finally:
             self._order._handed_over = None
-        return repeat(partial(throttle.take if self.num_workers else next, results))
-
-    @property
-    def _is_direct(self) -> bool:
-        """Whether torch's own machinery would change nothing."""
-        if self.num_workers or self.pin_memory or self.timeout or self.collate_fn is not default_collate:
-            return False
-        # By the type, so that a wrapper which forwards unknown names still sees its rows.
-        return issubclass(type(self.dataset), Batched)
 
 
 class _Pass(Pass[Any]):
@@ -159,11 +155,10 @@ class _Pass(Pass[Any]):
                 earlier._replaced = not earlier._ended
                 earlier.close()
             loader._latest.value = weakref.ref(self)
-        if loader._is_direct:
+        if not loader.num_workers:
             # torch draws a seed for each pass; do likewise, so that the model's random numbers don't change.
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-        ahead = loader.num_workers * (loader.prefetch_factor or 0) + _BATCHES_AHEAD * bool(loader.device)
-        super().__init__(loader._order._epochs, lead=ahead)
+        super().__init__(loader._order._epochs)
 
     def __len__(self) -> int:
         return len(self._loader)
@@ -174,31 +169,37 @@ class _Pass(Pass[Any]):
         super()._catch_up()
 
     def _prepare(self) -> None:
-        self._loader._order._place()
+        loader = self._loader
+        loader._order._place()
+        options = Options(*(getattr(loader, name) for name in Options._fields))
+        self._stages = Stages(loader, options, self._epochs.cursor.cluster)
+        self._lead = loader.num_workers * (loader.prefetch_factor or 0) + self._stages.depth
 
     def _drop_readers(self) -> None:
         self._loader._iterator = None  # Ctrl-C ends workers, or may have cut a message of theirs in two.
 
     def _open(self, first: State, readable: int, cleanup: ExitStack) -> Iterator[Any]:
-        loader, self._throttle = self._loader, Throttle(readable)
-        reads = loader._reads(first, self._throttle)
-        batches: Iterator[Any] = map(operator.call, reads)
-        if loader.device is not None:
-            transfer = Transfer(loader.device)
-            sent = Prefetch((partial(transfer.send, read) for read in reads), 1, 0, "device")
-            self._sent = weakref.proxy(sent)  # It holds the workers, which must end with the batches.
-            # Persistent workers go on to the next pass, so this one's thread must be done with them.
-            cleanup.callback(sent.stop, None if loader.persistent_workers else _PARTING_SECONDS)
-            sent.ask(min(_BATCHES_AHEAD, readable))
-            batches = map(transfer.receive, sent)
+        loader, stages, self._throttle = self._loader, self._stages, Throttle(readable)
+        from_workers = (
+            loader._from_workers(first, stages.seeded, self._throttle) if loader.num_workers else None
+        )
+        tasks = stages.tasks(self._epochs.cursor, first, from_workers)
+        results: Iterator[Any] = map(operator.call, tasks)
+        if stages.threads:
+            results = ahead = Prefetch(tasks, stages.threads, 0, "loader")
+            self._ahead = weakref.proxy(ahead)  # It holds the workers, which must end with the batches.
+            # Persistent workers go on to the next pass, so this one's threads must be done with them.
+            cleanup.callback(ahead.stop, None if loader.persistent_workers else PARTING_SECONDS)
+            ahead.ask(min(stages.depth, readable))
+        batches = stages.batches(results)
         if not loader.with_mask:
             return batches
         return zip(batches, _masks(self._epochs.cursor.steps(first), loader), strict=False)
 
     def _allow(self, taken: int, readable: int) -> None:
         self._throttle.readable = readable
-        if self._loader.device is not None:
-            self._sent.depth = min(_BATCHES_AHEAD, readable - taken - 1)
+        if self._stages.threads:
+            self._ahead.depth = min(self._stages.depth, readable - taken - 1)
 
 
 def _masks(steps: Steps, loader: DataLoader) -> Iterator[torch.Tensor]:

@@ -15,6 +15,7 @@ from objds.process import PerProcess
 from objds.ranks import Placement
 from objds.read.loading.cursor import Cursor
 from objds.read.loading.epochs import Epochs
+from objds.read.loading.keys import keyed_lines
 from objds.read.loading.passes import Pass
 from objds.torch.distributed import agree
 
@@ -114,7 +115,7 @@ class _Indices(Pass[list[int]]):
         self._sampler._place()
 
     def _open(self, first: State, readable: int, cleanup: ExitStack) -> Iterator[list[int]]:
-        return (line.tolist() for block in self._epochs.cursor.blocks(first) for line in block.indices)
+        return keyed_lines(self._epochs.cursor, first)
 
 
 class AlreadySplit(DistributedSampler[int]):

@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import get_worker_info
 
 from objds.format.arrays import Column, Ragged
-from objds.read.decode import ragged_values
+from objds.read.stages.context import Context
+from objds.read.stages.decoding import Decoding
+from objds.read.stages.images import ImageDecoder
 from objds.schema import DataAttribute
 from objds.torch.workers.transport import piped
-
-_ALIGNMENT = 64
 
 
 def to_tensor(array: np.ndarray) -> torch.Tensor:
@@ -21,18 +21,42 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def torch_values(column: Column, attribute: DataAttribute, rows: np.ndarray) -> Any:
-    """A tensor; `Varying` where rows differ in shape; a list for text, bytes and json."""
+def torch_values(
+    decoding: Decoding, column: Column, attribute: DataAttribute, rows: np.ndarray, context: Context
+) -> Any:
+    """A tensor; `Varying` or `Decoded` where rows differ in shape; a list for text, bytes and json."""
     if not isinstance(column, Ragged):
         return column.tolist() if attribute.type == "string" else to_tensor(column)
     if column.shapes is not None:
         return Varying(column, attribute)
-    values = ragged_values(column, attribute, rows)
-    return Images(map(torch.from_numpy, values)) if attribute.type == "image" else values
+    values, decoder = decoding.values(column, attribute, rows, context), decoding.decoder_of(attribute)
+    if isinstance(values, np.ndarray):
+        return torch.from_numpy(values)
+    if decoder is None:
+        return Decoded(values, (0, 1)) if attribute.type == "image" else values
+    if not all(map(_is_numbers, values)):
+        return values
+    return Decoded(values, (1, 2) if isinstance(decoder, ImageDecoder) else (0,))
 
 
-class Images(list[torch.Tensor]):
-    """Decoded images, whose height and width vary."""
+def _is_numbers(value: Any) -> bool:
+    numbers = isinstance(value, torch.Tensor) or (
+        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    )
+    return numbers and value.ndim > 0
+
+
+class Decoded(list[torch.Tensor]):
+    """What a decoder made of each row, and the dimensions that are taken to differ."""
+
+    def __init__(self, values: Sequence[Any], varying: tuple[int, ...]) -> None:
+        super().__init__(
+            torch.from_numpy(np.require(one, one.dtype.newbyteorder("="), ["C", "W"]))
+            if isinstance(one, np.ndarray)
+            else one
+            for one in values
+        )
+        self.varying = varying
 
 
 class Varying:
@@ -72,13 +96,13 @@ def varying_dimensions(column: Any) -> tuple[int, ...]:
     """Those that may differ between a column's rows; none for what is not tensors."""
     if type(column) is Varying:
         return tuple(axis for axis, size in enumerate(column.attribute.shape) if size is None)
-    return (0, 1) if type(column) is Images else ()
+    return column.varying if type(column) is Decoded else ()
 
 
 def collated(_key: Any, column: Any) -> Any:
     """What the default collate gives for a column."""
     kind = type(column)
-    return column.as_list() if kind is Varying else list(column) if kind is Images else column
+    return column.as_list() if kind is Varying else list(column) if kind is Decoded else column
 
 
 def _split(data: np.ndarray, shapes: np.ndarray, attribute: DataAttribute) -> list[torch.Tensor]:
@@ -124,17 +148,3 @@ class _WorkerList(list[torch.Tensor]):
 
 def _rebuild(data: torch.Tensor, shapes: np.ndarray, attribute: DataAttribute) -> list[torch.Tensor]:
     return _split(data.numpy(), shapes, attribute)
-
-
-def shared_buffers(sizes: Sequence[int]) -> list[torch.Tensor]:
-    """Byte tensors in one piece of shared memory, which a worker hands over at the cost of one."""
-    padded = [-(-size // _ALIGNMENT) * _ALIGNMENT for size in sizes]
-    storage = torch.UntypedStorage._new_shared(sum(padded))  # type: ignore[no-untyped-call]
-    whole = torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
-    return [part[:size] for part, size in zip(whole.split_with_sizes(padded), sizes, strict=True)]
-
-
-def move_into(buffer: torch.Tensor, tensor: torch.Tensor) -> torch.Tensor:
-    """`tensor` as a view of `buffer`, copied unless it was gathered there."""
-    moved = buffer.view(tensor.dtype).view(tensor.shape)
-    return moved if moved.data_ptr() == tensor.data_ptr() else moved.copy_(tensor)

@@ -2,6 +2,8 @@
 
 import copy
 from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -9,6 +11,7 @@ import torch
 
 from objds.config.options import whole_number
 from objds.errors import ConfigError, UnknownNameError
+from objds.read.decode import DecodeError
 from objds.read.items.anchors import (
     Anchors,
     every_position,
@@ -19,7 +22,10 @@ from objds.read.items.anchors import (
 )
 from objds.read.items.intervals import Ranges
 from objds.read.items.windows import RowByRow, WindowReader
-from objds.read.rows import INDEX_NAME
+from objds.read.rows import INDEX_NAME, UNCHANGED
+from objds.read.stages.context import Context
+from objds.read.stages.decoding import Decoders, OnError
+from objds.read.stages.functions import checked_function
 from objds.schema import DataAttribute
 from objds.torch.batched import Batched
 from objds.torch.dataset import Dataset
@@ -50,15 +56,15 @@ class Windows(Batched[Anchors]):
         edges: Literal["error", "drop", "pad"] = "error",
         *,
         valid: str | None = None,
-        transform: Callable[[Any], Any] | None = None,
+        transform: Callable[..., Any] | None = None,
     ) -> None:
         _require_plain(dataset)
         if edges not in ("error", "drop", "pad"):
             raise ConfigError(f'edges is "error", "drop" or "pad", not {edges!r:.80}.')
-        if transform is not None and not callable(transform):
-            raise ConfigError(f"transform is a function of one window, not {transform!r:.80}.")
+        checked_function("transform", transform, "one window")
         stride = whole_number("stride", stride, 1, _MAX_STRIDE)
         self.dataset, self.transform, self._padded = dataset, transform, edges == "pad"
+        self.seed_transforms = dataset.seed_transforms
         self._spans = spans_of = parse_spans(spans)
         held = {one.name: one for one in dataset.attributes}
         if unknown := [name for name in spans_of if name not in held]:
@@ -95,6 +101,27 @@ class Windows(Batched[Anchors]):
         other.view = self.view.select(indices)
         return other
 
+    def with_options(
+        self,
+        *,
+        transform: Callable[..., Any] | None = UNCHANGED,
+        decode: Decoders | None = UNCHANGED,
+        on_error: OnError = UNCHANGED,
+        seed_transforms: bool = UNCHANGED,
+    ) -> Self:
+        """The same windows, read another way, as by `Dataset.with_options`. The spans choose their columns.
+
+        Example:
+            >>> clips = windows.with_options(decode={"frame": ImageDecoder(112, crop="random")})
+        """
+        other = copy.copy(self)
+        other.dataset = self.dataset.with_options(decode=decode, on_error=on_error)
+        if transform is not UNCHANGED:
+            other.transform = checked_function("transform", transform, "one window")
+        if seed_transforms is not UNCHANGED:
+            other.seed_transforms = bool(seed_transforms)
+        return other
+
     def __repr__(self) -> str:
         spans = {name: span.start if span.single else span[:2] for name, span in self._spans.items()}
         return f"<{len(self):,} Windows of {spans} over {self.dataset!r}>"
@@ -103,19 +130,52 @@ class Windows(Batched[Anchors]):
     def _keys(self) -> list[str] | None:
         return self._row_keys
 
-    def _tensors(self, anchors: np.ndarray) -> list[Any]:
+    @property
+    def _decodes(self) -> bool:
+        return self.dataset._decoding.is_heavy(self._attributes)
+
+    @property
+    def _has_decoders(self) -> bool:
+        return self.dataset._has_decoders
+
+    @property
+    def _draws(self) -> bool:
+        return self._transform_draws or self.dataset._decoding.draws(self._attributes)
+
+    def _tensors(self, anchors: np.ndarray, context: Context) -> list[Any]:
+        try:
+            return self._columns(context, anchors)
+        except DecodeError as error:
+            return self.dataset._decoding.recovered(
+                error, partial(self._columns, context), anchors, self.view
+            )
+
+    def _columns(self, context: Context, anchors: np.ndarray) -> list[Any]:
         windows = self._reader.read(anchors)
-        columns = [self._values(windows[one.name], one, anchors) for one in self._attributes]
+        columns = [self._values(windows[one.name], one, anchors, context) for one in self._attributes]
         if self._padded:
             columns.append(torch.from_numpy(self._reader.mask(anchors)))
         if self.dataset._with_index:
             columns.append(torch.from_numpy(anchors.copy()))
         return columns
 
-    def _values(self, windows: np.ndarray | RowByRow, attribute: DataAttribute, anchors: np.ndarray) -> Any:
-        single = self._spans[attribute.name].single
+    def _values(
+        self, windows: np.ndarray | RowByRow, attribute: DataAttribute, anchors: np.ndarray, context: Context
+    ) -> Any:
+        single, convert = self._spans[attribute.name].single, partial(torch_values, self.dataset._decoding)
         if isinstance(windows, RowByRow):
-            values = torch_values(windows.values, attribute, windows.rows)
+            length = windows.real.shape[1]
+            # All rows of a window share its key, so that the frames of a clip get one crop.
+            of_rows = replace(context[np.arange(len(anchors)).repeat(length)], buffers=context.buffers)
+            try:
+                values = convert(windows.values, attribute, windows.rows, of_rows)
+            except DecodeError as error:
+                error.causes = {place // length: cause for place, cause in error.causes.items()}
+                raise
+            if isinstance(values, torch.Tensor):
+                frames = values.numpy().reshape(len(anchors), length, *values.shape[1:])
+                frames[~windows.real] = 0
+                return torch.from_numpy(frames[:, 0] if single else frames)
             lists = [
                 [values[at] if real else None for at, real in enumerate(line, number * len(line))]
                 for number, line in enumerate(windows.real.tolist())
@@ -123,7 +183,7 @@ class Windows(Batched[Anchors]):
             return [line[0] for line in lists] if single else lists
         if attribute.name in self._squeezed:
             windows = windows.squeeze(2)
-        return torch_values(windows.squeeze(1) if single else windows, attribute, anchors)
+        return convert(windows.squeeze(1) if single else windows, attribute, anchors, context)
 
 
 def _invalid_rows(dataset: Dataset, name: str | None) -> Ranges:

@@ -3,8 +3,11 @@ from collections import namedtuple
 
 import pytest
 import torch
+from torch.nn.utils.rnn import pack_sequence
 
+from objds.read.stages.buffers import Reused
 from objds.torch import DataLoader, Dataset
+from objds.torch.device import staged
 from tests.support.numbered import numbers_in, save_numbered
 
 Pair = namedtuple("Pair", "number rest")
@@ -37,6 +40,42 @@ def test_it_reads_a_little_ahead_and_its_thread_ends_with_the_pass(config):
     del batches
     read[0].join(60)
     assert len(read) == 3 and not read[0].is_alive()
+
+
+def test_whatever_has_a_to_method_moves_by_it(config):
+    from transformers import BatchEncoding
+
+    class InPlace:
+        def to(self, device):
+            self.device = device
+
+    def wrap(batch):
+        packed = pack_sequence(list(batch[1].float()))
+        return {"packed": packed, "encoding": BatchEncoding({"input_ids": batch[0]}), "own": [InPlace()]}
+
+    batch = next(iter(DataLoader(Dataset(config), 4, device="meta", batch_transform=wrap)))
+    assert batch["packed"].data.is_meta and batch["packed"].batch_sizes.tolist() == [4] * 8
+    assert type(batch["encoding"]) is BatchEncoding and batch["encoding"].input_ids.is_meta
+    assert batch["own"][0].device == torch.device("meta")
+
+
+def test_staging_keeps_values_and_layout_in_one_reused_buffer():
+    buffers, images = Reused(), torch.rand(2, 3, 4, 5)
+    tensors = [
+        images,
+        images.to(memory_format=torch.channels_last),
+        images.bfloat16(),
+        images.sum(),
+        images > 0.5,
+    ]
+    places = set()
+    for tensor in tensors:
+        copy = staged(tensor, buffers, 0)
+        assert torch.equal(copy, tensor) and (copy.dtype, copy.stride()) == (tensor.dtype, tensor.stride())
+        places.add(copy.data_ptr())
+    assert len(places) == 1
+    for sparse in (images[:, ::2], images[:1].expand(2, -1, -1, -1)):
+        assert torch.equal(staged(sparse, buffers, 0), sparse)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")

@@ -11,7 +11,7 @@ from objds.format.arrays import Column
 from objds.read.columns import Buffers, Plan
 from objds.read.shards import ShardSet
 
-Read = Callable[[], list[Column]]
+Read = Callable[[Buffers], list[Column]]
 
 
 class Backend(Protocol):
@@ -23,7 +23,10 @@ class Backend(Protocol):
         """The same, for a few columns of many shards: none is downloaded whole."""
 
     def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
-        """A call that reads each line of rows. Should later lines go on in order, they stop at row `end`."""
+        """A call that reads each line of rows. Should later lines go on in order, they stop at row `end`.
+
+        The calls may run side by side. A read that must come before the next is done as its call is drawn.
+        """
         return (partial(self.read, plan, rows) for rows in lines)
 
     def cache_limit(self) -> int | None:
@@ -39,6 +42,10 @@ class Backend(Protocol):
         return
 
     def close(self) -> None: ...
+
+
+def already_read(columns: list[Column]) -> Read:
+    return lambda _: columns
 
 
 def closed(shards: ShardSet) -> ClosedError:

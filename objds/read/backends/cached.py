@@ -16,7 +16,7 @@ from objds.format.entries import StoredFile
 from objds.format.refetch import with_refetch
 from objds.prefetch import shielded
 from objds.progress import progress_bar
-from objds.read.backends.base import Backend, Read, closed
+from objds.read.backends.base import Backend, Read, already_read, closed
 from objds.read.backends.blocks import Blocks
 from objds.read.backends.downloads import Downloads
 from objds.read.backends.local import LocalShards
@@ -48,7 +48,7 @@ class CachedRows(Backend):
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None, download: bool = True) -> list[Column]:
         shards = self._shards.locate(rows)
-        with self.mapped.lock:
+        with self.mapped.gathering.lock:
             if self.mapped.holds(shards):
                 self._stats.add(HITS, len(rows))
                 return plan.gather(self.mapped, shards, rows, out)
@@ -60,26 +60,32 @@ class CachedRows(Backend):
         return self.read(plan, rows, download=self._options.offline)
 
     def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
-        """The addresses of all lines are worked out at once: each NumPy call is a large share of a small batch."""
-        if plan.varies:
-            return super().reads(plan, lines, end)
-        mapped, shards, size = self.mapped, self._shards.locate(lines), lines.shape[1]
-        state: object = None
-        located: list[tuple[np.ndarray, ...]] = []
-        is_mapped: list[bool] = []
+        reads = super().reads(plan, lines, end) if plan.varies else self._located_reads(plan, lines)
+        if not self._waiting.has_waited:  # A cold first batch is read before the next starts any download.
+            first = next(reads)
+            yield first if self.holds(self._shards.locate(lines[0])) else already_read(first(None))
+        yield from reads
 
-        def read(line: int) -> list[Column]:
-            nonlocal state, located, is_mapped
-            with mapped.lock:
+    def _located_reads(self, plan: Plan, lines: np.ndarray) -> Iterator[Read]:
+        """The addresses of all lines are worked out at once: each NumPy call is a large share of a small batch."""
+        mapped, shards, size = self.mapped, self._shards.locate(lines), lines.shape[1]
+        known: tuple[object, list[bool], list[tuple[np.ndarray, ...]]] = None, [], []
+
+        def read(line: int, out: Buffers) -> list[Column]:
+            nonlocal known
+            with mapped.gathering.lock:
+                state, is_mapped, located = known
                 if mapped.state is not state and mapped.holds(shards[line]):
+                    # In this order, since other threads may map shards meanwhile.
+                    state, is_mapped = mapped.state, mapped.present[shards].all(axis=1).tolist()
                     located = list(zip(*mapped.addresses(plan.entries, shards, lines), strict=True))
-                    is_mapped, state = mapped.present[shards].all(axis=1).tolist(), mapped.state
+                    known = state, is_mapped, located
                 if mapped.state is state and is_mapped[line]:
                     self._stats.add(HITS, size)
                     if mapped.paging.is_on and is_mapped[line + 1 : line + 2] == [True]:
                         mapped.fetch(plan.entries, located[line + 1])
-                    return plan.shaped(mapped.copy(plan.entries, located[line]), size)
-            return self.read(plan, lines[line])
+                    return plan.shaped(mapped.copy(plan.entries, located[line], out), size)
+            return self.read(plan, lines[line], out)
 
         return (partial(read, line) for line in range(len(lines)))
 
@@ -170,7 +176,7 @@ class CachedRows(Backend):
         waiting, first = shielded(
             partial(self._map, touched, len(rows) * len(plan.entries), download, scanning)
         )
-        with self.mapped.lock:
+        with self.mapped.gathering.lock:
             here = self.mapped.present[shards]
             mapped = plan.gather(self.mapped, shards[here], rows[here])
         waited_for = int(np.isin(shards[here], waiting).sum()) if waiting else 0

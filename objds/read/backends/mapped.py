@@ -1,7 +1,8 @@
 """Gathers rows from mapped shards, in one step however many shards a batch touches.
 
 The address space is treated as one array, indexed by address. That is safe because every address comes from
-a row number and an array's place, both checked before, and because `lock` keeps maps open during a gather.
+a row number and an array's place, both checked before, and because a map is closed only once the gathers that
+may have found it have ended.
 """
 
 import ctypes
@@ -32,9 +33,20 @@ _ticks = count()
 after_fork(_readers.clear)
 
 
+class _Gathering(threading.local):
+    """Each thread holds a lock of its own from `holds` to the end of its gather, so none waits for another."""
+
+    def __init__(self, everyones: "weakref.WeakSet[threading.RLock]", changing: "threading.RLock") -> None:
+        self.lock = threading.RLock()
+        with changing:
+            everyones.add(self.lock)
+
+
 class MappedShards:
     def __init__(self, shards: ShardSet) -> None:
-        self.lock = threading.RLock()
+        self._changing = threading.RLock()
+        self._gathers: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+        self.gathering = _Gathering(self._gathers, self._changing)
         self.present = np.zeros(len(shards.entries), bool)
         self.state = object()
         self.paging = Paging()
@@ -51,8 +63,8 @@ class MappedShards:
         return len(self._maps) == len(self.present) or bool(self.present[shards].all())
 
     def add(self, number: int, mapping: Mapping, offsets: Sequence[int], sizes: Sequence[int]) -> None:
-        with self.lock:
-            self.drop(number)  # Which also renews the state.
+        with self._changing:
+            self.drop(number)
             self._last_used = next(_ticks)
             self._make_room()
             first_row = int(self._shards.starts[number])
@@ -62,12 +74,16 @@ class MappedShards:
                 self._sizes[index][number] = sizes[index]
             self._maps[number] = mapping
             self.present[number] = True
+            self.state = object()
 
     def drop(self, number: int) -> None:
-        with self.lock:
-            self.state = object()
+        with self._changing:
             self.present[number] = False
-            if mapping := self._maps.pop(number, None):
+            mapping, self.state = self._maps.pop(number, None), object()
+            if mapping:
+                for gather in list(self._gathers):
+                    with gather:  # Whatever starts after this finds the shard absent.
+                        pass
                 mapping.close()
 
     def drop_where(self, unwanted: Callable[[Mapping], bool]) -> None:
@@ -135,13 +151,13 @@ class MappedShards:
         if excess <= 0:
             return
         for reader in sorted(readers, key=lambda reader: reader._last_used):
-            if reader.lock.acquire(blocking=False):  # Waiting for a busy reader's lock could deadlock.
+            if reader._changing.acquire(blocking=False):  # Waiting for a busy reader's lock could deadlock.
                 try:
                     while excess > 0 and reader._maps:
                         reader.drop(next(iter(reader._maps)))
                         excess -= 1
                 finally:
-                    reader.lock.release()
+                    reader._changing.release()
 
 
 @cache
@@ -149,8 +165,9 @@ def _gather_of(width: int) -> Callable[[np.ndarray], np.ndarray]:
     """A function that copies `width` bytes from each address, end to end."""
     if width < _WIDE:
         return _entries_at(width)
-    # One gather of equal parts is a fifth quicker than a call for each entry.
-    part = next((size for size in range(_WIDE - 1, _NARROWEST_PART, -1) if not width % size), None)
+    # One gather of equal parts is a fifth quicker than a call for each entry. They are small, because NumPy
+    # releases the GIL only for more than 500.
+    part = next((size for size in range(_NARROWEST_PART, _WIDE) if not width % size), None)
     if part is None:
         return partial(_copy_each, width)
     gather, offsets = _entries_at(part), np.arange(0, width, part)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from objds.format.arrays import Column
-from objds.read.backends.base import Backend, Read, closed
+from objds.read.backends.base import Backend, Read, already_read, closed
 from objds.read.backends.blocks import Blocks
 from objds.read.backends.scan import Scan
 from objds.read.columns import Buffers, Plan
@@ -55,6 +55,8 @@ class RangedRows(Backend):
                 scan = Scan(plan, self._blocks, self._stats, end)
                 scan.rows, scan.bytes = lines.size, lines.size * plan.row_bytes
                 self._expect(plan, first, scan)
+        if _in_order(lines[0]):  # A scan follows one read to the next.
+            return (already_read(self.read(plan, rows)) for rows in lines)
         return super().reads(plan, lines, end)
 
     def close(self) -> None:

@@ -35,14 +35,14 @@ class Waiting:
         self._shards, self._local, self._downloads = shards, local, downloads
         self._stats, self._options = stats, options
         self._bar = DownloadBar(label, options.progress, stats, local.missing_pins)
-        self._has_waited = self._is_under_way = self._is_trickling = False
+        self.has_waited = self._is_under_way = self._is_trickling = False
         self._full_until = self._crowded_until = 0.0
 
     def goes_first(self, shards: Collection[int], requests: int) -> bool:
         """The first batch is read by range before any download starts, unless that costs more than its shards."""
-        if self._has_waited or self._options.offline or not shards:
+        if self.has_waited or self._options.offline or not shards:
             return False
-        self._has_waited = True
+        self.has_waited = True
         absent = sum(self._shards.entries[shard].size for shard in self._local.absent(shards))
         return absent > requests * _REQUEST_COST_BYTES
 

@@ -30,7 +30,7 @@ def as_indices(key: Any, length: int) -> np.ndarray:
 def _as_int64(key: Any, length: int) -> np.ndarray:
     if type(key) is np.ndarray and key.dtype is _INT64 and key.ndim == 1:
         return key
-    if type(key) is list and key and type(key[0]) is int:
+    if isinstance(key, list) and key and type(key[0]) is int:
         try:
             return np.frombuffer(struct.pack(f"{len(key)}q", *key), _INT64)
         except (TypeError, struct.error):

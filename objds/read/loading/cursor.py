@@ -39,6 +39,7 @@ class Part(NamedTuple):
     epoch: State
     position: int
     """Where in that epoch the step begins."""
+    positions: Ints
 
 
 class Cursor:
@@ -166,11 +167,11 @@ class Cursor:
         while True:
             state = self.after(state, 0)
             position = state.position
-            for lines, _, real in self.blocks(state):
+            for lines, places, real in self.blocks(state):
                 if missing := self.batch_size - len(lines[0]):
-                    lines = np.concatenate([lines, lines[:, -1:].repeat(missing, 1)], 1)
-                for line in lines:
-                    yield [Part(line, real, state, position)]
+                    lines, places = (np.pad(one, ((0, 0), (0, missing)), "edge") for one in (lines, places))
+                for line, its_places in zip(lines, places, strict=True):
+                    yield [Part(line, real, state, position, its_places)]
                     position += self.stride
             if self.tail == "wrap" and position < state.rows:
                 yield self._across_epochs(state, position)
@@ -201,7 +202,7 @@ class Cursor:
             epochs = int(later[some[0]])
             epoch = self.epoch(state, state.epoch + epochs) if epochs else state
             indices = self._indices(self._order(epoch), epoch, within[some])
-            parts.append(Part(indices, len(indices), epoch, 0 if epochs else start))
+            parts.append(Part(indices, len(indices), epoch, 0 if epochs else start, within[some]))
         return parts
 
     def _indices(self, order: Order, state: State, positions: Ints) -> Ints:

@@ -4,7 +4,8 @@ import copy
 import itertools
 import warnings
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
@@ -13,18 +14,20 @@ from objds.checks import whole_number
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
 from objds.order.forecast import DEFAULT_LANES, shards_held
 from objds.order.state import State
-from objds.prefetch import Prefetch
+from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
 from objds.process import PerProcess
-from objds.ranks import Cluster
+from objds.ranks import Cluster, decoding_threads
 from objds.read.loading.cursor import Cursor, Tail
 from objds.read.loading.pins import Pins
 from objds.read.loading.superbatches import Superbatches
 from objds.read.rows import INDEX_NAME, Rows
+from objds.read.stages.context import Context, Use
+from objds.read.stages.functions import Stage, checked_function
 
 Mode: TypeAlias = Literal["random", "shuffle", "epochs", "ordered"]
-_Ahead: TypeAlias = "tuple[Prefetch[tuple[list[Any], np.ndarray]], weakref.finalize[..., Stream]]"
+_Step: TypeAlias = tuple[Any, np.ndarray, Context]
+_Ahead: TypeAlias = "tuple[Prefetch[_Step], weakref.finalize[..., Stream]]"
 
-_READS_AHEAD = 2
 MAX_ROWS_AT_ONCE = 2**28
 
 
@@ -41,13 +44,15 @@ class Stream:
         lanes: int | None,
         shuffle_shards: int | None,
         cluster: Cluster,
+        batch_transform: Callable[..., Any] | None,
+        num_threads: int | None,
     ) -> None:
         if mode not in get_args(Mode):
             raise ConfigError(f"mode is one of {get_args(Mode)}, not {mode!r:.80}.")
         if reader.transform is not None:
             raise ConfigError(
                 "A stream gives whole batches, and this reader has a transform of single rows. Open it without "
-                "one, and apply that to the batches."
+                "one, and pass batches() a batch_transform."
             )
         if not len(reader):
             raise ConfigError(f"{reader!r} has no rows to draw batches from.")
@@ -55,7 +60,12 @@ class Stream:
         most = MAX_ROWS_AT_ONCE // self.batch_size
         self.superbatch = None if superbatch is None else whole_number("superbatch", superbatch, 1, most)
         self.mode, self.rows = mode, len(reader)
-        self._reader = reader
+        self._reader, self._transform = reader, None
+        if checked_function("batch_transform", batch_transform, "one batch") is not None:
+            self._transform = Stage(batch_transform, "The batch_transform", Use.BATCH_TRANSFORM)  # type: ignore[arg-type]
+        if (threads := checked_threads(num_threads)) is None:
+            threads = decoding_threads(cluster) if reader._decodes else 1
+        self._threads = max(1, threads)
         tail: Tail = "short" if mode in ("epochs", "ordered") else "wrap"
         self._cursor = Cursor(reader.view, self.batch_size, tail, replacement=mode == "random")
         self._cursor.cluster = cluster
@@ -73,14 +83,13 @@ class Stream:
     def shapes(self) -> dict[str, tuple[int | None, ...]]:
         """The shape of one row of each attribute."""
         reader = self._reader
-        shapes = {
-            one.name: () if at in reader._squeezed else one.shape for at, one in enumerate(reader.attributes)
-        }
+        decoded = enumerate(map(reader._decoding.decoded, reader.attributes))
+        shapes = {one.name: () if at in reader._squeezed else one.shape for at, one in decoded}
         return shapes | ({INDEX_NAME: ()} if reader._with_index else {})
 
     @property
     def dtypes(self) -> dict[str, np.dtype[Any]]:
-        dtypes = {one.name: one.dtype for one in self._reader.attributes}
+        dtypes = {one.name: one.dtype for one in map(self._reader._decoding.decoded, self._reader.attributes)}
         return dtypes | ({INDEX_NAME: np.dtype(np.int64)} if self._reader._with_index else {})
 
     def __iter__(self) -> Self:
@@ -92,10 +101,10 @@ class Stream:
         # It is put back only with the batch, so after an error or an interrupt the same batch is read anew.
         ahead, self._ahead.value = self._ahead.value or self._read_ahead(), None
         try:
-            values, mask = next(ahead[0])
-            if self.superbatch is not None:
-                values, mask = list(map(self._stacked, values)), self._stacked(mask)
-            batch = dict(zip(self._reader._names, values, strict=True)) if self._reader._as_dict else values
+            batch, mask, context = next(ahead[0])
+            if self._transform is not None and self._reader.seed_transforms:
+                # Here, because the global generators are the loop's too.
+                batch = self._transform.whole(batch, Context(context.keys, seeded=True))
         except BaseException:
             ahead[1]()
             raise
@@ -150,16 +159,20 @@ class Stream:
         self._stop()
         self._taken -= self.superbatch or 1
 
-    def _stacked(self, column: Any) -> Any:
-        if isinstance(column, list):
-            return [column[at : at + self.batch_size] for at in range(0, len(column), self.batch_size)]
-        return column.reshape(self.superbatch, self.batch_size, *column.shape[1:])
-
     def _read_ahead(self) -> _Ahead:
-        batches = Superbatches(self._reader, self._cursor, self._state, self.superbatch or 1)
-        reads = Prefetch(itertools.repeat(batches.read_next), 1, _READS_AHEAD, "stream")
-        stop: weakref.finalize[..., Stream] = weakref.finalize(self, _stop, reads, batches.pins)
-        stop.atexit = False
+        reader, transform = self._reader, self._transform
+        keyed = reader._draws or transform is not None
+        batches = Superbatches(reader, self._cursor, self._state, self.superbatch or 1, keyed)
+        names, size = reader._names if reader._as_dict else None, self.superbatch and self.batch_size
+        finish = partial(_batch, names, size, None if reader.seed_transforms else transform)
+        reads = Prefetch(
+            map(partial, itertools.repeat(finish), batches), self._threads, self._threads + 1, "stream"
+        )
+        runs_libraries = reader._decodes or transform is not None
+        stop: weakref.finalize[..., Stream] = weakref.finalize(
+            self, _stop, reads, batches.pins, PARTING_SECONDS * runs_libraries
+        )
+        stop.atexit = runs_libraries
         return reads, stop
 
     def _stop(self) -> None:
@@ -168,8 +181,25 @@ class Stream:
             ahead[1]()
 
 
-def _stop(reads: Prefetch[Any], pins: Pins) -> None:
-    reads.stop()
+def _batch(
+    names: list[str] | None, size: int | None, transform: Stage | None, decode: Callable[[], _Step]
+) -> _Step:
+    """With a `size`, a superbatch of batches that long."""
+    values, mask, context = decode()
+    if size is not None:
+        values, mask = [_stacked(column, size) for column in values], _stacked(mask, size)
+    batch = values if names is None else dict(zip(names, values, strict=True))
+    return batch if transform is None else transform.whole(batch, context), mask, context
+
+
+def _stacked(column: Any, size: int) -> Any:
+    if isinstance(column, list):
+        return [column[at : at + size] for at in range(0, len(column), size)]
+    return column.reshape(len(column) // size, size, *column.shape[1:])
+
+
+def _stop(reads: Prefetch[Any], pins: Pins, wait: float) -> None:
+    reads.stop(wait)
     pins.release()
 
 

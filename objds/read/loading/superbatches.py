@@ -1,8 +1,8 @@
 """Reads a stream's batches, several at a time, fetching a row once however often it is drawn."""
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,29 +12,39 @@ from objds.read.columns import joined, taken
 from objds.read.loading.cursor import Cursor, Part
 from objds.read.loading.pins import Pins
 from objds.read.rows import Rows
+from objds.read.stages.context import Context, row_keys
 
 
 class Superbatches:
-    def __init__(self, reader: Rows, cursor: Cursor, start: State, steps: int) -> None:
-        self._reader, self._steps = reader, steps
+    def __init__(self, reader: Rows, cursor: Cursor, start: State, steps: int, keyed: bool) -> None:
+        self._reader, self._steps, self._keyed = reader, steps, keyed
         self._batches, self.pins = cursor.endless(start), Pins(cursor)
         self._has_read = False
 
-    def read_next(self) -> tuple[list[Any], np.ndarray]:
-        """The next `steps` batches, end to end, with their mask."""
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Callable[[], tuple[list[Any], np.ndarray, Context]]:
+        """Fetches the next `steps` batches, and gives a call that decodes them: end to end, with their mask."""
         parts = [part for batch in itertools.islice(self._batches, self._steps) for part in batch]
         rows = self._reader.view.global_rows(np.concatenate([part.indices for part in parts]))
         mask, start = np.ones(len(rows), bool), 0
         for part in parts:
             mask[start + part.real : start + len(part.indices)] = False
             start += len(part.indices)
+        reader, columns = self._reader, self._fetch_once(rows, parts)
+        keys = [row_keys(one.epoch.seed, one.epoch.epoch, one.positions) for one in parts if self._keyed]
+        context = Context(np.concatenate(keys) if keys else None)
+        return lambda: (reader._values(columns, rows, context), mask, context)
+
+    def _fetch_once(self, rows: np.ndarray, parts: Sequence[Part]) -> list[Column]:
         ordered = np.sort(rows)
         if (ordered[1:] != ordered[:-1]).all():
-            return self._reader._values(self._fetch(rows, np.arange(len(rows)), parts), rows), mask
+            return self._fetch(rows, np.arange(len(rows)), parts)
         _, firsts, which = np.unique(rows, return_index=True, return_inverse=True)
         places = np.sort(firsts)
         columns, picks = self._fetch(rows[places], places, parts), places.searchsorted(firsts)[which]
-        return self._reader._values([taken(column, picks) for column in columns], rows), mask
+        return [taken(column, picks) for column in columns]
 
     def _fetch(self, rows: np.ndarray, places: np.ndarray, parts: Sequence[Part]) -> list[Column]:
         """`places` tells where each row is first drawn. A superbatch may span more shards than the cache holds."""

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from objds.errors import ConfigError
+from objds.ranks import usable_cores
 from objds.write.ingest.stalls import StallWatch
 from objds.write.ingest.tasks import Died, Failure, Job, Task, run_task
 
@@ -32,7 +33,7 @@ class _Worker(NamedTuple):
 
 class LocalEngine:
     def __init__(self, job: Job, workers: int | None, start_method: str) -> None:
-        self.workers = workers or _usable_cores()
+        self.workers = workers or usable_cores()
         if sys.platform == "win32":  # Before Python 3.13, it can wait on only 63 handles at once.
             self.workers = min(self.workers, 60)
         self._context: Any = multiprocessing.get_context(start_method)
@@ -158,7 +159,3 @@ def _dumps(value: Any, what: str, dumps: Callable[[Any], bytes]) -> bytes:
         raise ConfigError(
             f"{what} can't be sent to a worker: {error}. Pass plain values such as paths, and open things in fn."
         ) from error
-
-
-def _usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,20 @@
+"""Memory that is used again. Fresh pages cost more than the copy that fills them."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+
+class Reused:
+    """One buffer for each name. It grows when it must, and asking again overwrites what it held."""
+
+    def __init__(self, allocate: Callable[[int], np.ndarray] = lambda size: np.empty(size, np.uint8)) -> None:
+        self._allocate = allocate
+        self._held: dict[object, np.ndarray] = {}
+
+    def empty(self, name: object, shape: tuple[int, ...]) -> np.ndarray:
+        size, held = math.prod(shape), self._held.get(name)
+        if held is None or len(held) < size:
+            held = self._held[name] = self._allocate(size)
+        return held[:size].reshape(shape)
