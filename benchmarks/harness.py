@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import peers, proxy, workloads
 from benchmarks.buckets import Buckets
-from benchmarks.contenders import CONTENDERS, PEERS
+from benchmarks.contenders import CONTENDERS, PEERS, STORING_PEERS
 from benchmarks.processes import JobFailed, RunningJob, Worker
 from benchmarks.results import TIMES, Measurement, Outcome, Target
 from benchmarks.setting import Setting
@@ -146,7 +146,9 @@ class Harness:
         self._outcome.measurements += found
         return found
 
-    def measure_peers(self, unit: str, job_for: Callable[[str], Job], among=PEERS) -> list[Measurement]:
+    def measure_peers(
+        self, unit: str, job_for: Callable[[str], Job], among=STORING_PEERS
+    ) -> list[Measurement]:
         """One at a time, since their background threads would slow each other."""
         found = []
         for peer in (name for name in self.peers if name in among):

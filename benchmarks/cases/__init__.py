@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.cases import features, remote, shuffling, warm
+from benchmarks.cases import features, remote, shuffling, training, warm
 from benchmarks.harness import Case
 
 _OWN_DATA = ("",)
@@ -25,6 +25,11 @@ CASES = {
         Case("warm", "Warm shuffled epoch, no workers", warm.no_workers, peers=True),
         _cold,
         Case("workers", "Warm shuffled epoch, two workers", warm.two_workers),
+        Case("photos", "Random crops of 500 by 375 JPEGs", training.small_photos, _OWN_DATA, peers=True),
+        Case("large-photos", "Random crops of 2000 by 1500 JPEGs", training.large_photos, _OWN_DATA),
+        Case("batch-transform", "Dividing each batch by 255", training.batch_transform, ("small",)),
+        Case("overlap", "A loop whose step takes as long as decoding a batch", training.overlap, _OWN_DATA),
+        Case("memory", "Ten epochs of decoding", training.memory, _OWN_DATA),
         Case("many-shards", "Warm shuffled epoch over 2,000 shards", warm.many_shards),
         Case("compressed", "Warm shuffled epoch of compressed data", warm.compressed),
         Case("ten-times", "Ten times the rows", warm.ten_times),

@@ -18,7 +18,7 @@ def _targets(small: float, tokens: float, images: float) -> dict[str, float]:
 OVER_BEST_PEER = _targets(15, 5, 15)
 OVER_TENSORS = _targets(4, 1.5, 0.9)
 OF_NUMPY = _targets(25, 50, 70)
-OVER_TENSORS_WITH_WORKERS = _targets(2, 1.4, 1)
+OVER_TENSORS_WITH_WORKERS = _targets(2, 3, 3)
 
 
 def _ours(bucket: str, loader: str, detail: str = "", workload: Workload | None = None, **options) -> Job:

@@ -6,6 +6,7 @@ cold(setting, bucket, objects)       a shuffled loader that starts with nothing 
 warm(setting, bucket, objects)       a shuffled loader with everything on the disk
 remote(setting, bucket)              functions that fetch one row, and several, using no disk
 orders(setting, rows, shard_rows, batch)   the row numbers of each epoch, in its default shuffle
+photos(setting, workers)             a shuffled loader of random crops, from a local copy of the JPEGs
 
 A loader yields `(values, row numbers)`. `objects` lists the bucket, for those that copy it.
 """
@@ -32,8 +33,11 @@ CONTENDERS = {
     "lance": _contender("Lance", "lance"),
     "mosaic": _contender("mosaicml-streaming", "mosaic", "boto3"),
     "matorage": _contender("matorage", "matorage", "h5py"),
+    "webdataset": _contender("webdataset", "webdataset"),
+    "spdl": _contender("SPDL", "spdl"),
 }
-PEERS = ("litdata", "lance", "mosaic", "matorage")
+STORING_PEERS = ("litdata", "lance", "mosaic", "matorage")
+PEERS = (*STORING_PEERS, "webdataset", "spdl")
 
 
 def module_of(name: str) -> ModuleType:

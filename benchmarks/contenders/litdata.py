@@ -10,6 +10,7 @@ from litdata.streaming import downloader
 from litdata.streaming.writer import BinaryWriter
 
 from benchmarks import bare
+from benchmarks.photos import augmented
 
 # It has no option for a plain-http endpoint.
 downloader._OBSTORE_CLIENT_OPTIONS["allow_http"] = True
@@ -85,3 +86,20 @@ def orders(setting, rows, shard_rows, batch):
     loader = litdata.StreamingDataLoader(litdata.StreamingDataset(folder, shuffle=True), batch_size=batch)
     while True:
         yield torch.cat(list(loader))
+
+
+class _Photos(litdata.StreamingDataset):
+    def __getitem__(self, index):
+        data, number = super().__getitem__(index)
+        return torch.from_numpy(augmented(data)), number
+
+
+def photos(setting, workers):
+    folder = setting.new_folder()
+    writer = BinaryWriter(str(folder), chunk_bytes="64MB")
+    for data, number in setting.workload.files():
+        writer.add_item(number, (data, number))
+    writer.done()
+    writer.merge()
+    options = {"batch_size": setting.workload.batch, "num_workers": workers, "persistent_workers": True}
+    return litdata.StreamingDataLoader(_Photos(str(folder), shuffle=True), **options)

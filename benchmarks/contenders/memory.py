@@ -3,6 +3,8 @@
 import numpy as np
 import torch
 
+from benchmarks.photos import augmented
+
 
 class Take:
     """No loader and no tensors: a permutation, and NumPy's `take` for each batch."""
@@ -27,3 +29,20 @@ def warm(setting, loader, workers=0):
     return torch.utils.data.DataLoader(
         dataset, workload.batch, shuffle=True, num_workers=workers, persistent_workers=workers > 0
     )
+
+
+class _Files(torch.utils.data.Dataset):
+    def __init__(self, workload):
+        self._workload = workload
+
+    def __len__(self):
+        return self._workload.rows
+
+    def __getitem__(self, number):
+        return torch.from_numpy(augmented(self._workload.path(number))), number
+
+
+def photos(setting, workers):
+    """What most people do: torch's loader over files, with Pillow."""
+    options = {"shuffle": True, "num_workers": workers, "persistent_workers": True}
+    return torch.utils.data.DataLoader(_Files(setting.workload), setting.workload.batch, **options)

@@ -7,6 +7,7 @@ import warnings
 import torch
 
 from benchmarks import bare
+from benchmarks.photos import augmented
 
 # These parts are not used here, and would need torchvision and transformers.
 for _unused in ("multimodal", "text", "vision", "base.dataloader"):
@@ -73,3 +74,18 @@ def orders(setting, rows, shard_rows, batch):
         # What iterating would read, without the minutes that reading takes.
         numbers = dataset._get_work(*dataset._resume_incr_epoch())
         yield numbers[numbers >= 0]
+
+
+class _Photos(streaming.LocalDataset):
+    def get_item(self, index):
+        row = super().get_item(index)
+        return {"values": torch.from_numpy(augmented(row["jpeg"])), "number": row["number"]}
+
+
+def photos(setting, workers):
+    folder = str(setting.new_folder())
+    with streaming.MDSWriter(out=folder, columns={"jpeg": "bytes", "number": "int"}) as writer:
+        for data, number in setting.workload.files():
+            writer.write({"jpeg": data, "number": number})
+    options = {"shuffle": True, "num_workers": workers, "persistent_workers": True}
+    return Loader(_Photos(folder), setting.workload.batch, **options)

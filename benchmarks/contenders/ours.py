@@ -7,6 +7,7 @@ import torch
 
 import objds
 import objds.torch
+from benchmarks.photos import SIDE
 
 
 def config_for(setting, bucket, **options):
@@ -76,3 +77,16 @@ def orders(setting, rows, shard_rows, batch, bucket, shuffle, nodes=1, cache_sha
         sampler.load_state_dict(state)
     while True:
         yield [row for step in zip(*samplers, strict=True) for share in step for row in share]
+
+
+def write_photos(setting, bucket):
+    attributes = [("values", "image", ()), ("number", "int64", ())]
+    with objds.DataSaver(config_for(setting, bucket, attributes=attributes)) as saver:
+        for data, number in setting.workload.files():
+            saver({"values": [data], "number": [number]})
+
+
+def photos(setting, bucket, antialias=True, **options):
+    decoder = objds.ImageDecoder(SIDE, crop="random", flip=True, antialias=antialias)
+    dataset = cached(setting, bucket).with_options(decode={"values": decoder})
+    return loader_for(dataset, setting.workload.batch, **options)
