@@ -9,7 +9,7 @@ from typing import Any
 from objds.errors import DataError, FormatError
 from objds.format.arrays import fixed_row_bytes
 from objds.format.digest import damaged, digest_of
-from objds.format.entries import Shard, StoredFile, count, matching, typed
+from objds.format.entries import LINKS, Shard, StoredFile, count, matching, typed
 from objds.format.keys import ID, new_id
 from objds.schema import DataAttribute, Schema, parse_schema
 
@@ -18,6 +18,7 @@ MAX_COMMIT_BYTES = 2**27
 MAX_JSON_DEPTH = 32
 DATASET, SAMPLE_LOG = "dataset", "sample_log"
 APPEND, REPLACE, GC, REMOVE = "append", "replace", "gc", "remove"
+READER_FEATURES = frozenset({LINKS})
 
 _SEAL = b'{"digest":"%s",'
 _SEAL_BYTES = len(_SEAL % (b"0" * 32))
@@ -54,6 +55,11 @@ class Change:
         return self.op in (APPEND, REPLACE)
 
     @property
+    def reader_features(self) -> list[str]:
+        """Only what it uses, so that older releases go on reading all else."""
+        return sorted({feature for shard in self.shards for feature in shard.features})
+
+    @property
     def objects(self) -> tuple[Shard | StoredFile, ...]:
         return (*self.shards, *self.files, *self.tables)
 
@@ -73,7 +79,7 @@ class Commit:
 def encode_commit(change: Change, version: int, parent: str | None, dataset_id: str, time: str) -> bytes:
     document = {
         "format": FORMAT,
-        "reader_features": [],
+        "reader_features": change.reader_features,
         "writer_features": [],
         "version": version,
         "parent": parent,
@@ -144,10 +150,9 @@ def _require_format(number: int, where: str) -> None:
 
 def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit:
     _require_format(count(document["format"], 1, 2**31), where)
-    if features := _texts(document["reader_features"]):
-        raise FormatError(
-            f"{where} needs the features {list(features)}, which this objds lacks. Upgrade objds."
-        )
+    features = _texts(document["reader_features"])
+    if unknown := [name for name in features if name not in READER_FEATURES]:
+        raise FormatError(f"{where} needs the features {unknown}, which this objds lacks. Upgrade objds.")
     if document["op"] not in (APPEND, REPLACE, GC, REMOVE) or document["kind"] not in (DATASET, SAMPLE_LOG):
         raise FormatError(
             f"{where} is a {document['op']!r:.40} of a {document['kind']!r:.40}, which this objds doesn't know. "
@@ -182,6 +187,8 @@ def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit
     json.dumps([change.additional, change.compressor], allow_nan=False)
     if entries and not change.writes:
         raise ValueError(f"a {change.op} commit can't add objects")
+    if (used := change.reader_features) and (change.kind != DATASET or not set(used) <= set(features)):
+        raise ValueError(f"it can't use the features {used}")
     if change.kind == DATASET and change.shards:
         _check_sizes(change)
     return Commit(

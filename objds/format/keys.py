@@ -14,7 +14,7 @@ ID = re.compile(r"[0-9a-f]{32}")
 NAME_WITH_DIGEST = re.compile(r"(.+)@([0-9a-f]{16})")
 COMMIT_KEY = re.compile(r"commits/([0-9]{10})\.json")
 CHECKPOINT_KEY = re.compile(r"checkpoints/([0-9]{8}00)\.jsonl")
-SHARD_KEY = re.compile(r"shards/([0-9a-f]{32})-[0-9]{1,18}\.h5")
+SHARD_KEY = re.compile(r"shards/([0-9a-f]{32})-[0-9]{1,18}\.(?:h5|link)")
 FILE_KEY = re.compile(r"files/([0-9a-f]{32})-[0-9]{1,18}")
 
 
@@ -37,6 +37,10 @@ def checkpoint_key(last_version: int) -> str:
 
 def shard_key(attempt: str, number: int) -> str:
     return f"{SHARDS}/{attempt}-{number}.h5"
+
+
+def link_key(attempt: str, number: int) -> str:
+    return f"{SHARDS}/{attempt}-{number}.link"
 
 
 def file_key(attempt: str, number: int) -> str:

@@ -2,14 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from itertools import accumulate
 from typing import Any, BinaryIO
 
 import xxhash
 
 from objds.format.arrays import StoredArray
 from objds.format.digest import damaged
-from objds.format.entries import Shard
+from objds.format.entries import SEAL_BYTES, Shard
 from objds.format.table import ArrayBlocks, BlockTable
 from objds.process import no_fork
 from objds.store import Bytes
@@ -17,18 +16,8 @@ from objds.store import Bytes
 # On Windows, HDF5's windows driver is its default, and h5py has no name for it.
 _DRIVER = None if os.name == "nt" else "sec2"
 _READ_BYTES = 2**18
-
-
-def locate_arrays(
-    path: str, table: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: str
-) -> tuple[list[int], list[int]]:
-    """The offset and the size of each array in a local copy, whose last bytes are `table`."""
-    blocks = BlockTable(table, shard, arrays, where).blocks
-    sizes = [one.size for one in blocks]
-    if shard.compressed:
-        return list(accumulate(sizes[:-1], initial=0)), sizes
-    _check_with_driver(path, blocks, arrays, where)
-    return [one.offset for one in blocks], sizes
+SEALED = "sealed:"
+"""Starts the digest of a stretch that ends with its own: that of the rest of this text, and of its other bytes."""
 
 
 def expand(stored: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: str) -> Iterator[Bytes]:
@@ -46,28 +35,24 @@ def expand(stored: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: st
     yield view[shard.table_offset :]
 
 
-def cached_parts(shard: Shard) -> list[tuple[int, str]]:
-    """The size and digest of each stretch of a shard's cached form."""
-    if shard.compressed:
-        return [(shard.values_size, shard.values_digest), (shard.table_size, shard.table_digest)]
-    return [(shard.size, shard.digest)]
-
-
 def file_matches(file: BinaryIO, parts: Sequence[tuple[int, str]]) -> bool:
     """Whether a file is exactly these stretches, each given by size and digest."""
     if os.fstat(file.fileno()).st_size != sum(size for size, _ in parts):
         return False
     for remaining, digest in parts:
-        hasher = xxhash.xxh3_128()
+        hasher, is_sealed = xxhash.xxh3_128(), digest.startswith(SEALED)
+        if is_sealed:
+            hasher.update(digest.removeprefix(SEALED).encode())
+            remaining -= SEAL_BYTES
         while remaining and (piece := file.read(min(remaining, _READ_BYTES))):
             hasher.update(piece)
             remaining -= len(piece)
-        if hasher.hexdigest() != digest:
+        if hasher.hexdigest().encode() != (file.read(SEAL_BYTES) if is_sealed else digest.encode()):
             return False
     return True
 
 
-def _check_with_driver(
+def check_with_driver(
     path: str, blocks: list[ArrayBlocks], arrays: Sequence[StoredArray], where: str
 ) -> None:
     """HDF5 must see the very bytes that the table names. It reads no value and no attribute here."""

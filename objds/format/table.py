@@ -50,6 +50,8 @@ class BlockTable:
             self.blocks = _parse(bytes(raw), shard, arrays)
         except ValueError as error:
             raise damaged(where, f"its block table {error}") from None
+        self.sizes = [one.size for one in self.blocks]
+        self.memory = len(raw)
 
     def decode(self, array: int, block: int, stored: Bytes, count: int = 1) -> Bytes:
         """The values of a block, given its stored bytes. Of an uncompressed array, those of `count` blocks."""

@@ -6,13 +6,15 @@ import numpy as np
 
 from objds.format.arrays import stored_arrays
 from objds.format.entries import Shard
+from objds.format.layout import Layout, kind_of
+from objds.format.links.sources import NO_SOURCES, Sources
 from objds.schema import Schema
 from objds.store import Store
 
 
 class ShardSet:
-    def __init__(self, store: Store, schema: Schema, entries: list[Shard]) -> None:
-        self.store, self.entries = store, entries
+    def __init__(self, store: Store, schema: Schema, entries: list[Shard], sources: Sources = NO_SOURCES) -> None:
+        self.store, self.entries, self.sources = store, entries, sources
         self.arrays = stored_arrays(schema)
         counts = np.array([shard.rows for shard in entries], np.int64)
         self.ends = np.cumsum(counts)
@@ -27,6 +29,10 @@ class ShardSet:
 
     def where(self, number: int) -> str:
         return self.store.url(self.entries[number].key)
+
+    def layout(self, number: int) -> Layout:
+        shard = self.entries[number]
+        return kind_of(shard)(shard, self.arrays, self.where(number))
 
     @cached_property
     def cached_sizes(self) -> np.ndarray:

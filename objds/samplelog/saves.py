@@ -10,7 +10,7 @@ import numpy as np
 from objds.errors import DataError, SchemaError
 from objds.samplelog.ranks import Ranks
 from objds.schema import MAX_DIMENSIONS, NUMBER_TYPES, DataAttribute
-from objds.write.casts import Refused
+from objds.format.casts import Refused
 from objds.write.numbers import to_array
 from objds.write.sizes import MAX_VALUE_BYTES
 

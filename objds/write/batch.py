@@ -9,7 +9,7 @@ from objds.errors import DataError
 from objds.format.arrays import Column, Ragged, as_bytes
 from objds.schema import BLOB_TYPES, DataAttribute, Schema
 from objds.write.blobs import ENCODERS, encode_text
-from objds.write.casts import Refused, cast
+from objds.format.casts import Refused, cast
 from objds.write.numbers import LISTS, require_no_gaps, to_array
 from objds.write.sizes import count_of, require_storable
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from objds.schema import MAX_DIMENSIONS
-from objds.write.casts import Refused
+from objds.format.casts import Refused
 
 LISTS = (list, tuple, deque)
 _EXACT_IN_FLOAT64 = 2**53

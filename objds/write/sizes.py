@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from objds.schema import MAX_DIMENSIONS
-from objds.write.casts import Refused
+from objds.format.casts import Refused
 
 MAX_VALUE_BYTES = 2**32
 

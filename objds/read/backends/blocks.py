@@ -12,12 +12,14 @@ import numpy as np
 from objds.errors import NotFoundError
 from objds.format.arrays import Column
 from objds.format.digest import missing
+from objds.format.layout import Table
+from objds.format.links.chunks import NEAR_BYTES, Box, ChunkReader, boxes_of
 from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable
 from objds.read.columns import Buffers, Entries, Plan, Spans
 from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, HITS, MISSES, RANGED, REQUESTS, WAITED, Stats
-from objds.store import Bytes, MissingObject, Range
+from objds.store import Bytes, MissingObject, Range, Store
 
 _BLOCK_MEMORY = 64 * 2**20
 _TABLE_MEMORY = 64 * 2**20
@@ -95,11 +97,16 @@ class Blocks:
         tables = self.tables({run[0] for some in runs for run in some})
         copies: defaultdict[Block, list[tuple[memoryview, int, int, int]]] = defaultdict(list)
         results = []
+        boxes: list[Box] = []
         for (array, _, _), some in zip(wanted, runs, strict=True):
             results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
             target, filled = results[-1].data, 0
             for shard, start, stop in some:
-                block_size, count = tables[shard].blocks[array].block_size, 1
+                if not isinstance(table := tables[shard], BlockTable):
+                    boxes += boxes_of(table, array, start, results[-1][filled : filled + stop - start])
+                    filled += stop - start
+                    continue
+                block_size, count = table.blocks[array].block_size, 1
                 # A long stretch takes little work for each block, and isn't kept: it would push out all else.
                 long = stop - start >= max(_LONG_BYTES, 8 * block_size)
                 while start < stop:
@@ -114,14 +121,16 @@ class Blocks:
             view = memoryview(values)
             for target, filled, within, size in copies[key]:
                 target[filled : filled + size] = view[within : within + size]
+        if boxes:
+            self._fill(boxes)
         return results
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         numbers, places = np.unique(shards, return_inverse=True)
         tables = self.tables(numbers.tolist())
-        return np.array([table.blocks[array].size for table in tables.values()], np.int64).take(places)
+        return np.array([table.sizes[array] for table in tables.values()], np.int64).take(places)
 
-    def tables(self, numbers: Iterable[int]) -> dict[int, BlockTable]:
+    def tables(self, numbers: Iterable[int]) -> dict[int, Table]:
         tables = {number: self._tables.get(number) for number in numbers}
         if absent := [number for number, table in tables.items() if table is None]:
 
@@ -129,17 +138,20 @@ class Blocks:
                 entries = (self._shards.entries[number] for number in some)
                 return self._fetch([Range(one.key, one.table_offset, one.table_size) for one in entries])
 
-            def check(number: int, raw: bytes) -> BlockTable:
-                shards = self._shards
-                table = BlockTable(raw, shards.entries[number], shards.arrays, shards.where(number))
-                self._tables.put(number, table, len(raw))
+            def check(number: int, raw: bytes) -> Table:
+                table = self._shards.layout(number).table(raw)
+                self._tables.put(number, table, table.memory)
                 return table
 
             tables.update(zip(absent, checked_replies(absent, fetch, check), strict=True))
         return tables
 
+    def _fill(self, boxes: list[Box]) -> None:
+        shards = self._shards
+        ChunkReader(shards.store, shards.sources, self._get_ranges, NEAR_BYTES, self._blocks).fill(boxes)
+
     def _values(
-        self, wanted: Iterable[Block], tables: dict[int, BlockTable]
+        self, wanted: Iterable[Block], tables: dict[int, Any]
     ) -> Iterator[tuple[Block, Bytes]]:
         """The values of each block, in any order."""
         absent = []
@@ -173,15 +185,19 @@ class Blocks:
                     yield block, values
 
     def _fetch(self, ranges: Sequence[Range]) -> list[bytes]:
-        store, began = self._shards.store, time.monotonic()
-        if self.caller.waited:
-            store = copy.copy(store)
-            store.timeout = max(store.timeout - self.caller.waited, store.timeout / 2)
+        store = self._shards.store
         try:
-            bodies = store.get_ranges(ranges)
+            return self._get_ranges(store, ranges)
         except NotFoundError as error:
             url = error.url if isinstance(error, MissingObject) else store.url(ranges[0].key)
             raise missing(url) from error
+
+    def _get_ranges(self, store: Store, ranges: Sequence[Range]) -> list[bytes]:
+        began = time.monotonic()
+        if self.caller.waited:
+            store = copy.copy(store)
+            store.timeout = max(store.timeout - self.caller.waited, store.timeout / 2)
+        bodies = store.get_ranges(ranges)
         self.caller.requests += len(ranges)
         self._stats.add(REQUESTS, len(ranges))
         self._stats.add(BYTES, size := sum(map(len, bodies)))

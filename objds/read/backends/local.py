@@ -2,8 +2,9 @@
 
 import os
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
+from functools import partial
 from typing import Any
 
 from objds.cache.evictions import Evictions
@@ -13,11 +14,12 @@ from objds.errors import CacheError, NotFoundError
 from objds.format.digest import checked_stream
 from objds.format.entries import Shard, StoredFile
 from objds.format.refetch import with_refetch
-from objds.format.shard_reader import cached_parts, expand, locate_arrays
+from objds.format.layout import Fetcher, kind_of
+from objds.format.links.chunks import ChunkReader
 from objds.read.backends.mapped import MappedShards
 from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, REQUESTS, Stats
-from objds.store import Bytes
+from objds.store import Bytes, Range, Store
 
 _WATCH_SECONDS = 0.04
 
@@ -33,17 +35,19 @@ class LocalShards:
 
     def name(self, number: int) -> str:
         shard = self._shards.entries[number]
-        return shard.digest + (".values" if shard.compressed else ".h5")
+        return shard.digest + kind_of(shard).ending
 
     def item(self, number: int) -> Item:
         shard = self._shards.entries[number]
         path = None if shard.compressed else self._shards.store.local_path(shard.key)
-        return Item(self.name(number), cached_parts(shard), None if path is None else str(path))
+        return Item(self.name(number), self._shards.layout(number).cached_parts(), None if path is None else str(path))
 
     def ensure(self, number: int, urgent: bool) -> Outcome:
         """Bring a shard into the cache, or check the copy that is there."""
-        item = self.item(number)
-        return with_refetch(lambda: self.lease.ensure(item, lambda: self._cached_form(number), urgent))
+        item, shards = self.item(number), self._shards
+        fetcher = Fetcher(self.download, ChunkReader(shards.store, shards.sources, self._get_ranges))
+        fetch = partial(shards.layout(number).cached_form, fetcher)
+        return with_refetch(lambda: self.lease.ensure(item, fetch, urgent))
 
     def open(self, number: int) -> bool:
         """Map a shard, if it is cached and checked."""
@@ -54,10 +58,10 @@ class LocalShards:
         if mapping is None:
             return False
         if number not in self._places:
-            table, where = mapping.tail(shard.table_size), self._shards.where(number)
+            table = mapping.tail(shard.table_size)
             try:
                 with self.lease.folder.clear_errors():
-                    places = locate_arrays(mapping.path, table, shard, self._shards.arrays, where)
+                    places = self._shards.layout(number).locate(mapping.path, table)
             except OSError:
                 if mapping.was_removed():  # HDF5 looks the file up by name more than once.
                     return False
@@ -75,9 +79,7 @@ class LocalShards:
         self._stats.add(REQUESTS, 1)
         with closing(checked_stream(store, entry.key, entry.size, entry.digest)) as pieces:
             for piece in pieces:
-                self._stats.add(BYTES, len(piece))
-                if (bar := self.bar) is not None:
-                    bar.update(len(piece))
+                self._count(len(piece))
                 yield piece
 
     def absent(self, numbers: Iterable[int]) -> list[int]:
@@ -111,15 +113,16 @@ class LocalShards:
         self.mapped.drop_where(lambda _: True)
         self.lease.release()
 
-    def _cached_form(self, number: int) -> Iterator[Bytes]:
-        shard = self._shards.entries[number]
-        if not shard.compressed:
-            yield from self.download(shard)
-            return
-        stored = bytearray()
-        for piece in self.download(shard):
-            stored += piece
-        yield from expand(stored, shard, self._shards.arrays, self._shards.where(number))
+    def _get_ranges(self, store: Store, ranges: Sequence[Range]) -> list[bytes]:
+        self._stats.add(REQUESTS, len(ranges))
+        bodies = store.get_ranges(ranges)
+        self._count(sum(map(len, bodies)))
+        return bodies
+
+    def _count(self, size: int) -> None:
+        self._stats.add(BYTES, size)
+        if (bar := self.bar) is not None:
+            bar.update(size)
 
     def _watch_evictions(self) -> None:
         if not self._watching:

@@ -1,0 +1,128 @@
+"""Where a shard's bytes are, and how they become the plain arrays that the cache holds and readers map.
+
+All that differs between the kinds of shard is here, so a new kind is a new `Layout` and a feature flag.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from itertools import accumulate
+from typing import NamedTuple
+
+import numpy as np
+
+from objds.format.arrays import StoredArray
+from objds.format.digest import digest_of
+from objds.format.entries import SEAL_BYTES, Shard
+from objds.format.links.chunks import ChunkReader, boxes_of
+from objds.format.links.index import LinkIndex, array_sizes
+from objds.format.shard_reader import SEALED, check_with_driver, expand
+from objds.format.table import BlockTable
+from objds.store import Bytes
+
+Table = BlockTable | LinkIndex
+
+
+class Fetcher(NamedTuple):
+    download: Callable[[Shard], Iterator[Bytes]]
+    """A shard's own object in pieces. It raises before its end if they are wrong."""
+    chunks: ChunkReader
+
+    def whole(self, shard: Shard) -> memoryview:
+        stored = bytearray()
+        for piece in self.download(shard):
+            stored += piece
+        return memoryview(stored)
+
+
+class Layout(ABC):
+    ending = ".values"
+
+    def __init__(self, shard: Shard, arrays: Sequence[StoredArray], where: str) -> None:
+        self.shard, self.arrays, self.where = shard, arrays, where
+
+    @abstractmethod
+    def table(self, raw: Bytes) -> Table:
+        """What finds and checks the pieces of some rows, from the last `table_size` bytes of its object."""
+
+    @abstractmethod
+    def cached_form(self, fetcher: Fetcher) -> Iterator[Bytes]:
+        """In pieces, and ending with its table. Trust none until the last has come."""
+
+    @abstractmethod
+    def cached_parts(self) -> list[tuple[int, str]]:
+        """The size and digest of each stretch of that."""
+
+    @abstractmethod
+    def locate(self, path: str, table: Bytes) -> tuple[list[int], list[int]]:
+        """The offset and the size of each array in a cached form."""
+
+
+class Plain(Layout):
+    """An uncompressed shard is cached as it is."""
+
+    ending = ".h5"
+
+    def table(self, raw: Bytes) -> BlockTable:
+        return BlockTable(raw, self.shard, self.arrays, self.where)
+
+    def cached_form(self, fetcher: Fetcher) -> Iterator[Bytes]:
+        return fetcher.download(self.shard)
+
+    def cached_parts(self) -> list[tuple[int, str]]:
+        return [(self.shard.size, self.shard.digest)]
+
+    def locate(self, path: str, table: Bytes) -> tuple[list[int], list[int]]:
+        blocks = self.table(table).blocks
+        check_with_driver(path, blocks, self.arrays, self.where)
+        return [one.offset for one in blocks], [one.size for one in blocks]
+
+
+class Compressed(Layout):
+    def table(self, raw: Bytes) -> BlockTable:
+        return BlockTable(raw, self.shard, self.arrays, self.where)
+
+    def cached_form(self, fetcher: Fetcher) -> Iterator[Bytes]:
+        yield from expand(fetcher.whole(self.shard), self.shard, self.arrays, self.where)
+
+    def cached_parts(self) -> list[tuple[int, str]]:
+        shard = self.shard
+        return [(shard.values_size, shard.values_digest), (shard.table_size, shard.table_digest)]
+
+    def locate(self, path: str, table: Bytes) -> tuple[list[int], list[int]]:
+        return _end_to_end(self.table(table).sizes)
+
+
+class Linked(Layout):
+    """Linking inflates nothing, so no commit has a digest of these values. The cached form carries its own."""
+
+    def table(self, raw: Bytes) -> LinkIndex:
+        return LinkIndex(raw, self.shard, self.arrays, self.where)
+
+    def cached_form(self, fetcher: Fetcher) -> Iterator[Bytes]:
+        table = bytes(fetcher.whole(self.shard)[self.shard.table_offset :])
+        values = [flat.data for flat in self.values(self.table(table), fetcher.chunks)]
+        yield from values
+        yield digest_of([self.shard.digest.encode(), *values]).encode()
+        yield table
+
+    def cached_parts(self) -> list[tuple[int, str]]:
+        shard = self.shard
+        return [(shard.values_size + SEAL_BYTES, SEALED + shard.digest), (shard.table_size, shard.table_digest)]
+
+    def locate(self, path: str, table: Bytes) -> tuple[list[int], list[int]]:
+        return _end_to_end(array_sizes(table, self.shard, self.arrays, self.where))
+
+    @staticmethod
+    def values(index: LinkIndex, chunks: ChunkReader) -> list[np.ndarray]:
+        """Each array as flat uint8."""
+        data = [np.empty(size, np.uint8) for size in index.sizes]
+        chunks.fill(box for array, flat in enumerate(data) for box in boxes_of(index, array, 0, flat))
+        return data
+
+
+def kind_of(shard: Shard) -> type[Layout]:
+    return Linked if shard.linked else Compressed if shard.compressed else Plain
+
+
+def _end_to_end(sizes: list[int]) -> tuple[list[int], list[int]]:
+    return list(accumulate(sizes[:-1], initial=0)), sizes

@@ -1,0 +1,130 @@
+"""A segment: a box in one HDF5 dataset, whose values are consecutive rows of a shard's array."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.format.casts import cast
+from objds.format.links.decoding import Decoding
+from objds.format.links.filters import Filter
+
+Ints = tuple[int, ...]
+Slices = tuple[slice, ...]
+OFFSET, SIZE, SKIPPED, CHECKSUM = range(4)
+
+
+class Source(NamedTuple):
+    """A file as it was when it was linked. Without a URL it is the shard's own object."""
+
+    url: str
+    size: int
+    tag: str
+    """Its ETag, version or time of change."""
+
+
+OWN = Source("", 0, "")
+
+
+class Encoding(NamedTuple):
+    """How the values of one attribute lie in a dataset's chunks."""
+
+    chunk: Ints
+    filters: tuple[Filter, ...]
+    contiguous: bool
+    """The chunks are only stretches that are checked together, and those at an edge are not padded."""
+    item_bytes: int
+    field_offset: int
+    """Where the attribute lies within an item of a compound type."""
+    dtype: np.dtype[Any]
+    field_shape: Ints
+    axes: Ints
+    """The dataset's axes in the order of the array's. Rows run along the first."""
+    fill: bytes = b""
+    """The item that unwritten chunks are full of."""
+    decoding: Decoding | None = None
+
+    def values_in(self, chunk: Any, shape: Ints) -> np.ndarray:
+        if self.item_bytes == self.dtype.itemsize and not self.field_shape:
+            return np.ndarray(shape, self.dtype, chunk)
+        values: np.ndarray = np.ndarray(shape, self._item(), chunk)["field"]
+        return values
+
+    def _item(self) -> np.dtype[Any]:
+        field = (self.dtype, self.field_shape) if self.field_shape else self.dtype
+        return np.dtype(
+            {"names": ["field"], "formats": [field], "offsets": [self.field_offset], "itemsize": self.item_bytes}
+        )
+
+    def keeps_values(self, dtype: np.dtype[Any]) -> bool:
+        """Whether every value that can be stored has that type too."""
+        found = self.decoding.dtype if self.decoding else self.dtype
+        is_rounded = found.kind in "iu" and found.itemsize == 8 and dtype.kind in "fc"
+        return found.kind == dtype.kind == "S" or (np.can_cast(found, dtype) and not is_rounded)
+
+    def converted(self, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+        values = self.decoding(values) if self.decoding else values
+        return values if dtype.kind == "S" else cast(values, dtype, False)
+
+
+@dataclass(frozen=True, eq=False)
+class Segment:
+    source: Source
+    name: str
+    """The dataset's path in its file."""
+    encoding: Encoding
+    origin: Ints
+    extent: Ints
+    chunks: np.ndarray
+    """For each chunk that the box touches, by its place: offset, stored bytes, skipped filters and checksum.
+
+    An unwritten chunk has no bytes.
+    """
+
+    @property
+    def rows(self) -> int:
+        return self.extent[self.encoding.axes[0]]
+
+    @cached_property
+    def row_shape(self) -> Ints:
+        return (*(self.extent[axis] for axis in self.encoding.axes[1:]), *self.encoding.field_shape)
+
+    def part(self, corner: Sequence[int], sizes: Sequence[int]) -> "Segment":
+        """A smaller box, given for the first few of the array's axes."""
+        origin, extent = list(self.origin), list(self.extent)
+        for axis, start, size in zip(self.encoding.axes, corner, sizes, strict=False):
+            origin[axis] += start
+            extent[axis] = size
+        touched = tuple(
+            slice(start // step - whole // step, (start + size - 1) // step + 1 - whole // step)
+            for whole, start, size, step in zip(self.origin, origin, extent, self.encoding.chunk, strict=True)
+        )
+        return replace(self, origin=tuple(origin), extent=tuple(extent), chunks=self.chunks[touched])
+
+    def overlaps(self) -> Iterator[tuple[list[int], Slices, Slices]]:
+        """Each chunk's record, and where the chunk and the box overlap: within the one, and within the other."""
+        in_chunks, in_box = [], []
+        for start, size, step in zip(self.origin, self.extent, self.encoding.chunk, strict=True):
+            corners = range(start - start % step, start + size, step)
+            bounds = [(at, max(at, start), min(at + step, start + size)) for at in corners]
+            in_chunks.append([slice(low - at, high - at) for at, low, high in bounds])
+            in_box.append([slice(low - start, high - start) for _, low, high in bounds])
+        return zip(self.chunks.reshape(-1, 4).tolist(), product(*in_chunks), product(*in_box), strict=True)
+
+
+def grid_of(origin: Ints, extent: Ints, chunk: Ints) -> Ints:
+    """How many chunks a box touches along each axis."""
+    return tuple(
+        (start + size - 1) // step + 1 - start // step
+        for start, size, step in zip(origin, extent, chunk, strict=True)
+    )
+
+
+def segment_bytes(segment: Segment, dtype: np.dtype[Any]) -> int:
+    """What it takes in an array of that type. Copied values are bytes, whatever the type."""
+    count = segment.rows * math.prod(segment.row_shape)
+    return count * dtype.itemsize if segment.source.url else count
