@@ -3,6 +3,7 @@
 import os
 import re
 from dataclasses import replace
+from functools import partial
 
 import click
 
@@ -12,6 +13,7 @@ from objds.cli.output import amount_text, counted, json_option, print_json, say
 from objds.maintain.copy import copy_dataset
 from objds.maintain.gc import Garbage, collect_garbage, find_garbage
 from objds.maintain.inventory import PATTERNS, Amount
+from objds.maintain.materialize import materialize_dataset
 from objds.maintain.remove import find_contents, remove_dataset
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
@@ -28,6 +30,7 @@ _single_writer_option = click.option(
 @click.option("--to-profile", metavar="NAME", help="The destination's AWS profile, if it is another.")
 @click.option("--to-iam", is_flag=True, help="Use this machine's role for the destination only.")
 @click.option("--repair", is_flag=True, help="Hash what the destination holds, and replace what is damaged.")
+@click.option("--materialize", is_flag=True, help="Copy the latest version, with the rows that it links to.")
 @_single_writer_option
 @workers_option
 @access_options
@@ -39,6 +42,7 @@ def cp_command(
     to_profile: str | None,
     to_iam: bool,
     repair: bool,
+    materialize: bool,
     single_writer: bool,
     workers: int,
     access: Access,
@@ -57,8 +61,11 @@ def cp_command(
     if to_profile or to_iam:
         settings.update(profile=to_profile, credentials="iam" if to_iam else None)
     copy = replace(access, additional=None).dataset(destination, **settings)
-    version, commits, copied, present = copy_dataset(
-        original, copy, workers=workers, repair=repair, single_writer=single_writer, timeout=access.timeout
+    if repair and materialize:
+        raise click.UsageError("--materialize makes a new dataset, so there is nothing to --repair.")
+    run = materialize_dataset if materialize else partial(copy_dataset, repair=repair)
+    version, commits, copied, present = run(
+        original, copy, workers=workers, single_writer=single_writer, timeout=access.timeout
     )
     if as_json:
         amounts = {"copied": copied._asdict(), "present": present._asdict()}

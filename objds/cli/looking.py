@@ -99,6 +99,7 @@ def info_command(location: str, version: int | None, access: Access, as_json: bo
         ("Shards", f"{info['shards']:,}"),
         ("Size", f"{size_text(info['size'])} stored, {size_text(info['values_size'])} of values"),
         ("Compression", f"{compressor.get('complib')}, level {level}" if level else "none"),
+        *_link_facts(info.get("linked")),
         *([("Logs", f"{info['logs']:,}")] if info.get("logs") else []),
     ]
     columns = []
@@ -123,6 +124,18 @@ def info_command(location: str, version: int | None, access: Access, as_json: bo
         if rows:
             say()
             print_table([heading, *rows])
+
+
+def _link_facts(linked: dict[str, Any] | None) -> list[tuple[str, str]]:
+    if linked is None:
+        return []
+    quick = counted(linked["unchecked_shards"], "shard")
+    unchecked = f"unchecked in {quick}: --quick pinned only each file's size and ETag or time"
+    return [
+        ("Linked", f"{counted(linked['shards'], 'shard')}, to {size_text(linked['size'])} of chunks"),
+        ("Sources", ", ".join(linked["sources"])),
+        ("Chunks", unchecked if linked["unchecked_shards"] else "checked"),
+    ]
 
 
 @click.command("log")
@@ -178,9 +191,10 @@ def head_command(
 @access_options
 @json_option
 def verify_command(location: str, workers: int, access: Access, as_json: bool) -> None:
-    """Read every commit, shard and file, and report all faults."""
-    store = access.dataset(location).store(access.timeout)
-    commits, checked, faults = verify_dataset(store, workers)
+    """Read every commit, shard, file and linked chunk, and report all faults."""
+    config = access.dataset(location)
+    store = config.store(access.timeout)
+    commits, checked, faults = verify_dataset(store, workers, config.sources(access.timeout))
     if as_json:
         counts = {"commits": commits, **checked._asdict()}
         print_json({"url": store.url(), "ok": not faults, **counts, "faults": [f._asdict() for f in faults]})

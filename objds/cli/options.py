@@ -34,10 +34,14 @@ class Access:
     timeout: float = DEFAULT_TIMEOUT
     additional: dict[str, Any] | None = None
     settings: dict[str, Any] = field(default_factory=dict)
+    allow_sources: tuple[str, ...] = ()
 
     def dataset(self, location: str, **options: Any) -> DataConfig:
         """`options` are further keywords of `DataConfig`."""
         settings = self._settings_for(location) | options
+        settings["allow_sources"] = [
+            self.storage(one) if is_bucket(one) else one for one in self.allow_sources
+        ]
         return DataConfig.from_url(_given(location), additional=self.additional, **settings)
 
     def storage(self, location: str) -> StorageConfig:
@@ -73,6 +77,9 @@ def access_options(command: Command) -> Command:
         "--requester-pays", is_flag=True, help="Accept the charges of a bucket that bills its readers."
     )
     @click.option("--kms-key", metavar="KEY", help="Have the server encrypt what is written with this key.")
+    @click.option(
+        "--allow-source", metavar="PREFIX", multiple=True, help="Let a linked dataset read files below this."
+    )
     @click.option("--additional", metavar="JSON", callback=_json_object, help="The dataset's `additional`.")
     @click.option(
         "--timeout",
@@ -92,7 +99,8 @@ def access_options(command: Command) -> Command:
         if iam and anonymous:
             raise click.UsageError("Give --iam or --anonymous, not both.")
         settings["credentials"] = IAM if iam else ANONYMOUS if anonymous else None
-        command(access=Access(seconds("--timeout", timeout), additional, settings), **others)
+        access = Access(seconds("--timeout", timeout), additional, settings, others.pop("allow_source"))
+        command(access=access, **others)
 
     return with_access
 
@@ -108,7 +116,7 @@ def require_bucket(option: str, *locations: str) -> None:
 
 def _locations() -> list[str]:
     context, found = click.get_current_context(), []
-    for name in ("sources", "source", "location", "destination"):
+    for name in ("sources", "source", "location", "allow_source", "destination"):
         given = context.params.get(name) or ()
         found += [given] if isinstance(given, str) else list(given)
     return found

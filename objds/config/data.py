@@ -14,6 +14,7 @@ import numpy as np
 
 from objds.config import location
 from objds.config.options import byte_count, distinct_keys, parse_compressor
+from objds.config.sources import AllowedSources, parse_prefixes
 from objds.config.storage import StorageConfig, require_plain_folder
 from objds.errors import ConfigError, NotFoundError, ObjdsError
 from objds.format import keys
@@ -43,6 +44,7 @@ class DataConfig(StorageConfig):
         attributes: Any = None,
         compressor: Mapping[str, Any] | None = None,
         max_object_size: int | str = 16 * 2**20,
+        allow_sources: Any = None,
         **storage: Any,
     ) -> None:
         super().__init__(endpoint, access_key, secret_key, **storage)
@@ -55,6 +57,7 @@ class DataConfig(StorageConfig):
         )
         self.compressor = parse_compressor(compressor)
         self.max_object_size = byte_count("max_object_size", max_object_size, 1, MAX_OBJECT_BYTES)
+        self.allow_sources = parse_prefixes(allow_sources)
         self._folder_from_url: str | None = None
 
     @classmethod
@@ -99,6 +102,10 @@ class DataConfig(StorageConfig):
     def store(self, timeout: float = DEFAULT_TIMEOUT) -> Store:
         """Internal: the store at the dataset's folder."""
         return self.root_store(timeout).child(self._folder_from_url or self._own_folder())
+
+    def sources(self, timeout: float = DEFAULT_TIMEOUT) -> AllowedSources:
+        """Internal: the way to the files that it is linked to."""
+        return AllowedSources(self, self.allow_sources, timeout)
 
     def history(self, timeout: float = DEFAULT_TIMEOUT) -> History:
         """Internal: the commits of a dataset that must exist."""
@@ -177,6 +184,7 @@ class DataConfig(StorageConfig):
             "compressor": self.compressor,
             "max_object_size": self.max_object_size,
             "folder": self._folder_from_url,
+            "allow_sources": self.allow_sources,
         }
 
 

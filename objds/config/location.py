@@ -7,6 +7,7 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from objds.errors import ConfigError
+from objds.store.keys import check_key
 from objds.store.registry import SCHEMES, Kind, kind_of
 
 _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
@@ -17,6 +18,7 @@ _COLLAPSED_URL = re.compile(r"([A-Za-z][A-Za-z0-9+]+):[/\\](?![/\\])(.*)", re.DO
 _URL_AS_FOLDER = re.compile(r"(?:^|[/\\])\s*(?:s3[an]?|gs|gcs|az|abfss?|https?):(?=[/\\])", re.IGNORECASE)
 _SERVER_AS_FOLDER = re.compile(r"s3:\w[^/]*|[\w.-]+:[0-9]{2,5}(?=/)|[\w.-]+\.amazonaws\.com(?=/)")
 _ACCOUNT_PATH = re.compile(r"/[a-z0-9]{3,24}\Z")
+_WEB_SERVER = re.compile(r"https?://(?:\[[0-9a-f:.]+\]|[a-z0-9_][a-z0-9_.-]*)(?::[0-9]{1,5})?")
 _DIGEST = re.compile(r"@[0-9a-f]{16}\Z")
 
 
@@ -131,6 +133,24 @@ def check_prefix(prefix: object) -> str:
 
 def is_bucket(location: str) -> bool:
     return kind_of(location) is not None
+
+
+def is_web(location: str) -> bool:
+    return location.lower().startswith(("http://", "https://"))
+
+
+def split_web_url(url: str) -> tuple[str, str]:
+    """The server, and the decoded path on it."""
+    scheme, _, rest = url.partition("://")
+    host, _, path = rest.partition("/")
+    if not _WEB_SERVER.fullmatch(server := f"{scheme}://{host}".lower()) or "?" in path or "#" in path:
+        # Not shown, as it may hold a password or a token.
+        raise ConfigError(
+            "A web address is http(s)://host[:port]/path, without a user, a password or a query: it is stored "
+            "with the dataset."
+        )
+    key = unquote(path).strip("/")
+    return server, check_key(key) if key else ""
 
 
 def kind_in(url: str | os.PathLike[str]) -> Kind | None:

@@ -40,6 +40,7 @@ _BUCKET_OPTIONS = (
     "kms_key",
 )
 _UNSAID = [("scheme", S3.scheme), ("addressing", None), ("requester_pays", False), ("kms_key", None)]
+_UNSAID += [("allow_sources", [])]
 _MAX_JSON_BYTES = 2**24
 
 
@@ -152,6 +153,10 @@ class StorageConfig:
         settings = self._said(self._settings()) if include_secrets else self._public_settings()
         if not isinstance(settings.get("credentials"), str):
             settings.pop("credentials", None)
+        if not all(isinstance(one, str) for one in settings.get("allow_sources", ())):
+            raise ConfigError(
+                "A config file can hold allow_sources as URLs and folders, not as StorageConfigs."
+            )
         path = os.path.expanduser(location.path_text("path", path))
         try:
             with open(path, "w", encoding="utf-8", opener=_open_private if include_secrets else None) as file:

@@ -107,7 +107,10 @@ class Linked(Layout):
 
     def cached_parts(self) -> list[tuple[int, str]]:
         shard = self.shard
-        return [(shard.values_size + SEAL_BYTES, SEALED + shard.digest), (shard.table_size, shard.table_digest)]
+        return [
+            (shard.values_size + SEAL_BYTES, SEALED + shard.digest),
+            (shard.table_size, shard.table_digest),
+        ]
 
     def locate(self, path: str, table: Bytes) -> tuple[list[int], list[int]]:
         return _end_to_end(array_sizes(table, self.shard, self.arrays, self.where))

@@ -47,12 +47,12 @@ def copy_dataset(
     original, store = source.history(timeout), destination.store(timeout)
     store.single_writer = single_writer
     require_writable(original, original.kind or "")  # Newer features may name objects that we don't see.
-    _require_fitting_name(original, store)
+    require_fitting_name(original, store)
     store.prepare()
     copy = History(store).update()
     _require_same_past(original, copy)
     if not copy.commits:
-        _require_unused(store)
+        require_unused(store)
     if not single_writer and copy.version < original.version:
         require_create_if_absent(store)
 
@@ -65,7 +65,7 @@ def copy_dataset(
     def bring(entry: Entry, version: int) -> bool:
         if sizes.get(entry.key) == entry.size and (version <= trusted_up_to or _is_intact(store, entry)):
             return False
-        with _checked_contents(original.store, entry) as contents:
+        with checked_contents(original.store, entry) as contents:
             store.put(entry.key, [contents])
         return True
 
@@ -118,7 +118,7 @@ def _require_same_past(original: History, copy: History) -> None:
     )
 
 
-def _require_fitting_name(original: History, store: Store) -> None:
+def require_fitting_name(original: History, store: Store) -> None:
     if store.identity == original.store.identity:
         raise ConfigError(f"{store.url()} is both the source and the destination.")
     additional = original.described_by.additional if original.described_by else {}
@@ -130,7 +130,7 @@ def _require_fitting_name(original: History, store: Store) -> None:
         )
 
 
-def _require_unused(store: Store) -> None:
+def require_unused(store: Store) -> None:
     """A folder of other things was meant as the parent."""
     files = (one.key for one in store.objects("") if one.key and not one.key.startswith("."))
     if others := [*(set(store.folders()) - set(inventory.PATTERNS)), *islice(files, 1)]:
@@ -149,7 +149,7 @@ def _is_intact(store: Store, entry: Entry) -> bool:
 
 
 @contextmanager
-def _checked_contents(store: Store, entry: Entry) -> Iterator[Bytes]:
+def checked_contents(store: Store, entry: Entry) -> Iterator[Bytes]:
     if entry.size <= _IN_MEMORY_BYTES:
         yield checked_bytes(store, entry.key, entry.size, entry.digest)
         return

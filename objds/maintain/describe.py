@@ -4,6 +4,7 @@ import os
 from typing import Any
 
 from objds.config import DataConfig, StorageConfig
+from objds.config.sources import folders_above
 from objds.config.storage import describe
 from objds.errors import AccessError, FormatError, IntegrityError, NotFoundError
 from objds.format import keys, logs
@@ -40,6 +41,7 @@ def describe_dataset(config: DataConfig, version: int | None, timeout: float) ->
         "latest_version": history.version,
         "shards": len(snapshot.shards),
         "values_size": sum(shard.values_size for shard in snapshot.shards),
+        **_links(snapshot),
         "files": {name: file.size for name, file in snapshot.files.items()},
         **(_count_logs(snapshot, store) if snapshot.kind == DATASET else {}),
     }
@@ -69,6 +71,17 @@ def _overview(snapshot: Snapshot, store: Store) -> dict[str, Any]:
     files = [*snapshot.files.values(), *(table for _, table in snapshot.tables)]
     size = sum(shard.size for shard in snapshot.shards) + sum(file.size for file in files)
     return {**describe(snapshot, store.url()), "size": size, "time": snapshot.log[-1]["time"]}
+
+
+def _links(snapshot: Snapshot) -> dict[str, Any]:
+    links = [shard.link for shard in snapshot.shards if shard.link]
+    linked = {
+        "shards": len(links),
+        "unchecked_shards": sum(not link.checked for link in links),
+        "size": sum(link.size for link in links),
+        "sources": folders_above({folder: None for link in links for folder in link.under}),
+    }
+    return {"linked": linked} if links else {}
 
 
 def _count_logs(snapshot: Snapshot, store: Store) -> dict[str, Any]:

@@ -6,11 +6,14 @@ from typing import Any
 from objds.format.arrays import StoredArray, stored_arrays
 from objds.format.digest import damaged
 from objds.format.entries import Shard
+from objds.format.layout import Linked
+from objds.format.links.chunks import ChunkReader
+from objds.format.links.sources import Sources, require_unchanged
 from objds.format.shard_reader import expand
 from objds.format.table import ArrayBlocks, BlockTable
 from objds.process import no_fork
 from objds.schema import Schema
-from objds.store import Bytes
+from objds.store import Bytes, Store
 
 _FILTERS = {"none": set(), "zlib": {1}, "bzip2": {307}, "blosc": {32001}}
 _SHUFFLE_FILTER = 2
@@ -37,6 +40,14 @@ def check_shard(stored: Bytes, shard: Shard, schema: Schema, where: str) -> None
                     agrees = False
                 if not agrees:
                     raise damaged(where, f"HDF5 doesn't find {array.path} where and as its block table says")
+
+
+def check_linked_shard(stored: Bytes, shard: Shard, schema: Schema, store: Store, sources: Sources) -> None:
+    """Its index, and each chunk in its sources, as far as decoded values."""
+    index = Linked(shard, stored_arrays(schema), store.url(shard.key)).table(stored[shard.table_offset :])
+    Linked.values(index, ChunkReader(store, sources))
+    # A file that has only grown still gives the rows that were linked, but no longer means them.
+    require_unchanged((one.source for some in index.segments for one in some), sources, by_tag=False)
 
 
 def _agrees(h5py: Any, node: Any, array: StoredArray, blocks: ArrayBlocks, codec: str) -> bool:

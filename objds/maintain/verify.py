@@ -10,11 +10,12 @@ from objds.format.commit import DATASET, REMOVE, Commit
 from objds.format.digest import check_stored, checked_bytes, damaged, missing
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History, pack_commits, read_commit
+from objds.format.links.sources import NO_SOURCES, Sources
 from objds.format.refetch import holds
 from objds.format.snapshot import snapshot_of
 from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry
-from objds.maintain.structure import check_shard
+from objds.maintain.structure import check_linked_shard, check_shard
 from objds.maintain.workers import each
 from objds.progress import progress_bar
 from objds.schema import Schema, parse_schema
@@ -32,14 +33,14 @@ class Verdict(NamedTuple):
     faults: list[Fault]
 
 
-def verify_dataset(store: Store, workers: int = 4) -> Verdict:
-    """Covers every version that `gc` has not retired."""
-    return _Check(store, workers).run()
+def verify_dataset(store: Store, workers: int = 4, sources: Sources = NO_SOURCES) -> Verdict:
+    """Covers every version that `gc` has not retired, and the chunks that it is linked to."""
+    return _Check(store, workers, sources).run()
 
 
 class _Check:
-    def __init__(self, store: Store, workers: int) -> None:
-        self._store, self._workers = store, workers
+    def __init__(self, store: Store, workers: int, sources: Sources) -> None:
+        self._store, self._workers, self._sources = store, workers, sources
         self._faults: list[Fault] = []
         self._commits: dict[int, Commit] = {}
         self._history = History(store)
@@ -56,6 +57,7 @@ class _Check:
         commits = list(self._commits.values())
         oldest = max((commit.change.retired_before for commit in commits), default=0)
         needed = inventory.needed_objects(commits, oldest).values()
+        self._sources.require_allowed(entry for entry, _ in needed if isinstance(entry, Shard))
         checked = Amount.of([entry for entry, _ in needed])
         with progress_bar("Verifying", checked.size, None) as bar:
             for size in each(lambda pair: self._check_object(*pair), needed, self._workers):
@@ -119,7 +121,11 @@ class _Check:
     def _check_object(self, entry: Entry, commit: Commit) -> int:
         where = self._store.url(entry.key)
         with self._noting(entry.key):
-            if isinstance(entry, Shard):
+            if isinstance(entry, Shard) and entry.linked:
+                check_linked_shard(
+                    self._fetch(entry), entry, commit.change.schema, self._store, self._sources
+                )
+            elif isinstance(entry, Shard):
                 check_shard(self._fetch(entry), entry, _schema_of(entry, commit, where), where)
             else:
                 check_stored(self._store, entry.key, entry.size, entry.digest)

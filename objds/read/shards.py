@@ -13,7 +13,9 @@ from objds.store import Store
 
 
 class ShardSet:
-    def __init__(self, store: Store, schema: Schema, entries: list[Shard], sources: Sources = NO_SOURCES) -> None:
+    def __init__(
+        self, store: Store, schema: Schema, entries: list[Shard], sources: Sources = NO_SOURCES
+    ) -> None:
         self.store, self.entries, self.sources = store, entries, sources
         self.arrays = stored_arrays(schema)
         counts = np.array([shard.rows for shard in entries], np.int64)

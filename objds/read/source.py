@@ -19,6 +19,7 @@ from objds.format.arrays import Column
 from objds.format.commit import DATASET
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
+from objds.format.links.sources import Sources
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.process import PerProcess
 from objds.read.backends.base import Backend, closed
@@ -53,7 +54,10 @@ def open_source(config: DataConfig, version: int | None, options: Options) -> "R
         raise ConfigError(f"{store.url()} is a sample log, not a dataset. Open it with objds.SampleLog.")
     if config.attributes is not None:
         require_same_schema(tuple(config.attributes), snapshot.schema, store.url())
-    source = RowSource(history.store, snapshot, options)
+    sources = config.sources(options.timeout)
+    if not options.offline:
+        sources.require_allowed(snapshot.shards)
+    source = RowSource(history.store, snapshot, options, sources)
     if not options.index:
         source.cached()  # The lease starts now, so that one job spans the workers of all epochs.
         if not (options.clear or options.offline or store.in_place):
@@ -64,9 +68,9 @@ def open_source(config: DataConfig, version: int | None, options: Options) -> "R
 class RowSource:
     """Pickles as its settings and its version. Each process opens its own maps, sockets and threads."""
 
-    def __init__(self, store: Store, snapshot: Snapshot, options: Options) -> None:
+    def __init__(self, store: Store, snapshot: Snapshot, options: Options, sources: Sources) -> None:
         self.store, self.snapshot, self.options = store, snapshot, options
-        self.shards = ShardSet(store, snapshot.schema, snapshot.shards)
+        self.shards = ShardSet(store, snapshot.schema, snapshot.shards, sources)
         self.stats = Stats()
         self._backend: PerProcess[Backend] = PerProcess()
         self._files: PerProcess[CachedRows] = PerProcess()

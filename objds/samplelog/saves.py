@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.errors import DataError, SchemaError
+from objds.format.casts import Refused
 from objds.samplelog.ranks import Ranks
 from objds.schema import MAX_DIMENSIONS, NUMBER_TYPES, DataAttribute
-from objds.format.casts import Refused
 from objds.write.numbers import to_array
 from objds.write.sizes import MAX_VALUE_BYTES
 

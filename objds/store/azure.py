@@ -178,7 +178,7 @@ class AzureStore(SdkStore[ContainerClient]):
             found.metadata.get("hdi_isfolder") == "true"
         ):  # a folder of an account with a hierarchical namespace
             raise Refusal(404, {}, "", None)
-        return ObjectInfo(name, found.size, found.last_modified.timestamp())
+        return ObjectInfo(name, found.size, found.last_modified.timestamp(), found.etag)
 
     def _list(self, prefix: str, after: str, token: str | None, size: int, stall: float) -> Page:
         listing = self._client.walk_blobs(prefix or None, results_per_page=size, **_within(stall))

@@ -15,6 +15,8 @@ class ObjectInfo(NamedTuple):
     size: int
     modified: float
     """Seconds since 1970, by the store's clock."""
+    tag: str = ""
+    """Changes whenever the contents do: an ETag, a version or a file's exact time. Only `stat` gives it."""
 
 
 class Range(NamedTuple):

@@ -126,7 +126,7 @@ class FolderStore(Store):
         with self._errors("look at", key), suppress(*_ABSENT):
             info = self.local_path(key).stat()
             if stat.S_ISREG(info.st_mode):
-                return ObjectInfo(key, info.st_size, info.st_mtime)
+                return ObjectInfo(key, info.st_size, info.st_mtime, str(info.st_mtime_ns))
         return None
 
     def objects(self, folder: str, start_after: str = "") -> Iterator[ObjectInfo]:

@@ -167,7 +167,7 @@ class GcsStore(SdkStore[Bucket]):
     def _look(self, name: str, stall: float) -> ObjectInfo:
         blob = self._client.blob(name)
         blob.reload(**_once(stall))
-        return _info(blob)
+        return _info(blob)._replace(tag=str(blob.generation))
 
     def _list(self, prefix: str, after: str, token: str | None, size: int, stall: float) -> Page:
         listing = self._client.list_blobs(

@@ -7,9 +7,9 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged, as_bytes
+from objds.format.casts import Refused, cast
 from objds.schema import BLOB_TYPES, DataAttribute, Schema
 from objds.write.blobs import ENCODERS, encode_text
-from objds.format.casts import Refused, cast
 from objds.write.numbers import LISTS, require_no_gaps, to_array
 from objds.write.sizes import count_of, require_storable
 

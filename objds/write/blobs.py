@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 
 from objds.errors import import_extra
-from objds.format.commit import check_depth
 from objds.format.casts import Refused
+from objds.format.commit import check_depth
 from objds.write.sizes import require_storable
 
 _MAX_JSON_DEPTH = 100

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from objds.errors import ConflictError, DataError
+from objds.format.casts import Refused
 from objds.format.commit import REPLACE
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.logs import ANCHORS, LOGS, MAX_LOG_NAME, NUMBER, encode_logs, read_logs
-from objds.format.casts import Refused
 from objds.write.numbers import to_array
 from objds.write.uploader import Uploader
 

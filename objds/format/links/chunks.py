@@ -164,7 +164,12 @@ class ChunkReader:
             # Slices of bytes are copies, so that one kept chunk doesn't hold on to the whole reply.
             start, view = request[0].offset, memoryview(body) if kept is None else body
             return [
-                (one, self._decode(one, chunks[one], view[one.offset - start : one.offset - start + one.length]))
+                (
+                    one,
+                    self._decode(
+                        one, chunks[one], view[one.offset - start : one.offset - start + one.length]
+                    ),
+                )
                 for one in request[1]
             ]
 
@@ -186,7 +191,9 @@ class ChunkReader:
         encoding = segment.encoding
         if (chunk.box.checked or not source.url) and block_checksum(stored) != chunk.record[CHECKSUM]:
             if source.url:
-                raise changed(source.url, f"the chunk of {segment.name!r} at byte {stretch.offset:,} is another")
+                raise changed(
+                    source.url, f"the chunk of {segment.name!r} at byte {stretch.offset:,} is another"
+                )
             raise self._unreadable(stretch, segment, "its checksum is wrong")
         size = math.prod(encoding.chunk) * encoding.item_bytes
         if encoding.contiguous:

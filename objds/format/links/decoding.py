@@ -54,7 +54,7 @@ class Decoding(NamedTuple):
 
 
 def as_unsigned(values: np.ndarray) -> np.ndarray:
-    return values.astype(f"uint{8 * values.dtype.itemsize}")
+    return values.astype(f"uint{8 * values.itemsize}")
 
 
 def _to_json(number: Any) -> int | str | None:

@@ -94,8 +94,12 @@ def _empty_file(filters: tuple[Filter, ...], size: int) -> bytes:
         h5py.h5d.create(file.id, b"chunk", h5py.h5t.NATIVE_UINT8, h5py.h5s.create_simple((size,)), settings)
     image = memory.getvalue()
     for place, (code, parameters) in enumerate(filters):
-        old, new = (struct.pack("<4H", one, 0, _OPTIONAL, len(parameters)) for one in (_STAND_IN + place, code))
+        old, new = (
+            struct.pack("<4H", one, 0, _OPTIONAL, len(parameters)) for one in (_STAND_IN + place, code)
+        )
         if image.count(old) != 1:
-            raise FormatError(f"HDF5 {h5py.version.hdf5_version} can't be given the filter {code} of linked chunks.")
+            raise FormatError(
+                f"HDF5 {h5py.version.hdf5_version} can't be given the filter {code} of linked chunks."
+            )
         image = image.replace(old, new)
     return image

@@ -118,7 +118,9 @@ def _parse(raw: memoryview, arrays: int) -> tuple[list[list[Segment]], int]:
         origin, extent = _numbers(origin, 0), _numbers(extent, 1)
         grid = grid_of(origin, extent, encoding.chunk)
         table = records[count(first, 0, chunks) : first + math.prod(grid)].reshape(*grid, 4)
-        return Segment(sources[count(source, 0, len(sources))], typed(name, str), encoding, origin, extent, table)
+        return Segment(
+            sources[count(source, 0, len(sources))], typed(name, str), encoding, origin, extent, table
+        )
 
     return [[segment(*one) for one in some] for some in document["arrays"]], size + 20 * text_size
 
@@ -139,7 +141,12 @@ def _require_fitting(segment: Segment, array: StoredArray) -> None:
 
 def _encoding_to_dict(encoding: Encoding) -> dict[str, Any]:
     decoding = encoding.decoding and encoding.decoding.to_dict()
-    return {**encoding._asdict(), "dtype": encoding.dtype.str, "fill": encoding.fill.hex(), "decoding": decoding}
+    return {
+        **encoding._asdict(),
+        "dtype": encoding.dtype.str,
+        "fill": encoding.fill.hex(),
+        "decoding": decoding,
+    }
 
 
 def _encoding_from_dict(entry: Any) -> Encoding:

@@ -57,7 +57,12 @@ class Encoding(NamedTuple):
     def _item(self) -> np.dtype[Any]:
         field = (self.dtype, self.field_shape) if self.field_shape else self.dtype
         return np.dtype(
-            {"names": ["field"], "formats": [field], "offsets": [self.field_offset], "itemsize": self.item_bytes}
+            {
+                "names": ["field"],
+                "formats": [field],
+                "offsets": [self.field_offset],
+                "itemsize": self.item_bytes,
+            }
         )
 
     def keeps_values(self, dtype: np.dtype[Any]) -> bool:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from objds.errors import AccessError, IntegrityError, NotFoundError
+from objds.format.entries import Shard
 from objds.format.links.segments import Source
 from objds.format.refetch import with_refetch
 from objds.store import MissingObject, Range, Store
@@ -21,6 +22,9 @@ class Sources:
     def open(self, url: str) -> tuple[Store, str]:
         """A source's store and key."""
         raise AccessError(f"The source {url!r} is not allowed here.")
+
+    def require_allowed(self, shards: Iterable[Shard]) -> None:
+        """Refuses early what `open` would refuse later."""
 
 
 NO_SOURCES = Sources()
@@ -82,4 +86,6 @@ def changed(url: str, cause: str) -> IntegrityError:
 
 
 def gone(url: str) -> IntegrityError:
-    return IntegrityError(f"{url} is missing, and linked rows lie in it. Restore it, or link again with --refresh.")
+    return IntegrityError(
+        f"{url} is missing, and linked rows lie in it. Restore it, or link again with --refresh."
+    )

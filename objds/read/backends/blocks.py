@@ -150,9 +150,7 @@ class Blocks:
         shards = self._shards
         ChunkReader(shards.store, shards.sources, self._get_ranges, NEAR_BYTES, self._blocks).fill(boxes)
 
-    def _values(
-        self, wanted: Iterable[Block], tables: dict[int, Any]
-    ) -> Iterator[tuple[Block, Bytes]]:
+    def _values(self, wanted: Iterable[Block], tables: dict[int, Any]) -> Iterator[tuple[Block, Bytes]]:
         """The values of each block, in any order."""
         absent = []
         for block in wanted:

@@ -13,9 +13,9 @@ from objds.cache.mapping import Mapping
 from objds.errors import CacheError, NotFoundError
 from objds.format.digest import checked_stream
 from objds.format.entries import Shard, StoredFile
-from objds.format.refetch import with_refetch
 from objds.format.layout import Fetcher, kind_of
 from objds.format.links.chunks import ChunkReader
+from objds.format.refetch import with_refetch
 from objds.read.backends.mapped import MappedShards
 from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, REQUESTS, Stats
@@ -40,7 +40,9 @@ class LocalShards:
     def item(self, number: int) -> Item:
         shard = self._shards.entries[number]
         path = None if shard.compressed else self._shards.store.local_path(shard.key)
-        return Item(self.name(number), self._shards.layout(number).cached_parts(), None if path is None else str(path))
+        return Item(
+            self.name(number), self._shards.layout(number).cached_parts(), None if path is None else str(path)
+        )
 
     def ensure(self, number: int, urgent: bool) -> Outcome:
         """Bring a shard into the cache, or check the copy that is there."""

@@ -171,7 +171,8 @@ class S3Store(BucketStore):
             with suppress(ValueError):
                 modified = parsedate_to_datetime((reply.header(b"last-modified") or b"").decode())
                 if size is not None:
-                    return ObjectInfo(key, size, modified.timestamp())
+                    tag = (reply.header(b"etag") or b"").decode("latin-1")
+                    return ObjectInfo(key, size, modified.timestamp(), tag)
             raise Refusal(reply, request, b"")
 
         name = self._full(key)

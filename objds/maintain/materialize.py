@@ -1,0 +1,127 @@
+"""Copying a dataset's latest version with the rows of its linked shards, so that it needs no sources."""
+
+from itertools import count
+
+from objds.config import DataConfig
+from objds.errors import ConflictError
+from objds.format import keys, logs
+from objds.format.arrays import stored_arrays
+from objds.format.commit import APPEND, Change
+from objds.format.digest import checked_bytes, digest_of
+from objds.format.entries import Shard, StoredFile
+from objds.format.history import History
+from objds.format.layout import Linked
+from objds.format.links.chunks import ChunkReader
+from objds.format.publish import publish, require_create_if_absent, require_writable
+from objds.format.shard_writer import encode_shard
+from objds.format.snapshot import Snapshot, snapshot_of
+from objds.maintain.copy import Copied, checked_contents, require_fitting_name, require_unused
+from objds.maintain.inventory import Amount
+from objds.maintain.workers import each
+from objds.progress import progress_bar
+from objds.store import DEFAULT_TIMEOUT, Store
+
+_LOGS_PER_TABLE = 2**11  # Of the longest names, half of what a table may hold.
+_ANCHORS_PER_TABLE = 2**22
+
+
+def materialize_dataset(
+    source: DataConfig,
+    destination: DataConfig,
+    *,
+    workers: int = 4,
+    single_writer: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+) -> Copied:
+    """The copy is a new dataset of one version, with the same rows in the same shards."""
+    original, store = source.history(timeout), destination.store(timeout)
+    snapshot, sources = snapshot_of(original), source.sources(timeout)
+    store.single_writer = single_writer
+    require_writable(original, "dataset")
+    require_fitting_name(original, store)
+    sources.require_allowed(snapshot.shards)
+    store.prepare()
+    copy, write_id = History(store).update(), f"materialize {original.commits[-1].digest}"
+    if write_id in copy.write_ids:
+        return Copied(copy.version, 0, Amount(0, 0), Amount.of(copy.write_ids[write_id].change.objects))
+    _require_new(copy)
+    require_unused(store)
+    if not single_writer:
+        require_create_if_absent(store)
+    attempt, arrays = keys.new_id(), stored_arrays(snapshot.schema)
+
+    def bring(numbered: tuple[int, Shard]) -> Shard:
+        key, shard = keys.shard_key(attempt, numbered[0]), numbered[1]
+        with checked_contents(original.store, shard) as stored:
+            parts = [stored]
+            if shard.linked:
+                index = Linked(shard, arrays, original.store.url(shard.key)).table(
+                    stored[shard.table_offset :]
+                )
+                data = Linked.values(index, ChunkReader(original.store, sources))
+                shard, parts = encode_shard(key, shard.rows, arrays, data, snapshot.compressor, True)
+            store.put(key, parts)
+        return shard._replace(key=key)
+
+    shards: list[Shard] = []
+    with progress_bar("Copying", sum(shard.values_size for shard in snapshot.shards), None) as bar:
+        for shard in each(bring, enumerate(snapshot.shards), workers):
+            shards.append(shard)
+            bar.update(shard.values_size)
+    new_keys, files, tables = (keys.file_key(attempt, number) for number in count()), [], []
+    for file in snapshot.files.values():
+        files.append(file._replace(key=next(new_keys)))
+        with checked_contents(original.store, file) as stored:
+            store.put(files[-1].key, [stored])
+    for name, raw in _joined_tables(snapshot, original.store):
+        tables.append(StoredFile(name, next(new_keys), len(raw), digest_of([raw])))
+        store.put(tables[-1].key, [raw])
+    change = Change(
+        op=APPEND,
+        attempt=attempt,
+        write_id=write_id,
+        name=snapshot.name,
+        additional=snapshot.additional,
+        schema=snapshot.schema,
+        compressor=snapshot.compressor,
+        shards=tuple(shards),
+        files=tuple(files),
+        tables=tuple(tables),
+    )
+
+    def propose(history: History) -> Change:
+        if write_id not in history.write_ids:
+            _require_new(history)
+        return change
+
+    publish(copy, propose)
+    return Copied(copy.version, 1, Amount.of(change.objects), Amount(0, 0))
+
+
+def _require_new(copy: History) -> None:
+    if copy.described_by is not None:
+        raise ConflictError(
+            f"{copy.store.url()} holds a dataset already, and --materialize makes a new one. Copy to another "
+            "name, or `objds rm` the destination first."
+        )
+
+
+def _joined_tables(snapshot: Snapshot, store: Store) -> list[tuple[str, bytes]]:
+    """Their rows count from the first row of their commit, and the copy has only one."""
+
+    def fetch(file: StoredFile) -> bytes:
+        return bytes(checked_bytes(store, file.key, file.size, file.digest))
+
+    found = logs.read_logs(snapshot.tables, store, fetch)
+    listed = list(zip(found.names, found.starts.tolist(), found.stops.tolist(), strict=True))
+    tables = [
+        (logs.LOGS, logs.encode_logs(listed[first : first + _LOGS_PER_TABLE]))
+        for first in range(0, len(listed), _LOGS_PER_TABLE)
+    ]
+    for name in logs.anchor_names(snapshot.tables):
+        rows = logs.read_anchors(name, snapshot.tables, found, store, fetch).astype(logs.NUMBER)
+        tables += [
+            (logs.ANCHORS + name, rows[first : first + _ANCHORS_PER_TABLE].tobytes())
+            for first in range(0, max(len(rows), 1), _ANCHORS_PER_TABLE)
+        ]
+    return tables
