@@ -3,6 +3,7 @@
 import os
 import posixpath
 from collections.abc import Iterable
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -32,7 +33,8 @@ def folders_above(urls: Iterable[str]) -> list[str]:
     deepest: dict[str, list[str]] = {}
     for url in urls:
         root, parts = _split(url)
-        deepest[root] = list(os.path.commonprefix([deepest.get(root, parts), parts]))
+        pairs = zip(deepest.get(root, parts), parts, strict=False)
+        deepest[root] = [part for part, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
     return [
         posixpath.join(root, *parts) if "://" in root else os.path.join(root, *parts)
         for root, parts in deepest.items()
@@ -56,7 +58,7 @@ class AllowedSources(Sources):
     def open(self, url: str) -> tuple[Store, str]:
         place = self._allowing(url)
         if place is None:
-            raise self._refusal(url, [_parent(url)])
+            raise self._refusal(url, [parent_of(url)])
         root, parts = _split(url)
         if "://" not in root:
             real = Path(os.path.realpath(url))
@@ -68,15 +70,14 @@ class AllowedSources(Sources):
 
     def require_allowed(self, shards: Iterable[Shard]) -> None:
         """Refuses when a dataset is opened, rather than an hour into training. `open` has the last word."""
-        if outside := self.outside(shards):
+        if outside := self.outside(folder for shard in shards if shard.link for folder in shard.link.under):
             raise self._refusal(outside[0], outside)
 
-    def outside(self, shards: Iterable[Shard]) -> list[str]:
+    def outside(self, folders: Iterable[str]) -> list[str]:
         """The prefixes that have yet to be allowed."""
-        folders = {folder for shard in shards if shard.link for folder in shard.link.under}
         return folders_above(
             folder
-            for folder in sorted(folders)
+            for folder in sorted(set(folders))
             if self._allowing(folder) is None and not any(_is_below(one, folder) for one, _ in self._allowed)
         )
 
@@ -111,7 +112,7 @@ class AllowedSources(Sources):
     def _may_follow(self, url: str, target: str) -> None:
         if self._allowing(target) is None:
             server = _split(target)[0]
-            raise self._refusal(f"{url}, which redirects to {server}", [_parent(url), server])
+            raise self._refusal(f"{url}, which redirects to {server}", [parent_of(url), server])
 
     @staticmethod
     def _refusal(what: str, prefixes: list[str]) -> AccessError:
@@ -139,7 +140,7 @@ def _split(url: str) -> tuple[str, list[str]]:
     return f"{scheme}://{host}", parts
 
 
-def _parent(url: str) -> str:
+def parent_of(url: str) -> str:
     return posixpath.dirname(url) if "://" in url else os.path.dirname(url)
 
 

@@ -9,6 +9,8 @@ import numpy as np
 
 from objds.cache.folder import CacheFolder
 from objds.config import DataConfig
+from objds.config.data import require_config
+from objds.config.sources import parse_prefixes
 from objds.config.location import path_text
 from objds.config.options import byte_count, seconds, whole_number
 from objds.errors import ConfigError, UnknownNameError
@@ -16,8 +18,9 @@ from objds.format.arrays import Column, Ragged
 from objds.format.logs import anchor_names
 from objds.read.classes import label_classes
 from objds.read.columns import Buffers, Plan
+from objds.read.constants import constants_of, log_sets_of
 from objds.read.decode import DecodeError, ragged_values
-from objds.read.items.logs import RowRange, anchors_in, logs_in
+from objds.read.items.logs import RowRange, anchors_in, logs_in, view_of_logs
 from objds.read.items.splits import Split, split_view
 from objds.read.items.view import View
 from objds.read.options import Options
@@ -62,6 +65,7 @@ class Rows(Transforming):
         offline: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
         progress: bool | None = None,
+        allow_sources: Any = None,
     ) -> None:
         self.transform = checked_function("transform", transform, "one row")
         options = Options(
@@ -76,6 +80,9 @@ class Rows(Transforming):
             cache_limit=None if cache_limit is None else byte_count("cache_limit", cache_limit),
             clear=bool(clear),
         )
+        if allow_sources is not None:
+            require_config(config)
+            config = config.replace(allow_sources=[*config.allow_sources, *parse_prefixes(allow_sources)])
         self.config, self.seed_transforms = config, bool(seed_transforms)
         self.view = View(open_source(config, version, options))
         declared = None if config.attributes is None else [attribute.name for attribute in config.attributes]
@@ -129,6 +136,29 @@ class Rows(Transforming):
     def logs(self) -> dict[str, RowRange]:
         """The global `(start, stop)` of each log that has a row here."""
         return logs_in(self.view)
+
+    @property
+    def log_sets(self) -> dict[str, list[str]]:
+        """The named sets of logs that an import found, such as robomimic's, as far as they are here."""
+        logs = self.logs
+        return {name: [log for log in some if log in logs] for name, some in log_sets_of(self.view.source).items()}
+
+    def select_logs(self, names: Iterable[str]) -> Self:
+        """A view of the rows of these logs, in stored order.
+
+        Example:
+            >>> train = reader.select_logs(reader.log_sets["train"])
+        """
+        return self._with_view(view_of_logs(self.view, [names] if isinstance(names, str) else names))
+
+    def constants(self, log: str) -> dict[str, np.ndarray]:
+        """The coordinates and constants of a log that came from `--log-per axis`, by their names in its file.
+
+        Example:
+            >>> reader.constants("runs/3")["scalars/viscosity"]
+        """
+        self.logs[log]  # Refuses an unknown name.
+        return constants_of(self.view.source, log)
 
     @property
     def anchor_names(self) -> list[str]:

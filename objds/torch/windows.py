@@ -1,7 +1,7 @@
 """Windows: runs of rows around anchors, which never leave their log."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, Self
@@ -10,20 +10,23 @@ import numpy as np
 import torch
 
 from objds.config.options import whole_number
-from objds.errors import ConfigError, UnknownNameError
+from objds.errors import ConfigError
 from objds.read.decode import DecodeError
 from objds.read.items.anchors import (
+    PADDED,
     Anchors,
     every_position,
+    every_row,
     listed_anchors,
     parse_spans,
     reach_of,
     stretches_of,
 )
+from objds.read.items.base import Items
 from objds.read.items.intervals import Ranges
-from objds.read.items.windows import RowByRow, WindowReader
+from objds.read.items.windows import Crop, RowByRow, WindowReader
 from objds.read.rows import INDEX_NAME, UNCHANGED
-from objds.read.stages.context import Context
+from objds.read.stages.context import Context, Use, uniform
 from objds.read.stages.decoding import Decoders, OnError
 from objds.read.stages.functions import checked_function
 from objds.schema import DataAttribute
@@ -39,10 +42,13 @@ class Windows(Batched[Anchors]):
     """One item for each anchor: the rows of each attribute's span around it, in the order of `spans`.
 
     Args:
-        spans: for each attribute a half-open range about the anchor, or one offset.
+        spans: for each attribute or glob, `(start, stop)` or `(start, stop, step)` about the anchor, or one offset.
         anchors: the name of a stored set, or global rows. By default, every row where the window fits.
         stride: take every so many anchors.
-        edges: what to do about a given anchor whose window doesn't fit. "pad" adds a mask to each item.
+        edges: what to do about a given anchor whose window doesn't fit. "pad" fills it with zeros, and "repeat" with
+            the row at the edge; both add a mask to each item.
+        all_rows: without `anchors`, take every row, so that windows are padded. By default only with "repeat".
+        crop: a size for each dimension after time. Its place is drawn anew in each epoch, from the loader's seed.
         valid: leave out the windows that touch a row where this attribute is false.
         transform: a function of one item.
     """
@@ -50,42 +56,45 @@ class Windows(Batched[Anchors]):
     def __init__(
         self,
         dataset: Dataset,
-        spans: Mapping[str, int | tuple[int, int]],
+        spans: Mapping[str, int | tuple[int, int] | tuple[int, int, int]],
         anchors: Any = None,
         stride: int = 1,
-        edges: Literal["error", "drop", "pad"] = "error",
+        edges: Literal["error", "drop", "pad", "repeat"] = "error",
         *,
+        all_rows: bool | None = None,
+        crop: Sequence[int] | None = None,
         valid: str | None = None,
         transform: Callable[..., Any] | None = None,
     ) -> None:
         _require_plain(dataset)
-        if edges not in ("error", "drop", "pad"):
-            raise ConfigError(f'edges is "error", "drop" or "pad", not {edges!r:.80}.')
+        if edges not in ("error", "drop", *PADDED):
+            raise ConfigError(f'edges is "error", "drop", "pad" or "repeat", not {edges!r:.80}.')
+        if all_rows and (anchors is not None or edges not in PADDED):
+            raise ConfigError('all_rows=True takes the place of anchors, and needs edges="pad" or "repeat".')
         checked_function("transform", transform, "one window")
         stride = whole_number("stride", stride, 1, _MAX_STRIDE)
-        self.dataset, self.transform, self._padded = dataset, transform, edges == "pad"
+        self.dataset, self.transform, self._padded = dataset, transform, edges in PADDED
         self.seed_transforms = dataset.seed_transforms
-        self._spans = spans_of = parse_spans(spans)
         held = {one.name: one for one in dataset.attributes}
-        if unknown := [name for name in spans_of if name not in held]:
-            raise UnknownNameError(f"spans names {unknown[0]!r}, and the dataset has only {list(held)}.")
+        self._spans = spans_of = parse_spans(spans, list(held))
         self._attributes = [held[name] for name in spans_of]
         self._squeezed = {dataset.attributes[place].name for place in dataset._squeezed}
         names = [*spans_of, *[MASK_NAME] * self._padded, *[INDEX_NAME] * bool(dataset._with_index)]
         self._row_keys = names if dataset._as_dict else None
         if self._row_keys and len(set(names)) < len(names):
-            raise ConfigError(f'edges="pad" adds {MASK_NAME!r}, which spans names too. Use as_dict=False.')
+            raise ConfigError(f'edges="{edges}" adds {MASK_NAME!r}, which spans names too. Use as_dict=False.')
 
         view = dataset.view
         stretches, invalid = stretches_of(view), _invalid_rows(dataset, valid)
-        chosen = (
-            every_position(view.source, stretches, spans_of, stride, invalid)
-            if anchors is None
-            else listed_anchors(view, anchors, stretches, spans_of, stride, edges, invalid)
-        )
-        form = repr([*map(tuple, spans_of.values()), *spans_of, self._padded])
-        self.view = Anchors(chosen, form, 0 if self._padded else max(reach_of(spans_of)[1] - 1, 0))
-        self._reader = WindowReader(view.source, self._attributes, spans_of, stretches, self._padded)
+        if anchors is not None:
+            chosen: Items = listed_anchors(view, anchors, stretches, spans_of, stride, edges, invalid)
+        elif all_rows or (all_rows is None and edges == "repeat"):
+            chosen = every_row(view, stretches, spans_of, stride, edges, invalid)
+        else:
+            chosen = every_position(view.source, stretches, spans_of, stride, invalid)
+        self._crop = None if crop is None else Crop.of(crop, self._attributes)
+        self.view = Anchors(chosen, repr([*(span.form for span in spans_of.values()), *spans_of, self._padded]))
+        self._reader = WindowReader(view.source, self._attributes, spans_of, stretches, edges, self._crop)
 
     def __len__(self) -> int:
         return len(self.view)
@@ -123,7 +132,7 @@ class Windows(Batched[Anchors]):
         return other
 
     def __repr__(self) -> str:
-        spans = {name: span.start if span.single else span[:2] for name, span in self._spans.items()}
+        spans = {name: span.start if span.single else (*span[:2], *span.form[3:]) for name, span in self._spans.items()}
         return f"<{len(self):,} Windows of {spans} over {self.dataset!r}>"
 
     @property
@@ -140,7 +149,7 @@ class Windows(Batched[Anchors]):
 
     @property
     def _draws(self) -> bool:
-        return self._transform_draws or self.dataset._decoding.draws(self._attributes)
+        return self._crop is not None or self._transform_draws or self.dataset._decoding.draws(self._attributes)
 
     def _tensors(self, anchors: np.ndarray, context: Context) -> list[Any]:
         try:
@@ -151,7 +160,10 @@ class Windows(Batched[Anchors]):
             )
 
     def _columns(self, context: Context, anchors: np.ndarray) -> list[Any]:
-        windows = self._reader.read(anchors)
+        corners = None
+        if crop := self._crop:
+            corners = crop.corners(uniform(context.keys_for(Use.CROP), len(crop.sizes)))
+        windows = self._reader.read(anchors, corners)
         columns = [self._values(windows[one.name], one, anchors, context) for one in self._attributes]
         if self._padded:
             columns.append(torch.from_numpy(self._reader.mask(anchors)))

@@ -72,6 +72,19 @@ def boxes_of(index: LinkIndex, array: int, start: int, out: np.ndarray) -> Itera
         start, number = end, number + 1
 
 
+def crop_of(index: LinkIndex, array: int, row: int, corner: Sequence[int], out: np.ndarray) -> Box | None:
+    """What fills `out` with a box of one row. None if the row's axes are not its dataset's."""
+    stored, bounds = index.arrays[array], index.bounds[array]
+    number = bisect_right(bounds, start := row * stored.entry_bytes) - 1
+    segment = index.segments[array][number]
+    extra = len(segment.row_shape) - len(stored.entry_shape)  # The axis of logs, of which it has one.
+    if not segment.source.url or segment.row_shape != (*[1] * extra, *stored.entry_shape) or 1 + extra + len(corner) > len(segment.extent):
+        return None
+    first = (start - bounds[number]) // stored.entry_bytes
+    part = segment.part([first, *[0] * extra, *corner], [1, *[1] * extra, *out.shape[1 : 1 + len(corner)]])
+    return Box(part, out.reshape(1, *part.row_shape), index.shard.key, index.shard.checked)
+
+
 def in_rounds(stretches: Iterable[Stretch], near: int) -> Iterator[list[tuple[Stretch, list[Stretch]]]]:
     """Joins stretches that lie near each other into requests, and those into rounds of bounded size."""
     requests: list[list[Stretch]] = []

@@ -13,10 +13,11 @@ from objds.errors import NotFoundError
 from objds.format.arrays import Column
 from objds.format.digest import missing
 from objds.format.layout import Table
-from objds.format.links.chunks import NEAR_BYTES, Box, ChunkReader, boxes_of
+from objds.format.links.chunks import NEAR_BYTES, Box, ChunkReader, boxes_of, crop_of
 from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable
 from objds.read.columns import Buffers, Entries, Plan, Spans
+from objds.read.crops import CropPlan
 from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, HITS, MISSES, RANGED, REQUESTS, WAITED, Stats
 from objds.store import Bytes, MissingObject, Range, Store
@@ -124,6 +125,27 @@ class Blocks:
         if boxes:
             self._fill(boxes)
         return results
+
+    def crops(
+        self, plan: CropPlan, shards: np.ndarray, rows: np.ndarray, corners: list[list[int]], out: list[np.ndarray]
+    ) -> None:
+        """A block of a native shard holds whole rows, so only linked rows are fetched in part."""
+        tables, local = self.tables(set(shards.tolist())), (rows - self._shards.starts[shards]).tolist()
+        boxes = []
+        for place, entries in enumerate(plan.entries):
+            whole = []
+            for at, number in enumerate(shards.tolist()):
+                table, crop = tables[number], out[place][at : at + 1]
+                if not isinstance(table, BlockTable) and (box := crop_of(table, entries.array, local[at], corners[at], crop)):
+                    boxes.append(box)
+                else:
+                    whole.append(at)
+            step = max(1, _ROUND_BYTES // entries.width)
+            for some in (whole[first : first + step] for first in range(0, len(whole), step)):
+                (flat,) = self.entries([entries], shards[some], rows[some], None)
+                for at, row in zip(some, flat.reshape(len(some), -1), strict=True):
+                    out[place][at] = plan.box_of(place, row, corners[at])
+        self._fill(boxes)
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         numbers, places = np.unique(shards, return_inverse=True)

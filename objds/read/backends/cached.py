@@ -119,7 +119,7 @@ class CachedRows(Backend):
         )
         if limit is not None and size > limit:
             raise too_small
-        absent = sum(self._shards.entries[shard].size for shard in self.local.absent(shards))
+        absent = sum(self._shards.entries[shard].download_size for shard in self.local.absent(shards))
         with progress_bar(self._label, absent, self._options.progress) as self.local.bar:
             try:
                 self.keep_ahead(self, shards if limit is not None else [])

@@ -96,7 +96,7 @@ class LocalShards:
         if not (pins := self.lease.all_pins()):
             return None if self._shards.cached_sizes.any() else 0
         pinned = (number for number in range(len(self._shards.entries)) if self.name(number) in pins)
-        return sum(self._shards.entries[number].size for number in self.absent(pinned))
+        return sum(self._shards.entries[number].download_size for number in self.absent(pinned))
 
     def held_up(self, what: str) -> CacheError:
         return CacheError(

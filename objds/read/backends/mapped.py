@@ -20,6 +20,7 @@ from objds.cache.mapping import Mapping, map_budget
 from objds.process import after_fork, no_fork
 from objds.read.backends.paging import SLOW_SECONDS, Paging
 from objds.read.columns import Buffers, Entries, Spans
+from objds.read.crops import CropPlan
 from objds.read.shards import ShardSet
 
 MAX_MAPS = map_budget()  # For all readers of the process together.
@@ -139,6 +140,14 @@ class MappedShards:
         if perf_counter() - began > SLOW_SECONDS:
             self.paging.review()
         return gathered
+
+    def crops(
+        self, plan: CropPlan, shards: np.ndarray, rows: np.ndarray, corners: list[list[int]], out: list[np.ndarray]
+    ) -> None:
+        memory = _all_bytes()
+        for place, addresses in enumerate(self.addresses(plan.entries, shards, rows)):
+            for crop, at, corner in zip(out[place], addresses.tolist(), corners, strict=True):
+                crop[...] = plan.box_of(place, memory[at : at + plan.entries[place].width], corner)
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         return self._sizes[array].take(shards)

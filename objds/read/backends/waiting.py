@@ -43,7 +43,7 @@ class Waiting:
         if self.has_waited or self._options.offline or not shards:
             return False
         self.has_waited = True
-        absent = sum(self._shards.entries[shard].size for shard in self._local.absent(shards))
+        absent = sum(self._shards.entries[shard].download_size for shard in self._local.absent(shards))
         return absent > requests * _REQUEST_COST_BYTES
 
     def note_warm_batch(self) -> None:

@@ -1,12 +1,13 @@
 """Chooses the anchors of a view's windows."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.errors import ConfigError
+from objds.errors import ConfigError, UnknownNameError
 from objds.format.arrays import as_bytes
 from objds.format.digest import digest_of
 from objds.format.logs import lie_within
@@ -17,6 +18,7 @@ from objds.read.items.logs import all_logs, anchors_in
 from objds.read.items.view import View
 from objds.read.source import RowSource
 
+PADDED = ("pad", "repeat")
 MAX_OFFSET = 2**24
 _ANCHORS_AT_ONCE = 2**20
 
@@ -26,6 +28,13 @@ class Span(NamedTuple):
     stop: int
     single: bool
     """Given as one offset, so that its values have no axis of time."""
+    step: int = 1
+    """With one, `stop` follows the last offset that is taken."""
+
+    @property
+    def form(self) -> tuple[int, ...]:
+        """For a state's digest, which must stay what it was for spans without a step."""
+        return tuple(self) if self.step > 1 else self[:3]
 
 
 class Spaced:
@@ -93,27 +102,39 @@ class Anchors:
         return digest_of([self._chosen.digest.encode(), self._form.encode()])
 
 
-def parse_spans(spans: Any) -> dict[str, Span]:
+def parse_spans(spans: Any, names: Sequence[str]) -> dict[str, Span]:
+    """A key that is none of the `names` is a glob. A name beats a glob, and an earlier glob a later one."""
     if not isinstance(spans, Mapping) or not spans:
         raise ConfigError(f"spans is a dict such as {{'state': (-4, 1), 'meta': 0}}, not {spans!r:.80}.")
-    parsed = {}
-    for name, given in spans.items():
-        bounds: Any = (given.start, given.stop) if isinstance(given, range) and given.step == 1 else given
-        if _is_offset(bounds):
-            parsed[name] = Span(int(bounds), int(bounds) + 1, True)
-        elif (
-            isinstance(bounds, tuple | list)
-            and len(bounds) == 2
-            and all(map(_is_offset, bounds))
-            and bounds[0] < bounds[1]
-        ):
-            parsed[name] = Span(int(bounds[0]), int(bounds[1]), False)
-        else:
-            raise ConfigError(
-                f"The span of {name!r} is one offset, or (start, stop) with start < stop, in whole numbers "
-                f"within {MAX_OFFSET:,} of the anchor, not {given!r:.80}."
-            )
+    parsed: dict[str, Span] = {}
+    for key, given in spans.items():
+        span = _parse_span(key, given)
+        matching = [key] if key in names else [name for name in names if fnmatchcase(name, str(key))]
+        if not matching:
+            raise UnknownNameError(f"spans names {key!r}, and the dataset has only {list(names)}.")
+        parsed |= {name: span for name in matching if name == key or not (name in spans or name in parsed)}
     return parsed
+
+
+def _parse_span(name: str, given: Any) -> Span:
+    bounds: Any = (given.start, given.stop, given.step) if isinstance(given, range) else given
+    if _is_offset(bounds):
+        return Span(int(bounds), int(bounds) + 1, True)
+    if isinstance(bounds, tuple | list) and len(bounds) in (2, 3) and all(map(_is_offset, bounds)):
+        start, stop, step = map(int, (*bounds, 1)[:3])
+        if start < stop and step > 0:
+            return Span(start, range(start, stop, step)[-1] + 1, False, step)
+    raise ConfigError(
+        f"The span of {name!r} is one offset, or (start, stop) with start < stop and perhaps a positive step, in "
+        f"whole numbers within {MAX_OFFSET:,} of the anchor, not {given!r:.80}."
+    )
+
+
+def _stretches_read(spans: Mapping[str, Span]) -> set[tuple[int, int]]:
+    """A span with a step doesn't read the rows between."""
+    whole = {span[:2] for span in spans.values() if span.step == 1}
+    stepped = (range(span.start, span.stop, span.step) for span in spans.values() if span.step > 1)
+    return whole | {(offset, offset + 1) for offsets in stepped for offset in offsets}
 
 
 def reach_of(spans: Mapping[str, Span]) -> tuple[int, int]:
@@ -133,7 +154,7 @@ def every_position(
     first, last = reach_of(spans)
     starts, stops = stretches.starts - min(first, 0), stretches.stops - max(last - 1, 0)
     fitting = Ranges(starts[starts < stops], stops[starts < stops])
-    distinct = {span[:2] for span in spans.values()}
+    distinct = _stretches_read(spans)
     clear = Ranges.outside(
         np.concatenate([invalid.starts - stop + 1 for _, stop in distinct]),
         np.concatenate([invalid.stops - start for start, _ in distinct]),
@@ -142,6 +163,16 @@ def every_position(
     # The stride counts from the first position of a stretch, whatever `valid` leaves out.
     starts += (fitting.starts[which] - starts) % stride
     return Spaced(source, starts, -((starts - stops) // stride), stride)
+
+
+def every_row(
+    view: View, stretches: Ranges, spans: Mapping[str, Span], stride: int, edges: str, invalid: Ranges
+) -> Items:
+    """Also those whose windows must be padded."""
+    spaced = Spaced(view.source, stretches.starts, -((stretches.starts - stretches.stops) // stride), stride)
+    if not len(invalid.starts):
+        return spaced
+    return listed_anchors(view, spaced.global_rows(slice(None)), stretches, spans, 1, edges, invalid)
 
 
 def listed_anchors(
@@ -163,9 +194,12 @@ def listed_anchors(
         if edges == "error" and not fits.all():
             bad = int(fits.argmin())
             raise _misfit(view.source, int(some[bad]), first, last, int(starts[bad]), int(stops[bad]))
-        kept = fits | (edges == "pad")
-        for start, stop in {span[:2] for span in spans.values()} if len(invalid.starts) else ():
-            kept &= ~invalid.touch(np.maximum(some + start, starts), np.minimum(some + stop, stops))
+        kept = fits | (edges in PADDED)
+        for start, stop in _stretches_read(spans) if len(invalid.starts) else ():
+            low, high = np.maximum(some + start, starts), np.minimum(some + stop, stops)
+            if edges == "repeat":  # The row at the edge stands in for those beyond it.
+                low, high = np.minimum(low, stops - 1), np.maximum(high, starts + 1)
+            kept &= ~invalid.touch(low, high)
         some = some[kept]
         anchors[count : count + len(some)] = some  # In place, since there may be a great many.
         count += len(some)

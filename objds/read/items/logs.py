@@ -1,6 +1,7 @@
 """A version's logs and anchors, fetched when first asked for, and the part of them that lies in a view."""
 
 import weakref
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -43,6 +44,13 @@ def logs_in(view: View) -> dict[str, RowRange]:
         ranges = map(RowRange, starts[kept].tolist(), stops[kept].tolist())
         _named[view] = LogRanges(zip(map(names.__getitem__, kept.tolist()), ranges, strict=True))
     return _named[view]
+
+
+def view_of_logs(view: View, names: Iterable[str]) -> View:
+    logs = logs_in(view)
+    ranges = sorted({logs[name] for name in names})
+    rows = np.concatenate([np.empty(0, np.int64), *(np.arange(*one) for one in ranges)])
+    return View(view.source, rows if _is_whole(view) else rows[lie_within(rows, *Ranges.of_rows(view.rows))])
 
 
 def anchors_in(view: View, name: str) -> np.ndarray:

@@ -21,6 +21,7 @@ class Use(IntEnum):
     TRANSFORM = 1
     BATCH_TRANSFORM = 2
     GETITEM = 3
+    CROP = 4
 
 
 def row_keys(seed: int, epoch: int, positions: Ints) -> Keys:

@@ -62,12 +62,12 @@ def ingest(
         job = Job(fn, to, batched, cast == "unsafe", fingerprint)
         try:
             with (
-                closing(_start(engine, job, workers, ray_options or {})) as running,
+                closing(start_engine(engine, job, workers, ray_options or {})) as running,
                 progress_bar(f"Ingesting {config.dataset_name}", len(inputs), progress, " inputs") as bar,
             ):
                 shards = Conversion(inputs, finished, retries, bar).run(running, resumable=bool(write_id))
                 shards = join_small_shards(running, shards, to, retries)
-            _require_present(shards, to)
+            require_present(shards, to)
             target.publish(attempt, shards)
         except (IntegrityError, ConflictError):
             # Another run of the same job may have published first, and tidied this one's shards away.
@@ -75,16 +75,24 @@ def ingest(
                 raise
         finally:
             target.finish_tidying()
-    _tidy(target, attempt, write_id)
+    tidy(target, attempt, write_id)
 
 
 def _check_choices(fn: Any, engine: Any, batched: Any, cast: Any, ray_options: Any) -> None:
     if not callable(fn):
         raise ConfigError(f"ingest takes a function of one input first, not {fn!r:.80}.")
-    choices = ("engine", engine, _ENGINES), ("batched", batched, (None, True, False))
-    for name, value, allowed in (*choices, ("cast", cast, ("safe", "unsafe"))):
-        if value not in allowed:
-            raise ConfigError(f"{name} is one of {', '.join(map(repr, allowed))}, not {value!r:.80}.")
+    check_engine(engine, ray_options)
+    _require_among("batched", batched, (None, True, False))
+    _require_among("cast", cast, ("safe", "unsafe"))
+
+
+def _require_among(name: str, value: Any, allowed: Sequence[Any]) -> None:
+    if value not in allowed:
+        raise ConfigError(f"{name} is one of {', '.join(map(repr, allowed))}, not {value!r:.80}.")
+
+
+def check_engine(engine: Any, ray_options: Any) -> None:
+    _require_among("engine", engine, _ENGINES)
     if ray_options is not None and (engine != "ray" or not isinstance(ray_options, Mapping)):
         raise ConfigError("ray_options is a dict such as {'num_gpus': 1}, and needs engine='ray'.")
 
@@ -101,13 +109,13 @@ def _in_order(inputs: Any) -> Sequence[Any]:
     return inputs if isinstance(inputs, range) else list(inputs)
 
 
-def _start(engine: str, job: Job, workers: int | None, ray_options: Mapping[str, Any]) -> Engine:
+def start_engine(engine: str, job: Job, workers: int | None, ray_options: Mapping[str, Any]) -> Engine:
     if engine == "ray":
         return RayEngine(job, workers, ray_options)
     return LocalEngine(job, workers, "fork" if engine == "processes" and sys.platform == "linux" else "spawn")
 
 
-def _require_present(shards: Sequence[Shard], to: Destination) -> None:
+def require_present(shards: Sequence[Shard], to: Destination) -> None:
     present = records.uploaded_shards(to.store, to.attempt)
     for shard in shards:
         if present.get(shard.key) != shard.size:
@@ -117,7 +125,7 @@ def _require_present(shards: Sequence[Shard], to: Destination) -> None:
             )
 
 
-def _tidy(target: Target, attempt: str, write_id: str | None) -> None:
+def tidy(target: Target, attempt: str, write_id: str | None) -> None:
     history = target.history
     commit = history.write_ids.get(write_id) if write_id else history.attempts.get(attempt)
     # The rows are published, and a writer need not have the right to delete.

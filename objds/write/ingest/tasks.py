@@ -5,7 +5,7 @@ import time
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from objds.errors import DataError
 from objds.format.entries import Shard
@@ -105,7 +105,8 @@ class Join(NamedTuple):
         return join(self.shards, job.to)
 
 
-Task = Convert | Join
+class Task(Protocol):
+    def run(self, job: Job) -> Any: ...
 
 
 def run_task(job: Job, task: Task) -> Any:

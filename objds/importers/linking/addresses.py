@@ -1,0 +1,174 @@
+"""Finds where an HDF5 dataset's values lie in its file, or why they have no such place."""
+
+import io
+import math
+from array import array as Numbers
+from functools import cache
+from typing import Any, NamedTuple
+
+import h5py
+import numpy as np
+
+from objds.format.links.decoding import Decoding
+from objds.format.links.index import MAX_CHUNK_BYTES
+from objds.format.links.segments import OFFSET, OWN, SIZE, SKIPPED, Encoding, Ints, Segment, grid_of
+from objds.importers.fields import AsType, FieldPath
+from objds.importers.survey import Array, Unreadable
+
+_CHECKED_TOGETHER = 64 * 1024
+_AS_STORED = (h5py.h5t.BITFIELD, h5py.h5t.OPAQUE, h5py.h5t.ENUM, getattr(h5py.h5t, "COMPLEX", None))
+_ALL_FILTERS = 2**32 - 1
+
+
+class Address(NamedTuple):
+    """All values of one attribute in one dataset. The segment has no source yet."""
+
+    whole: Segment
+    start: int | None
+    """Where a contiguous dataset starts. Its chunks are worked out when they are needed."""
+
+    def part(self, corner: Ints, sizes: Ints) -> Segment:
+        part = self.whole.part(corner, sizes)
+        if self.start is None:
+            return part
+        shape, encoding = self.whole.extent, part.encoding
+        records = np.zeros(part.chunks.shape, np.uint64)
+        records[..., OFFSET], records[..., SIZE] = self.start, encoding.item_bytes
+        for axis, places in enumerate(np.indices(records.shape[:-1], sparse=True)):
+            step = encoding.chunk[axis]
+            first = (places + part.origin[axis] // step) * step
+            records[..., OFFSET] += (first * math.prod(shape[axis + 1 :]) * encoding.item_bytes).astype("u8")
+            records[..., SIZE] *= np.minimum(step, shape[axis] - first).astype("u8")
+        return Segment(part.source, part.name, encoding, part.origin, part.extent, records)
+
+
+def find_addresses(array: Array, dataset: Any, file: Any) -> dict[str, Address | str]:
+    """For each attribute its address, or the reason why it is copied."""
+    if dataset.is_virtual or dataset.id.fileno != file.id.fileno:
+        kind = "is virtual" if dataset.is_virtual else "is a link to another file"
+        raise Unreadable(f"{kind}: link the files that hold its values, or import it")
+    settings, dtype, shape = dataset.id.get_create_plist(), dataset.dtype, dataset.shape
+    names = [attribute.name for attribute in array.schema]
+    if dtype.hasobject:
+        return dict.fromkeys(names, "variable-length")
+    if settings.get_layout() == h5py.h5d.COMPACT:
+        return dict.fromkeys(names, "compact")
+    if not array.rows or not array.leaves:
+        return dict.fromkeys(names, "converted")
+    stored = dataset.id.get_type()
+    fields = {name: _field(stored, dtype, path, array.complex_pairs) for name, (path, _) in array.leaves.items()}
+    if stored.get_size() != dtype.itemsize:
+        raise Unreadable("has a type that HDF5 converts as it reads: import it")
+    if not any(fields.values()):
+        return dict.fromkeys(names, "converted")
+    filters = tuple(
+        (code, tuple(values)) for code, _, values, _ in map(settings.get_filter, range(settings.get_nfilters()))
+    )
+    chunk = dataset.chunks or _stretch_shape(shape, dtype.itemsize)
+    if math.prod(chunk) * dtype.itemsize > MAX_CHUNK_BYTES:
+        raise Unreadable(f"has chunks of over {MAX_CHUNK_BYTES:,} bytes: repack it with smaller ones")
+    origin, start, fill = (0,) * len(shape), None, b""
+    if dataset.chunks:
+        records = _chunk_records(dataset, bool(filters))
+        if not (sizes := records[..., SIZE]).all():
+            fill = _item_at(dataset, np.multiply(np.unravel_index(sizes.argmin(), sizes.shape), chunk))
+    else:
+        records = np.broadcast_to(np.zeros(4, np.uint64), (*grid_of(origin, shape, chunk), 4))
+        if dataset.id.get_storage_size():
+            start = dataset.id.get_offset()
+        else:
+            fill = _item_at(dataset, origin)
+    opaque = {attribute.name for attribute in array.schema if attribute.type == "bytes"}
+    found: dict[str, Address | str] = dict.fromkeys(names, "converted")
+    for name, (_, convert) in array.leaves.items():
+        field = fields[name]
+        if field and (isinstance(convert, AsType | Decoding) or name in opaque):
+            axes, decoding = array.axes or tuple(range(len(shape))), convert if isinstance(convert, Decoding) else None
+            encoding = Encoding(chunk, filters, not dataset.chunks, dtype.itemsize, *field, axes, fill, decoding)
+            found[name] = Address(Segment(OWN, dataset.name, encoding, origin, shape, records), start)
+    return found
+
+
+def _field(stored: Any, dtype: Any, path: FieldPath, pairs: bool) -> tuple[int, np.dtype[Any], Ints] | None:
+    """A field's offset in an item, its type and its shape. None for text that HDF5 pads anew as it reads."""
+    offset, shape, left = 0, tuple[int, ...](), list(path)
+    while dtype.shape or left:
+        if dtype.shape:
+            stored, dtype, shape = stored.get_super(), dtype.base, shape + dtype.shape
+        elif shape:
+            raise Unreadable("has records inside the arrays of its records: import it")
+        else:
+            name = left.pop(0)
+            stored = stored.get_member_type(stored.get_member_index(name.encode()))
+            dtype, offset = dtype.fields[name][0], offset + dtype.fields[name][1]
+    if dtype.kind == "S":
+        return (offset, np.dtype(dtype.str), shape) if stored.get_strpad() == h5py.h5t.STR_NULLPAD else None
+    if pairs and dtype.names:
+        part = dtype["real"]
+        if dtype != np.dtype([("real", part), ("imag", part)]):
+            return None
+        return offset, np.dtype(f"{part.str[0]}c{dtype.itemsize}"), shape
+    is_plain = stored.get_class() in _AS_STORED or stored == h5py.h5t.py_create(dtype, logical=True)
+    if stored.get_size() != dtype.itemsize or not (is_plain or _is_one_plain_byte(stored)):
+        raise Unreadable("has numbers of an unusual precision, which HDF5 converts as it reads: import it")
+    if dtype.kind == "V":
+        return offset, np.dtype("u1"), (*shape, dtype.itemsize)
+    return offset, np.dtype(f"{dtype.str[0]}i8" if dtype.kind in "mM" else dtype.str), shape
+
+
+def _is_one_plain_byte(stored: Any) -> bool:
+    """HDF5 gives even those a byte order, and NumPy doesn't."""
+    return bool(stored.get_class() == h5py.h5t.INTEGER and stored.get_precision() == 8 * stored.get_size() == 8)
+
+
+def _stretch_shape(shape: Ints, item_bytes: int) -> Ints:
+    """A chunk whose values follow each other in the file."""
+    chunk, room = [], max(1, _CHECKED_TOGETHER // item_bytes)
+    for size in reversed(shape):
+        chunk.append(min(size, room))
+        room = max(1, room // size)
+    return tuple(reversed(chunk))
+
+
+def _chunk_records(dataset: Any, is_filtered: bool) -> np.ndarray:
+    shape, chunk, listed = dataset.shape, dataset.chunks, Numbers("Q")
+    dataset.id.chunk_iter(lambda one: listed.extend((one.byte_offset, one.size, one.filter_mask, *one[0])))
+    found = np.frombuffer(listed, np.uint64).reshape(-1, 3 + len(shape))
+    found = found[(found[:, 3:] < np.array(shape, np.uint64)).all(axis=1)]
+    corners = found[:, 3:].astype(np.int64)
+    if dataset.file.userblock_size and not _offsets_count_user_block():
+        found[:, OFFSET] += np.uint64(dataset.file.userblock_size)
+    at_edge = (corners + chunk > shape).any(axis=1)
+    unshrunk = (found[:, SIZE] == math.prod(chunk) * dataset.dtype.itemsize) & (found[:, SKIPPED] == 0)
+    if is_filtered and at_edge.any() and unshrunk[at_edge].all() and _are_raw(dataset, corners[at_edge]):
+        found[at_edge, SKIPPED] = _ALL_FILTERS
+    records = np.zeros((*grid_of((0,) * len(shape), shape, chunk), 4), np.uint64)
+    records[(*(corners // chunk).T, slice(3))] = found[:, :3]
+    return records
+
+
+def _are_raw(dataset: Any, corners: np.ndarray) -> bool:
+    """A writer may leave the chunks at the edges unfiltered, and h5py can't ask whether it did."""
+    for corner in corners.tolist():
+        values = dataset[tuple(slice(at, at + size) for at, size in zip(corner, dataset.chunks, strict=True))]
+        raw = np.ndarray(dataset.chunks, f"V{dataset.dtype.itemsize}", dataset.id.read_direct_chunk(corner)[1])
+        inside = np.ascontiguousarray(raw[tuple(map(slice, values.shape[: raw.ndim]))])
+        if np.ndarray(inside.shape, dataset.dtype, inside).tobytes() != values.tobytes():
+            return False
+    return True
+
+
+def _item_at(dataset: Any, place: Any) -> bytes:
+    """Asked of HDF5, since what unwritten values read as depends on several settings."""
+    return bytes(dataset[tuple(slice(int(at), int(at) + 1) for at in place)].tobytes())
+
+
+@cache
+def _offsets_count_user_block() -> bool:
+    """Older releases of HDF5 leave it out of a chunk's offset."""
+    memory, mark, offsets = io.BytesIO(), b"objds probe", list[int]()
+    with h5py.File(memory, "w", userblock_size=512) as file:
+        dataset = file.create_dataset("probe", data=np.frombuffer(mark, np.uint8), chunks=(len(mark),))
+        file.flush()
+        dataset.id.chunk_iter(lambda one: offsets.append(one.byte_offset))
+    return memory.getvalue().index(mark) == offsets[0]

@@ -1,0 +1,238 @@
+"""Cuts the parts' rows into shards along chunk borders, and says what each array of a shard is made of."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.errors import DataError
+from objds.format.arrays import OFFSET, Column, Ragged, as_bytes, stored_arrays
+from objds.format.links.segments import Segment, Source
+from objds.importers.batches import Batch, Cursor, side_by_side
+from objds.importers.copying import converted_batch, read_part
+from objds.importers.linking.addresses import Address
+from objds.importers.options import flags
+from objds.importers.survey import Array, Part, Survey
+from objds.schema import BLOB_TYPES, DataAttribute, Schema
+
+MAX_BAND_BYTES = 2**30
+_LARGE_BAND = 8
+
+
+class Plan(NamedTuple):
+    """A shard that has yet to be checked and stored."""
+
+    rows: int
+    size: int
+    arrays: list[list[Segment | bytes]]
+    """For each stored array its linked and its copied stretches."""
+
+
+class _Linked(NamedTuple):
+    address: Address
+    logs: int
+    """How many logs lie along the dataset's first axis; 0 if its rows do."""
+    shape: tuple[int, ...]
+    row_bytes: int
+
+    def segments(self, start: int, stop: int) -> Iterator[Segment]:
+        length = self.address.whole.rows
+        while start < stop:
+            log, row = divmod(start, length)
+            rows = min(stop - start, length - row)
+            yield self.address.part((row, log), (rows, 1)) if self.logs else self.address.part((row,), (rows,))
+            start += rows
+
+    def described(self) -> str:
+        return repr((self.address.whole.name, self.address.whole.encoding, self.logs))
+
+    def band(self, target: int) -> tuple[int, int]:
+        """How many rows share their chunks, and after how many rows that count starts anew."""
+        encoding, length = self.address.whole.encoding, self.address.whole.rows
+        rows = min(encoding.chunk[encoding.axes[0]], length)
+        if encoding.contiguous and (self.logs or not encoding.axes[0]):
+            return 1, length
+        across = min(encoding.chunk[0], self.logs) * length
+        if across > length and across * self.row_bytes <= _LARGE_BAND * target:
+            return across, self.logs * length
+        return rows, length
+
+
+class LinkedPart:
+    """A part whose `read` gives only the attributes that are copied."""
+
+    def __init__(self, part: Part, survey: Survey) -> None:
+        if not part.arrays:
+            raise DataError(f"{part.origin} was exported by objds, and can't be linked. Import it.")
+        self.part, self._survey = part, survey
+        self.linked: dict[str, _Linked] = {}
+        self.copied: dict[str, str] = {}
+        """Each with the reason."""
+        self._plain_read = part.read = self._read_copied
+
+    def settle(self, schema: Schema, source: Source, labels: Sequence[str]) -> None:
+        """`labels` are the attributes whose values may be renumbered as they are read."""
+        wanted = {attribute.name: attribute for attribute in schema}
+        for array in self.part.arrays:
+            for found in array.schema:
+                address = array.addresses[found.name]
+                if found.name in labels and self.part.read != self._plain_read:
+                    address = "numbered classes"
+                if isinstance(address, Address):
+                    address = _fitted(address, found, wanted[found.name], source, array.logs)
+                if isinstance(address, str):
+                    self.copied[found.name] = address
+                else:
+                    self.linked[found.name] = address
+
+    def borders(self, target: int) -> tuple[int, int]:
+        """Those of the attribute with the most bytes, unless another's chunks are too large to fetch twice."""
+        if not self.linked:
+            return 1, self.part.rows or 1
+
+        def weight(name: str) -> tuple[int, int]:
+            one = self.linked[name]
+            rows = one.band(target)[0]
+            return rows * (4 * rows * one.row_bytes > target), one.row_bytes
+
+        name = max(self.linked, key=weight)
+        rows, period = self.linked[name].band(target)
+        size = rows * sum(one.row_bytes for one in self.linked.values())
+        if rows > 1 and size > max(MAX_BAND_BYTES, target):
+            raise DataError(
+                f"The chunks of {name!r} in {self.part.origin} each span {rows:,} rows, so a shard would hold "
+                f"{size:,} bytes. Import it, repack it with fewer rows to a chunk, raise --max-object-size, or "
+                f"leave it out with {flags('--skip', [name])}"
+            )
+        if rows > 1 and size > _LARGE_BAND * target:
+            self._survey.note(f"The chunks of {name!r} span many rows, so shards are larger than max_object_size.")
+        return rows, period
+
+    def _read_copied(self) -> Iterator[Batch]:
+        arrays: list[Array] = [
+            array for array in self.part.arrays if any(one.name in self.copied for one in array.schema)
+        ]
+        return side_by_side([array.read(1 / len(arrays)) for array in arrays])
+
+
+def _fitted(
+    address: Address, found: DataAttribute, wanted: DataAttribute, source: Source, logs: int
+) -> _Linked | str:
+    """What doesn't fit is copied, so that the saver's checks say what is wrong with it."""
+    whole = replace(address.whole, source=source)
+    shape = tuple(size or 0 for size in found.shape)
+    if wanted.type in BLOB_TYPES:
+        is_bytes = found.type == "bytes" or (found.type in ("uint8", "int8") and len(shape) == 1)
+        if wanted.type not in ("bytes", "image") or not is_bytes or whole.encoding.decoding:
+            return "converted"
+        whole = replace(whole, encoding=whole.encoding._replace(dtype=np.dtype("u1")))
+        size = math.prod(whole.row_shape) // (logs or 1)
+        return _Linked(address._replace(whole=whole), logs, (size,), size)
+    if wanted.varies:
+        pairs = zip(wanted.shape, shape, strict=False)
+        fits = len(wanted.shape) == len(shape) and all(one in (None, other) for one, other in pairs)
+    else:
+        count = math.prod(size or 0 for size in wanted.shape)
+        fits = shape in (wanted.shape, (count,)) or (not shape and count == 1)
+    is_text = found.type == "string", wanted.type == "string"
+    if not fits or found.varies or is_text[0] != is_text[1] or found.itemsize > wanted.itemsize:
+        return "converted"
+    return _Linked(address._replace(whole=whole), logs, shape, math.prod(shape) * wanted.dtype.itemsize)
+
+
+class _Run(NamedTuple):
+    """Consecutive rows of one part."""
+
+    part: LinkedPart
+    start: int
+    stop: int
+    copied: list[dict[str, Column]]
+
+
+class Cutter:
+    def __init__(self, schema: Schema, target: int) -> None:
+        self._schema, self._target = schema, target
+        self._runs: list[_Run] = []
+        self._size = 0
+        self.copied_bytes = Counter[str]()
+
+    def plans(self, parts: Sequence[LinkedPart]) -> Iterator[Plan]:
+        """The same for the same sources, so that a job can be resumed."""
+        for part in parts:
+            with ExitStack() as cleanup:
+                cursor = Cursor(cleanup.enter_context(closing(read_part(part.part)))) if part.copied else None
+                yield from self._add(part, cursor)
+        if self._runs:
+            yield self._flush()
+
+    def _add(self, part: LinkedPart, cursor: Cursor | None) -> Iterator[Plan]:
+        step, period = part.borders(self._target)
+        start, rows, target = 0, part.part.rows or 0, self._target
+        copied = tuple(one for one in self._schema if one.name in part.copied)
+        row_bytes = linked_bytes = sum(one.row_bytes for one in part.linked.values())
+        while start < rows:
+            if self._runs and self._size + min(step, rows - start) * row_bytes // 2 >= target:
+                yield self._flush()
+            count = (target - self._size) // max(row_bytes, 1)
+            if cursor is not None:  # The sizes of copied values show only once they are read.
+                count = min(count, cursor.ready(), max(1, start))
+            base, inside = divmod(start + count, period)
+            stop = base * period + min(round(inside / step) * step, period)
+            stop = min(rows, max(stop, min(start + step, (start // period + 1) * period)))
+            batches = [] if cursor is None else list(self._copy(part.part, cursor, stop, copied))
+            size = (stop - start) * linked_bytes + sum(_size(one) for some in batches for one in some.values())
+            self._size += size
+            row_bytes = size // (stop - start)
+            if self._runs and self._runs[-1].part is part:
+                self._runs[-1].copied.extend(batches)
+                self._runs[-1] = self._runs[-1]._replace(stop=stop)
+            else:
+                self._runs.append(_Run(part, start, stop, batches))
+            start = stop
+
+    def _copy(self, part: Part, cursor: Cursor, stop: int, schema: Schema) -> Iterator[dict[str, Column]]:
+        first = cursor.taken
+        for batch in cursor.take(stop - first):
+            columns = converted_batch(batch, schema, part, first).columns
+            self.copied_bytes.update({name: _size(column) for name, column in columns.items()})
+            first = cursor.taken
+            yield columns
+
+    def _flush(self) -> Plan:
+        runs, size, self._runs, self._size = self._runs, self._size, [], 0
+        arrays: list[list[Segment | bytes]] = []
+        for array in stored_arrays(self._schema):
+            name, pieces = array.attribute.name, list[Any]()
+            for part, start, stop, copied in runs:
+                if one := part.linked.get(name):
+                    pieces += _linked_pieces(one, array.role, start, stop)
+                else:
+                    pieces += [_copied_piece(columns[name], array.role) for columns in copied]
+            if array.role == "offsets":
+                pieces = [np.concatenate([[0], *pieces]).cumsum().astype(OFFSET) // array.attribute.dtype.itemsize]
+            arrays.append([one if isinstance(one, Segment) else as_bytes(one).tobytes() for one in pieces])
+        return Plan(sum(run.stop - run.start for run in runs), size, arrays)
+
+
+def _linked_pieces(one: _Linked, role: str, start: int, stop: int) -> list[Any]:
+    if role == "offsets":
+        return [np.full(stop - start, one.row_bytes)]
+    if role == "shapes":
+        return [np.tile(np.array(one.shape, OFFSET), stop - start)]
+    return list(one.segments(start, stop))
+
+
+def _copied_piece(column: Column, role: str) -> Any:
+    if not isinstance(column, Ragged):
+        return column
+    if role == "values":
+        return column.data[column.starts[0] : column.stops[-1]]
+    return column.stops - column.starts if role == "offsets" else column.shapes
+
+
+def _size(column: Column) -> int:
+    return int(column.stops[-1] - column.starts[0]) + column.stops.nbytes if isinstance(column, Ragged) else column.nbytes

@@ -1,0 +1,282 @@
+"""link: survey the sources as an import does, index their chunks, and publish the index once."""
+
+import os
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from objds.amounts import size_text
+from objds.config.data import DataConfig, require_config
+from objds.config.options import whole_number
+from objds.config.sources import parent_of
+from objds.errors import ConfigError, ConflictError, DataError, IntegrityError
+from objds.format import keys
+from objds.format.entries import Shard, StoredFile
+from objds.format.links.segments import Source as Pinned
+from objds.format.links.sources import Sources, pinned, require_unchanged
+from objds.importers.classes import GivenClasses, parse_given
+from objds.importers.copying import anchors_by_log
+from objds.importers.finding import SourceFile, find_files
+from objds.importers.hdf5.logs import survey_logs
+from objds.importers.hdf5.parts import survey_hdf5
+from objds.importers.linking.addresses import find_addresses
+from objds.importers.linking.cutting import Cutter, LinkedPart
+from objds.importers.linking.jobs import index_all
+from objds.importers.linking.metadata import Scout
+from objds.importers.linking.tasks import Indexer
+from objds.importers.options import check_choice, listing
+from objds.importers.places import BucketPath, Place
+from objds.importers.run import Counted, ImportReport, Names, history_of, parse_options, report_of, settle, warn_of
+from objds.importers.sources import Source, resolve_sources
+from objds.importers.splits import choose_split
+from objds.importers.stored import Stored
+from objds.importers.survey import Survey, reading
+from objds.progress import progress_bar
+from objds.read.classes import CLASSES_FILE, LABEL
+from objds.schema import Schema
+from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
+from objds.threads import DaemonPool
+from objds.write.ingest import records
+from objds.write.ingest.run import check_engine, require_present, start_engine, tidy
+from objds.write.ingest.shards import Destination
+from objds.write.ingest.tasks import Job
+from objds.write.logs import LogWriter
+from objds.write.target import Target
+from objds.write.uploader import Uploader
+
+_LOOKS_AT_ONCE = 32
+
+
+def link(
+    sources: Source | Iterable[Source],
+    config: DataConfig,
+    *,
+    quick: bool = False,
+    format: str | None = None,
+    group: str | None = None,
+    select: Names = None,
+    skip: Names = None,
+    types: Mapping[str, str] | None = None,
+    vary: Names = None,
+    logs: bool | str = False,
+    row_axis: str | None = None,
+    raw: bool = False,
+    split: str | None = None,
+    classes: GivenClasses = None,
+    dry_run: bool = False,
+    refresh: bool = False,
+    write_id: str | None = None,
+    workers: int | None = None,
+    engine: Literal["processes", "spawn", "ray"] = "processes",
+    ray_options: Mapping[str, Any] | None = None,
+    single_writer: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: bool | None = None,
+) -> ImportReport:
+    """Append the rows of HDF5 files to a dataset, or create it, and leave them where they lie.
+
+    If it is interrupted, the same call goes on from there. The sources are only read.
+
+    Args:
+        sources: Files, folders, globs, bucket URLs or web addresses.
+        config: The dataset, which gets an index of the sources' chunks.
+        quick: Read only metadata. Files are then pinned by size and ETag, and no chunk is checked.
+        format, group, select, ...: As for `import_data`.
+        workers, engine, ray_options: As for `ingest`.
+
+    Returns:
+        The attributes, the number of rows, and the choices that were made for the caller.
+
+    Example:
+        link("s3://lab/runs/*.hdf5", DataConfig.from_url("s3://lab/train"), logs="axis")
+    """
+    require_config(config)
+    check_choice("format", format, (None, "hdf5"))
+    check_choice("quick", quick, (False, True))
+    check_engine(engine, ray_options)
+    workers = None if workers is None else whole_number("workers", workers, 1)
+    options = parse_options(
+        config, group, select, skip, types, vary, logs, row_axis, raw, split
+    )
+    given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
+    history = None if dry_run else history_of(config, timeout)
+    dry_run = history is None or write_id in history.write_ids
+    with ExitStack() as cleanup:
+        survey = Survey(options, cleanup, Stored(config, None if refresh or dry_run else history))
+        survey.find_addresses = find_addresses
+        files = _Files(_find(places, format, survey), config, timeout)
+        (survey_logs if options.logs else survey_hdf5)(files.scouted(), survey)
+        parts = [LinkedPart(part, survey) for part in survey.parts]
+        schema = settle(survey, config, given_classes)
+        for part in parts:
+            part.settle(schema, files.pins[part.part.place], [LABEL])
+        cutter = Cutter(schema, config.max_object_size)
+        if dry_run:
+            size = sum(plan.size for plan in cutter.plans(parts))
+        else:
+            target = Target(
+                config.replace(attributes=schema), refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout
+            )
+            job = _Job(target, config, survey, parts, files, quick, write_id)
+            size = job.run(cutter, engine, workers, ray_options or {}, progress)
+        _note_copies(survey, parts, cutter)
+        _note_access(survey, config, files.pins.values(), quick)
+        rows = sum(part.rows or 0 for part in survey.parts)
+        report = report_of("hdf5", schema, survey, Counted(rows, size), not dry_run)
+    warn_of(report)
+    return report
+
+
+def _find(places: list[Any], format: str | None, survey: Survey) -> list[SourceFile]:
+    if not isinstance(places[0], Place):
+        raise ConfigError("Only HDF5 files can be linked, and the sources are tables in memory. Import them.")
+    kind, files = find_files(places, format, survey)
+    if kind != "hdf5":
+        raise ConfigError(f"Only HDF5 files can be linked, and the sources are {kind}. Import them.")
+    return choose_split(files, kind, survey)
+
+
+class _Files(Sources):
+    """The files that the user has named, each pinned before anything of it is read."""
+
+    def __init__(self, files: Sequence[SourceFile], config: DataConfig, timeout: float) -> None:
+        self._files = files
+        self._places: dict[str, tuple[Store, str]] = {}
+        urls = [self._add(file.path, timeout) for file in files]
+        own = config.store(timeout)
+        for url, (store, key) in self._places.items():
+            if any(f"{store.identity}/{key}".startswith(f"{own.identity}/{one}/") for one in (keys.SHARDS, keys.FILES)):
+                raise ConfigError(f"{url} is one of the dataset's own objects, which `objds gc` may delete.")
+        found = DaemonPool(_LOOKS_AT_ONCE, "sources").map(lambda url: pinned(url, *self.open(url)), urls)
+        self.pins: dict[Place | None, Pinned] = {file.path: pin for file, pin in zip(files, found, strict=True)}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_places": self._places}
+
+    def open(self, url: str) -> tuple[Store, str]:
+        return self._places[url]
+
+    def scouted(self) -> list[SourceFile]:
+        scout = Scout()
+        return [
+            file._replace(path=scout.path_for(file.path)) if isinstance(file.path, BucketPath) else file
+            for file in self._files
+        ]
+
+    def _add(self, place: Place, timeout: float) -> str:
+        if isinstance(place, Path):
+            real = Path(os.path.realpath(place))
+            url, found = str(real), (FolderStore(real.parent, timeout), real.name)
+        else:
+            url, found = str(place), (place.store, place.key)  # type: ignore[assignment]
+        if (known := self._places.setdefault(url, found))[0].identity != found[0].identity:
+            raise ConfigError(f"Two sources are {url}, on {known[0].identity} and {found[0].identity}. Link one.")
+        return url
+
+
+class _Job:
+    def __init__(
+        self,
+        target: Target,
+        config: DataConfig,
+        survey: Survey,
+        parts: list[LinkedPart],
+        files: _Files,
+        quick: bool,
+        write_id: str | None,
+    ) -> None:
+        self._target, self._survey, self._parts, self._files = target, survey, parts, files
+        self._quick, self._write_id = quick, write_id
+        if quick and (loose := [pin.url for pin in files.pins.values() if not pin.tag]):
+            raise DataError(f"The server gives {listing(loose, 3)} no ETag or time to pin. Link without --quick.")
+        self._fingerprint = _fingerprint(parts, files, target.schema, config, quick, b"".join(survey.files.get(CLASSES_FILE, list)()))
+        # Without an id, a job is the same for as long as it has the same work and nothing else is published.
+        self._name = write_id or f"link {self._fingerprint} {target.history.version}"
+        attempt = records.attempt_for(self._name, target.history)
+        self._to = Destination(target.store, target.schema, config.compressor, config.max_object_size, attempt)
+        # Under an attempt of their own, since the job's records are tidied away with all beside them.
+        self._uploader = Uploader(target.store, config.compressor)
+        self._logs = LogWriter(target.history, self._uploader, not survey.stored.exists)
+
+    def run(
+        self, cutter: Cutter, engine: str, workers: int | None, ray_options: Mapping[str, Any], progress: bool | None
+    ) -> int:
+        """Returns the bytes of the values."""
+        target, to, parts = self._target, self._to, self._parts
+        job = Job(Indexer(to, self._files, self._quick), to, None, False, self._fingerprint)
+        for part in parts:
+            part.borders(to.max_object_size)
+            for log in part.part.logs:
+                self._logs.require_free(log.name)
+        finished = records.finished_pieces(to.store, to.attempt, self._fingerprint, sys.maxsize, self._name)
+        shards: list[Shard] = []
+        try:
+            with (
+                closing(start_engine(engine, job, workers, ray_options)) as running,
+                progress_bar("Linking", sum(part.part.rows or 0 for part in parts), progress, " rows") as bar,
+            ):
+                shards = index_all(cutter.plans(parts), finished, running, bar)
+            files, tables = self._upload_files(), self._upload_logs()
+            self._require_unchanged()
+            require_present(shards, to)
+            target.publish(to.attempt, shards, files, tables, self._logs.check)
+        except (IntegrityError, ConflictError):
+            # Another run of the same job may have published first, and tidied this one's shards away.
+            if to.attempt not in target.history.update().attempts:
+                raise
+        finally:
+            target.finish_tidying()
+        tidy(target, to.attempt, self._write_id)
+        return sum(shard.values_size for shard in shards)
+
+    def _upload_files(self) -> list[StoredFile]:
+        files = []
+        for name, contents in self._survey.files.items():
+            with reading(f"the file {name!r}"):
+                data = b"".join(contents())
+            files.append(self._uploader.put_bytes(name, data))
+        return files
+
+    def _upload_logs(self) -> list[StoredFile]:
+        first = 0
+        for part in self._survey.parts:
+            for log, anchors in anchors_by_log(part):
+                self._logs.add(log.name, first + log.start, first + log.stop, anchors)
+            first += part.rows or 0
+        return self._logs.finish()
+
+    def _require_unchanged(self) -> None:
+        try:
+            require_unchanged(self._files.pins.values(), self._files)
+        except IntegrityError as error:
+            cause = str(error).partition(". ")[0].replace("since it was", "while it was")
+            raise DataError(f"{cause}. Link it when nothing is writing it.") from None
+        self._survey.require_files_unchanged()
+
+
+def _fingerprint(parts: list[LinkedPart], files: _Files, schema: Schema, config: DataConfig, quick: bool, classes: bytes) -> str:
+    """Of all that decides what the shards hold."""
+    taken = [
+        (part.part.origin, part.part.rows, part.copied, [one.described() for one in part.linked.values()])
+        for part in parts
+    ]
+    settings = repr(schema), config.max_object_size, config.compressor, quick, classes
+    return records.fingerprint_of([*map(tuple, files.pins.values()), *taken], settings)
+
+
+def _note_copies(survey: Survey, parts: list[LinkedPart], cutter: Cutter) -> None:
+    reasons = {name: reason for part in parts for name, reason in part.copied.items()}
+    for name, reason in reasons.items():
+        survey.note(f"{name!r} has no address to link to ({reason}), so {size_text(cutter.copied_bytes[name])} are copied.")
+
+
+def _note_access(survey: Survey, config: DataConfig, pins: Iterable[Pinned], quick: bool) -> None:
+    if outside := config.replace(allow_sources=None).sources().outside(parent_of(pin.url) for pin in pins):
+        survey.note(f"The sources lie outside the dataset's store, so readers need allow_sources={outside!r}.")
+    if survey.constant_bytes:
+        survey.note(f"{size_text(survey.constant_bytes)} of coordinates and constants are copied.")
+    if quick:
+        survey.note("No chunk was read, so none is checked: each file is pinned by its size and ETag or time.")

@@ -1,0 +1,130 @@
+"""What a worker does for a planned shard: reads its chunks once for their checksums, and stores its index."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from objds.config.sources import folders_above, parent_of
+from objds.errors import DataError, IntegrityError
+from objds.format import keys
+from objds.format.arrays import stored_arrays
+from objds.format.codecs import NONE, codec_of, encode_block
+from objds.format.digest import block_checksum, digest_of
+from objds.format.entries import LINKS, Link, Shard
+from objds.format.links.chunks import NEAR_BYTES_IN_BULK, Box, ChunkReader, in_rounds
+from objds.format.links.filters import DEFLATE
+from objds.format.links.index import LinkIndex, encode_index
+from objds.format.links.segments import CHECKSUM, OFFSET, OWN, SIZE, Encoding, Segment, segment_bytes
+from objds.format.links.sources import Sources, Stretch, fetch_stretches, plain_ranges
+from objds.importers.linking.cutting import Plan
+from objds.threads import DaemonPool
+from objds.write.ingest.records import Piece, save_record
+from objds.write.ingest.shards import Destination
+from objds.write.ingest.tasks import Job
+
+_COPIED_CHUNK_BYTES = 16 * 1024
+
+
+class IndexShards(NamedTuple):
+    """A few shards side by side, since each mostly waits. `start` is the number of the first."""
+
+    start: int
+    plans: list[Plan]
+
+    def run(self, job: Job) -> list[Shard]:
+        shards = list(DaemonPool(len(self.plans), "link").map(job.fn, self.plans))
+        save_record(job.to.store, job.to.attempt, job.fingerprint or "", Piece(self.start, self.stop, shards))
+        return shards
+
+    @property
+    def stop(self) -> int:
+        return self.start + len(self.plans)
+
+
+@dataclass(frozen=True)
+class Indexer:
+    to: Destination
+    sources: Sources
+    quick: bool
+
+    def __call__(self, plan: Plan) -> Shard:
+        arrays, copied = stored_arrays(self.to.schema), bytearray()
+        segments = [self._with_copies(pieces, array.path, copied) for array, pieces in zip(arrays, plan.arrays, strict=True)]
+        linked = [(one, array) for array, some in zip(arrays, segments, strict=True) for one in some if one.source.url]
+        stretches = {
+            Stretch(one.source, offset, size): 0
+            for one, _ in linked
+            for offset, size in one.chunks[..., :2].reshape(-1, 2).tolist()
+            if size
+        }
+        if cut := next((one for one in stretches if one.offset + one.length > one.source.size), None):
+            raise DataError(f"{cut.source.url} ends before its chunks do. Check that the file is whole.")
+        if not self.quick:
+            self._hash(stretches)
+            for one, array in linked:
+                records = one.chunks.reshape(-1, 4)
+                found = [stretches.get((one.source, *place), 0) for place in records[:, :2].tolist()]  # type: ignore[call-overload]
+                records[:, CHECKSUM] = np.array(found, np.uint64)
+                if not one.encoding.keeps_values(dtype := array.attribute.dtype):  # Refused now, as by an import.
+                    box = Box(one, np.empty((one.rows, *one.row_shape), dtype), checked=True)
+                    ChunkReader(self.to.store, self.sources).fill([box])
+        table = encode_index(arrays, segments)
+        under = folders_above({parent_of(one.source.url): None for one, _ in linked})
+        shard = Shard(
+            rows=plan.rows,
+            key=keys.link_key(self.to.attempt, keys.random_number()),
+            size=len(copied) + len(table),
+            digest=digest_of([copied, table]),
+            codec=LINKS,
+            values_size=sum(
+                segment_bytes(one, array.attribute.dtype) for array, some in zip(arrays, segments, strict=True) for one in some
+            ),
+            values_digest="",
+            table_offset=len(copied),
+            table_digest=digest_of([table]),
+            link=Link(sum(one.length for one in stretches), not self.quick, under),
+        )
+        try:  # An index that readers would refuse must not be published.
+            LinkIndex(table, shard, arrays, "")
+        except IntegrityError as error:
+            raise DataError(
+                f"{len(stretches):,} chunks in {under} are more than one shard's index can list, or can't be "
+                "described in it. Lower --max-object-size, or import them."
+            ) from error
+        self.to.store.put(shard.key, [copied + table])
+        return shard
+
+    def _with_copies(self, pieces: Sequence[Segment | bytes], name: str, copied: bytearray) -> list[Segment]:
+        """Appends the copied pieces to `copied`, as chunks like any others."""
+        segments = []
+        for is_copied, some in groupby(pieces, lambda piece: isinstance(piece, bytes)):
+            if not is_copied:
+                segments += [replace(one, chunks=one.chunks.copy()) for one in some if isinstance(one, Segment)]
+            elif data := b"".join(one for one in some if isinstance(one, bytes)):
+                segments.append(self._copy(data, name, copied))
+        return segments
+
+    def _copy(self, data: bytes, name: str, copied: bytearray) -> Segment:
+        step, is_plain = min(_COPIED_CHUNK_BYTES, len(data)), codec_of(self.to.compressor) == NONE
+        records = np.zeros((-(-len(data) // step), 4), np.uint64)
+        for record, start in zip(records, range(0, len(data), step), strict=True):
+            chunk = data[start : start + step]
+            if not is_plain:
+                padded = np.frombuffer(chunk.ljust(step, b"\0"), np.uint8)
+                chunk = encode_block(padded, 1, {**self.to.compressor, "complib": "zlib"})
+            record[OFFSET], record[SIZE], record[CHECKSUM] = len(copied), len(chunk), block_checksum(chunk)
+            copied += chunk
+        encoding = Encoding((step,), () if is_plain else ((DEFLATE, ()),), is_plain, 1, 0, np.dtype("u1"), (), (0,))
+        return Segment(OWN, name, encoding, (0,), (len(data),), records)
+
+    def _hash(self, checksums: dict[Stretch, int]) -> None:
+        for requests in in_rounds(checksums, NEAR_BYTES_IN_BULK):
+            wholes = [whole for whole, _ in requests]
+            bodies = fetch_stretches(wholes, lambda source: self.sources.open(source.url), plain_ranges)
+            for (whole, chunks), body in zip(requests, map(memoryview, bodies), strict=True):
+                for one in chunks:
+                    start = one.offset - whole.offset
+                    checksums[one] = block_checksum(body[start : start + one.length])

@@ -1,0 +1,34 @@
+"""A plan that gathers a box of each row, and touches only the pieces that hold it."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from objds.format.arrays import Column
+from objds.read.columns import Buffers, Plan
+from objds.read.shards import ShardSet
+from objds.schema import DataAttribute
+
+
+class CropPlan(Plan):
+    def __init__(
+        self, shards: ShardSet, attributes: Sequence[DataAttribute], corners: np.ndarray, sizes: tuple[int, ...]
+    ) -> None:
+        """`corners` has a line for each row that will be asked for, or one for all. Shapes must be fixed."""
+        super().__init__(shards, attributes, length=1)  # With a length, it is never taken for a scan.
+        self._corners, self._sizes = corners, sizes
+
+    def gather(self, source: Any, shards: np.ndarray, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+        corners = np.broadcast_to(self._corners, (len(rows), len(self._sizes))).tolist()
+        crops = [
+            np.empty((len(rows), *self._sizes, *shape[1 + len(self._sizes) :]), dtype) for dtype, shape in self.forms
+        ]
+        source.crops(self, shards, rows, corners, crops)
+        return list(crops)
+
+    def box_of(self, place: int, row: Any, corner: Sequence[int]) -> np.ndarray:
+        """From the bytes of a whole row of that attribute."""
+        dtype, shape = self.forms[place]
+        box = tuple(slice(start, start + size) for start, size in zip(corner, self._sizes, strict=True))
+        return np.ndarray(shape[1:], dtype, row)[box]
