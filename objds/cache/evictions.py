@@ -1,12 +1,17 @@
 """The names of the latest evicted files, from which readers learn which of their maps to drop."""
 
+import threading
+import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from objds.cache.folder import CacheFolder
 from objds.format.keys import new_id
+from objds.process import after_fork, no_fork
 
 _FILE = "evictions"
 _LINES = 256
+_WATCH_SECONDS = 0.04
 
 
 def announce(folder: CacheFolder, names: list[str]) -> None:
@@ -32,6 +37,39 @@ class Evictions:
         elif seen or len(lines) == _LINES:
             return None
         return {line.partition(" ")[2] for line in lines}
+
+
+Listener = Callable[[set[str] | None], None]
+
+_listeners: dict[str, set[Listener]] = {}
+after_fork(_listeners.clear)
+
+
+def watch(folder: CacheFolder, listener: Listener) -> None:
+    """Have `listener` told the `news`, until `unwatch`. All readers of a folder share one thread."""
+    with no_fork:
+        if folder.path not in _listeners:
+            _listeners[folder.path] = set()
+            arguments = folder.path, Evictions(folder)
+            threading.Thread(target=_tell, args=arguments, name="objds-evictions", daemon=True).start()
+        _listeners[folder.path].add(listener)
+
+
+def unwatch(folder: CacheFolder, listener: Listener) -> None:
+    with no_fork:
+        _listeners.get(folder.path, set()).discard(listener)
+
+
+def _tell(path: str, evictions: Evictions) -> None:
+    while True:
+        time.sleep(_WATCH_SECONDS)
+        with no_fork:
+            if not _listeners[path]:
+                del _listeners[path]
+                return
+        if (names := evictions.news()) != set():
+            for listener in _listeners[path].copy():
+                listener(names)
 
 
 def _lines(folder: CacheFolder) -> list[str]:

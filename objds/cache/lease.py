@@ -53,9 +53,13 @@ class Lease:
             folder.create()
             folder.warn_if_on_network()
             with folder.lock():
-                self._clean_up_after_killed_jobs()
+                if not folder.live_leases(
+                    dataset_id
+                ):  # A new job may use what is there, but trusts none of it.
+                    shutil.rmtree(self._at(CHECKED), ignore_errors=True)
                 self._file = self._open_lease()
                 self._file.rewrite(json.dumps([limit, [], []]).encode())
+                room.smallest_limit(folder, joining=(dataset_id, limit))
         if folder.is_on_network:
             heartbeat.for_leases().add(self._file)
 
@@ -172,16 +176,6 @@ class Lease:
     def _require_held(self) -> None:
         if not self._file.is_open:
             raise ClosedError("This reader was closed.")
-
-    def _clean_up_after_killed_jobs(self) -> None:
-        for dataset in self.folder.datasets():
-            had_leases = bool(self.folder.names(dataset, LEASES))
-            if self.folder.live_leases(dataset):
-                continue
-            if dataset == self._dataset:  # A new job may use what is there, but trusts none of it.
-                shutil.rmtree(self._at(CHECKED), ignore_errors=True)
-            elif had_leases:
-                self.folder.tidy(dataset)
 
     def _is_checked(self, item: Item, status: os.stat_result) -> bool:
         return os.path.exists(self._at(CHECKED, self.folder.check_mark(item.name, status)))

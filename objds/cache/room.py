@@ -2,18 +2,22 @@
 
 import math
 import os
+import time
 from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
 from objds.cache import evictions
-from objds.cache.folder import CHECKED, DATA, EVICTED, PART, CacheFolder, LeaseTerms
+from objds.cache.folder import CHECKED, DATA, EVICTED, LEASES, PART, CacheFolder, LeaseTerms
 from objds.cache.locks import LockedFile, remove_if_unlocked
 from objds.format.keys import new_id
+from objds.process import after_fork
 
 # Freeing a little more than is needed spares most downloads a scan of the folder.
 _SPARE_SHARE = 0.02
 _NEAR_PINS = 4
+_MANY_DATASETS = 100
+_KEPT_SECONDS = 1.0
 
 
 class Room(Enum):
@@ -28,9 +32,28 @@ class _Entry(NamedTuple):
     status: os.stat_result
 
 
-def smallest_limit(folder: CacheFolder) -> int | None:
-    limits = (lease.limit for dataset in folder.datasets() for lease in folder.live_leases(dataset))
-    return min((limit for limit in limits if limit is not None), default=None)
+_limits: dict[str, tuple[float, int | None]] = {}
+after_fork(_limits.clear)
+
+
+def smallest_limit(folder: CacheFolder, joining: tuple[str, int | None] | None = None) -> int | None:
+    """Given the dataset and limit of a lease just taken, it also removes what killed jobs left of other datasets.
+
+    With hundreds of datasets open, the answer is kept for up to a second, or each would look at all the others.
+    """
+    began = time.monotonic()
+    until, limit = _limits.get(folder.path, (0.0, None))
+    limits = [limit, joining[1] if joining else None]
+    if began >= until:
+        datasets, limits = folder.datasets(), []
+        for dataset in datasets:
+            had_leases, leases = folder.names(dataset, LEASES), folder.live_leases(dataset)
+            limits += [lease.limit for lease in leases]
+            if joining and dataset != joining[0] and had_leases and not leases:
+                folder.tidy(dataset)
+        until = time.monotonic() + _KEPT_SECONDS * (len(datasets) > _MANY_DATASETS)
+    _limits[folder.path] = until, min((one for one in limits if one is not None), default=None)
+    return _limits[folder.path][1]
 
 
 def reserve(
@@ -41,10 +64,7 @@ def reserve(
     Shards of datasets in use are evicted only for one that is `urgent` or pinned: doing so for the reads of a
     random sampler would download a shard for every row.
     """
-    leases = {one: folder.live_leases(one) for one in folder.datasets()}
-    limit = min(
-        (one.limit for terms in leases.values() for one in terms if one.limit is not None), default=None
-    )
+    limit = smallest_limit(folder)
     # The count may be too high, after a kill or a clearing, and is never too low.
     text = account.read()
     used = int(text) if text.strip().isdigit() else None
@@ -52,6 +72,7 @@ def reserve(
     if used is None or (limit is not None and used + size > limit):
         entries, used, leaving = _scan(folder)
         if limit is not None and used + size > limit:
+            leases = {one: folder.live_leases(one) for one in folder.datasets()}
             unpinned, distant = _victims(entries, leases, (dataset, name), urgent)
             excess = used - leaving + size - limit
             if excess > _bytes(unpinned + distant):

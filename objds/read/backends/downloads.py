@@ -6,9 +6,13 @@ from collections.abc import Callable, Iterable, Sequence
 
 from objds.cache.lease import Outcome
 from objds.errors import CacheError, UnavailableError
+from objds.process import PerProcess
 from objds.threads import DaemonPool
 
 _RETRY_SECONDS = 0.01
+# Over all readers, so that a mix of a thousand doesn't open four connections for each.
+_MOST_AT_ONCE = 256
+_turns: PerProcess[threading.Semaphore] = PerProcess()
 
 
 class Downloads:
@@ -118,7 +122,8 @@ class Downloads:
             time.sleep(_RETRY_SECONDS)
         result: Outcome | Exception
         try:
-            result = self._ensure(shard, urgent)
+            with _turns.get(lambda: threading.Semaphore(_MOST_AT_ONCE)):
+                result = self._ensure(shard, urgent)
         except Exception as error:
             result = error
         with self._changed:

@@ -1,13 +1,12 @@
 """This process's way to the cached copies of a version's shards and files."""
 
 import os
-import threading
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing
 from functools import partial
 from typing import Any
 
-from objds.cache.evictions import Evictions
+from objds.cache import evictions
 from objds.cache.lease import Item, Lease, Outcome
 from objds.cache.mapping import Mapping
 from objds.errors import CacheError, NotFoundError
@@ -21,8 +20,6 @@ from objds.read.shards import ShardSet
 from objds.read.stats import BYTES, REQUESTS, Stats
 from objds.store import Bytes, Range, Store
 
-_WATCH_SECONDS = 0.04
-
 
 class LocalShards:
     def __init__(self, shards: ShardSet, lease: Lease, stats: Stats, offline: bool) -> None:
@@ -30,7 +27,6 @@ class LocalShards:
         self.bar: Any = None
         self._shards, self._stats, self._offline = shards, stats, offline
         self._places: dict[int, tuple[list[int], list[int]]] = {}
-        self._closed = threading.Event()
         self._watching = False
 
     def name(self, number: int) -> str:
@@ -54,8 +50,9 @@ class LocalShards:
     def open(self, number: int) -> bool:
         """Map a shard, if it is cached and checked."""
         item, shard = self.item(number), self._shards.entries[number]
-        if not item.in_place:
-            self._watch_evictions()
+        if not (item.in_place or self._watching):
+            self._watching = True
+            evictions.watch(self.lease.folder, self._drop_evicted_maps)
         mapping = self.lease.map(item)
         if mapping is None:
             return False
@@ -111,7 +108,8 @@ class LocalShards:
         )
 
     def close(self) -> None:
-        self._closed.set()
+        self._watching = True  # For good.
+        evictions.unwatch(self.lease.folder, self._drop_evicted_maps)
         self.mapped.drop_where(lambda _: True)
         self.lease.release()
 
@@ -126,19 +124,9 @@ class LocalShards:
         if (bar := self.bar) is not None:
             bar.update(size)
 
-    def _watch_evictions(self) -> None:
-        if not self._watching:
-            self._watching = True
-            evictions = Evictions(self.lease.folder)
-            threading.Thread(
-                target=self._drop_evicted_maps, args=[evictions], name="objds-evictions", daemon=True
-            ).start()
-
-    def _drop_evicted_maps(self, evictions: Evictions) -> None:
+    def _drop_evicted_maps(self, names: set[str] | None) -> None:
         """An idle worker must let go too, or its maps would hold the disk space."""
-        while not self._closed.wait(_WATCH_SECONDS):
-            names = evictions.news()
-            if names is None:
-                self.mapped.drop_where(Mapping.was_removed)
-            elif names:
-                self.mapped.drop_files(names)
+        if names is None:
+            self.mapped.drop_where(Mapping.was_removed)
+        else:
+            self.mapped.drop_files(names)
