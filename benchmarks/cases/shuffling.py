@@ -66,6 +66,14 @@ def ten_thousand(bench: Harness) -> None:
     counts = [max(10, int(count * bench.scale)) for count in (1000, 10_000)]
     few, many = bench.measure(
         "rows/s",
-        *(Job(f"objds, {count:,} shards", "objds", "paging:shards", {"count": count}) for count in counts),
+        *(
+            Job(
+                f"objds, {count:,} shards",
+                "objds",
+                "paging:shards",
+                {"count": count, "rows": 100 * counts[1]},
+            )
+            for count in counts
+        ),
     )
     bench.target("time for a row, against a tenth of the shards", few.median / many.median, "≤", 1)

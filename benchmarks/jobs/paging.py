@@ -16,7 +16,6 @@ from benchmarks.contenders.memory import Take
 from benchmarks.jobs import epochs
 
 BATCHES_BETWEEN_EVICTIONS = 8
-SHARD_ROWS = 128
 
 
 def _evict(folder):
@@ -61,13 +60,13 @@ def evicted(setting, bucket=None, **options):
             }
 
 
-def shards(setting, count):
+def shards(setting, count, rows):
     """Rows a second in the epochs after the first, from a folder."""
     import objds.torch
 
-    ours, workload = module_of("objds"), setting.workload.with_rows(count * SHARD_ROWS)
+    ours, workload = module_of("objds"), setting.workload.with_rows(rows)
     where = {"endpoint": setting.new_folder(), "dataset_name": "rows"}
-    ours.save(workload, max_object_size=SHARD_ROWS * (workload.row_bytes + 8), **where)
+    ours.save(workload, max_object_size=rows // count * (workload.row_bytes + 8), **where)
     loader = ours.loader_for(objds.torch.Dataset(objds.DataConfig(**where)), workload.batch, "objds")
     reading = epochs.Epochs(loader, workload)
     reading.read()
