@@ -11,7 +11,7 @@ from objds.schema import DataAttribute
 from objds.write.saver import DataSaver
 
 if TYPE_CHECKING:
-    from objds.importers import import_data
+    from objds.importers import import_data, link
     from objds.samplelog import SampleLog
     from objds.write.ingest import ingest
 
@@ -22,6 +22,7 @@ _LAZY: dict[str, str] = {
     "SampleLog": "objds.samplelog",
     "ingest": "objds.write.ingest",
     "import_data": "objds.importers",
+    "link": "objds.importers",
 }
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "StorageConfig",
     "import_data",
     "ingest",
+    "link",
 ]
 
 

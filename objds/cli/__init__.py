@@ -9,6 +9,7 @@ from objds.cli.describing import describe_command, show_command
 from objds.cli.doctor import doctor_command
 from objds.cli.failures import PlainErrors
 from objds.cli.importing import export_command, import_command
+from objds.cli.linking import link_command
 from objds.cli.looking import head_command, info_command, log_command, ls_command, verify_command
 
 
@@ -27,6 +28,6 @@ for _command in (
     *(describe_command, show_command),
     *(cp_command, rm_command, gc_command),
     *(pull_command, cache_command, doctor_command),
-    *(import_command, export_command),
+    *(import_command, link_command, export_command),
 ):
     main.add_command(_command)

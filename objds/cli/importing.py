@@ -2,6 +2,7 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -64,7 +65,9 @@ class _ImportCommand(click.Command):
 @click.option("--encoding", metavar="NAME", help="CSV and JSON Lines: such as cp1252. [default: utf-8]")
 @click.option("--group", metavar="PATH", help="HDF5: import this group.")
 @click.option("--logs", is_flag=True, help="HDF5: import named logs, with their anchors.")
-@click.option("--log-per", type=click.Choice(["file", "group"]), help="What one log is. Implies --logs.")
+@click.option(
+    "--log-per", type=click.Choice(["file", "group", "axis"]), help="What one log is. Implies --logs."
+)
 @click.option("--row-axis", type=click.Choice(["first", "last"]), help="MATLAB: the dimension of rows.")
 @click.option("--join", type=click.Choice(["rows", "columns"]), help="How several .npy files combine.")
 @click.option("--compress", metavar="LIB[:LEVEL]", callback=_compressor, help="Such as blosc:zstd:5.")
@@ -75,17 +78,7 @@ class _ImportCommand(click.Command):
 @click.option("--dry-run", is_flag=True, help="Print the attributes, rows and size, and write nothing.")
 @json_option
 @access_options
-def import_command(
-    sources: tuple[str, ...],
-    destination: str,
-    logs: bool,
-    log_per: str | None,
-    compress: dict[str, Any] | None,
-    max_object_size: str | None,
-    as_json: bool,
-    access: Access,
-    **options: Any,
-) -> None:
+def import_command(access: Access, **options: Any) -> None:
     """Make a dataset from existing files, or append them to one.
 
     A SOURCE is a file (HDF5, netCDF-4, MATLAB 7.3, .npy, .npz, Parquet, Arrow, CSV, JSON Lines or a
@@ -94,6 +87,22 @@ def import_command(
     """
     from objds.importers import import_data  # h5py would slow every other command's start
 
+    run_and_report(import_data, "import", access, **options)
+
+
+def run_and_report(
+    add: Callable[..., "ImportReport"],
+    verb: str,
+    access: Access,
+    sources: tuple[str, ...],
+    destination: str,
+    logs: bool,
+    log_per: str | None,
+    compress: dict[str, Any] | None,
+    max_object_size: str | None,
+    as_json: bool,
+    **options: Any,
+) -> None:
     size = {} if max_object_size is None else {"max_object_size": max_object_size}
     config = access.dataset(destination, compressor=compress, **size)
     places = [access.storage(one) if is_bucket(one) else one for one in sources]
@@ -101,15 +110,15 @@ def import_command(
         warnings.filterwarnings(
             "ignore", "Skipped .* stray|Left out .* bad", ObjdsWarning
         )  # the report lists them
-        report = import_data(places, config, logs=log_per or logs, timeout=access.timeout, **options)
+        report = add(places, config, logs=log_per or logs, timeout=access.timeout, **options)
     if as_json:
         attributes = [attribute.to_dict() for attribute in report.attributes]
         print_json({"url": config.url, **dataclasses.asdict(report), "attributes": attributes})
     else:
-        _print_report(report, config.url, options["dry_run"])
+        _print_report(report, config.url, options["dry_run"], verb)
 
 
-def _print_report(report: "ImportReport", url: str, dry_run: bool) -> None:
+def _print_report(report: "ImportReport", url: str, dry_run: bool, verb: str) -> None:
     print_table(
         (one.name, f"string({one.itemsize})" if one.itemsize else one.type, one.shape)
         for one in report.attributes
@@ -127,13 +136,13 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool) -> None:
         f"{counted(report.rows, 'row')}{logs} ({'about ' * report.size_is_estimate}{size_text(report.size)})"
     )
     if dry_run:
-        say(f"Would import {what} to {url}.")
+        say(f"Would {verb} {what} to {url}.")
     elif not report.published:
         say(f"Nothing was added: {url} has a write with this id already.")
     elif report.rows_before:
         say(f"Appended {what} to the {report.rows_before:,} that {url} had.")
     else:
-        say(f"Imported {what} to {url}.")
+        say(f"{verb.title()}ed {what} to {url}.")
 
 
 @click.command("export")

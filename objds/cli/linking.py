@@ -9,7 +9,19 @@ from objds.cli.options import Access, access_options
 from objds.cli.output import json_option
 
 _AS_FOR_IMPORT = {
-    *("sources", "destination", "format", "select", "skip", "types", "vary", "split", "classes", "raw", "group"),
+    *(
+        "sources",
+        "destination",
+        "format",
+        "select",
+        "skip",
+        "types",
+        "vary",
+        "split",
+        "classes",
+        "raw",
+        "group",
+    ),
     *("logs", "log_per", "row_axis", "compress", "max_object_size", "refresh", "write_id", "single_writer"),
     "dry_run",
 }

@@ -39,8 +39,13 @@ _BUCKET_OPTIONS = (
     "requester_pays",
     "kms_key",
 )
-_UNSAID = [("scheme", S3.scheme), ("addressing", None), ("requester_pays", False), ("kms_key", None)]
-_UNSAID += [("allow_sources", [])]
+_UNSAID: list[tuple[str, Any]] = [
+    ("scheme", S3.scheme),
+    ("addressing", None),
+    ("requester_pays", False),
+    ("kms_key", None),
+    ("allow_sources", []),
+]
 _MAX_JSON_BYTES = 2**24
 
 

@@ -3,7 +3,7 @@
 import tempfile
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +16,7 @@ from objds.importers.image_checks import ImageChecks
 from objds.importers.merging import conform
 from objds.importers.options import listing
 from objds.importers.shuffling import Shuffler
-from objds.importers.survey import Part, Survey, reading
+from objds.importers.survey import Log, Part, Survey, reading
 from objds.progress import progress_bar
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
@@ -43,7 +43,7 @@ def total_size(parts: Sequence[Part]) -> int:
     unknown = [part for part in parts if part.size is None and part.rows]
     sampled_rows = sampled_bytes = 0
     if unknown:
-        with closing(_read(unknown[0])) as batches:
+        with closing(read_part(unknown[0])) as batches:
             for count, batch in enumerate(batches, 1):
                 sampled_rows += length(batch)
                 sampled_bytes += sum(map(_stored_bytes, batch.values()))
@@ -83,7 +83,7 @@ class RowCopy:
             "Importing" if self._saver else "Checking", total, progress, unit=" rows"
         ) as self._bar:
             for part in self._survey.parts:
-                with closing(_read(part)) as batches:
+                with closing(read_part(part)) as batches:
                     self._copy(part, Cursor(batches))
         self._images.require_none()
         if self._shuffler is not None:
@@ -93,17 +93,13 @@ class RowCopy:
                     bar.update(columns.rows)
 
     def _copy(self, part: Part, cursor: Cursor) -> None:
-        anchors = {name: _checked_anchors(name, part) for name in part.anchors}
+        logs = anchors_by_log(part)
         if self._saver is not None and not self._images.refusing:
             try:
-                for log in part.logs:
+                for log, anchors in logs:
                     self._save(self._columns(part, cursor, log.start))
-                    inside = {
-                        name: rows[slice(*np.searchsorted(rows, (log.start, log.stop)))] - log.start
-                        for name, rows in anchors.items()
-                    }
                     batches = self._while_good(self._columns(part, cursor, log.stop))
-                    self._saver.append_log(log.name, batches, anchors=inside)
+                    self._saver.append_log(log.name, batches, anchors=anchors)
                 self._save(self._columns(part, cursor, part.rows))
             except _BadImage:
                 pass
@@ -125,15 +121,8 @@ class RowCopy:
         for batch in cursor.take(None if stop is None else stop - cursor.taken):
             rows = length(batch)
             first_row = cursor.taken - rows
-            try:
+            with _naming(part, first_row):
                 columns = self._converted(conform(batch, self._schema), part, first_row)
-            except DataError as error:
-                cause = str(error)
-                for theirs, ours in _SAVERS_WORDS.items():
-                    cause = cause.replace(theirs, ours)
-                raise DataError(
-                    f"{part.origin}, in the batch from {part.locate(first_row)}: {cause}"
-                ) from None
             self.rows += columns.rows
             self.size += sum(map(_column_bytes, columns.columns.values()))
             self._bar.update(rows)
@@ -146,22 +135,55 @@ class RowCopy:
         }:
             kept = [row for row in range(length(batch)) if row not in bad]
             batch = {name: _taken(values, kept) for name, values in batch.items()}
-        packed = {
-            name: values.column
-            for name, values in batch.items()
-            if isinstance(values, Packed) and len(values.column.data) <= MAX_VALUE_BYTES
+        return _as_columns(batch, self._schema)
+
+
+def converted_batch(batch: Batch, schema: Schema, part: Part, first_row: int) -> Columns:
+    with _naming(part, first_row):
+        return _as_columns(conform(batch, schema), schema)
+
+
+def anchors_by_log(part: Part) -> Iterator[tuple[Log, dict[str, np.ndarray]]]:
+    """Each log with its anchors, which count from its start. They are checked at once."""
+    anchors = {name: _checked_anchors(name, part) for name in part.anchors}
+
+    def inside(log: Log) -> dict[str, np.ndarray]:
+        return {
+            name: rows[slice(*np.searchsorted(rows, (log.start, log.stop)))] - log.start
+            for name, rows in anchors.items()
         }
-        # The images have just been checked, so they pass as bytes.
-        others = tuple(
-            DataAttribute(one.name, "bytes") if one.type == "image" else one
-            for one in self._schema
-            if one.name not in packed
-        )
-        converted = convert_batch({one.name: batch[one.name] for one in others}, others)
-        return Columns(length(batch), {**converted.columns, **packed})
+
+    return ((log, inside(log)) for log in part.logs)
 
 
-def _read(part: Part) -> Any:
+@contextmanager
+def _naming(part: Part, first_row: int) -> Iterator[None]:
+    try:
+        yield
+    except DataError as error:
+        cause = str(error)
+        for theirs, ours in _SAVERS_WORDS.items():
+            cause = cause.replace(theirs, ours)
+        raise DataError(f"{part.origin}, in the batch from {part.locate(first_row)}: {cause}") from None
+
+
+def _as_columns(batch: Batch, schema: Schema) -> Columns:
+    packed = {
+        name: values.column
+        for name, values in batch.items()
+        if isinstance(values, Packed) and len(values.column.data) <= MAX_VALUE_BYTES
+    }
+    # Images are checked apart, so they pass as bytes.
+    others = tuple(
+        DataAttribute(one.name, "bytes") if one.type == "image" else one
+        for one in schema
+        if one.name not in packed
+    )
+    converted = convert_batch({one.name: batch[one.name] for one in others}, others)
+    return Columns(length(batch), {**converted.columns, **packed})
+
+
+def read_part(part: Part) -> Any:
     with reading(part.origin):
         yield from part.read()
 

@@ -24,6 +24,15 @@ class Field(NamedTuple):
     meaning: Any = None
 
 
+class AsType(NamedTuple):
+    """The conversion that changes no value."""
+
+    dtype: str
+
+    def __call__(self, block: np.ndarray) -> np.ndarray:
+        return block.astype(self.dtype, copy=False)
+
+
 def add_array(
     table: Table,
     name: str,
@@ -65,9 +74,9 @@ def add_array(
 
     size = row_bytes(schema)
     meanings = {field.attribute.name: field.meaning for field in fields.values() if field.meaning}
-    table.arrays.append(
-        Array(name, schema, rows if shape else None, None if size is None else size * rows, read, meanings)
-    )
+    leaves = {field.attribute.name: (path, field.convert) for path, field in fields.items()}
+    size = None if size is None else size * rows
+    table.arrays.append(Array(name, schema, rows if shape else None, size, read, meanings, leaves))
 
 
 def field_for(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Field:
@@ -76,11 +85,11 @@ def field_for(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Field:
     if dtype.name in NUMBER_TYPES:
         names = h5py.check_enum_dtype(dtype)
         meaning = {"enum": {label: int(value) for label, value in names.items()}} if names else None
-        return Field(DataAttribute(name, dtype.name, shape), _as(dtype.name), meaning)
+        return Field(DataAttribute(name, dtype.name, shape), AsType(dtype.name), meaning)
     if dtype.kind in "mM":
-        return Field(DataAttribute(name, "int64", shape), _as("int64"), {"time": dtype.name})
+        return Field(DataAttribute(name, "int64", shape), AsType("int64"), {"time": dtype.name})
     if dtype.kind == "S":
-        return Field(DataAttribute(name, "string", shape, dtype.itemsize), _as(f"S{dtype.itemsize}"))
+        return Field(DataAttribute(name, "string", shape, dtype.itemsize), AsType(f"S{dtype.itemsize}"))
     if dtype.kind == "U" or h5py.check_string_dtype(dtype):
         if math.prod(shape) == 1:
             return Field(DataAttribute(name, "str"), _flat_list)
@@ -140,10 +149,6 @@ def _pick(block: np.ndarray, path: FieldPath) -> np.ndarray:
     for name in path:
         block = block[name]
     return block
-
-
-def _as(dtype: str) -> Convert:
-    return lambda block: block.astype(dtype, copy=False)
 
 
 def _flat_list(block: np.ndarray) -> Any:

@@ -21,7 +21,7 @@ FORMATS = (
     "images",
     "matorage",
 )
-LOG_UNITS = ("file", "group")
+LOG_UNITS = ("file", "group", "axis")
 ROW_AXES = ("first", "last")
 JOINS = ("rows", "columns")
 

@@ -5,9 +5,9 @@ import json
 import warnings
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from objds.config.data import DataConfig, require_config
 from objds.config.options import whole_number
@@ -62,6 +62,11 @@ class ImportReport:
     """The bad images that `on_error="skip"` left out, each with its cause."""
 
 
+class Counted(NamedTuple):
+    rows: int
+    size: int
+
+
 def import_data(
     sources: Source | Iterable[Source],
     config: DataConfig,
@@ -109,32 +114,14 @@ def import_data(
     """
     require_config(config)
     check_choice("format", format, (None, *FORMATS))
-    check_choice("logs", logs, (False, True, *LOG_UNITS))
-    check_choice("row_axis", row_axis, (None, *ROW_AXES))
     check_choice("join", join, (None, *JOINS))
     check_choice("on_error", on_error, ("refuse", "skip"))
     check_choice("decimal", decimal, (None, ".", ","))
-    check_choice("raw", raw, (False, True))
-    if split is not None and not (isinstance(split, str) and split):
-        raise ConfigError(f"split is the name of one split, not {split!r}.")
-    if not isinstance(types, Mapping | None):
-        raise ConfigError(f"types is a dict such as {{'label': 'int32'}}, not {types!r}.")
-    if not isinstance(group, str | None):
-        raise ConfigError(f"group is the path of one HDF5 group or table, not {group!r}.")
-    options = Options(
-        select=Patterns("--select", select),
-        skip=Patterns("--skip", skip),
-        vary=Patterns("--vary", vary),
+    options = replace(
+        parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split),
         mask=Patterns("--mask", mask),
-        types=dict(types or {}),
-        group=(group or "").strip("/"),
-        logs=logs,
-        row_axis=row_axis,
         join=join,
-        declared={attribute.name: attribute.type for attribute in config.attributes or ()},
-        raw=raw,
         pandas=format == "pandas",
-        split=split,
         shuffle=_seed(shuffle),
         check=bool(check),
         on_error=on_error,
@@ -144,11 +131,8 @@ def import_data(
         encoding=_encoding(encoding),
     )
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
-    history = None if dry_run else History(config.store(timeout))
-    if history is not None:
-        with suppress(NotFoundError):
-            history.update()
-        dry_run = write_id in history.write_ids
+    history = None if dry_run else history_of(config, timeout)
+    dry_run = history is None or write_id in history.write_ids
     stored = Stored(config, None if refresh or dry_run else history)
     new_saver = partial(
         DataSaver,
@@ -165,7 +149,7 @@ def import_data(
             survey = Survey(options, cleanup, stored, thorough)
             try:
                 kind = survey_sources(places, format, survey)
-                schema = _settle(survey, config, given_classes)
+                schema = settle(survey, config, given_classes)
             except (ConfigError, SchemaError):
                 if survey.sampled:  # What the user named may be in later rows.
                     raise Misfit from None
@@ -177,11 +161,11 @@ def import_data(
                     (copied := RowCopy(survey, schema, saver)).run(progress)
                     copy_files(survey.files, saver)
                     _require_unchanged(survey)
-                return _report(kind, schema, survey, copied, published=True)
+                return report_of(kind, schema, survey, copied, published=True)
             if check or any(part.rows is None for part in survey.parts):
                 (copied := RowCopy(survey, schema, None)).run(progress)
-                return _report(kind, schema, survey, copied)
-            return _report(kind, schema, survey, None)
+                return report_of(kind, schema, survey, copied)
+            return report_of(kind, schema, survey, None)
 
     try:
         report = attempt(thorough=dry_run)
@@ -192,13 +176,63 @@ def import_data(
             raise DataError(
                 f"{misfit} changed during the import. Import it when nothing is writing it."
             ) from None
+    warn_of(report)
+    return report
+
+
+def parse_options(
+    config: DataConfig,
+    group: str | None,
+    select: Names,
+    skip: Names,
+    types: Mapping[str, str] | None,
+    vary: Names,
+    logs: bool | str,
+    row_axis: str | None,
+    raw: bool,
+    split: str | None,
+) -> Options:
+    """Those that an import and a link share."""
+    check_choice("logs", logs, (False, True, *LOG_UNITS))
+    check_choice("row_axis", row_axis, (None, *ROW_AXES))
+    check_choice("raw", raw, (False, True))
+    if split is not None and not (isinstance(split, str) and split):
+        raise ConfigError(f"split is the name of one split, not {split!r}.")
+    if not isinstance(types, Mapping | None):
+        raise ConfigError(f"types is a dict such as {{'label': 'int32'}}, not {types!r}.")
+    if not isinstance(group, str | None):
+        raise ConfigError(f"group is the path of one HDF5 group or table, not {group!r}.")
+    return Options(
+        select=Patterns("--select", select),
+        skip=Patterns("--skip", skip),
+        vary=Patterns("--vary", vary),
+        mask=Patterns("--mask", None),
+        types=dict(types or {}),
+        group=(group or "").strip("/"),
+        logs=logs,
+        row_axis=row_axis,
+        join=None,
+        declared={attribute.name: attribute.type for attribute in config.attributes or ()},
+        raw=raw,
+        split=split,
+    )
+
+
+def history_of(config: DataConfig, timeout: float) -> History:
+    """Empty where the bucket has yet to be made."""
+    history = History(config.store(timeout))
+    with suppress(NotFoundError):
+        history.update()
+    return history
+
+
+def warn_of(report: ImportReport) -> None:
     for names, what in (
         (report.skipped, "Skipped {:,} stray files"),
         (report.left_out, "Left out {:,} bad images"),
     ):
         if names:
-            warnings.warn(f"{what.format(len(names))}: {listing(names, 5)}.", ObjdsWarning, stacklevel=2)
-    return report
+            warnings.warn(f"{what.format(len(names))}: {listing(names, 5)}.", ObjdsWarning, stacklevel=3)
 
 
 def _seed(shuffle: Any) -> int | None:
@@ -226,7 +260,7 @@ def _encoding(given: Any) -> str | None:
     return None if name.startswith("utf-8") else name
 
 
-def _settle(survey: Survey, config: DataConfig, classes: list[str] | None) -> Schema:
+def settle(survey: Survey, config: DataConfig, classes: list[str] | None) -> Schema:
     """The dataset's attributes, once the parts are known to agree with each other and with its rows."""
     options, stored = survey.options, survey.stored
     number_classes(survey, classes)
@@ -256,8 +290,7 @@ def _require_unchanged(survey: Survey) -> None:
         with reading(place):
             if state_of(place, fresh=True) != state:
                 raise DataError(f"{place} changed during the import. Import it when nothing is writing it.")
-    for name in survey.extended:
-        survey.stored.require_unchanged(name, digest_of(survey.files[name]()))
+    survey.require_files_unchanged()
 
 
 def _keep_metadata(survey: Survey) -> None:
@@ -273,8 +306,8 @@ def _keep_metadata(survey: Survey) -> None:
     survey.note(f"What the sources hold besides rows is kept in the file {METADATA_FILE}.")
 
 
-def _report(
-    kind: str, schema: Schema, survey: Survey, copied: RowCopy | None, published: bool = False
+def report_of(
+    kind: str, schema: Schema, survey: Survey, copied: RowCopy | Counted | None, published: bool = False
 ) -> ImportReport:
     rows = copied.rows if copied else sum(part.rows or 0 for part in survey.parts)
     fixed = row_bytes(schema)

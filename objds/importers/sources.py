@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from objds.config import DataConfig, StorageConfig
-from objds.config.location import is_bucket, split_url, url_text
+from objds.config.location import is_bucket, is_web, split_url, split_web_url, url_text
 from objds.errors import ConfigError, import_extra
 from objds.importers.finding import find_files
 from objds.importers.hdf5.logs import survey_logs
@@ -20,6 +20,7 @@ from objds.importers.splits import choose_split
 from objds.importers.survey import Survey
 from objds.importers.webdataset import survey_webdataset
 from objds.store import FolderStore
+from objds.store.http import HttpStore
 
 Source = str | os.PathLike[str] | StorageConfig | Any
 """Or a table in memory: Arrow's, pandas' or Hugging Face's."""
@@ -97,6 +98,9 @@ def _is_table(source: object) -> bool:
 def _place(source: object, config: DataConfig, timeout: float) -> Place:
     if isinstance(source, str | os.PathLike) and os.fspath(source):
         text = url_text("A source", source)
+        if is_web(text):
+            server, key = split_web_url(text)
+            return BucketPath(HttpStore(server, timeout), key)
         if not is_bucket(text):
             path = split_url(text)[1]
             return Path(path if text.startswith(("file://", "~")) else text)

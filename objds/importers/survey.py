@@ -44,6 +44,15 @@ class Array:
     """Takes the share of the memory budget that it may use."""
     meanings: dict[str, Any] = field(default_factory=dict)
     """By attribute, what its numbers stand for: units, an enum's names, a block's columns."""
+    leaves: Mapping[str, tuple[tuple[str, ...], Callable[[Any], Any]]] = field(default_factory=dict)
+    """By attribute, its field in a stored item, and what makes its values of that."""
+    axes: tuple[int, ...] = ()
+    """The stored axes in the order of the rows', where that is another."""
+    logs: int = 0
+    """How many logs lie along the first stored axis, if the rows lie along the second."""
+    complex_pairs: bool = False
+    addresses: Mapping[str, Any] = field(default_factory=dict)
+    """By attribute, what `Survey.find_addresses` gave."""
 
 
 class Log(NamedTuple):
@@ -72,6 +81,9 @@ class Part:
     """Each row's `SourceFile`, where a row is a file."""
     locate: Callable[[int], str] = field(default=lambda row: f"row {row:,}")
     """Where a user finds a row, for messages."""
+    arrays: Sequence[Array] = ()
+    place: Place | None = None
+    """The HDF5 file that holds its arrays."""
 
 
 @dataclass
@@ -101,6 +113,9 @@ class Survey:
     """By attribute, the CF units that all of its times are converted to."""
     states: dict[Place, tuple[int, int]] = field(default_factory=dict)
     """Each file's size and time of change, from before it was read."""
+    constant_bytes: int = 0
+    find_addresses: Callable[[Array, Any, Any], Mapping[str, Any]] | None = None
+    """For a link. It gets each array with its HDF5 dataset and file, while those are open."""
     _tallies: dict[tuple[str, str], tuple[int, list[str]]] = field(default_factory=dict)
 
     def expected_type(self, name: str) -> str | None:
@@ -128,6 +143,10 @@ class Survey:
 
     def note(self, text: str) -> None:
         self.notes[text] = None
+
+    def require_files_unchanged(self) -> None:
+        for name in self.extended:
+            self.stored.require_unchanged(name, digest_of(self.files[name]()))
 
     def add_file(self, name: str, origin: str, contents: Callable[[], Iterable[Bytes]]) -> None:
         """Sources may share a file, such as a vocabulary, but one must not replace another's."""
@@ -166,8 +185,8 @@ class OneOpenFile:
 class Table:
     """Gathers the arrays of one file or group, and all that is wrong with them."""
 
-    def __init__(self, origin: str, options: Options) -> None:
-        self.origin = origin
+    def __init__(self, origin: str, options: Options, place: Place | None = None) -> None:
+        self.origin, self.place = origin, place
         self.options = options
         self.arrays: list[Array] = []
         self.problems: dict[str, str] = {}
@@ -213,6 +232,8 @@ class Table:
             sum(sizes) if len(sizes) == len(arrays) else None,
             lambda: side_by_side([array.read(share) for array, share in zip(arrays, shares, strict=True)]),
             self.meanings | {name: meaning for array in arrays for name, meaning in array.meanings.items()},
+            arrays=arrays,
+            place=self.place,
         )
 
     def _shared_rows(self, arrays: list[Array]) -> int:

@@ -27,7 +27,9 @@ def constants_of(source: RowSource, log: str) -> dict[str, np.ndarray]:
     try:
         with np.load(path, allow_pickle=False) as arrays:
             return {
-                name.partition("/")[2]: arrays[name][int(number), ...].copy() if name.startswith(EACH) else arrays[name]
+                name.partition("/")[2]: arrays[name][int(number), ...].copy()
+                if name.startswith(EACH)
+                else arrays[name]
                 for name in arrays.files
             }
     except (ValueError, TypeError, IndexError, EOFError, zipfile.BadZipFile) as error:

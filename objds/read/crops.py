@@ -13,7 +13,11 @@ from objds.schema import DataAttribute
 
 class CropPlan(Plan):
     def __init__(
-        self, shards: ShardSet, attributes: Sequence[DataAttribute], corners: np.ndarray, sizes: tuple[int, ...]
+        self,
+        shards: ShardSet,
+        attributes: Sequence[DataAttribute],
+        corners: np.ndarray,
+        sizes: tuple[int, ...],
     ) -> None:
         """`corners` has a line for each row that will be asked for, or one for all. Shapes must be fixed."""
         super().__init__(shards, attributes, length=1)  # With a length, it is never taken for a scan.
@@ -22,7 +26,8 @@ class CropPlan(Plan):
     def gather(self, source: Any, shards: np.ndarray, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         corners = np.broadcast_to(self._corners, (len(rows), len(self._sizes))).tolist()
         crops = [
-            np.empty((len(rows), *self._sizes, *shape[1 + len(self._sizes) :]), dtype) for dtype, shape in self.forms
+            np.empty((len(rows), *self._sizes, *shape[1 + len(self._sizes) :]), dtype)
+            for dtype, shape in self.forms
         ]
         source.crops(self, shards, rows, corners, crops)
         return list(crops)

@@ -10,9 +10,9 @@ import numpy as np
 from objds.cache.folder import CacheFolder
 from objds.config import DataConfig
 from objds.config.data import require_config
-from objds.config.sources import parse_prefixes
 from objds.config.location import path_text
 from objds.config.options import byte_count, seconds, whole_number
+from objds.config.sources import parse_prefixes
 from objds.errors import ConfigError, UnknownNameError
 from objds.format.arrays import Column, Ragged
 from objds.format.logs import anchor_names
@@ -141,7 +141,9 @@ class Rows(Transforming):
     def log_sets(self) -> dict[str, list[str]]:
         """The named sets of logs that an import found, such as robomimic's, as far as they are here."""
         logs = self.logs
-        return {name: [log for log in some if log in logs] for name, some in log_sets_of(self.view.source).items()}
+        return {
+            name: [log for log in some if log in logs] for name, some in log_sets_of(self.view.source).items()
+        }
 
     def select_logs(self, names: Iterable[str]) -> Self:
         """A view of the rows of these logs, in stored order.

@@ -82,7 +82,9 @@ class Windows(Batched[Anchors]):
         names = [*spans_of, *[MASK_NAME] * self._padded, *[INDEX_NAME] * bool(dataset._with_index)]
         self._row_keys = names if dataset._as_dict else None
         if self._row_keys and len(set(names)) < len(names):
-            raise ConfigError(f'edges="{edges}" adds {MASK_NAME!r}, which spans names too. Use as_dict=False.')
+            raise ConfigError(
+                f'edges="{edges}" adds {MASK_NAME!r}, which spans names too. Use as_dict=False.'
+            )
 
         view = dataset.view
         stretches, invalid = stretches_of(view), _invalid_rows(dataset, valid)
@@ -93,7 +95,8 @@ class Windows(Batched[Anchors]):
         else:
             chosen = every_position(view.source, stretches, spans_of, stride, invalid)
         self._crop = None if crop is None else Crop.of(crop, self._attributes)
-        self.view = Anchors(chosen, repr([*(span.form for span in spans_of.values()), *spans_of, self._padded]))
+        form = repr([*(span.form for span in spans_of.values()), *spans_of, self._padded])
+        self.view = Anchors(chosen, form, 0 if self._padded else max(reach_of(spans_of)[1] - 1, 0))
         self._reader = WindowReader(view.source, self._attributes, spans_of, stretches, edges, self._crop)
 
     def __len__(self) -> int:
@@ -132,7 +135,10 @@ class Windows(Batched[Anchors]):
         return other
 
     def __repr__(self) -> str:
-        spans = {name: span.start if span.single else (*span[:2], *span.form[3:]) for name, span in self._spans.items()}
+        spans = {
+            name: span.start if span.single else (*span[:2], *span.form[3:])
+            for name, span in self._spans.items()
+        }
         return f"<{len(self):,} Windows of {spans} over {self.dataset!r}>"
 
     @property
@@ -149,7 +155,9 @@ class Windows(Batched[Anchors]):
 
     @property
     def _draws(self) -> bool:
-        return self._crop is not None or self._transform_draws or self.dataset._decoding.draws(self._attributes)
+        return (
+            self._crop is not None or self._transform_draws or self.dataset._decoding.draws(self._attributes)
+        )
 
     def _tensors(self, anchors: np.ndarray, context: Context) -> list[Any]:
         try:

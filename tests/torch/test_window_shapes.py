@@ -17,7 +17,9 @@ def dataset(tmp_path):
     config = DataConfig(tmp_path, dataset_name="d", attributes=attributes, max_object_size=100)
     with DataSaver(config) as saver:
         for name, rows in (("one", np.arange(1, 11)), ("two", np.arange(11, 14))):
-            saver.append_log(name, {"obs/a": rows, "obs/b": -rows, "text": list(map(str, rows)), "ok": rows != 4})
+            saver.append_log(
+                name, {"obs/a": rows, "obs/b": -rows, "text": list(map(str, rows)), "ok": rows != 4}
+            )
     with Dataset(config, as_dict=True) as opened:
         yield opened
 
@@ -39,9 +41,15 @@ def test_steps_and_globs(dataset):
 
 def test_padding_at_every_row(dataset):
     spans = {"obs/a": (-1, 3), "text": (0, 2)}
-    repeated, padded = Windows(dataset, spans, edges="repeat"), Windows(dataset, spans, edges="pad", all_rows=True)
+    repeated, padded = (
+        Windows(dataset, spans, edges="repeat"),
+        Windows(dataset, spans, edges="pad", all_rows=True),
+    )
     assert len(repeated) == len(padded) == 13 and len(Windows(dataset, spans, edges="pad")) == 7
-    assert lists(repeated)[9:11] == [[9, 10, 10, 10], [11, 11, 12, 13]] and repeated[9]["text"] == ["10", "10"]
+    assert lists(repeated)[9:11] == [[9, 10, 10, 10], [11, 11, 12, 13]] and repeated[9]["text"] == [
+        "10",
+        "10",
+    ]
     assert lists(padded)[9:11] == [[9, 10, 0, 0], [0, 11, 12, 13]]
     assert lists(repeated, "window_mask") == lists(padded, "window_mask")
     assert Windows(dataset, spans, edges="repeat", valid="ok", stride=2).anchors.tolist() == [0, 6, 8, 10, 12]
@@ -52,7 +60,11 @@ def test_padding_at_every_row(dataset):
 @pytest.mark.parametrize("add", [import_data, link])
 def test_a_crop_has_one_seeded_place_for_all_fields(tmp_path, add):
     arrays = write_simulations(tmp_path / "a.hdf5", chunks=(1, 2, 5, 4))
-    add(tmp_path / "a.hdf5", config := DataConfig(tmp_path, dataset_name="d", max_object_size=9000), logs="axis")
+    add(
+        tmp_path / "a.hdf5",
+        config := DataConfig(tmp_path, dataset_name="d", max_object_size=9000),
+        logs="axis",
+    )
     density, velocity = (arrays[name].reshape(30, 12, 16, -1) for name in list(arrays)[:2])
 
     def places(index, seed, epochs=1):
@@ -76,7 +88,9 @@ def test_a_crop_has_one_seeded_place_for_all_fields(tmp_path, add):
 
 def test_index_mode_fetches_only_the_chunks_of_a_crop(tmp_path, s3_location):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file.create_dataset("u", data=np.random.default_rng(0).random((1, 1, 128, 128, 128), "f4"), chunks=(1, 1, 16, 16, 16))
+        file.create_dataset(
+            "u", data=np.random.default_rng(0).random((1, 1, 128, 128, 128), "f4"), chunks=(1, 1, 16, 16, 16)
+        )
     config = DataConfig(**s3_location, dataset_name="d")
     link(upload(tmp_path / "a.h5", config), config, logs="axis")
     with Dataset(config, index=True) as dataset:

@@ -78,7 +78,11 @@ def crop_of(index: LinkIndex, array: int, row: int, corner: Sequence[int], out: 
     number = bisect_right(bounds, start := row * stored.entry_bytes) - 1
     segment = index.segments[array][number]
     extra = len(segment.row_shape) - len(stored.entry_shape)  # The axis of logs, of which it has one.
-    if not segment.source.url or segment.row_shape != (*[1] * extra, *stored.entry_shape) or 1 + extra + len(corner) > len(segment.extent):
+    if (
+        not segment.source.url
+        or segment.row_shape != (*[1] * extra, *stored.entry_shape)
+        or 1 + extra + len(corner) > len(segment.extent)
+    ):
         return None
     first = (start - bounds[number]) // stored.entry_bytes
     part = segment.part([first, *[0] * extra, *corner], [1, *[1] * extra, *out.shape[1 : 1 + len(corner)]])

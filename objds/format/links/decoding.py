@@ -44,12 +44,15 @@ class Decoding(NamedTuple):
 
     @classmethod
     def from_dict(cls, entry: Any) -> "Decoding":
+        least, most = (None if entry[name] is None else _from_json(entry[name]) for name in ("least", "most"))
         return cls(
             np.dtype(NUMBER_TYPES[NUMBER_TYPES.index(entry["type"])]),
             typed(entry["unsigned"], bool),
             tuple(map(_from_json, typed(entry["missing"], list))),
-            *(None if entry[name] is None else _from_json(entry[name]) for name in ("least", "most")),
-            *(float(_from_json(entry[name])) for name in ("scale", "offset")),  # type: ignore[call-arg]
+            least,
+            most,
+            float(_from_json(entry["scale"])),
+            float(_from_json(entry["offset"])),
         )
 
 

@@ -13,6 +13,7 @@ from objds.importers.fields import Field, FieldPath, add_array, field_for, ragge
 from objds.importers.hdf5 import cf, frames
 from objds.importers.hdf5.files import require_readable, text_attribute
 from objds.importers.hdf5.gaps import check_gaps
+from objds.importers.hdf5.trajectories import flat_rows
 from objds.importers.options import flags
 from objds.importers.survey import Survey, Table, Unreadable
 from objds.schema import NUMBER_TYPES, DataAttribute
@@ -21,8 +22,11 @@ Reopen = Callable[[], Any]
 MakeField = Callable[[str, tuple[int, ...]], Field]
 
 
-def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: Survey) -> None:
-    """`reopen` gives the dataset again when its rows are read, since its file is closed in between."""
+def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: Survey, logs: int = 0) -> None:
+    """`reopen` gives the dataset again when its rows are read, since its file is closed in between.
+
+    With `logs`, that many lie along its first axis, and their rows along the second.
+    """
     try:
         dtype, shape = dataset.dtype, dataset.shape or ()
     except (TypeError, ValueError) as error:
@@ -48,11 +52,15 @@ def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: S
         again = reopen()
         if (again.shape, again.dtype) != (shape, dtype):
             raise ValueError(f"{name!r} changed during the import")
-        yield lambda start, stop: again[start:stop]
+        yield flat_rows(again) if logs else lambda start, stop: again[start:stop]
 
-    chunk_rows = dataset.chunks[0] if dataset.chunks else 1
-    add_array(table, name, dtype, shape, opened, chunk_rows=chunk_rows, special=special)
+    chunk, as_rows = dataset.chunks or (1, 1), shape
+    if logs:
+        chunk, as_rows = (chunk[0] * shape[1] if chunk[0] > 1 else chunk[1],), (logs * shape[1], *shape[2:])
+    add_array(table, name, dtype, as_rows, opened, chunk_rows=chunk[0], special=special)
     if (array := table.arrays[-1]).schema:
+        if logs:
+            array.logs, array.axes = logs, (1, 0, *range(2, len(shape)))
         require_readable(dataset)
         check_gaps(dataset, name, table.origin, survey)
         told = frames.block_meanings(dataset, name, survey)

@@ -1,13 +1,13 @@
 """The CF conventions of netCDF: packed numbers, missing values, units, and dimensions."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import h5py
 import numpy as np
 
 from objds.format.digest import digest_of
+from objds.format.links.decoding import Decoding, as_unsigned
 from objds.importers.fields import Field, field_for
 from objds.importers.hdf5 import cf_times
 from objds.importers.hdf5.files import MAX_ATTRIBUTE_BYTES, plain_value, require_readable, text_attribute
@@ -30,34 +30,6 @@ _SAME_UNITS = {
 
 Found = tuple[str, Any, str]
 """A dataset's name as an attribute, the dataset, and its path in the file."""
-
-
-@dataclass(frozen=True)
-class Decoding:
-    """From stored numbers to those that they stand for. It takes any block of the array."""
-
-    dtype: np.dtype[Any]
-    unsigned: bool
-    missing: tuple[Any, ...]
-    least: Any
-    most: Any
-    scale: float
-    offset: float
-
-    def __call__(self, block: np.ndarray) -> np.ndarray:
-        stored = _as_unsigned(block) if self.unsigned else block
-        if self.dtype.kind != "f":
-            return stored
-        values = stored.astype(self.dtype)
-        if (self.scale, self.offset) != (1, 0):
-            with np.errstate(over="ignore", invalid="ignore"):
-                values = (stored * np.float64(self.scale) + np.float64(self.offset)).astype(self.dtype)
-        for value in self.missing:
-            values[stored == value] = np.nan
-        for bound, is_past in ((self.least, np.less), (self.most, np.greater)):
-            if bound is not None:
-                values[is_past(stored, bound)] = np.nan
-        return values
 
 
 def number_field(dataset: Any, survey: Survey, name: str, shape: tuple[int, ...]) -> Field:
@@ -106,8 +78,12 @@ def _decoded_field(dataset: Any, survey: Survey, name: str, shape: tuple[int, ..
     return Field(DataAttribute(name, decoding.dtype, shape), decoding, {**meaning, "decoded": True})
 
 
-def variables(found: Sequence[Found], table: Table, survey: Survey) -> list[Found]:
-    """Those that can be rows. A dimension is none, and the coordinates of a row's own axes are kept aside."""
+def decoded(dataset: Any, values: np.ndarray) -> np.ndarray:
+    return _decoding(dataset, False)(values.reshape(-1)).reshape(values.shape)
+
+
+def with_values(found: Sequence[Found], table: Table, survey: Survey) -> list[Found]:
+    """Without the dimensions that are no variables."""
     kept = []
     for name, node, location in found:
         if isinstance(node, h5py.Dataset) and (text_attribute(node, "NAME") or "").startswith(_PLACEHOLDER):
@@ -115,6 +91,12 @@ def variables(found: Sequence[Found], table: Table, survey: Survey) -> list[Foun
             table.options.wants(name)  # so that a pattern which names it has matched
         else:
             kept.append((name.replace(_NAME_CLASH, ""), node, location))
+    return kept
+
+
+def variables(found: Sequence[Found], table: Table, survey: Survey) -> list[Found]:
+    """Those that can be rows. A dimension is none, and the coordinates of a row's own axes are kept aside."""
+    kept = with_values(found, table, survey)
     wanted = [one for one in kept if isinstance(one[1], h5py.Dataset) and table.options.wants(one[0])]
     main = max((node for _, node, _ in wanted if node.shape), key=lambda node: node.size, default=None)
     if main is None or not (
@@ -140,7 +122,7 @@ def _keep_coordinate(name: str, node: Any, table: Table, survey: Survey) -> None
     require_readable(node)
     values = np.asarray(node[()])
     if values.dtype.kind in "iuf" and values.ndim:
-        values = _decoding(node, False)(values)
+        values = decoded(node, values)
     listed = plain_value(values)
     survey.metadata.setdefault(table.origin, {}).setdefault(name, {})["values"] = listed
     if values.ndim:
@@ -178,7 +160,7 @@ def _decoding(dataset: Any, wants_float: bool) -> Decoding:
     # A range of another type is in unpacked units by some writers' habit, and in packed ones by others'.
     whole, least, most = (one if one.dtype.name == stored.name else np.empty(0, stored) for one in bounds)
     limits = [whole[:1], whole[1:]] if whole.size == 2 else [least, most]
-    as_read = _as_unsigned if unsigned else np.asarray
+    as_read = as_unsigned if unsigned else np.asarray
     low, high = (as_read(one)[0] if one.size else None for one in limits)
     missing = tuple(as_read(np.array(_missing(dataset), stored)))
     return Decoding(dtype, unsigned, missing, low, high, factors[0], factors[1])
@@ -206,10 +188,6 @@ def _numbers(dataset: Any, key: str) -> np.ndarray:
         if key in ("scale_factor", "add_offset"):
             raise Unreadable(f"has the {key} {value!r:.40}, which is no number (--raw ignores it)") from None
         return np.empty(0)
-
-
-def _as_unsigned(values: np.ndarray) -> np.ndarray:
-    return values.astype(f"uint{8 * values.itemsize}")
 
 
 def _units(dataset: Any) -> dict[str, Any]:

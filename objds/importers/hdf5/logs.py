@@ -1,4 +1,4 @@
-"""Logs in HDF5: one a file, one a group, or all in one table with their row ranges beside it."""
+"""Logs in HDF5: one a file, a group or a place on the first axis, or all in one table beside their ranges."""
 
 import os
 import posixpath
@@ -14,6 +14,7 @@ import numpy as np
 from objds.errors import ConfigError, DataError
 from objds.importers.finding import SourceFile, natural
 from objds.importers.hdf5.files import keep_attributes, members, require_readable
+from objds.importers.hdf5.log_sets import LogSets
 from objds.importers.hdf5.parts import HDF5Files
 from objds.importers.options import listing
 from objds.importers.places import Place, absolute
@@ -36,6 +37,7 @@ class _LogFiles:
         self._survey = survey
         self._options = survey.options
         self._opened = opened
+        self._sets = LogSets(opened, survey)
 
     def add_all(self) -> None:
         unit = self._options.logs
@@ -43,20 +45,35 @@ class _LogFiles:
             with reading(path):
                 if self._opened.add_if_exported(path):
                     continue
-                self._opened.note_outside_group(path)
                 prefix = f"{name}/" if len(self._names) > 1 else ""
-                if self._options.logs is True and self._has_ranges(path):
-                    self._survey.parts.append(self._ranged(path, prefix))
-                    continue
-                if unit is True:
-                    self._refuse_nested(path)
-                    unit = self._guess_unit(path)
-                    self._survey.note(f"Each {unit} is one log. --log-per chooses file or group.")
-                if unit == "file":
-                    self._add(path, "", name)
-                    continue
-                for key in self._groups(path):
-                    self._add(path, key, prefix + key)
+                first = len(self._survey.parts)
+                unit = self._add_file(path, name, prefix, unit)
+                taken = self._sets.add(path, prefix, self._survey.parts[first:]) if unit == "group" else []
+                self._opened.note_outside_group(path, taken)
+        self._sets.keep()
+
+    def _add_file(self, path: Place, name: str, prefix: str, unit: bool | str) -> bool | str:
+        """Returns what one log is, which the first file decides."""
+        if self._options.logs is True and self._has_ranges(path):
+            self._survey.parts.append(self._ranged(path, prefix))
+            return unit
+        if unit is True:
+            self._refuse_nested(path)
+            unit = self._guess_unit(path)
+            self._survey.note(f"Each {unit} is one log. --log-per chooses file, group or axis.")
+        if unit == "axis":
+            part = self._opened.table(path, self._below(""), name).part()
+            count = part.arrays[0].logs
+            length = (part.rows or 0) // count
+            part.logs = [Log(f"{name}/{log}", log * length, (log + 1) * length) for log in range(count)]
+            self._survey.parts.append(part)
+            return unit
+        if unit == "file":
+            self._add(path, "", name)
+            return unit
+        for key in self._groups(path):
+            self._add(path, key, prefix + key)
+        return unit
 
     def _add(self, path: Place, key: str, name: str) -> None:
         part = self._opened.table(path, self._below(key)).part()

@@ -8,6 +8,7 @@ import h5py
 import numpy as np
 
 from objds.importers.batches import Batch, careful_reads, even_reads
+from objds.importers.fields import AsType
 from objds.importers.hdf5.arrays import Reopen
 from objds.importers.hdf5.files import require_readable, text_attribute
 from objds.importers.survey import Array, Survey, Table, Unreadable
@@ -123,7 +124,12 @@ def _matrix(name: str, node: Any, reopen: Reopen, chosen_axis: str) -> Array:
         return even_reads(batch, rows, row_bytes, share, chunk_rows)
 
     size = None if type_name == "str" else node.nbytes
-    return Array(name, (DataAttribute(name, type_name, shape),), rows, size, read)
+    array = Array(name, (DataAttribute(name, type_name, shape),), rows, size, read)
+    if type_name != "str":
+        others = range(node.ndim)[::-1]
+        array.axes = (0, *others[:-1]) if axis == 0 else tuple(others)
+        array.leaves, array.complex_pairs = {name: ((), AsType(type_name))}, bool(node.dtype.names)
+    return array
 
 
 def _cells(name: str, node: Any, reopen: Reopen) -> Array:

@@ -14,6 +14,7 @@ from objds.importers.hdf5 import cf, frames, matlab
 from objds.importers.hdf5.arrays import add_dataset
 from objds.importers.hdf5.exported import HDF5Export
 from objds.importers.hdf5.files import follow, keep_attributes, open_hdf5, virtual_sources, walk
+from objds.importers.hdf5.trajectories import fields_of
 from objds.importers.options import flags, listing
 from objds.importers.places import Place
 from objds.importers.restore import add_export
@@ -46,9 +47,10 @@ class HDF5Files:
         add_export(HDF5Export(partial(self._open, path)), str(path), self._survey)
         return True
 
-    def table(self, path: Place, group: str) -> Table:
+    def table(self, path: Place, group: str, stem: str | None = None) -> Table:
+        """With a `stem`, which names their logs, the fields are shaped (trajectory, time, ...)."""
         top = self.node(path, group)
-        table = Table(f"{path}:/{group}" if group else str(path), self._survey.options)
+        table = Table(f"{path}:/{group}" if group else str(path), self._survey.options, path)
         is_frame = partial(frames.wants_columns, survey=self._survey)
         if isinstance(top, h5py.Group) and not is_frame(top):
             below = walk(top, table, self._survey, is_frame)
@@ -58,27 +60,38 @@ class HDF5Files:
             found = [("" if is_table else posixpath.basename(group), top, group)]
         for name, node, _ in found:
             keep_attributes(self._survey, table.origin, name, node)
-        variables = []
-        for name, node, location in found if table.options.raw else cf.variables(found, table, self._survey):
+        variables, logs = [], 0
+        if stem is not None:
+            found, logs = fields_of(found, stem, partial(self._reopen, path), table, self._survey)
+        elif not table.options.raw:
+            found = cf.variables(found, table, self._survey)
+        for name, node, location in found:
             reopen = partial(self._reopen, path, location)
             if is_frame(node):
                 with table.trying(name or group, always=True):
                     frames.add_frame(table, name, node, reopen, self._survey)
-            elif matlab.is_matlab(node):
+            elif matlab.is_matlab(node) and not logs:
                 variables.append((name, node, reopen))
             else:
                 with table.trying(name):
-                    add_dataset(table, name, node, reopen, self._survey)
+                    add_dataset(table, name, node, reopen, self._survey, logs)
                     if table.arrays and table.arrays[-1].name == name and table.arrays[-1].schema:
                         self._remember_lenders(path, node)
         matlab.add_variables(table, variables, self._survey)
+        if find := self._survey.find_addresses:
+            nodes = {name: node for name, node, _ in found}
+            for array in table.arrays:
+                if array.schema and isinstance(node := nodes.get(array.name), h5py.Dataset):
+                    with table.trying(array.name, always=True):
+                        array.addresses = find(array, node, self._open(path))
         return table
 
-    def note_outside_group(self, path: Place) -> None:
+    def note_outside_group(self, path: Place, taken: Sequence[str] = ()) -> None:
         keys = self._survey.options.group.split("/")
         for depth, key in enumerate(keys if keys[0] else ()):
             above = "/".join(keys[:depth])
             others = [posixpath.join(above, str(other)) for other in self.node(path, above) if other != key]
+            others = [name for name in others if name not in taken]
             if others := [name for name in others if not posixpath.basename(name).startswith(("_i_", "#"))]:
                 self._survey.note(f"What lies outside --group was left out: {listing(others, 10)}.")
 

@@ -26,9 +26,15 @@ def fields_of(
         for one in cf.with_values(found, table, survey)
         if isinstance(one[1], h5py.Dataset) and (table.options.wants(one[0]) or one[1].dtype.names)
     ]
-    varying = [node for _, node, _ in wanted if len(node.shape or ()) > 1 and False not in _varies(node)]
+    varying = [
+        node
+        for _, node, _ in wanted
+        if len(node.shape or ()) > 1 and node.size and False not in _varies(node)
+    ]
     if not varying:
-        raise DataError(f"{table.origin} holds no field shaped (trajectory, time, ...). Check --log-per and --select.")
+        raise DataError(
+            f"{table.origin} holds no field shaped (trajectory, time, ...). Check --log-per and --select."
+        )
     shape = max(varying, key=lambda node: node.size).shape
     fields = [one for one in wanted if one[1] in varying and one[1].shape[:2] == shape[:2]]
     constants: dict[str, str] = {}
@@ -43,7 +49,9 @@ def fields_of(
             if (size := size + node.nbytes) > _MAX_CONSTANT_BYTES:
                 raise Unreadable(f"is not shaped {shape[:2]} + ..., and is too large to keep as a constant")
             constants[(EACH if _is_per_log(name, node, shape, survey) else SHARED) + name] = location
-            survey.tally("don't run along both trajectory and time, and are kept as constants", name, "arrays")
+            survey.tally(
+                "don't run along both trajectory and time, and are kept as constants", name, "arrays"
+            )
     if constants:
         raw = survey.options.raw
         survey.add_file(constants_file(stem), table.origin, lambda: [_packed(constants, reopen, raw)])
@@ -80,10 +88,14 @@ def _is_per_log(name: str, node: Any, fields: tuple[int, ...], survey: Survey) -
     by_log = _varies(node)[0]
     if node.shape[:1] != fields[:1] or by_log is not None:
         return bool(by_log) and node.shape[:1] == fields[:1]
-    if node.shape == fields[1 : 1 + node.ndim] or node.shape == fields[2 : 2 + node.ndim] or (
-        node.ndim == 1 and len(node) in fields[1:]
+    if (
+        node.shape == fields[1 : 1 + node.ndim]
+        or node.shape == fields[2 : 2 + node.ndim]
+        or (node.ndim == 1 and len(node) in fields[1:])
     ):
-        survey.note(f"{name!r} may run along trajectories or along another axis, so every log gets all of it.")
+        survey.note(
+            f"{name!r} may run along trajectories or along another axis, so every log gets all of it."
+        )
         return False
     return True
 
@@ -95,6 +107,8 @@ def _packed(constants: dict[str, str], reopen: Callable[[str], Any], raw: bool) 
         values = np.asarray(node.asstr()[()], str) if node.dtype.hasobject else np.asarray(node[()])
         if values.dtype.kind in "iuf" and not raw:
             values = cf.decoded(node, values)
-        arrays[name] = values if values.dtype.names else values.astype(np.dtype(values.dtype.str).newbyteorder("="))
+        arrays[name] = (
+            values if values.dtype.names else values.astype(np.dtype(values.dtype.str).newbyteorder("="))
+        )
     np.savez(memory := io.BytesIO(), **arrays)
     return memory.getvalue()

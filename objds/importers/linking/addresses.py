@@ -56,13 +56,16 @@ def find_addresses(array: Array, dataset: Any, file: Any) -> dict[str, Address |
     if not array.rows or not array.leaves:
         return dict.fromkeys(names, "converted")
     stored = dataset.id.get_type()
-    fields = {name: _field(stored, dtype, path, array.complex_pairs) for name, (path, _) in array.leaves.items()}
+    fields = {
+        name: _field(stored, dtype, path, array.complex_pairs) for name, (path, _) in array.leaves.items()
+    }
     if stored.get_size() != dtype.itemsize:
         raise Unreadable("has a type that HDF5 converts as it reads: import it")
     if not any(fields.values()):
         return dict.fromkeys(names, "converted")
     filters = tuple(
-        (code, tuple(values)) for code, _, values, _ in map(settings.get_filter, range(settings.get_nfilters()))
+        (code, tuple(values))
+        for code, _, values, _ in map(settings.get_filter, range(settings.get_nfilters()))
     )
     chunk = dataset.chunks or _stretch_shape(shape, dtype.itemsize)
     if math.prod(chunk) * dtype.itemsize > MAX_CHUNK_BYTES:
@@ -83,8 +86,13 @@ def find_addresses(array: Array, dataset: Any, file: Any) -> dict[str, Address |
     for name, (_, convert) in array.leaves.items():
         field = fields[name]
         if field and (isinstance(convert, AsType | Decoding) or name in opaque):
-            axes, decoding = array.axes or tuple(range(len(shape))), convert if isinstance(convert, Decoding) else None
-            encoding = Encoding(chunk, filters, not dataset.chunks, dtype.itemsize, *field, axes, fill, decoding)
+            axes, decoding = (
+                array.axes or tuple(range(len(shape))),
+                convert if isinstance(convert, Decoding) else None,
+            )
+            encoding = Encoding(
+                chunk, filters, not dataset.chunks, dtype.itemsize, *field, axes, fill, decoding
+            )
             found[name] = Address(Segment(OWN, dataset.name, encoding, origin, shape, records), start)
     return found
 
@@ -118,7 +126,9 @@ def _field(stored: Any, dtype: Any, path: FieldPath, pairs: bool) -> tuple[int, 
 
 def _is_one_plain_byte(stored: Any) -> bool:
     """HDF5 gives even those a byte order, and NumPy doesn't."""
-    return bool(stored.get_class() == h5py.h5t.INTEGER and stored.get_precision() == 8 * stored.get_size() == 8)
+    return bool(
+        stored.get_class() == h5py.h5t.INTEGER and stored.get_precision() == 8 * stored.get_size() == 8
+    )
 
 
 def _stretch_shape(shape: Ints, item_bytes: int) -> Ints:
@@ -151,7 +161,9 @@ def _are_raw(dataset: Any, corners: np.ndarray) -> bool:
     """A writer may leave the chunks at the edges unfiltered, and h5py can't ask whether it did."""
     for corner in corners.tolist():
         values = dataset[tuple(slice(at, at + size) for at, size in zip(corner, dataset.chunks, strict=True))]
-        raw = np.ndarray(dataset.chunks, f"V{dataset.dtype.itemsize}", dataset.id.read_direct_chunk(corner)[1])
+        raw = np.ndarray(
+            dataset.chunks, f"V{dataset.dtype.itemsize}", dataset.id.read_direct_chunk(corner)[1]
+        )
         inside = np.ascontiguousarray(raw[tuple(map(slice, values.shape[: raw.ndim]))])
         if np.ndarray(inside.shape, dataset.dtype, inside).tobytes() != values.tobytes():
             return False

@@ -44,7 +44,9 @@ class _Linked(NamedTuple):
         while start < stop:
             log, row = divmod(start, length)
             rows = min(stop - start, length - row)
-            yield self.address.part((row, log), (rows, 1)) if self.logs else self.address.part((row,), (rows,))
+            yield (
+                self.address.part((row, log), (rows, 1)) if self.logs else self.address.part((row,), (rows,))
+            )
             start += rows
 
     def described(self) -> str:
@@ -66,7 +68,7 @@ class LinkedPart:
     """A part whose `read` gives only the attributes that are copied."""
 
     def __init__(self, part: Part, survey: Survey) -> None:
-        if not part.arrays:
+        if part.place is None:
             raise DataError(f"{part.origin} was exported by objds, and can't be linked. Import it.")
         self.part, self._survey = part, survey
         self.linked: dict[str, _Linked] = {}
@@ -79,7 +81,7 @@ class LinkedPart:
         wanted = {attribute.name: attribute for attribute in schema}
         for array in self.part.arrays:
             for found in array.schema:
-                address = array.addresses[found.name]
+                address = array.addresses.get(found.name, "converted")
                 if found.name in labels and self.part.read != self._plain_read:
                     address = "numbered classes"
                 if isinstance(address, Address):
@@ -109,7 +111,9 @@ class LinkedPart:
                 f"leave it out with {flags('--skip', [name])}"
             )
         if rows > 1 and size > _LARGE_BAND * target:
-            self._survey.note(f"The chunks of {name!r} span many rows, so shards are larger than max_object_size.")
+            self._survey.note(
+                f"The chunks of {name!r} span many rows, so shards are larger than max_object_size."
+            )
         return rows, period
 
     def _read_copied(self) -> Iterator[Batch]:
@@ -184,7 +188,9 @@ class Cutter:
             stop = base * period + min(round(inside / step) * step, period)
             stop = min(rows, max(stop, min(start + step, (start // period + 1) * period)))
             batches = [] if cursor is None else list(self._copy(part.part, cursor, stop, copied))
-            size = (stop - start) * linked_bytes + sum(_size(one) for some in batches for one in some.values())
+            size = (stop - start) * linked_bytes + sum(
+                _size(one) for some in batches for one in some.values()
+            )
             self._size += size
             row_bytes = size // (stop - start)
             if self._runs and self._runs[-1].part is part:
@@ -213,7 +219,9 @@ class Cutter:
                 else:
                     pieces += [_copied_piece(columns[name], array.role) for columns in copied]
             if array.role == "offsets":
-                pieces = [np.concatenate([[0], *pieces]).cumsum().astype(OFFSET) // array.attribute.dtype.itemsize]
+                pieces = [
+                    np.concatenate([[0], *pieces]).cumsum().astype(OFFSET) // array.attribute.dtype.itemsize
+                ]
             arrays.append([one if isinstance(one, Segment) else as_bytes(one).tobytes() for one in pieces])
         return Plan(sum(run.stop - run.start for run in runs), size, arrays)
 
@@ -235,4 +243,8 @@ def _copied_piece(column: Column, role: str) -> Any:
 
 
 def _size(column: Column) -> int:
-    return int(column.stops[-1] - column.starts[0]) + column.stops.nbytes if isinstance(column, Ragged) else column.nbytes
+    return (
+        int(column.stops[-1] - column.starts[0]) + column.stops.nbytes
+        if isinstance(column, Ragged)
+        else column.nbytes
+    )

@@ -89,13 +89,13 @@ class _ScoutedFile(RangedFile):
             self.seek(len(data), io.SEEK_CUR)
             return len(data)
         count = super().readinto(into)
-        if into[:5] == b"TREE\1":  # netCDF-4 has newer groups, and still these trees of chunks.
+        if bytes(into[:5]) == b"TREE\1":  # netCDF-4 has newer groups, and still these trees of chunks.
             _follow([(self._pages, _Node(offset, count, _tree))])
         return count
 
 
 def _follow(nodes: list[tuple[_Pages, _Node]]) -> None:
-    room, seen = _MOST_PAGES, set()
+    room, seen = _MOST_PAGES, set[tuple[int, int, int]]()
     for _ in range(_MOST_ROUNDS):
         waiting = []
         while nodes and len(seen) < 16 * _MOST_PAGES:
@@ -160,7 +160,9 @@ def _messages(_: _Node, data: bytes) -> Iterator[_Node]:
         elif kind == _SYMBOL_TABLE:
             yield _Node(_number(body, 0), _GROUP_NODE_BYTES, _tree)
             yield _Node(_number(body, 8), _HEAP_BYTES, _heap)
-        elif kind == _LAYOUT and body[:2] == b"\3\2":  # chunked, with a tree of 64 children and 65 keys a node
+        elif (
+            kind == _LAYOUT and body[:2] == b"\3\2"
+        ):  # chunked, with a tree of 64 children and 65 keys a node
             yield _Node(_number(body, 3), 24 + 64 * 8 + 65 * (8 + 8 * body[2]), _tree)
 
 

@@ -4,7 +4,6 @@ import os
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -29,7 +28,16 @@ from objds.importers.linking.metadata import Scout
 from objds.importers.linking.tasks import Indexer
 from objds.importers.options import check_choice, listing
 from objds.importers.places import BucketPath, Place
-from objds.importers.run import Counted, ImportReport, Names, history_of, parse_options, report_of, settle, warn_of
+from objds.importers.run import (
+    Counted,
+    ImportReport,
+    Names,
+    history_of,
+    parse_options,
+    report_of,
+    settle,
+    warn_of,
+)
 from objds.importers.sources import Source, resolve_sources
 from objds.importers.splits import choose_split
 from objds.importers.stored import Stored
@@ -98,9 +106,7 @@ def link(
     check_choice("quick", quick, (False, True))
     check_engine(engine, ray_options)
     workers = None if workers is None else whole_number("workers", workers, 1)
-    options = parse_options(
-        config, group, select, skip, types, vary, logs, row_axis, raw, split
-    )
+    options = parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split)
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
     history = None if dry_run else history_of(config, timeout)
     dry_run = history is None or write_id in history.write_ids
@@ -118,7 +124,11 @@ def link(
             size = sum(plan.size for plan in cutter.plans(parts))
         else:
             target = Target(
-                config.replace(attributes=schema), refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout
+                config.replace(attributes=schema),
+                refresh=refresh,
+                write_id=write_id,
+                single_writer=single_writer,
+                timeout=timeout,
             )
             job = _Job(target, config, survey, parts, files, quick, write_id)
             size = job.run(cutter, engine, workers, ray_options or {}, progress)
@@ -148,10 +158,15 @@ class _Files(Sources):
         urls = [self._add(file.path, timeout) for file in files]
         own = config.store(timeout)
         for url, (store, key) in self._places.items():
-            if any(f"{store.identity}/{key}".startswith(f"{own.identity}/{one}/") for one in (keys.SHARDS, keys.FILES)):
+            if any(
+                f"{store.identity}/{key}".startswith(f"{own.identity}/{one}/")
+                for one in (keys.SHARDS, keys.FILES)
+            ):
                 raise ConfigError(f"{url} is one of the dataset's own objects, which `objds gc` may delete.")
         found = DaemonPool(_LOOKS_AT_ONCE, "sources").map(lambda url: pinned(url, *self.open(url)), urls)
-        self.pins: dict[Place | None, Pinned] = {file.path: pin for file, pin in zip(files, found, strict=True)}
+        self.pins: dict[Place | None, Pinned] = {
+            file.path: pin for file, pin in zip(files, found, strict=True)
+        }
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_places": self._places}
@@ -173,7 +188,9 @@ class _Files(Sources):
         else:
             url, found = str(place), (place.store, place.key)  # type: ignore[assignment]
         if (known := self._places.setdefault(url, found))[0].identity != found[0].identity:
-            raise ConfigError(f"Two sources are {url}, on {known[0].identity} and {found[0].identity}. Link one.")
+            raise ConfigError(
+                f"Two sources are {url}, on {known[0].identity} and {found[0].identity}. Link one."
+            )
         return url
 
 
@@ -191,18 +208,29 @@ class _Job:
         self._target, self._survey, self._parts, self._files = target, survey, parts, files
         self._quick, self._write_id = quick, write_id
         if quick and (loose := [pin.url for pin in files.pins.values() if not pin.tag]):
-            raise DataError(f"The server gives {listing(loose, 3)} no ETag or time to pin. Link without --quick.")
-        self._fingerprint = _fingerprint(parts, files, target.schema, config, quick, b"".join(survey.files.get(CLASSES_FILE, list)()))
+            raise DataError(
+                f"The server gives {listing(loose, 3)} no ETag or time to pin. Link without --quick."
+            )
+        self._fingerprint = _fingerprint(
+            parts, files, target.schema, config, quick, b"".join(survey.files.get(CLASSES_FILE, list)())
+        )
         # Without an id, a job is the same for as long as it has the same work and nothing else is published.
         self._name = write_id or f"link {self._fingerprint} {target.history.version}"
         attempt = records.attempt_for(self._name, target.history)
-        self._to = Destination(target.store, target.schema, config.compressor, config.max_object_size, attempt)
+        self._to = Destination(
+            target.store, target.schema, config.compressor, config.max_object_size, attempt
+        )
         # Under an attempt of their own, since the job's records are tidied away with all beside them.
         self._uploader = Uploader(target.store, config.compressor)
         self._logs = LogWriter(target.history, self._uploader, not survey.stored.exists)
 
     def run(
-        self, cutter: Cutter, engine: str, workers: int | None, ray_options: Mapping[str, Any], progress: bool | None
+        self,
+        cutter: Cutter,
+        engine: str,
+        workers: int | None,
+        ray_options: Mapping[str, Any],
+        progress: bool | None,
     ) -> int:
         """Returns the bytes of the values."""
         target, to, parts = self._target, self._to, self._parts
@@ -257,7 +285,9 @@ class _Job:
         self._survey.require_files_unchanged()
 
 
-def _fingerprint(parts: list[LinkedPart], files: _Files, schema: Schema, config: DataConfig, quick: bool, classes: bytes) -> str:
+def _fingerprint(
+    parts: list[LinkedPart], files: _Files, schema: Schema, config: DataConfig, quick: bool, classes: bytes
+) -> str:
     """Of all that decides what the shards hold."""
     taken = [
         (part.part.origin, part.part.rows, part.copied, [one.described() for one in part.linked.values()])
@@ -270,13 +300,19 @@ def _fingerprint(parts: list[LinkedPart], files: _Files, schema: Schema, config:
 def _note_copies(survey: Survey, parts: list[LinkedPart], cutter: Cutter) -> None:
     reasons = {name: reason for part in parts for name, reason in part.copied.items()}
     for name, reason in reasons.items():
-        survey.note(f"{name!r} has no address to link to ({reason}), so {size_text(cutter.copied_bytes[name])} are copied.")
+        survey.note(
+            f"{name!r} has no address to link to ({reason}), so {size_text(cutter.copied_bytes[name])} are copied."
+        )
 
 
 def _note_access(survey: Survey, config: DataConfig, pins: Iterable[Pinned], quick: bool) -> None:
     if outside := config.replace(allow_sources=None).sources().outside(parent_of(pin.url) for pin in pins):
-        survey.note(f"The sources lie outside the dataset's store, so readers need allow_sources={outside!r}.")
+        survey.note(
+            f"The sources lie outside the dataset's store, so readers need allow_sources={outside!r}."
+        )
     if survey.constant_bytes:
         survey.note(f"{size_text(survey.constant_bytes)} of coordinates and constants are copied.")
     if quick:
-        survey.note("No chunk was read, so none is checked: each file is pinned by its size and ETag or time.")
+        survey.note(
+            "No chunk was read, so none is checked: each file is pinned by its size and ETag or time."
+        )

@@ -52,8 +52,16 @@ class Indexer:
 
     def __call__(self, plan: Plan) -> Shard:
         arrays, copied = stored_arrays(self.to.schema), bytearray()
-        segments = [self._with_copies(pieces, array.path, copied) for array, pieces in zip(arrays, plan.arrays, strict=True)]
-        linked = [(one, array) for array, some in zip(arrays, segments, strict=True) for one in some if one.source.url]
+        segments = [
+            self._with_copies(pieces, array.path, copied)
+            for array, pieces in zip(arrays, plan.arrays, strict=True)
+        ]
+        linked = [
+            (one, array)
+            for array, some in zip(arrays, segments, strict=True)
+            for one in some
+            if one.source.url
+        ]
         stretches = {
             Stretch(one.source, offset, size): 0
             for one, _ in linked
@@ -68,7 +76,9 @@ class Indexer:
                 records = one.chunks.reshape(-1, 4)
                 found = [stretches.get((one.source, *place), 0) for place in records[:, :2].tolist()]  # type: ignore[call-overload]
                 records[:, CHECKSUM] = np.array(found, np.uint64)
-                if not one.encoding.keeps_values(dtype := array.attribute.dtype):  # Refused now, as by an import.
+                if not one.encoding.keeps_values(
+                    dtype := array.attribute.dtype
+                ):  # Refused now, as by an import.
                     box = Box(one, np.empty((one.rows, *one.row_shape), dtype), checked=True)
                     ChunkReader(self.to.store, self.sources).fill([box])
         table = encode_index(arrays, segments)
@@ -80,7 +90,9 @@ class Indexer:
             digest=digest_of([copied, table]),
             codec=LINKS,
             values_size=sum(
-                segment_bytes(one, array.attribute.dtype) for array, some in zip(arrays, segments, strict=True) for one in some
+                segment_bytes(one, array.attribute.dtype)
+                for array, some in zip(arrays, segments, strict=True)
+                for one in some
             ),
             values_digest="",
             table_offset=len(copied),
@@ -102,7 +114,9 @@ class Indexer:
         segments = []
         for is_copied, some in groupby(pieces, lambda piece: isinstance(piece, bytes)):
             if not is_copied:
-                segments += [replace(one, chunks=one.chunks.copy()) for one in some if isinstance(one, Segment)]
+                segments += [
+                    replace(one, chunks=one.chunks.copy()) for one in some if isinstance(one, Segment)
+                ]
             elif data := b"".join(one for one in some if isinstance(one, bytes)):
                 segments.append(self._copy(data, name, copied))
         return segments
@@ -117,14 +131,16 @@ class Indexer:
                 chunk = encode_block(padded, 1, {**self.to.compressor, "complib": "zlib"})
             record[OFFSET], record[SIZE], record[CHECKSUM] = len(copied), len(chunk), block_checksum(chunk)
             copied += chunk
-        encoding = Encoding((step,), () if is_plain else ((DEFLATE, ()),), is_plain, 1, 0, np.dtype("u1"), (), (0,))
+        encoding = Encoding(
+            (step,), () if is_plain else ((DEFLATE, ()),), is_plain, 1, 0, np.dtype("u1"), (), (0,)
+        )
         return Segment(OWN, name, encoding, (0,), (len(data),), records)
 
     def _hash(self, checksums: dict[Stretch, int]) -> None:
         for requests in in_rounds(checksums, NEAR_BYTES_IN_BULK):
             wholes = [whole for whole, _ in requests]
             bodies = fetch_stretches(wholes, lambda source: self.sources.open(source.url), plain_ranges)
-            for (whole, chunks), body in zip(requests, map(memoryview, bodies), strict=True):
+            for (whole, chunks), body in zip(requests, bodies, strict=True):
                 for one in chunks:
                     start = one.offset - whole.offset
-                    checksums[one] = block_checksum(body[start : start + one.length])
+                    checksums[one] = block_checksum(memoryview(body)[start : start + one.length])

@@ -127,7 +127,12 @@ class Blocks:
         return results
 
     def crops(
-        self, plan: CropPlan, shards: np.ndarray, rows: np.ndarray, corners: list[list[int]], out: list[np.ndarray]
+        self,
+        plan: CropPlan,
+        shards: np.ndarray,
+        rows: np.ndarray,
+        corners: list[list[int]],
+        out: list[np.ndarray],
     ) -> None:
         """A block of a native shard holds whole rows, so only linked rows are fetched in part."""
         tables, local = self.tables(set(shards.tolist())), (rows - self._shards.starts[shards]).tolist()
@@ -136,7 +141,9 @@ class Blocks:
             whole = []
             for at, number in enumerate(shards.tolist()):
                 table, crop = tables[number], out[place][at : at + 1]
-                if not isinstance(table, BlockTable) and (box := crop_of(table, entries.array, local[at], corners[at], crop)):
+                if not isinstance(table, BlockTable) and (
+                    box := crop_of(table, entries.array, local[at], corners[at], crop)
+                ):
                     boxes.append(box)
                 else:
                     whole.append(at)

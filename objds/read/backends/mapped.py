@@ -142,7 +142,12 @@ class MappedShards:
         return gathered
 
     def crops(
-        self, plan: CropPlan, shards: np.ndarray, rows: np.ndarray, corners: list[list[int]], out: list[np.ndarray]
+        self,
+        plan: CropPlan,
+        shards: np.ndarray,
+        rows: np.ndarray,
+        corners: list[list[int]],
+        out: list[np.ndarray],
     ) -> None:
         memory = _all_bytes()
         for place, addresses in enumerate(self.addresses(plan.entries, shards, rows)):

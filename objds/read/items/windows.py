@@ -33,12 +33,19 @@ class Crop(NamedTuple):
 
     @classmethod
     def of(cls, given: Any, attributes: Sequence[DataAttribute]) -> "Crop":
-        if not isinstance(given, tuple | list) or not given or not all(type(one) is int and one > 0 for one in given):
-            raise ConfigError(f"crop is a size for each dimension after time, such as (64, 64), not {given!r:.80}.")
+        if (
+            not isinstance(given, tuple | list)
+            or not given
+            or not all(type(one) is int and one > 0 for one in given)
+        ):
+            raise ConfigError(
+                f"crop is a size for each dimension after time, such as (64, 64), not {given!r:.80}."
+            )
         grids = {
             tuple(size or 0 for size in one.shape[: len(given)])
             for one in attributes
-            if len(one.shape) >= len(given) and all(size is None or size >= least for size, least in zip(one.shape, given, strict=False))
+            if len(one.shape) >= len(given)
+            and all(size is None or size >= least for size, least in zip(one.shape, given, strict=False))
         }
         if len(grids) != 1 or 0 in min(grids):
             shapes = {one.name: one.shape for one in attributes}
@@ -93,7 +100,9 @@ class WindowReader:
                 step,
                 is_cropped,
                 Plan(shards, some),
-                None if varies or options.index or is_cropped or step > 1 else Plan(shards, some, length=stop - start),
+                None
+                if varies or options.index or is_cropped or step > 1
+                else Plan(shards, some, length=stop - start),
             )
             for (start, stop, step, is_cropped, varies), some in alike.items()
         ]
@@ -105,7 +114,9 @@ class WindowReader:
         """For each offset from the first of any span to the last, whether that row is no padding."""
         return self._rows(anchors, self._first, self._last)[1]
 
-    def read(self, anchors: np.ndarray, corners: np.ndarray | None = None) -> dict[str, np.ndarray | RowByRow]:
+    def read(
+        self, anchors: np.ndarray, corners: np.ndarray | None = None
+    ) -> dict[str, np.ndarray | RowByRow]:
         """Each attribute as `(anchors, rows of its span, *shape)`. `corners` are those of each window's crop."""
         odd = self._odd(anchors)
         plain = anchors
@@ -136,21 +147,27 @@ class WindowReader:
         places: np.ndarray = odd.nonzero()[0]
         return places
 
-    def _rows(self, anchors: np.ndarray, start: int, stop: int, step: int = 1) -> tuple[np.ndarray, np.ndarray]:
+    def _rows(
+        self, anchors: np.ndarray, start: int, stop: int, step: int = 1
+    ) -> tuple[np.ndarray, np.ndarray]:
         """The rows to read, and which of them are wanted. For padding, the nearest real row stands in."""
         wanted = anchors[:, None] + np.arange(start, stop, step)
         starts, stops = self._stretches.around(anchors)
         rows = np.clip(wanted, starts[:, None], stops[:, None] - 1)
         return rows, rows == wanted
 
-    def _read_by_row(self, group: _Group, anchors: np.ndarray, corners: np.ndarray | None = None) -> list[Any]:
+    def _read_by_row(
+        self, group: _Group, anchors: np.ndarray, corners: np.ndarray | None = None
+    ) -> list[Any]:
         source, plan = self._source, group.by_row
         rows, real = self._rows(anchors, group.start, group.stop, group.step)
         real |= self._repeats
         flat, locate = rows.ravel(), source.shards.locate
         spilled = (locate(rows) != locate(anchors)[:, None]).ravel()
         if group.is_cropped and corners is not None:
-            columns = self._read_crops(plan, rows, corners, spilled.reshape(rows.shape) & self._spill_by_range)
+            columns = self._read_crops(
+                plan, rows, corners, spilled.reshape(rows.shape) & self._spill_by_range
+            )
         elif self._spill_by_range and spilled.any():
             # A loader holds only the anchors' shards, and fetching their neighbours would push those out.
             parts = [(np.flatnonzero(spilled), source.read_ranged(plan, flat[spilled]))]
@@ -168,7 +185,9 @@ class WindowReader:
                 windows[-1][~real] = np.zeros((), column.dtype)
         return windows
 
-    def _read_crops(self, whole: Plan, rows: np.ndarray, corners: np.ndarray, by_range: np.ndarray) -> list[Column]:
+    def _read_crops(
+        self, whole: Plan, rows: np.ndarray, corners: np.ndarray, by_range: np.ndarray
+    ) -> list[Column]:
         assert self._crop is not None
         source, sizes = self._source, self._crop.sizes
         if source.options.index or not len(rows):  # One round trip for the whole batch.

@@ -77,7 +77,10 @@ def test_appends_export_copies_and_removal(tmp_path, config):
     assert objds_json("verify", config)["ok"] and "checked" in objds("info", config).output
     objds("export", config, tmp_path / "out.npz")
     assert_same({name: np.load(tmp_path / "out.npz")[name] for name in expected}, expected)
-    copy, whole = config.replace(dataset_name="copy"), DataConfig(tmp_path / "elsewhere", dataset_name="whole")
+    copy, whole = (
+        config.replace(dataset_name="copy"),
+        DataConfig(tmp_path / "elsewhere", dataset_name="whole"),
+    )
     objds("cp", config, copy)
     assert_same(rows_of(copy), expected)
     assert objds_json("cp", config, whole, "--materialize")["commits"] == 1
@@ -135,7 +138,6 @@ def test_quick_reads_only_metadata_and_the_index_is_small(tmp_path, proxy):
     for quick, shares in ((True, (0, 0.1)), (False, (0.95, 1.1))):
         asked.clear()
         link(url, config, quick=quick, refresh=True)
-        proxy.wait_until_idle()
         assert shares[0] < sum(request.received for request in asked) / size < shares[1]
     assert objds_json("info", config)["size"] < 0.003 * (size - values.size)
 
@@ -177,7 +179,13 @@ def test_an_index_is_refused_or_gives_rows_of_the_right_size(tmp_path, local):
         other = draw.choice([0, 1, 3, -1, 2**40, 2**70, None, "|O", "<f2", "/etc/hostname", [], [[]]])
         changed = (text[: number.start()] + json.dumps(other) + text[number.end() :]).encode()
         again = zlib.compress(changed)
-        table = raw[:16] + np.array([len(changed), len(again)], "<u8").tobytes() + raw[32:56] + again + raw[56 + packed :]
+        table = (
+            raw[:16]
+            + np.array([len(changed), len(again)], "<u8").tobytes()
+            + raw[32:56]
+            + again
+            + raw[56 + packed :]
+        )
         try:
             index = Linked(shard._replace(table_digest=digest_of([table])), arrays, "shard").table(table)
             assert sum(map(len, Linked.values(index, ChunkReader(local.store(), local.sources())))) == 8 * 136
@@ -206,5 +214,11 @@ def test_the_last_release_refuses_it(tmp_path, local):
     linked_images(tmp_path, local)
     for words in (["head"], ["gc", "--older-than", "0", "--yes"]):
         command = [sys.executable, "-m", "objds", *words, local.url]
-        ended = subprocess.run(command, cwd=tmp_path / "released", env={**os.environ, "PYTHONPATH": "."}, capture_output=True, text=True)
+        ended = subprocess.run(
+            command,
+            cwd=tmp_path / "released",
+            env={**os.environ, "PYTHONPATH": "."},
+            capture_output=True,
+            text=True,
+        )
         assert ended.returncode and "needs the features ['links']" in ended.stderr

@@ -22,7 +22,16 @@ FILTERS = [
     {"fletcher32": True},
     {"compression": "gzip", "shuffle": True, "fletcher32": True},
     {"compression": "lzf", "shuffle": True},
-    *map(dict, (hdf5plugin.Blosc(), hdf5plugin.Zstd(), hdf5plugin.LZ4(), hdf5plugin.Bitshuffle(), hdf5plugin.BZip2())),
+    *map(
+        dict,
+        (
+            hdf5plugin.Blosc(),
+            hdf5plugin.Zstd(),
+            hdf5plugin.LZ4(),
+            hdf5plugin.Bitshuffle(),
+            hdf5plugin.BZip2(),
+        ),
+    ),
 ]
 TYPES = ["u1", "<i2", ">i4", ">u8", "<f2", ">f4", "<f8", ">c8", "?", "S5"]
 
@@ -66,7 +75,9 @@ def test_generated_layouts(tmp_path, linked, seed):
             dtype = TYPES[draw.integers(len(TYPES))]
             chunks = None if filters is None else tuple(int(draw.integers(1, size + 1)) for size in shape)
             fill = {"fillvalue": 7} if np.dtype(dtype).kind in "iuf" and number % 2 else {}
-            dataset = file.create_dataset(f"d{number}", shape, dtype, chunks=chunks, **fill, **(filters or {}))
+            dataset = file.create_dataset(
+                f"d{number}", shape, dtype, chunks=chunks, **fill, **(filters or {})
+            )
             written = rows if number % 3 else int(draw.integers(0, rows + 1)) * bool(number)
             if written:
                 dataset[:written] = random_values(draw, dtype, (written, *shape[1:]))
@@ -91,7 +102,9 @@ def test_filter_masks_and_unfiltered_edges(tmp_path, linked):
     values, path = np.arange(40, dtype="int32").reshape(10, 4), tmp_path / "a.h5"
     with h5py.File(path, "w") as file:
         file.create_dataset("masked", data=values, chunks=(2, 4), compression="gzip", shuffle=True)
-        dataset = file.create_dataset("skips", (10, 4), "int32", chunks=(5, 4), compression="gzip", shuffle=True)
+        dataset = file.create_dataset(
+            "skips", (10, 4), "int32", chunks=(5, 4), compression="gzip", shuffle=True
+        )
         dataset.id.write_direct_chunk((0, 0), values[:5].tobytes(), 0b11)
         dataset.id.write_direct_chunk((5, 0), zlib.compress(values[5:].tobytes()), 0b01)
         settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
@@ -114,7 +127,9 @@ def test_compound_types_enums_and_opaque_bytes(tmp_path, linked):
         file.create_dataset("packed", data=table, chunks=(7,), compression="gzip", shuffle=True)
         file.create_dataset("kind", data=np.arange(30) % 2, dtype=h5py.enum_dtype({"a": 0, "b": 1}, "i2"))
     rows = linked(path)
-    assert (rows["packed/pose"] == table["pose"]).all() and (rows["plain/inner/x"] == table["inner"]["x"]).all()
+    assert (rows["packed/pose"] == table["pose"]).all() and (
+        rows["plain/inner/x"] == table["inner"]["x"]
+    ).all()
     assert rows["blob"][1] == bytes([3, 4, 5]) and not noted(linked.report, "copied")
 
 
@@ -144,17 +159,27 @@ def test_what_has_no_address_is_copied_with_a_note(tmp_path, linked, compressor)
 def test_decoding_and_conversions_are_those_of_an_import(tmp_path, linked):
     for name, width, scale, epoch in (("a", 3, 0.5, 2000), ("b", 5, 0.25, 2001)):
         with h5py.File(tmp_path / f"{name}.nc", "w") as file:
-            packed = file.create_dataset("t", data=np.arange(-8, 32, dtype=">i2").reshape(10, 4), chunks=(3, 2))
-            packed.attrs.update(scale_factor=np.float32(scale), add_offset=np.float32(1), _FillValue=np.int16(3))
+            packed = file.create_dataset(
+                "t", data=np.arange(-8, 32, dtype=">i2").reshape(10, 4), chunks=(3, 2)
+            )
+            packed.attrs.update(
+                scale_factor=np.float32(scale), add_offset=np.float32(1), _FillValue=np.int16(3)
+            )
             packed.attrs["valid_max"] = np.int16(29)
             file.create_dataset("u", data=np.arange(-5, 5, dtype="i1")).attrs["_Unsigned"] = "true"
             file.create_dataset("time", data=np.arange(10)).attrs["units"] = f"days since {epoch}-01-01"
             file["varies"], file["wider"] = np.ones((10, width, 2)), np.arange(10, dtype=f"i{width // 2}")
             file["label"], file["jpeg"] = ["cat", "dog"] * 5, np.ones((10, width), "u1")
     sources = tmp_path / "a.nc", tmp_path / "b.nc"
-    rows = linked(*sources, vary="varies", types={"varies": "float32", "jpeg": "bytes"}, classes=["dog", "cat"])
+    rows = linked(
+        *sources, vary="varies", types={"varies": "float32", "jpeg": "bytes"}, classes=["dog", "cat"]
+    )
     assert np.isnan(rows["t"]).sum() == 6 and rows["t"][10, 0] == -1 and rows["u"][0] == 251
-    assert rows["time"][10] == 366 and rows["label"][:2].tolist() == [1, 0] and rows["varies"][19].shape == (5, 2)
+    assert (
+        rows["time"][10] == 366
+        and rows["label"][:2].tolist() == [1, 0]
+        and rows["varies"][19].shape == (5, 2)
+    )
     assert not any(noted(linked.report, f"'{name}' has no") for name in ("t", "varies", "wider", "jpeg"))
     assert linked(sources[0], raw=True)["t"].dtype == "int16"
     with pytest.raises(DataError, match=r"'/u' in .*a\.nc: 251 can't be stored as int8"):
@@ -166,7 +191,11 @@ def test_matlab_arrays_are_transposed(tmp_path, linked, row_axis):
     values = np.arange(6 * 4 * 6.0).reshape(6, 4, 6)
     pairs = np.rec.fromarrays([values, -values], names="real,imag")
     with h5py.File(tmp_path / "a.mat", "w", userblock_size=512) as file:
-        for name, data, chunks in (("plain", values, None), ("z", pairs, (4, 3, 2)), ("v", values[:1, 0], None)):
+        for name, data, chunks in (
+            ("plain", values, None),
+            ("z", pairs, (4, 3, 2)),
+            ("v", values[:1, 0], None),
+        ):
             file.create_dataset(name, data=data, chunks=chunks).attrs["MATLAB_class"] = np.bytes_("double")
     rows = linked(tmp_path / "a.mat", row_axis=row_axis)
     assert (rows["plain"][1] == (values.T[1] if row_axis == "first" else values.T[..., 1])).all()
@@ -183,7 +212,9 @@ def test_anything_else_is_refused_by_name(tmp_path):
         (odd := h5py.h5t.STD_I16LE.copy()).set_precision(12)
         h5py.h5d.create(file.id, b"odd", odd, h5py.h5s.create_simple((60,)))
     config = DataConfig(tmp_path, dataset_name="d")
-    with pytest.raises(DataError, match=r"'odd' has numbers of an unusual.*'outside' is a link.*'virtual' is virt"):
+    with pytest.raises(
+        DataError, match=r"'odd' has numbers of an unusual.*'outside' is a link.*'virtual' is virt"
+    ):
         link(path, config)
     assert link(path, config, skip=["odd", "outside", "virtual"]).rows == 60
     np.save(tmp_path / "a.npy", np.arange(3))

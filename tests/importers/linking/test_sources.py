@@ -40,7 +40,11 @@ def test_no_spelling_leads_out_of_what_is_allowed(tmp_path):
     for url in (
         *(f"{store}/../a.h5", f"{store}/way-out/a.h5", f"{store}2/a.h5", "a.h5", f"file://{store}/../a.h5"),
         *("s3://lab/open/../a.h5", "s3://lab/opened/a.h5", "s3://lab2/open/a.h5", "gs://lab/open/a.h5"),
-        *("http://127.0.0.1:9/open/%2e%2e/a.h5", "http://127.0.0.1:9@127.0.0.1:7/open/a", "http://127.0.0.1:99/open/a"),
+        *(
+            "http://127.0.0.1:9/open/%2e%2e/a.h5",
+            "http://127.0.0.1:9@127.0.0.1:7/open/a",
+            "http://127.0.0.1:99/open/a",
+        ),
     ):
         with pytest.raises(AccessError, match="allow_sources"):
             sources.open(url)
