@@ -11,7 +11,16 @@ FOLDER = ROOT / ".venv-peers"
 PYTHON = FOLDER / "bin/python"
 REQUIREMENTS = Path(__file__).with_name("peers.txt")
 # Light packages whose own requirements are welcome. pip skips them if the project's environment has them.
-WITH_DEPENDENCIES = ("lightning-utilities", "pillow", "pyarrow", "pydantic", "python-dateutil", "requests")
+WITH_DEPENDENCIES = (
+    "aiohttp",
+    "google-crc32c",
+    "lightning-utilities",
+    "pillow",
+    "pyarrow",
+    "pydantic",
+    "python-dateutil",
+    "requests",
+)
 
 
 def set_up() -> Path:

@@ -4,6 +4,7 @@ import io
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -24,7 +25,8 @@ class Field(NamedTuple):
     meaning: Any = None
 
 
-class AsType(NamedTuple):
+@dataclass(frozen=True)
+class AsType:
     """The conversion that changes no value."""
 
     dtype: str

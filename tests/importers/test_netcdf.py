@@ -226,4 +226,4 @@ def test_robomimic_is_imported_by_the_advice_and_its_masks_are_mentioned(tmp_pat
     path = write_hdf5(tmp_path / "a.h5", data)
     assert advised("--group data", path, "--logs") == {"q": [1, 2, 3, 4, 5]}
     values(path, logs=True, group="data")
-    assert noted(values.report, "left out: 'mask'")
+    assert noted(values.report, "log_sets: 'train'") and not noted(values.report, "left out")

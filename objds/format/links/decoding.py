@@ -1,6 +1,7 @@
 """Packed numbers and missing values, as the CF conventions define them."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from objds.format.entries import typed
 from objds.schema import NUMBER_TYPES
 
 
-class Decoding(NamedTuple):
+@dataclass(frozen=True)
+class Decoding:
     """From stored numbers to those that they stand for. It takes any block of the array."""
 
     dtype: np.dtype[Any]

@@ -28,7 +28,7 @@ def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: S
     With `logs`, that many lie along its first axis, and their rows along the second.
     """
     try:
-        dtype, shape = dataset.dtype, dataset.shape or ()
+        dtype, shape = dataset.dtype, tuple(dataset.shape or ())
     except (TypeError, ValueError) as error:
         raise Unreadable(f"has a type that h5py can't read ({error})") from None
     if not dtype.base.names and not table.options.wants(name):
