@@ -7,8 +7,9 @@ from typing import NamedTuple
 from urllib.parse import unquote
 
 from objds.errors import ConfigError
+from objds.store.bucket import Kind
 from objds.store.keys import check_key
-from objds.store.registry import SCHEMES, Kind, kind_of
+from objds.store.registry import SCHEMES, kind_of
 
 _FOLDER = re.compile(r"[/\\~]|\.\.?([/\\]|$)|[A-Za-z]:[/\\]")
 _HOST = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9_][A-Za-z0-9_.-]*)(?::([0-9]{1,5}))?")

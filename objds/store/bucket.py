@@ -1,18 +1,45 @@
 """What the stores on a server have in common: a root below a bucket, and a create that may be repeated."""
 
 import copy
+import importlib
+import re
 from abc import abstractmethod
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
-from objds.errors import IntegrityError, NotFoundError
+from objds.errors import ConfigError, IntegrityError, NotFoundError, import_extra
 from objds.store.base import DEFAULT_TIMEOUT, Store
 from objds.store.keys import check_key
 from objds.store.outages import answered
-from objds.store.registry import Kind
 from objds.store.retry import Patience
 from objds.store.settings import BucketSettings
 
 _CREATE_ATTEMPTS = 3
+
+
+class Kind(NamedTuple):
+    scheme: str
+    store: str
+    """`module.Class`."""
+    settings: frozenset[str]
+    """The optional fields of `BucketSettings` that it heeds."""
+    bucket_pattern: str
+    bucket_rule: str
+    extra: str = ""
+    packages: tuple[str, ...] = ()
+    account_in_path: bool = False
+    """An endpoint may end in `/account`."""
+
+    def load(self) -> "type[BucketStore]":
+        module, _, name = self.store.rpartition(".")
+        for package in self.packages:
+            import_extra(package, self.extra, f"A {self.scheme}:// location")
+        store: type[BucketStore] = getattr(importlib.import_module(module), name)
+        return store
+
+    def check_bucket(self, bucket: object) -> str:
+        if not isinstance(bucket, str) or not re.fullmatch(self.bucket_pattern, bucket, re.ASCII):
+            raise ConfigError(f"{bucket!r:.80} can't name a bucket: use {self.bucket_rule}.")
+        return bucket
 
 
 class BucketStore(Store):

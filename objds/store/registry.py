@@ -1,40 +1,6 @@
 """The kinds of bucket, by the scheme of their URLs. Each is imported on first use, since SDKs are slow to."""
 
-import importlib
-import re
-from typing import TYPE_CHECKING, NamedTuple
-
-from objds.errors import ConfigError, import_extra
-
-if TYPE_CHECKING:
-    from objds.store.bucket import BucketStore
-
-
-class Kind(NamedTuple):
-    scheme: str
-    store: str
-    """`module.Class`."""
-    settings: frozenset[str]
-    """The optional fields of `BucketSettings` that it heeds."""
-    bucket_pattern: str
-    bucket_rule: str
-    extra: str = ""
-    packages: tuple[str, ...] = ()
-    account_in_path: bool = False
-    """An endpoint may end in `/account`."""
-
-    def load(self) -> "type[BucketStore]":
-        module, _, name = self.store.rpartition(".")
-        for package in self.packages:
-            import_extra(package, self.extra, f"A {self.scheme}:// location")
-        store: type[BucketStore] = getattr(importlib.import_module(module), name)
-        return store
-
-    def check_bucket(self, bucket: object) -> str:
-        if not isinstance(bucket, str) or not re.fullmatch(self.bucket_pattern, bucket, re.ASCII):
-            raise ConfigError(f"{bucket!r:.80} can't name a bucket: use {self.bucket_rule}.")
-        return bucket
-
+from objds.store.bucket import Kind
 
 _COMMON = frozenset({"session_token", "credentials", "ca_file"})
 _KEYS = {"access_key", "secret_key"}

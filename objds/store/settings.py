@@ -36,6 +36,6 @@ def portable_credentials(credentials: Any) -> Any:
     """`credentials` in a form that pickles, which minio's own providers don't."""
     if not hasattr(credentials, "retrieve"):
         return credentials
-    from objds.store.s3.providers import portable
+    from objds.store.providers import portable
 
     return portable(credentials)

@@ -15,8 +15,8 @@ from botocore.session import Session
 
 from objds.errors import AccessError, ConfigError, ObjdsError
 from objds.store.outages import ProviderAway, ProviderBusy, without_secrets
+from objds.store.providers import PROVIDER_TIMEOUT, is_throttle
 from objds.store.s3.profiles import Profile
-from objds.store.s3.providers import PROVIDER_TIMEOUT, is_throttle
 
 _INSTANCE = "iam-role"
 _MACHINE_ROLES = {

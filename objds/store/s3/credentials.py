@@ -13,8 +13,8 @@ from minio.credentials.credentials import Credentials
 from objds.errors import ConfigError
 from objds.process import PerProcess
 from objds.store.outages import ProviderSilent
+from objds.store.providers import GivenProvider
 from objds.store.s3.profiles import Profile
-from objds.store.s3.providers import GivenProvider
 from objds.store.settings import ANONYMOUS, IAM, BucketSettings
 from objds.threads import DaemonPool
 
