@@ -2,8 +2,8 @@
 
 import itertools
 import json
-import os
 import socket
+import time
 from typing import Any
 
 import torch.distributed as dist
@@ -19,21 +19,15 @@ def agree(plan: dict[str, Any], offer: int | None) -> tuple[Cluster, int | None]
     """
     rank, size = dist.get_rank(), dist.get_world_size()
     store = dist.distributed_c10d._get_default_store()
-    job = f"objds/{os.environ.get('TORCHELASTIC_RESTART_COUNT', '')}"  # torchrun's store outlives a restart.
-    turn = f"{job}/{store.add(f'{job}/turns/{rank}', 1)}"
-    node = socket.gethostname(), launcher_variable("LOCAL_WORLD_SIZE")
-    store.set(f"{turn}/{rank}", json.dumps([plan, offer, *node]))
+    answer = json.dumps([plan, offer, socket.gethostname(), launcher_variable("LOCAL_WORLD_SIZE")])
     try:
-        if rank == 0:
-            answers = [json.loads(store.get(f"{turn}/{other}")) for other in range(size)]
-            lowest = min(filter(None, (answer[1] for answer in answers)), default=None)
-            store.set(f"{turn}/verdict", json.dumps([*_verdict(answers), lowest]))
-        problem, nodes, lowest = json.loads(store.get(f"{turn}/verdict"))
-        if store.add(f"{turn}/told", 1) == size:
-            store.set(f"{turn}/all told", "")
+        turn = _judge(store, size, answer) if rank == 0 else _answer(store, rank, answer)
+        problem, nodes, lowest = json.loads(store.get(f"objds/{turn}/verdict"))
+        if store.add(f"objds/{turn}/told", 1) == size:
+            store.set(f"objds/{turn}/all told", "")
         if rank == 0:  # It may host the store, which must last until the others have read from it.
-            store.get(f"{turn}/all told")
-    except RuntimeError as error:
+            store.get(f"objds/{turn}/all told")
+    except (RuntimeError, TimeoutError) as error:
         raise ConfigError(
             f"Not all {size} ranks began this loader within the process group's timeout. A loader that only one "
             "rank reads needs rank=0, world_size=1."
@@ -41,6 +35,34 @@ def agree(plan: dict[str, Any], offer: int | None) -> tuple[Cluster, int | None]
     if problem:
         raise ConfigError(problem)
     return Cluster(rank, tuple(nodes)), lowest
+
+
+def _judge(store: dist.Store, size: int, own: str) -> int:
+    """Rank 0 opens a new turn, and gives its verdict once all have answered in it."""
+    turn = store.add("objds/turn", 1)
+    answers = [json.loads(store.get(f"objds/{turn}/{rank}") if rank else own) for rank in range(size)]
+    lowest = min(filter(None, (answer[1] for answer in answers)), default=None)
+    store.set(f"objds/{turn}/verdict", json.dumps([*_verdict(answers), lowest]))
+    store.add(f"objds/{turn}/judged", 1)
+    return turn
+
+
+def _answer(store: dist.Store, rank: int, answer: str) -> int:
+    """Answer in each open turn until one is judged.
+
+    torchrun's store outlives a restart, so the latest turn may be one that an earlier rank 0 left open.
+    """
+    began, answered = time.monotonic(), None
+    while (waited := time.monotonic() - began) < store.timeout.total_seconds():
+        turn = store.add("objds/turn", 0)
+        if store.add(f"objds/{turn}/judged", 0):
+            if turn == answered:
+                return turn
+        elif turn != answered:
+            store.set(f"objds/{turn}/{rank}", answer)
+            answered = turn
+        time.sleep(min(0.002 + waited / 10, 1))
+    raise TimeoutError
 
 
 def _verdict(answers: list[Any]) -> tuple[str | None, list[int]]:

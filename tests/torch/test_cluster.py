@@ -1,6 +1,7 @@
 import importlib
 import os
 import sys
+import time
 from datetime import timedelta
 
 import pytest
@@ -110,3 +111,25 @@ def test_ranks_agree_without_a_collective_and_on_the_narrowest_mix(s3_location, 
     rows, mixed = zip(*results([Child(read, rank) for rank in range(2)]), strict=True)
     assert sorted(joined(rows)) == list(range(3200))
     assert mixed == (32, 32)
+
+
+@pytest.mark.slow
+def test_ranks_agree_after_restarts_that_keep_the_store(folder_location, tmp_path):
+    """torchrun counts a restart only on the node that failed, and not at all when a node joins."""
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")
+    config = save_numbered(folder_location, 120, 10)
+
+    def read(rank, size, restarts, patience):
+        os.environ["TORCHELASTIC_RESTART_COUNT"] = str(restarts)
+        store = dist.FileStore(f"{tmp_path}/keys")
+        dist.init_process_group("fake", store=store, world_size=size, rank=rank)
+        store.set_timeout(timedelta(seconds=patience))
+        time.sleep(0.2 * (rank == 0))
+        return joined(numbers_in(DataLoader(Dataset(config), 4 * size, True)))
+
+    for restarts in [(0, 0), (0, 0, 0), (1, 0, 0)]:
+        ranks = [Child(read, rank, len(restarts), count, 20) for rank, count in enumerate(restarts)]
+        assert sorted(joined(results(ranks))) == list(range(120))
+        if restarts == (0, 0, 0):  # A job that ends while it waits for its last rank.
+            with pytest.raises(AssertionError, match="Not all 3 ranks began"):
+                results([Child(read, rank, 3, 0, 0.5) for rank in range(2)])
