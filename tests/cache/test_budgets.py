@@ -1,6 +1,7 @@
 """What the loader downloads, counted at the server, and what the cache holds, seen from outside."""
 
 import functools
+import gc
 import multiprocessing
 import os
 import re
@@ -67,6 +68,17 @@ def test_an_epoch_through_a_tenth_of_the_dataset(served, tmp_path, ranks, batch_
     assert sorted(joined(results(children))) == list(range(ROWS))
     assert size // 20 < peak <= size // 10
     assert size <= downloaded(proxy) <= 1.1 * size
+
+
+def test_workers_that_were_held_back_end_with_their_pass(served):
+    _, config, size = served
+
+    def read():
+        gc.disable()
+        loader = DataLoader(Dataset(config, cache_limit=size // 10), 128, True, lanes=8, num_workers=2)
+        return len(list(islice(loader, 12))), len(multiprocessing.active_children())
+
+    assert Child(read).result() == (12, 0)
 
 
 @pytest.mark.parametrize("share", [10, 2])

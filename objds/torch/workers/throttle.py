@@ -4,9 +4,9 @@ Workers that ran ahead of a tight cache would fetch their rows by range, and the
 same. torch can't be told to prefetch less for a while, so it is handed blanks, which fail at once and are dropped.
 """
 
+import traceback
 from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
 from typing import Any
 
 from objds.errors import RowIndexError
@@ -29,6 +29,9 @@ class Throttle:
 
     def take(self, results: Iterator[Any]) -> Any:
         while self._is_blank.popleft():
-            with suppress(RowIndexError, TypeError):
+            try:
                 next(results)
+            except (RowIndexError, TypeError) as error:
+                # torch raises it from a local variable, a cycle that would keep the workers alive.
+                traceback.clear_frames(error.__traceback__)
         return next(results)
