@@ -1,5 +1,6 @@
 import gc
 import threading
+import time
 import warnings
 from itertools import islice
 
@@ -241,6 +242,19 @@ def test_closing_stops_the_shards_that_a_scan_is_fetching(proxy, s3_location):
         if thread.name == "objds-scan":
             thread.join(30)
     assert dataset.stats["bytes_downloaded"] < 18_000_000
+
+
+def test_dropping_a_dataset_in_mid_scan_ends_its_threads(s3_location):
+    dataset = Dataset(save_numbered(s3_location, 20_000, 2000, width=1000), index=True)
+    others = set(threading.enumerate())
+    next(iter(DataLoader(dataset, 100)))
+    scanning = [thread for thread in set(threading.enumerate()) - others if thread.name == "objds-scan"]
+    del dataset
+    gc.collect()
+    deadline = time.monotonic() + 10
+    for thread in scanning:
+        thread.join(deadline - time.monotonic())
+    assert scanning and not any(thread.is_alive() for thread in scanning)
 
 
 def test_dropping_a_loader_in_mid_epoch_frees_its_cache_at_once(s3_location, tmp_path):

@@ -1,5 +1,6 @@
 """Index mode: rows straight from the store, read ahead once the reads turn out to be a scan."""
 
+import weakref
 from collections.abc import Iterator
 
 import numpy as np
@@ -22,6 +23,7 @@ class RangedRows(Backend):
         # By the row that each expects next. A read takes its scan out, so no two threads share one.
         self._scans: dict[tuple[Plan, int], Scan] = {}
         self._closed = False
+        weakref.finalize(self, _keep_latest, self._scans, 0)  # A scan's threads would keep it alive.
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         if self._closed or plan.length or not _in_order(rows):
@@ -62,7 +64,7 @@ class RangedRows(Backend):
     def close(self) -> None:
         """A read under way keeps its scan, and ends it itself."""
         self._closed = True
-        self._keep_latest(0)
+        _keep_latest(self._scans, 0)
 
     def _expect(self, plan: Plan, row: int, scan: Scan) -> None:
         if other := self._scans.pop((plan, row), None):
@@ -71,12 +73,13 @@ class RangedRows(Backend):
             self._scans[plan, row] = scan
         else:
             scan.stop()
-        self._keep_latest(0 if self._closed else _MOST_SCANS)
+        _keep_latest(self._scans, 0 if self._closed else _MOST_SCANS)
 
-    def _keep_latest(self, count: int) -> None:
-        for key in list(self._scans)[::-1][count:]:
-            if scan := self._scans.pop(key, None):
-                scan.stop()
+
+def _keep_latest(scans: dict[tuple[Plan, int], Scan], count: int) -> None:
+    for key in list(scans)[::-1][count:]:
+        if scan := scans.pop(key, None):
+            scan.stop()
 
 
 def _in_order(rows: np.ndarray) -> bool:
