@@ -57,6 +57,12 @@ def after_fork(callback: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=callback)
 
 
+def forget_tokenizer_threads() -> None:
+    """For a forked worker, in which Hugging Face tokenizers would wait for the parent's threads for ever."""
+    if "tokenizers" in sys.modules:
+        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # It reads this at every call.
+
+
 def _forget_all() -> None:
     no_fork._at_fork_reinit()  # type: ignore[attr-defined]
     _forking._at_fork_reinit()  # type: ignore[attr-defined]

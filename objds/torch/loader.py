@@ -4,6 +4,7 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from functools import partial
 from itertools import repeat
 from typing import Any, Literal
 
@@ -14,7 +15,7 @@ from objds.errors import ClosedError, ConfigError
 from objds.order.state import State
 from objds.order.steps import Steps
 from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
-from objds.process import PerProcess
+from objds.process import PerProcess, forget_tokenizer_threads
 from objds.read.loading.keys import keyed_lines
 from objds.read.loading.passes import Pass
 from objds.read.stages.functions import checked_function
@@ -141,10 +142,18 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def _from_workers(self, first: State, seeded: bool, throttle: Throttle) -> Iterator[Any]:
         """The batches from `first` on, as torch's own machinery gets them."""
         self._order._handed_over = throttle.admit(keyed_lines(self._order._epochs.cursor, first, seeded))
+        # Only for the moment: Lightning seeds the workers of a loader that has no function of its own.
+        given, self.worker_init_fn = self.worker_init_fn, partial(_start_worker, self.worker_init_fn)
         try:
             return map(throttle.take, repeat(super().__iter__()))
         finally:
-            self._order._handed_over = None
+            self._order._handed_over, self.worker_init_fn = None, given
+
+
+def _start_worker(given: Callable[[int], None] | None, number: int) -> None:
+    forget_tokenizer_threads()
+    if given is not None:
+        given(number)
 
 
 class _Pass(Pass[Any]):

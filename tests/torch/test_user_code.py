@@ -1,6 +1,8 @@
 """Transforms and collate functions, as people write them."""
 
+import os
 import pickle
+import sys
 from collections import namedtuple
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch.utils.data import ConcatDataset, default_collate
 from objds import DataConfig, DataSaver, Reader
 from objds.errors import TransformError
 from objds.torch import DataLoader, Dataset, Windows, pad_collate
+from tests.support.children import Child
 from tests.support.numbered import save_numbered
 
 LOADERS = [DataLoader, torch.utils.data.DataLoader]
@@ -104,3 +107,22 @@ def test_the_collators_of_transformers(config, kind):
     assert padded["attention_mask"].sum(1).tolist() == [3, 1, 2, 1]
     (batch,) = kind(dataset, 4, collate_fn=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False))
     assert batch["labels"][1].tolist() == [8, -100, -100]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+def test_a_tokenizer_that_has_used_its_threads_works_in_forked_workers(config):
+    def run():
+        os.environ["TOKENIZERS_PARALLELISM"] = "true"
+        from tokenizers import Tokenizer, models
+
+        tokenizer, started = Tokenizer(models.WordLevel({"?": 0}, unk_token="?")), []
+
+        def collate(_):
+            return len(tokenizer.encode_batch(["?"] * 500)), started
+
+        collate(None)
+        options = {"collate_fn": collate, "worker_init_fn": started.append, "multiprocessing_context": "fork"}
+        batches = list(DataLoader(Dataset(config), 4, num_workers=1, timeout=20, **options))
+        return batches, os.environ["TOKENIZERS_PARALLELISM"]
+
+    assert Child(run).result() == ([(500, [0])], "true")

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from objds.errors import ConfigError
+from objds.process import forget_tokenizer_threads
 from objds.ranks import usable_cores
 from objds.write.ingest.stalls import StallWatch
 from objds.write.ingest.tasks import Died, Failure, Job, Task, run_task
@@ -110,8 +111,8 @@ def _serve(pipe: Any, job: Job | bytes, parent: int) -> None:
         # The parent's OpenMP threads don't cross a fork, and torch would wait for them for ever.
         torch.set_num_threads(1)
         torch.seed()
-    if isinstance(job, Job) and "tokenizers" in sys.modules:
-        os.environ["TOKENIZERS_PARALLELISM"] = "false"  # Nor do its threads. It reads this at every call.
+    if isinstance(job, Job):
+        forget_tokenizer_threads()
     if random := sys.modules.get("numpy.random"):
         random.seed()  # Else all forked workers would draw the same numbers.
     with suppress(EOFError):
