@@ -6,37 +6,35 @@ from typing import Any, Literal, Self
 import jax
 import numpy as np
 
-from objds.errors import ConfigError
+from objds.errors import ConfigError, UnknownNameError
 from objds.jax.functional import BatchState, Functions
 from objds.jax.trees import flatten, jax_dtypes, narrowed, nested
 from objds.read.items.splits import Split
-from objds.read.loading.stream import Mode
+from objds.read.loading.stream import Mode, Streaming
+from objds.read.loading.streamable import Streamable
 from objds.read.reader import Reader
-from objds.read.rows import INDEX_NAME
-from objds.schema import DataAttribute
 
 
 class Stream:
     """An endless iterator of `(pytree, mask)`. `batches` makes one."""
 
-    def __init__(self, reader: Reader, batch_size: int, like: Any, options: dict[str, Any]) -> None:
-        _require_reader(reader)
+    def __init__(self, reader: Streamable, batch_size: int, like: Any, options: dict[str, Any]) -> None:
+        _require(reader, Streaming)
         if "rng_seed" in options:
             raise ConfigError("rng_seed belongs to the functional form: use stream.functional(rng_seed=...).")
         if "batch_transform" in options:
             raise ConfigError("A JAX stream takes no batch_transform. Apply it in the loop's jitted step.")
-        like = nested(reader._names) if like is None else like
+        like = nested([one.name for one in reader._outputs]) if like is None else like
         self._names, self._structure = list(flatten(like)), jax.tree.structure(like)
-        index = [DataAttribute(INDEX_NAME, "int64")] if reader._with_index else []
-        reader = reader.with_options(
-            columns=[name for name in self._names if not (index and name == INDEX_NAME)]
-        )
-        reader._as_dict = True
-        self._dtypes = jax_dtypes([*map(reader._decoding.decoded, reader.attributes), *index])
+        reader = reader._only(self._names)
+        outputs = {one.name: one for one in reader._outputs}
+        if unknown := [name for name in self._names if name not in outputs]:
+            raise UnknownNameError(f"like names {unknown[0]!r}, and batches have only {list(outputs)}.")
+        self._dtypes = jax_dtypes([outputs[name] for name in self._names])
         if options.get("world_size") is None and jax.process_count() > 1:
             own = {"rank": jax.process_index(), "world_size": jax.process_count(), "ranks_per_node": 1}
             options = own | {name: value for name, value in options.items() if value is not None}
-        self._stream = stream = reader.batches(batch_size, **options)
+        self._stream = stream = Streaming.batches(reader, batch_size, **options)
         self.rows, self.batch_size, self.superbatch = stream.rows, stream.batch_size, stream.superbatch
         self.mode, self.steps_per_epoch = stream.mode, stream.steps_per_epoch
         self.shapes = {name: stream.shapes[name] for name in self._names}
@@ -82,7 +80,7 @@ class Stream:
 
 
 def batches(
-    reader: Reader, batch_size: int, mode: Mode = "shuffle", *, like: Any = None, **options: Any
+    reader: Streamable, batch_size: int, mode: Mode = "shuffle", *, like: Any = None, **options: Any
 ) -> Stream:
     """`Reader.batches` as pytrees: nested by the `/` in names, or in the structure of `like`."""
     return Stream(reader, batch_size, like, {"mode": mode, **options})
@@ -102,7 +100,7 @@ def split_batches(
     **options: Any,
 ) -> Split[Stream]:
     """A stream for each part of `reader.split`. `mode` is for training; the others go in order."""
-    _require_reader(reader)
+    _require(reader, Reader)
     parts = reader.split(train_ratio, val_ratio, shuffle, split_seed, by=by)
     return Split(
         *(
@@ -112,6 +110,6 @@ def split_batches(
     )
 
 
-def _require_reader(reader: Any) -> None:
-    if not isinstance(reader, Reader):
+def _require(reader: Any, kind: type) -> None:
+    if not isinstance(reader, kind):
         raise ConfigError(f"Expected an objds.Reader or a view of one, got {type(reader).__name__}.")

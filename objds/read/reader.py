@@ -1,20 +1,21 @@
 """Reader: rows as NumPy arrays, without torch."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import repeat
 from typing import Any, Self
 
 import numpy as np
 
-from objds.ranks import Placement
 from objds.read.items.indices import is_one_index
-from objds.read.loading.stream import Mode, Stream
-from objds.read.rows import Rows
+from objds.read.loading.stream import Streaming
+from objds.read.rows import INDEX_NAME, Rows
 from objds.read.stages.context import Context, context_of
 from objds.read.stages.functions import getitem_of
+from objds.schema import DataAttribute
 
 
-class Reader(Rows):
+class Reader(Rows, Streaming):
     """A version of a dataset. An index gives a dict of arrays; a slice or a list of indices, a batch of them."""
 
     def __getitem__(self, key: Any) -> Any:
@@ -30,35 +31,19 @@ class Reader(Rows):
             return self._rows(values, context)
         return dict(zip(self._names, values, strict=True)) if self._as_dict else values
 
-    def batches(
-        self,
-        batch_size: int,
-        mode: Mode = "shuffle",
-        superbatch: int | None = None,
-        seed: int = 0,
-        *,
-        lanes: int | None = None,
-        shuffle_shards: int | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        ranks_per_node: int | None = None,
-        batch_transform: Callable[..., Any] | None = None,
-        num_threads: int | None = None,
-    ) -> Stream:
-        """An endless stream of `(batch, mask)`, read ahead in the background."""
-        cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
-        return Stream(
-            self,
-            batch_size,
-            mode,
-            superbatch,
-            seed,
-            lanes,
-            shuffle_shards,
-            cluster,
-            batch_transform,
-            num_threads,
+    @property
+    def _outputs(self) -> list[DataAttribute]:
+        outputs = list(map(self._decoding.decoded, self.attributes))
+        for place in self._squeezed:
+            outputs[place] = replace(outputs[place], shape=())
+        return outputs + [DataAttribute(INDEX_NAME, "int64")] * bool(self._with_index)
+
+    def _only(self, names: Sequence[str]) -> Self:
+        other = self.with_options(
+            columns=[one for one in names if not (self._with_index and one == INDEX_NAME)]
         )
+        other._as_dict = True
+        return other
 
     def _taken(self, key: Any) -> tuple[list[Any], Context]:
         rows = self.view.global_rows(key)

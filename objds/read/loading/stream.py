@@ -16,11 +16,11 @@ from objds.order.forecast import DEFAULT_LANES, shards_held
 from objds.order.state import State
 from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
 from objds.process import PerProcess
-from objds.ranks import Cluster, decoding_threads
+from objds.ranks import Cluster, Placement, decoding_threads
 from objds.read.loading.cursor import Cursor, Tail
 from objds.read.loading.pins import Pins
+from objds.read.loading.streamable import Streamable
 from objds.read.loading.superbatches import Superbatches
-from objds.read.rows import INDEX_NAME, Rows
 from objds.read.stages.context import Context, Use
 from objds.read.stages.functions import Stage, checked_function
 
@@ -31,12 +31,46 @@ _Ahead: TypeAlias = "tuple[Prefetch[_Step], weakref.finalize[..., Stream]]"
 MAX_ROWS_AT_ONCE = 2**28
 
 
+class Streaming:
+    """Gives `batches` to what is `Streamable`."""
+
+    def batches(
+        self: Streamable,
+        batch_size: int,
+        mode: Mode = "shuffle",
+        superbatch: int | None = None,
+        seed: int = 0,
+        *,
+        lanes: int | None = None,
+        shuffle_shards: int | None = None,
+        rank: int | None = None,
+        world_size: int | None = None,
+        ranks_per_node: int | None = None,
+        batch_transform: Callable[..., Any] | None = None,
+        num_threads: int | None = None,
+    ) -> "Stream":
+        """An endless stream of `(batch, mask)`, read ahead in the background."""
+        cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
+        return Stream(
+            self,
+            batch_size,
+            mode,
+            superbatch,
+            seed,
+            lanes,
+            shuffle_shards,
+            cluster,
+            batch_transform,
+            num_threads,
+        )
+
+
 class Stream:
     """An endless iterator of `(batch, mask)`. `Reader.batches` makes one."""
 
     def __init__(
         self,
-        reader: Rows,
+        reader: Streamable,
         batch_size: int,
         mode: Mode,
         superbatch: int | None,
@@ -54,12 +88,12 @@ class Stream:
                 "A stream gives whole batches, and this reader has a transform of single rows. Open it without "
                 "one, and pass batches() a batch_transform."
             )
-        if not len(reader):
+        if not len(reader.view):
             raise ConfigError(f"{reader!r} has no rows to draw batches from.")
         self.batch_size = whole_number("batch_size", batch_size, 1, MAX_ROWS_AT_ONCE)
         most = MAX_ROWS_AT_ONCE // self.batch_size
         self.superbatch = None if superbatch is None else whole_number("superbatch", superbatch, 1, most)
-        self.mode, self.rows = mode, len(reader)
+        self.mode, self.rows = mode, len(reader.view)
         self._reader, self._transform = reader, None
         if checked_function("batch_transform", batch_transform, "one batch") is not None:
             self._transform = Stage(batch_transform, "The batch_transform", Use.BATCH_TRANSFORM)  # type: ignore[arg-type]
@@ -82,15 +116,11 @@ class Stream:
     @property
     def shapes(self) -> dict[str, tuple[int | None, ...]]:
         """The shape of one row of each attribute."""
-        reader = self._reader
-        decoded = enumerate(map(reader._decoding.decoded, reader.attributes))
-        shapes = {one.name: () if at in reader._squeezed else one.shape for at, one in decoded}
-        return shapes | ({INDEX_NAME: ()} if reader._with_index else {})
+        return {one.name: one.shape for one in self._reader._outputs}
 
     @property
     def dtypes(self) -> dict[str, np.dtype[Any]]:
-        dtypes = {one.name: one.dtype for one in map(self._reader._decoding.decoded, self._reader.attributes)}
-        return dtypes | ({INDEX_NAME: np.dtype(np.int64)} if self._reader._with_index else {})
+        return {one.name: one.dtype for one in self._reader._outputs}
 
     def __iter__(self) -> Self:
         return self
@@ -163,7 +193,7 @@ class Stream:
         reader, transform = self._reader, self._transform
         keyed = reader._draws or transform is not None
         batches = Superbatches(reader, self._cursor, self._state, self.superbatch or 1, keyed)
-        names, size = reader._names if reader._as_dict else None, self.superbatch and self.batch_size
+        names, size = list(self.shapes) if reader._as_dict else None, self.superbatch and self.batch_size
         finish = partial(_batch, names, size, None if reader.seed_transforms else transform)
         reads = Prefetch(
             map(partial, itertools.repeat(finish), batches), self._threads, self._threads + 1, "stream"
