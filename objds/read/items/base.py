@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from objds.order.orders import Spans
+from objds.read.items.intervals import numbers_in
 from objds.read.source import RowSource
 
 # A shard that goes unread for this share of an epoch may be evicted meanwhile.
@@ -20,6 +21,24 @@ class Grouped(NamedTuple):
     """How many lie in those shards, up to and including each."""
     order: np.ndarray | None
     """The index of the item at each place; None where they are the same."""
+    runs: np.ndarray | None = None
+    """Where items draw on runs of small shards: all of these. `shards` then has the first of each run.
+
+    An order takes a run for one shard.
+    """
+
+    def members(self, places: Any = slice(None)) -> np.ndarray:
+        """All the shards that these entries of `shards` stand for."""
+        if self.runs is None:
+            return np.asarray(self.shards[places])
+        firsts = self.runs.searchsorted(self.shards)
+        return self.runs.take(numbers_in(firsts[places], np.diff(firsts, append=len(self.runs))[places]))
+
+    def totals(self, of_shards: np.ndarray) -> np.ndarray:
+        """For each entry of `shards`, the sum of these amounts, which are given for all shards."""
+        if self.runs is None:
+            return of_shards.take(self.shards)
+        return np.add.reduceat(of_shards.take(self.runs), self.runs.searchsorted(self.shards))
 
     def items(self, places: np.ndarray) -> np.ndarray:
         return places if self.order is None else self.order.take(places)

@@ -104,7 +104,7 @@ class Cursor:
     def sizes(self, grouped: Grouped) -> Ints:
         """The bytes that each of these shards takes in the cache."""
         source = self.items.source
-        sizes: Ints = source.shards.cached_sizes[grouped.shards] * (not source.options.index)
+        sizes: Ints = grouped.totals(source.shards.cached_sizes) * (not source.options.index)
         return sizes
 
     def review(self, state: State, limit: int | None) -> str | None:

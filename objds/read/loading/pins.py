@@ -40,17 +40,17 @@ class Pins:
         grouped = cursor.grouped_in(epoch)
         with self._lock:
             if epoch is not self._epoch:
-                at_hand = self._backend.holds(grouped.shards)
+                at_hand = self._backend.holds(grouped.members())
                 self._residency, self._epoch = (
                     Residency(cursor.spans(epoch), cursor.sizes(grouped), at_hand),
                     epoch,
                 )
             held, self.covers, self.due = self._residency.at(position, self._reach, self._behind, limit)
-            if not (download or self._backend.holds(grouped.shards[held])):
+            if not (download or self._backend.holds(grouped.members(held))):
                 self.due = position + 1
             self._settled = self.due == sys.maxsize and len(held) == len(cursor.grouped.shards)
             if not self._released:  # A move can outlast the loop that was interrupted in it.
-                self._backend.keep_ahead(self._owner, grouped.shards[held].tolist(), download)
+                self._backend.keep_ahead(self._owner, grouped.members(held).tolist(), download)
 
     def release(self) -> None:
         if self._pid == os.getpid() and not self._released:
