@@ -2,18 +2,18 @@
 
 import io
 import math
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from objds.errors import import_extra
 from objds.read.decode import ORIENTATION
+from objds.read.stages.jpeg import may_have_exif, top_of
 
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
 _COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY", "RGBA": "RGBA"}
 _MIRRORED_X, _MIRRORED_Y, _TRANSPOSED = (2, 3, 6, 7), (3, 4, 7, 8), (5, 6, 7, 8)
-_APP1, _START_OF_SCAN = 0xE1, 0xDA
 _FILTER_STEPS = 16  # Filters are kept for so many scales between one whole number and the next.
 _REDUCING_GAP = 3
 
@@ -57,7 +57,7 @@ class Picture:
         if self._stored is None:
             self._opened = self._decoded_by_pillow()
             self._orientation = _orientation_of(self._opened)
-        elif _may_have_exif(data):
+        elif may_have_exif(data):
             self._orientation = _orientation_of(self._open())
         size: tuple[int, int] = self._stored or self._opened.size
         self.width, self.height = size[::-1] if self._orientation in _TRANSPOSED else size
@@ -72,7 +72,7 @@ class Picture:
             down = _Axis(self.height - down.start, -down.step, down.pixels)
         transposed = self._orientation in _TRANSPOSED
         x, y = (down, across) if transposed else (across, down)
-        pixels, factor = self._pixels(min(abs(x.step), abs(y.step)), antialias)
+        pixels, factor = self._pixels(min(abs(x.step), abs(y.step)), y, antialias)
         (columns, x_start, x_step), (lines, y_start, y_step) = _reach(x, factor), _reach(y, factor)
 
         opencv, pixels = self._opencv, pixels[lines, columns]
@@ -105,15 +105,18 @@ class Picture:
         too_large = height * width > (self._pillow.MAX_IMAGE_PIXELS or math.inf)
         return None if colours in ("CMYK", "YCCK") or too_large else (width, height)
 
-    def _pixels(self, shrink: float, antialias: bool) -> tuple[np.ndarray, int]:
-        """The stored image, and by what factor, at most `shrink`, it was made smaller on the way."""
+    def _pixels(self, shrink: float, y: _Axis, antialias: bool) -> tuple[np.ndarray, int]:
+        """The stored image, at least as far down as `y` reaches, and by what factor, at most `shrink`, it shrank."""
         if self._stored is not None:
             # libjpeg-turbo has other scales too, but they are slower than decoding in full.
             factor = 8 if shrink >= 8 else 4 if shrink >= 4 else 2 if shrink >= 2 else 1
-            width, height = (-(-size // factor) * (factor > 1) for size in self._stored)
+            width, height = (-(-size // factor) for size in self._stored)
+            least = {"min_width": width, "min_height": height} if factor > 1 else {}
+            decode = partial(self._jpeg.decode_jpeg, colorspace=_COLOUR_SPACES[self._mode])
             try:
-                space = _COLOUR_SPACES[self._mode]
-                return self._jpeg.decode_jpeg(self._data, space, min_height=height, min_width=width), factor
+                shape = _reach(y, factor)[0].stop, width, CHANNELS[self._mode]
+                top = top_of(self._data, decode, shape, factor)
+                return decode(self._data, **least) if top is None else top, factor
             except ValueError:  # Stray bytes, say, which many cameras write. Pillow tells those from damage.
                 self._opened = self._decoded_by_pillow()
         image = _converted(self._opened, self._mode)
@@ -130,16 +133,6 @@ class Picture:
         image = self._open()
         image.load()  # Which turns a TIFF upright, and finds a PNG's EXIF.
         return image
-
-
-def _may_have_exif(jpeg: bytes | memoryview) -> bool:
-    """Saves asking Pillow, which holds the GIL for a twentieth of the time that decoding takes."""
-    at = 2
-    while at + 4 <= len(jpeg) and jpeg[at] == 0xFF and jpeg[at + 1] not in (_APP1, 0xFF):
-        if jpeg[at + 1] == _START_OF_SCAN:
-            return False
-        at += 2 + (jpeg[at + 2] << 8 | jpeg[at + 3])
-    return True
 
 
 def _orientation_of(image: Any) -> Any:

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from itertools import product
 
 import numpy as np
 import pytest
@@ -9,6 +10,8 @@ from PIL import Image, ImageOps
 
 from objds import ImageDecoder
 from objds.errors import ConfigError, DataError
+from objds.read.stages import pixels
+from objds.read.stages.jpeg import top_of
 from tests.support.photos import encoded, photo
 
 MEAN, NEARLY_ALL = 2.5, 16  # Of 255: the mean difference, and the one that 99% of the values stay within.
@@ -24,6 +27,12 @@ def assert_close(ours, theirs):
     assert (ours.shape, ours.dtype) == (theirs.shape, np.uint8)
     difference = np.abs(ours.astype(int) - theirs)
     assert difference.mean() <= MEAN and np.percentile(difference, 99) <= NEARLY_ALL
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
 
 
 def ramps(width, height):
@@ -62,9 +71,7 @@ def test_without_a_size_the_pixels_are_exactly_pillows(options):
 @pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP", "TIFF"])
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_exif_turns_the_image_upright(orientation, format):
-    exif = Image.Exif()
-    exif[0x0112] = orientation
-    data = encoded(photo("flower", (251, 187)), format, exif=exif)
+    data = encoded(photo("flower", (251, 187)), format, exif=turned(orientation))
     upright = by_pillow(data)
     assert upright.shape[1:] == ((251, 187) if orientation > 4 else (187, 251))
     assert np.array_equal(ImageDecoder()(data), upright)
@@ -181,3 +188,35 @@ def test_bad_options_are_refused_by_name(options):
 def test_a_decoder_pickles_and_shows_its_options():
     decoder = ImageDecoder(8, "random", scale=0.5, mode="L")
     assert repr(pickle.loads(pickle.dumps(decoder))) == repr(eval(repr(decoder))) == repr(decoder)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"progressive": True}, {"subsampling": 0}, {"restart_marker_rows": 1}, {"exif": turned(6)}],
+    ids=lambda options: "".join(options),
+)
+def test_stopping_below_the_crop_changes_no_pixel(options, monkeypatch):
+    data, stops = encoded(photo("china", (643, 483)), **options), []
+    monkeypatch.setattr(pixels, "top_of", lambda *given: stops.append(top_of(*given)) or stops[-1])
+    for seed, (size, mode) in enumerate(product((20, 50, 100, 300), ("RGB", "L", "RGBA"))):
+        decoder = ImageDecoder(size, "random", True, scale=(0.1, 0.3), mode=mode)
+        # A file with a trailer is decoded whole.
+        assert np.array_equal(*(decoder(one, np.random.default_rng(seed)) for one in (data, data + b"\0")))
+    assert sum(top is not None for top in stops) >= 6
+
+
+def test_damage_is_refused_or_decoded_as_in_the_whole_image_wherever_the_crop_is():
+    data, chance = encoded(photo(), progressive=True), np.random.default_rng(0)
+    decoder = ImageDecoder(64, "center", scale=0.1)
+
+    def outcome(file):
+        try:
+            return decoder(file).tobytes()
+        except DataError:
+            return None
+
+    assert outcome(data[:-2000]) is None
+    second_scan = data.index(b"\xff\xda", data.index(b"\xff\xda") + 2)
+    for at in (second_scan + 3, second_scan + 4, second_scan + 5, *chance.integers(700, len(data) - 2, 20)):
+        damaged = data[:at] + b"\x77" + data[at + 1 :]
+        assert outcome(damaged) == outcome(damaged + b"\0")
