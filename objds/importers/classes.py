@@ -13,7 +13,7 @@ from objds.errors import ConfigError, DataError
 from objds.importers.batches import Batch
 from objds.importers.huggingface import class_names, features_of
 from objds.importers.options import composed, listing
-from objds.importers.survey import METADATA_FILE, Part, Survey, reading
+from objds.importers.survey import Part, Survey, reading
 from objds.read.classes import CLASSES_FILE, LABEL, Classes, encode_classes, parse_classes
 from objds.schema import DataAttribute
 
@@ -84,8 +84,7 @@ def _stored_classes(survey: Survey) -> Classes:
             return parse_classes(survey.stored.json(CLASSES_FILE, object))
         raise survey.stored.foreign_file(CLASSES_FILE)
     # Earlier releases kept Hugging Face's names only with each source's metadata.
-    sources = survey.stored.json(METADATA_FILE, dict).get("sources", {}).values()
-    found = [class_names(features_of(one.get("huggingface"))) for one in sources if isinstance(one, dict)]
+    found = [class_names(features_of(one.get("huggingface"))) for one in survey.stored.sources]
     return found[0] if found and all(one == found[0] for one in found) else {}
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
@@ -10,12 +10,11 @@ from typing import NamedTuple
 from objds.errors import ConfigError, DataError, NotFoundError
 from objds.format.keys import commit_key
 from objds.importers.formats import choose_format, format_in_folder, format_of_named
-from objds.importers.options import Patterns, flags, listing
+from objds.importers.options import WILDCARD, flags, listing
 from objds.importers.places import BucketPath, Place, absolute
 from objds.importers.survey import Survey, reading
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "_temporary", "_delta_log")
-_WILDCARD = re.compile(r"[*?[]")
 
 
 class SourceFile(NamedTuple):
@@ -46,9 +45,15 @@ def is_hidden(name: str) -> bool:
 
 def find_files(sources: Sequence[Place], wanted: str | None, survey: Survey) -> tuple[str, list[SourceFile]]:
     """The format and its files. Other files in the folders go to `survey.skipped`."""
+
+    def is_skipped(name: str) -> bool:
+        if skipped := name in survey.options.skip:  # The pattern may have been meant for attributes.
+            survey.tally("match --skip, and were left out", name, "files and folders")
+        return skipped
+
     found: list[tuple[SourceFile, str | None]] = []
     for source in sources:
-        found += _files_of(source, wanted, survey.options.skip)
+        found += _files_of(source, wanted, is_skipped)
     named = {kind for file, kind in found if file.named and kind}
     if len(named) > 1:
         raise ConfigError(f"The sources mix {listing(sorted(named))} files. Import one format at a time.")
@@ -71,17 +76,19 @@ def find_files(sources: Sequence[Place], wanted: str | None, survey: Survey) -> 
     return chosen, files
 
 
-def _files_of(source: Place, wanted: str | None, skip: Patterns) -> list[tuple[SourceFile, str | None]]:
+def _files_of(
+    source: Place, wanted: str | None, is_skipped: Callable[[str], bool]
+) -> list[tuple[SourceFile, str | None]]:
     if source.is_dir():
         _refuse_special_folder(source)
-        files = list(_walk(source, "", (), skip, None))
+        files = list(_walk(source, "", (), is_skipped, None))
     elif source.exists() or not (globbed := _as_glob(source)):
-        if source.name in skip:
+        if is_skipped(source.name):
             return []
         return [(SourceFile(source, source.name, named=True), format_of_named(source, wanted))]
     else:
         folder, pattern = globbed
-        files = list(_walk(folder, "", (), skip, [pattern])) if folder.is_dir() else []
+        files = list(_walk(folder, "", (), is_skipped, [pattern])) if folder.is_dir() else []
         if not files:
             raise NotFoundError(f"The source {source} does not exist, and as a pattern it matches nothing.")
         if pattern[-1].strip("*") and all(fnmatchcase(file.path.name, pattern[-1]) for file in files):
@@ -99,7 +106,7 @@ def _as_glob(source: Place) -> tuple[Place, tuple[str, ...]] | None:
     while source.name:
         pattern = (source.name, *pattern)
         source = source.parent
-        if _WILDCARD.search(pattern[0]):
+        if WILDCARD.search(pattern[0]):
             found = source, pattern
         if found and source.is_dir():
             break
@@ -132,7 +139,11 @@ def _refuse_special_folder(folder: Place) -> None:
 
 
 def _walk(
-    folder: Place, prefix: str, above: tuple[str, ...], skip: Patterns, patterns: list[tuple[str, ...]] | None
+    folder: Place,
+    prefix: str,
+    above: tuple[str, ...],
+    is_skipped: Callable[[str], bool],
+    patterns: list[tuple[str, ...]] | None,
 ) -> Iterator[SourceFile]:
     real = os.path.realpath(folder) if isinstance(folder, Path) else str(folder)
     if real in above:
@@ -147,12 +158,12 @@ def _walk(
         )
     for entry in entries:
         left = None if patterns is None else _after(entry.name, patterns)
-        if left == [] or prefix + entry.name in skip:
+        if left == [] or is_skipped(prefix + entry.name):
             continue
         if left and () in left:
             left = None
         if entry.is_dir():
-            yield from _walk(entry, f"{prefix}{entry.name}/", (*above, real), skip, left)
+            yield from _walk(entry, f"{prefix}{entry.name}/", (*above, real), is_skipped, left)
         elif left is None:
             yield SourceFile(entry, prefix + entry.name)
 

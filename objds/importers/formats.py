@@ -97,9 +97,8 @@ def choose_format(found: Sequence[tuple[str, str | None]], where: str) -> str:
     in_subfolders = sum(kind == "images" and "/" in name for name, kind in found)
     if in_subfolders < counts.total() - counts["images"]:
         del counts["images"]  # plots and previews beside the data
-    if not counts or (
-        list(counts) == ["images"] and not in_subfolders and counts.total() <= companions.total()
-    ):
+    are_few = counts.total() <= max(1, companions.total() // 2)  # Each picture may have a file of labels.
+    if not counts or (list(counts) == ["images"] and not in_subfolders and are_few):
         counts += companions
     if len(counts) > 1:
         mix = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())

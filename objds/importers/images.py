@@ -73,11 +73,18 @@ def _split_depth(files: Sequence[SourceFile], survey: Survey) -> int | None:
     if survey.options.raw and wanted is None:
         return None
     paths = [file.name.split("/")[:-1] for file in files]
+    is_flat = all(len(path) <= 1 for path in paths)
     for depth in (0, 1):
         names = {path[depth].lower() for path in paths if len(path) > depth}
         known = {splits.SPLIT_OF[name] for name in names if name in splits.SPLIT_OF}
+        mostly_others = 2 * sum(map(bool, map(splits.split_of, names))) < len(names)
+        if len(known) > 1 and is_flat and mostly_others and wanted is None:
+            survey.note(
+                f"{listing(sorted(names & splits.SPLIT_OF.keys()))} are taken for classes. See --split."
+            )
+            return None
         if len(known) > 1 or (known and len(names) == 1) or (wanted or "").lower() in names:
-            is_lone_class = not wanted and len(names) == 1 and all(len(path) <= 1 for path in paths)
+            is_lone_class = not wanted and len(names) == 1 and is_flat
             return None if is_lone_class else depth
     if wanted not in (None, splits.ALL):
         raise splits.no_such_split(wanted or "", ())

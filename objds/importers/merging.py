@@ -182,8 +182,12 @@ def _require_declared_names(declared: Schema, names: list[str], origin: str) -> 
 
 def _other_meaning(name: str, found: Any, part: Part, known: Any, where: str) -> SchemaError:
     advice = f"Convert one, or leave it out with {flags('--skip', [name])}"
-    if "columns" in (found or {}):
+    if {"columns", "categories"} & set(found or ()):
         advice = "Import all of them with --from pandas, which makes each column an attribute."
+    elif "missing" in (found or {}):
+        advice = f"For NaN in place of both, import all of them with {flags('--type', [f'{name}=float64'])}"
+    elif "units" in (found or {}):
+        advice = f"If those are the same, --raw takes the numbers as they are stored. If not: {advice}"
     elif "decoded" in (found or {}):
         advice = "Pass --raw to all imports into this dataset, or to none."
     return SchemaError(

@@ -1,5 +1,6 @@
 """What the user asked an import to take, and how."""
 
+import re
 import shlex
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
@@ -24,6 +25,7 @@ FORMATS = (
 LOG_UNITS = ("file", "group", "axis")
 ROW_AXES = ("first", "last")
 JOINS = ("rows", "columns")
+WILDCARD = re.compile(r"[*?[]")
 
 
 class Patterns:
@@ -49,6 +51,16 @@ class Patterns:
 
     def __contains__(self, name: str) -> bool:
         return self.position(name) is not None
+
+    def matches(self, name: str) -> bool:
+        """As `in`, for a name that is not on offer: no pattern counts as used."""
+        return any(_matches(pattern, composed(name)) for pattern in self._patterns)
+
+    def reaches(self, group: str) -> bool:
+        """Whether a pattern could match something in this group."""
+        inside = f"{composed(group)}/".lstrip("/")
+        starts = (WILDCARD.split(f"{pattern}/")[0] for pattern in self._patterns)
+        return any(start.startswith(inside) or inside.startswith(start) for start in starts)
 
     def names(self, name: str) -> bool:
         """Whether a pattern is this very name, and not a glob or a group above it."""

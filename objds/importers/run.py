@@ -29,8 +29,8 @@ from objds.importers.options import (
 )
 from objds.importers.places import state_of
 from objds.importers.sources import Source, resolve_sources, survey_sources
-from objds.importers.stored import Stored
-from objds.importers.survey import METADATA_FILE, Misfit, Survey, other_file_advice, reading, row_bytes
+from objds.importers.stored import METADATA_FILE, Stored
+from objds.importers.survey import Misfit, Survey, other_file_advice, reading, row_bytes
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.saver import DataSaver
@@ -299,7 +299,7 @@ def _keep_metadata(survey: Survey) -> None:
     before = survey.stored.json(METADATA_FILE, dict)
     kept = {
         **before,
-        "meanings": merge_meanings(survey.parts, before.get("meanings", {}), survey.options.raw),
+        "meanings": merge_meanings(survey.parts, survey.stored.meanings, survey.options.raw),
         "sources": {**before.get("sources", {}), **survey.metadata},
     }
     survey.add_file(METADATA_FILE, "this import", lambda: [json.dumps(kept).encode()])

@@ -25,7 +25,7 @@ def choose_split(files: Sequence[SourceFile], kind: str, survey: Survey) -> list
         return list(files)
     # A .npy file's own name becomes an attribute's, so only its folders can merge splits.
     by_folder = kind == "npy" and wanted is None and survey.options.join != "rows"
-    found = [split_of(file.name.rpartition("/")[0] + "/" if by_folder else file.name) for file in files]
+    found = _splits_of([file.name.rpartition("/")[0] + "/" if by_folder else file.name for file in files])
     names = sorted(set(filter(None, found)))
     if wanted is None:
         # A log's name tells its split.
@@ -33,6 +33,9 @@ def choose_split(files: Sequence[SourceFile], kind: str, survey: Survey) -> list
             if not all(file.named for file in files) and "train" in map(SPLIT_OF.get, names):
                 raise several_splits(names)
             survey.note(f"The splits {listing(names)} are merged. --split chooses one.")
+        elif names and None in found and not survey.options.logs:
+            others = [file.name for file, split in zip(files, found, strict=True) if split is None]
+            survey.note(f"The split {listing(names)} is merged with {listing(others, 3)}. See --split.")
         return list(files)
     if wanted.lower() in SPLIT_OF and names:
         word = resolve_split(wanted, names)
@@ -76,10 +79,22 @@ def no_such_split(wanted: str, names: Collection[str]) -> ConfigError:
 
 
 def split_of(name: str) -> str | None:
-    """A folder that is named after a split decides, then the file's name, then other folders' words."""
+    return next(iter(_split_words(name)), None)
+
+
+def _splits_of(names: Sequence[str]) -> list[str | None]:
+    """A word that all files have tells none apart, as in `dev/train.csv` and `dev/test.csv`."""
+    words = list(map(_split_words, names))
+    shared = set(SPLIT_OF).intersection(*words)
+    own = [[word for word in some if word not in shared] for some in words]
+    return [next(iter(some), None) for some in (own if all(own) else words)]
+
+
+def _split_words(name: str) -> list[str]:
+    """A folder that is named after a split comes first, then the file's name, then other folders' words."""
     *folders, file = name.lower().split("/")
     if any(folder.startswith("split=") for folder in folders):  # It becomes an attribute, so nothing is lost.
-        return None
+        return []
     folders = [folder for folder in folders if "=" not in folder]
     words = [*folders, *_WORDS.findall(file), *_WORDS.findall("/".join(folders))]
-    return next((word for word in words if word in SPLIT_OF), None)
+    return [word for word in words if word in SPLIT_OF]

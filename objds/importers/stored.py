@@ -2,6 +2,7 @@
 
 import json
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
 from objds.config import DataConfig
@@ -10,7 +11,10 @@ from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.snapshot import snapshot_of
+from objds.importers.hdf5 import cf_units
 from objds.schema import Schema
+
+METADATA_FILE = "import.json"
 
 
 class Stored:
@@ -26,6 +30,24 @@ class Stored:
         self.files: dict[str, StoredFile] = dict(snapshot.files) if snapshot else {}
         self._versions = [entry["version"] for entry in snapshot.log] if snapshot else []
         self._parsed: dict[str, Any] = {}
+
+    @cached_property
+    def meanings(self) -> dict[str, dict[str, Any]]:
+        """By attribute, what the stored numbers stand for."""
+        meanings = dict(self.json(METADATA_FILE, dict).get("meanings", {}))
+        # Earlier releases kept units only among each source's HDF5 attributes.
+        for name in self.types:
+            if "units" not in meanings.get(name, {}):
+                found = [units for source in self.sources if (units := _units(source.get(name)))]
+                if found and all(units == found[0] for units in found):
+                    meanings[name] = meanings.get(name, {}) | found[0]
+        return meanings
+
+    @cached_property
+    def sources(self) -> list[dict[str, Any]]:
+        """What each earlier source held besides rows."""
+        kept = self.json(METADATA_FILE, dict).get("sources", {})
+        return [source for source in kept.values() if isinstance(source, dict)]
 
     def json(self, name: str, kind: type) -> Any:
         """One of its files, or else an empty value of that type."""
@@ -62,3 +84,12 @@ class Stored:
     def _parse(self, file: StoredFile) -> Any:
         assert self._history is not None
         return json.loads(checked_bytes(self._history.store, file.key, file.size, file.digest))
+
+
+def _units(attributes: Any) -> dict[str, Any]:
+    def text(key: str) -> str | None:
+        value = attributes.get(key)
+        value = value[0] if isinstance(value, list) and len(value) == 1 else value
+        return value if isinstance(value, str) else None
+
+    return cf_units.spelled(text("units"), text("calendar")) if isinstance(attributes, dict) else {}

@@ -18,7 +18,6 @@ from objds.read.classes import CLASSES_FILE, LABEL
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
 
-METADATA_FILE = "import.json"
 _GUESSED_ROW_BYTES = 16
 
 

@@ -1,6 +1,7 @@
 """A local file that appears whole or not at all."""
 
 import os
+import re
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -13,10 +14,8 @@ from objds.errors import ConfigError, ObjdsError, StoreError
 def new_file(path: str | os.PathLike[str], overwrite: bool) -> Iterator[Path]:
     """A path in a scratch folder beside `path`, which is moved there if the block succeeds."""
     target = Path(os.path.expanduser(path))
-    if "://" in os.fspath(path):
-        raise ConfigError(
-            "An export is written to a local file. To copy a dataset to a bucket, use `objds cp`."
-        )
+    if re.match(r"\w{2,}:[/\\]", os.fspath(path)):  # `Path` takes a slash out of a URL.
+        raise ConfigError("This is written to a local file. To copy a dataset to a bucket, use `objds cp`.")
     if os.path.lexists(target) and not overwrite:
         raise ConfigError(f"{target} exists already. Pass --overwrite to replace it.")
     try:

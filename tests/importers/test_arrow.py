@@ -129,6 +129,28 @@ def test_splits_are_never_merged_unasked(save, tmp_path, values, refused):
     assert values(paths) == {"n": [0, 1, 2, 3]} and noted(values.report, "are merged")
 
 
+@pytest.mark.parametrize("name", ["dev/{}.parquet", "eval_{}.parquet", "train/dev0-{}.parquet"])
+def test_a_word_that_all_files_have_is_not_their_split(save, tmp_path, values, refused, name):
+    splits = ["test", "val"] if name.startswith("train") else ["test", "train"]
+    for number, split in enumerate(splits):
+        save(f"in/{name.format(split)}", {"n": [number]})
+    assert values(tmp_path / "in", split="test") == {"n": [0]}
+    if "train" in splits:
+        refused(ConfigError, "splits 'test', 'train'", tmp_path / "in")
+
+
+def test_a_split_with_an_unusual_name_is_not_merged_without_a_word(save, tmp_path, values):
+    save("in/train-0.parquet", {"n": [0]}), save("in/unsupervised-0.parquet", {"n": [1]})
+    assert values(tmp_path / "in") == {"n": [0, 1]} and noted(values.report, "merged with 'unsupervised")
+
+
+def test_partitions_above_the_files_add_nothing_to_a_dataset(save, values, config):
+    paths = [save(f"in/day={day}/a.parquet", {"x": [day]}) for day in range(3)]
+    values(paths[0])
+    assert noted(import_data(paths[1:], config), "'day=1', 'day=2'")
+    assert values_of(config) == {"x": [0, 1, 2]}
+
+
 def test_columns_that_are_all_null_in_one_file(save, values, config):
     typed = {"n": [7], "f": [0.5], "v": [[1]], "in": [{"s": "a"}]}
     nulls = save("a.parquet", {"n": [None], "f": [None], "v": [[]], "in": [{"s": None}]})

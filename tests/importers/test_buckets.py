@@ -74,6 +74,27 @@ def test_every_format_by_url_prefix_and_glob(tmp_path, upload, remote, ending, m
         remote(url)
 
 
+@pytest.mark.parametrize("cloud", ["azure", "gcs"])
+def test_sources_on_other_clouds(request, tmp_path, cloud, config):
+    place = request.getfixturevalue(f"{cloud}_location")
+    (store := StorageConfig(**place).root_store()).prepare()
+    for ending, save in WRITERS.items():
+        save(path := tmp_path / f"cls.{ending}", [1, 2])
+        store.put(f"in é/{ending}/{path.name}", [path.read_bytes()])
+        source = StorageConfig(**place).beside(store.url(f"in é/{ending}"))
+        import_data(source, config, refresh=True)
+        assert values_of(config)["cls"] == [1, 2]
+    for name in ("train/cat/a.png", "train/dog/a.png", "val/dog/a.png"):
+        store.put(f"photos/{name}", [encoded_image(1)])
+    beside = DataConfig(**place, dataset_name="imported")
+    import_data(store.url("photos/val"), beside)
+    assert values_of(beside)["label"] == [1]
+    import_data(store.url("in*/**/*.parquet"), beside, refresh=True)
+    assert values_of(beside) == {"cls": [1, 2]}
+    with pytest.raises(NotFoundError, match="does not exist"):
+        import_data(store.url("typo.h5"), beside)
+
+
 def test_class_folders_by_the_command(tmp_path, write, upload, minio, monkeypatch, config):
     for shade, name in enumerate(["train/cat/a.png", "train/dog/a.png", "val/dog/a.png"]):
         write(f"in/{name}", encoded_image(shade))

@@ -1,6 +1,7 @@
 import base64
 import gzip
 import json
+from pathlib import Path
 
 import h5py
 import numpy as np
@@ -254,6 +255,36 @@ def test_parquet_is_imported_as_it_was(tmp_path, config):
     export_data(original, tmp_path / "out.parquet")
     assert import_data(tmp_path / "out.parquet", config).attributes == tuple(kept)
     assert_same(everything(config), everything(original))
+
+
+@pytest.mark.parametrize("name", ["photo", "obs/photo", "obs.photo"])
+def test_images_and_classes_come_back_from_parquet(tmp_path, config, write, name):
+    original = config.replace(dataset_name="original", attributes=[(name, "image"), ("label", "uint8")])
+    with DataSaver(original) as saver:
+        saver({name: [encoded_image(1)], "label": [1]})
+        saver({"classes.json": write("names", '["cat", "dög"]')}, filetype=True)
+    export_data(original, path := tmp_path / "out.parquet")
+    assert import_data(path, config).attributes == tuple(original.attributes)
+    assert_same(everything(config), everything(original))
+    assert Reader(config).classes == ["cat", "dög"]
+
+
+def test_bytes_images_and_infinities_come_back_from_json_lines(tmp_path, config, write, refused):
+    types = {"photo": "image", "raw": "bytes", "x": "float32"}
+    original = config.replace(dataset_name="original", attributes=list(types.items()))
+    with DataSaver(original) as saver:
+        saver({"photo": [encoded_image(1)] * 3, "raw": [b"\xff", b"", b"a"], "x": [np.inf, -np.inf, 0.5]})
+    export_data(original, path := tmp_path / "out.jsonl")
+    import_data(path, config, types=types)
+    assert_same(everything(config), everything(original))
+    text = write("text.jsonl", '{"raw": "YQ=="}\n{"raw": "a b"}')
+    refused(DataError, "line 2.*base64.*raw=str", text, types={"raw": "bytes"}, refresh=True)
+
+
+def test_a_url_is_no_file_to_export_to(config):
+    for url in ("s3://bucket/out.h5", Path("s3://bucket/out.h5")):
+        with pytest.raises(ConfigError, match="local file"):
+            export_data(saved(config, {"x": np.arange(2)}), url)
 
 
 def test_pyarrow_reads_json_lines_with_nans(tmp_path, config):

@@ -105,6 +105,18 @@ def test_other_layouts_of_splits(folder, values, config):
     assert Reader(config).classes == ["cat", "dog"]
 
 
+def test_train_and_test_may_be_words_among_many_classes(folder, values):
+    words = ["apple", "bus", "test", "train", "zoo"]
+    assert values(folder([f"{word}/a.png" for word in words]))["label"] == [0, 1, 2, 3, 4]
+    assert noted(values.report, "'test', 'train' are taken for classes")
+
+
+def test_pictures_with_a_file_of_labels_each(folder, write, values):
+    write("in/a.csv", "x\n1"), write("in/b.csv", "x\n2")
+    with pytest.warns(ObjdsWarning, match="2 stray"):
+        assert len(values(folder(["a.png", "b.png"]))["image"]) == 2
+
+
 def test_classes_fixes_the_numbering(folder, write, values, config, refused):
     source = folder(["cat/a.png", "dog/a.png"])
     for classes in (

@@ -1,5 +1,6 @@
 """Numbers whose meaning lies in HDF5 attributes, and rows that HDF5 would make up."""
 
+import json
 import os
 
 import h5py
@@ -7,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.io import netcdf_file
 
-from objds import import_data
+from objds import DataSaver, import_data
 from objds.errors import ConfigError, DataError, SchemaError
 from tests.importers.helpers import noted, stored_json, values_of, write_hdf5
 
@@ -72,6 +73,9 @@ def test_missing_integers_become_nan_as_the_note_advises(variable, values):
     ("one", "other"),
     [
         ({"units": "K"}, {"units": "degC"}),
+        ({"units": "m/s"}, {"units": "m s"}),
+        ({"units": "mPa"}, {"units": "MPa"}),
+        ({"units": np.array(["K"], h5py.string_dtype())}, {"units": np.array([b"degC"])}),
         ({"units": "days since 2000-01-01"}, {"units": "months since 2001-01-01"}),
         ({"units": "days since 2000-01-01"}, {"units": "days since 2000-01-01", "calendar": "360_day"}),
         ({"_FillValue": -1}, {"_FillValue": -2}),
@@ -89,8 +93,31 @@ def test_meanings_must_agree_across_files_and_appends(variable, values, refused,
     refused(SchemaError, "in the dataset, but", paths[1])
 
 
-def test_one_unit_may_be_spelled_in_several_ways(variable, values):
-    units = ["days since 2000-1-1", "day since 2000-01-01T00:00:00Z"]
+def test_differing_fill_values_become_nan_by_the_advice(variable, advised):
+    paths = [variable("a.nc", [-1, -2], _FillValue=-1), variable("b.nc", [-1, -2], _FillValue=-2)]
+    assert advised(r"--type \S+", *paths) == {"t": [None, -2, -1, None]}
+
+
+def test_an_append_heeds_the_units_that_an_earlier_release_kept(variable, config, write, refused):
+    kept = {"meanings": {}, "sources": {"a.nc": {"t": {"units": "days since 2000-01-01"}}}}
+    with DataSaver(config.replace(attributes=[("t", "int64")])) as saver:
+        saver({"t": [0]})
+        saver({"import.json": write("kept.json", json.dumps(kept))}, filetype=True)
+    refused(SchemaError, "days since 2000.*in the dataset", variable("b.nc", [0], units="K"))
+    import_data(variable("c.nc", [0], units="days since 2000-02-01"), config)
+    assert values_of(config) == {"t": [0, 31]}
+
+
+@pytest.mark.parametrize(
+    "units",
+    [
+        ["days since 2000-1-1", "day since 2000-01-01T00:00:00Z"],
+        ["kg/m2/s", "kg m**-2 s^-1"],
+        ["meters/second", "m.s-1"],
+        ["degree_north", "degrees_N"],
+    ],
+)
+def test_one_unit_may_be_spelled_in_several_ways(variable, values, units):
     paths = [variable(f"{number}.nc", [number], units=text) for number, text in enumerate(units)]
     assert values([*paths, variable("none.nc", [2])]) == {"t": [0, 1, 2]}
 

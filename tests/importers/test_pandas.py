@@ -2,6 +2,7 @@
 
 import pickle
 
+import h5py
 import numpy as np
 import pandas as pd
 import pytest
@@ -125,3 +126,42 @@ def test_periods_must_agree_on_their_frequency(tmp_path, config, refused):
         )
     import_data(tmp_path / "D.parquet", config)
     refused(SchemaError, "'period': 'D'.*'period': 'M'", tmp_path / "M.parquet")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"select": "df/block0_values"},
+        {"select": "*_values"},
+        {"select": "block0_values", "group": "df"},
+        {"group": "df/block0_values"},
+        {"skip": ["df/axis*", "df/block0_items"]},
+    ],
+)
+def test_blocks_that_are_asked_for_come_as_blocks(save, values, refused, options):
+    frame = pd.DataFrame({"age": [30.0], "pay": [5000.0]})
+    name = "block0_values" if "group" in options else "df/block0_values"
+    assert values(save(frame), **options) == {name: [[30, 5000]]}
+    refused(SchemaError, "'age', 'pay'.*'pay', 'age'", save(frame[["pay", "age"]]), **options)
+
+
+def test_a_glob_of_columns_is_none_of_blocks(save, values):
+    path = save(pd.DataFrame({"a": [1], "b": [2]}), "frame.h5")
+    assert values(path, group="df", select="b*") == values(path, group="df", skip="a*") == {"b": [2]}
+
+
+def test_codes_that_are_asked_for_must_stand_for_the_same(save, values, refused):
+    def pets(order):
+        return save(pd.DataFrame({"c": pd.Categorical(["dog"], order)}), format="table")
+
+    assert values(pets(["cat", "dog"]), select="df/table")["df/table/values_block_0"] == [[1]]
+    refused(SchemaError, "'cat', 'dog'.*'dog', 'cat'.*--from pandas", pets(["dog", "cat"]), select="df/table")
+
+
+def test_a_frame_that_is_not_selected_is_not_read(save, values, refused):
+    path = save(pd.DataFrame({"o": [1], pd.Timestamp(0): [2]}))
+    with h5py.File(path, "a") as file:
+        file["d"] = [3]
+    assert values(path, select="d") == {"d": [3]}
+    for select in ("df", "df/o", "*"):
+        refused(DataError, "names are pickled", path, select=select)

@@ -122,3 +122,10 @@ def test_memory_does_not_grow_with_the_file(tmp_path, config, monkeypatch):
 def test_progress_bar(tmp_path, config, capsys):
     import_data(write_hdf5(tmp_path / "a.h5", {"y": Y}), config, progress=True)
     assert "Importing: 100%" in capsys.readouterr().err
+
+
+def test_a_file_that_skip_matches_is_not_left_out_without_a_word(tmp_path, values):
+    for name in ("labelled.h5", "other.h5"):
+        write_hdf5(tmp_path / "in" / name, {"x": [1], "label": [2]})
+    assert values(tmp_path / "in", skip="label*") == {"x": [1]}
+    assert any("'labelled.h5'" in note for note in values.report.notes)

@@ -9,24 +9,15 @@ import numpy as np
 from objds.format.digest import digest_of
 from objds.format.links.decoding import Decoding, as_unsigned
 from objds.importers.fields import Field, field_for
-from objds.importers.hdf5 import cf_times
+from objds.importers.hdf5 import cf_units
 from objds.importers.hdf5.files import MAX_ATTRIBUTE_BYTES, plain_value, require_readable, text_attribute
 from objds.importers.options import flags
-from objds.importers.survey import METADATA_FILE, Survey, Table, Unreadable
+from objds.importers.survey import Survey, Table, Unreadable
 from objds.schema import DataAttribute
 
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
 _NAME_CLASH = "_nc4_non_coord_"
 _DEFAULT_FLOAT_FILL = 9.969209968386869e36
-_SAME_UNITS = {
-    "kelvin": "K",
-    "Kelvin": "K",
-    "degK": "K",
-    "celsius": "degC",
-    "Celsius": "degC",
-    "meters": "m",
-    "metres": "m",
-}
 
 Found = tuple[str, Any, str]
 """A dataset's name as an attribute, the dataset, and its path in the file."""
@@ -37,10 +28,9 @@ def number_field(dataset: Any, survey: Survey, name: str, shape: tuple[int, ...]
     field = _decoded_field(dataset, survey, name, shape)
     if survey.options.raw or "calendar" not in field.meaning:
         return field
-    stored = survey.stored.json(METADATA_FILE, dict).get("meanings", {}).get(name, {})
-    units = field.meaning["units"]
+    stored, units = survey.stored.meanings.get(name, {}), field.meaning["units"]
     target = survey.time_units.setdefault(name, stored.get("units", units))
-    shift = cf_times.shift_between(units, target, field.meaning["calendar"])
+    shift = cf_units.shift_between(units, target, field.meaning["calendar"])
     if units == target or shift is None or field.meaning.get("missing", "NaN") != "NaN":
         return field
     survey.note(f"The sources count {name!r} from several epochs, so all are converted to {target}.")
@@ -192,7 +182,6 @@ def _numbers(dataset: Any, key: str) -> np.ndarray:
 
 def _units(dataset: Any) -> dict[str, Any]:
     """In one spelling, as far as that is plain."""
-    found: dict[str, Any] = {}
     described = dataset
     if "units" not in dataset.attrs and (name := dataset.name.rpartition("/")[2]).endswith(
         ("bnds", "bounds")
@@ -204,10 +193,7 @@ def _units(dataset: Any) -> dict[str, Any]:
             if isinstance(dataset.parent.get(key, getlink=True), h5py.HardLink)
         )
         described = next((one for one in beside if text_attribute(one, "bounds") == name), dataset)
-    if units := " ".join((text_attribute(described, "units") or "").split()):
-        found["units"] = _SAME_UNITS.get(units, units)
-        if " since " in units:
-            found |= cf_times.spelled(units, text_attribute(described, "calendar"))
+    found = cf_units.spelled(text_attribute(described, "units"), text_attribute(described, "calendar"))
     if words := text_attribute(dataset, "flag_meanings"):
         numbers = [*_numbers(dataset, "flag_values").tolist(), *_numbers(dataset, "flag_masks").tolist()]
         found["flags"] = dict(zip(words.split(), numbers, strict=False))

@@ -125,6 +125,10 @@ def require_readable(dataset: Any) -> None:
 
 def text_attribute(node: Any, name: str) -> str | None:
     value = node.attrs.get(name)
+    if (
+        isinstance(value, np.ndarray) and value.size == 1
+    ):  # as netCDF stores an attribute of its type `string`
+        value = value.item()
     if isinstance(value, bytes):
         return value.decode(errors="replace")
     return value if isinstance(value, str) else None

@@ -1,5 +1,6 @@
 """pandas' DataFrames and Series as `to_hdf` stores them: blocks of columns, described partly by pickles."""
 
+import posixpath
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -12,11 +13,13 @@ from objds.importers.batches import Batch, even_reads
 from objds.importers.hdf5.files import follow, require_readable, text_attribute
 from objds.importers.hdf5.pickles import Call, plain_values
 from objds.importers.nulls import MASK_ENDING, nulls_refused
+from objds.importers.options import Options, Patterns
 from objds.importers.survey import Array, Survey, Table, Unreadable, row_bytes
 from objds.schema import NUMBER_TYPES, DataAttribute
 
 _NOT_A_TIME = np.iinfo(np.int64).min
 _TIME = re.compile(r"(datetime64|timedelta64)(?:\[(\w+).*)?")
+_FIXED_BLOCK = re.compile(r"(block\d+)_values")
 _TEXT_BYTES = 100
 
 
@@ -41,7 +44,11 @@ def wants_columns(node: Any, survey: Survey) -> bool:
     kind = text_attribute(node, "pandas_type") if isinstance(node, h5py.Group) else None
     if kind not in ("frame", "series", "frame_table", "series_table") or survey.options.raw:
         return False
-    if survey.options.pandas or kind == "frame":
+    if survey.options.pandas:
+        return True
+    if kind.startswith("frame") and _names_own_datasets(node, survey.options):
+        return False
+    if kind == "frame":
         return True
     if "meta" in node:  # Categories, which a program could only skip.
         return "meta" not in survey.options.skip and f"{node.name[1:]}/meta" not in survey.options.skip
@@ -50,15 +57,36 @@ def wants_columns(node: Any, survey: Survey) -> bool:
     )
 
 
+def _names_own_datasets(frame: Any, options: Options) -> bool:
+    """Whether --select or --skip picks a frame's blocks from among what describes them."""
+    prefix = frame.name[1:].removeprefix(options.group).strip("/")
+
+    def among(patterns: Patterns, key: str) -> bool:
+        return patterns.matches(posixpath.join(prefix, key))
+
+    blocks = [key for key in frame if _FIXED_BLOCK.fullmatch(key)]
+    if isinstance(table := frame.get("table"), h5py.Dataset):
+        blocks += [f"table/{field}" for field in table.dtype.names or ()]
+    if any(among(options.select, key) for key in blocks) and not among(options.select, "block0_items"):
+        return True
+    return among(options.skip, "axis0") and among(options.skip, "block0_items")
+
+
 def block_meanings(dataset: Any, name: str, survey: Survey) -> dict[str, Any]:
-    """For a table that keeps its blocks: by attribute, which columns it holds and in which unit of time."""
-    if not dataset.dtype.names or not (text_attribute(dataset.parent, "pandas_type") or "").endswith(
-        "_table"
-    ):
+    """For blocks that are kept: by attribute, its columns, its categories and its unit of time."""
+    layout = text_attribute(dataset.parent, "pandas_type") or ""
+    block = _FIXED_BLOCK.fullmatch(posixpath.basename(dataset.name))
+    if layout == "frame" and block and not survey.options.raw:
+        unit = text_attribute(dataset, "value_type") or ""
+        time = {"pandas time": _type_name(unit, dataset.dtype)} if _TIME.fullmatch(unit) else {}
+        return {name: {"columns": _Frame(dataset.parent).labels(f"{block[1]}_items"), **time}}
+    if not dataset.dtype.names or not layout.endswith("_table"):
         return {}
+    coded = _Frame(dataset.parent).columns() if "meta" in dataset.parent and not survey.options.raw else []
+    categories = {one.field: list(map(str, one.categories[0][:-1])) for one in coded if one.categories}
     meanings: dict[str, Any] = {}
     for field in dataset.dtype.names:
-        meaning: dict[str, Any] = {}
+        meaning: dict[str, Any] = {"categories": categories[field]} if field in categories else {}
         if field.startswith("values_block_") and not survey.options.raw:
             meaning["columns"] = _names(_unpickled(dataset, f"{field}_kind"))
             survey.note("A pandas table keeps its columns in blocks. --from pandas makes each an attribute.")
@@ -71,6 +99,9 @@ def block_meanings(dataset: Any, name: str, survey: Survey) -> dict[str, Any]:
 
 def add_frame(table: Table, prefix: str, group: Any, reopen: Callable[[], Any], survey: Survey) -> None:
     options, frame = table.options, _Frame(group)
+    if options.select and not options.select.reaches(prefix):
+        options.seen[prefix] = None
+        return
     columns: dict[str, _Column] = {}
     for column in frame.columns():
         name = "/".join(filter(None, (prefix, column.name)))
@@ -196,12 +227,12 @@ class _Frame:
             return [*self._index("index"), self._fixed(self._name(self._group) or "values", "values")]
         columns = []
         for number in range(int(self._group.attrs["nblocks"])):
-            names = self._labels(f"block{number}_items")
+            names = self.labels(f"block{number}_items")
             columns += [self._fixed(name, f"block{number}_values", at) for at, name in enumerate(names)]
-        places = {name: place for place, name in enumerate(self._labels("axis0"))}
+        places = {name: place for place, name in enumerate(self.labels("axis0"))}
         return [*self._index("axis1"), *sorted(columns, key=lambda column: places.get(column.name, -1))]
 
-    def _labels(self, key: str) -> list[str]:
+    def labels(self, key: str) -> list[str]:
         levels = [self._whole(replace(level, missing_text=None)) for level in self._index(key)]
         return _names(list(zip(*(values.tolist() for values in levels), strict=True)))
 

@@ -4,6 +4,7 @@ pyarrow parses blocks of lines side by side. The standard library parses the blo
 exactly, and so finds the types, the bad lines, NaN and the values that stay JSON.
 """
 
+import base64
 import codecs
 import json
 import os
@@ -36,6 +37,7 @@ _SAMPLE_BYTES = 2**17
 _BLOCK_BYTES = 2**22
 _PIECE_BYTES = 2**18
 _MOST_THREADS = 8
+_BASE64 = pa.binary()
 _DECODE = json.JSONDecoder(object_pairs_hook=distinct_keys).decode
 _ENCODE = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
@@ -63,6 +65,9 @@ def survey_jsonl(files: Sequence[SourceFile], survey: Survey) -> None:
             types[name] = JSON
         elif expected.startswith(("float", "bfloat")):
             types[name] = _with_floats(kind)
+        elif expected in ("bytes", "image") and kind == pa.string():
+            survey.note(f"The text in {name!r} is decoded as base64.")
+            types[name] = _BASE64
     if not types:
         raise DataError(f"{opened[0].path} holds no values, so there is nothing to import.")
     schema = pa.schema(types)
@@ -141,6 +146,10 @@ class _JsonLines:
         if kind == JSON:
             # Half a surrogate pair has no UTF-8, and Python's escape for it is JSON's too.
             return pa.array([_ENCODE(value).encode(errors="backslashreplace") for value in values], JSON)
+        if kind == _BASE64:
+            return pa.array(
+                [self._decoded(name, value, block, row) for row, value in enumerate(values)], kind
+            )
         if wider(kind, type_of(values)) != kind:
             raise Misfit(self.path)
         with suppress(ValueError, OverflowError):
@@ -153,6 +162,14 @@ class _JsonLines:
                 advice = f"To keep it as it is, pass {flags('--type', [f'{name}=json'])}"
                 raise text.bad_line(self.path, self._line(block, row), f"{cause} {advice}") from None
         raise Misfit(self.path)
+
+    def _decoded(self, name: str, value: Any, block: _Block, row: int) -> bytes | None:
+        try:
+            return None if value is None else base64.b64decode(value, validate=True)
+        except (ValueError, TypeError):
+            cause = f"{name!r} holds {value!r:.60}, and bytes must be in base64."
+            advice = f"To keep it as text, pass {flags('--type', [f'{name}=str'])}"
+            raise text.bad_line(self.path, self._line(block, row), f"{cause} {advice}") from None
 
     def _records(self, block: _Block) -> list[dict[str, Any]]:
         records: list[dict[str, Any]] = []
@@ -200,7 +217,7 @@ class _JsonLines:
 
 def _parsed(block: bytes, types: Types, names: list[str]) -> Any:
     """pyarrow's reading of these columns, or None unless it is sure to be exact."""
-    if any(types[name] == JSON for name in names):
+    if any(types[name] in (JSON, _BASE64) for name in names):
         return None
     schema = pa.schema([(name, types[name]) for name in names])
     options = pa_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="infer")

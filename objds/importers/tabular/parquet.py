@@ -13,7 +13,7 @@ from objds.importers.batches import BATCH_BYTES, read_ahead
 from objds.importers.finding import SourceFile
 from objds.importers.formats import refuse_lookalike
 from objds.importers.places import Place
-from objds.importers.survey import METADATA_FILE, Survey, reading
+from objds.importers.survey import Survey, reading
 from objds.importers.tabular.columns import leaves
 from objds.importers.tabular.delta import live_files
 from objds.importers.tabular.partitions import constants_of
@@ -29,7 +29,7 @@ def survey_parquet(files: Sequence[SourceFile], survey: Survey) -> None:
     if not survey.options.raw:
         files, declared = live_files(files, survey)
     opened = [_ParquetFile(file.path, survey) for file in files]
-    stored = survey.stored.json(METADATA_FILE, dict).get("meanings", {})
+    stored = survey.stored.meanings
     is_stored_so = any(
         stored.get(name, {}).get("time") == "timestamp[us]" for file in opened for name in file.int96
     )

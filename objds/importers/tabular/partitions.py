@@ -8,6 +8,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from objds.importers.finding import SourceFile
+from objds.importers.options import listing
 from objds.importers.places import Place, absolute
 from objds.importers.survey import Survey
 
@@ -25,11 +26,13 @@ def constants_of(
     declared = declared or {}
     inside = [declared.get(file.path, _parsed(file.name.split("/")[:-1])) for file in files]
     above = [{} if file.path in declared else _above(file) for file in files]
-    # Above the folder that was named, a key is a column only if it tells the files apart.
+    # Above the folder that was named, a key is a column only if it tells the files apart, and the dataset can take it.
+    fixed = survey.options.declared or survey.stored.types
     for key in dict.fromkeys(key for found in above for key in found):
         values = {{**high, **low}.get(key) for high, low in zip(above, inside, strict=True)}
-        if len(values) == 1 and key not in survey.stored.types and not survey.options.select.names(key):
-            survey.note(f"All rows lie in the partition {key}={values.pop()}, which makes no attribute.")
+        if key not in fixed and not survey.options.select.names(key) and (fixed or len(values) == 1):
+            folders = listing(sorted(f"{key}={value}" for value in values), 3)
+            survey.note(f"The rows lie in the partition {folders}, which makes no attribute.")
             above = [{name: text for name, text in found.items() if name != key} for found in above]
     partitions = [{**high, **low} for high, low in zip(above, inside, strict=True)]
     textual = {

@@ -94,7 +94,9 @@ def _whole_files(sources: Sequence[ArrowSource], survey: Survey) -> dict[str, st
                 for part in parts
             ):
                 continue
-            lacks_paths = f"{name}.path".replace("/", ".") in source.nulls and parts[1] not in options.mask
+            # A slash may be in a column's own name, or lead into a struct.
+            nulls = {path.replace("/", ".") for path in source.nulls}
+            lacks_paths = parts[1].replace("/", ".") in nulls and parts[1] not in options.mask
             if lacks_paths or not source.is_parquet:
                 whole[name] = "image" if feature["_type"] == "Image" else "bytes"
             elif feature["_type"] == "Image":

@@ -38,7 +38,7 @@ class Page:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the page to a local file, as in `reader.show().save("page.html")`. It replaces one there."""
-        if "://" in os.fspath(path) or Path(path).suffix.lower() not in (".html", ".htm"):
+        if Path(path).suffix.lower() not in (".html", ".htm"):
             raise ConfigError(f"A page is saved to a local file that ends in .html, not {os.fspath(path)!r}.")
         with new_file(path, overwrite=True) as temporary:
             temporary.write_bytes(self.html.encode())
