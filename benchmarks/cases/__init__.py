@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.cases import features, remote, shuffling, training, warm
+from benchmarks.cases import features, linking, remote, shuffling, training, warm
 from benchmarks.harness import Case
 
 _OWN_DATA = ("",)
@@ -62,6 +62,24 @@ CASES = {
         Case("import", "Importing a 4 GB HDF5 file", features.import_file, _OWN_DATA),
         Case("import-parquet", "Importing Parquet", partial(features.import_table, ".parquet"), _OWN_DATA),
         Case("import-jsonl", "Importing JSON Lines", partial(features.import_table, ".jsonl"), _OWN_DATA),
+        *(
+            Case(
+                f"link-{name}",
+                f"{title}, at 20 ms a request",
+                partial(linking.linked, name),
+                _OWN_DATA,
+                delayed=True,
+                peers=True,
+            )
+            for name, title in (
+                ("gzip", "Linked images in gzip chunks"),
+                ("episodes", "Linked episodes, a group each"),
+                ("fields", "Linked fields shaped (trajectory, time, x, y)"),
+            )
+        ),
+        Case(
+            "link-million", "Opening a million linked chunks", linking.million_chunks, _OWN_DATA, delayed=True
+        ),
         Case("cold-azure", "Cold shuffled epoch from Azurite", remote.cold_azure),
         _far_cold,
         _far_write,

@@ -7,6 +7,7 @@ warm(setting, bucket, objects)       a shuffled loader with everything on the di
 remote(setting, bucket)              functions that fetch one row, and several, using no disk
 orders(setting, rows, shard_rows, batch)   the row numbers of each epoch, in its default shuffle
 photos(setting, workers)             a shuffled loader of random crops, from a local copy of the JPEGs
+in_place(setting, ...)               a shuffled loader of HDF5 files where they lie
 
 A loader yields `(values, row numbers)`. `objects` lists the bucket, for those that copy it.
 """
@@ -35,9 +36,11 @@ CONTENDERS = {
     "matorage": _contender("matorage", "matorage", "h5py"),
     "webdataset": _contender("webdataset", "webdataset"),
     "spdl": _contender("SPDL", "spdl"),
+    "h5py": _contender("h5py over fsspec", "h5py_fsspec", "fsspec.implementations.http"),
+    "virtualizarr": _contender("VirtualiZarr", "virtualizarr"),
 }
 STORING_PEERS = ("litdata", "lance", "mosaic", "matorage")
-PEERS = (*STORING_PEERS, "webdataset", "spdl")
+PEERS = (*STORING_PEERS, "webdataset", "spdl", "h5py", "virtualizarr")
 
 
 def module_of(name: str) -> ModuleType:

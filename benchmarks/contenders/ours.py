@@ -38,9 +38,9 @@ def loader_for(dataset, batch, loader="stock", workers=0, shuffle=True, **option
     )
 
 
-def cold(setting, bucket, objects=None, index=False, **options):
+def cold(setting, bucket, objects=None, index=False, columns=None, **options):
     where = {"index": True} if index else {"cache_folder_path": setting.new_folder()}
-    dataset = objds.torch.Dataset(config_for(setting, bucket), **where)
+    dataset = objds.torch.Dataset(config_for(setting, bucket), columns=columns, **where)
     return loader_for(dataset, setting.workload.batch, **options)
 
 
@@ -50,8 +50,10 @@ def cached(setting, bucket):
     return dataset
 
 
-def warm(setting, bucket, objects=None, **options):
-    return loader_for(cached(setting, bucket), setting.workload.batch, **options)
+def warm(setting, bucket, objects=None, columns=None, **options):
+    return loader_for(
+        cached(setting, bucket).with_options(columns=columns), setting.workload.batch, **options
+    )
 
 
 def remote(setting, bucket):
