@@ -86,7 +86,7 @@ def version_mark(record: str) -> tuple[str, int] | None:
 def _is_whole(folder: CacheFolder, snapshot: Snapshot) -> bool:
     names = [*folder.kept(snapshot.dataset_id), *folder.kept_elsewhere(snapshot.dataset_id)]
     digests = {name.partition(".")[0] for name in names}
-    return all(shard.digest in digests for shard in snapshot.shards)
+    return all(shard.digest in digests for shard in (*snapshot.shards, *snapshot.contents.column_files))
 
 
 def _path(folder: CacheFolder, store: Store) -> str:

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -82,6 +83,23 @@ def stored_arrays(schema: Schema) -> tuple[StoredArray, ...]:
 def fixed_row_bytes(schema: Schema) -> int:
     """What every row takes, before its variable-length values."""
     return sum(array.entry_bytes for array in stored_arrays(schema) if array.role != "values")
+
+
+def columns_of(data: Sequence[np.ndarray], rows: int, schema: Schema) -> dict[str, Column]:
+    """Views of a shard's arrays, each given as flat uint8."""
+    arrays = zip(stored_arrays(schema), data, strict=True)
+    flat = {(array.attribute.name, array.role): one for array, one in arrays}
+    columns: dict[str, Column] = {}
+    for attribute in schema:
+        name = attribute.name
+        if not attribute.varies:
+            shape = filter(None, attribute.shape)
+            columns[name] = flat[name, "rows"].view(attribute.dtype).reshape(rows, *shape)
+            continue
+        bounds = flat[name, "offsets"].view(OFFSET) * attribute.dtype.itemsize
+        shapes = flat[name, "shapes"].view(OFFSET).reshape(rows, -1) if attribute.shape else None
+        columns[name] = Ragged(flat[name, "values"], bounds[:-1], bounds[1:], shapes)
+    return columns
 
 
 def as_bytes(array: np.ndarray) -> np.ndarray:

@@ -9,6 +9,7 @@ from typing import Any
 from objds.errors import DataError, FormatError
 from objds.format.arrays import fixed_row_bytes
 from objds.format.digest import damaged, digest_of
+from objds.format.edits import EDITS, TAGS, Compaction, Edit, parse_column, parse_tags, patch_schema
 from objds.format.entries import LINKS, Shard, StoredFile, count, matching, typed
 from objds.format.keys import ID, new_id
 from objds.schema import DataAttribute, Schema, parse_schema
@@ -18,14 +19,19 @@ MAX_COMMIT_BYTES = 2**27
 MAX_JSON_DEPTH = 32
 DATASET, SAMPLE_LOG = "dataset", "sample_log"
 APPEND, REPLACE, GC, REMOVE = "append", "replace", "gc", "remove"
-READER_FEATURES = frozenset({LINKS})
+EDIT, COMPACT = "edit", "compact"
+READER_FEATURES = frozenset({LINKS, EDITS})
+WRITER_FEATURES = frozenset({TAGS})
 
+_WRITES = (APPEND, REPLACE, EDIT, COMPACT)
+_ONLY_IF_USED = ("edit", "compaction", "tags")
 _SEAL = b'{"digest":"%s",'
 _SEAL_BYTES = len(_SEAL % (b"0" * 32))
 _KNOWN_KEYS = {
     *("digest", "format", "version", "parent", "dataset_id", "time", "reader_features", "writer_features"),
     *("op", "kind", "attempt", "write_id", "name", "additional", "schema", "compressor"),
     *("shards", "files", "tables", "retired_attempts", "retired_before"),
+    *_ONLY_IF_USED,
 }
 
 
@@ -48,16 +54,28 @@ class Change:
     retired_before: int = 0
     """Versions below this one no longer open."""
     extra: dict[str, Any] = field(default_factory=dict)
+    edit: Edit | None = None
+    compaction: Compaction | None = None
+    tags: dict[str, int | None] = field(default_factory=dict)
+    """The version that each names from now on; None removes it."""
 
     @property
     def writes(self) -> bool:
         """Whether it comes from a writer, and so describes the dataset."""
-        return self.op in (APPEND, REPLACE)
+        return self.op in _WRITES
 
     @property
     def reader_features(self) -> list[str]:
         """Only what it uses, so that older releases go on reading all else."""
-        return sorted({feature for shard in self.shards for feature in shard.features})
+        own = {EDITS} if self.op in (EDIT, COMPACT) else set()
+        return sorted(own | {feature for shard in self.shards for feature in shard.features})
+
+    def schema_of(self, shard: Shard) -> Schema:
+        """The attributes that one of its shards, column files or patches holds."""
+        if self.op != EDIT:
+            return self.schema
+        attribute, file = parse_column(shard, self.schema)
+        return patch_schema(attribute) if file is None else (file.attribute,)
 
     @property
     def objects(self) -> tuple[Shard | StoredFile, ...]:
@@ -80,12 +98,15 @@ def encode_commit(change: Change, version: int, parent: str | None, dataset_id: 
     document = {
         "format": FORMAT,
         "reader_features": change.reader_features,
-        "writer_features": [],
+        "writer_features": [TAGS] if change.tags else [],
         "version": version,
         "parent": parent,
         "dataset_id": dataset_id,
         "time": time,
-        **{name: value for name, value in vars(change).items() if name != "extra"},
+        **{name: value for name, value in vars(change).items() if name not in ("extra", *_ONLY_IF_USED)},
+        **({"edit": change.edit._asdict()} if change.edit else {}),
+        **({"compaction": change.compaction._asdict()} if change.compaction else {}),
+        **({"tags": change.tags} if change.tags else {}),
         "schema": [{"id": number, **attribute.to_dict()} for number, attribute in enumerate(change.schema)],
         **{
             name: [entry.to_dict() for entry in getattr(change, name)]
@@ -153,7 +174,7 @@ def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit
     features = _texts(document["reader_features"])
     if unknown := [name for name in features if name not in READER_FEATURES]:
         raise FormatError(f"{where} needs the features {unknown}, which this objds lacks. Upgrade objds.")
-    if document["op"] not in (APPEND, REPLACE, GC, REMOVE) or document["kind"] not in (DATASET, SAMPLE_LOG):
+    if document["op"] not in (*_WRITES, GC, REMOVE) or document["kind"] not in (DATASET, SAMPLE_LOG):
         raise FormatError(
             f"{where} is a {document['op']!r:.40} of a {document['kind']!r:.40}, which this objds doesn't know. "
             "Upgrade objds."
@@ -174,6 +195,9 @@ def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit
         retired_attempts=tuple(matching(one, ID) for one in typed(document["retired_attempts"], list)),
         retired_before=count(document["retired_before"], 0, version),
         extra={key: document[key] for key in document.keys() - _KNOWN_KEYS},
+        edit=Edit.from_dict(document["edit"]) if document["op"] == EDIT else None,
+        compaction=Compaction.from_dict(document["compaction"]) if document["op"] == COMPACT else None,
+        tags=parse_tags(document["tags"], version) if TAGS in _texts(document["writer_features"]) else {},
     )
     entries = change.objects
     for free_form in (
@@ -226,9 +250,10 @@ _row_bytes = lru_cache(maxsize=16)(fixed_row_bytes)
 
 
 def _check_sizes(change: Change) -> None:
-    row_bytes = _row_bytes(change.schema)
-    varies = any(attribute.varies for attribute in change.schema)
+    schema, row_bytes, varies = None, 0, False
     for shard in change.shards:
+        if schema is not (schema := change.schema_of(shard)):
+            row_bytes, varies = _row_bytes(schema), any(attribute.varies for attribute in schema)
         least = shard.rows * row_bytes
         if shard.values_size < least or (shard.values_size > least and not varies):
             raise ValueError(f"{shard.key} can't hold {shard.rows:,} rows in {shard.values_size:,} bytes")

@@ -6,7 +6,7 @@ from itertools import islice
 
 from objds.errors import ConflictError, FormatError, IntegrityError, NotFoundError, StoreError
 from objds.format import keys
-from objds.format.commit import APPEND, MAX_COMMIT_BYTES, REMOVE, Change, Commit, parse_commit
+from objds.format.commit import APPEND, COMPACT, EDIT, MAX_COMMIT_BYTES, REMOVE, Change, Commit, parse_commit
 from objds.format.digest import damaged
 from objds.format.refetch import checked_replies, confirmed_listing, holds, with_refetch
 from objds.store import Store
@@ -28,6 +28,7 @@ class History:
         self.retired_attempts: set[str] = set()
         self.retired_before = 0
         self.writer_features: set[str] = set()
+        self.tags: dict[str, int] = {}
 
     @property
     def version(self) -> int:
@@ -36,6 +37,9 @@ class History:
     @property
     def kind(self) -> str | None:
         return self.described_by.kind if self.described_by else None
+
+    def is_retired(self, version: int) -> bool:
+        return version < self.retired_before and version not in self.tags.values()
 
     def update(self) -> "History":
         """Read the commits made since the last call."""
@@ -67,6 +71,8 @@ class History:
             raise damaged(where, f"it does not follow from {keys.commit_key(self.version)}")
         if change.op == REMOVE:
             raise self._removed()
+        if change.op in (EDIT, COMPACT) and self.kind != change.kind and (before or change.op == EDIT):
+            raise damaged(where, "it changes a dataset that there isn't")
         if change.op == APPEND and before and (before.kind, before.schema) != (change.kind, change.schema):
             raise damaged(where, "it appends rows with other attributes")
         self.commits.append(commit)
@@ -78,6 +84,8 @@ class History:
         self.retired_attempts.update(change.retired_attempts)
         self.retired_before = max(self.retired_before, change.retired_before)
         self.writer_features.update(commit.writer_features)
+        if change.tags:
+            self.tags = retagged(self.tags, change)
         return commit
 
     def write_checkpoint(self, last_version: int) -> None:
@@ -156,6 +164,10 @@ class History:
         return NotFoundError(
             f"{self.store.url()} is being removed. If its removal was interrupted, finish it with `objds rm`."
         )
+
+
+def retagged(tags: dict[str, int], change: Change) -> dict[str, int]:
+    return {name: version for name, version in {**tags, **change.tags}.items() if version is not None}
 
 
 def read_commit(store: Store, version: int) -> Commit:

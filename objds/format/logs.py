@@ -1,6 +1,6 @@
 """The side tables that name logs and anchors. Their rows count from the first row of their commit."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -14,6 +14,9 @@ LOGS = "logs"
 ANCHORS = "anchors/"
 MAX_TABLE_BYTES = 2**26
 MAX_LOG_NAME = 4096
+
+_LOGS_PER_TABLE = 2**11  # Of the longest names, half of what a table may hold.
+_ANCHORS_PER_TABLE = 2**22
 
 NUMBER = np.dtype("<i8")
 # File names that aren't valid Unicode reach Python as lone surrogates, and may name logs.
@@ -37,6 +40,17 @@ def encode_logs(logs: Sequence[tuple[str, int, int]]) -> bytes:
     return b"".join([len(logs).to_bytes(8, "little"), np.array(records, NUMBER).tobytes(), *names])
 
 
+def encode_tables(logs: Logs, anchors: Iterable[tuple[str, np.ndarray]]) -> Iterator[tuple[str, bytes]]:
+    """The names and bytes of the tables for a commit that holds all rows."""
+    listed = list(zip(logs.names, logs.starts.tolist(), logs.stops.tolist(), strict=True))
+    step = _LOGS_PER_TABLE * MAX_LOG_NAME // max([12, *map(len, logs.names)])
+    for first in range(0, len(listed), step):
+        yield LOGS, encode_logs(listed[first : first + step])
+    for name, rows in anchors:
+        for first in range(0, max(len(rows), 1), _ANCHORS_PER_TABLE):
+            yield ANCHORS + name, rows[first : first + _ANCHORS_PER_TABLE].astype(NUMBER).tobytes()
+
+
 def anchor_names(tables: Tables) -> list[str]:
     names = (file.name.removeprefix(ANCHORS) for _, file in tables if file.name.startswith(ANCHORS))
     return list(dict.fromkeys(names))
@@ -50,7 +64,7 @@ def read_logs(tables: Tables, store: Store, fetch: Fetch) -> Logs:
         if file.name != LOGS:
             continue
         where = store.url(file.key)
-        some, bounds = _parse_logs(_bounded(file, where, fetch), len(rows), where)
+        some, bounds = _parse_logs(bounded(file, where, fetch), len(rows), where)
         expected = len(names) + len(some)
         names.update(dict.fromkeys(some))
         if len(names) < expected:
@@ -70,7 +84,7 @@ def read_anchors(name: str, tables: Tables, logs: Logs, store: Store, fetch: Fet
         if file.name != ANCHORS + name:
             continue
         where = store.url(file.key)
-        raw = _bounded(file, where, fetch)
+        raw = bounded(file, where, fetch)
         if len(raw) % NUMBER.itemsize:
             raise damaged(where, f"{len(raw):,} bytes are no whole number of anchors")
         anchors = np.frombuffer(raw, NUMBER)
@@ -88,7 +102,7 @@ def lie_within(rows: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> np.nd
     return inside
 
 
-def _bounded(file: StoredFile, where: str, fetch: Fetch) -> bytes:
+def bounded(file: StoredFile, where: str, fetch: Fetch) -> bytes:
     if file.size > MAX_TABLE_BYTES:
         raise damaged(
             where, f"it claims {file.size:,} bytes, and such a table has {MAX_TABLE_BYTES:,} at most"

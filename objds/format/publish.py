@@ -18,7 +18,7 @@ from objds.errors import (
     UnavailableError,
 )
 from objds.format import keys
-from objds.format.commit import APPEND, REMOVE, Change, Commit, encode_commit, parse_commit
+from objds.format.commit import APPEND, REMOVE, WRITER_FEATURES, Change, Commit, encode_commit, parse_commit
 from objds.format.history import History, read_commit
 from objds.format.refetch import exists, holds
 from objds.schema import require_same_schema
@@ -64,10 +64,9 @@ def publish(history: History, propose: Callable[[History], Change | None]) -> Co
 
 def require_writable(history: History, kind: str) -> None:
     where = history.store.url()
-    if history.writer_features:
+    if unknown := history.writer_features - WRITER_FEATURES:
         raise FormatError(
-            f"Writing to {where} needs the features {sorted(history.writer_features)}, which this objds lacks. "
-            "Upgrade objds."
+            f"Writing to {where} needs the features {sorted(unknown)}, which this objds lacks. Upgrade objds."
         )
     if history.kind not in (None, kind):
         raise ConflictError(f"{where} is a {history.kind}, not a {kind}. Use another name.")

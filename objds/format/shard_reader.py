@@ -4,13 +4,15 @@ import os
 from collections.abc import Iterator, Sequence
 from typing import Any, BinaryIO
 
+import numpy as np
 import xxhash
 
-from objds.format.arrays import StoredArray
+from objds.format.arrays import Column, StoredArray, columns_of, stored_arrays
 from objds.format.digest import damaged
 from objds.format.entries import SEAL_BYTES, Shard
 from objds.format.table import ArrayBlocks, BlockTable
 from objds.process import no_fork
+from objds.schema import Schema
 from objds.store import Bytes
 
 # On Windows, HDF5's windows driver is its default, and h5py has no name for it.
@@ -33,6 +35,18 @@ def expand(stored: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: st
     if hasher.hexdigest() != shard.values_digest:
         raise damaged(where, "its decoded values do not match its commit")
     yield view[shard.table_offset :]
+
+
+def decode_shard(stored: Bytes, shard: Shard, schema: Schema, where: str) -> dict[str, Column]:
+    """All columns of a shard that is in memory."""
+    view = memoryview(stored)
+    table = BlockTable(view[shard.table_offset :], shard, stored_arrays(schema), where)
+    data = []
+    for array, blocks in enumerate(table.blocks):
+        places = enumerate(blocks.records.tolist())
+        values = b"".join(table.decode(array, block, view[at : at + size]) for block, (at, size, _) in places)
+        data.append(np.frombuffer(values, np.uint8))
+    return columns_of(data, shard.rows, schema)
 
 
 def file_matches(file: BinaryIO, parts: Sequence[tuple[int, str]]) -> bool:

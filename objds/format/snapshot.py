@@ -1,15 +1,23 @@
 """What one version of a dataset holds."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from objds.errors import ConfigError, NotFoundError
-from objds.format.commit import REPLACE
+from objds.errors import ConfigError, NotFoundError, SchemaError
+from objds.format import keys
+from objds.format.commit import APPEND, REPLACE, Change, Commit
+from objds.format.contents import Contents
+from objds.format.digest import damaged
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History
-from objds.schema import Schema
+from objds.format.logs import Fetch
+from objds.format.numbering import Mask, RowIds, read_ids, read_mask
+from objds.schema import Schema, require_same_schema
+from objds.store import Store
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -20,59 +28,75 @@ class Snapshot:
     dataset_id: str
     version: int
     content: str
-    """Identifies the rows: the digest of the last commit that changed them."""
+    """Identifies the rows: the digest of the last commit that added, removed or moved any."""
     earlier_rows: dict[str, int]
     """By the `content` of earlier versions whose rows are the first of these: how many they had."""
-    schema: Schema
     compressor: dict[str, Any]
-    shards: list[Shard]
-    ends: np.ndarray
-    """The global row after each shard's last."""
-    files: dict[str, StoredFile]
-    tables: list[tuple[range, StoredFile]]
-    """Side tables, each with the global rows of the commit that added it."""
+    contents: Contents
     log: list[dict[str, Any]]
 
     @property
+    def schema(self) -> Schema:
+        return self.contents.schema
+
+    @property
+    def shards(self) -> list[Shard]:
+        return self.contents.shards
+
+    @property
+    def files(self) -> dict[str, StoredFile]:
+        return self.contents.files
+
+    @property
+    def tables(self) -> list[tuple[range, StoredFile]]:
+        """Side tables, each with the stored rows that it describes."""
+        return self.contents.tables
+
+    @property
     def rows(self) -> int:
-        return int(self.ends[-1]) if self.shards else 0
+        return self.contents.rows
+
+    def mask(self, store: Store, fetch: Fetch) -> Mask:
+        return read_mask(self.tables, self.contents.stored_rows, self.contents.deleted, store, fetch)
+
+    def row_ids(self, store: Store, fetch: Fetch) -> RowIds:
+        return read_ids(self.tables, self.contents.stored_rows, self.contents.next_id, store, fetch)
 
 
-def snapshot_of(history: History, version: int | None = None) -> Snapshot:
-    """The given version, or the latest."""
-    commits = history.commits[: _checked_version(history, version)]
-    shards: list[Shard] = []
-    files: dict[str, StoredFile] = {}
-    tables: list[tuple[range, StoredFile]] = []
+def snapshot_of(history: History, version: int | str | None = None) -> Snapshot:
+    """The given version or tag, or the latest."""
+    return snapshot_after(history.commits[: checked_version(history, version)], history)
+
+
+def snapshot_after(commits: Sequence[Commit], history: History) -> Snapshot:
+    contents, log = Contents(), []
     earlier_rows: dict[str, int] = {}
-    log, rows, described_by, content = [], 0, None, None
+    described_by, content = None, None
     for commit in commits:
-        change = commit.change
-        if change.op == REPLACE:
-            shards, files, tables, rows, earlier_rows = [], {}, [], 0, {}
-        elif change.shards and content is not None:
-            earlier_rows[content.digest] = rows
+        change, rows, schema = commit.change, contents.rows, contents.schema
+        apply(contents, commit, history.store)
+        if change.op == REPLACE or change.compaction or contents.rows < rows:
+            earlier_rows, content = {}, commit
+        elif content is not None and contents.rows > rows:
+            earlier_rows[content.digest], content = rows, commit
         if change.writes:
-            described_by = change
-            if change.shards or change.op == REPLACE or content is None:
-                content = commit
-        added = sum(shard.rows for shard in change.shards)
-        shards.extend(change.shards)
-        files.update((file.name, file) for file in change.files)
-        tables.extend((range(rows, rows + added), table) for table in change.tables)
-        rows += added
+            described_by, content = change, content or commit
         log.append(
             {
                 "version": commit.version,
-                "op": change.op,
+                "op": "tag" if change.tags else change.op,
                 "time": commit.time,
                 "write_id": change.write_id,
-                "rows_added": added,
-                "rows": rows,
+                "rows_added": sum(one.rows for one in change.shards) if change.op in (APPEND, REPLACE) else 0,
+                "rows": contents.rows,
+                **({"changes": changes} if (changes := _changes(change, schema)) else {}),
             }
         )
     if described_by is None or content is None:
         raise NotFoundError(f"Nothing had been published at {history.store.url()} by version {len(commits)}.")
+    for name, version in history.tags.items():
+        if version <= len(log):
+            log[version - 1].setdefault("tags", []).append(name)
     return Snapshot(
         kind=described_by.kind,
         name=described_by.name,
@@ -81,29 +105,77 @@ def snapshot_of(history: History, version: int | None = None) -> Snapshot:
         version=len(commits),
         content=content.digest,
         earlier_rows=earlier_rows,
-        schema=described_by.schema,
         compressor=described_by.compressor,
-        shards=shards,
-        ends=np.cumsum([shard.rows for shard in shards], dtype=np.int64),
-        files=files,
-        tables=tables,
+        contents=contents,
         log=log,
     )
 
 
-def _checked_version(history: History, version: int | None) -> int:
+def apply(contents: Contents, commit: Commit, store: Store) -> None:
+    try:
+        contents.apply(commit.change)
+    except ValueError as error:
+        raise damaged(store.url(keys.commit_key(commit.version)), str(error).rstrip(".")) from None
+
+
+def require_declared(declared: Schema, history: History, snapshot: Snapshot) -> None:
+    """Edits don't outdate a config: it may declare the attributes from before or after them."""
+    with suppress(SchemaError):
+        return require_same_schema(declared, snapshot.schema, "")
+    schemas: set[frozenset[Any]] = set()
+    for commit in history.commits:
+        if commit.change.op == REPLACE:
+            if commit.version > snapshot.version:
+                break
+            schemas.clear()
+        if commit.change.writes:
+            schemas.add(frozenset(commit.change.schema))
+    if frozenset(declared) not in schemas:
+        require_same_schema(declared, snapshot.schema, history.store.url())
+
+
+def checked_version(history: History, version: int | str | None) -> int:
     if version is None:
         return history.version
-    if isinstance(version, bool) or not isinstance(version, int | np.integer) or version < 1:
-        raise ConfigError(f"version is a whole number from 1 up, not {version!r}.")
     where = history.store.url()
+    if isinstance(version, str) and version and not version.isdigit():
+        if version not in history.tags:
+            others = f", only {sorted(history.tags)!r:.400}" if history.tags else ""
+            raise NotFoundError(f"{where} has no tag {version!r:.200}{others}.")
+        return history.tags[version]
+    if isinstance(version, bool) or not isinstance(version, int | np.integer) or version < 1:
+        raise ConfigError(f"version is a whole number from 1 up, or the name of a tag, not {version!r}.")
     if version > history.version:
         raise NotFoundError(
             f"{where} has no version {version}: its latest is {history.version}. If it had one, its newest "
             "commits were lost, or it was deleted and made again."
         )
-    if version < history.retired_before:
+    if history.is_retired(int(version)):
         raise NotFoundError(
-            f"Version {version} of {where} was removed by `objds gc`; the oldest left is {history.retired_before}."
+            f"Version {version} of {where} was removed by `objds gc`; the oldest left is {history.retired_before}"
+            + (f", besides the tags {sorted(history.tags)!r:.400}." if history.tags else ".")
         )
     return int(version)
+
+
+def _changes(change: Change, before: Schema) -> dict[str, Any]:
+    """What a commit did, beyond adding rows."""
+    if change.compaction:
+        removed = sum(stop - start for start, stop, _ in change.compaction.replaced)
+        return {
+            "shards_replaced": removed,
+            "shards_written": len(change.shards),
+            "shuffled": change.compaction.shuffled,
+        }
+    if change.edit is None:
+        changes: dict[str, Any] = {"tagged": dict(change.tags), "source": change.extra.get("source")}
+        return {name: value for name, value in changes.items() if value}
+    names = list(zip(change.edit.was, (one.name for one in change.schema), strict=True))
+    changes = {
+        "added": [name for was, name in names if was is None],
+        "renamed": {was: name for was, name in names if was not in (None, name)},
+        "dropped": [one.name for one in before if one.name not in change.edit.was],
+        "updated": dict(change.edit.updated),
+        "deleted": change.edit.deleted,
+    }
+    return {name: value for name, value in changes.items() if value}

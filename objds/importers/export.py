@@ -24,8 +24,10 @@ from objds.importers.options import listing
 from objds.importers.sinks import HDF5Sink, NpzSink
 from objds.progress import progress_bar
 from objds.read.classes import CLASSES_FILE, Classes
+from objds.read.items.anchors import stretches_of
 from objds.read.looking.labels import usable_classes
 from objds.read.reader import Reader
+from objds.read.shards import ShardSet
 from objds.schema import BLOB_TYPES, DataAttribute
 from objds.store import DEFAULT_TIMEOUT, Store
 from objds.store.new_file import new_file
@@ -41,7 +43,7 @@ def export_data(
     config: DataConfig,
     path: str | os.PathLike[str],
     *,
-    version: int | None = None,
+    version: int | str | None = None,
     overwrite: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     progress: bool | None = None,
@@ -52,7 +54,7 @@ def export_data(
         config: The dataset.
         path: Its ending chooses the format. `.h5` and `.npz` hold everything; `.parquet`, `.jsonl` and
             `.jsonl.gz` hold the rows, and a warning names what they leave out.
-        version: An earlier version, instead of the latest.
+        version: An earlier version or a tag, instead of the latest.
         overwrite: Replace `path` if it exists.
         timeout: Seconds without progress before an error.
         progress: Show a bar; by default, only where a person watches.
@@ -94,7 +96,7 @@ def export_data(
 
 def _batches(reader: Reader, snapshot: Snapshot, progress: bool | None) -> Generator[Batch, None, None]:
     with progress_bar("Exporting", snapshot.rows, progress, unit=" rows") as bar:
-        for start, stop in _runs(snapshot):
+        for start, stop in _runs(reader.view.source.shards, snapshot):
             yield reader.take(np.arange(start, stop), decode=False)
             bar.update(stop - start)
 
@@ -144,14 +146,12 @@ def _write_rows(batches: Iterator[Batch], snapshot: Snapshot, sink: Sink) -> Non
             _append(sink, attribute, batch[attribute.name])
 
 
-def _runs(snapshot: Snapshot) -> Iterator[tuple[int, int]]:
+def _runs(shards: ShardSet, snapshot: Snapshot) -> Iterator[tuple[int, int]]:
     """Ranges of rows that fit in memory. None crosses a shard, which bounds it however uneven the rows are."""
     varies = any(attribute.varies for attribute in snapshot.schema)
-    for shard, end in zip(snapshot.shards, snapshot.ends.tolist(), strict=True):
-        step = max(
-            1, min(BATCH_BYTES * shard.rows // shard.values_size, _MOST_VARYING_ROWS if varies else 2**18)
-        )
-        for start in range(end - shard.rows, end, step):
+    for first, end, size in zip(shards.starts.tolist(), shards.ends.tolist(), shards.row_bytes, strict=True):
+        step = max(1, min(int(BATCH_BYTES // size), _MOST_VARYING_ROWS if varies else 2**18))
+        for start in range(first, end, step):
             yield start, min(start + step, end)
 
 
@@ -169,6 +169,12 @@ def _append(sink: Sink, attribute: DataAttribute, values: Any) -> None:
 
 
 def _write_rest(reader: Reader, snapshot: Snapshot, store: Store, sink: Sink, scratch: Path) -> None:
+    stretches = stretches_of(reader.view)
+    if reader.logs and len(stretches.starts) > len(reader.logs):
+        message = (
+            "Rows were deleted from inside logs. The file closes the gaps, so its windows could span them."
+        )
+        warnings.warn(message, ObjdsWarning, stacklevel=3)
     logs = [[name, rows[0], rows[1]] for name, rows in reader.logs.items()]
     anchor_sets = list(reader.anchor_names)
     for index, name in enumerate(anchor_sets):

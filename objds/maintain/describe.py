@@ -31,7 +31,7 @@ def list_datasets(config: StorageConfig, timeout: float) -> list[dict[str, Any]]
     return [found for found in each(_summary, stores, _LISTED_AT_ONCE) if found is not None]
 
 
-def describe_dataset(config: DataConfig, version: int | None, timeout: float) -> dict[str, Any]:
+def describe_dataset(config: DataConfig, version: int | str | None, timeout: float) -> dict[str, Any]:
     history = config.history(timeout)
     snapshot, store = snapshot_of(history, version), history.store
     return {
@@ -40,7 +40,11 @@ def describe_dataset(config: DataConfig, version: int | None, timeout: float) ->
         "oldest_version": max(1, history.retired_before),
         "latest_version": history.version,
         "shards": len(snapshot.shards),
-        "values_size": sum(shard.values_size for shard in snapshot.shards),
+        "values_size": sum(
+            shard.values_size for shard in (*snapshot.shards, *snapshot.contents.column_files)
+        ),
+        **_edits(snapshot),
+        **({"tags": history.tags} if history.tags else {}),
         **_links(snapshot),
         "files": {name: file.size for name, file in snapshot.files.items()},
         **(_count_logs(snapshot, store) if snapshot.kind == DATASET else {}),
@@ -50,7 +54,7 @@ def describe_dataset(config: DataConfig, version: int | None, timeout: float) ->
 def list_versions(config: DataConfig, timeout: float) -> list[dict[str, Any]]:
     """As `Reader.history()`, and whether `gc` has retired each."""
     history = config.history(timeout)
-    return [{**one, "retired": one["version"] < history.retired_before} for one in snapshot_of(history).log]
+    return [{**one, "retired": history.is_retired(one["version"])} for one in snapshot_of(history).log]
 
 
 def _summary(store: Store) -> dict[str, Any] | None:
@@ -68,9 +72,19 @@ def _summary(store: Store) -> dict[str, Any] | None:
 
 
 def _overview(snapshot: Snapshot, store: Store) -> dict[str, Any]:
-    files = [*snapshot.files.values(), *(table for _, table in snapshot.tables)]
-    size = sum(shard.size for shard in snapshot.shards) + sum(file.size for file in files)
+    size = sum(entry.size for entry in snapshot.contents.objects())
     return {**describe(snapshot, store.url()), "size": size, "time": snapshot.log[-1]["time"]}
+
+
+def _edits(snapshot: Snapshot) -> dict[str, Any]:
+    """What a compaction would fold in."""
+    contents = snapshot.contents
+    edits = {
+        "deleted_rows": contents.deleted,
+        "column_files": len(contents.column_files),
+        "patches": len(contents.patches),
+    }
+    return {"edits": edits} if contents.is_edited else {}
 
 
 def _links(snapshot: Snapshot) -> dict[str, Any]:
@@ -88,8 +102,11 @@ def _count_logs(snapshot: Snapshot, store: Store) -> dict[str, Any]:
     def fetch(file: StoredFile) -> bytes:
         return bytes(checked_bytes(store, file.key, file.size, file.digest))
 
-    anchors = dict.fromkeys(logs.anchor_names(snapshot.tables), 0)
-    for _, file in snapshot.tables:
+    tables, mask = snapshot.tables, snapshot.mask(store, fetch)
+    stored, anchors = logs.read_logs(tables, store, fetch), dict.fromkeys(logs.anchor_names(tables), 0)
+    for _, file in tables:
         if file.name.startswith(logs.ANCHORS):
             anchors[file.name.removeprefix(logs.ANCHORS)] += file.size // logs.NUMBER.itemsize
-    return {"logs": len(logs.read_logs(snapshot.tables, store, fetch).names), "anchors": anchors}
+    for name in anchors if mask.count else ():
+        anchors[name] = len(mask.left_of(logs.read_anchors(name, tables, stored, store, fetch)))
+    return {"logs": len(mask.logs_left(stored).names), "anchors": anchors}

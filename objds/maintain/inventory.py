@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 from objds.errors import IntegrityError, NotFoundError
 from objds.format import keys
-from objds.format.commit import REPLACE, Commit
+from objds.format.commit import Commit
+from objds.format.contents import Contents
 from objds.format.entries import Shard, StoredFile
+from objds.format.history import retagged
 from objds.format.refetch import confirmed_listing
 from objds.store import ObjectInfo, Store
 
@@ -51,19 +54,22 @@ def stored_versions(store: Store, folder: str = keys.COMMITS) -> list[int]:
 
 
 def needed_objects(commits: Sequence[Commit], oldest: int) -> dict[str, tuple[Entry, Commit]]:
-    """Every object of the versions from `oldest` on, by key, with the commit that added it."""
-    needed: dict[str, tuple[Entry, Commit]] = {}
-    named: dict[str, str] = {}
+    """Every object of the tagged versions and those from `oldest` on, by key, with the commit that added it."""
+    tagged = set(reduce(retagged, (commit.change for commit in commits), dict[str, int]()).values())
+    contents, needed = Contents(), set[str]()
     for commit in commits:
-        change = commit.change
         if commit.version <= oldest:
-            if change.op == REPLACE:
-                needed, named = {}, {}
-            for file in change.files:
-                needed.pop(named.get(file.name, ""), None)
-                named[file.name] = file.key
-        needed.update((entry.key, (entry, commit)) for entry in change.objects)
-    return needed
+            try:
+                contents.apply(commit.change)
+            except ValueError:  # After a lost commit nobody can tell what is outdated.
+                oldest = 0
+        if commit.version > oldest:
+            needed.update(entry.key for entry in commit.change.objects)
+        elif commit.version in tagged:
+            needed.update(entry.key for entry in contents.objects())
+    added = ((entry, commit) for commit in commits for entry in commit.change.objects)
+    needed.update(entry.key for entry in contents.objects())
+    return {entry.key: (entry, commit) for entry, commit in added if entry.key in needed}
 
 
 def lost_commits(store: Store, checkpoint: int, latest: int) -> IntegrityError:

@@ -8,7 +8,7 @@ from objds.errors import IntegrityError, NotFoundError, SchemaError
 from objds.format import keys, logs
 from objds.format.commit import DATASET, REMOVE, Commit
 from objds.format.digest import check_stored, checked_bytes, damaged, missing
-from objds.format.entries import Shard, StoredFile
+from objds.format.entries import Shard
 from objds.format.history import History, pack_commits, read_commit
 from objds.format.links.sources import NO_SOURCES, Sources
 from objds.format.refetch import holds
@@ -18,6 +18,7 @@ from objds.maintain.inventory import Amount, Entry
 from objds.maintain.structure import check_linked_shard, check_shard
 from objds.maintain.workers import each
 from objds.progress import progress_bar
+from objds.read.patches import Patches
 from objds.schema import Schema, parse_schema
 from objds.store import Store
 
@@ -63,7 +64,7 @@ class _Check:
             for size in each(lambda pair: self._check_object(*pair), needed, self._workers):
                 bar.update(size)
         if not self._faults and self._history.kind == DATASET:
-            self._check_logs()
+            self._check_tables()
         return Verdict(len(versions), checked, sorted(self._faults))
 
     @contextmanager
@@ -131,18 +132,23 @@ class _Check:
                 check_stored(self._store, entry.key, entry.size, entry.digest)
         return entry.size
 
-    def _check_logs(self) -> None:
-        """Side tables are held against each other, as a reader of the latest version would."""
-        tables, last_read = snapshot_of(self._history).tables, [keys.FILES]
+    def _check_tables(self) -> None:
+        """Side tables and patches are held against each other, as a reader of the latest version would."""
+        store, last_read = self._store, [keys.COMMITS]
 
-        def fetch(file: StoredFile) -> bytes:
+        def fetch(file: Entry) -> bytes:
             last_read[0] = file.key
             return bytes(self._fetch(file))
 
         try:
-            found = logs.read_logs(tables, self._store, fetch)
-            for name in logs.anchor_names(tables):
-                logs.read_anchors(name, tables, found, self._store, fetch)
+            snapshot = snapshot_of(self._history)
+            found = logs.read_logs(snapshot.tables, store, fetch)
+            for name in logs.anchor_names(snapshot.tables):
+                logs.read_anchors(name, snapshot.tables, found, store, fetch)
+            snapshot.mask(store, fetch)
+            snapshot.row_ids(store, fetch)
+            for attribute in snapshot.schema:
+                Patches(snapshot.contents, store, fetch).of(attribute)
         except IntegrityError as error:
             self._faults.append(Fault(last_read[0], str(error)))
 
@@ -152,7 +158,7 @@ class _Check:
 
 def _schema_of(shard: Shard, commit: Commit, where: str) -> Schema:
     if commit.change.kind == DATASET:
-        return commit.change.schema
+        return commit.change.schema_of(shard)
     try:
         return parse_schema((shard.extra or {}).get("schema"))
     except SchemaError as error:

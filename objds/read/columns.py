@@ -1,7 +1,8 @@
 """Gathers the columns of some rows, from whatever can give a shard's bytes."""
 
+import copy
 from collections.abc import Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -73,6 +74,23 @@ class Plan:
         """What a row takes, without its variable-length values."""
         self.forms = [(one.dtype, tuple(filter(None, (length, *one.shape)))) for one in attributes]
 
+    def narrowed(self, shards: ShardSet, attributes: Sequence[DataAttribute]) -> Self:
+        """The same kind of read, of some of its attributes."""
+        other = copy.copy(self)
+        Plan.__init__(other, shards, attributes, self.has_values, self.length)
+        return other
+
+    def overwritten(
+        self, column: Column, attribute: DataAttribute, places: np.ndarray, rows: Column
+    ) -> Column:
+        """A gathered column with whole rows put in. `places` count rows, through all windows end to end."""
+        if isinstance(column, Ragged):
+            order = np.arange(len(column.starts))
+            order[places] = np.arange(len(order), len(order) + len(places))
+            return taken(joined([column, rows]), order)
+        column.reshape(-1, *filter(None, attribute.shape))[places] = rows
+        return column
+
     def gather(
         self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
     ) -> list[Column]:
@@ -141,6 +159,13 @@ def joined(pieces: Sequence[Any]) -> Column:
     data, starts, stops, shapes = zip(*pieces, strict=True)
     sizes = np.concatenate(stops) - np.concatenate(starts)
     return _end_to_end(np.concatenate(data), sizes, None if shapes[0] is None else np.concatenate(shapes))
+
+
+def sound_rows(column: Ragged, attribute: DataAttribute) -> bool:
+    """Whether the offsets and shapes of a whole stored column are possible."""
+    width = attribute.dtype.itemsize
+    starts, stops, size = column.starts // width, column.stops // width, np.array(len(column.data) // width)
+    return bool(_sound(attribute, starts, stops, stops - starts, column.shapes, size).all())
 
 
 def part_of(column: Column, start: int, stop: int) -> Column:

@@ -32,6 +32,12 @@ class CropPlan(Plan):
         source.crops(self, shards, rows, corners, crops)
         return list(crops)
 
+    def overwritten(self, column: Any, attribute: DataAttribute, places: np.ndarray, rows: Any) -> Any:
+        corners = np.broadcast_to(self._corners, (len(column), len(self._sizes)))
+        for place, row in zip(places.tolist(), rows, strict=True):
+            column[place] = self.box_of(self.attributes.index(attribute), row, corners[place].tolist())
+        return column
+
     def box_of(self, place: int, row: Any, corner: Sequence[int]) -> np.ndarray:
         """From the bytes of a whole row of that attribute."""
         dtype, shape = self.forms[place]

@@ -13,13 +13,14 @@ from objds.config.data import require_config
 from objds.config.location import path_text
 from objds.config.options import byte_count, seconds, whole_number
 from objds.config.sources import parse_prefixes
-from objds.errors import ConfigError, UnknownNameError
+from objds.errors import ConfigError, RowIndexError, UnknownNameError
 from objds.format.arrays import Column, Ragged
 from objds.format.logs import anchor_names
 from objds.read.classes import label_classes
 from objds.read.columns import Buffers, Plan
 from objds.read.constants import constants_of, log_sets_of
 from objds.read.decode import DecodeError, ragged_values
+from objds.read.items.indices import as_ids
 from objds.read.items.logs import RowRange, anchors_in, logs_in, view_of_logs
 from objds.read.items.splits import Split, split_view
 from objds.read.items.view import View
@@ -60,7 +61,7 @@ class Rows(Transforming):
         on_error: OnError = "raise",
         seed_transforms: bool = False,
         with_index: bool = False,
-        version: int | None = None,
+        version: int | str | None = None,
         cache_limit: int | str | None = None,
         offline: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
@@ -85,12 +86,13 @@ class Rows(Transforming):
             config = config.replace(allow_sources=[*config.allow_sources, *parse_prefixes(allow_sources)])
         self.config, self.seed_transforms = config, bool(seed_transforms)
         self.view = View(open_source(config, version, options))
-        declared = None if config.attributes is None else [attribute.name for attribute in config.attributes]
+        stored = dict.fromkeys(attribute.name for attribute in self.view.source.snapshot.schema)
+        declared = [one.name for one in config.attributes or () if one.name in stored]
         self._decoding = Decoding(decode, on_error, self.view.source.snapshot.schema)
         self._with_index = with_index
         self._as_dict = self._DICT_BY_DEFAULT if as_dict is None else as_dict
         self._squeeze = self._SQUEEZE_BY_DEFAULT if squeeze is None else squeeze
-        self._declared = declared
+        self._declared = list(dict.fromkeys([*declared, *stored]))
         self._choose(columns)
 
     def __len__(self) -> int:
@@ -107,7 +109,7 @@ class Rows(Transforming):
 
     def history(self) -> list[dict[str, Any]]:
         """One entry for each version up to this one, oldest first."""
-        return [dict(entry) for entry in self.view.source.snapshot.log]
+        return copy.deepcopy(self.view.source.snapshot.log)
 
     @property
     def stats(self) -> dict[str, float]:
@@ -175,9 +177,37 @@ class Rows(Transforming):
         source = self.view.source
         if source.options.index:
             raise ConfigError("prefetch() fills the cache, and index=True uses none.")
-        source.cached().prefetch(self.view.grouped().shards.tolist())
-        for file in [*source.snapshot.files.values(), *(table for _, table in source.snapshot.tables)]:
-            source.cached().file_path(file)
+        source.prefetch(self.view.grouped().shards.tolist())
+
+    def row_ids(self, indices: Any = None) -> np.ndarray:
+        """Numbers that stay with their rows through every edit and compaction, and are never used again.
+
+        Args:
+            indices: Only of these rows.
+
+        Example:
+            >>> suspects = reader.row_ids(losses > 3)
+        """
+        return self.view.source.ids_of(self.view.global_rows(slice(None) if indices is None else indices))
+
+    def indices_of(self, ids: Any, *, missing: int | None = None) -> np.ndarray:
+        """The index here of the row with each id.
+
+        Args:
+            ids: As `row_ids` gave them, in any version.
+            missing: What to give for a row that is deleted or not in this view, instead of an error.
+
+        Example:
+            >>> later.take(later.indices_of(suspects))
+        """
+        wanted = as_ids(ids)
+        indices = self.view.indices_of(self.view.source.rows_of(wanted))
+        if missing is None and (indices < 0).any():
+            raise RowIndexError(
+                f"No row of {self!r} has the id {wanted[indices.argmin()]}; it may have been deleted. Pass "
+                "missing=-1 to go on."
+            )
+        return indices if missing is None else np.where(indices < 0, missing, indices)
 
     def select(self, indices: Any) -> Self:
         """A view of these rows, in this order."""
@@ -373,6 +403,7 @@ class Rows(Transforming):
 
     def _choose(self, columns: Sequence[str] | None) -> None:
         self._plan = self._plan_for(self._declared if columns is None else columns)
+        self.view.source.shards.want(self._plan.attributes)
         self._names = [attribute.name for attribute in self._plan.attributes]
         if self._with_index and INDEX_NAME in self._names:
             raise ConfigError(

@@ -1,10 +1,13 @@
 """The shards of one version, and the way from a global row to its shard."""
 
+from bisect import bisect_right
+from collections.abc import Sequence
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
-from objds.format.arrays import stored_arrays
+from objds.format.arrays import StoredArray, stored_arrays
 from objds.format.entries import Shard
 from objds.format.layout import Layout, kind_of
 from objds.format.links.sources import NO_SOURCES, Sources
@@ -12,13 +15,32 @@ from objds.schema import Schema
 from objds.store import Store
 
 
+class Run(NamedTuple):
+    """Neighbouring entries that store the same arrays."""
+
+    stop: int
+    arrays: tuple[StoredArray, ...]
+    places: dict[int, int]
+    """By its number among the dataset's arrays, each one's number among these."""
+
+
 class ShardSet:
     def __init__(
-        self, store: Store, schema: Schema, entries: list[Shard], sources: Sources = NO_SOURCES
+        self,
+        store: Store,
+        schema: Schema,
+        entries: list[Shard],
+        sources: Sources = NO_SOURCES,
+        runs: Sequence[Run] = (),
     ) -> None:
+        """Without `runs`, every entry holds all attributes."""
         self.store, self.entries, self.sources = store, entries, sources
         self.arrays = stored_arrays(schema)
-        counts = np.array([shard.rows for shard in entries], np.int64)
+        self.runs = runs or [Run(len(entries), self.arrays, {one: one for one in range(len(self.arrays))})]
+        self._stops = [run.stop for run in self.runs]
+        self._count(np.array([shard.rows for shard in entries], np.int64))
+
+    def _count(self, counts: np.ndarray) -> None:
         self.ends = np.cumsum(counts)
         self.starts = self.ends - counts
         self.rows = int(counts.sum())
@@ -29,12 +51,28 @@ class ShardSet:
         """The shard of each row."""
         return rows // self._rows_each if self._rows_each else self.ends.searchsorted(rows, "right")
 
+    def run_of(self, number: int) -> Run:
+        return self.runs[bisect_right(self._stops, number)]
+
+    def end_of_run(self, row: int) -> int:
+        """Up to where a read of the same columns can go on from this row."""
+        if len(self.runs) == 1:
+            return self.rows
+        return int(self.ends[self.run_of(int(self.locate(np.array(row)))).stop - 1])
+
     def where(self, number: int) -> str:
         return self.store.url(self.entries[number].key)
 
     def layout(self, number: int) -> Layout:
         shard = self.entries[number]
-        return kind_of(shard)(shard, self.arrays, self.where(number))
+        return kind_of(shard)(shard, self.run_of(number).arrays, self.where(number))
+
+    def want(self, attributes: Schema) -> None:
+        """Note that a reader has chosen these."""
+
+    def files_of(self, shards: Sequence[int]) -> Sequence[int]:
+        """The entries that a backend needs for the rows of these shards."""
+        return shards
 
     @cached_property
     def cached_sizes(self) -> np.ndarray:
@@ -42,3 +80,8 @@ class ShardSet:
         in_place = self.store.in_place
         sizes = [0 if in_place and not shard.compressed else shard.cached_size for shard in self.entries]
         return np.array(sizes, np.int64)
+
+    @property
+    def row_bytes(self) -> np.ndarray:
+        """What the values of a row take in each shard, on average."""
+        return np.array([shard.values_size / shard.rows for shard in self.entries])

@@ -3,9 +3,10 @@
 import os
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import cached_property, partial
 from multiprocessing.util import Finalize
 
 import numpy as np
@@ -14,23 +15,26 @@ from objds.cache import offline
 from objds.cache.lease import Lease
 from objds.config import DataConfig
 from objds.config.data import require_config
-from objds.errors import ConfigError
+from objds.errors import CacheError, ConfigError
 from objds.format.arrays import Column
 from objds.format.commit import DATASET
 from objds.format.digest import checked_bytes
-from objds.format.entries import StoredFile
+from objds.format.entries import Shard, StoredFile
 from objds.format.links.sources import Sources
-from objds.format.snapshot import Snapshot, snapshot_of
+from objds.format.numbering import RowIds
+from objds.format.snapshot import Snapshot, require_declared, snapshot_of
 from objds.process import PerProcess
 from objds.read.backends.base import Backend, closed
 from objds.read.backends.blocks import Blocks
 from objds.read.backends.cached import CachedRows
+from objds.read.backends.edited import EditedRows
 from objds.read.backends.ranged import RangedRows
 from objds.read.columns import Buffers, Plan
 from objds.read.options import Options
+from objds.read.patches import Patches
+from objds.read.placement import EditedShards, Placement
 from objds.read.shards import ShardSet
 from objds.read.stats import Stats
-from objds.schema import require_same_schema
 from objds.store import Store
 
 _CLOSE_WAIT_SECONDS = 2.0
@@ -39,7 +43,7 @@ _CLOSE_WAIT_SECONDS = 2.0
 _with_paths_out: set["RowSource"] = set()
 
 
-def open_source(config: DataConfig, version: int | None, options: Options) -> "RowSource":
+def open_source(config: DataConfig, version: int | str | None, options: Options) -> "RowSource":
     require_config(config)
     if options.offline and options.index:
         raise ConfigError("offline=True reads from the cache, and index=True from the store. Choose one.")
@@ -53,7 +57,7 @@ def open_source(config: DataConfig, version: int | None, options: Options) -> "R
     if snapshot.kind != DATASET:
         raise ConfigError(f"{store.url()} is a sample log, not a dataset. Open it with objds.SampleLog.")
     if config.attributes is not None:
-        require_same_schema(tuple(config.attributes), snapshot.schema, store.url())
+        require_declared(tuple(config.attributes), history, snapshot)
     sources = config.sources(options.timeout)
     if not options.offline:
         sources.require_allowed(snapshot.shards)
@@ -70,11 +74,18 @@ class RowSource:
 
     def __init__(self, store: Store, snapshot: Snapshot, options: Options, sources: Sources) -> None:
         self.store, self.snapshot, self.options = store, snapshot, options
-        self.shards = ShardSet(store, snapshot.schema, snapshot.shards, sources)
+        placement = Placement(store, snapshot.contents, sources) if snapshot.contents.is_edited else None
+        self.stored = (
+            placement.files if placement else ShardSet(store, snapshot.schema, snapshot.shards, sources)
+        )
+        """Every object that holds values, end to end."""
         self.stats = Stats()
         self._backend: PerProcess[Backend] = PerProcess()
         self._files: PerProcess[CachedRows] = PerProcess()
         self._closed = False
+        self.mask = snapshot.mask(store, self.side_table)
+        self.shards = EditedShards(placement, self.mask) if placement else self.stored
+        """The shards, in global rows."""
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         """The columns of global rows, which must be in range."""
@@ -93,39 +104,86 @@ class RowSource:
 
     def side_table(self, file: StoredFile) -> bytes:
         """A side table's checked bytes. In cached mode it is kept like a file, and so opens offline too."""
-        if self.options.index:
-            return bytes(checked_bytes(self.store, file.key, file.size, file.digest))
-        with open(self.cached().file_path(file), "rb") as copy:
-            return copy.read()
+        return _contents(self.store, self.options, None if self.options.index else self.cached(), file)
+
+    def prefetch(self, shards: Sequence[int]) -> None:
+        """Download and check what these shards' rows need, and all files."""
+        contents, cached = self.snapshot.contents, self.cached()
+        cached.prefetch(self.shards.files_of(shards))
+        for file in [*contents.files.values(), *(table for _, table in contents.tables), *contents.patches]:
+            cached.file_path(_as_file(file))
+
+    @cached_property
+    def row_ids(self) -> RowIds:
+        return self.snapshot.row_ids(self.store, self.side_table)
+
+    def ids_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.row_ids.of(self.mask.stored(rows))
+
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """The global row of each id, or -1."""
+        stored = self.row_ids.stored(ids)
+        return np.where((stored < 0) | self.mask.holds(stored), -1, self.mask.rows_before(stored))
+
+    @property
+    def gaps(self) -> np.ndarray:
+        """The global rows that were not written straight after the row before them, in order."""
+        return np.union1d(self.mask.gaps, self.mask.rows_before(self.row_ids.breaks))
 
     def backend(self) -> Backend:
         if self._closed:
-            raise closed(self.shards)
+            raise closed(self.stored)
         return self._backend.value or self._backend.get(self._open_backend)
 
     def cached(self) -> CachedRows:
         """Index mode too keeps the dataset's files in the cache."""
-        backend = self.backend()
-        return backend if isinstance(backend, CachedRows) else self._files.get(self._open_cache)
+        if self._closed:
+            raise closed(self.stored)
+        return self._files.value or self._files.get(self._open_cache)
 
     def close(self) -> None:
         self._closed = True
         _with_paths_out.discard(self)
-        for opened in (self._backend.value, self._files.value):
+        for opened in (self._backend.value if self.options.index else None, self._files.value):
             if opened is not None:
                 opened.close()
 
     def _open_backend(self) -> Backend:
-        return RangedRows(self.shards, self.stats) if self.options.index else self._open_cache()
+        cached = None if self.options.index else self.cached()
+        files = cached or RangedRows(self.stored, self.stats)
+        if not isinstance(self.shards, EditedShards):
+            return files
+        # Not a method: the backend must not keep this alive.
+        fetch = partial(_contents, self.store, self.options, cached)
+        return EditedRows(
+            files, self.shards, Patches(self.snapshot.contents, self.store, fetch), cached is None
+        )
 
     def _open_cache(self) -> CachedRows:
         options = self.options
         lease = Lease(options.cache, self.snapshot.dataset_id, options.cache_limit, keep=not options.clear)
-        cached = CachedRows(self.shards, lease, self.stats, options, self.snapshot.name)
+        cached = CachedRows(self.stored, lease, self.stats, options, self.snapshot.name)
         # Unlike atexit, this runs in multiprocessing's children too, and after a loader's workers have ended.
         close = Finalize(None, cached.close, exitpriority=-1)
         weakref.finalize(self, _close_dropped, close, os.getpid()).atexit = False
         return cached
+
+
+def _contents(store: Store, options: Options, cached: CachedRows | None, entry: Shard | StoredFile) -> bytes:
+    if cached is not None:
+        try:
+            with open(cached.file_path(_as_file(entry)), "rb") as copy:
+                return copy.read()
+        except CacheError:  # Anchors may be larger than a cache that is sized for a few shards.
+            if options.offline:
+                raise
+    return bytes(checked_bytes(store, entry.key, entry.size, entry.digest))
+
+
+def _as_file(entry: Shard | StoredFile) -> StoredFile:
+    return (
+        entry if isinstance(entry, StoredFile) else StoredFile("patch", entry.key, entry.size, entry.digest)
+    )
 
 
 def _close_dropped(close: Callable[[], object], pid: int) -> None:

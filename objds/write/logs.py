@@ -7,11 +7,11 @@ import numpy as np
 
 from objds.errors import ConflictError, DataError
 from objds.format.casts import Refused
-from objds.format.commit import REPLACE
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.logs import ANCHORS, LOGS, MAX_LOG_NAME, NUMBER, encode_logs, read_logs
+from objds.format.snapshot import snapshot_of
 from objds.write.numbers import to_array
 from objds.write.uploader import Uploader
 
@@ -31,6 +31,7 @@ class LogWriter:
         self._log_bytes = 0
         self._anchors: dict[str, bytearray] = {}
         self._stored: set[str] = set()
+        self._read: set[str] = set()
         self._stored_up_to = 0
 
     def require_free(self, name: Any) -> None:
@@ -75,20 +76,20 @@ class LogWriter:
     def _stored_names(self, history: History) -> set[str]:
         if self._replaces:
             return set()
-        store, commits = history.store, history.commits[self._stored_up_to :]
-        for place in reversed(range(len(commits))):
-            if commits[place].change.op == REPLACE:  # The tables before it may have been collected.
-                self._stored, commits = set(), commits[place:]
-                break
-        for change in (commit.change for commit in commits if commit.change.tables):
-            rows = range(sum(shard.rows for shard in change.shards))
+        if history.version > self._stored_up_to and history.described_by:
+            store = history.store
+            tables = {
+                file.key: (rows, file) for rows, file in snapshot_of(history).tables if file.name == LOGS
+            }
+            if not self._read <= tables.keys():  # A refresh or a compaction has done away with some.
+                self._stored, self._read = set(), set()
             logs = read_logs(
-                [(rows, file) for file in change.tables],
+                [table for key, table in tables.items() if key not in self._read],
                 store,
                 lambda file: bytes(checked_bytes(store, file.key, file.size, file.digest)),
             )
             self._stored.update(logs.names)
-        self._stored_up_to = history.version
+            self._read, self._stored_up_to = set(tables), history.version
         return self._stored
 
     def _upload_logs(self) -> None:

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from contextlib import suppress
+from typing import Any
 
 from objds.config.data import DataConfig, require_config
-from objds.errors import ConfigError, NotFoundError, ObjdsWarning, SchemaError
+from objds.errors import ConfigError, ConflictError, NotFoundError, ObjdsWarning, SchemaError
 from objds.format.commit import APPEND, DATASET, REPLACE, Change
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History
@@ -38,6 +39,7 @@ class Target:
         self._name, self._additional = config.identity(self.history)
         self.already_published = write_id in self.history.write_ids
         self.schema = self._choose_schema()
+        self._opened_at = self.history.version
         self._tidying: list[Future[None]] = []
         if self.already_published:
             self._warn_if_published_by_another(None)
@@ -53,6 +55,7 @@ class Target:
         files: Sequence[StoredFile] = (),
         tables: Sequence[StoredFile] = (),
         check: Callable[[History], None] | None = None,
+        extra: dict[str, Any] | None = None,
     ) -> None:
         """`check` sees every history that the commit might follow, and raises to refuse it."""
         change = Change(
@@ -66,6 +69,7 @@ class Target:
             shards=tuple(shards),
             files=tuple(files),
             tables=tuple(tables),
+            extra=extra or {},
         )
 
         def propose(history: History) -> Change | None:
@@ -73,6 +77,8 @@ class Target:
                 return None
             if history.described_by and not (shards or files or tables or self._refresh):
                 return None
+            if not self._refresh and any(one.change.edit for one in history.commits[self._opened_at :]):
+                self._require_same_attributes()
             if check is not None:
                 check(history)
             return change
@@ -97,6 +103,14 @@ class Target:
                 f"{self.store.url()}, so this write adds nothing. For new rows, use a new write_id.",
                 ObjdsWarning,
                 stacklevel=4,
+            )
+
+    def _require_same_attributes(self) -> None:
+        stored = self.history.described_by
+        if stored is not None and set(stored.schema) != set(self.schema):
+            raise ConflictError(
+                f"An edit has changed the attributes of {self.store.url()} to {list(stored.schema)} meanwhile, so "
+                "nothing of this write was published. Write it again with those."
             )
 
     def _choose_schema(self) -> Schema:

@@ -99,10 +99,12 @@ class Blocks:
         copies: defaultdict[Block, list[tuple[memoryview, int, int, int]]] = defaultdict(list)
         results = []
         boxes: list[Box] = []
-        for (array, _, _), some in zip(wanted, runs, strict=True):
+        places = self._places(tables)
+        for (number, _, _), some in zip(wanted, runs, strict=True):
             results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
             target, filled = results[-1].data, 0
             for shard, start, stop in some:
+                array = places[shard][number]
                 if not isinstance(table := tables[shard], BlockTable):
                     boxes += boxes_of(table, array, start, results[-1][filled : filled + stop - start])
                     filled += stop - start
@@ -136,13 +138,13 @@ class Blocks:
     ) -> None:
         """A block of a native shard holds whole rows, so only linked rows are fetched in part."""
         tables, local = self.tables(set(shards.tolist())), (rows - self._shards.starts[shards]).tolist()
-        boxes = []
+        boxes, places = [], self._places(tables)
         for place, entries in enumerate(plan.entries):
             whole = []
             for at, number in enumerate(shards.tolist()):
                 table, crop = tables[number], out[place][at : at + 1]
                 if not isinstance(table, BlockTable) and (
-                    box := crop_of(table, entries.array, local[at], corners[at], crop)
+                    box := crop_of(table, places[number][entries.array], local[at], corners[at], crop)
                 ):
                     boxes.append(box)
                 else:
@@ -157,7 +159,8 @@ class Blocks:
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         numbers, places = np.unique(shards, return_inverse=True)
         tables = self.tables(numbers.tolist())
-        return np.array([table.sizes[array] for table in tables.values()], np.int64).take(places)
+        sizes = [tables[number].sizes[own[array]] for number, own in self._places(tables).items()]
+        return np.array(sizes, np.int64).take(places)
 
     def tables(self, numbers: Iterable[int]) -> dict[int, Table]:
         tables = {number: self._tables.get(number) for number in numbers}
@@ -174,6 +177,9 @@ class Blocks:
 
             tables.update(zip(absent, checked_replies(absent, fetch, check), strict=True))
         return tables
+
+    def _places(self, numbers: Iterable[int]) -> dict[int, dict[int, int]]:
+        return {number: self._shards.run_of(number).places for number in numbers}
 
     def _fill(self, boxes: list[Box]) -> None:
         shards = self._shards

@@ -205,7 +205,7 @@ class CachedRows(Backend):
         if download and not first:
             self._waiting.wait(waiting, scanning)
             if scanning and touched[0] and self.mapped.present[touched[0] - 1] and not self._pins:
-                following = range(len(self._shards.entries))[touched[-1] + 1 :][:_SHARDS_AHEAD]
+                following = range(self._shards.run_of(touched[-1]).stop)[touched[-1] + 1 :][:_SHARDS_AHEAD]
                 self._downloads.need(following, urgent=False)
         return waiting, first
 

@@ -69,10 +69,11 @@ class MappedShards:
             self._last_used = next(_ticks)
             self._make_room()
             first_row = int(self._shards.starts[number])
-            for index, array in enumerate(self._shards.arrays):
+            for index, place in self._shards.run_of(number).places.items():
+                array = self._shards.arrays[index]
                 before = 0 if array.role == "values" else first_row * array.entry_bytes
-                self._origins[index][number] = mapping.address - _BASE + offsets[index] - before
-                self._sizes[index][number] = sizes[index]
+                self._origins[index][number] = mapping.address - _BASE + offsets[place] - before
+                self._sizes[index][number] = sizes[place]
             self._maps[number] = mapping
             self.present[number] = True
             self.state = object()

@@ -33,7 +33,7 @@ class RangedRows(Backend):
         if scan is None or wanted.stop > scan.end:
             if scan is not None:
                 scan.stop()
-            scan = Scan(plan, self._blocks, self._stats, self._shards.rows)
+            scan = Scan(plan, self._blocks, self._stats, self._shards.end_of_run(wanted.start))
         try:
             sharing = 1 + sum(other.is_reading_ahead for other in list(self._scans.values()))
             columns = scan.read(wanted, _MOST_AHEAD_BYTES // sharing) or self._blocks.read(plan, rows)
@@ -53,6 +53,7 @@ class RangedRows(Backend):
         # One line alone can't tell a scan from one rank's share of it.
         if len(lines) > 1 and not plan.varies and _in_order(lines.ravel()):
             scan = self._scans.get((plan, first := int(lines[0, 0])))
+            end = min(end, self._shards.end_of_run(first))
             if scan is None or scan.end != end:
                 scan = Scan(plan, self._blocks, self._stats, end)
                 scan.rows, scan.bytes = lines.size, lines.size * plan.row_bytes
@@ -73,7 +74,7 @@ class RangedRows(Backend):
             self._scans[plan, row] = scan
         else:
             scan.stop()
-        _keep_latest(self._scans, 0 if self._closed else _MOST_SCANS)
+        _keep_latest(self._scans, 0 if self._closed else _MOST_SCANS * len(self._shards.runs))
 
 
 def _keep_latest(scans: dict[tuple[Plan, int], Scan], count: int) -> None:

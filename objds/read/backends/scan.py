@@ -110,7 +110,7 @@ class Scan:
                     following := int(shards.ends.searchsorted(stop)) + 1
                 ) + _TABLES_AHEAD // 2 > tables_up_to:
                     tables_up_to = following + _TABLES_AHEAD  # Spares later pieces a round trip.
-                    tables = range(len(shards.entries))[number:tables_up_to]
+                    tables = range(shards.run_of(number).stop)[number:tables_up_to]
                 fetch = partial(self._by_blocks, tables)
             yield partial(_fetched, fetch, range(start, stop))
             start = stop
@@ -141,9 +141,10 @@ class Scan:
                 self._stats.add(BYTES, len(piece))
                 if self._stopped:
                     raise CancelledError
-        blocks = BlockTable(stored[shard.table_offset :], shard, shards.arrays, shards.where(number)).blocks
+        _, arrays, places = shards.run_of(number)
+        blocks = BlockTable(stored[shard.table_offset :], shard, arrays, shards.where(number)).blocks
         columns: list[Column] = [
-            np.ndarray((shard.rows, *shape), dtype, stored, blocks[entries.array].offset)
+            np.ndarray((shard.rows, *shape), dtype, stored, blocks[places[entries.array]].offset)
             for entries, (dtype, shape) in zip(self._plan.entries, self._plan.forms, strict=True)
         ]
         return _Piece(rows, columns, memory)

@@ -143,8 +143,8 @@ def reach_of(spans: Mapping[str, Span]) -> tuple[int, int]:
 
 
 def stretches_of(view: View) -> Ranges:
-    """Where a window may lie: consecutive rows of one log, all in the view. Without logs, all rows are one."""
-    logs, runs = all_logs(view.source), Ranges.of_rows(view.rows)
+    """Where a window may lie: consecutive rows of one log, all in the view, with none deleted between them."""
+    logs, runs = all_logs(view.source), Ranges.of_rows(view.rows).cut_at(view.source.gaps)
     return Ranges(logs.starts, logs.stops).intersect(runs)[0] if logs.names else runs
 
 

@@ -27,6 +27,12 @@ def as_indices(key: Any, length: int) -> np.ndarray:
     return indices
 
 
+def as_ids(given: Any) -> np.ndarray:
+    if getattr(given, "dtype", None) == np.dtype(bool) or isinstance(given, slice):
+        raise RowIndexError(f"Row ids are integers, as row_ids() gives them, not {given!r:.80}.")
+    return _as_int64(given, 2**63 - 1)
+
+
 def _as_int64(key: Any, length: int) -> np.ndarray:
     if type(key) is np.ndarray and key.dtype is _INT64 and key.ndim == 1:
         return key

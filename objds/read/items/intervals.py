@@ -44,6 +44,10 @@ class Ranges(NamedTuple):
         starts = np.maximum(self.starts[own], other.starts[theirs])
         return Ranges(starts, np.minimum(self.stops[own], other.stops[theirs])), own
 
+    def cut_at(self, rows: np.ndarray) -> "Ranges":
+        """With a new range starting at each of these ascending rows."""
+        return self.intersect(Ranges(np.append(-_FAR, rows), np.append(rows, _FAR)))[0] if len(rows) else self
+
     def around(self, rows: np.ndarray) -> "Ranges":
         """The range of each row, which must be in one."""
         places = self.stops.searchsorted(rows, "right")

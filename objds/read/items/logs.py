@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from objds.errors import CacheError, UnknownNameError
-from objds.format.digest import checked_bytes
-from objds.format.entries import StoredFile
+from objds.errors import UnknownNameError
 from objds.format.logs import Logs, anchor_names, lie_within, read_anchors, read_logs
 from objds.read.items.intervals import Ranges
 from objds.read.items.view import View
 from objds.read.source import RowSource
 
-_loaded: "weakref.WeakKeyDictionary[RowSource, Logs]" = weakref.WeakKeyDictionary()
+_loaded: "weakref.WeakKeyDictionary[RowSource, tuple[Logs, Logs]]" = weakref.WeakKeyDictionary()
 _named: "weakref.WeakKeyDictionary[View, dict[str, RowRange]]" = weakref.WeakKeyDictionary()
 
 
@@ -29,8 +27,15 @@ class LogRanges(dict[str, RowRange]):
 
 
 def all_logs(source: RowSource) -> Logs:
+    """In global rows."""
+    return _logs(source)[1]
+
+
+def _logs(source: RowSource) -> tuple[Logs, Logs]:
+    """As stored, and as deletions leave them."""
     if source not in _loaded:
-        _loaded[source] = read_logs(source.snapshot.tables, source.store, lambda file: _fetch(source, file))
+        stored = read_logs(source.snapshot.tables, source.store, source.side_table)
+        _loaded[source] = stored, source.mask.logs_left(stored)
     return _loaded[source]
 
 
@@ -58,18 +63,11 @@ def anchors_in(view: View, name: str) -> np.ndarray:
     tables = source.snapshot.tables
     if name not in (known := anchor_names(tables)):
         raise UnknownNameError(f"{source.store.url()} has no anchors {name!r:.200}, only {known!r:.400}.")
-    anchors = read_anchors(name, tables, all_logs(source), source.store, lambda file: _fetch(source, file))
+    anchors = source.mask.left_of(
+        read_anchors(name, tables, _logs(source)[0], source.store, source.side_table)
+    )
     return anchors if _is_whole(view) else anchors[lie_within(anchors, *Ranges.of_rows(view.rows))]
 
 
 def _is_whole(view: View) -> bool:
     return isinstance(view.rows, range) and len(view) == view.source.shards.rows
-
-
-def _fetch(source: RowSource, file: StoredFile) -> bytes:
-    try:
-        return source.side_table(file)
-    except CacheError:  # Anchors may be larger than a cache that is sized for a few shards.
-        if source.options.offline:
-            raise
-        return bytes(checked_bytes(source.store, file.key, file.size, file.digest))

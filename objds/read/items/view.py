@@ -40,6 +40,16 @@ class View:
                 return View(self.source, range(start, max(start, stop)))
         return View(self.source, self.global_rows(key).copy())
 
+    def indices_of(self, rows: np.ndarray) -> np.ndarray:
+        """Where each global row first occurs here, or -1."""
+        own = self.rows
+        if isinstance(own, range):
+            return np.where((own.start <= rows) & (rows < own.stop), rows - own.start, -1)
+        own = self.global_rows(slice(None))
+        order = np.append(own.argsort(kind="stable"), -1)
+        found = order[own.searchsorted(rows, sorter=order[:-1])]
+        return np.where(np.append(own, -1)[found] == rows, found, -1)
+
     def before(self, row: int) -> "View":
         if isinstance(self.rows, range):
             return self.select(slice(max(0, row - self.rows.start)))

@@ -89,7 +89,8 @@ def page_of(
 def _affordable_rows(rows: View, attributes: Sequence[DataAttribute]) -> int:
     """All of a small dataset, and of another as many as take seconds."""
     snapshot = rows.source.snapshot
-    size = sum(shard.values_size for shard in snapshot.shards)
+    shards = rows.source.shards
+    size = int(shards.row_bytes @ (shards.ends - shards.starts))
     if any(attribute.type == "image" for attribute in attributes):
         size *= _DECODED_PER_STORED_BYTE
     elif size <= _SAMPLE_BYTES:
@@ -105,7 +106,7 @@ def _header(rows: View, attributes: int) -> Element:
     facts = {
         "rows" if len(rows) == snapshot.rows else f"of {snapshot.rows:,} rows": f"{len(rows):,}",
         "attributes": f"{attributes:,}",
-        "stored": size_text(sum(shard.size for shard in snapshot.shards)),
+        "stored": size_text(sum(shard.size for shard in rows.source.stored.entries)),
         "shards": f"{len(snapshot.shards):,}",
         "version": str(snapshot.version),
     }

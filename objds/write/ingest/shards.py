@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from objds.format.arrays import OFFSET, Column, Ragged, fixed_row_bytes, stored_arrays
+from objds.format.arrays import Column, Ragged, columns_of, fixed_row_bytes
 from objds.format.digest import checked_bytes
 from objds.format.entries import Shard
-from objds.format.table import BlockTable
+from objds.format.shard_reader import decode_shard
 from objds.schema import Schema
 from objds.store import Store
 from objds.write.batch import Batch
@@ -105,32 +105,12 @@ def first_rows(shards: Sequence[Shard], rows: int, to: Destination) -> list[Shar
 
 
 def _read(shard: Shard, to: Destination) -> Batch:
-    stored = memoryview(checked_bytes(to.store, shard.key, shard.size, shard.digest))
-    table = BlockTable(stored[shard.table_offset :], shard, stored_arrays(to.schema), to.store.url(shard.key))
-    data = []
-    for array, blocks in enumerate(table.blocks):
-        places = enumerate(blocks.records.tolist())
-        values = b"".join(
-            table.decode(array, block, stored[at : at + size]) for block, (at, size, _) in places
-        )
-        data.append(np.frombuffer(values, np.uint8))
-    return _unpack(Packed(shard.rows, data), to.schema)
+    stored = checked_bytes(to.store, shard.key, shard.size, shard.digest)
+    return Batch(shard.rows, decode_shard(stored, shard, to.schema, to.store.url(shard.key)))
 
 
 def _unpack(packed: Packed, schema: Schema) -> Batch:
-    arrays = zip(stored_arrays(schema), packed.data, strict=True)
-    data = {(array.attribute.name, array.role): flat for array, flat in arrays}
-    columns: dict[str, Column] = {}
-    for attribute in schema:
-        name = attribute.name
-        if not attribute.varies:
-            shape = filter(None, attribute.shape)
-            columns[name] = data[name, "rows"].view(attribute.dtype).reshape(packed.rows, *shape)
-            continue
-        bounds = data[name, "offsets"].view(OFFSET) * attribute.dtype.itemsize
-        shapes = data[name, "shapes"].view(OFFSET).reshape(packed.rows, -1) if attribute.shape else None
-        columns[name] = Ragged(data[name, "values"], bounds[:-1], bounds[1:], shapes)
-    return Batch(packed.rows, columns)
+    return Batch(packed.rows, columns_of(packed.data, packed.rows, schema))
 
 
 def _slice(batch: Batch, start: int, stop: int) -> Batch:
