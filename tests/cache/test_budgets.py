@@ -157,9 +157,9 @@ def test_a_second_epoch_maps_nothing_again(served, monkeypatch):
     dataset = Dataset(served[1])
     loader = DataLoader(dataset, 64, True, shuffle_shards=8)
     list(loader)
-    maps = dataset.view.source.cached().mapped.state
+    maps = dataset.view.source.cached().mapped.gathering.closings
     list(loader)
-    assert dataset.view.source.cached().mapped.state is maps
+    assert dataset.view.source.cached().mapped.gathering.closings is maps
 
 
 def test_a_limit_too_small_is_refused_up_front_and_its_advice_works(served):

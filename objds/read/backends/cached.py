@@ -20,6 +20,7 @@ from objds.read.backends.base import Backend, Read, already_read, closed
 from objds.read.backends.blocks import Blocks
 from objds.read.backends.downloads import Downloads
 from objds.read.backends.local import LocalShards
+from objds.read.backends.located import Share, located_reads
 from objds.read.backends.mapped import MAX_MAPS
 from objds.read.backends.waiting import Waiting
 from objds.read.columns import Buffers, Plan, merge
@@ -67,27 +68,8 @@ class CachedRows(Backend):
         yield from reads
 
     def _located_reads(self, plan: Plan, lines: np.ndarray) -> Iterator[Read]:
-        """The addresses of all lines are worked out at once: each NumPy call is a large share of a small batch."""
-        mapped, shards, size = self.mapped, self._shards.locate(lines), lines.shape[1]
-        known: tuple[object, list[bool], list[tuple[np.ndarray, ...]]] = None, [], []
-
-        def read(line: int, out: Buffers) -> list[Column]:
-            nonlocal known
-            with mapped.gathering.lock:
-                state, is_mapped, located = known
-                if mapped.state is not state and mapped.holds(shards[line]):
-                    # In this order, since other threads may map shards meanwhile.
-                    state, is_mapped = mapped.state, mapped.present[shards].all(axis=1).tolist()
-                    located = list(zip(*mapped.addresses(plan.entries, shards, lines), strict=True))
-                    known = state, is_mapped, located
-                if mapped.state is state and is_mapped[line]:
-                    self._stats.add(HITS, size)
-                    if mapped.paging.is_on and is_mapped[line + 1 : line + 2] == [True]:
-                        mapped.fetch(plan.entries, located[line + 1])
-                    return plan.shaped(mapped.copy(plan.entries, located[line], out), size)
-            return self.read(plan, lines[line], out)
-
-        return (partial(read, line) for line in range(len(lines)))
+        share = Share(self.mapped, self._stats, plan, lines.ravel())
+        return located_reads([share], lines.shape, lambda line, out: self.read(plan, lines[line], out))
 
     def cache_limit(self) -> int | None:
         return self.local.lease.smallest_limit()

@@ -17,7 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from objds.cache.mapping import Mapping, map_budget
-from objds.process import after_fork, no_fork
+from objds.process import PerProcess, after_fork, no_fork
 from objds.read.backends.paging import SLOW_SECONDS, Paging
 from objds.read.columns import Buffers, Entries, Spans
 from objds.read.crops import CropPlan
@@ -34,22 +34,46 @@ _ticks = count()
 after_fork(_readers.clear)
 
 
-class _Gathering(threading.local):
-    """Each thread holds a lock of its own from `holds` to the end of its gather, so none waits for another."""
+class Gathering:
+    """Keeps maps open under the gathers of a process. One gather may reach into the maps of several readers."""
 
-    def __init__(self, everyones: "weakref.WeakSet[threading.RLock]", changing: "threading.RLock") -> None:
-        self.lock = threading.RLock()
-        with changing:
-            everyones.add(self.lock)
+    def __init__(self) -> None:
+        self.closings = object()
+        """Replaced whenever a map is closed, which makes the addresses worked out before it worthless."""
+        self._locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
+        self._joining = threading.RLock()
+        self._own = threading.local()
+
+    @property
+    def lock(self) -> "threading.RLock":
+        """Each thread holds its own from `holds` to the end of its gather, so none waits for another."""
+        try:
+            lock: threading.RLock = self._own.lock
+        except AttributeError:
+            lock = threading.RLock()
+            with self._joining:
+                self._locks.add(lock)
+            self._own.lock = lock
+        return lock
+
+    def wait(self) -> None:
+        """For the gathers under way. Whatever starts after this works out its addresses anew."""
+        self.closings = object()
+        with self._joining:
+            locks = list(self._locks)
+        for lock in locks:
+            with lock:
+                pass
+
+
+_gathering: PerProcess[Gathering] = PerProcess()
 
 
 class MappedShards:
     def __init__(self, shards: ShardSet) -> None:
         self._changing = threading.RLock()
-        self._gathers: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
-        self.gathering = _Gathering(self._gathers, self._changing)
+        self.gathering = _gathering.get(Gathering)
         self.present = np.zeros(len(shards.entries), bool)
-        self.state = object()
         self.paging = Paging()
         self._shards = shards
         self._maps: dict[int, Mapping] = {}
@@ -76,16 +100,12 @@ class MappedShards:
                 self._sizes[index][number] = sizes[place]
             self._maps[number] = mapping
             self.present[number] = True
-            self.state = object()
 
     def drop(self, number: int) -> None:
         with self._changing:
             self.present[number] = False
-            mapping, self.state = self._maps.pop(number, None), object()
-            if mapping:
-                for gather in list(self._gathers):
-                    with gather:  # Whatever starts after this finds the shard absent.
-                        pass
+            if mapping := self._maps.pop(number, None):
+                self.gathering.wait()
                 mapping.close()
 
     def drop_where(self, unwanted: Callable[[Mapping], bool]) -> None:
@@ -102,7 +122,7 @@ class MappedShards:
         return self.copy(wanted, self.addresses(wanted, shards, rows), out)
 
     def addresses(self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        """Valid where the shard is present, and only while `state` stays the same object."""
+        """Valid where the shard is present, and only while `gathering.closings` stays the same object."""
         self._last_used = next(_ticks)
         found = []
         for array, width, after, _ in wanted:
