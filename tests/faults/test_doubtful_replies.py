@@ -13,7 +13,7 @@ from objds.maintain.copy import copy_dataset
 from objds.maintain.gc import collect_garbage
 from objds.maintain.remove import remove_dataset
 from objds.maintain.verify import verify_dataset
-from objds.store.s3 import retry
+from objds.store import retry
 from tests.support.command import leave_orphans, numbered_rows, read_numbers, save, stored_keys
 from tests.support.numbered import save_numbered
 
