@@ -10,7 +10,7 @@ from objds.order.permutation import Ints
 
 # The ranks of a node share one cache, and drift apart by a few steps.
 DRIFT_STEPS = 2
-_MOST_AHEAD = 4096
+_FEWEST_AHEAD, _MOST_AHEAD = 2, 4096
 # Holding this many times the need hides the downloads; the rest of a limit is left to other readers.
 _NEEDS_AHEAD = 8
 
@@ -27,9 +27,13 @@ class Holding(NamedTuple):
 class Residency:
     """Slides over the spans of one node's lanes. `need` is the least cache, in bytes, that it can do with."""
 
-    def __init__(self, spans: Spans, sizes: Ints, at_hand: bool = False) -> None:
-        """Shards that are `at_hand` cost no download, so any number of them may be held ahead."""
-        self._sizes, self._most_ahead = sizes, len(spans.shard) if at_hand else _MOST_AHEAD
+    def __init__(self, spans: Spans, sizes: Ints, at_hand: bool = False, share: float = 1.0) -> None:
+        """Shards that are `at_hand` cost no download, so any number of them may be held ahead.
+
+        A source of a mix looks ahead only by its `share`, or a rare one would download for far more steps.
+        """
+        self._sizes = sizes
+        self._most_ahead = len(spans.shard) if at_hand else max(_FEWEST_AHEAD, int(_MOST_AHEAD * share))
         self._short_stays = _join(spans, across_gaps=False)
         self._long_stays = _join(spans, across_gaps=True)
         self._touched = int(sizes[self._long_stays.shard].sum())

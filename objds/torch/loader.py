@@ -35,6 +35,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         lanes: the shares that nodes divide the shards in, a power of two. By default 64.
         shuffle_shards: how many shards are mixed at once, over all nodes. By default 4,096, or as many as the
             dataset's `cache_limit` holds.
+        weights: a number for each row. An epoch then draws as many rows as there are, in these proportions, and
+            shuffles them.
         drop_last: drop the last step if it is incomplete on any rank.
         with_mask: yield `(batch, mask)`. The ranks' last batches are padded to one length, and the mask is
             false for the padding.
@@ -66,6 +68,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         seed: int = 0,
         lanes: int | None = None,
         shuffle_shards: int | None = None,
+        weights: Any = None,
         drop_last: bool = False,
         with_mask: bool = False,
         rank: int | None = None,
@@ -97,6 +100,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             seed=seed,
             lanes=lanes,
             shuffle_shards=shuffle_shards,
+            weights=weights,
             drop_last=drop_last,
             rank=rank,
             world_size=world_size,

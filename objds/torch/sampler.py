@@ -13,7 +13,7 @@ from objds.errors import ConfigError
 from objds.order.state import State, shuffle_mode
 from objds.process import PerProcess
 from objds.ranks import Placement
-from objds.read.loading.cursor import Cursor
+from objds.read.loading.cursors import cursor_of
 from objds.read.loading.epochs import Epochs
 from objds.read.loading.keys import keyed_lines
 from objds.read.loading.passes import Pass
@@ -40,6 +40,7 @@ class BatchSampler(Sampler[list[int]]):
         seed: int = 0,
         lanes: int | None = None,
         shuffle_shards: int | None = None,
+        weights: Any = None,
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -49,10 +50,10 @@ class BatchSampler(Sampler[list[int]]):
                 f"The order follows the shards of an objds dataset, and a {type(dataset).__name__} is none. "
                 "For a subset use dataset.select(indices); for anything else, torch's own DataLoader."
             )
-        cursor = Cursor(
-            dataset.view, whole_number("batch_size", batch_size), "drop" if drop_last else "short"
-        )
-        first = cursor.first_state(shuffle_mode(shuffle), seed, lanes, shuffle_shards)
+        batch_size, mode = whole_number("batch_size", batch_size), shuffle_mode(shuffle)
+        cursor = cursor_of(dataset.view, batch_size, "drop" if drop_last else "short", weights=weights)
+        mode = "lanes" if mode == "none" and weights is not None else mode
+        first = cursor.first_state(mode, seed, lanes, shuffle_shards)
         self._epochs = Epochs(cursor, first, Placement(rank, world_size), may_narrow=shuffle_shards is None)
         self._agreed = False
         self._handed_over: Iterator[Any] | None = None

@@ -55,19 +55,23 @@ class Grouped(NamedTuple):
         return Spans(shard[first], index[first], index[last])
 
 
-class Items(Protocol):
-    """Numbered from 0. Each lies in one shard of `source`: that of its row, or of its anchor."""
-
-    source: RowSource
+class Numbered(Protocol):
+    """Things to read, numbered from 0."""
 
     def __len__(self) -> int: ...
+
+    def global_rows(self, key: Any) -> np.ndarray:
+        """The row of each item that a user's key chooses."""
+
+
+class Items(Numbered, Protocol):
+    """Each lies in one shard of `source`: that of its row, or of its anchor."""
+
+    source: RowSource
 
     @property
     def digest(self) -> str:
         """The same for the same items in the same order."""
-
-    def global_rows(self, key: Any) -> np.ndarray:
-        """The row of each item that a user's key chooses."""
 
     def grouped(self) -> Grouped: ...
 

@@ -1,25 +1,21 @@
 """From a state to the batches that follow it. Reads nothing, and replays nothing."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from objds.checks import whole_number
-from objds.order.forecast import DEFAULT_LANES, default_shuffle_shards, review
-from objds.order.orders import Mode, Order, Spans, bit_reversal
-from objds.order.permutation import Ints, Permutations, random_keys
+from objds.order.orders import Mode
+from objds.order.permutation import Ints
 from objds.order.state import State
 from objds.order.steps import Steps
 from objds.ranks import Cluster
-from objds.read.items.base import Grouped, Items
+from objds.read.items.base import Numbered
 
 Tail: TypeAlias = Literal["short", "pad", "drop", "wrap"]
 """An epoch's incomplete last step is left short, padded alike on all ranks, dropped, or filled from the next."""
-
-_DRAWS = 2**32  # Keeps these keys apart from those of the orders. Saved states depend on it.
-_WORDS = 2**60
 
 
 class Block(NamedTuple):
@@ -42,83 +38,48 @@ class Part(NamedTuple):
     positions: Ints
 
 
-class Cursor:
-    """One rank's way through the orders of `items`."""
+class Cursor(ABC):
+    """One rank's way through the orders of `items`, epoch after epoch."""
 
-    def __init__(self, items: Items, batch_size: int, tail: Tail, replacement: bool = False) -> None:
+    def __init__(self, items: Numbered, batch_size: int, tail: Tail) -> None:
         self.items, self.batch_size, self.tail = items, batch_size, tail
-        self.grouped = items.grouped()
-        self._earlier = {len(items): self.grouped}
         self.cluster = Cluster()
-        self._replacement = replacement
-        self._latest: tuple[State, Order] | None = None
+        self.own_limit: int | None = None
+        """The readers' `cache_limit`. Orders go by it, not by the cache's of the moment: all ranks must agree."""
 
     @property
     def stride(self) -> int:
         """The positions that all ranks together take in a step."""
         return self.batch_size * self.cluster.world_size
 
-    def first_state(self, shuffle: Mode, seed: int, lanes: int | None, shuffle_shards: int | None) -> State:
-        snapshot = self.items.source.snapshot
-        if shuffle_shards is not None:
-            shuffle_shards = whole_number("shuffle_shards", shuffle_shards)
-        if lanes is None:
-            lanes = min(DEFAULT_LANES, 2 ** ((shuffle_shards or DEFAULT_LANES).bit_length() - 1))
-        state = State(
-            dataset_id=snapshot.dataset_id,
-            version=snapshot.version,
-            content=snapshot.content,
-            view=self.items.digest,
-            rows=len(self.items),
-            shuffle=shuffle,
-            seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
-            lanes=whole_number("lanes", lanes),
-        )
-        if shuffle != "lanes":
-            return state
-        # The reader's own limit, not the cache's smallest of the moment: all ranks must choose the same order.
-        limit = self.items.source.options.cache_limit
-        return replace(state, shuffle_shards=shuffle_shards or self.widest_mix(state, limit))
+    @abstractmethod
+    def first_state(
+        self, shuffle: Mode, seed: int, lanes: int | None, shuffle_shards: int | None
+    ) -> State: ...
 
-    def widest_mix(self, state: State, limit: int | None) -> int:
-        return default_shuffle_shards(self.sizes(self.grouped_in(state)), limit, state.lanes)
+    def endless_shuffle(self, seed: int, lanes: int | None, shuffle_shards: int | None) -> State:
+        """The first state of a shuffled stream."""
+        return self.first_state("lanes", seed, lanes, shuffle_shards)
 
-    def resumed(self, saved: State) -> State:
-        """A saved state as one of these items, or of those that there were before an append. Refuses any other."""
-        own, snapshot = self.epoch(saved, saved.epoch), self.items.source.snapshot
-        rows_then = snapshot.earlier_rows.get(saved.content)
-        if rows_then is not None and saved.dataset_id == own.dataset_id:
-            earlier = self.items.before(rows_then)
-            if (earlier.digest, len(earlier)) == (saved.view, saved.rows):
-                return saved
-        own.check_resumes(saved)
-        return replace(saved, version=own.version)
+    @abstractmethod
+    def loaded(self, state_dict: object, own: State) -> State:
+        """A saved state, to take the place of `own`. Refuses one that counts other rows."""
 
-    def grouped_in(self, state: State) -> Grouped:
-        """The items of the state's epoch: the first ones alone, if it began before an append."""
-        if state.rows not in self._earlier:
-            rows_then = self.items.source.snapshot.earlier_rows[state.content]
-            self._earlier[state.rows] = self.items.before(rows_then).grouped()
-        return self._earlier[state.rows]
-
-    def sizes(self, grouped: Grouped) -> Ints:
-        """The bytes that each of these shards takes in the cache."""
-        source = self.items.source
-        sizes: Ints = grouped.totals(source.shards.cached_sizes) * (not source.options.index)
-        return sizes
-
-    def review(self, state: State, limit: int | None) -> str | None:
-        """Refuse a cache that is too small for the order. Return a warning if it is wasteful."""
-        grouped = self.grouped_in(state)
-        return review(grouped.ends, self.sizes(grouped), state, self.batch_size, self.cluster, limit)
-
+    @abstractmethod
     def epoch(self, state: State, epoch: int) -> State:
         """The start of another epoch in the same kind of order, over all the items that there are now."""
-        items, snapshot = self.items, self.items.source.snapshot
-        state = replace(state, epoch=epoch, position=0, view=items.digest, rows=len(items))
-        return replace(
-            state, dataset_id=snapshot.dataset_id, version=snapshot.version, content=snapshot.content
-        )
+
+    @abstractmethod
+    def cache_limit(self) -> int | None:
+        """The smallest limit among the cache's live users."""
+
+    def widest_mix(self, state: State, limit: int | None) -> int | None:
+        """The default `shuffle_shards` under this limit."""
+        return state.shuffle_shards
+
+    @abstractmethod
+    def review(self, state: State, limit: int | None) -> str | None:
+        """Refuse a cache that is too small for the order. Return a warning if it is wasteful."""
 
     def count(self, rows: int, stride: int) -> int:
         """The steps that take so many rows."""
@@ -138,29 +99,19 @@ class Cursor:
 
     def steps(self, state: State) -> Steps:
         """The rest of the state's epoch."""
-        lanes, whole = self._order(state).lanes, self.tail in ("drop", "wrap")
-        return Steps(state.rows, state.position, self.batch_size, self.cluster, lanes, whole)
+        whole = self.tail in ("drop", "wrap")
+        return Steps(state.rows, state.position, self.batch_size, self.cluster, self._lanes(state), whole)
 
     def blocks(self, state: State) -> Iterator[Block]:
         """This rank's indices for the rest of the state's epoch, several steps at a time."""
-        order = self._order(state)
         for positions, real in self.steps(state).blocks(self.tail == "pad"):
-            yield Block(
-                self._indices(order, state, positions.ravel()).reshape(positions.shape), positions, real
-            )
+            yield Block(self.indices(state, positions.ravel()).reshape(positions.shape), positions, real)
 
     def indices_at(self, state: State) -> Ints:
         """The indices of all ranks in the step that begins there, as a single rank would take them."""
-        order = self._order(state)
-        steps = Steps(
-            min(state.rows, state.position + self.stride),
-            state.position,
-            self.stride,
-            Cluster(),
-            order.lanes,
-            False,
-        )
-        return self._indices(order, state, next(steps.blocks()).positions.ravel())
+        end = min(state.rows, state.position + self.stride)
+        steps = Steps(end, state.position, self.stride, Cluster(), self._lanes(state), False)
+        return self.indices(state, next(steps.blocks()).positions.ravel())
 
     def endless(self, state: State) -> Iterator[list[Part]]:
         """This rank's batches, epoch after epoch, each of the full length."""
@@ -178,44 +129,29 @@ class Cursor:
                 position += self.stride
             state = self.after(state, (position - state.position) // self.stride)
 
-    def spans(self, state: State) -> Spans:
-        """When this rank's node reads which of the items' shards."""
-        if state.shuffle == "none":
-            return self.grouped_in(state).spans_by_index()
-        return self._order(state).spans(self.steps(state).bands()[self.cluster.node])
+    @abstractmethod
+    def indices(self, state: State, positions: Ints) -> Ints:
+        """The items at these positions of the state's epoch."""
 
-    def _order(self, state: State) -> Order:
-        key, latest = replace(state, position=0), self._latest
-        if latest is None or latest[0] != key:
-            self._latest = latest = key, state.order(self.grouped_in(state).ends)
-        return latest[1]
+    @abstractmethod
+    def _lanes(self, state: State) -> int:
+        """How many lanes the positions go through in turn."""
+
+    @abstractmethod
+    def _lane_of(self, state: State, positions: Ints) -> Ints:
+        """What a step is sorted by, before it is cut over the nodes."""
 
     def _across_epochs(self, state: State, start: int) -> list[Part]:
         """The step that joins the end of one epoch to the start of the next, or of several."""
-        positions, lanes = start + np.arange(self.stride), self._order(state).lanes
+        positions = start + np.arange(self.stride)
         later, within = np.divmod(positions - state.rows, len(self.items))
         later, within = np.maximum(later + 1, 0), np.where(later < 0, positions, within)
-        by_lane = np.argsort(bit_reversal(lanes)[within % lanes], kind="stable")
-        own = np.sort(by_lane.reshape(-1, self.batch_size)[self.cluster.rank])
+        epochs = [state, *(self.epoch(state, state.epoch + 1 + one) for one in range(later[-1]))]
+        lanes = np.concatenate([self._lane_of(one, within[later == at]) for at, one in enumerate(epochs)])
+        own = np.sort(np.argsort(lanes, kind="stable").reshape(-1, self.batch_size)[self.cluster.rank])
         parts = []
         for some in np.split(own, np.flatnonzero(np.diff(later[own])) + 1):
-            epochs = int(later[some[0]])
-            epoch = self.epoch(state, state.epoch + epochs) if epochs else state
-            indices = self._indices(self._order(epoch), epoch, within[some])
-            parts.append(Part(indices, len(indices), epoch, 0 if epochs else start, within[some]))
+            epoch = epochs[later[some[0]]]
+            indices = self.indices(epoch, within[some])
+            parts.append(Part(indices, len(indices), epoch, start if epoch is state else 0, within[some]))
         return parts
-
-    def _indices(self, order: Order, state: State, positions: Ints) -> Ints:
-        if state.shuffle == "none":
-            return positions
-        grouped = self.grouped_in(state)
-        if not self._replacement:
-            return grouped.items(order.rows(positions))
-        generator = Permutations(np.array([_WORDS]), random_keys(1, _DRAWS, state.seed, state.epoch))
-        words = generator.apply(np.zeros_like(positions), positions)
-        if state.shuffle == "global":
-            return grouped.items(words % state.rows)
-        # A draw from the shard that the lane has open: every row is as likely, and the cache can follow.
-        edges = np.append(0, order.ends)
-        shard = order.ends.searchsorted(order.rows(positions), "right")
-        return grouped.items(edges[shard] + words % (edges[shard + 1] - edges[shard]))

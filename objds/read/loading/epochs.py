@@ -45,7 +45,7 @@ class Epochs:
         state, cursor = self.upcoming, self.cursor
         if self.may_narrow and state.shuffle_shards and not state.position:
             most = most or cursor.widest_mix(state, self._cache_limit())
-            if most < state.shuffle_shards:
+            if most and most < state.shuffle_shards:
                 self.upcoming = replace(state, shuffle_shards=most)
 
     def place(self, cluster: Cluster) -> None:
@@ -72,7 +72,8 @@ class Epochs:
         self.running = None
 
     def load(self, state_dict: object) -> None:
-        saved, own = self.cursor.resumed(State.from_dict(state_dict)), self.upcoming
+        own = self.upcoming
+        saved = self.cursor.loaded(state_dict, own)
         own.require_shuffle(saved)
         names = ["seed", "lanes"] + ["shuffle_shards"] * (self._is_mix_chosen and own.shuffle == "lanes")
         theirs, ours = (
@@ -108,7 +109,7 @@ class Epochs:
         )
 
     def _cache_limit(self) -> int | None:
-        look_up = self.cursor.items.source.backend().cache_limit
+        look_up = self.cursor.cache_limit
         return shielded(look_up) if self.is_jumping else look_up()  # A jump may be taken inside next().
 
     def _sized_cursor(self) -> Cursor:

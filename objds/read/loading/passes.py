@@ -13,8 +13,8 @@ from objds.errors import stopped_early
 from objds.order.state import State
 from objds.prefetch import shielded
 from objds.process import PerProcess
+from objds.read.loading.cursors import pins_of
 from objds.read.loading.epochs import Epochs
-from objds.read.loading.pins import Pins
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class Pass(Generic[T]):
         self._first, self._position, self._stride = first, first.position, cursor.stride
         self._end = first.position + cursor.count(first.rows - first.position, cursor.stride) * cursor.stride
         if self._position < self._end:
-            self._pins = Pins(cursor, self._lead, self._lag)
+            self._pins = pins_of(cursor, self._lead, self._lag)
             cleanup.callback(self._pins.release)
             # The first batch's small requests would queue behind downloads.
             move = partial(self._pins.move_to, first, first.position, download=False)

@@ -4,6 +4,7 @@ import os
 import sys
 import threading
 import uuid
+from abc import ABC, abstractmethod
 from contextlib import suppress
 from queue import Empty
 
@@ -11,21 +12,20 @@ from objds.order.residency import DRIFT_STEPS, Residency
 from objds.order.state import State
 from objds.prefetch import shielded
 from objds.read.loading.cursor import Cursor
+from objds.read.loading.source_cursor import SourceCursor
 
 _RELEASE_SECONDS = 2.0
 
 
-class Pins:
+class Pins(ABC):
     """Batches are read up to `lead` steps before the position that `move_to` was given, or `lag` after."""
 
-    def __init__(self, cursor: Cursor, lead: int = 0, lag: int = 0) -> None:
-        self._cursor, self._backend = cursor, cursor.items.source.backend()
+    def __init__(self, cursor: Cursor, lead: int, lag: int) -> None:
         self._reach = (1 + lead) * cursor.stride
         self._behind = (lag + DRIFT_STEPS * (len(cursor.cluster.node_ranks) > 1)) * cursor.stride
-        self._owner, self._pid = uuid.uuid4().hex, os.getpid()
-        self._lock = threading.Lock()
+        self._pid, self._lock = os.getpid(), threading.Lock()
         self._epoch: State | None = None
-        self._settled = self._released = cursor.items.source.options.index
+        self._settled = self._released = False
         self.covers = self.due = sys.maxsize
         """The first position that may need another shard, and that at which the pins should move."""
 
@@ -34,30 +34,73 @@ class Pins:
 
     def move_to(self, epoch: State, position: int, download: bool = True) -> None:
         """Without `download`, shards that are missing are left to the next move, which is due after a step."""
-        if self._settled:
-            return
-        cursor, limit = self._cursor, self._backend.cache_limit()
-        grouped = cursor.grouped_in(epoch)
         with self._lock:
-            if epoch is not self._epoch:
-                at_hand = self._backend.holds(grouped.members())
-                self._residency, self._epoch = (
-                    Residency(cursor.spans(epoch), cursor.sizes(grouped), at_hand),
-                    epoch,
-                )
-            held, self.covers, self.due = self._residency.at(position, self._reach, self._behind, limit)
-            if not (download or self._backend.holds(grouped.members(held))):
-                self.due = position + 1
-            self._settled = self.due == sys.maxsize and len(held) == len(cursor.grouped.shards)
-            if not self._released:  # A move can outlast the loop that was interrupted in it.
-                self._backend.keep_ahead(self._owner, grouped.members(held).tolist(), download)
+            if not (
+                self._settled or self._released
+            ):  # A move can outlast the loop that was interrupted in it.
+                self._move(epoch, position, download)
+                self._epoch = epoch
 
     def release(self) -> None:
         if self._pid == os.getpid() and not self._released:
             with suppress(OSError, Empty):  # The pins end with the lease anyway.
-                shielded(self._let_go, _RELEASE_SECONDS)
+                shielded(self._release, _RELEASE_SECONDS)
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         with self._lock:
             self._released = True
-            self._backend.keep_ahead(self._owner, [])
+            self._let_go()
+
+    @abstractmethod
+    def _move(self, epoch: State, position: int, download: bool) -> None: ...
+
+    @abstractmethod
+    def _let_go(self) -> None: ...
+
+
+class Holder:
+    """Pins the shards of one dataset."""
+
+    def __init__(self, cursor: SourceCursor) -> None:
+        self._cursor, self._backend, self._owner = cursor, cursor.items.source.backend(), uuid.uuid4().hex
+        self.has_all = False
+        """Whether every shard is pinned, for good."""
+
+    def begin(self, epoch: State, band: range | None = None, share: float = 1.0) -> None:
+        cursor = self._cursor
+        self._grouped = grouped = cursor.grouped_in(epoch)
+        at_hand = self._backend.holds(grouped.members())
+        self.residency = Residency(cursor.spans(epoch, band), cursor.sizes(grouped), at_hand, share)
+
+    def hold(
+        self, position: int, reach: int, behind: int, limit: int | None, download: bool
+    ) -> tuple[int, int]:
+        """Returns `covers` and `due`."""
+        held, covers, due = self.residency.at(position, reach, behind, limit)
+        shards = self._grouped.members(held)
+        if not (download or self._backend.holds(shards)):
+            due = position + 1
+        self.has_all = due == sys.maxsize and len(held) == len(self._cursor.grouped.shards)
+        self._backend.keep_ahead(self._owner, shards.tolist(), download)
+        return covers, due
+
+    def let_go(self) -> None:
+        self.has_all = False
+        self._backend.keep_ahead(self._owner, [])
+
+
+class SourcePins(Pins):
+    def __init__(self, cursor: SourceCursor, lead: int, lag: int) -> None:
+        super().__init__(cursor, lead, lag)
+        self._cursor, self._holder = cursor, Holder(cursor)
+        self._settled = self._released = cursor.items.source.options.index
+
+    def _move(self, epoch: State, position: int, download: bool) -> None:
+        holder, limit = self._holder, self._cursor.cache_limit()
+        if epoch is not self._epoch:
+            holder.begin(epoch)
+        self.covers, self.due = holder.hold(position, self._reach, self._behind, limit, download)
+        self._settled = holder.has_all
+
+    def _let_go(self) -> None:
+        self._holder.let_go()

@@ -12,12 +12,12 @@ import numpy as np
 
 from objds.checks import whole_number
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.order.forecast import DEFAULT_LANES, shards_held
 from objds.order.state import State
 from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
 from objds.process import PerProcess
 from objds.ranks import Cluster, Placement, decoding_threads
 from objds.read.loading.cursor import Cursor, Tail
+from objds.read.loading.cursors import cursor_of
 from objds.read.loading.pins import Pins
 from objds.read.loading.streamable import Streamable
 from objds.read.loading.superbatches import Superbatches
@@ -101,7 +101,7 @@ class Stream:
             threads = decoding_threads(cluster) if reader._decodes else 1
         self._threads = max(1, threads)
         tail: Tail = "short" if mode in ("epochs", "ordered") else "wrap"
-        self._cursor = Cursor(reader.view, self.batch_size, tail, replacement=mode == "random")
+        self._cursor = cursor_of(reader.view, self.batch_size, tail, replacement=mode == "random")
         self._cursor.cluster = cluster
         self._start = _first_state(self._cursor, mode, seed, lanes, shuffle_shards)
         self._taken = 0
@@ -147,11 +147,13 @@ class Stream:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from there, with the state's seed and order."""
-        saved = State.from_dict(state_dict)
-        if state_dict.get("mode") != self.mode or (saved.shuffle == "none") != (self.mode == "ordered"):
+        marked = isinstance(state_dict, Mapping) and "order_version" in state_dict
+        if marked and state_dict.get("mode") != self.mode:
             theirs = f"a stream with mode={state_dict['mode']!r:.80}" if "mode" in state_dict else "a loader"
             raise ConfigError(f"The state is from {theirs}, and this stream has mode={self.mode!r}.")
-        saved = self._cursor.resumed(saved)
+        saved = self._cursor.loaded(state_dict, self._start)
+        if (saved.shuffle == "none") != (self.mode == "ordered"):
+            raise ConfigError(f"The state's shuffle, {saved.shuffle!r}, doesn't go with mode={self.mode!r}.")
         self._stop()
         self._start, self._taken = saved, 0
 
@@ -236,16 +238,10 @@ def _stop(reads: Prefetch[Any], pins: Pins, wait: float) -> None:
 def _first_state(
     cursor: Cursor, mode: Mode, seed: int, lanes: int | None, shuffle_shards: int | None
 ) -> State:
-    sizes, limit = cursor.sizes(cursor.grouped), cursor.items.source.options.cache_limit
-    asked = lanes is not None or shuffle_shards is not None
-    if mode == "ordered" or not (asked or (limit is not None and sizes.sum() > limit)):
-        return cursor.first_state(
-            "none" if mode == "ordered" else "global", seed, 1 if lanes is None else lanes, shuffle_shards
-        )
-    if not asked and limit is not None:  # Half the cache for the lanes' own shards, at most.
-        lanes = min(DEFAULT_LANES, 2 ** max(0, max(0, shards_held(sizes, limit) - 2).bit_length() - 2))
-    state = cursor.first_state("lanes", seed, lanes, shuffle_shards)
-    advice = cursor.review(state, limit)
-    if advice and (asked or len(cursor.cluster.nodes) > 1):
+    if mode == "ordered":
+        return cursor.first_state("none", seed, 1 if lanes is None else lanes, shuffle_shards)
+    state = cursor.endless_shuffle(seed, lanes, shuffle_shards)
+    advice = cursor.review(state, cursor.own_limit)
+    if advice and (lanes is not None or shuffle_shards is not None or len(cursor.cluster.nodes) > 1):
         warnings.warn(advice, ObjdsWarning, stacklevel=4)
     return state

@@ -10,7 +10,7 @@ from objds.format.arrays import Column
 from objds.order.state import State
 from objds.read.columns import joined, taken
 from objds.read.loading.cursor import Cursor, Part
-from objds.read.loading.pins import Pins
+from objds.read.loading.cursors import pins_of
 from objds.read.loading.streamable import Streamable
 from objds.read.stages.context import Context, row_keys
 
@@ -18,7 +18,7 @@ from objds.read.stages.context import Context, row_keys
 class Superbatches:
     def __init__(self, reader: Streamable, cursor: Cursor, start: State, steps: int, keyed: bool) -> None:
         self._reader, self._steps, self._keyed = reader, steps, keyed
-        self._batches, self.pins = cursor.endless(start), Pins(cursor)
+        self._batches, self.pins = cursor.endless(start), pins_of(cursor)
         self._has_read = False
 
     def __iter__(self) -> Self:
