@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from objds.cli.options import Access, access_options
+from objds.cli.checkpoints import export_run
+from objds.cli.options import Access, access_options, step_option
 from objds.cli.output import counted, json_option, print_json, print_table, say, size_text
 from objds.config.location import is_bucket
 from objds.errors import ObjdsWarning
-from objds.format.commit import DATASET
+from objds.format.commit import DATASET, RUN
 
 if TYPE_CHECKING:
     from objds.importers import ImportReport
@@ -149,18 +150,33 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool, verb: str) ->
 @click.argument("location")
 @click.argument("path", metavar="FILE")
 @click.option("--version", type=int, metavar="N", help="Export an earlier version.")
+@step_option
+@click.option("--only", metavar="NAME", help="Of a checkpoint, only the tensors below this name.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
 @json_option
 @access_options
 def export_command(
-    location: str, path: str, version: int | None, overwrite: bool, as_json: bool, access: Access
+    location: str,
+    path: str,
+    version: int | None,
+    step: str | None,
+    only: str | None,
+    overwrite: bool,
+    as_json: bool,
+    access: Access,
 ) -> None:
-    """Write a dataset or a sample log to one ordinary file.
+    """Write a dataset, a sample log or a checkpoint to one ordinary file.
 
-    FILE ends in .h5 or .npz, or for a dataset's rows alone in .parquet, .jsonl or .jsonl.gz.
+    FILE ends in .h5 or .npz, or for a dataset's rows alone in .parquet, .jsonl or .jsonl.gz. For a
+    checkpoint it ends in .safetensors.
     """
     config, timeout = access.dataset(location), access.timeout
-    kind = config.history(timeout).kind
+    history = config.history(timeout)
+    kind = history.kind
+    if kind == RUN and version is None:
+        return export_run(history, path, step, only, overwrite, as_json)
+    if kind == RUN or step is not None or only is not None:
+        raise click.UsageError("--step and --only are for checkpoints, and --version is for datasets.")
     if kind == DATASET:
         from objds.importers import export_data
 

@@ -8,13 +8,14 @@ from typing import Any
 
 import click
 
+from objds.cli.checkpoints import print_run
 from objds.cli.failures import FAILED
-from objds.cli.options import Access, access_options, version_option, workers_option
+from objds.cli.options import Access, access_options, step_option, version_option, workers_option
 from objds.cli.output import amount_text, counted, json_option, print_json, print_table, say, size_text
 from objds.cli.values import brief_value, plain_value
 from objds.config import StorageConfig
 from objds.errors import NotFoundError
-from objds.format.commit import SAMPLE_LOG
+from objds.format.commit import RUN, SAMPLE_LOG
 from objds.maintain.describe import describe_dataset, list_datasets, list_versions
 from objds.maintain.verify import verify_dataset
 from objds.read.reader import Reader
@@ -64,6 +65,7 @@ def ls_command(location: str | None, access: Access, as_json: bool) -> None:
 def _listed(one: dict[str, Any]) -> tuple[object, ...]:
     additional = _json_text(one["additional"]) if one["additional"] else "-"
     rows = counted(one["rows"], "save") if one["kind"] == SAMPLE_LOG else f"{one['rows']:,}"
+    rows = counted(len(one["steps"]), "checkpoint") if one["kind"] == RUN else rows
     size = size_text(one["size"])
     return one["dataset_name"], additional, one["kind"], rows, size, one["version"], one["url"]
 
@@ -71,12 +73,17 @@ def _listed(one: dict[str, Any]) -> tuple[object, ...]:
 @click.command("info")
 @click.argument("location")
 @version_option
+@step_option
 @access_options
 @json_option
-def info_command(location: str, version: int | None, access: Access, as_json: bool) -> None:
-    """Show a dataset's size, attributes, files, logs and anchors."""
+def info_command(location: str, version: int | None, step: str | None, access: Access, as_json: bool) -> None:
+    """Show a dataset's size, attributes, files, logs and anchors, or a run's checkpoints."""
     config = access.dataset(location)
     info = describe_dataset(config, version, access.timeout)
+    if (version if info["kind"] == RUN else step) is not None:
+        raise click.UsageError("A checkpoint is chosen with --step, and anything else with --version.")
+    if info["kind"] == RUN:
+        return print_run(info, config.history(access.timeout), step, as_json)
     if info["kind"] == SAMPLE_LOG and info["version"] == info["latest_version"]:
         from objds.samplelog import describe_log
 

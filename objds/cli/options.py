@@ -22,6 +22,7 @@ Command = Callable[..., None]
 version_option = click.option(
     "--version", type=click.IntRange(1), metavar="N", help="An earlier version. [default: the latest]"
 )
+step_option = click.option("--step", metavar="STEP", help="Which of a run's checkpoints. [default: the last]")
 workers_option = click.option(
     "--workers", type=click.IntRange(1, 256), default=4, metavar="N", help="Objects at a time. [default: 4]"
 )

@@ -17,10 +17,11 @@ from objds.schema import DataAttribute, Schema, parse_schema
 FORMAT = 1
 MAX_COMMIT_BYTES = 2**27
 MAX_JSON_DEPTH = 32
-DATASET, SAMPLE_LOG = "dataset", "sample_log"
+DATASET, SAMPLE_LOG, RUN = "dataset", "sample_log", "checkpoints"
+KINDS = (DATASET, SAMPLE_LOG, RUN)
 APPEND, REPLACE, GC, REMOVE = "append", "replace", "gc", "remove"
 EDIT, COMPACT = "edit", "compact"
-READER_FEATURES = frozenset({LINKS, EDITS})
+READER_FEATURES = frozenset({LINKS, EDITS, RUN})
 WRITER_FEATURES = frozenset({TAGS})
 
 _WRITES = (APPEND, REPLACE, EDIT, COMPACT)
@@ -97,7 +98,7 @@ class Commit:
 def encode_commit(change: Change, version: int, parent: str | None, dataset_id: str, time: str) -> bytes:
     document = {
         "format": FORMAT,
-        "reader_features": change.reader_features,
+        "reader_features": [RUN] if change.kind == RUN else change.reader_features,
         "writer_features": [TAGS] if change.tags else [],
         "version": version,
         "parent": parent,
@@ -174,7 +175,7 @@ def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit
     features = _texts(document["reader_features"])
     if unknown := [name for name in features if name not in READER_FEATURES]:
         raise FormatError(f"{where} needs the features {unknown}, which this objds lacks. Upgrade objds.")
-    if document["op"] not in (*_WRITES, GC, REMOVE) or document["kind"] not in (DATASET, SAMPLE_LOG):
+    if document["op"] not in (*_WRITES, GC, REMOVE) or document["kind"] not in KINDS:
         raise FormatError(
             f"{where} is a {document['op']!r:.40} of a {document['kind']!r:.40}, which this objds doesn't know. "
             "Upgrade objds."

@@ -57,7 +57,8 @@ def copy_dataset(
         require_create_if_absent(store)
 
     oldest = max(original.retired_before, copy.retired_before)
-    needed = inventory.needed_objects(max(original.commits, copy.commits, key=len), oldest)
+    newer = max(original, copy, key=lambda history: history.version)
+    needed = inventory.needed_objects(newer.store, newer.commits, oldest)
     wanted = [(entry, commit) for entry, commit in needed.values() if commit.version <= original.version]
     sizes = {one.key: one.size for one in inventory.own_objects(store, *inventory.DATA_FOLDERS)}
     trusted_up_to = 0 if repair else copy.version

@@ -8,12 +8,12 @@ from objds.config.sources import folders_above
 from objds.config.storage import describe
 from objds.errors import AccessError, FormatError, IntegrityError, NotFoundError
 from objds.format import keys, logs
-from objds.format.commit import DATASET
+from objds.format.commit import DATASET, RUN
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.snapshot import Snapshot, snapshot_of
-from objds.maintain import inventory
+from objds.maintain import checkpoints, inventory
 from objds.maintain.workers import each
 from objds.store import Store
 
@@ -35,7 +35,7 @@ def describe_dataset(config: DataConfig, version: int | str | None, timeout: flo
     history = config.history(timeout)
     snapshot, store = snapshot_of(history, version), history.store
     return {
-        **_overview(snapshot, store),
+        **_overview(snapshot, history),
         "dataset_id": snapshot.dataset_id,
         "oldest_version": max(1, history.retired_before),
         "latest_version": history.version,
@@ -61,7 +61,7 @@ def _summary(store: Store) -> dict[str, Any] | None:
     try:
         history = History(store).update()
         if history.described_by is not None:
-            return _overview(snapshot_of(history), store)
+            return _overview(snapshot_of(history), history)
         if not history.commits and not any(inventory.own_objects(store, *inventory.PATTERNS)):
             return None
         problem = f"Nothing is published at {store.url()}: a write is under way, or was given up."
@@ -71,9 +71,10 @@ def _summary(store: Store) -> dict[str, Any] | None:
     return {"dataset_name": name, "url": store.url(), "problem": problem}
 
 
-def _overview(snapshot: Snapshot, store: Store) -> dict[str, Any]:
+def _overview(snapshot: Snapshot, history: History) -> dict[str, Any]:
     size = sum(entry.size for entry in snapshot.contents.objects())
-    return {**describe(snapshot, store.url()), "size": size, "time": snapshot.log[-1]["time"]}
+    found = {**describe(snapshot, history.store.url()), "size": size, "time": snapshot.log[-1]["time"]}
+    return found | checkpoints.overview(history) if snapshot.kind == RUN else found
 
 
 def _edits(snapshot: Snapshot) -> dict[str, Any]:

@@ -4,10 +4,11 @@ import time
 from dataclasses import dataclass
 
 from objds.format import keys
-from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, Change
+from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, RUN, Change
 from objds.format.history import History, pack_commits
 from objds.format.publish import publish, require_create_if_absent, require_writable
 from objds.format.refetch import holds
+from objds.format.runs.series import Series
 from objds.maintain import inventory
 from objds.store import ObjectInfo, Store
 
@@ -69,6 +70,8 @@ def collect_garbage(
 
     publish(history, propose)
     (garbage,) = surveys
+    if history.kind == RUN and garbage.versions:  # A load may have begun just before the commit.
+        garbage.outdated = Series(history).unneeded()
     doomed = [one.key for one in (*garbage.orphans, *garbage.outdated)]
     for start in range(0, len(doomed), _DELETE_AT_ONCE):
         store.delete(doomed[start : start + _DELETE_AT_ONCE])
@@ -92,10 +95,12 @@ def _open(store: Store) -> History:
 def _survey(history: History, min_age: float, keep_versions: int | None) -> Garbage:
     require_writable(history, history.kind or DATASET)
     writes = [commit.version for commit in history.commits if commit.change.writes]
+    if run := history.kind == RUN and Series(history):
+        writes = [saved.commit.version for saved in run.kept()]
     oldest = was_oldest = max(1, history.retired_before)
     if keep_versions is not None and len(writes) > keep_versions:
         oldest = max(oldest, writes[-keep_versions])
-    needed = inventory.needed_objects(history.commits, oldest)
+    needed = {} if run else inventory.needed_objects(history.store, history.commits, oldest)
     published = {entry.key for commit in history.commits for entry in commit.change.objects}
     garbage = Garbage([], [], [], set(), range(was_oldest, oldest), [])
 
@@ -104,6 +109,9 @@ def _survey(history: History, min_age: float, keep_versions: int | None) -> Garb
         return min_age > 0 and time.time() - one.modified < min_age
 
     stored = list(inventory.own_objects(history.store, *inventory.DATA_FOLDERS))
+    if run:
+        garbage.outdated = run.unneeded(stored, oldest)
+        stored = [one for one in stored if inventory.is_temporary(one.key) or not run.owns(one.key)]
     at_work = {keys.attempt_of(one.key) for one in stored if is_young(one)} - history.retired_attempts
     for one in stored:
         attempt = keys.attempt_of(one.key)

@@ -7,11 +7,12 @@ from typing import NamedTuple
 
 from objds.errors import IntegrityError, NotFoundError
 from objds.format import keys
-from objds.format.commit import Commit
+from objds.format.commit import RUN, Commit
 from objds.format.contents import Contents
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import retagged
 from objds.format.refetch import confirmed_listing
+from objds.maintain import checkpoints
 from objds.store import ObjectInfo, Store
 
 DATA_FOLDERS = (keys.SHARDS, keys.FILES)
@@ -53,8 +54,10 @@ def stored_versions(store: Store, folder: str = keys.COMMITS) -> list[int]:
     return [int(match[1]) for match in matches if match]
 
 
-def needed_objects(commits: Sequence[Commit], oldest: int) -> dict[str, tuple[Entry, Commit]]:
+def needed_objects(store: Store, commits: Sequence[Commit], oldest: int) -> dict[str, tuple[Entry, Commit]]:
     """Every object of the tagged versions and those from `oldest` on, by key, with the commit that added it."""
+    if any(commit.change.kind == RUN for commit in commits):
+        return checkpoints.needed_objects(store, commits, oldest)
     tagged = set(reduce(retagged, (commit.change for commit in commits), dict[str, int]()).values())
     contents, needed = Contents(), set[str]()
     for commit in commits:

@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from objds.errors import IntegrityError, NotFoundError, SchemaError
 from objds.format import keys, logs
-from objds.format.commit import DATASET, REMOVE, Commit
+from objds.format.commit import DATASET, REMOVE, RUN, Commit
 from objds.format.digest import check_stored, checked_bytes, damaged, missing
 from objds.format.entries import Shard
 from objds.format.history import History, pack_commits, read_commit
 from objds.format.links.sources import NO_SOURCES, Sources
 from objds.format.refetch import holds
+from objds.format.runs.manifest import read_manifest
+from objds.format.runs.series import Series
 from objds.format.snapshot import snapshot_of
 from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry
@@ -57,7 +59,7 @@ class _Check:
             self._check_checkpoint(last, max(versions, default=0))
         commits = list(self._commits.values())
         oldest = max((commit.change.retired_before for commit in commits), default=0)
-        needed = inventory.needed_objects(commits, oldest).values()
+        needed = inventory.needed_objects(self._store, commits, oldest).values()
         self._sources.require_allowed(entry for entry, _ in needed if isinstance(entry, Shard))
         checked = Amount.of([entry for entry, _ in needed])
         with progress_bar("Verifying", checked.size, None) as bar:
@@ -65,6 +67,8 @@ class _Check:
                 bar.update(size)
         if not self._faults and self._history.kind == DATASET:
             self._check_tables()
+        if self._history.kind == RUN and self._history.version == len(versions):
+            self._check_run()
         return Verdict(len(versions), checked, sorted(self._faults))
 
     @contextmanager
@@ -131,6 +135,16 @@ class _Check:
             else:
                 check_stored(self._store, entry.key, entry.size, entry.digest)
         return entry.size
+
+    def _check_run(self) -> None:
+        """Manifests must make sense, and what a running job has freed meanwhile is no fault."""
+        history = self._history.update()
+        needed = inventory.needed_objects(self._store, history.commits, 0)
+        self._faults = [one for one in self._faults if one.key in needed or not keys.FILE_KEY.match(one.key)]
+        for saved in Series(history).kept():
+            if all(fault.key != saved.file.key for fault in self._faults):
+                with self._noting(saved.file.key):
+                    read_manifest(self._store, saved.file)
 
     def _check_tables(self) -> None:
         """Side tables and patches are held against each other, as a reader of the latest version would."""

@@ -17,7 +17,7 @@ from objds.config import DataConfig
 from objds.config.data import require_config
 from objds.errors import CacheError, ConfigError
 from objds.format.arrays import Column
-from objds.format.commit import DATASET
+from objds.format.commit import DATASET, RUN
 from objds.format.digest import checked_bytes
 from objds.format.entries import Shard, StoredFile
 from objds.format.links.sources import Sources
@@ -54,6 +54,8 @@ def open_source(config: DataConfig, version: int | str | None, options: Options)
     if options.offline and version is None:
         version = offline.kept_version(options.cache, history)
     snapshot = snapshot_of(history, version)
+    if snapshot.kind == RUN:
+        raise ConfigError(f"{store.url()} holds checkpoints, not rows. Open it with objds.torch.Checkpoints.")
     if snapshot.kind != DATASET:
         raise ConfigError(f"{store.url()} is a sample log, not a dataset. Open it with objds.SampleLog.")
     if config.attributes is not None:

@@ -1,0 +1,65 @@
+"""An empty object by which a reader asks that one checkpoint isn't freed yet.
+
+A reader stores its hold and then looks for newer commits; whoever frees commits and then looks for holds. So
+one of the two always sees the other.
+"""
+
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from objds.errors import ObjdsError, StoreError, UnavailableError
+from objds.format import keys
+from objds.store import ObjectInfo, Store
+
+_ATTEMPT = "f" * 32
+_PER_VERSION = 10**8
+_RENEW_SECONDS = 60.0
+_EXPIRY_SECONDS = 20 * 60.0  # Above the clock skew that S3 accepts.
+
+
+def held_version(key: str) -> int | None:
+    """None for any object but a hold."""
+    is_hold = keys.attempt_of(key) == _ATTEMPT and keys.FILE_KEY.fullmatch(key)
+    return int(key.rpartition("-")[2]) // _PER_VERSION if is_hold else None
+
+
+def has_expired(hold: ObjectInfo) -> bool:
+    return time.time() - hold.modified > _EXPIRY_SECONDS
+
+
+@contextmanager
+def hold(store: Store, version: int) -> Iterator[None]:
+    """Does nothing for a reader that may not write."""
+    key = keys.file_key(_ATTEMPT, version * _PER_VERSION + secrets.randbelow(_PER_VERSION))
+    ended, renewing = threading.Event(), threading.Lock()
+
+    def renew() -> None:
+        while not ended.wait(_RENEW_SECONDS):
+            with renewing, suppress(ObjdsError):
+                if not ended.is_set():
+                    store.put(key, [b""])
+
+    try:
+        store.put(key, [b""])
+    except UnavailableError:
+        raise
+    except StoreError:
+        ended.set()
+    if ended.is_set():
+        yield
+        return
+    threading.Thread(target=renew, name="objds-hold", daemon=True).start()
+    is_reachable = True
+    try:
+        yield
+    except (UnavailableError, KeyboardInterrupt):
+        is_reachable = False  # The hold expires by itself, so nobody waits out another timeout.
+        raise
+    finally:
+        ended.set()
+        if is_reachable:
+            with renewing, suppress(ObjdsError):
+                store.delete([key])

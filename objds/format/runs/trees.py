@@ -1,0 +1,80 @@
+"""A saved state as JSON. Lists and plain values are themselves, and every other value is a tagged object."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from objds.errors import UnknownNameError
+
+Node = Any
+MAX_DEPTH = 64
+
+
+def is_tagged(node: Node, tag: str) -> bool:
+    return isinstance(node, dict) and tag in node
+
+
+def joined(name: str, key: object) -> str:
+    return f"{name}.{key}" if name else str(key)
+
+
+def children(node: Node) -> list[tuple[Any, Node]]:
+    """With their keys or places. Keys other than text and numbers are nodes themselves."""
+    if is_tagged(node, "dict"):
+        return [(key, child) for key, child in node["dict"]]
+    if isinstance(node, dict):
+        node = next((node[tag] for tag in ("tuple", "sparse", "quantized") if tag in node), None)
+    return list(enumerate(node)) if isinstance(node, list) else []
+
+
+def walk(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    """A node and all below it, with their dotted names."""
+    yield name, node
+    for key, child in children(node):
+        yield from walk(child, joined(name, key))
+
+
+def tensors_in(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
+    return ((path, found) for path, found in walk(node, name) if is_tagged(found, "tensor"))
+
+
+def renumbered(node: Node, number: Callable[[int], int]) -> Node:
+    if isinstance(node, list):
+        return [renumbered(child, number) for child in node]
+    if isinstance(node, dict):
+        return {tag: number(one) if tag == "tensor" else renumbered(one, number) for tag, one in node.items()}
+    return node
+
+
+def find(tree: Node, name: str) -> Node:
+    """What has this dotted name. A model's keys hold dots, so a submodule is the keys that start alike."""
+    below = [(str(key), child) for key, child in children(tree)]
+    for key, child in below:
+        if key == name:
+            return child
+    for key, child in below:
+        if name.startswith(f"{key}."):
+            try:
+                return find(child, name[len(key) + 1 :])
+            except UnknownNameError:
+                continue
+    if inside := [[key[len(name) + 1 :], child] for key, child in below if key.startswith(f"{name}.")]:
+        return {"dict": inside}
+    raise UnknownNameError(f"Nothing is named {name!r}.")
+
+
+def part_of(tree: Node, name: str | None, where: str) -> Node:
+    try:
+        return tree if name is None else find(tree, name)
+    except UnknownNameError:
+        there = ", ".join(repr(key) for key, _ in children(tree)[:20])
+        raise UnknownNameError(f"{where} holds nothing named {name!r}. It has {there}.") from None
+
+
+def datasets_in(tree: Node) -> list[dict[str, Any]]:
+    """The dataset versions that loaders' states name."""
+    found = []
+    for name, node in walk(tree):
+        fields = {key: child for key, child in children(node) if key in ("dataset_id", "version")}
+        if type(fields.get("dataset_id")) is str and type(fields.get("version")) is int:
+            found.append({"name": name, **fields})
+    return found
