@@ -272,13 +272,15 @@ def _in_huge_pages(pieces: Iterable[Bytes]) -> Iterator[Bytes]:
     """Linux keeps a file written this way in huge pages, which take far fewer faults to map and read."""
     pending = bytearray()
     for piece in pieces:
-        if not pending and len(piece) % _HUGE_PAGE == 0:
-            yield piece
-            continue
-        pending += piece
-        if whole := len(pending) - len(pending) % _HUGE_PAGE:
-            rest = pending[whole:]
-            del pending[whole:]
+        view = memoryview(piece)
+        if pending:
+            lacking = _HUGE_PAGE - len(pending)
+            pending += view[:lacking]
+            if len(pending) < _HUGE_PAGE:
+                continue
             yield pending
-            pending = rest
+            view = view[lacking:]
+        if whole := len(view) - len(view) % _HUGE_PAGE:
+            yield view[:whole]
+        pending = bytearray(view[whole:])
     yield pending

@@ -29,7 +29,7 @@ _AS_FOR_IMPORT = {
 
 @click.command("link", params=[one for one in import_command.params if one.name in _AS_FOR_IMPORT])
 @click.option("--quick", is_flag=True, help="Read only metadata: pin each file, and check no chunk.")
-@click.option("--workers", type=click.IntRange(1, 256), metavar="N", help="Processes. [default: one a core]")
+@click.option("--workers", type=click.IntRange(1, 256), metavar="N", help="Processes. [default: two a core]")
 @json_option
 @access_options
 def link_command(access: Access, **options: Any) -> None:

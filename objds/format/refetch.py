@@ -14,6 +14,7 @@ FETCHES = 3
 _FAILED_CHECKS = (IntegrityError, FormatError)
 
 _Request = TypeVar("_Request")
+_Reply = TypeVar("_Reply")
 _Checked = TypeVar("_Checked")
 
 
@@ -27,8 +28,8 @@ def with_refetch(fetch_and_check: Callable[[], _Checked], fetches: int = FETCHES
 
 def checked_replies(
     requests: Sequence[_Request],
-    fetch: Callable[[Sequence[_Request]], Sequence[bytes]],
-    check: Callable[[_Request, bytes], _Checked],
+    fetch: Callable[[Sequence[_Request]], Sequence[_Reply]],
+    check: Callable[[_Request, _Reply], _Checked],
 ) -> Iterator[_Checked]:
     """`check(request, reply)` for each request in turn. All are fetched together, and a bad one again alone."""
 

@@ -75,6 +75,10 @@ class Store(ABC):
     def get_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         """Exactly the bytes of each range, fetched side by side."""
 
+    def get_large_ranges(self, ranges: Sequence[Range]) -> Sequence[Bytes]:
+        """The same, for megabytes that are soon dropped: the results may be parts of one block of memory."""
+        return self.get_ranges(ranges)
+
     @abstractmethod
     def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
         """A whole object in pieces, each valid until the next. Any other size is an `IntegrityError`.

@@ -170,14 +170,14 @@ class ChunkReader:
             else:
                 absent.append(stretch)
 
-        def fetch(requests: Sequence[tuple[Stretch, list[Stretch]]]) -> list[bytes]:
+        def fetch(requests: Sequence[tuple[Stretch, list[Stretch]]]) -> list[Bytes]:
             bodies = self._fetch([whole for whole, _ in requests])
             # Asked afterwards: a file that is still the same was so when it was read.
             unchecked = (whole.source for whole, parts in requests if not chunks[parts[0]].box.checked)
             require_unchanged(unchecked, self._sources)
             return bodies
 
-        def decode(request: tuple[Stretch, list[Stretch]], body: bytes) -> list[tuple[Stretch, Bytes]]:
+        def decode(request: tuple[Stretch, list[Stretch]], body: Bytes) -> list[tuple[Stretch, Bytes]]:
             # Slices of bytes are copies, so that one kept chunk doesn't hold on to the whole reply.
             start, view = request[0].offset, memoryview(body) if kept is None else body
             return [
@@ -197,7 +197,7 @@ class ChunkReader:
                         kept.put((stretch, *chunks[stretch].record), decoded, len(decoded))
                     yield stretch, decoded
 
-    def _fetch(self, stretches: Sequence[Stretch]) -> list[bytes]:
+    def _fetch(self, stretches: Sequence[Stretch]) -> list[Bytes]:
         def locate(source: Source) -> tuple[Store, str]:
             return self._sources.open(source.url) if source.url else (self._store, source.tag)
 

@@ -2,10 +2,10 @@
 
 import io
 import struct
-import zlib
 from functools import lru_cache
 
 import numpy as np
+from isal import isal_zlib
 
 from objds.errors import FormatError, import_extra
 from objds.process import no_fork
@@ -35,10 +35,10 @@ def unfiltered(stored: Bytes, filters: tuple[Filter, ...], skipped: int, size: i
 
 
 def _inflated(stored: Bytes, size: int) -> bytes:
-    inflater = zlib.decompressobj()
+    inflater = isal_zlib.decompressobj()  # about twice as fast as zlib
     try:
         inflated = inflater.decompress(stored, size + 1)
-    except zlib.error as error:
+    except isal_zlib.error as error:
         raise ValueError("it is not valid gzip data") from error
     if not inflater.eof:
         raise ValueError(f"it does not inflate to its stated {size:,} bytes")

@@ -8,12 +8,12 @@ from objds.errors import AccessError, IntegrityError, NotFoundError
 from objds.format.entries import Shard
 from objds.format.links.segments import Source
 from objds.format.refetch import with_refetch
-from objds.store import MissingObject, Range, Store
+from objds.store import Bytes, MissingObject, Range, Store
 from objds.threads import DaemonPool
 
 _LOOKS_AT_ONCE = 32
 
-GetRanges = Callable[[Store, Sequence[Range]], list[bytes]]
+GetRanges = Callable[[Store, Sequence[Range]], Sequence[Bytes]]
 
 
 class Sources:
@@ -36,18 +36,18 @@ class Stretch(NamedTuple):
     length: int
 
 
-def plain_ranges(store: Store, ranges: Sequence[Range]) -> list[bytes]:
-    return store.get_ranges(ranges)
+def plain_ranges(store: Store, ranges: Sequence[Range]) -> Sequence[Bytes]:
+    return store.get_large_ranges(ranges)
 
 
 def fetch_stretches(
     stretches: Sequence[Stretch], locate: Callable[[Source], tuple[Store, str]], get: GetRanges
-) -> list[bytes]:
+) -> list[Bytes]:
     places = {source: locate(source) for source in {one.source for one in stretches}}
     by_store: defaultdict[Store, list[int]] = defaultdict(list)
     for number, one in enumerate(stretches):
         by_store[places[one.source][0]].append(number)
-    found: dict[int, bytes] = {}
+    found: dict[int, Bytes] = {}
     for store, numbers in by_store.items():
         ranges = [Range(places[stretches[at].source][1], *stretches[at][1:]) for at in numbers]
         try:

@@ -16,6 +16,7 @@ from objds.importers.survey import Survey, Table, Unreadable
 from objds.schema import DataAttribute
 
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
+_BOUNDS = ("bnds", "bounds")
 _NAME_CLASH = "_nc4_non_coord_"
 _DEFAULT_FLOAT_FILL = 9.969209968386869e36
 
@@ -45,6 +46,9 @@ def number_field(dataset: Any, survey: Survey, name: str, shape: tuple[int, ...]
 
 def _decoded_field(dataset: Any, survey: Survey, name: str, shape: tuple[int, ...]) -> Field:
     plain = field_for(name, dataset.dtype, shape)
+    # Most datasets, where looking for each convention in turn would take a third of the survey.
+    if not (len(dataset.attrs) or dataset.name.endswith(_BOUNDS) or dataset.fillvalue):
+        return plain._replace(meaning=plain.meaning or {})
     meaning = {**(plain.meaning or {}), **_units(dataset)}
     if survey.options.raw:
         is_coded = any(key in dataset.attrs for key in ("scale_factor", "add_offset", "_Unsigned"))
@@ -183,9 +187,7 @@ def _numbers(dataset: Any, key: str) -> np.ndarray:
 def _units(dataset: Any) -> dict[str, Any]:
     """In one spelling, as far as that is plain."""
     described = dataset
-    if "units" not in dataset.attrs and (name := dataset.name.rpartition("/")[2]).endswith(
-        ("bnds", "bounds")
-    ):
+    if "units" not in dataset.attrs and (name := dataset.name.rpartition("/")[2]).endswith(_BOUNDS):
         # Bounds have the units of their coordinate.
         beside = (
             dataset.parent[key]

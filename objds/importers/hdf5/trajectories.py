@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import h5py
@@ -15,6 +16,7 @@ from objds.importers.survey import Survey, Table, Unreadable
 from objds.read.constants import EACH, SHARED, constants_file
 
 _MAX_CONSTANT_BYTES = 2**30
+_KEPT_BYTES = 2**16
 
 
 def fields_of(
@@ -53,8 +55,10 @@ def fields_of(
                 "don't run along both trajectory and time, and are kept as constants", name, "arrays"
             )
     if constants:
-        raw = survey.options.raw
-        survey.add_file(constants_file(stem), table.origin, lambda: [_packed(constants, reopen, raw)])
+        contents = partial(_packed, constants, reopen, survey.options.raw)
+        # Small ones are read now, since opening a remote file again takes several round trips.
+        kept = contents() if size <= _KEPT_BYTES else None
+        survey.add_file(constants_file(stem), table.origin, lambda: [kept or contents()])
         survey.constant_bytes += size
     return fields, shape[0]
 

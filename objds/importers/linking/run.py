@@ -2,8 +2,9 @@
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -42,7 +43,9 @@ from objds.importers.sources import Source, resolve_sources
 from objds.importers.splits import choose_split
 from objds.importers.stored import Stored
 from objds.importers.survey import Survey, reading
+from objds.prefetch import PARTING_SECONDS, Prefetch
 from objds.progress import progress_bar
+from objds.ranks import usable_cores
 from objds.read.classes import CLASSES_FILE, LABEL
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
@@ -56,6 +59,8 @@ from objds.write.target import Target
 from objds.write.uploader import Uploader
 
 _LOOKS_AT_ONCE = 32
+_UPLOADS_AT_ONCE = 8
+_MOST_WORKERS = 32
 
 
 def link(
@@ -93,7 +98,7 @@ def link(
         config: The dataset, which gets an index of the sources' chunks.
         quick: Read only metadata. Files are then pinned by size and ETag, and no chunk is checked.
         format, group, select, ...: As for `import_data`.
-        workers, engine, ray_options: As for `ingest`.
+        workers, engine, ray_options: As for `ingest`, but with two local workers a core, up to 32.
 
     Returns:
         The attributes, the number of rows, and the choices that were made for the caller.
@@ -105,7 +110,10 @@ def link(
     check_choice("format", format, (None, "hdf5"))
     check_choice("quick", quick, (False, True))
     check_engine(engine, ray_options)
-    workers = None if workers is None else whole_number("workers", workers, 1)
+    if workers is not None:
+        workers = whole_number("workers", workers, 1)
+    elif engine != "ray":
+        workers = min(2 * usable_cores(), _MOST_WORKERS)  # Each waits for the store about half of its time.
     options = parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split)
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
     history = None if dry_run else history_of(config, timeout)
@@ -261,12 +269,17 @@ class _Job:
         return sum(shard.values_size for shard in shards)
 
     def _upload_files(self) -> list[StoredFile]:
-        files = []
-        for name, contents in self._survey.files.items():
-            with reading(f"the file {name!r}"):
-                data = b"".join(contents())
-            files.append(self._uploader.put_bytes(name, data))
-        return files
+        def uploads() -> Iterator[Callable[[], StoredFile]]:
+            for name, contents in self._survey.files.items():
+                with reading(f"the file {name!r}"):
+                    data = b"".join(contents())
+                yield partial(self._uploader.put_bytes, name, data)
+
+        ahead = Prefetch(uploads(), _UPLOADS_AT_ONCE, _UPLOADS_AT_ONCE, "link")
+        try:
+            return list(ahead)
+        finally:
+            ahead.stop(PARTING_SECONDS)
 
     def _upload_logs(self) -> list[StoredFile]:
         first = 0

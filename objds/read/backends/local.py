@@ -113,9 +113,9 @@ class LocalShards:
         self.mapped.drop_where(lambda _: True)
         self.lease.release()
 
-    def _get_ranges(self, store: Store, ranges: Sequence[Range]) -> list[bytes]:
+    def _get_ranges(self, store: Store, ranges: Sequence[Range]) -> Sequence[Bytes]:
         self._stats.add(REQUESTS, len(ranges))
-        bodies = store.get_ranges(ranges)
+        bodies = store.get_large_ranges(ranges)
         self._count(sum(map(len, bodies)))
         return bodies
 

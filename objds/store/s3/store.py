@@ -4,6 +4,9 @@ import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from typing import Any
+
+import numpy as np
 
 from objds.errors import AccessError, IntegrityError
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range
@@ -63,6 +66,32 @@ class S3Store(BucketStore):
             return self._client.call_many(requests, read, Patience(self.timeout))
 
     def get_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        return self._ranges(ranges, self._read_range)
+
+    def get_large_ranges(self, ranges: Sequence[Range]) -> Sequence[Bytes]:
+        for wanted in ranges:
+            check_range(*wanted)
+        # NumPy asks for huge pages, which take far fewer faults to fill.
+        free = np.empty(sum(length for _, _, length in ranges), np.uint8).data
+        places: dict[int, memoryview] = {}
+
+        def read(reply: Connection, request: Request) -> Bytes:
+            nonlocal free
+            size = self._checked_length(reply, request)
+            if id(request) not in places:  # A retry fills the same place.
+                places[id(request)], free = free[:size], free[size:]
+            rest = places[id(request)]
+            while rest:
+                if not (count := reply.read_into(rest)):
+                    raise BadReply("the reply was cut short")
+                rest = rest[count:]
+            if reply.read_into(memoryview(bytearray(1))):
+                raise BadReply("the reply is longer than it says")
+            return places[id(request)]
+
+        return self._ranges(ranges, read)
+
+    def _ranges(self, ranges: Sequence[Range], read: Callable[[Connection, Request], Any]) -> list[Any]:
         names = {key: self._full(key) for key in {wanted[0] for wanted in ranges}}
         requests = []
         for key, offset, length in ranges:
@@ -71,23 +100,26 @@ class S3Store(BucketStore):
                 header = _RANGE % (offset, offset + length - 1)
                 requests.append(Request("GET", names[key], header, None, (), _PAST_THE_END))
         with self._explained():
-            found = self._client.call_many(requests, self._read_range, Patience(self.timeout))
+            found = self._client.call_many(requests, read, Patience(self.timeout))
         if len(found) == len(ranges):
             return found
         pieces = iter(found)
         return [next(pieces) if length else b"" for _, _, length in ranges]
 
     def _read_range(self, reply: Connection, request: Request) -> bytes:
+        data = reply.read(size := self._checked_length(reply, request))
+        if len(data) != size:
+            raise BadReply("the reply was cut short")
+        return data
+
+    def _checked_length(self, reply: Connection, request: Request) -> int:
         first, last = map(int, request.headers[13:].split(b"-"))
         start, end, size = _extent(reply)
         if reply.status == 416 or (size is not None and size <= last):
             raise too_short(self._url(request.key), last + 1)
         if start != first or end != last + 1:
             raise BadReply("the server ignored the range")
-        data = reply.read(end - start)
-        if len(data) != end - start:
-            raise BadReply("the reply was cut short")
-        return data
+        return end - start
 
     def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
         client, patience, name = self._client, Patience(self.timeout), self._full(key)
