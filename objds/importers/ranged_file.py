@@ -53,6 +53,9 @@ class RangedFile(io.RawIOBase):
         self._blocks.clear()
         super().close()
 
+    def _get(self, ranges: list[Range]) -> list[bytes]:
+        return self._store.get_ranges(ranges)
+
     def _fetch(self, first: int, needed_until: int) -> None:
         ahead = min(2 * self._runs.pop(first, 0), _MOST_BLOCKS_AHEAD // (1 + len(self._runs) // 16))
         count = min(max(needed_until - first, ahead), _KEPT_BLOCKS // 2)
@@ -62,7 +65,7 @@ class RangedFile(io.RawIOBase):
         step = _REQUEST_BLOCKS * _BLOCK_BYTES
         ranges = [Range(self._key, at, min(step, end - at)) for at in range(first * _BLOCK_BYTES, end, step)]
         number = first
-        for data in self._store.get_ranges(ranges):
+        for data in self._get(ranges):
             for at in range(0, len(data), _BLOCK_BYTES):
                 # A copy, or one block in use would keep its whole request in memory.
                 self._blocks[number] = memoryview(data[at : at + _BLOCK_BYTES])

@@ -1,13 +1,18 @@
 """The operations that the sweep covers. To add one, subclass `Operation` and name it in `OPERATIONS`."""
 
+import io
+
+import h5py
+
+from objds import link
 from objds.errors import ConflictError, NotFoundError
 from objds.format.history import History
 from objds.maintain.copy import copy_dataset
 from objds.maintain.gc import collect_garbage, find_garbage
 from objds.maintain.remove import remove_dataset
 from objds.maintain.verify import verify_dataset
-from tests.faults.sweep import Operation, versions_of, write
-from tests.support.command import leave_orphans, read_numbers, stored_keys
+from tests.faults.sweep import Operation, rows_of, versions_of, write
+from tests.support.command import leave_orphans, numbered_rows, read_numbers, stored_keys
 
 
 class Append(Operation):
@@ -134,6 +139,40 @@ class Verify(ColdRead):
         assert result.faults == [] and result.commits >= 2
 
 
+def put_source(scene, write_id):
+    """Beside the datasets, and not in `prepare`, since an index names the place of its sources."""
+    with h5py.File(memory := io.BytesIO(), "w") as file:
+        rows = numbered_rows(rows_of(write_id))
+        file["number"] = rows["number"]
+        file.create_dataset("payload", data=rows["payload"], chunks=(2, 8), compression="gzip")
+    scene.data.root_store().put("source.h5", [memory.getvalue()])
+
+
+def link_source(scene, write_id):
+    link(scene.data.root_store().url("source.h5"), scene.data, write_id=write_id, workers=1)
+
+
+class Link(Append):
+    def arrange(self, scene, proxy):
+        put_source(scene, "10-14")
+
+    def run(self, scene):
+        link_source(scene, "10-14")
+
+    def withstands(self, fault, point):
+        """Chunks are read once, so a bit that changes then makes a chunk unreadable: see test_datasets.py."""
+        return fault != "flip" or "source.h5" not in point.request or "bytes=0-" in point.request
+
+
+class LinkedRead(ColdRead):
+    def prepare(self, scene):
+        write(scene.data, "0-2")
+
+    def arrange(self, scene, proxy):
+        put_source(scene, "2-6")
+        link_source(scene, "2-6")
+
+
 OPERATIONS = {
     "first_write": FirstWrite(),
     "append": Append(),
@@ -146,4 +185,6 @@ OPERATIONS = {
     "cold_read": ColdRead(),
     "indexed_read": IndexedRead(),
     "verify": Verify(),
+    "link": Link(),
+    "linked_read": LinkedRead(),
 }

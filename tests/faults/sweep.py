@@ -95,7 +95,7 @@ class Scene:
             assert len(set(published)) == len(published), f"{name} has a write twice"
             if published:
                 assert read_numbers(config, index=True) == versions_of(history)[-1]
-                assert verify_dataset(config.store()).faults == []
+                assert verify_dataset(config.store(), sources=config.sources()).faults == []
 
 
 class Operation:
@@ -118,6 +118,10 @@ class Operation:
     def run(self, scene):
         """Runs in a forked process, on a scene that leads through the proxy."""
         raise NotImplementedError
+
+    def withstands(self, fault, point):
+        """Whether anything is promised about this fault at this request."""
+        return True
 
     def finished(self, scene, result):
         """Check what `run` returned, and note in `scene.acknowledged` what it has promised."""
@@ -212,7 +216,7 @@ class Sweep:
             (name, point)
             for name, fault in FAULTS.items()
             for point, request in self._requests.items()
-            if fault.suits(request)
+            if fault.suits(request) and self._operation.withstands(name, point)
         ]
 
     def run(self, fault, point):
@@ -281,5 +285,7 @@ def _without_what_varies(request, scene):
     target = re.sub(r"/[^/?]+/?", "", unquote(request.target), count=1)  # the bucket
     target = target.replace(scene.location["prefix"], "")
     return re.sub(
-        r"[0-9a-f]{32}", "*", f"{request.method} {target} {request.headers.get('range', '')}".strip()
+        r"[0-9a-f]{32}(-[0-9]{9,})?",
+        "*",
+        f"{request.method} {target} {request.headers.get('range', '')}".strip(),
     )

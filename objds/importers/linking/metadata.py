@@ -10,9 +10,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import IO, Any, NamedTuple
 
+from objds.errors import IntegrityError
+from objds.format.refetch import checked_replies
 from objds.importers.places import BucketPath, file_size
 from objds.importers.ranged_file import RangedFile
-from objds.store import Range
+from objds.store import Range, Store
 
 _PAGE = 4096
 _NEAR_PAGES = 16
@@ -93,6 +95,26 @@ class _ScoutedFile(RangedFile):
             _follow([(self._pages, _Node(offset, count, _tree))])
         return count
 
+    def _get(self, ranges: list[Range]) -> list[bytes]:
+        return _confirmed(self._pages.path.store, ranges)
+
+
+def _confirmed(store: Store, ranges: list[Range]) -> list[bytes]:
+    """Each is asked for twice, side by side. A changed bit in an address would link the wrong bytes for good."""
+
+    def fetch(some: Sequence[Range]) -> list[tuple[bytes, bytes]]:
+        bodies = store.get_ranges([*some, *some])
+        return list(zip(bodies[: len(some)], bodies[len(some) :], strict=True))
+
+    def check(wanted: Range, bodies: tuple[bytes, bytes]) -> bytes:
+        if bodies[0] != bodies[1]:
+            raise IntegrityError(
+                f"Reads of {store.url(wanted.key)} differ. Link it when nothing is writing it."
+            )
+        return bodies[0]
+
+    return list(checked_replies(ranges, fetch, check))
+
 
 def _follow(nodes: list[tuple[_Pages, _Node]]) -> None:
     room, seen = _MOST_PAGES, set[tuple[int, int, int]]()
@@ -131,7 +153,7 @@ def _fetch(nodes: Sequence[tuple[_Pages, _Node]], room: int) -> int:
             Range(pages.path.key, run[0] * _PAGE, min((run[-1] + 1) * _PAGE, pages.size) - run[0] * _PAGE)
             for pages, run in some
         ]
-        for (pages, run), body in zip(some, some[0][0].path.store.get_ranges(ranges), strict=True):
+        for (pages, run), body in zip(some, _confirmed(some[0][0].path.store, ranges), strict=True):
             pages.update((page, body[(page - run[0]) * _PAGE : (page + 1 - run[0]) * _PAGE]) for page in run)
     return min(len(absent), room)
 

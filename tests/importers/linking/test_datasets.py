@@ -167,6 +167,55 @@ def test_an_interrupted_link_goes_on_and_a_changing_source_is_refused(tmp_path, 
     assert config.history().version == 1
 
 
+def test_a_bit_that_changes_while_linking_gives_no_wrong_row(tmp_path, proxy):
+    config, values = (
+        DataConfig(**proxy.location, dataset_name="d"),
+        write_images(tmp_path / "a.h5", chunks=(4, 8, 8)),
+    )
+    url, data = upload(tmp_path / "a.h5", config), (tmp_path / "a.h5").read_bytes()
+    with h5py.File(tmp_path / "a.h5") as file:
+        address = data.index(file["image"].id.get_chunk_info(3).byte_offset.to_bytes(8, "little"))
+    assert proxy.flip(address, method="GET", path="a.h5", skip=1) and link(url, config, workers=1)
+    assert_same(rows_of(config), values)
+
+    def flip_a_chunk(request):
+        if not request.headers["range"].startswith("bytes=0-"):
+            request.flip(0)
+
+    proxy.hook(flip_a_chunk, method="GET", path="a.h5", times=None)
+    link(url, config, workers=1, refresh=True)
+    proxy.heal()
+    with pytest.raises(IntegrityError, match=url):
+        rows_of(config)
+
+
+def test_ranks_on_two_nodes_each_fetch_their_own_chunks(tmp_path, s3_location, monkeypatch):
+    config, seen = DataConfig(**s3_location, dataset_name="d", max_object_size=136 * 16), []
+    linked_images(tmp_path, config, 512)
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
+    for rank in range(2):
+        with Dataset(
+            config, cache_folder_path=(cache := tmp_path / f"node{rank}"), columns="number"
+        ) as dataset:
+            loader = DataLoader(dataset, 8, shuffle=True, rank=rank, world_size=2, lanes=2)
+            seen += torch.cat([numbers for (numbers,) in loader]).tolist()
+            assert 0 < len(list(cache.rglob("data/*.values"))) <= 18
+    assert sorted(seen) == list(range(512))
+
+
+def test_sources_inside_the_datasets_folder_outlast_it(tmp_path):
+    config = DataConfig(tmp_path, dataset_name="d")
+    paths = [tmp_path / "d" / name for name in ("a.h5", "raw/b.h5")]
+    for path in paths:
+        write_images(path)
+    before = [(path.read_bytes(), path.stat().st_mtime_ns) for path in paths]
+    link(paths, config)
+    link(paths[0], config, refresh=True)
+    objds("gc", config, "--keep-versions", "1", "--older-than", "0", "--yes")
+    objds("rm", config, "--yes")
+    assert [(path.read_bytes(), path.stat().st_mtime_ns) for path in paths] == before
+
+
 def test_an_index_is_refused_or_gives_rows_of_the_right_size(tmp_path, local):
     linked_images(tmp_path, local)
     snapshot, draw, outcomes = snapshot_of(local.history()), random.Random(0), set()

@@ -5,6 +5,7 @@ import pytest
 from objds import DataConfig, Reader, StorageConfig, import_data, link
 from objds.errors import AccessError, ConfigError, IntegrityError, StoreError
 from tests.importers.helpers import assert_same, noted
+from tests.support.clouds import behind_proxy
 from tests.support.command import objds
 from tests.support.linking import upload, web_server, write_images
 
@@ -61,6 +62,42 @@ def test_a_bucket_is_reached_with_the_keys_that_were_given_for_it(tmp_path, s3_l
         Reader(config)
     assert_same(rows_of(config, allow_sources=[bucket]), values)
     objds("head", config, "--allow-source", bucket.root_store().url(), using=bucket)
+
+
+def test_each_server_gets_only_its_own_keys(tmp_path, proxy, azure_location):
+    values = write_images(tmp_path / "a.h5")
+    with behind_proxy(azure_location) as other:
+        config, container = DataConfig(**proxy.location, dataset_name="d"), StorageConfig(**other.location)
+        upload(tmp_path / "a.h5", container)
+        link(container, config)
+        other.log.clear()
+        with pytest.raises(AccessError, match="az://"):
+            Reader(config)
+        assert not other.log
+        assert_same(rows_of(config, allow_sources=container), values)
+        for server, scheme in ((proxy, "AWS4-HMAC-SHA256"), (other, "SharedKey")):
+            assert {request.headers["authorization"].split()[0] for request in server.log} == {scheme}
+
+
+@pytest.mark.parametrize("quick", [False, True])
+@pytest.mark.parametrize("kind", ["azure", "gcs"])
+def test_other_clouds_hold_sources_and_indexes(tmp_path, request, kind, quick):
+    place = request.getfixturevalue(f"{kind}_location")
+    config, values = (
+        DataConfig(**place, dataset_name="d", max_object_size=4000),
+        write_images(tmp_path / "a.h5"),
+    )
+    url = upload(tmp_path / "a.h5", config)
+    link(url.removesuffix("a.h5") + "*.h5", config, quick=quick, workers=1)
+    for index in (False, True):
+        assert_same(rows_of(config, index=index), values)
+    write_images(tmp_path / "a.h5", first=1)
+    upload(tmp_path / "a.h5", config)
+    with pytest.raises(IntegrityError, match=f"{url} has changed"):
+        rows_of(config, index=True)
+    config.root_store().delete(["sources/a.h5"])
+    with pytest.raises(IntegrityError, match=f"{url} is missing"):
+        rows_of(config)
 
 
 @pytest.mark.parametrize("quick", [False, True])

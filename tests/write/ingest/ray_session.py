@@ -24,6 +24,7 @@ from tests.support.ingestion import (
     stored_keys,
     wait_until,
 )
+from tests.support.linking import upload, write_images
 
 
 def start_private_ray(folder):
@@ -92,6 +93,14 @@ def run_jobs(location, folder):
     assert_holds(config, range(31), lambda number: 200 if number == 5 else 3)
     assert min(shard.values_size for shard in shards_of(config)[:-1]) >= config.max_object_size / 4
     assert stored_keys(config) == {shard.key for shard in shards_of(config)}
+
+    images, linked = (
+        write_images(folder / "a.h5"),
+        objds.DataConfig(**location, dataset_name="linked", max_object_size=1088),
+    )
+    objds.link(upload(folder / "a.h5", linked), linked, engine="ray")
+    with objds.Reader(linked) as reader:
+        assert (reader[:]["image"] == images["image"]).all()
 
     with pytest.raises(ConfigError, match="ray_options"):
         objds.ingest(mended, [1], config, engine="ray", ray_options={"cores": 1})
