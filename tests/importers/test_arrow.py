@@ -117,6 +117,7 @@ def test_a_hugging_face_dataset_in_memory(values, config, write, refused, monkey
     refused(ConfigError, "splits 'train', 'validation'", both)
     assert values(both, split="val") == values(both["validation"].to_iterable_dataset()) == expected
     assert Reader(config).classes == ["a", "b", "c"]
+    assert values(whole.with_transform(dict))["label"] == [0, 1, 2] and noted(values.report, "transform")
 
 
 def test_splits_are_never_merged_unasked(save, tmp_path, values, refused):

@@ -74,6 +74,7 @@ def test_every_format_by_url_prefix_and_glob(tmp_path, upload, remote, ending, m
         remote(url)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("cloud", ["azure", "gcs"])
 def test_sources_on_other_clouds(request, tmp_path, cloud, config):
     place = request.getfixturevalue(f"{cloud}_location")

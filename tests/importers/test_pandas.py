@@ -165,3 +165,10 @@ def test_a_frame_that_is_not_selected_is_not_read(save, values, refused):
     assert values(path, select="d") == {"d": [3]}
     for select in ("df", "df/o", "*"):
         refused(DataError, "names are pickled", path, select=select)
+
+
+def test_labels_of_a_frame_in_memory(values, refused):
+    frame = pd.DataFrame({"k": ["a", "a"], "v": [1, 3]})
+    assert values(frame.groupby("k").agg(["min", "max"])) == {"k": ["a"], "v/min": [1], "v/max": [3]}
+    for twice in (frame.set_index("k", drop=False), frame[["k", "k"]]):
+        refused(DataError, "named 'k'. Rename", twice)

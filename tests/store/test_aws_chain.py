@@ -123,6 +123,16 @@ def test_a_default_sso_profile_gives_keys_or_says_to_log_in(keyless, proxy, issu
     assert "hush-sso" in services.asked[0] and "(sso)" in store.connection()["keys"]
 
 
+def test_plain_keys_beside_sso_serve_until_they_are_refused(keyless, proxy, issued, user, config, sso_login):
+    plain = f"aws_access_key_id = {user['access_key']}\naws_secret_access_key = {user['secret_key']}\n"
+    config.write_text(SSO.replace("[default]\n", f"[default]\n{plain}"))
+    store = open_store(keyless)
+    assert signer_of(store, proxy) == user["access_key"]
+    sso_login(1)
+    revoke(proxy, user["access_key"])
+    assert signer_of(store, proxy) == issued.access_key
+
+
 def test_a_role_is_assumed_through_throttling_and_again_when_its_keys_are_dropped(
     keyless, proxy, user, role, monkeypatch
 ):

@@ -10,6 +10,7 @@ import pyarrow as pa
 from objds.errors import ConfigError, DataError, ObjdsError
 from objds.importers import splits
 from objds.importers.batches import BATCH_BYTES
+from objds.importers.options import listing
 from objds.importers.survey import Survey
 from objds.importers.tabular.table import ArrowSource, add_sources
 
@@ -37,6 +38,10 @@ def survey_memory(tables: Sequence[Any], survey: Survey) -> None:
             origin = f"the {type(table).__name__}" + (f" number {number}" if len(tables) > 1 else "")
             if type(getattr(table, "index", None)).__name__ == "Index" and not _keeps_index(table):
                 survey.note("pandas' unnamed index of integers was left out. To keep it, give it a name.")
+            if isinstance(shown := getattr(table, "format", None), dict) and shown.get("type") == "custom":
+                survey.note(
+                    "The rows come as they are stored, without the transform. To apply it, use map()."
+                )
             sources.append(_source(table, origin))
     add_sources(sources, survey)
 
@@ -92,9 +97,13 @@ def _keeps_index(frame: Any) -> bool:
 
 
 def _from_pandas(frame: Any) -> tuple[Any, Iterator[Any]]:
-    frame = frame.rename(columns=str)
     if _keeps_index(frame):
-        frame = frame.reset_index()
+        frame = frame.reset_index(allow_duplicates=True)
+    # The levels of a label become groups, as they do from `to_hdf`.
+    labels = (label if isinstance(label, tuple) else (label,) for label in frame.columns)
+    frame = frame.set_axis(["/".join(filter(None, map(str, label))) for label in labels], axis=1)
+    if twice := list(frame.columns[frame.columns.duplicated()]):
+        raise DataError(f"The DataFrame has several columns or indexes named {listing(twice)}. Rename them.")
     fields = []
     for place, name in enumerate(frame.columns):
         try:

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 _HEADER_SAFE = re.compile(r"[ -~]*")
 _EXPIRY_MARGIN = 10.0  # when minio's providers renew
 _UNDATED_SECONDS = 120.0
-_ISSUING_SETTINGS = {"role_arn", "sso_session", "sso_start_url"}
+_SSO_SETTINGS = {"sso_session", "sso_start_url"}
 _ROLE_VARIABLES = (
     "AWS_WEB_IDENTITY_TOKEN_FILE",
     "AWS_CONTAINER_CREDENTIALS_RELATIVE_URI",
@@ -52,6 +52,7 @@ class KeySource:
         self._wants_machine = False
         self._fixed: Lease | None = None
         self._lease: Lease | None = None  # crosses forks and pickles, so that workers needn't ask again
+        self._refused: set[str] = set()
         self._fetching: PerProcess[Future[Lease]] = PerProcess()
         environment = os.environ.get
         if settings.access_key or settings.secret_key:
@@ -82,6 +83,8 @@ class KeySource:
         return future.result()
 
     def distrust(self) -> None:
+        if (lease := self._lease) and lease.keys:
+            self._refused.add(lease.keys.access_key)
         self._lease = None
         if self._provider:
             self._provider.distrust()
@@ -115,7 +118,9 @@ class KeySource:
         plain = [
             values.get(f"aws_{name}") for name in ("access_key_id", "secret_access_key", "session_token")
         ]
-        if any(plain) and not _ISSUING_SETTINGS & values.keys():
+        # Tools copy an SSO login's keys into its profile, where they may outlive the login, or go stale.
+        is_stale = plain[0] in self._refused and _SSO_SETTINGS & values.keys()
+        if any(plain) and "role_arn" not in values and not is_stale:
             return Lease(_keys(plain[0], plain[1], plain[2], f"settings of {self._profile_origin}"))
         if values or any(map(os.environ.get, _ROLE_VARIABLES)):
             from objds.store.s3.chain import from_profile
