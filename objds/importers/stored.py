@@ -11,7 +11,7 @@ from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.snapshot import snapshot_of
-from objds.importers.hdf5 import cf_units
+from objds.importers import cf_units
 from objds.schema import Schema
 
 METADATA_FILE = "import.json"

@@ -8,8 +8,8 @@ import numpy as np
 
 from objds.format.digest import digest_of
 from objds.format.links.decoding import Decoding, as_unsigned
+from objds.importers import cf_units
 from objds.importers.fields import Field, field_for
-from objds.importers.hdf5 import cf_units
 from objds.importers.hdf5.files import MAX_ATTRIBUTE_BYTES, plain_value, require_readable, text_attribute
 from objds.importers.options import flags
 from objds.importers.survey import Survey, Table, Unreadable
