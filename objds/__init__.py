@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from objds.config import DataConfig, StorageConfig
 from objds.errors import ObjdsError, ObjdsWarning
+from objds.read.packed import Packed
 from objds.read.reader import Reader
 from objds.read.stages.images import ImageDecoder
 from objds.schema import DataAttribute
@@ -32,6 +33,7 @@ __all__ = [
     "ImageDecoder",
     "ObjdsError",
     "ObjdsWarning",
+    "Packed",
     "Reader",
     "SampleLog",
     "StorageConfig",

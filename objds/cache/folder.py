@@ -7,6 +7,7 @@
                                /kept/    a mark for each file that a `clear=False` run used
                                /leases/  a locked file for each live user
                   /offline/              the commits and versions that `clear=False` runs opened
+                  /plans/                best-fit plans, named by dataset and digest
                   /hosts/<host>/         on a network file system: each host's own lock, evictions and datasets
 """
 

@@ -9,6 +9,7 @@ from objds.cache import offline
 from objds.cache.folder import DATA, LEASES, CacheFolder
 from objds.cache.heartbeat import lease_is_beating
 from objds.cache.locks import LockedFile
+from objds.cache.plans import plans_of
 from objds.errors import CacheError, NotFoundError, ObjdsError
 from objds.format.commit import parse_commit
 
@@ -70,6 +71,9 @@ def _scan(folder: CacheFolder) -> list[Cached]:
                     if (name, status.st_ino) not in counted:
                         counted.add((name, status.st_ino))
                         one.files, one.size = one.files + 1, one.size + status.st_size
+    for dataset, paths in plans_of(folder).items():
+        one = found.setdefault(dataset, Cached(dataset))
+        one.files, one.size = one.files + len(paths), one.size + sum(map(_size, paths))
     anything_in_use = any(one.in_use for one in found.values())
     for record in offline.records(folder):
         path, mark = os.path.join(offline.records_folder(folder), record), offline.version_mark(record)
@@ -122,6 +126,9 @@ def _remove(folder: CacheFolder, cached: Cached) -> None:
         with suppress(FileNotFoundError):
             os.unlink(os.path.join(offline.records_folder(folder), record))
     if cached.dataset_id is not None:
+        for plan in plans_of(folder).get(cached.dataset_id, []):
+            with suppress(FileNotFoundError):
+                os.unlink(plan)
         for part in (folder, *folder.other_hosts()):
             part.tidy(cached.dataset_id, even_kept=True)
             if os.path.exists(path := part.at(cached.dataset_id)):

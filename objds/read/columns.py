@@ -91,6 +91,10 @@ class Plan:
         column.reshape(-1, *filter(None, attribute.shape))[places] = rows
         return column
 
+    def of_rows(self, places: np.ndarray) -> "Plan":
+        """The plan for some of the rows that this one is for."""
+        return self
+
     def gather(
         self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
     ) -> list[Column]:

@@ -20,6 +20,7 @@ from objds.read.classes import label_classes
 from objds.read.columns import Buffers, Plan
 from objds.read.constants import constants_of, log_sets_of
 from objds.read.decode import DecodeError, ragged_values
+from objds.read.items.documents import lengths_of
 from objds.read.items.indices import as_ids
 from objds.read.items.logs import RowRange, anchors_in, logs_in, view_of_logs
 from objds.read.items.splits import Split, split_view
@@ -257,8 +258,9 @@ class Rows(Transforming):
             raise ConfigError(
                 f"filter takes a function of columns, not {predicate!r:.80}. For a mask use select."
             )
-        plan, kept = self._plan if columns is None else self._plan_for(columns), []
-        for rows, values in self.view.scan(plan):
+        plan = self._plan if columns is None else self._plan_for(columns)
+
+        def kept(rows: np.ndarray, values: list[Any]) -> np.ndarray:
             batch = {
                 one.name: ragged_values(column, one, rows) if isinstance(column, Ragged) else column
                 for one, column in zip(plan.attributes, values, strict=True)
@@ -269,8 +271,9 @@ class Rows(Transforming):
                     f"filter's predicate must return one bool for each of the {len(rows):,} rows it is given, and "
                     f"returned {mask.dtype} of shape {mask.shape}."
                 )
-            kept.append(rows[mask.reshape(-1)])
-        return self._with_view(View(self.view.source, np.concatenate([np.empty(0, np.int64), *kept])))
+            return rows.compress(mask.reshape(-1))
+
+        return self._with_view(self.view.keeping(kept(*piece) for piece in self.view.scan(plan)))
 
     def split(
         self,
@@ -287,15 +290,9 @@ class Rows(Transforming):
 
     def lengths(self, name: str) -> np.ndarray:
         """Each row's size along the first dimension that varies, or in bytes. Fetches no values."""
-        plan = self._plan_for([name], values=False)
-        (attribute,) = plan.attributes
-        if not attribute.varies:
-            raise ConfigError(f"lengths() is for variable-length attributes, and {attribute!r} is fixed.")
-        lengths = [np.empty(0, np.int64)]
-        for _, (column,) in self.view.scan(plan):
-            _, starts, stops, shapes = column
-            lengths.append(stops - starts if shapes is None else shapes[:, attribute.shape.index(None)])
-        return np.concatenate(lengths)
+        attribute = self._varying("lengths()", name)
+        lengths = (lengths_of(self.view, attribute, rows) for rows in self.view.chunks())
+        return np.concatenate([np.empty(0, np.int64), *lengths])
 
     def describe(
         self, *, sample: int | None = None, seed: int = 0, channel_axis: int | None = None
@@ -396,6 +393,12 @@ class Rows(Transforming):
             columns.append(rows.copy())
         return columns
 
+    def _varying(self, user: str, name: str) -> DataAttribute:
+        (attribute,) = self._plan_for([name]).attributes
+        if not attribute.varies:
+            raise ConfigError(f"{user} is for variable-length attributes, and {attribute!r} is fixed.")
+        return attribute
+
     def _with_view(self, view: View) -> Self:
         other = copy.copy(self)
         other.view = view
@@ -414,7 +417,7 @@ class Rows(Transforming):
             place for place, one in enumerate(self._plan.attributes) if self._squeeze and one.shape == (1,)
         ]
 
-    def _plan_for(self, names: Sequence[str] | None, values: bool = True) -> Plan:
+    def _plan_for(self, names: Sequence[str] | None) -> Plan:
         source = self.view.source
         stored = {attribute.name: attribute for attribute in source.snapshot.schema}
         # A set's order differs between processes, so ranks would get different columns in one place.
@@ -427,4 +430,4 @@ class Rows(Transforming):
             )
         if len(set(names)) < len(names) or (stored and not names):
             raise ConfigError(f"columns must name at least one attribute, and each only once, not {names}.")
-        return Plan(source.shards, [stored[name] for name in names], values)
+        return Plan(source.shards, [stored[name] for name in names])

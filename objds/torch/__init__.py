@@ -2,8 +2,9 @@
 
 from objds.torch.dataset import Dataset
 from objds.torch.loader import DataLoader
+from objds.torch.packed import Packed
 from objds.torch.padding import pad_collate
 from objds.torch.sampler import BatchSampler
 from objds.torch.windows import Windows
 
-__all__ = ["BatchSampler", "DataLoader", "Dataset", "Windows", "pad_collate"]
+__all__ = ["BatchSampler", "DataLoader", "Dataset", "Packed", "Windows", "pad_collate"]

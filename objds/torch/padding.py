@@ -2,19 +2,23 @@
 
 from collections.abc import Mapping, Sequence
 from functools import cache, lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import torch
 from torch.utils.data import default_collate, get_worker_info
 
+from objds.checks import whole_number
 from objds.errors import ConfigError, DataError
 from objds.format.arrays import as_bytes
+from objds.read.packing import IGNORED, LABELS, TOKENS
 from objds.torch.collate import DictRow, LazyRows, ListRow, listed_in_all
 from objds.torch.tensors import Varying, collated, to_tensor, varying_dimensions
+from objds.torch.tokens import flattened, require_tokens, with_mask
 from objds.torch.workers.transport import piped
 
 Dimensions = tuple[int, ...]
+_LARGEST_MULTIPLE = 2**24
 
 
 class Padded(NamedTuple):
@@ -33,41 +37,91 @@ class _WorkerPadded(Padded):
         return Padded, tuple(map(piped, self))
 
 
+class _Style(NamedTuple):
+    value: Any
+    left: bool
+    multiple: int
+
+    def size(self, longest: int) -> int:
+        return longest + -longest % self.multiple
+
+
 def pad_collate(
     batch: Sequence[Any],
     *,
     value: float | Mapping[Any, float] = 0,
     dims: Mapping[Any, int | Sequence[int]] | None = None,
+    side: Literal["right", "left"] = "right",
+    multiple_of: int = 1,
+    attention_mask: bool = False,
+    labels: bool = False,
+    flat: bool = False,
 ) -> Any:
     """Like the default collate, but each variable-length tensor becomes `(values, lengths)`.
 
-    `value` fills the gaps, and `dims` says which dimensions vary, both by a row's key or position. Without
-    `dims`, they are those declared; in rows that a transform built anew, the first of every tensor.
+    Args:
+        value: fills the gaps; one number, or one for each of a row's keys or positions.
+        dims: which dimensions vary, by key or position. By default those declared; in rows that a transform built
+            anew, the first of every tensor.
+        side: where the gaps go.
+        multiple_of: rounds the padded size up.
+        attention_mask: give a dict of plain tensors and an `attention_mask`, as Transformers takes it.
+        labels: with that, add `input_ids` as the `labels` where the rows have none.
+        flat: pad nothing, and give all documents as one sequence with their bounds, as Transformers takes packs.
+
+    Example:
+        >>> collate = partial(pad_collate, value=tokenizer.pad_token_id, attention_mask=True, multiple_of=8)
     """
     if not len(batch):
         raise DataError("pad_collate needs at least one row.")
+    if side not in ("right", "left"):
+        raise ConfigError(f'side is "right" or "left", not {side!r:.80}.')
+    style = _Style(value, side == "left", whole_number("multiple_of", multiple_of, 1, _LARGEST_MULTIPLE))
+    if flat:
+        if attention_mask or dims is not None or style != (0, False, 1):
+            raise ConfigError(
+                "flat=True pads nothing, so it takes no value, dims, side, multiple_of or attention_mask."
+            )
+        require_tokens("flat", batch[0])
+        return flattened(batch)
+    if not attention_mask:
+        if labels:
+            raise ConfigError("labels=True goes with attention_mask=True.")
+        return _collate(batch, style, dims)
+    require_tokens("attention_mask", batch[0])
+    fills = {LABELS: IGNORED, **(value if isinstance(value, Mapping) else {TOKENS: value})}
+    _require_known("value", value, [*batch[0], LABELS])
+
+    def fill(key: str, values: torch.Tensor) -> Any:
+        _filler(key, fills.get(key, 0), values.dtype)
+        return fills.get(key, 0)
+
+    return with_mask(_collate(batch, style._replace(value=0), dims), style.left, labels, fill)
+
+
+def _collate(batch: Sequence[Any], style: _Style, dims: Mapping[Any, Any] | None) -> Any:
     if type(batch) is LazyRows and dims is None:
         keys = []
 
         def convert(key: Any, column: Any) -> Any:
             keys.append(key)
             varying = varying_dimensions(column)
-            return _pad(key, column, varying, value) if varying else collated(key, column)
+            return _pad(key, column, varying, style) if varying else collated(key, column)
 
         if (whole := batch.map_columns(convert)) is not None:
-            _require_known("value", value, keys)
+            _require_known("value", style.value, keys)
             return whole
-    return _collate_rows(list(batch), value, dims)
+    return _collate_rows(list(batch), style, dims)
 
 
-def _collate_rows(rows: list[Any], value: Any, dims: Mapping[Any, Any] | None) -> Any:
+def _collate_rows(rows: list[Any], style: _Style, dims: Mapping[Any, Any] | None) -> Any:
     first = rows[0]
     if not isinstance(first, Mapping | list | tuple):
-        return _collate_rows([[row] for row in rows], value, dims)[0]
+        return _collate_rows([[row] for row in rows], style, dims)[0]
     keys = list(first) if isinstance(first, Mapping) else list(range(len(first)))
     if not isinstance(dims, Mapping | None):
         raise ConfigError(f"dims is a dict such as {{'tokens': 0}}, not {dims!r:.80}.")
-    _require_known("value", value, keys)
+    _require_known("value", style.value, keys)
     _require_known("dims", dims, keys)
     for number, row in enumerate(rows):
         if len(row) != len(first) or (isinstance(first, Mapping) and row.keys() != first.keys()):
@@ -84,7 +138,7 @@ def _collate_rows(rows: list[Any], value: Any, dims: Mapping[Any, Any] | None) -
         else:
             varying = passed.get(key, (0,) if _is_array(column[0]) and column[0].ndim else ())
         if varying and (dims is not None or _is_array(column[0])):
-            columns.append(_pad(key, column, varying, value))
+            columns.append(_pad(key, column, varying, style))
         elif key in passed or not (_is_array(column[0]) or isinstance(column[0], int | float)):
             columns.append(column)
         else:
@@ -105,21 +159,21 @@ def _require_known(option: str, given: Any, keys: list[Any]) -> None:
         raise ConfigError(f"pad_collate's {option} names {unknown[0]!r}, and the rows have only {keys}.")
 
 
-def _pad(key: Any, column: Any, varying: Dimensions, value: Any) -> Padded:
-    fill = value.get(key, 0) if isinstance(value, Mapping) else value
+def _pad(key: Any, column: Any, varying: Dimensions, style: _Style) -> Padded:
+    fill = style.value.get(key, 0) if isinstance(style.value, Mapping) else style.value
     if type(column) is Varying and varying == (0,):
-        padded = _pad_end_to_end(key, column, fill)
+        padded = _pad_end_to_end(key, column, fill, style)
     else:
-        padded = _pad_each(key, column.tensors() if type(column) is Varying else column, varying, fill)
+        padded = _pad_each(key, column.tensors() if type(column) is Varying else column, varying, fill, style)
     return padded if get_worker_info() is None else _WorkerPadded(*padded)
 
 
-def _pad_end_to_end(key: Any, column: Varying, fill: float) -> Padded:
+def _pad_end_to_end(key: Any, column: Varying, fill: float, style: _Style) -> Padded:
     """Copies each row's bytes into place, and makes no tensor for a row."""
     data, starts, stops, _ = column.column
     dtype, lengths = column.attribute.dtype, column.shapes[:, 0].copy()
     filler = _filler(key, fill, _torch_type(dtype))
-    values = np.empty((len(lengths), *column.shapes[lengths.argmax()].tolist()), dtype)
+    values = np.empty((len(lengths), style.size(int(lengths.max())), *column.shapes[0, 1:].tolist()), dtype)
     target = as_bytes(values)
     if any(filler):
         values.fill(np.frombuffer(filler, dtype)[0])
@@ -127,7 +181,8 @@ def _pad_end_to_end(key: Any, column: Varying, fill: float) -> Padded:
         target.fill(0)
     place, step, source, into = 0, values.nbytes // len(values), data.data, target.data
     for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        into[place : place + stop - start] = source[start:stop]
+        at = place + step - (stop - start) if style.left else place
+        into[at : at + stop - start] = source[start:stop]
         place += step
     return Padded(to_tensor(values), torch.from_numpy(lengths))
 
@@ -137,7 +192,7 @@ def _torch_type(dtype: np.dtype[Any]) -> torch.dtype:
     return to_tensor(np.empty(0, dtype)).dtype
 
 
-def _pad_each(key: Any, column: Sequence[Any], varying: Dimensions, fill: float) -> Padded:
+def _pad_each(key: Any, column: Sequence[Any], varying: Dimensions, fill: float, style: _Style) -> Padded:
     try:
         rows = [to_tensor(row) if isinstance(row, np.ndarray) else torch.as_tensor(row) for row in column]
     except (TypeError, ValueError, RuntimeError) as error:
@@ -158,9 +213,13 @@ def _pad_each(key: Any, column: Sequence[Any], varying: Dimensions, fill: float)
             )
     shapes = np.array([row.shape for row in rows], np.int64)
     _filler(key, fill, first.dtype)
-    values = first.new_full((len(rows), *shapes.max(axis=0).tolist()), fill)
+    sizes = [
+        size if axis in fixed else style.size(size) for axis, size in enumerate(shapes.max(axis=0).tolist())
+    ]
+    values = first.new_full((len(rows), *sizes), fill)
     for place, row in enumerate(rows):
-        values[place][tuple(map(slice, row.shape))] = row
+        box = map(slice, np.subtract(sizes, row.shape), sizes) if style.left else map(slice, row.shape)
+        values[place][tuple(box)] = row
     return Padded(values, torch.from_numpy(shapes[:, axes[0] if len(axes) == 1 else axes].copy()))
 
 

@@ -151,7 +151,10 @@ class CachedRows(Backend):
             lower = shards < touched[len(touched) // 2]
             halves = np.flatnonzero(lower), np.flatnonzero(~lower)
             return merge(
-                [(half, self._read_slowly(plan, rows[half], shards[half], download)) for half in halves]
+                [
+                    (half, self._read_slowly(plan.of_rows(half), rows[half], shards[half], download))
+                    for half in halves
+                ]
             )
         began = time.monotonic()
         scanning = download and self._is_scan(rows, shards)
@@ -160,7 +163,7 @@ class CachedRows(Backend):
         )
         with self.mapped.gathering.lock:
             here = self.mapped.present[shards]
-            mapped = plan.gather(self.mapped, shards[here], rows[here])
+            mapped = plan.of_rows(here).gather(self.mapped, shards[here], rows[here])
         waited_for = int(np.isin(shards[here], waiting).sum()) if waiting else 0
         self._stats.add(HITS, int(here.sum()) - waited_for)
         self._stats.add(MISSES, waited_for)
@@ -169,11 +172,11 @@ class CachedRows(Backend):
                 self._waiting.note_warm_batch()
             return mapped
         if not self._options.offline:
-            rest = self._blocks.read(plan, rows[~here], waited=time.monotonic() - began)
+            rest = self._blocks.read(plan.of_rows(~here), rows[~here], waited=time.monotonic() - began)
             if first:  # Not sooner: small requests queue behind large transfers.
                 shielded(partial(self._downloads.need, waiting, scanning))
         elif attempt < _OFFLINE_ATTEMPTS:  # Unmapped or evicted between the wait and the read.
-            rest = self._read_slowly(plan, rows[~here], shards[~here], download, attempt + 1)
+            rest = self._read_slowly(plan.of_rows(~here), rows[~here], shards[~here], download, attempt + 1)
         else:
             raise self.local.not_cached(self._shards.entries[int(shards[~here][0])].key)
         return merge([(np.flatnonzero(here), mapped), (np.flatnonzero(~here), rest)]) if here.any() else rest

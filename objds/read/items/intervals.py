@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from objds.read.items.bitset import Bitset
+
 _FAR = 2**62
 
 
@@ -19,13 +21,13 @@ class Ranges(NamedTuple):
     stops: np.ndarray
 
     @classmethod
-    def of_rows(cls, rows: range | np.ndarray) -> "Ranges":
+    def of_rows(cls, rows: range | np.ndarray | Bitset) -> "Ranges":
         """The stretches of consecutive rows among these, which may come in any order."""
         if not len(rows):
             return cls(np.empty(0, np.int64), np.empty(0, np.int64))
         if isinstance(rows, range):
             return cls(np.array([rows.start], np.int64), np.array([rows.stop], np.int64))
-        rows = np.sort(rows)
+        rows = np.asarray(rows) if isinstance(rows, Bitset) else np.sort(rows)
         gaps = np.diff(rows) > 1
         return cls(rows[np.append(True, gaps)], rows[np.append(gaps, True)] + 1)
 

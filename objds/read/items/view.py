@@ -1,6 +1,6 @@
 """A choice of a version's rows. It copies none of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -10,14 +10,16 @@ from objds.format.arrays import Ragged, as_bytes
 from objds.format.digest import digest_of
 from objds.read.columns import Plan
 from objds.read.items.base import Grouped
+from objds.read.items.bitset import Bitset, ascending_rows
 from objds.read.items.indices import as_indices, sliced
 from objds.read.source import RowSource
 
 _SCAN_BYTES = 32 * 2**20
+_ROWS_AT_ONCE = 2**18
 
 
 class View:
-    def __init__(self, source: RowSource, rows: range | np.ndarray | None = None) -> None:
+    def __init__(self, source: RowSource, rows: range | np.ndarray | Bitset | None = None) -> None:
         """`rows` are global; a range must have step 1."""
         self.source = source
         self.rows = range(source.shards.rows) if rows is None else rows
@@ -26,6 +28,8 @@ class View:
         return len(self.rows)
 
     def global_rows(self, key: Any) -> np.ndarray:
+        if isinstance(self.rows, Bitset) and isinstance(key, slice) and key.step is None:
+            return self.rows.between(*sliced(range(len(self)), key)[:2])
         indices = as_indices(key, len(self.rows))
         if isinstance(self.rows, range):
             return indices + self.rows.start if self.rows.start else indices
@@ -38,6 +42,13 @@ class View:
             start, stop, step = sliced(self.rows, key)
             if step == 1:
                 return View(self.source, range(start, max(start, stop)))
+        if isinstance(key, slice) and isinstance(self.rows, Bitset):
+            start, stop, step = sliced(range(len(self)), key)
+            if step == 1:
+                return View(self.source, self.rows[start:stop])
+        if isinstance(key, np.ndarray) and key.dtype == bool and key.shape == (len(self),):
+            masks = np.split(key, range(_ROWS_AT_ONCE, len(key), _ROWS_AT_ONCE))
+            return self.keeping(rows[mask] for rows, mask in zip(self.chunks(), masks, strict=False))
         return View(self.source, self.global_rows(key).copy())
 
     def indices_of(self, rows: np.ndarray) -> np.ndarray:
@@ -50,9 +61,26 @@ class View:
         found = order[own.searchsorted(rows, sorter=order[:-1])]
         return np.where(np.append(own, -1)[found] == rows, found, -1)
 
+    def keeping(self, chunks: Iterable[np.ndarray]) -> "View":
+        """A view of some of these global rows, which come in the same order as here."""
+        if self.ascends:
+            return View(self.source, ascending_rows(chunks, self.source.shards.rows))
+        return View(self.source, np.concatenate([np.empty(0, np.int64), *chunks]))
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """All global rows, a bounded number at a time."""
+        return (self.global_rows(slice(at, at + _ROWS_AT_ONCE)) for at in range(0, len(self), _ROWS_AT_ONCE))
+
+    @cached_property
+    def ascends(self) -> bool:
+        """Whether the rows are in stored order, and none repeats."""
+        return not isinstance(self.rows, np.ndarray) or bool((self.rows[1:] > self.rows[:-1]).all())
+
     def before(self, row: int) -> "View":
         if isinstance(self.rows, range):
             return self.select(slice(max(0, row - self.rows.start)))
+        if isinstance(self.rows, Bitset):
+            return self.select(slice(int(self.rows.searchsorted(np.array([row]))[0])))
         return View(self.source, self.rows[: np.append(self.rows >= row, True).argmax()])
 
     def scan(self, plan: Plan) -> Iterator[tuple[np.ndarray, list[Any]]]:
@@ -74,6 +102,8 @@ class View:
         shard_ends, order = self.source.shards.ends, None
         if isinstance(self.rows, range):
             ends = np.clip(shard_ends - self.rows.start, 0, len(self.rows))
+        elif isinstance(self.rows, Bitset) or self.ascends:
+            ends = self.rows.searchsorted(shard_ends)
         else:
             order = np.argsort(self.rows, kind="stable")
             ends = self.rows[order].searchsorted(shard_ends)
@@ -83,7 +113,7 @@ class View:
     @cached_property
     def digest(self) -> str:
         """The same for the same rows in the same order, however they were chosen."""
-        rows = self.rows
-        if isinstance(rows, np.ndarray) and (np.diff(rows) != 1).any():
-            return digest_of([as_bytes(rows.astype("<i8", copy=False)).data])
-        return digest_of([f"{rows[0] if len(rows) else 0}+{len(rows)}".encode()])
+        first, last = self.global_rows([0, -1]).tolist() if len(self) else (0, -1)
+        if self.ascends and last - first + 1 == len(self):
+            return digest_of([f"{first}+{len(self)}".encode()])
+        return digest_of(as_bytes(rows.astype("<i8", copy=False)).data for rows in self.chunks())

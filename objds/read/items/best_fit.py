@@ -1,0 +1,172 @@
+"""Packs of whole documents, by best-fit decreasing within runs of shards.
+
+A plan is 32-bit words. For each run: two for each pack, where its documents are listed and, if it is a full
+piece of a longer one, which (from 1); where the list ends; and the list, counted from the run's first document.
+Then come four 64-bit numbers for each run, as in `_Table`, and the number of runs.
+"""
+
+from bisect import bisect_left, insort
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.cache.plans import CachedPlan
+from objds.format.digest import digest_of
+from objds.progress import progress_bar
+from objds.read.items.documents import Documents, Runs
+from objds.read.items.indices import as_indices
+from objds.read.items.intervals import numbers_in
+from objds.read.items.packs import Pieces, read_pieces
+from objds.read.slices import SequencePlan
+from objds.schema import DataAttribute
+
+# Saved states and cached plans depend on these. A run starts with the fewest packs, and doubles while it pads more.
+_FORM = "best_fit 1"
+_FEWEST_PACKS, _MOST_PACKS = 64, 4096
+_PADDING_ONE_IN = 200
+
+
+class _Table(NamedTuple):
+    stops: Any
+    """The part after the run's last."""
+    packs: Any
+    words: Any
+    tokens: Any
+
+
+class BestFit(Runs):
+    def __init__(self, documents: Documents, attribute: DataAttribute, length: int, has_eos: bool) -> None:
+        source, form = documents.source, f"{_FORM} {attribute.name!r} {length} {has_eos}"
+        self._length, self._eos, self._plan = length, int(has_eos), SequencePlan(source.shards, [attribute])
+        snapshot = source.snapshot
+        # An edit of values leaves its `content` the same, so its last commit counts too.
+        key = f"{snapshot.content} {snapshot.log[-1]} {documents.view.digest} {form}"
+        key = digest_of([key.encode(), documents.edges.astype("<i8").tobytes()])
+        planner = _Planner(documents, length, self._eos)
+        self._cached = CachedPlan(source.options.cache, snapshot.dataset_id, key, planner)
+        words = self._cached.words
+        numbers = np.frombuffer(words[-1 - 8 * int(words[-1]) : -1].tobytes(), "<i8")
+        table = _Table(*numbers.reshape(-1, 4).T)
+        super().__init__(documents, table.stops, table.packs, form)
+        self.tokens, self._offsets = int(table.tokens.sum()), table.words.cumsum() - table.words
+
+    def global_rows(self, key: Any) -> np.ndarray:
+        return as_indices(key, len(self))
+
+    def pieces(self, packs: np.ndarray) -> Pieces:
+        words, length, run = self._cached.words, self._length, self.run_of(packs)
+        offsets = self._offsets[run]
+        entries = words[(offsets + 2 * (packs - self.edges[run]))[:, None] + np.arange(3)].astype(np.int64)
+        listed, nth, counts = entries[:, 0], entries[:, 1], entries[:, 2] - entries[:, 0]
+        pack = np.arange(len(packs)).repeat(counts)
+        rows = self.documents.view.global_rows(
+            words[numbers_in(offsets + listed, counts)] + self.firsts[run][pack]
+        )
+        lengths = np.asarray(read_pieces(self.source, self._plan, rows)[0])
+        sizes, nth = lengths + self._eos, nth[pack]
+        skips = np.where(nth, nth - 1, (sizes - 1) // length) * length
+        taken = np.minimum(sizes - skips, length)
+        filled = np.add.reduceat(taken, counts.cumsum() - counts)
+        gaps = length - filled
+        return Pieces(
+            rows, lengths, skips, taken, taken.cumsum() - taken + (gaps.cumsum() - gaps)[pack], filled
+        )
+
+
+@dataclass(frozen=True)
+class _Planner:
+    documents: Documents
+    length: int
+    eos: int
+
+    def __call__(self) -> Iterator[np.ndarray]:
+        documents, tables = self.documents, []
+        with progress_bar("Planning packs", len(documents), documents.source.options.progress, "doc") as bar:
+            for stop, sizes, rests in self._runs():
+                words = _words(sizes, rests, self.length)
+                tables.append(_Table(stop, int(words[0]) // 2, len(words), int(sizes.sum())))
+                bar.update(len(sizes))
+                yield words
+        yield np.array(tables, "<i8").reshape(-1).view("<u4")
+        yield np.array([len(tables)], "<u4")
+
+    def _runs(self) -> Iterator[tuple[int, np.ndarray, "_Fitted"]]:
+        documents, length = self.documents, self.length
+        held, tokens, enough, parts = [], 0, _FEWEST_PACKS * length, len(documents.shards)
+        for stop, lengths in enumerate(documents.lengths(range(parts)), 1):
+            held.append(lengths + self.eos)
+            tokens += int(held[-1].sum())
+            must_end = (
+                stop == parts
+                or tokens >= _MOST_PACKS * length
+                or documents.is_longest_run(stop - len(held), stop)
+            )
+            if must_end or tokens >= enough:
+                sizes = np.concatenate(held)
+                rests = _fitted(np.where(sizes, (sizes - 1) % length + 1, 0), length)
+                enough = 2 * tokens
+                if must_end or rests.padding * _PADDING_ONE_IN <= tokens:
+                    yield stop, sizes, rests
+                    held, tokens, enough = [], 0, _FEWEST_PACKS * length
+
+
+class _Fitted(NamedTuple):
+    pieces: np.ndarray
+    """The indices of the sizes, the largest first, without those of 0."""
+    packs: np.ndarray
+    """The pack of each of these."""
+    padding: int
+
+
+def _fitted(sizes: np.ndarray, length: int) -> _Fitted:
+    """Puts each piece, the largest first, in the fullest pack that has room. Pieces of one size move together."""
+    spare = (length - sizes).astype(np.min_scalar_type(length))  # Small types get a radix sort.
+    pieces = spare.argsort(kind="stable")[: np.count_nonzero(sizes)]
+    ordered = sizes[pieces]
+    firsts = np.flatnonzero(np.diff(ordered, prepend=0))
+    rooms: list[int] = []
+    with_room: dict[int, list[int]] = {}
+    placed: list[int] = []
+    opened = 0
+    for size, count in zip(
+        ordered[firsts].tolist(), np.diff(firsts, append=len(pieces)).tolist(), strict=True
+    ):
+        while count:
+            at = bisect_left(rooms, size)
+            room = rooms[at] if at < len(rooms) else length
+            each = min(room // size, count)
+            if room == length:
+                chosen = list(range(opened, opened := opened + count // each))
+            elif count // each < len(waiting := with_room[room]):
+                chosen = waiting[-(count // each) :]
+                del waiting[-len(chosen) :]
+            else:
+                chosen = with_room.pop(rooms.pop(at))
+            placed += chosen * each
+            count -= len(chosen) * each
+            if (room := room - each * size) in with_room:
+                with_room[room] += chosen
+            elif room:
+                with_room[room] = chosen
+                insort(rooms, room)
+    return _Fitted(pieces, np.array(placed, np.int64), opened * length - int(sizes.sum()))
+
+
+def _words(sizes: np.ndarray, rests: _Fitted, length: int) -> np.ndarray:
+    """A run's plan. Its packs follow their largest pieces' order in the store, so no stretch has only long ones."""
+    full = np.maximum(sizes - 1, 0) // length
+    of_full = np.arange(len(sizes)).repeat(full)
+    listed = np.concatenate([of_full, rests.pieces[rests.packs.argsort(kind="stable")]])
+    counts = np.concatenate([np.ones_like(of_full), np.bincount(rests.packs)])
+    firsts = counts.cumsum() - counts
+    order = listed[firsts].argsort(kind="stable")
+    nth = np.zeros_like(counts)
+    nth[: len(of_full)] = numbers_in(np.ones_like(full), full)
+    counts = counts[order]
+    words = np.empty(2 * len(counts) + 1 + len(listed), "<u4")
+    head = 2 * len(counts) + 1
+    words[:head:2], words[1:head:2] = head + np.append(0, counts.cumsum()), nth[order]
+    words[head:] = listed[numbers_in(firsts[order], counts)]
+    return words
