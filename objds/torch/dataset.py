@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import get_worker_info
 
 from objds.read.backends.base import Read
 from objds.read.items.view import View
@@ -14,6 +15,7 @@ from objds.read.rows import Rows
 from objds.read.stages.context import Context
 from objds.torch.batched import Batched
 from objds.torch.tensors import torch_values
+from objds.torch.workers.ring import SpareSlots
 
 
 class Dataset(Rows, Batched[View]):
@@ -44,7 +46,10 @@ class Dataset(Rows, Batched[View]):
         return self._as_tensors(self._finished(read(out), rows), rows, context)
 
     def _tensors(self, rows: np.ndarray, context: Context) -> list[Any]:
-        return self._as_tensors(self._read(rows), rows, context)
+        if self.transform is not None or len(rows) < 2 or get_worker_info() is None:
+            return self._as_tensors(self._read(rows), rows, context)
+        read = partial(self.view.source.read, self._plan, rows)
+        return self._gathered(read, rows, Context(context.keys, context.seeded, SpareSlots()))
 
     def _collated(self, columns: list[Any], context: Context) -> Any:
         if self.transform is not None or not self._plan.plain:

@@ -12,6 +12,7 @@ import pytest
 import torch
 
 from objds.torch import DataLoader, Dataset
+from objds.torch.workers import ring
 from objds.torch.workers.ring import MAX_SLOTS
 from tests.support.numbered import joined, numbers_in, save_numbered
 
@@ -21,7 +22,7 @@ ROWS = 4 * (MAX_SLOTS + 8)
 
 @pytest.fixture
 def config(folder_location):
-    return save_numbered(folder_location, ROWS, 40, width=2**14)
+    return save_numbered(folder_location, ROWS, 40, width=2**15)
 
 
 def shared(pid="self"):
@@ -62,6 +63,30 @@ def test_kept_batches_and_views_of_them_stay_the_callers_own(config):
     del loader
     assert sorted(joined(numbers_in(kept))) == list(range(ROWS))
     assert len(numbers_in((numbers, torch.from_numpy(values)) for numbers, values in views)) == 14
+
+
+class Remembering:
+    """A collate_fn that keeps each batch for three steps, and says whether it was built in shared memory."""
+
+    def __init__(self):
+        self.kept = []
+
+    def __call__(self, rows):
+        numbers, values = batch = torch.utils.data.default_collate(rows)
+        self.kept = [*self.kept[-3:], (numbers, values)]
+        numbers_in(self.kept)
+        slots = ring._lender.get(ring._Lender)._slots
+        batch.append(any(0 <= values.data_ptr() - slot.ctypes.data < len(slot) for slot in slots))
+        return batch
+
+
+def test_wide_rows_are_gathered_in_their_slot_which_is_safe_while_the_worker_keeps_them(config):
+    loader = DataLoader(Dataset(config), 4, True, num_workers=1, collate_fn=Remembering())
+    seen, in_place = [], 0
+    for numbers, values, inside in loader:
+        seen += numbers_in([(numbers, values)])
+        in_place += inside
+    assert sorted(joined(seen)) == list(range(ROWS)) and in_place > len(loader) // 3
 
 
 def test_a_forked_child_keeps_the_batch_that_its_parent_drops(config):

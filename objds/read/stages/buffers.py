@@ -2,8 +2,14 @@
 
 import math
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
+
+
+class Memory(Protocol):
+    def empty(self, name: object, shape: tuple[int, ...]) -> np.ndarray:
+        """Bytes for the column of this name."""
 
 
 class Reused:

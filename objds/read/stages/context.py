@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from objds.order.permutation import Ints, Keys, _mix, random_keys
-from objds.read.stages.buffers import Reused
+from objds.read.stages.buffers import Memory
 
 _STAGES = 2**33  # Keeps these keys apart from those of the orders.
 _STEP = np.uint64(0x9E3779B97F4A7C15)
@@ -47,7 +47,7 @@ class Context:
     """None where the rows have no place in an order, and nothing needs to draw."""
     seeded: bool = False
     """Whether transforms find the global generators seeded by their key."""
-    buffers: Reused | None = None
+    buffers: Memory | None = None
     """Where the whole batch may be built."""
 
     def __getitem__(self, places: Any) -> "Context":

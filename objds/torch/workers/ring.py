@@ -5,6 +5,7 @@ keeps its slots, and the receiver keeps them mapped. A slot is filled again only
 tensor in it, so a batch stays the caller's own. The slots are torch's, so on Linux they have no name to leak.
 """
 
+import math
 import os
 import threading
 import weakref
@@ -18,6 +19,8 @@ import torch
 from objds.process import PerProcess, after_fork
 
 MAX_SLOTS = 32
+LEAST_BYTES = 2**15
+"""Up to here, the pipe is quicker."""
 _HEADER = 64  # Its first byte is the slot's state. The worker sets LENT, and the receiver the others.
 _FREE, _LENT, _RETIRED = range(3)
 
@@ -40,14 +43,26 @@ class _Lender:
         self._name = os.urandom(16)
         self._slots: list[np.ndarray] = []
         self._lifeline: Any = None
+        self._in_use: weakref.WeakValueDictionary[int, np.ndarray] = weakref.WeakValueDictionary()
+        self._unsent: dict[int, int] = {}
+        """The slots that batches are built in, by the address of their bytes."""
+
+    def spare(self, size: int) -> np.ndarray | None:
+        at = self._fitting(self._unused(), size)
+        if at is None or len(self._slots[at]) > 2 * size:
+            return None
+        data = self._in_use[at] = np.frombuffer(self._slots[at].data, np.uint8, size, _HEADER)
+        self._unsent[data.ctypes.data] = at
+        return data
 
     def lend(self, data: np.ndarray) -> Loan | None:
         slots, needed, memory, lifeline = self._slots, _HEADER + len(data), None, None
-        unused = sorted(
-            (at for at, slot in enumerate(slots) if slot[0] != _LENT), key=lambda at: len(slots[at])
-        )
-        at = next((at for at in unused if slots[at][0] == _FREE and len(slots[at]) >= needed), None)
-        if at is None:
+        at = self._unsent.pop(data.ctypes.data, None)
+        if at is not None and at in self._in_use and slots[at].ctypes.data + _HEADER == data.ctypes.data:
+            slots[at][0] = _LENT
+            return Loan(self._name, at, len(data), None, None)
+        unused = self._unused()
+        if (at := self._fitting(unused, len(data))) is None:
             if (at := unused[0] if unused else len(slots)) == MAX_SLOTS:
                 return None
             # With room to spare, since padded batches differ in size.
@@ -59,6 +74,15 @@ class _Lender:
         slots[at][0] = _LENT
         slots[at][_HEADER:needed] = data
         return Loan(self._name, at, len(data), memory, lifeline)
+
+    def _unused(self) -> list[int]:
+        """Smallest first."""
+        unused = (at for at, slot in enumerate(self._slots) if slot[0] != _LENT and at not in self._in_use)
+        return sorted(unused, key=lambda at: len(self._slots[at]))
+
+    def _fitting(self, unused: list[int], size: int) -> int | None:
+        slots = self._slots
+        return next((at for at in unused if slots[at][0] == _FREE and len(slots[at]) >= _HEADER + size), None)
 
 
 class _Borrower:
@@ -87,8 +111,23 @@ _borrowers: dict[bytes, _Borrower] = {}
 _forks = 0
 
 
+class SpareSlots:
+    """In a worker: memory to build a batch in, from which it is lent without a copy.
+
+    It takes only slots that earlier batches needed, so rows that are never sent cost no shared memory.
+    """
+
+    def empty(self, name: object, shape: tuple[int, ...]) -> np.ndarray:
+        data, size = None, math.prod(shape)
+        if size > LEAST_BYTES:
+            lender = _lender.get(_Lender)
+            with lender.lock:
+                data = lender.spare(size)
+        return np.empty(shape, np.uint8) if data is None else data.reshape(shape)
+
+
 def lend(data: np.ndarray) -> Loan | None:
-    """In a worker: a copy of these bytes in a slot. None if the receiver holds all the slots."""
+    """In a worker: these bytes in a slot. None if the receiver holds all the slots."""
     lender = _lender.get(_Lender)
     with lender.lock:
         return lender.lend(data)

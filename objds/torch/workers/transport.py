@@ -13,8 +13,6 @@ from torch.utils.data import get_worker_info
 
 from objds.torch.workers import ring
 
-_PIPE_BYTES = 2**15
-
 
 def piped(value: Any) -> Any:
     """Something that unpickles as `value`."""
@@ -36,7 +34,7 @@ class _Bytes:
     def _reduce_for_queue(self) -> tuple[Any, ...]:
         """Only what goes to another process may use the ring: a deep copy, say, would never give its slot back."""
         _, (data, *form) = plain = self.__reduce__()
-        if len(data) <= _PIPE_BYTES or get_worker_info() is None:
+        if len(data) <= ring.LEAST_BYTES or get_worker_info() is None:
             return plain
         loan = ring.lend(data)
         return (_same, (self._tensor,)) if loan is None else (_from_loan, (loan, *form))
