@@ -4,6 +4,7 @@ A step is a call that gives its batch. Its first part needs no code of the user'
 decoding, or taking the batch from a worker. The rest transforms, collates and moves it.
 """
 
+import ctypes
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import cycle, repeat, starmap
@@ -25,6 +26,9 @@ from objds.torch.device import Transfer
 
 STEPS_KEPT = 2
 """With reused buffers, a batch is intact until the loop asks for the one that comes so many steps later."""
+
+# torch.set_num_threads would change the whole process. Windows doesn't find the symbol through torch's library.
+_limit_this_threads_team = getattr(ctypes.PyDLL(torch._C.__file__), "omp_set_num_threads", None)
 
 
 class Options(NamedTuple):
@@ -75,6 +79,7 @@ class Stages:
         reuse = self._options.reuse_buffers
         buffers = cycle([Reused() if reuse else None for _ in range(self.depth + STEPS_KEPT)])
         then = _unfinished if self.threads and self._finishes_in_loop else self._finish
+        run = _run_on_one_core if self.threads else _run
         for lines, keys in keyed_blocks(cursor, first):
             contexts = list(map(Context, keys, repeat(self.seeded), buffers))
             if from_workers is not None:
@@ -83,7 +88,7 @@ class Stages:
                 reads = self._dataset._reads(lines, contexts)
             else:
                 reads = (partial(_same, one) for one in map(KeyedIndices.of, lines, contexts))
-            yield from map(partial, repeat(_run), repeat(then), reads, contexts)
+            yield from map(partial, repeat(run), repeat(then), reads, contexts)
 
     def batches(self, results: Iterator[Any]) -> Iterator[Any]:
         """From the tasks' results, on the loop's thread."""
@@ -108,6 +113,13 @@ class Stages:
 
 
 def _run(then: Callable[[Any, Context], Any], read: Callable[[], Any], context: Context) -> Any:
+    return then(read(), context)
+
+
+def _run_on_one_core(then: Callable[[Any, Context], Any], read: Callable[[], Any], context: Context) -> Any:
+    """As in torch's workers. Else each thread would start a team of its own, as large as the model's."""
+    if _limit_this_threads_team and torch.get_num_threads() > 1:
+        _limit_this_threads_team(1)
     return then(read(), context)
 
 

@@ -1,8 +1,10 @@
 """The loader's threads: side by side, in order, and within bounds."""
 
 import random
+import sys
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -30,6 +32,19 @@ def test_batches_come_in_order_however_long_each_takes(config, workers):
 
     loader = DataLoader(Dataset(config), 4, True, batch_transform=slow, num_threads=4, num_workers=workers)
     assert numbers_in(loader) == numbers_in(DataLoader(Dataset(config), 4, True))
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="torch's OpenMP is out of reach there")
+def test_torch_takes_one_core_on_a_loaders_thread_and_keeps_its_own_elsewhere(config):
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        loader = DataLoader(Dataset(config), 40, batch_transform=lambda _: torch.get_num_threads())
+        assert list(loader) == [1, 1, 1]
+        with ThreadPoolExecutor(1) as pool:
+            assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 3
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize("stage", ["gather", "decode", "transform", "collate_fn", "batch_transform"])
