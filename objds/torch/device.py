@@ -1,6 +1,7 @@
 """Moves batches to a device."""
 
 import copy
+import dataclasses
 import threading
 from collections.abc import Callable, MutableMapping
 from typing import Any
@@ -21,7 +22,7 @@ def checked_device(device: torch.device | str | int) -> torch.device:
 
 
 def map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
-    """`batch` with `function` applied to all that has a `to` method, in its lists, tuples and mappings."""
+    """`batch` with `function` applied to all that has a `to` method, in its lists, tuples, mappings and dataclasses."""
     # First, because a PackedSequence is a tuple too, and one of its tensors must stay on the CPU.
     if callable(getattr(batch, "to", None)):
         return function(batch)
@@ -29,6 +30,12 @@ def map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
         mapped = copy.copy(batch)
         mapped.update({key: map_movable(function, value) for key, value in batch.items()})
         return mapped
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        moved = copy.copy(batch)  # Not made anew, which would run its __post_init__ twice.
+        for field in dataclasses.fields(batch):
+            if hasattr(batch, field.name):
+                object.__setattr__(moved, field.name, map_movable(function, getattr(batch, field.name)))
+        return moved
     if isinstance(batch, list | tuple):
         parts = [map_movable(function, part) for part in batch]
         return type(batch)(*parts) if hasattr(batch, "_fields") else type(batch)(parts)
@@ -74,9 +81,8 @@ class Transfer:
 
     def receive(self, sent: tuple[Any, list[torch.Tensor]]) -> Any:
         batch, copies = sent
-        for (
-            tensor
-        ) in copies:  # Else the side stream could reuse the memory while the loop's kernels still read it.
+        # Else the side stream could reuse the memory while the loop's kernels still read it.
+        for tensor in copies:
             tensor.record_stream(torch.cuda.current_stream(self._device))
         return batch
 

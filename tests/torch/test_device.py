@@ -1,5 +1,6 @@
 import threading
 from collections import namedtuple
+from dataclasses import dataclass
 
 import pytest
 import torch
@@ -57,6 +58,16 @@ def test_whatever_has_a_to_method_moves_by_it(config):
     assert batch["packed"].data.is_meta and batch["packed"].batch_sizes.tolist() == [4] * 8
     assert type(batch["encoding"]) is BatchEncoding and batch["encoding"].input_ids.is_meta
     assert batch["own"][0].device == torch.device("meta")
+
+
+def test_the_fields_of_a_dataclass_move(config):
+    @dataclass(frozen=True, slots=True)
+    class Batch:
+        columns: list
+        name: str = "train"
+
+    batch = next(iter(DataLoader(Dataset(config), 4, device="meta", batch_transform=Batch)))
+    assert type(batch) is Batch and batch.name == "train" and all(one.is_meta for one in batch.columns)
 
 
 def test_staging_keeps_values_and_layout_in_one_reused_buffer():
