@@ -147,7 +147,8 @@ def _converted(image: Any, mode: str) -> Any:
         image = libraries()[0].fromarray((np.asarray(image) >> 8).astype(np.uint8))  # Pillow would clip.
     elif image.mode in ("I", "F"):
         raise ValueError("its pixels are 32-bit numbers, whose range is unknown")
-    elif image.mode == "P":  # Pillow warns if a palette's alpha is dropped at once.
+    elif image.mode in ("P", "LAB"):
+        # Pillow warns if a palette's alpha is dropped at once, and can't turn LAB grey.
         image = image.convert("RGBA")
     return image if image.mode == mode else image.convert(mode)
 

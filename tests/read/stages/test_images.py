@@ -98,6 +98,11 @@ def test_every_stored_mode_converts(stored, mode):
     assert_close(ImageDecoder((40, 60), mode=mode)(data), by_pillow(data, (40, 60), mode=mode))
 
 
+def test_lab_turns_grey():
+    data = encoded(photo().convert("LAB"), "TIFF")
+    assert_close(ImageDecoder(mode="L")(data), np.asarray(photo().convert("L"))[None])
+
+
 def test_sixteen_bits_are_scaled_and_floats_refused():
     grey = np.asarray(photo().convert("L"))
     deep = encoded(Image.fromarray(grey.astype(np.uint16) * 257), "PNG")
