@@ -47,6 +47,7 @@ class Scan:
         self._piece = _Piece(range(0), None)
         self._spare: deque[np.ndarray] = deque()
         self._stopped = False
+        self._ahead = 0
 
     @property
     def is_reading_ahead(self) -> bool:
@@ -58,13 +59,10 @@ class Scan:
             return None
         if self._pieces is None:
             self._pieces = Prefetch(self._tasks(wanted), _THREADS, 0, "scan")
-        whole = self._is_read_whole(number := int(self._shards.locate(np.array(wanted.stop - 1))))
-        piece_bytes = max(_PIECE_BYTES, len(wanted) * self.bytes // self.rows)
         ahead = min(_AHEAD_PER_BYTE_SCANNED * self.bytes, most_ahead)
-        self._pieces.depth = max(
-            ahead // (self._shards.entries[number].size if whole else piece_bytes) - 1, 0
-        )
-        self._pieces.ask(self._pieces.depth)
+        if ahead != self._ahead or wanted.stop > self._piece.rows.stop:
+            self._ahead, self._pieces.depth = ahead, max(ahead // self._piece_bytes(wanted) - 1, 0)
+            self._pieces.ask(self._pieces.depth)
         began, start, parts, passed = time.monotonic(), wanted.start, [], []
         while start < wanted.stop:
             while start >= self._piece.rows.stop:
@@ -114,6 +112,11 @@ class Scan:
                 fetch = partial(self._by_blocks, tables)
             yield partial(_fetched, fetch, range(start, stop))
             start = stop
+
+    def _piece_bytes(self, wanted: range) -> int:
+        if self._is_read_whole(number := int(self._shards.locate(np.array(wanted.stop - 1)))):
+            return self._shards.entries[number].size
+        return max(_PIECE_BYTES, len(wanted) * self.bytes // self.rows)
 
     def _is_read_whole(self, number: int) -> bool:
         """Whether the plan's columns are nearly all of this shard's bytes, as they are stored."""
