@@ -1,5 +1,7 @@
 """Bare GETs and PUTs: URLs signed beforehand, kept-alive connections, no checksums and no retries."""
 
+import base64
+import hashlib
 import http.client
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -44,9 +46,15 @@ def download(items: list[Signed], folder: Path | None) -> None:
         list(pool.map(one, items))
 
 
-def upload(urls: list[str], bodies: list[memoryview]) -> None:
+def upload(urls: list[str], bodies: list[memoryview], checked: bool = False) -> None:
+    """If `checked`, each body carries a SHA-256, which the server verifies."""
+
     def one(pair: tuple[str, memoryview]) -> None:
-        _request("PUT", pair[0], 200, body=pair[1]).read()
+        url, body = pair
+        headers = (
+            {"x-amz-checksum-sha256": base64.b64encode(hashlib.sha256(body).digest())} if checked else {}
+        )
+        _request("PUT", url, 200, body=body, headers=headers).read()
 
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(one, zip(urls, bodies, strict=True)))

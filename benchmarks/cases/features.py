@@ -10,7 +10,7 @@ def billion(bench: Harness) -> None:
     bench.prepare(Job("", "objds", "history:make", options))
     job = Job("objds, open and plan a batch", "objds", "history:plan", options, new_process=True)
     (ours,) = bench.measure("s", job, at_most=1)
-    bench.target("time to the first batch's plan", ours.median, "<", 3, " s")
+    bench.target("time to the first batch's plan", ours.median, "<", 0.5, " s")
     bench.target("peak memory of the process, torch included", ours.median_of("peak") / 1e6, "<", 500, " MB")
 
 

@@ -26,14 +26,24 @@ def write(bench: Harness) -> None:
 
     workload = bench.workload
     count = math.ceil(workload.rows * workload.row_bytes / bare.OBJECT_BYTES)
-    urls = [bench.buckets.uploads(one, bench.endpoint, count) for one in bench.buckets.several(bench.repeats)]
-    limit_job = Job("bare parallel PUTs", "limit", "transfer:bare_upload", {"url_lists": urls})
-    ours, limit = bench.measure("s", job_for("objds"), limit_job, at_least=2)
+
+    def bare_job(label: str, **options) -> Job:
+        buckets = bench.buckets.several(bench.repeats)
+        urls = [bench.buckets.uploads(one, bench.endpoint, count) for one in buckets]
+        return Job(label, "limit", "transfer:bare_upload", {"url_lists": urls, **options})
+
+    ours, limit, _ = bench.measure(
+        "s",
+        job_for("objds"),
+        bare_job("bare parallel PUTs"),
+        bare_job("the same with a SHA-256, as ours have", checked=True),
+        at_least=2,
+    )
     theirs = bench.measure_peers("s", job_for)
     for one in (ours, *theirs):
         bench.adopt(one.contender, written[one.contender][0])
     if workload.name != "small":
-        bench.target("objds: of the speed of bare PUTs", 100 * limit.median / ours.median, "≥", 80, "%")
+        bench.target("objds: of the speed of bare PUTs", 100 * limit.median / ours.median, "≥", 85, "%")
     bench.against_best_peer(ours, theirs, 1)
 
 
@@ -95,8 +105,7 @@ def batch(bench: Harness) -> None:
     job_for = _index_job(bench, "remote:batch")
     (ours,) = bench.measure("ms", job_for("objds"))
     theirs = bench.measure_peers("ms", job_for, among=("lance",))
-    if bench.delayed:
-        bench.against_best_peer(ours, theirs, 1)
+    bench.against_best_peer(ours, theirs, 1)
 
 
 def scan(bench: Harness) -> None:
@@ -107,8 +116,7 @@ def scan(bench: Harness) -> None:
         _bare_job(bench, "bare parallel download", "transfer:bare_scan", bucket),
         at_least=2,
     )
-    if bench.delayed:
-        bench.target(f"{ours.label}: of a bare download", 100 * ours.median / limit.median, "≥", 70, "%")
+    bench.target(f"{ours.label}: of a bare download", 100 * ours.median / limit.median, "≥", 90, "%")
 
 
 def waiting(bench: Harness) -> None:

@@ -15,7 +15,9 @@ def _targets(small: float, tokens: float, images: float) -> dict[str, float]:
     return {"small": small, "tokens": tokens, "images": images}
 
 
-OVER_BEST_PEER = _targets(15, 5, 15)
+# On images NumPy's own take is only about four times the best peer, so a share of that limit is the real target.
+OVER_BEST_PEER = _targets(15, 5, 2)
+STOCK_OF_NUMPY = {"images": 70}
 OVER_TENSORS = _targets(4, 1.5, 0.9)
 OF_NUMPY = _targets(25, 50, 70)
 OVER_TENSORS_WITH_WORKERS = _targets(2, 3, 3)
@@ -50,6 +52,8 @@ def no_workers(bench: Harness) -> None:
     bench.target(
         f"{own.label}: of the NumPy limit", 100 * own.median / numpy.median, "≥", OF_NUMPY[name], "%"
     )
+    if share := STOCK_OF_NUMPY.get(name):
+        bench.target(f"{stock.label}: of the NumPy limit", 100 * stock.median / numpy.median, "≥", share, "%")
 
 
 def two_workers(bench: Harness) -> None:

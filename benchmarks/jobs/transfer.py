@@ -50,13 +50,13 @@ def compress(setting, compressor, workers):
         yield {"value": seconds, "seconds": seconds}
 
 
-def bare_upload(setting, url_lists):
+def bare_upload(setting, url_lists, checked=False):
     data = memoryview(setting.workload.values).cast("B")
     bodies = [data[start : start + bare.OBJECT_BYTES] for start in range(0, len(data), bare.OBJECT_BYTES)]
     _touch(setting.workload.values)
     for urls in url_lists:
         start = time.perf_counter()
-        bare.upload(urls, bodies)
+        bare.upload(urls, bodies, checked)
         seconds = time.perf_counter() - start
         yield {"value": seconds, "seconds": seconds}
 
