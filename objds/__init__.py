@@ -12,6 +12,8 @@ from objds.schema import DataAttribute
 from objds.write.saver import DataSaver
 
 if TYPE_CHECKING:
+    from objds.editing import DataEditor, compact, tag
+    from objds.editing import map as map
     from objds.importers import import_data, link
     from objds.samplelog import SampleLog
     from objds.write.ingest import ingest
@@ -20,15 +22,18 @@ __version__ = "0.1.0"
 
 # Imported on first use, to keep `import objds` quick.
 _LAZY: dict[str, str] = {
+    **dict.fromkeys(("DataEditor", "compact", "map", "tag"), "objds.editing"),
     "SampleLog": "objds.samplelog",
     "ingest": "objds.write.ingest",
     "import_data": "objds.importers",
     "link": "objds.importers",
 }
 
+# Without `map`, or `from objds import *` would hide the built-in one.
 __all__ = [
     "DataAttribute",
     "DataConfig",
+    "DataEditor",
     "DataSaver",
     "ImageDecoder",
     "ObjdsError",
@@ -37,9 +42,11 @@ __all__ = [
     "Reader",
     "SampleLog",
     "StorageConfig",
+    "compact",
     "import_data",
     "ingest",
     "link",
+    "tag",
 ]
 
 

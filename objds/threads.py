@@ -3,13 +3,20 @@
 import threading
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Executor, Future, wait
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 _IDLE_SECONDS = 2.0
+
+
+def result_of(future: Future[T]) -> T:
+    """For a task that ends by its own timeout. Short waits let Ctrl-C through on Windows."""
+    while not wait([future], 0.5).done:
+        pass
+    return future.result()
 
 
 class DaemonPool(Executor):

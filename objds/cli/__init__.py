@@ -7,6 +7,7 @@ from objds.cli.caching import cache_command, pull_command
 from objds.cli.changing import cp_command, gc_command, rm_command
 from objds.cli.describing import describe_command, show_command
 from objds.cli.doctor import doctor_command
+from objds.cli.editing import compact_command, tag_command
 from objds.cli.failures import PlainErrors
 from objds.cli.importing import export_command, import_command
 from objds.cli.linking import link_command
@@ -27,6 +28,7 @@ for _command in (
     *(ls_command, info_command, log_command, head_command, verify_command),
     *(describe_command, show_command),
     *(cp_command, rm_command, gc_command),
+    *(tag_command, compact_command),
     *(pull_command, cache_command, doctor_command),
     *(import_command, link_command, export_command),
 ):

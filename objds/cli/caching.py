@@ -27,7 +27,12 @@ cache_option = click.option(
 @access_options
 @json_option
 def pull_command(
-    location: str, version: int | None, cache_folder: str | None, workers: int, access: Access, as_json: bool
+    location: str,
+    version: int | str | None,
+    cache_folder: str | None,
+    workers: int,
+    access: Access,
+    as_json: bool,
 ) -> None:
     """Download a dataset into the cache and keep it there, so that offline=True works."""
     config, root = access.dataset(location), CacheFolder(cache_folder, access.timeout).root

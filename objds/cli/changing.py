@@ -12,13 +12,14 @@ from objds.cli.options import Access, access_options, require_bucket, workers_op
 from objds.cli.output import amount_text, counted, json_option, print_json, say
 from objds.maintain.copy import copy_dataset
 from objds.maintain.gc import Garbage, collect_garbage, find_garbage
+from objds.maintain.holders import Holders
 from objds.maintain.inventory import PATTERNS, Amount
 from objds.maintain.materialize import materialize_dataset
 from objds.maintain.remove import find_contents, remove_dataset
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400}
 
-_single_writer_option = click.option(
+single_writer_option = click.option(
     "--single-writer", is_flag=True, help="Accept a store that ignores create-if-absent; nobody else writes."
 )
 
@@ -31,7 +32,7 @@ _single_writer_option = click.option(
 @click.option("--to-iam", is_flag=True, help="Use this machine's role for the destination only.")
 @click.option("--repair", is_flag=True, help="Hash what the destination holds, and replace what is damaged.")
 @click.option("--materialize", is_flag=True, help="Copy the latest version, with the rows that it links to.")
-@_single_writer_option
+@single_writer_option
 @workers_option
 @access_options
 @json_option
@@ -121,9 +122,9 @@ def _age(_context: click.Context, _option: click.Parameter, text: str) -> float:
     "--keep-versions",
     type=click.IntRange(1),
     metavar="N",
-    help="Retire the versions before the last N writes. [default: keep all]",
+    help="Retire the versions before the last N writes, unless tagged. [default: keep all]",
 )
-@_single_writer_option
+@single_writer_option
 @consent_options
 @access_options
 @json_option
@@ -156,6 +157,8 @@ def gc_command(
                 },
                 "retired_versions": list(garbage.versions),
                 "rebuilt_checkpoints": garbage.checkpoints,
+                "kept_tags": garbage.kept_tags,
+                "deleted_rows_held_by": garbage.holders._asdict(),
             }
         )
     else:
@@ -181,3 +184,21 @@ def _print_garbage(garbage: Garbage, url: str, done: bool) -> None:
         say(f"Nothing to remove in {url}.")
     if garbage.spared:
         say(f"Sparing {amount_text(Amount.of(garbage.spared), 'orphan')}, younger than --older-than.")
+    if garbage.kept_tags:
+        say(f"Keeping the older versions that these tags name: {', '.join(garbage.kept_tags)}.")
+    _print_holders(garbage.holders)
+
+
+def _print_holders(holders: Holders) -> None:
+    if holders.needs_compaction:
+        say("Deleted rows are still stored in the latest version. Run `objds compact`, then gc again.")
+    elif holders.versions:
+        say(
+            f"Deleted rows may still be stored in versions up to {holders.versions[-1]}. Pass --keep-versions 1."
+        )
+    for name in holders.tags:
+        say(
+            f"Deleted rows may still be stored in the version tagged {name}. `objds tag --delete` lets it go."
+        )
+    for source in holders.sources:
+        say(f"Deleted rows may still be stored in the linked source {source}, which objds never changes.")

@@ -29,7 +29,7 @@ _seed_option = click.option("--seed", type=click.IntRange(0), default=0, help="C
 def describe_command(
     location: str,
     columns: tuple[str, ...],
-    version: int | None,
+    version: int | str | None,
     access: Access,
     as_json: bool,
     **options: Any,
@@ -96,7 +96,7 @@ def show_command(
     location: str,
     output: str,
     columns: tuple[str, ...],
-    version: int | None,
+    version: int | str | None,
     access: Access,
     as_json: bool,
     **options: Any,
@@ -110,6 +110,6 @@ def show_command(
         say(f"Wrote {output}. Open it in a browser.")
 
 
-def _reader(location: str, columns: tuple[str, ...], version: int | None, access: Access) -> Reader:
+def _reader(location: str, columns: tuple[str, ...], version: int | str | None, access: Access) -> Reader:
     config = access.dataset(location)
     return Reader(config, index=True, columns=columns or None, version=version, timeout=access.timeout)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from objds.cli.checkpoints import export_run
-from objds.cli.options import Access, access_options, step_option
+from objds.cli.options import Access, access_options, step_option, version_option
 from objds.cli.output import counted, json_option, print_json, print_table, say, size_text
 from objds.config.location import is_bucket
 from objds.errors import ObjdsWarning
@@ -149,7 +149,7 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool, verb: str) ->
 @click.command("export")
 @click.argument("location")
 @click.argument("path", metavar="FILE")
-@click.option("--version", type=int, metavar="N", help="Export an earlier version.")
+@version_option
 @step_option
 @click.option("--only", metavar="NAME", help="Of a checkpoint, only the tensors below this name.")
 @click.option("--overwrite", is_flag=True, help="Replace FILE if it exists.")
@@ -158,7 +158,7 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool, verb: str) ->
 def export_command(
     location: str,
     path: str,
-    version: int | None,
+    version: int | str | None,
     step: str | None,
     only: str | None,
     overwrite: bool,

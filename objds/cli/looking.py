@@ -76,7 +76,9 @@ def _listed(one: dict[str, Any]) -> tuple[object, ...]:
 @step_option
 @access_options
 @json_option
-def info_command(location: str, version: int | None, step: str | None, access: Access, as_json: bool) -> None:
+def info_command(
+    location: str, version: int | str | None, step: str | None, access: Access, as_json: bool
+) -> None:
     """Show a dataset's size, attributes, files, logs and anchors, or a run's checkpoints."""
     config = access.dataset(location)
     info = describe_dataset(config, version, access.timeout)
@@ -107,6 +109,7 @@ def info_command(location: str, version: int | None, step: str | None, access: A
         ("Size", f"{size_text(info['size'])} stored, {size_text(info['values_size'])} of values"),
         ("Compression", f"{compressor.get('complib')}, level {level}" if level else "none"),
         *_link_facts(info.get("linked")),
+        *_edit_facts(info),
         *([("Logs", f"{info['logs']:,}")] if info.get("logs") else []),
     ]
     columns = []
@@ -131,6 +134,21 @@ def info_command(location: str, version: int | None, step: str | None, access: A
         if rows:
             say()
             print_table([heading, *rows])
+
+
+def _edit_facts(info: dict[str, Any]) -> list[tuple[str, str]]:
+    facts = []
+    if edits := info.get("edits"):
+        rows, files = (
+            counted(edits["deleted_rows"], "deleted row"),
+            counted(edits["column_files"], "column file"),
+        )
+        facts.append(("To compact", f"{rows}, {files}, {counted(edits['patches'], 'patch file')}"))
+    if tags := info.get("tags"):
+        facts.append(
+            ("Tags", ", ".join(f"{name} (version {version})" for name, version in sorted(tags.items())))
+        )
+    return facts
 
 
 def _link_facts(linked: dict[str, Any] | None) -> list[tuple[str, str]]:
@@ -164,10 +182,34 @@ def log_command(location: str, last: int | None, access: Access, as_json: bool) 
             f"{one['rows_added']:,}",
             f"{one['rows']:,}",
             one["write_id"] or "-",
+            _changes_text(one),
         )
         for one in versions
     ]
-    print_table([("VERSION", "TIME", "OP", "ADDED", "ROWS", "WRITE ID"), *rows])
+    table = [("VERSION", "TIME", "OP", "ADDED", "ROWS", "WRITE ID", "CHANGES"), *rows]
+    print_table(table if any(row[-1] for row in rows) else [row[:-1] for row in table])
+
+
+def _changes_text(entry: dict[str, Any]) -> str:
+    changes = entry.get("changes", {})
+    parts = [f"[{name}]" for name in entry.get("tags", ())]
+    parts += [f"{verb} {', '.join(changes[verb])}" for verb in ("added", "dropped") if verb in changes]
+    parts += [f"renamed {old} to {new}" for old, new in changes.get("renamed", {}).items()]
+    parts += [
+        f"updated {name} in {counted(rows, 'row')}" for name, rows in changes.get("updated", {}).items()
+    ]
+    if "deleted" in changes:
+        parts.append(f"deleted {counted(changes['deleted'], 'row')}")
+    if "shards_replaced" in changes:
+        verb = "shuffled" if changes["shuffled"] else "rewrote"
+        parts.append(
+            f"{verb} {counted(changes['shards_replaced'], 'shard')} into {changes['shards_written']:,}"
+        )
+    for name, version in changes.get("tagged", {}).items():
+        parts.append(f"deleted the tag {name}" if version is None else f"tagged version {version} as {name}")
+    if isinstance(source := changes.get("source"), dict):
+        parts.append(f"mapped from version {source.get('version')} of {source.get('url')}")
+    return "; ".join(parts)
 
 
 @click.command("head")
@@ -178,7 +220,12 @@ def log_command(location: str, last: int | None, access: Access, as_json: bool) 
 @access_options
 @json_option
 def head_command(
-    location: str, rows: int, columns: tuple[str, ...], version: int | None, access: Access, as_json: bool
+    location: str,
+    rows: int,
+    columns: tuple[str, ...],
+    version: int | str | None,
+    access: Access,
+    as_json: bool,
 ) -> None:
     """Show the first rows. Long values are cut short, but whole with --json."""
     config = access.dataset(location)

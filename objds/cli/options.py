@@ -11,6 +11,7 @@ import click
 from objds.config import DataConfig, StorageConfig
 from objds.config.location import is_bucket
 from objds.config.options import seconds
+from objds.format.edits import TAG_NAME
 from objds.store import DEFAULT_TIMEOUT
 from objds.store.registry import kind_of
 from objds.store.settings import ANONYMOUS, IAM
@@ -19,8 +20,16 @@ _SETTINGS = ("endpoint", "profile", "addressing", "requester_pays", "kms_key")
 
 Command = Callable[..., None]
 
+
+def _version(_context: click.Context, _option: click.Parameter, text: str | None) -> int | str | None:
+    if text is None or (TAG_NAME.fullmatch(text) and not text.isdigit()):
+        return text
+    number: int = click.IntRange(1)(click.INT(text, _option, _context), _option, _context)
+    return number
+
+
 version_option = click.option(
-    "--version", type=click.IntRange(1), metavar="N", help="An earlier version. [default: the latest]"
+    "--version", callback=_version, metavar="N|TAG", help="An earlier version. [default: the latest]"
 )
 step_option = click.option("--step", metavar="STEP", help="Which of a run's checkpoints. [default: the last]")
 workers_option = click.option(

@@ -1,5 +1,6 @@
 """What a dataset holds, as its commits build it up one by one."""
 
+import copy
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
 from itertools import islice
@@ -72,8 +73,22 @@ class Contents:
         return [patch for one in self.storage.values() for patch in one.patches]
 
     def objects(self) -> Iterator[Shard | StoredFile]:
-        yield from (*self.shards, *self.column_files, *self.patches, *self.files.values())
+        yield from self.shards
+        yield from self.column_files
+        yield from self.side_objects()
+
+    def side_objects(self) -> Iterator[Shard | StoredFile]:
+        """Those that are read whole."""
+        yield from self.patches
+        yield from self.files.values()
         yield from (table for _, table in self.tables)
+
+    def after(self, change: Change) -> "Contents":
+        other = copy.copy(self)
+        other.shards, other.eras, other.tables = list(self.shards), list(self.eras), list(self.tables)
+        other.files = dict(self.files)
+        other.apply(change)
+        return other
 
     def apply(self, change: Change) -> None:
         """Raises a ValueError if the change can't follow."""

@@ -14,7 +14,7 @@ DELETED, IDS = "deleted", "ids"
 
 _PAIR_BYTES = 2 * NUMBER.itemsize
 _PAIRS_PER_TABLE = MAX_TABLE_BYTES // _PAIR_BYTES // 2
-_MOST_LOOKED_UP = 2**25
+_FEWEST_LOOKED_UP, _MOST_LOOKED_UP = 64, 2**25
 _FAR = 2**62
 
 
@@ -34,10 +34,11 @@ class Mask:
         if not self.count:
             return rows
         # A search costs more than gathering a small row, so it is done once for all, as long as that is small.
-        if rows.size > 1 and self.rows <= _MOST_LOOKED_UP:
-            stored: np.ndarray = rows + self._shifts.take(rows)
-            return stored
-        stored = rows + self._before.take(self.gaps.searchsorted(rows, "right"))
+        if rows.size >= _FEWEST_LOOKED_UP and self.rows <= _MOST_LOOKED_UP:
+            shifts = self._shifts.take(rows)
+        else:
+            shifts = self._before.take(self.gaps.searchsorted(rows, "right"))
+        stored: np.ndarray = rows + shifts
         return stored
 
     def rows_before(self, stored: np.ndarray) -> np.ndarray:

@@ -1,6 +1,5 @@
 """What one version of a dataset holds."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -65,16 +64,13 @@ class Snapshot:
 
 def snapshot_of(history: History, version: int | str | None = None) -> Snapshot:
     """The given version or tag, or the latest."""
-    return snapshot_after(history.commits[: checked_version(history, version)], history)
-
-
-def snapshot_after(commits: Sequence[Commit], history: History) -> Snapshot:
-    contents, log = Contents(), []
+    commits = history.commits[: checked_version(history, version)]
+    contents, log = Contents(), list[dict[str, Any]]()
     earlier_rows: dict[str, int] = {}
     described_by, content = None, None
     for commit in commits:
         change, rows, schema = commit.change, contents.rows, contents.schema
-        apply(contents, commit, history.store)
+        _apply(contents, commit, history.store)
         if change.op == REPLACE or change.compaction or contents.rows < rows:
             earlier_rows, content = {}, commit
         elif content is not None and contents.rows > rows:
@@ -111,7 +107,7 @@ def snapshot_after(commits: Sequence[Commit], history: History) -> Snapshot:
     )
 
 
-def apply(contents: Contents, commit: Commit, store: Store) -> None:
+def _apply(contents: Contents, commit: Commit, store: Store) -> None:
     try:
         contents.apply(commit.change)
     except ValueError as error:

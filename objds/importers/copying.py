@@ -15,7 +15,6 @@ from objds.importers.batches import BATCH_BYTES, Batch, Cursor, Packed, length
 from objds.importers.image_checks import ImageChecks
 from objds.importers.merging import conform
 from objds.importers.options import listing
-from objds.importers.shuffling import Shuffler
 from objds.importers.survey import Log, Part, Survey, reading
 from objds.progress import progress_bar
 from objds.schema import DataAttribute, Schema
@@ -23,6 +22,7 @@ from objds.store import Bytes
 from objds.write.batch import Batch as Columns
 from objds.write.batch import convert_batch
 from objds.write.saver import DataSaver
+from objds.write.shuffling import Shuffler
 from objds.write.sizes import MAX_VALUE_BYTES
 
 _SAMPLE_BATCHES = 12

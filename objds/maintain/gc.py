@@ -10,6 +10,7 @@ from objds.format.publish import publish, require_create_if_absent, require_writ
 from objds.format.refetch import holds
 from objds.format.runs.series import Series
 from objds.maintain import inventory
+from objds.maintain.holders import Holders, holders_of
 from objds.store import ObjectInfo, Store
 
 DEFAULT_MIN_AGE = 24 * 3600.0
@@ -30,6 +31,9 @@ class Garbage:
     """Likewise."""
     checkpoints: list[int]
     """Missing or damaged, and so to be rebuilt."""
+    kept_tags: list[str]
+    """Those that keep a version which would otherwise be retired."""
+    holders: Holders
 
     def __bool__(self) -> bool:
         return bool(self.orphans or self.outdated or self.versions or self.checkpoints)
@@ -102,7 +106,8 @@ def _survey(history: History, min_age: float, keep_versions: int | None) -> Garb
         oldest = max(oldest, writes[-keep_versions])
     needed = {} if run else inventory.needed_objects(history.store, history.commits, oldest)
     published = {entry.key for commit in history.commits for entry in commit.change.objects}
-    garbage = Garbage([], [], [], set(), range(was_oldest, oldest), [])
+    kept = sorted(name for name, version in history.tags.items() if version < oldest)
+    garbage = Garbage([], [], [], set(), range(was_oldest, oldest), [], kept, holders_of(history, oldest))
 
     def is_young(one: ObjectInfo) -> bool:
         # With no minimum, a store whose clock runs ahead spares nothing either.

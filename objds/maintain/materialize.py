@@ -3,26 +3,30 @@
 from itertools import count
 
 from objds.config import DataConfig
+from objds.editing.compaction import rewrite
+from objds.editing.moving import Moves, log_tables, tables_after
+from objds.editing.session import ranged_source
 from objds.errors import ConflictError
-from objds.format import keys, logs
+from objds.format import keys
 from objds.format.arrays import stored_arrays
-from objds.format.commit import APPEND, Change
-from objds.format.digest import checked_bytes, digest_of
+from objds.format.commit import APPEND, COMPACT, Change
+from objds.format.digest import digest_of
+from objds.format.edits import Compaction
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History
 from objds.format.layout import Linked
 from objds.format.links.chunks import ChunkReader
+from objds.format.numbering import IDS
 from objds.format.publish import publish, require_create_if_absent, require_writable
 from objds.format.shard_writer import encode_shard
-from objds.format.snapshot import Snapshot, snapshot_of
+from objds.format.snapshot import snapshot_of
 from objds.maintain.copy import Copied, checked_contents, require_fitting_name, require_unused
 from objds.maintain.inventory import Amount
 from objds.maintain.workers import each
 from objds.progress import progress_bar
-from objds.store import DEFAULT_TIMEOUT, Store
-
-_LOGS_PER_TABLE = 2**11  # Of the longest names, half of what a table may hold.
-_ANCHORS_PER_TABLE = 2**22
+from objds.read.items.view import View
+from objds.store import DEFAULT_TIMEOUT
+from objds.write.ingest.shards import Destination
 
 
 def materialize_dataset(
@@ -33,7 +37,7 @@ def materialize_dataset(
     single_writer: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Copied:
-    """The copy is a new dataset of one version, with the same rows in the same shards."""
+    """The copy is a new dataset of one version, with the same rows. Edits are folded in."""
     original, store = source.history(timeout), destination.store(timeout)
     snapshot, sources = snapshot_of(original), source.sources(timeout)
     store.single_writer = single_writer
@@ -63,21 +67,30 @@ def materialize_dataset(
             store.put(key, parts)
         return shard._replace(key=key)
 
+    rows, is_edited = ranged_source(original.store, snapshot, sources), snapshot.contents.is_edited
     shards: list[Shard] = []
-    with progress_bar("Copying", sum(shard.values_size for shard in snapshot.shards), None) as bar:
-        for shard in each(bring, enumerate(snapshot.shards), workers):
+    with progress_bar("Copying", snapshot.rows, None, " rows") as bar:
+        if is_edited:
+            to = Destination(
+                store, snapshot.schema, snapshot.compressor, destination.max_object_size, attempt
+            )
+            shards = rewrite([View(rows)], to, bar)
+        for shard in () if is_edited else each(bring, enumerate(snapshot.shards), workers):
             shards.append(shard)
-            bar.update(shard.values_size)
+            bar.update(shard.rows)
+    # Only a compaction can give rows their ids, and with them the gaps that windows must not span.
+    keeps_ids = is_edited or any(file.name == IDS for _, file in snapshot.tables)
+    compaction = Compaction(((0, 0, len(shards)),), snapshot.contents.next_id, False) if keeps_ids else None
     new_keys, files, tables = (keys.file_key(attempt, number) for number in count()), [], []
     for file in snapshot.files.values():
         files.append(file._replace(key=next(new_keys)))
         with checked_contents(original.store, file) as stored:
             store.put(files[-1].key, [stored])
-    for name, raw in _joined_tables(snapshot, original.store):
+    for name, raw in (tables_after if keeps_ids else log_tables)(rows, Moves.none(snapshot.rows)):
         tables.append(StoredFile(name, next(new_keys), len(raw), digest_of([raw])))
         store.put(tables[-1].key, [raw])
     change = Change(
-        op=APPEND,
+        op=COMPACT if keeps_ids else APPEND,
         attempt=attempt,
         write_id=write_id,
         name=snapshot.name,
@@ -87,6 +100,7 @@ def materialize_dataset(
         shards=tuple(shards),
         files=tuple(files),
         tables=tuple(tables),
+        compaction=compaction,
     )
 
     def propose(history: History) -> Change:
@@ -104,24 +118,3 @@ def _require_new(copy: History) -> None:
             f"{copy.store.url()} holds a dataset already, and --materialize makes a new one. Copy to another "
             "name, or `objds rm` the destination first."
         )
-
-
-def _joined_tables(snapshot: Snapshot, store: Store) -> list[tuple[str, bytes]]:
-    """Their rows count from the first row of their commit, and the copy has only one."""
-
-    def fetch(file: StoredFile) -> bytes:
-        return bytes(checked_bytes(store, file.key, file.size, file.digest))
-
-    found = logs.read_logs(snapshot.tables, store, fetch)
-    listed = list(zip(found.names, found.starts.tolist(), found.stops.tolist(), strict=True))
-    tables = [
-        (logs.LOGS, logs.encode_logs(listed[first : first + _LOGS_PER_TABLE]))
-        for first in range(0, len(listed), _LOGS_PER_TABLE)
-    ]
-    for name in logs.anchor_names(snapshot.tables):
-        rows = logs.read_anchors(name, snapshot.tables, found, store, fetch).astype(logs.NUMBER)
-        tables += [
-            (logs.ANCHORS + name, rows[first : first + _ANCHORS_PER_TABLE].tobytes())
-            for first in range(0, max(len(rows), 1), _ANCHORS_PER_TABLE)
-        ]
-    return tables

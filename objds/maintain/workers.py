@@ -2,10 +2,10 @@
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from typing import TypeVar
 
-from objds.threads import DaemonPool
+from objds.threads import DaemonPool, result_of
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -19,14 +19,8 @@ def each(task: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R
         for item in items:
             pending.append(pool.submit(task, item))
             if len(pending) > 4 * workers:
-                yield _result(pending.popleft())
+                yield result_of(pending.popleft())
         while pending:
-            yield _result(pending.popleft())
+            yield result_of(pending.popleft())
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-def _result(future: Future[R]) -> R:
-    while not wait([future], 0.5).done:
-        pass  # Each task ends within its store's timeout. Short waits let Ctrl-C through on Windows.
-    return future.result()

@@ -104,15 +104,15 @@ class RowSource:
         _with_paths_out.add(self)
         return self.cached().file_path(file)
 
-    def side_table(self, file: StoredFile) -> bytes:
-        """A side table's checked bytes. In cached mode it is kept like a file, and so opens offline too."""
+    def side_table(self, file: Shard | StoredFile) -> bytes:
+        """A side table's or a patch's checked bytes. Cached mode keeps it like a file, so it opens offline too."""
         return _contents(self.store, self.options, None if self.options.index else self.cached(), file)
 
     def prefetch(self, shards: Sequence[int]) -> None:
         """Download and check what these shards' rows need, and all files."""
         contents, cached = self.snapshot.contents, self.cached()
         cached.prefetch(self.shards.files_of(shards))
-        for file in [*contents.files.values(), *(table for _, table in contents.tables), *contents.patches]:
+        for file in contents.side_objects():
             cached.file_path(_as_file(file))
 
     @cached_property

@@ -25,13 +25,8 @@ class Target:
         self, config: DataConfig, *, refresh: bool, write_id: str | None, single_writer: bool, timeout: float
     ) -> None:
         require_config(config)
-        if write_id is not None and not (isinstance(write_id, str) and 0 < len(write_id) <= _MAX_WRITE_ID):
-            raise ConfigError(f"write_id is text of 1 to {_MAX_WRITE_ID} letters, not {write_id!r:.80}.")
-        if refresh not in (True, False) or single_writer not in (True, False):  # "false" would count as true.
-            raise ConfigError(
-                f"refresh and single_writer are True or False, not {refresh!r} and {single_writer!r}."
-            )
-        self._config, self._refresh, self._write_id = config, refresh, write_id
+        check_write_options(write_id, refresh, single_writer)
+        self.config, self._refresh, self.write_id = config, refresh, write_id
         self.store = config.store(timeout)
         self.store.single_writer = single_writer
         self.history = _history_to_write_to(self.store)
@@ -42,7 +37,7 @@ class Target:
         self._opened_at = self.history.version
         self._tidying: list[Future[None]] = []
         if self.already_published:
-            self._warn_if_published_by_another(None)
+            warn_already_published(self.history, write_id, None)
         elif not single_writer:
             # Servers are slow to delete, so that runs beside the first uploads.
             pool = DaemonPool(1, "probe")
@@ -61,11 +56,11 @@ class Target:
         change = Change(
             op=REPLACE if self._refresh else APPEND,
             attempt=attempt,
-            write_id=self._write_id,
+            write_id=self.write_id,
             name=self._name,
             additional=self._additional,
             schema=self.schema,
-            compressor=self._config.compressor,
+            compressor=self.config.compressor,
             shards=tuple(shards),
             files=tuple(files),
             tables=tuple(tables),
@@ -73,7 +68,7 @@ class Target:
         )
 
         def propose(history: History) -> Change | None:
-            if attempt in history.attempts or self._write_id in history.write_ids:
+            if attempt in history.attempts or self.write_id in history.write_ids:
                 return None
             if history.described_by and not (shards or files or tables or self._refresh):
                 return None
@@ -88,22 +83,12 @@ class Target:
         finally:
             self.finish_tidying()
         if not self.already_published:
-            self._warn_if_published_by_another(attempt)
+            warn_already_published(self.history, self.write_id, attempt)
 
     def finish_tidying(self) -> None:
         """Give the test object's removal a moment, or a process that ends now would leave it behind."""
         wait(self._tidying, _TIDY_SECONDS)
         self._tidying.clear()
-
-    def _warn_if_published_by_another(self, attempt: str | None) -> None:
-        commit = self.history.write_ids.get(self._write_id) if self._write_id else None
-        if commit and commit.change.attempt != attempt:
-            warnings.warn(
-                f"write_id {self._write_id!r} is already published, as version {commit.version} of "
-                f"{self.store.url()}, so this write adds nothing. For new rows, use a new write_id.",
-                ObjdsWarning,
-                stacklevel=4,
-            )
 
     def _require_same_attributes(self) -> None:
         stored = self.history.described_by
@@ -114,7 +99,7 @@ class Target:
             )
 
     def _choose_schema(self) -> Schema:
-        declared, stored = self._config.attributes, self.history.described_by
+        declared, stored = self.config.attributes, self.history.described_by
         if declared is None:
             if stored is None:
                 raise SchemaError(f"{self.store.url()} doesn't exist yet, so its config needs attributes=.")
@@ -122,6 +107,27 @@ class Target:
         if stored is not None and not self._refresh and not self.already_published:
             require_same_schema(tuple(declared), stored.schema, self.store.url())
         return tuple(declared)
+
+
+def check_write_options(write_id: str | None, refresh: bool, single_writer: bool) -> None:
+    if write_id is not None and not (isinstance(write_id, str) and 0 < len(write_id) <= _MAX_WRITE_ID):
+        raise ConfigError(f"write_id is text of 1 to {_MAX_WRITE_ID} letters, not {write_id!r:.80}.")
+    if refresh not in (True, False) or single_writer not in (True, False):  # "false" would count as true.
+        raise ConfigError(
+            f"refresh and single_writer are True or False, not {refresh!r} and {single_writer!r}."
+        )
+
+
+def warn_already_published(history: History, write_id: str | None, attempt: str | None) -> None:
+    """Unless it was by this attempt."""
+    commit = history.write_ids.get(write_id) if write_id else None
+    if commit and commit.change.attempt != attempt:
+        warnings.warn(
+            f"write_id {write_id!r} is already published, as version {commit.version} of "
+            f"{history.store.url()}, so this write adds nothing. For new rows, use a new write_id.",
+            ObjdsWarning,
+            stacklevel=4,
+        )
 
 
 def _history_to_write_to(store: Store) -> History:

@@ -24,7 +24,7 @@ TABLE = pa.table(
 
 @pytest.mark.parametrize("buffer", [2**25, 2**16], ids=["in memory", "spilled"])
 def test_rows_stay_whole_and_land_anywhere(values, config, monkeypatch, buffer):
-    monkeypatch.setattr("objds.importers.shuffling._BUFFER_BYTES", buffer)
+    monkeypatch.setattr("objds.write.shuffling._BUFFER_BYTES", buffer)
     source = pa.Table.from_batches(TABLE.to_batches(500))
     found = values(source, shuffle=3, types={"half": ml_dtypes.bfloat16.__name__})
     order = found["n"]
@@ -40,7 +40,7 @@ def test_rows_stay_whole_and_land_anywhere(values, config, monkeypatch, buffer):
 
 def test_memory_is_bounded(tmp_path, config, monkeypatch):
     monkeypatch.setattr("objds.importers.batches.BATCH_BYTES", 2**18)
-    monkeypatch.setattr("objds.importers.shuffling._BUFFER_BYTES", 2**20)
+    monkeypatch.setattr("objds.write.shuffling._BUFFER_BYTES", 2**20)
     path = write_hdf5(tmp_path / "a.h5", {"x": np.zeros((2**13, 2**12), "uint8")})
     config = config.replace(max_object_size=2**20)
     import_data(write_hdf5(tmp_path / "loads-modules.h5", {"y": [1]}), config, shuffle=True)

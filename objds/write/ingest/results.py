@@ -10,6 +10,10 @@ from objds.write.batch import Batch, convert_batch, require_names
 from objds.write.sizes import is_array, is_sequence, shape_of
 
 
+class RefusedRows(DataError):
+    """Raised by objds's own wrappers of a user's function, where trying again would be no use."""
+
+
 def dicts_of(result: Any) -> Iterator[Any]:
     if isinstance(result, Mapping):
         return iter([result])
@@ -23,6 +27,8 @@ def dicts_of(result: Any) -> Iterator[Any]:
 
 
 def to_batch(given: Any, schema: Schema, batched: bool | None, unsafe: bool) -> Batch:
+    if isinstance(given, Batch):  # An edit converts its own.
+        return given
     require_names(given, schema)
     if not (_is_batch(given, schema) if batched is None else batched):
         given = {name: [value] for name, value in given.items()}

@@ -4,7 +4,8 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from typing import Any, Literal
+from dataclasses import dataclass
+from typing import Any, Literal, get_args
 
 from objds.config import DataConfig
 from objds.config.options import whole_number
@@ -21,7 +22,9 @@ from objds.write.ingest.shards import Destination
 from objds.write.ingest.tasks import Job
 from objds.write.target import Target
 
-_ENGINES = ("processes", "spawn", "ray")
+EngineName = Literal["processes", "spawn", "ray"]
+
+_ENGINES = get_args(EngineName)
 _MAX_WORKERS = 100_000
 
 
@@ -31,7 +34,7 @@ def ingest(
     config: DataConfig,
     *,
     workers: int | None = None,
-    engine: Literal["processes", "spawn", "ray"] = "processes",
+    engine: EngineName = "processes",
     batched: bool | None = None,
     write_id: str | None = None,
     refresh: bool = False,
@@ -46,29 +49,55 @@ def ingest(
 
     `fn` returns a row, a batch, or an iterable of them. A job with a `write_id` resumes where it was stopped.
     """
-    _check_choices(fn, engine, batched, cast, ray_options)
-    workers = None if workers is None else whole_number("workers", workers, 1, _MAX_WORKERS)
-    retries = whole_number("retries", retries, 0)
+    if not callable(fn):
+        raise ConfigError(f"ingest takes a function of one input first, not {fn!r:.80}.")
+    crew = Workers.of(workers, engine, retries, ray_options, progress)
+    _require_among("batched", batched, (None, True, False))
+    require_cast(cast)
     inputs = _in_order(inputs)
     target = Target(config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout)
+    ingest_into(target, fn, inputs, crew, batched, cast)
+
+
+@dataclass(frozen=True)
+class Workers:
+    """Where and how a function runs."""
+
+    count: int | None
+    engine: str
+    retries: int
+    ray_options: Mapping[str, Any]
+    progress: bool | None
+
+    @classmethod
+    def of(cls, count: Any, engine: Any, retries: Any, ray_options: Any, progress: bool | None) -> "Workers":
+        check_engine(engine, ray_options)
+        count = None if count is None else whole_number("workers", count, 1, _MAX_WORKERS)
+        return cls(count, engine, whole_number("retries", retries, 0), ray_options or {}, progress)
+
+    def start(self, job: Job) -> Engine:
+        return start_engine(self.engine, job, self.count, self.ray_options)
+
+
+def ingest_into(
+    target: Target,
+    fn: Callable[[Any], Any],
+    inputs: Sequence[Any],
+    workers: Workers,
+    batched: bool | None,
+    cast: str,
+    settings: tuple[Any, ...] = (),
+    extra: dict[str, Any] | None = None,
+) -> None:
+    """A resumed job must have the same `settings`. `extra` goes into the commit."""
+    config, write_id = target.config, target.write_id
     attempt = records.attempt_for(write_id, target.history) if write_id else keys.new_id()
     if not target.already_published:
         to = Destination(target.store, target.schema, config.compressor, config.max_object_size, attempt)
-        fingerprint, finished = None, []
-        if write_id:
-            schema = sorted((one.name, one.type, one.shape, one.itemsize) for one in target.schema)
-            fingerprint = records.fingerprint_of(inputs, schema, batched, cast)
-            finished = records.finished_pieces(target.store, attempt, fingerprint, len(inputs), write_id)
-        job = Job(fn, to, batched, cast == "unsafe", fingerprint)
         try:
-            with (
-                closing(start_engine(engine, job, workers, ray_options or {})) as running,
-                progress_bar(f"Ingesting {config.dataset_name}", len(inputs), progress, " inputs") as bar,
-            ):
-                shards = Conversion(inputs, finished, retries, bar).run(running, resumable=bool(write_id))
-                shards = join_small_shards(running, shards, to, retries)
-            require_present(shards, to)
-            target.publish(attempt, shards)
+            label = f"Ingesting {config.dataset_name}"
+            shards = convert(fn, inputs, to, workers, label, write_id, batched, cast, settings)
+            target.publish(attempt, shards, extra=extra)
         except (IntegrityError, ConflictError):
             # Another run of the same job may have published first, and tidied this one's shards away.
             if write_id not in target.history.update().write_ids:
@@ -78,11 +107,34 @@ def ingest(
     tidy(target, attempt, write_id)
 
 
-def _check_choices(fn: Any, engine: Any, batched: Any, cast: Any, ray_options: Any) -> None:
-    if not callable(fn):
-        raise ConfigError(f"ingest takes a function of one input first, not {fn!r:.80}.")
-    check_engine(engine, ray_options)
-    _require_among("batched", batched, (None, True, False))
+def convert(
+    fn: Callable[[Any], Any],
+    inputs: Sequence[Any],
+    to: Destination,
+    workers: Workers,
+    label: str,
+    write_id: str | None,
+    batched: bool | None = True,
+    cast: str = "safe",
+    settings: tuple[Any, ...] = (),
+) -> list[Shard]:
+    """Uploads the rows of all inputs, in order. With a `write_id`, what an earlier run finished is kept."""
+    fingerprint, finished = None, []
+    if write_id:
+        schema = sorted((one.name, one.type, one.shape, one.itemsize) for one in to.schema)
+        fingerprint = records.fingerprint_of(inputs, schema, batched, cast, *settings)
+        finished = records.finished_pieces(to.store, to.attempt, fingerprint, len(inputs), write_id)
+    with (
+        closing(workers.start(Job(fn, to, batched, cast == "unsafe", fingerprint))) as running,
+        progress_bar(label, len(inputs), workers.progress, " inputs") as bar,
+    ):
+        shards = Conversion(inputs, finished, workers.retries, bar).run(running, resumable=bool(write_id))
+        shards = join_small_shards(running, shards, to, workers.retries)
+    require_present(shards, to)
+    return shards
+
+
+def require_cast(cast: Any) -> None:
     _require_among("cast", cast, ("safe", "unsafe"))
 
 

@@ -111,7 +111,7 @@ class Conversion:
                 f"{name} failed{f' {tries} times' if tries > 1 else ''}: {cause}\nNothing was published. Once "
                 "that is fixed, run it again; a job with a write_id keeps the work that it has finished."
             ) from (failure.error() if failure else None)
-        warnings.warn(f"{name} failed, and is tried again: {cause}", ObjdsWarning, stacklevel=5)
+        warnings.warn(f"{name} failed, and is tried again: {cause}", ObjdsWarning, stacklevel=7)
 
     def _requeue(self, start: int, stop: int) -> None:
         if start < stop:

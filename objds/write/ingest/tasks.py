@@ -11,7 +11,7 @@ from objds.errors import DataError
 from objds.format.entries import Shard
 from objds.write.batch import Batch
 from objds.write.ingest.records import Piece, save_record
-from objds.write.ingest.results import dicts_of, to_batch
+from objds.write.ingest.results import RefusedRows, dicts_of, to_batch
 from objds.write.ingest.shards import Destination, ShardWriter, first_rows, join
 
 _END = object()
@@ -131,4 +131,4 @@ def _batches(job: Job, one: Any) -> Iterator[Batch | Failure]:
             in_fn = False
             yield to_batch(given, job.to.schema, job.batched, job.unsafe)
     except (Exception, SystemExit) as error:
-        yield Failure.of(error, refused=not in_fn and isinstance(error, DataError))
+        yield Failure.of(error, refused=isinstance(error, RefusedRows if in_fn else DataError))

@@ -107,7 +107,7 @@ def _scratch() -> Iterator[None]:
         yield
     except OSError as error:
         raise StoreError(
-            f"--shuffle keeps the rows in {tempfile.gettempdir()} for a while, and failed there: "
+            f"Shuffling keeps the rows in {tempfile.gettempdir()} for a while, and failed there: "
             f"{error.strerror}. Set TMPDIR to a folder with room for them."
         ) from None
 

@@ -1,0 +1,164 @@
+"""`map`: a new dataset, from a function of another's rows."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, replace
+from typing import Any, Literal, NamedTuple
+
+from objds.config import DataConfig
+from objds.config.data import require_config
+from objds.config.options import whole_number
+from objds.editing.functions import default_batch_size, ranges_of, rows_of
+from objds.editing.inference import infer_schema
+from objds.errors import ConfigError, DataError, IngestError, NotFoundError, SchemaError
+from objds.format.history import History
+from objds.read.reader import Reader
+from objds.schema import Schema
+from objds.store import DEFAULT_TIMEOUT
+from objds.write.ingest.results import RefusedRows, dicts_of
+from objds.write.ingest.run import EngineName, Workers, ingest_into, require_cast
+from objds.write.ingest.shards import Destination
+from objds.write.ingest.tasks import Died, Failure, Job
+from objds.write.sizes import is_sequence
+from objds.write.target import Target
+
+
+@dataclass(frozen=True)
+class _Mapped:
+    """Takes a range of the reader's indices, and gives batches."""
+
+    fn: Callable[[Any], Any]
+    reader: Reader
+    batched: bool
+
+    def __call__(self, indices: range) -> Iterator[Mapping[str, Any]]:
+        batch = self.reader.take(indices)
+        if self.batched:
+            yield from filter(_has_rows, _dicts(self.fn(batch)))
+        elif rows := [made for row in rows_of(batch) for made in _dicts(self.fn(row))]:
+            if any(row.keys() != rows[0].keys() for row in rows):
+                raise RefusedRows(
+                    f"The rows that fn returns differ in their attributes: {list(rows[0])} and others."
+                )
+            yield {name: [row[name] for row in rows] for name in rows[0]}
+
+
+class _Infer(NamedTuple):
+    """A task, since the function may need what only the workers have."""
+
+    inputs: Sequence[range]
+    source: Schema
+
+    def run(self, job: Job) -> Schema | None:
+        batches = (batch for indices in self.inputs for batch in job.fn(indices))
+        return next((infer_schema(batch, self.source) for batch in batches), None)
+
+
+def map_rows(
+    fn: Callable[[Any], Any],
+    reader: Reader,
+    config: DataConfig,
+    *,
+    batched: bool = True,
+    batch_size: int | None = None,
+    workers: int | None = None,
+    engine: EngineName = "processes",
+    write_id: str | None = None,
+    refresh: bool = False,
+    retries: int = 2,
+    cast: Literal["safe", "unsafe"] = "safe",
+    ray_options: Mapping[str, Any] | None = None,
+    single_writer: bool = False,
+    timeout: float = DEFAULT_TIMEOUT,
+    progress: bool | None = None,
+) -> None:
+    """Save what a function makes of a reader's rows, in their order, as one version that records its source.
+
+    Args:
+        fn: Takes a dict of columns, and returns one with any number of rows, several such, or None.
+        reader: A `Reader`, or a view of one. Its columns and decoders apply.
+        config: Where to save. Without `attributes`, they are inferred from the first rows that `fn` returns.
+        batched: With False, `fn` takes one row, and returns a row, several, or None.
+        batch_size: The most rows that it is given at once; by default 1,024, or fewer if they are large.
+        workers, engine, write_id, refresh, retries, cast, ray_options, single_writer, timeout, progress: As for
+            `ingest`.
+
+    Example:
+        >>> objds.map(lambda b: {"tokens": tokenize(b["text"])}, Reader(texts), tokens, workers=8)
+    """
+    if not callable(fn):
+        raise ConfigError(f"map takes a function of a batch first, not {fn!r:.80}.")
+    if not isinstance(reader, Reader) or reader.transform is not None or not reader._as_dict:
+        raise ConfigError(
+            f"map reads an objds.Reader that gives dicts and has no transform, not {reader!r:.120}."
+        )
+    require_config(config)
+    require_cast(cast)
+    crew, view = Workers.of(workers, engine, retries, ray_options, progress), reader.view
+    size = default_batch_size(view.source) if batch_size is None else whole_number("batch_size", batch_size)
+    mapped, inputs, snapshot = (
+        _Mapped(fn, reader, bool(batched)),
+        ranges_of(len(reader), size),
+        view.source.snapshot,
+    )
+    if config.attributes is None and (refresh or not _exists(config, timeout)):
+        config = config.replace(attributes=_infer(mapped, inputs, config, crew, timeout))
+    target = Target(config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout)
+    origin = {"url": view.source.store.url(), "dataset_id": snapshot.dataset_id, "version": snapshot.version}
+    # A tag or `gc` makes a version too, and is no reason to refuse to resume.
+    written = max(one["version"] for one in snapshot.log if one["op"] not in ("gc", "tag"))
+    settings = snapshot.dataset_id, written, view.digest, reader._names, batched
+    ingest_into(
+        target, mapped, inputs, crew, True, cast, settings, {"source": {**origin, "rows": len(reader)}}
+    )
+
+
+def _dicts(result: Any) -> Iterator[Mapping[str, Any]]:
+    try:
+        dicts = dicts_of([] if result is None else result)
+    except DataError as error:
+        raise RefusedRows(str(error)) from None
+    for one in dicts:
+        if not isinstance(one, Mapping):
+            raise RefusedRows(
+                f"fn must return dicts from attribute names to values, not {type(one).__name__}."
+            )
+        yield one
+
+
+def _has_rows(batch: Mapping[str, Any]) -> bool:
+    return not all(
+        is_sequence(values) and hasattr(values, "__len__") and not len(values) for values in batch.values()
+    )
+
+
+def _exists(config: DataConfig, timeout: float) -> bool:
+    try:
+        return History(config.store(timeout)).update().described_by is not None
+    except NotFoundError:
+        return False
+
+
+def _infer(mapped: _Mapped, inputs: list[range], config: DataConfig, crew: Workers, timeout: float) -> Schema:
+    job = Job(mapped, Destination(config.store(timeout), (), {}, 0, ""), True, False, None)
+    for _ in range(1 + crew.retries):
+        with closing(replace(crew, count=1).start(job)) as engine:
+            engine.submit(_Infer(inputs, tuple(mapped.reader.attributes)))
+            while not (finished := engine.finished()):
+                pass  # The engine reports a worker that dies.
+        ((_, result),) = finished
+        if result is None:
+            raise DataError(
+                "fn returned no rows, so the attributes can't be told. Give the config attributes=."
+            )
+        if not isinstance(result, Died | Failure):
+            schema: Schema = result
+            return schema
+        if isinstance(result, Failure) and isinstance(
+            error := result.error(), DataError | SchemaError | ConfigError
+        ):
+            raise error
+    cause = f"its worker {result.how}" if isinstance(result, Died) else result.summary
+    raise IngestError(f"fn failed on the first rows: {cause}\nNothing was published.") from (
+        None if isinstance(result, Died) else result.error()
+    )
