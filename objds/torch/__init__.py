@@ -1,5 +1,6 @@
 """objds for PyTorch."""
 
+from objds.torch.checkpoints.api import Checkpoints
 from objds.torch.dataset import Dataset
 from objds.torch.loader import DataLoader
 from objds.torch.packed import Packed
@@ -7,4 +8,4 @@ from objds.torch.padding import pad_collate
 from objds.torch.sampler import BatchSampler
 from objds.torch.windows import Windows
 
-__all__ = ["BatchSampler", "DataLoader", "Dataset", "Packed", "Windows", "pad_collate"]
+__all__ = ["BatchSampler", "Checkpoints", "DataLoader", "Dataset", "Packed", "Windows", "pad_collate"]

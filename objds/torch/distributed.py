@@ -4,6 +4,7 @@ import itertools
 import json
 import socket
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch.distributed as dist
@@ -21,7 +22,7 @@ def agree(plan: dict[str, Any], offer: int | None) -> tuple[Cluster, int | None]
     store = dist.distributed_c10d._get_default_store()
     answer = json.dumps([plan, offer, socket.gethostname(), launcher_variable("LOCAL_WORLD_SIZE")])
     try:
-        turn = _judge(store, size, answer) if rank == 0 else _answer(store, rank, answer)
+        turn = _judge(store, size, answer, _ruling) if rank == 0 else _answer(store, rank, answer)
         problem, nodes, lowest = json.loads(store.get(f"objds/{turn}/verdict"))
         if store.add(f"objds/{turn}/told", 1) == size:
             store.set(f"objds/{turn}/all told", "")
@@ -37,12 +38,21 @@ def agree(plan: dict[str, Any], offer: int | None) -> tuple[Cluster, int | None]
     return Cluster(rank, tuple(nodes)), lowest
 
 
-def _judge(store: dist.Store, size: int, own: str) -> int:
+def meet(topic: str) -> tuple[dist.Store, int]:
+    """A part of the group's store, and a number that all ranks get and none has had before. A collective call."""
+    store, rank = dist.PrefixStore(topic, dist.distributed_c10d._get_default_store()), dist.get_rank()
+    return store, _answer(store, rank, "0") if rank else _judge(store, dist.get_world_size(), "0", len)
+
+
+def _ruling(answers: list[Any]) -> list[Any]:
+    return [*_verdict(answers), min(filter(None, (answer[1] for answer in answers)), default=None)]
+
+
+def _judge(store: dist.Store, size: int, own: str, rule: Callable[[list[Any]], Any]) -> int:
     """Rank 0 opens a new turn, and gives its verdict once all have answered in it."""
     turn = store.add("objds/turn", 1)
     answers = [json.loads(store.get(f"objds/{turn}/{rank}") if rank else own) for rank in range(size)]
-    lowest = min(filter(None, (answer[1] for answer in answers)), default=None)
-    store.set(f"objds/{turn}/verdict", json.dumps([*_verdict(answers), lowest]))
+    store.set(f"objds/{turn}/verdict", json.dumps(rule(answers)))
     store.add(f"objds/{turn}/judged", 1)
     return turn
 

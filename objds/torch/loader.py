@@ -58,6 +58,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
     # Makes Accelerate's prepare() leave the loader as it is, rather than split its rows again.
     _is_accelerate_prepared = True
+    _has_loaded_state = False
 
     def __init__(
         self,
@@ -126,6 +127,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on with the rest of the saved epoch: from the next batch of a pass under way, or in the next pass."""
         self._order.load_state_dict(state_dict)
+        self._has_loaded_state = True
 
     def skip(self, steps: int) -> None:
         """Jump over so many batches without reading them, into later epochs if need be. Call it on every rank."""
@@ -148,9 +150,15 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._order._handed_over = throttle.admit(keyed_lines(self._order._epochs.cursor, first, seeded))
         # Only for the moment: Lightning seeds the workers of a loader that has no function of its own.
         given, self.worker_init_fn = self.worker_init_fn, partial(_start_worker, self.worker_init_fn)
+        # torch draws the workers' seed as they start. A run that was never stopped would not start any here.
+        is_restart = first.position or (self.persistent_workers and first.epoch and self._has_loaded_state)
+        generator = self.generator or torch.default_generator
+        before = generator.get_state()
         try:
             return map(throttle.take, repeat(super().__iter__()))
         finally:
+            if is_restart:
+                generator.set_state(before)
             self._order._handed_over, self.worker_init_fn = None, given
 
 
@@ -168,8 +176,9 @@ class _Pass(Pass[Any]):
                 earlier._replaced = not earlier._ended
                 earlier.close()
             loader._latest.value = weakref.ref(self)
-        if not loader.num_workers:
+        if not loader.num_workers and not loader._order._epochs.upcoming.position:
             # torch draws a seed for each pass; do likewise, so that the model's random numbers don't change.
+            # The rest of an epoch has had its draw.
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
         super().__init__(loader._order._epochs)
 

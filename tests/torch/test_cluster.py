@@ -1,6 +1,5 @@
 import importlib
 import os
-import sys
 import time
 from datetime import timedelta
 
@@ -11,6 +10,7 @@ from objds.errors import ConfigError
 from objds.ranks import Cluster, Placement
 from objds.torch import DataLoader, Dataset
 from tests.support.children import Child, results
+from tests.support.groups import in_group
 from tests.support.numbered import joined, numbers_in, save_numbered
 
 
@@ -41,20 +41,6 @@ def test_arguments_then_variables(monkeypatch, arguments, variables, cluster):
     else:
         with pytest.raises(ConfigError, match=cluster):
             Placement(*arguments).alone()
-
-
-def in_group(tmp_path, size, function):
-    def join(rank):
-        if sys.platform == "linux":
-            os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-        dist.init_process_group(
-            "gloo", f"file://{tmp_path}/group", timedelta(seconds=100), world_size=size, rank=rank
-        )
-        answer = function(rank)
-        dist.barrier()
-        return answer
-
-    return results([Child(join, rank) for rank in range(size)])
 
 
 def test_the_group_outranks_variables_and_may_have_uneven_nodes(s3_location, tmp_path):

@@ -56,7 +56,7 @@ def fetch_chunks(
             within.append((len(runs) - 1, slice(runs[-1].length, runs[-1].length + size)))
             runs[-1] = runs[-1]._replace(length=runs[-1].length + size)
         try:
-            replies = list(map(memoryview, store.get_ranges(runs)))
+            replies = [memoryview(reply) for reply in store.get_ranges(runs)]
         except NotFoundError as error:
             raise missing(store.url(first.key)) from error
         found = [replies[run][span] for run, span in within]

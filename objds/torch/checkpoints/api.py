@@ -1,0 +1,254 @@
+"""`Checkpoints`, and the thread that saves in the background."""
+
+import atexit
+import multiprocessing.util
+import os
+from collections.abc import Callable, Mapping, MutableMapping
+from concurrent.futures import Future, wait
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from objds.checks import whole_number
+from objds.config import DataConfig
+from objds.config.options import seconds
+from objds.errors import ConfigError, IntegrityError, NotFoundError
+from objds.format.entries import StoredFile
+from objds.format.history import History
+from objds.format.publish import require_create_if_absent
+from objds.format.runs.manifest import read_manifest
+from objds.format.runs.series import Series
+from objds.maintain.checkpoints import describe_checkpoint
+from objds.process import PerProcess
+from objds.store import DEFAULT_TIMEOUT
+from objds.threads import DaemonPool
+from objds.torch.checkpoints.group import Group
+
+if TYPE_CHECKING:
+    from objds.torch.checkpoints.loading import Load
+
+T = TypeVar("T")
+
+_LOADS = 3
+
+
+class Checkpoints:
+    """The checkpoints of one run. Each appears whole or not at all, and none holds a pickle.
+
+    In a process group, every rank calls `save`, `load` and `read`.
+
+    Args:
+        location: a folder, a bucket's URL, or a `DataConfig` for a server that needs settings.
+        keep: after each save, free all but the last so many. By default all stay.
+        distributed: `False` if only this process uses them, although it is in a process group.
+        num_worker_threads: objects that each rank moves at a time.
+        single_writer: allow a store that ignores create-if-absent.
+        timeout: seconds that the store may be silent.
+
+    Example:
+        >>> checkpoints = Checkpoints("s3://bucket/runs/a", keep=3)
+        >>> state = {"model": model, "optimizer": optimizer, "loader": loader}
+        >>> step = checkpoints.load(state) or 0
+        >>> checkpoints.save(step + 100, state)
+    """
+
+    def __init__(
+        self,
+        location: str | os.PathLike[str] | DataConfig,
+        keep: int | None = None,
+        *,
+        distributed: bool = True,
+        num_worker_threads: int = 8,
+        single_writer: bool = False,
+        timeout: float = DEFAULT_TIMEOUT,
+    ) -> None:
+        self.config = location if isinstance(location, DataConfig) else DataConfig.from_url(location)
+        self.keep = None if keep is None else whole_number("keep", keep)
+        self._threads = whole_number("num_worker_threads", num_worker_threads, 1, 256)
+        if distributed not in (True, False) or single_writer not in (True, False):
+            raise ConfigError(
+                f"distributed and single_writer are True or False, not {distributed!r} and {single_writer!r}."
+            )
+        self._distributed, self._single_writer = distributed, single_writer
+        self._timeout = seconds("timeout", timeout)
+        self._written: PerProcess[Series] = PerProcess()
+        self._pending: PerProcess[tuple[Future[None], Any]] = PerProcess()
+
+    @property
+    def steps(self) -> list[int]:
+        """The steps that can be loaded now, in the order that they were saved."""
+        return [saved.step for saved in self._series().update()]
+
+    def save(self, step: int, state: Mapping[str, Any], *, blocking: bool = True) -> None:
+        """Store a state and each rank's random generators, in place of any checkpoint of this step.
+
+        Args:
+            step: a whole number from 0 up, the same on every rank.
+            state: a dict of objects with `state_dict()`, tensors and plain values.
+            blocking: `False` returns once the tensors are copied. A failure is then raised by the next `save`,
+                `load`, `read` or `wait`.
+        """
+        step = whole_number("step", step, least=0)
+        self._save(str(step), step, state, blocking)
+
+    def load(self, state: MutableMapping[str, Any], step: int | None = None) -> int | None:
+        """Load a checkpoint in place, and give its step; or `None`, if there is none at all.
+
+        Args:
+            state: as for `save`. A key may be a dotted name, and only what the keys name is fetched. If they
+                name all that was saved, the random generators are restored too.
+            step: by default the one that was saved last.
+
+        Example:
+            >>> checkpoints.load({"model.encoder": encoder}, step=2000)
+        """
+        if not isinstance(state, Mapping) or not state:
+            raise ConfigError(f"state is a dict such as {{'model': model}}, not {state!r:.60}.")
+
+        def load(group: Group, begin: Callable[[], "Load"]) -> None:
+            loads = []
+
+            def match() -> None:
+                loads.append(begin())
+                loads[0].match(state)
+
+            group.agree(match)
+            try:
+                group.agree(loads[0].load_light)
+                group.agree(loads[0].fetch)
+            except BaseException:
+                loads[0].undo()
+                raise
+            group.agree(loads[0].finish)
+
+        found = self._with_checkpoint(_name_of(step), load)
+        return None if found is None else found[0]
+
+    def read(self, name: str | None = None, step: int | None = None) -> Any:
+        """A saved value by its dotted name, or the whole state. Its tensors are whole, and on the CPU.
+
+        Example:
+            >>> weight = checkpoints.read("model.head.weight")
+        """
+        return self._read(_name_of(step), name)
+
+    def describe(self, step: int | None = None) -> dict[str, Any]:
+        """A checkpoint's time, tensors, bytes uploaded and dataset versions, without fetching any tensor."""
+        series = self._series()
+        if (saved := series.pick(_name_of(step))) is None:
+            raise self._nothing_saved()
+        return describe_checkpoint(series.store, saved)
+
+    def wait(self) -> None:
+        """Return once the background save, if there is one, is published; or raise what stopped it."""
+        if self._pending.value is None:
+            return
+        future, at_exit = self._pending.value
+        while not wait([future], 0.5).done:
+            pass  # Each of its waits has a deadline. Short ones here let Ctrl-C through on Windows.
+        self._pending.value = None
+        at_exit.cancel()
+        atexit.unregister(at_exit)
+        future.result()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is None or issubclass(kind, Exception):
+            self.wait()
+
+    def __repr__(self) -> str:
+        return f"Checkpoints({self.config.url!r}, keep={self.keep})"
+
+    def _series(self) -> Series:
+        store = self.config.store(self._timeout)
+        store.single_writer = self._single_writer
+        return Series(History(store))
+
+    def _series_to_write(self, group: Group) -> Series:
+        def make() -> Series:
+            series = self._series()
+            if group.rank == 0:
+                if not series.update():
+                    series.store.prepare()
+                if not self._single_writer:
+                    require_create_if_absent(series.store)
+            return series
+
+        return self._written.get(make)
+
+    def _save(self, name: str, step: int, state: Mapping[str, Any], blocking: bool) -> None:
+        from objds.torch.checkpoints.saving import Save  # torch.distributed.checkpoint is slow to import.
+
+        self.wait()
+        group = Group(self._distributed)
+        save = Save(group, name, step, self._threads)
+        group.agree(lambda: save.capture(state, copy=not blocking))
+
+        def publish() -> None:
+            try:
+                save.publish(lambda: self._series_to_write(group), self.keep)
+            except BaseException as error:
+                self._written.value = None
+                error.add_note(f"While saving checkpoint {name} to {self.config.url}.")
+                raise
+
+        if blocking:
+            return publish()
+        # A multiprocessing child runs finalizers, but not `atexit`.
+        at_exit = multiprocessing.util.Finalize(None, self.wait, exitpriority=10)
+        atexit.register(at_exit)
+        self._pending.value = DaemonPool(1, "checkpoint").submit(publish), at_exit
+
+    def _read(self, checkpoint: str | None, name: str | None) -> Any:
+        def read(group: Group, begin: Callable[[], "Load"]) -> Any:
+            values = []
+            group.agree(lambda: values.append(begin().value(name)))
+            return values[0]
+
+        if (found := self._with_checkpoint(checkpoint, read)) is None:
+            raise self._nothing_saved()
+        return found[1]
+
+    def _with_checkpoint(
+        self, name: str | None, use: Callable[[Group, Callable[[], "Load"]], T]
+    ) -> tuple[int, T] | None:
+        """Rank 0 picks and holds it for all. One that can't be held may be freed, and is then picked anew."""
+        from objds.torch.checkpoints.loading import Load
+
+        self.wait()
+        group, series = Group(self._distributed), self._series()
+        tried: list[StoredFile] = []
+        failure: Exception | None = None
+
+        def pick(asked: list[Any]) -> list[Any]:
+            if len(set(asked)) > 1:
+                raise ConfigError(f"The ranks ask for different checkpoints: {sorted(set(map(str, asked)))}.")
+            saved = held.enter_context(series.holding(name))
+            return [saved and saved.file.to_dict()] * len(asked)
+
+        def begin() -> "Load":
+            where = f"Checkpoint {tried[-1].name} of {series.store.url()}"
+            return Load(series.store, read_manifest(series.store, tried[-1]), where, group, self._threads)
+
+        while True:
+            with ExitStack() as held:
+                picked = group.exchange(lambda: name, pick)
+                file = picked and StoredFile.from_dict(picked)
+                if failure and (not file or file in tried or len(tried) == _LOADS):
+                    raise failure
+                if not file:
+                    return None
+                tried.append(file)
+                try:
+                    return picked["step"], use(group, begin)
+                except IntegrityError as error:
+                    error.add_note("Tensors may be partly loaded. Load an earlier one of `steps` with step=.")
+                    failure = error
+
+    def _nothing_saved(self) -> NotFoundError:
+        return NotFoundError(f"{self.config.url} has no checkpoint.")
+
+
+def _name_of(step: int | None) -> str | None:
+    return None if step is None else str(whole_number("step", step, least=0))
