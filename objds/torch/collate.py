@@ -129,7 +129,7 @@ def collate_rows(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 
     return (
         {key: column(key) for key in first}
-        if isinstance(first, dict)
+        if isinstance(first, Mapping)
         else list(map(column, range(len(first))))
     )
 

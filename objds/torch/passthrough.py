@@ -1,5 +1,6 @@
 """Marks the variable-length values in what a transform returns, so that they are collated as without one."""
 
+from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
@@ -36,30 +37,47 @@ def marked(result: Any, listed: dict[Any, tuple[Any, tuple[int, ...]]]) -> Any:
         return result
     if type(result) in (list, dict) and any(result is value for value, _ in listed.values()):
         return _marked(result, {_WHOLE: ()})
+    has_keys = type(result) in (dict, OrderedDict, defaultdict) or isinstance(result, UserDict)
     if not (
-        type(result) in (dict, list, tuple) or (isinstance(result, tuple) and hasattr(result, "_fields"))
+        has_keys
+        or type(result) in (list, tuple)
+        or (isinstance(result, tuple) and hasattr(result, "_fields"))
     ):
         return result
-    values = dict(result) if type(result) is dict else dict(enumerate(result))
+    values = dict(result) if has_keys else dict(enumerate(result))
     # Python shares small numbers and strings, so a value that is still under its own key is looked for nowhere else.
     found = {key: varying for key, (value, varying) in listed.items() if values.get(key, _WHOLE) is value}
     moved = {id(value): varying for key, (value, varying) in listed.items() if key not in found}
     found |= {key: moved[id(value)] for key, value in values.items() if id(value) in moved}
     inner = {key: marked(value, listed) for key, value in values.items() if key not in found}
     if any(value is not values[key] for key, value in inner.items()):
-        result = _as(type(result), values | inner if type(result) is dict else (values | inner).values())
+        result = (
+            _with(type(result), result, inner) if has_keys else _as(type(result), (values | inner).values())
+        )
     return _marked(result, found) if found else result
 
 
 def _marked(container: Any, listed: Mapping[Any, tuple[int, ...]]) -> Any:
     plain: type = type(container)
-    copy = _as(_rebuilt_type(plain), container)
-    copy.listed = listed
-    return copy
+    rebuilt = _as(_rebuilt_type(plain), container)
+    rebuilt.listed = listed
+    return rebuilt
 
 
 def _as(kind: Any, values: Any) -> Any:
+    if isinstance(values, UserDict):  # Such as a tokenizer's result, which holds more than its items.
+        other = kind.__new__(kind)
+        vars(other).update(vars(values), data=values.data.copy())
+        return other
+    if isinstance(values, defaultdict):
+        return kind(values.default_factory, values)
     return kind(*values) if hasattr(kind, "_fields") else kind(values)
+
+
+def _with(kind: Any, mapping: Any, changes: Mapping[Any, Any]) -> Any:
+    other = _as(kind, mapping)
+    other.update(changes)
+    return other
 
 
 @cache
@@ -74,4 +92,6 @@ def _collate_rebuilt(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any
     if _WHOLE in first.listed:
         return [_as(row.plain, row) if isinstance(row, Rebuilt) else row for row in batch]
     columns = collate_rows(batch, collate_fn_map=collate_fn_map)
+    if isinstance(first, Mapping):
+        return _with(first.plain, first, columns)
     return first.plain(*columns) if hasattr(first, "_fields") else columns

@@ -1,9 +1,12 @@
 """Transforms and collate functions, as people write them."""
 
+import gc
+import multiprocessing
 import os
 import pickle
 import sys
-from collections import namedtuple
+from collections import OrderedDict, UserDict, defaultdict, namedtuple
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -44,11 +47,30 @@ def test_stop_iteration_in_a_users_function_is_an_error(folder_location):
             lambda one=one, kind=kind: list(kind(one, 10)) for one in (dataset, windows, Stopping(config))
         ]
         reads.append(lambda kind=kind: list(kind(dataset, 10, num_workers=1)))
-    reads.append(lambda: list(DataLoader(Dataset(config), 1, collate_fn=lambda rows: stop_at_13(rows[0]))))
+    for workers in (0, 1):
+        loader = DataLoader(
+            Dataset(config), 1, collate_fn=lambda rows: stop_at_13(rows[0]), num_workers=workers
+        )
+        reads.append(lambda loader=loader: list(loader))
     reads += [lambda one=one: list(one) for one in (Stopping(config),)]
     for read in reads:
         with pytest.raises(TransformError, match="StopIteration"):
             read()
+
+
+@pytest.mark.parametrize("num_threads", [0, 1])
+def test_trying_a_failed_batch_again_leaves_no_workers_behind(folder_location, num_threads):
+    dataset = Dataset(save_numbered(folder_location, 45, 20), transform=stop_at_13)
+
+    def run():
+        gc.disable()
+        batches = iter(DataLoader(dataset, 20, num_workers=1, num_threads=num_threads))
+        for _ in range(3):
+            with suppress(TransformError):
+                next(batches)
+        return len(multiprocessing.active_children())
+
+    assert Child(run).result() <= 1
 
 
 @pytest.fixture
@@ -68,6 +90,9 @@ def config(folder_location):
         (lambda row: ({"inner": row["meta"]}, 2), lambda batch: batch[0]["inner"]),
         (lambda row: (row["input_ids"], row["meta"]), lambda batch: batch[1]),
         (lambda row: Pair(row["meta"], 2), lambda batch: batch.meta),
+        (OrderedDict, lambda batch: batch.popitem(last=False)[1]),
+        (lambda row: defaultdict(list, row), lambda batch: batch["absent"] + batch["meta"]),
+        (lambda row: UserDict(row, inner=[row["meta"]]), lambda batch: batch.data["meta"]),
     ],
 )
 def test_values_that_pass_through_a_transform_are_collated_as_without_one(config, transform, meta_of):
@@ -107,6 +132,14 @@ def test_the_collators_of_transformers(config, kind):
     assert padded["attention_mask"].sum(1).tolist() == [3, 1, 2, 1]
     (batch,) = kind(dataset, 4, collate_fn=transformers.DataCollatorForLanguageModeling(tokenizer, mlm=False))
     assert batch["labels"][1].tolist() == [8, -100, -100]
+
+    def tokenize(row):
+        encoded = tokenizer("5", return_tensors="pt")
+        encoded["meta"] = row["meta"]
+        return encoded
+
+    (batch,) = kind(Dataset(config, as_dict=True, transform=tokenize), 4)
+    assert (type(batch), batch.meta, batch.input_ids.shape) == (transformers.BatchEncoding, META, (4, 1, 1))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")

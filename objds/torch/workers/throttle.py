@@ -7,9 +7,10 @@ same. torch can't be told to prefetch less for a while, so it is handed blanks, 
 import traceback
 from collections import deque
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
-from objds.errors import RowIndexError
+from objds.errors import RowIndexError, stopped_early
 
 
 class Throttle:
@@ -29,9 +30,17 @@ class Throttle:
 
     def take(self, results: Iterator[Any]) -> Any:
         while self._is_blank.popleft():
-            try:
-                next(results)
-            except (RowIndexError, TypeError) as error:
-                # torch raises it from a local variable, a cycle that would keep the workers alive.
-                traceback.clear_frames(error.__traceback__)
+            with suppress(RowIndexError, TypeError):
+                _next(results)
+        return _next(results)
+
+
+def _next(results: Iterator[Any]) -> Any:
+    try:
         return next(results)
+    except Exception as error:
+        # torch raises a worker's error from a local variable, a cycle that would keep the workers alive.
+        traceback.clear_frames(error.__traceback__)
+        if isinstance(error, StopIteration):
+            raise stopped_early("A collate_fn, or the dataset's own code,") from error
+        raise
