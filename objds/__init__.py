@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 from objds.config import DataConfig, StorageConfig
 from objds.errors import ObjdsError, ObjdsWarning
+from objds.read.mix import Mix
 from objds.read.packed import Packed
 from objds.read.reader import Reader
 from objds.read.stages.images import ImageDecoder
@@ -36,6 +37,7 @@ __all__ = [
     "DataEditor",
     "DataSaver",
     "ImageDecoder",
+    "Mix",
     "ObjdsError",
     "ObjdsWarning",
     "Packed",

@@ -18,7 +18,7 @@ from objds.order.permutation import Ints
 _ONE = 2**64
 _NEVER = 2**62
 
-Schedule = Sequence[tuple[int, Sequence[Fraction]]]
+Schedule = Sequence[tuple[int, Sequence[Fraction | int]]]
 """From which position on each list of shares holds. The first starts at 0, and each sums to 1."""
 
 
@@ -35,12 +35,12 @@ class _Phase:
     """One list of shares. Nodes are numbered from the sources on; `owed` is how far each source is behind."""
 
     def __init__(
-        self, start: int, shares: Sequence[Fraction], before: list[int], owed: list[Fraction]
+        self, start: int, shares: Sequence[Fraction | int], before: list[int], owed: list[Fraction]
     ) -> None:
         self.start, self.shares, self.before, self.owed = start, shares, before, owed
         self.forks: dict[int, _Fork] = {}
         self.parents: dict[int, int] = {}
-        heap = [(share, source, owed[source]) for source, share in enumerate(shares) if share]
+        heap = [(Fraction(share), source, owed[source]) for source, share in enumerate(shares) if share]
         heapq.heapify(heap)
         while len(heap) > 1:
             (light, left, left_owed), (heavy, right, right_owed) = heapq.heappop(heap), heapq.heappop(heap)
@@ -105,8 +105,11 @@ class Blend:
         """How many items each source has given before this position."""
         return self._phase(position)[0].counts(position)
 
-    def shares(self, position: int) -> Sequence[Fraction]:
+    def shares(self, position: int) -> Sequence[Fraction | int]:
         return self._phase(position)[0].shares
+
+    def phase_end(self, position: int) -> int:
+        return self._starts[bisect_right(self._starts, position)]
 
     def draws(self, start: int, count: int) -> tuple[Ints, Ints]:
         """For so many positions from `start` on: the source, and how many items that has given before."""
@@ -133,6 +136,8 @@ class Blend:
             owed = [
                 # Rounded, or the fractions would grow with every phase.
                 Fraction(round((owed + share * (start - last.start) - (count - before)) * 2**32), 2**32)
+                if share
+                else owed
                 for owed, share, count, before in zip(
                     last.owed, last.shares, counts, last.before, strict=True
                 )

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from objds.checks import whole_number
 from objds.errors import ConfigError
 from objds.order.orders import GlobalOrder
 from objds.order.permutation import Ints
@@ -15,11 +16,11 @@ from objds.order.steps import Steps
 from objds.ranks import Cluster
 
 DEFAULT_LANES = 64
-_DEFAULT_SHUFFLE_SHARDS = 4096
+DEFAULT_SHUFFLE_SHARDS = 4096
 _SHARE_AHEAD = 8
-_LARGE_WASTE = 1.2
+LARGE_WASTE = 1.2
 _FEWEST_SHARDS_PER_NODE = 8
-_NEGLIGIBLE_BYTES = 2**30
+NEGLIGIBLE_BYTES = 2**30
 
 
 class Forecast(NamedTuple):
@@ -31,6 +32,15 @@ class Forecast(NamedTuple):
     """The bytes of the shards that one node reads in an average step."""
 
 
+def checked_lanes(seed: int, lanes: int | None, shuffle_shards: int | None) -> tuple[int, int, int | None]:
+    """The same three as a user gave them, with the default for `lanes`."""
+    if shuffle_shards is not None:
+        shuffle_shards = whole_number("shuffle_shards", shuffle_shards)
+    if lanes is None:
+        lanes = min(DEFAULT_LANES, 2 ** ((shuffle_shards or DEFAULT_LANES).bit_length() - 1))
+    return whole_number("seed", seed, -(2**63), 2**64 - 1), whole_number("lanes", lanes), shuffle_shards
+
+
 def shards_held(sizes: Ints, limit: int) -> int:
     """How many of these shards always fit, counting further ones like the largest."""
     totals = np.cumsum(np.sort(sizes)[::-1])
@@ -39,7 +49,7 @@ def shards_held(sizes: Ints, limit: int) -> int:
 
 def default_shuffle_shards(sizes: Ints, limit: int | None, lanes: int) -> int:
     """As many as the limit holds beside those on their way. The cluster has no say: it may change on a resume."""
-    most = _DEFAULT_SHUFFLE_SHARDS
+    most = DEFAULT_SHUFFLE_SHARDS
     if limit is not None and sizes.any():
         held = shards_held(sizes, limit)
         most = min(most, max(held - max(lanes, held // _SHARE_AHEAD), len(sizes) * (held >= len(sizes))))
@@ -97,7 +107,7 @@ def review(
             f"A step reads shards of {now.per_step} bytes on a node, more than the cache_limit of {limit}, so "
             f"rows will be fetched twice. Use smaller batches, or cache_limit={2 * now.per_step}."
         )
-    if not few and now.download <= _LARGE_WASTE * total:
+    if not few and now.download <= LARGE_WASTE * total:
         return None
 
     problem = (
@@ -111,11 +121,11 @@ def review(
         if options and isinstance(replace(state, lanes=lanes, shuffle_shards=None).order(ends), GlobalOrder):
             break
         options[lanes] = option = outlook(lanes)
-        if option.download <= _LARGE_WASTE * total and (limit is None or option.need <= limit):
+        if option.download <= LARGE_WASTE * total and (limit is None or option.need <= limit):
             return f"{problem}. Use {_settings(state, lanes)} ({option.download / total:.2f} times)."
     lanes, best = min(options.items(), key=lambda option: option[1].download)
     if not few and best.download >= 0.9 * now.download:
-        if now.download - total < _NEGLIGIBLE_BYTES:
+        if now.download - total < NEGLIGIBLE_BYTES:
             return None
         return f"{problem}, and no other lanes do much better. Write it with a smaller max_object_size."
     room = f" with cache_limit={best.need} or more" if limit is not None and best.need > limit else ""

@@ -36,9 +36,9 @@ class Residency:
         self._most_ahead = len(spans.shard) if at_hand else max(_FEWEST_AHEAD, int(_MOST_AHEAD * share))
         self._short_stays = _join(spans, across_gaps=False)
         self._long_stays = _join(spans, across_gaps=True)
-        self._touched = int(sizes[self._long_stays.shard].sum())
-        self.need = min(self._touched, self._peak(self._short_stays))
-        self._comfortable = min(self._touched, self.need + self._peak(self._long_stays))
+        self.touched = int(sizes[self._long_stays.shard].sum())
+        self.need = min(self.touched, self._peak(self._short_stays))
+        self._comfortable = min(self.touched, self.need + self._peak(self._long_stays))
         self._start = 0
 
     def download(self, limit: int | None) -> int:
@@ -57,7 +57,7 @@ class Residency:
         Where there is room, shards stay for `behind` positions after their last: slower ranks still read them.
         """
         shard, first, last = stays = self._stays(limit)
-        fits = limit is None or self._touched <= limit
+        fits = limit is None or self.touched <= limit
         # A hundredth is left for the cache's own notes.
         room = sys.maxsize if limit is None or fits else limit - limit // 100
         modest = room if fits else min(room, _NEEDS_AHEAD * self.need)

@@ -11,6 +11,7 @@ from objds.order.permutation import Ints
 
 ORDER_VERSION = 2
 MOST_LANES = 2**16
+ADVICE = "Pass what state_dict() of an objds loader returned."
 # With fewer, an epoch would have almost nothing to reorder.
 _FEWEST_ROWS_PER_LANE = 8
 
@@ -64,18 +65,13 @@ class State:
 
     @classmethod
     def from_dict(cls, saved: object) -> "State":
-        advice = "Pass what state_dict() of an objds loader returned."
-        if not isinstance(saved, Mapping) or "order_version" not in saved:
-            raise ConfigError(f"This {type(saved).__name__} is not a loader's state. {advice}")
-        if saved["order_version"] not in range(1, ORDER_VERSION + 1):
-            raise FormatError(
-                f"The state has order version {saved['order_version']!r}, and this objds knows "
-                f"up to {ORDER_VERSION}. Upgrade objds to resume from it."
-            )
+        saved = require_known_version(saved)
+        if "sources" in saved:
+            raise ConfigError("The state is from a mix, and this loader reads one dataset.")
         known = [one for one in fields(cls) if one.name != "shuffle_shards" or saved["order_version"] > 1]
         for field in known:
             if type(saved.get(field.name)) is not (str if field.type in (str, Mode) else int):
-                raise ConfigError(f"The state's {field.name!r} is missing or of the wrong type. {advice}")
+                raise ConfigError(f"The state's {field.name!r} is missing or of the wrong type. {ADVICE}")
         return cls(**{field.name: saved[field.name] for field in known})
 
     def check_resumes(self, saved: "State") -> None:
@@ -102,6 +98,17 @@ class State:
                 f"The state was saved with shuffle={_ARGUMENT[saved.shuffle]!r}, and this loader has "
                 f"shuffle={_ARGUMENT[self.shuffle]!r}. Use the same to resume."
             )
+
+
+def require_known_version(saved: object) -> Mapping[str, Any]:
+    if not isinstance(saved, Mapping) or "order_version" not in saved:
+        raise ConfigError(f"This {type(saved).__name__} is not a loader's state. {ADVICE}")
+    if saved["order_version"] not in range(1, ORDER_VERSION + 1):
+        raise FormatError(
+            f"The state has order version {saved['order_version']!r}, and this objds knows "
+            f"up to {ORDER_VERSION}. Upgrade objds to resume from it."
+        )
+    return saved
 
 
 _ARGUMENT: dict[Mode, bool | str] = {"none": False, "lanes": True, "global": "global"}

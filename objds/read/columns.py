@@ -141,8 +141,17 @@ class Plan:
 
 def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:
     """Joins the columns of several reads, each given with the positions of its rows in the whole."""
-    order = np.argsort(np.concatenate([positions for positions, _ in parts]))
-    return [taken(joined(pieces), order) for pieces in zip(*(columns for _, columns in parts), strict=True)]
+    places = [positions for positions, _ in parts]
+    return [_merged(places, pieces) for pieces in zip(*(columns for _, columns in parts), strict=True)]
+
+
+def _merged(places: list[np.ndarray], pieces: Sequence[Any]) -> Column:
+    if isinstance(pieces[0], Ragged):
+        return taken(joined(pieces), np.argsort(np.concatenate(places)))
+    whole = np.empty((sum(map(len, places)), *pieces[0].shape[1:]), pieces[0].dtype)
+    for some, piece in zip(places, pieces, strict=True):
+        whole[some] = piece
+    return whole
 
 
 def taken(column: Column, places: np.ndarray) -> Column:

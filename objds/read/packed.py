@@ -31,7 +31,6 @@ class Packed(Packing, Streaming):
         >>> batch, mask = next(packed.batches(8))
     """
 
-    _as_dict = True
     _decodes = _draws = False
 
     def __getitem__(self, key: Any) -> dict[str, Any]:

@@ -27,7 +27,7 @@ _LONGEST = 2**24
 
 
 class Packing(Transforming):
-    transform = None
+    transform, _as_dict = None, True
     view: Packs
 
     def __init__(
@@ -75,6 +75,10 @@ class Packing(Transforming):
     def __repr__(self) -> str:
         name = self._plan.attributes[0].name
         return f"<{len(self):,} packs of {self.length:,} {name!r} ({self.method}) from {self.dataset!r}>"
+
+    @property
+    def _forms(self) -> dict[str, str]:
+        return {one.name: repr(one) for one in self._outputs}
 
     def _read(self, packs: np.ndarray, /) -> list[Column]:
         if not len(packs):

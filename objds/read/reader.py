@@ -1,18 +1,14 @@
 """Reader: rows as NumPy arrays, without torch."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from itertools import repeat
 from typing import Any, Self
-
-import numpy as np
 
 from objds.read.items.indices import is_one_index
 from objds.read.loading.stream import Streaming
 from objds.read.rows import INDEX_NAME, Rows
-from objds.read.stages.context import Context, context_of
+from objds.read.stages.context import Context, context_of, numpy_seed
 from objds.read.stages.functions import getitem_of
-from objds.schema import DataAttribute
 
 
 class Reader(Rows, Streaming):
@@ -31,13 +27,6 @@ class Reader(Rows, Streaming):
             return self._rows(values, context)
         return dict(zip(self._names, values, strict=True)) if self._as_dict else values
 
-    @property
-    def _outputs(self) -> list[DataAttribute]:
-        outputs = list(map(self._decoding.decoded, self.attributes))
-        for place in self._squeezed:
-            outputs[place] = replace(outputs[place], shape=())
-        return outputs + [DataAttribute(INDEX_NAME, "int64")] * bool(self._with_index)
-
     def _only(self, names: Sequence[str]) -> Self:
         other = self.with_options(
             columns=[one for one in names if not (self._with_index and one == INDEX_NAME)]
@@ -47,7 +36,7 @@ class Reader(Rows, Streaming):
 
     def _taken(self, key: Any) -> tuple[list[Any], Context]:
         rows = self.view.global_rows(key)
-        context = context_of(key, len(rows), self.seed_transforms, _seed if self._draws else None)
+        context = context_of(key, len(rows), self.seed_transforms, numpy_seed if self._draws else None)
         return self._values(self._read(rows), rows, context), context
 
     def _undecoded(self) -> Self:
@@ -62,7 +51,3 @@ class Reader(Rows, Streaming):
         if self._as_dict:
             rows = [dict(zip(self._names, row, strict=True)) for row in rows]
         return rows if (stage := self._stage) is None else stage.each(rows, context)
-
-
-def _seed() -> int:
-    return int(np.random.randint(2**63, dtype=np.int64))

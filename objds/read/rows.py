@@ -3,6 +3,7 @@
 import copy
 import os
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
@@ -348,6 +349,23 @@ class Rows(Transforming):
 
     def _read(self, rows: np.ndarray, out: Buffers = None) -> list[Column]:
         return self._finished(self.view.source.read(self._plan, rows, out), rows)
+
+    @property
+    def _outputs(self) -> list[DataAttribute]:
+        outputs = list(map(self._decoding.decoded, self.attributes))
+        for place in self._squeezed:
+            outputs[place] = replace(outputs[place], shape=())
+        return outputs + [DataAttribute(INDEX_NAME, "int64")] * bool(self._with_index)
+
+    @property
+    def _forms(self) -> dict[str, str]:
+        """What the sources of a mix must agree on."""
+        stored = {one.name: one for one in self._plan.attributes if one.varies}
+        return {
+            one.name: repr(one)
+            + (f" from {stored[one.name].type}" if stored.get(one.name, one) != one else "")
+            for one in self._outputs
+        }
 
     @property
     def _decodes(self) -> bool:

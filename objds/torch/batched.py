@@ -8,14 +8,14 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from objds.read.items.base import Items
+from objds.read.items.base import Numbered
 from objds.read.items.indices import is_one_index
 from objds.read.stages.context import Context, KeyedIndex, context_of
 from objds.read.stages.functions import Transforming, getitem_of
-from objds.torch.collate import LazyRows, collate_whole, make_row
+from objds.torch.collate import LazyRows, collate_whole
 from objds.torch.passthrough import listed_values, marked
 
-_Items = TypeVar("_Items", bound=Items)
+_Items = TypeVar("_Items", bound=Numbered)
 
 
 class Batched(torch.utils.data.Dataset[Any], Transforming, Generic[_Items]):
@@ -54,12 +54,9 @@ class Batched(torch.utils.data.Dataset[Any], Transforming, Generic[_Items]):
 
     def __getitem__(self, key: Any) -> Any:
         rows = self.view.global_rows(key)
-        context = self._context(key, len(rows))
-        columns = self._tensors(rows, context)
+        items = self._items(rows, self._context(key, len(rows)))
         if is_one_index(key):
-            row = make_row(columns, 0, self._keys)
-            return row if self.transform is None else self._transformed([row], context)[0]
-        items = self._rows_of(columns, context)
+            return items[0]
         return items.whole() if type(items) is LazyRows else items
 
     def __getitems__(self, indices: Any) -> Sequence[Any]:
@@ -70,14 +67,16 @@ class Batched(torch.utils.data.Dataset[Any], Transforming, Generic[_Items]):
             )
             return one_by_one(self, indices.tolist() if isinstance(indices, np.ndarray) else indices, context)
         rows = self.view.global_rows(indices)
-        context = self._context(indices, len(rows))
-        return self._rows_of(self._tensors(rows, context), context)
+        return self._items(rows, self._context(indices, len(rows)))
 
     def __iter__(self) -> Iterator[Any]:
         return map(getitem_of(self).whole, range(len(self.view)), repeat(Context()))
 
     def _context(self, key: Any, count: int) -> Context:
         return context_of(key, count, self.seed_transforms, _seed if self._draws else None)
+
+    def _items(self, rows: np.ndarray, context: Context) -> Sequence[Any]:
+        return self._rows_of(self._tensors(rows, context), context)
 
     def _reads(self, lines: np.ndarray, contexts: list[Context]) -> Iterator[Callable[[], list[Any]]]:
         """For each line of indices, a call that gives its `_tensors`."""

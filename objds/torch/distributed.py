@@ -107,5 +107,12 @@ def _disagreement(first: dict[str, Any], other: dict[str, Any], rank: int, diffe
             f"Ranks opened different rows: the view has {first['rows']} rows on rank 0 and {other['rows']} "
             f"others on rank {rank}. Apply the same select() and filter() on every rank; the loader splits."
         )
+    if "sources" in differing:
+        ours, theirs = first.get("sources", {}), other.get("sources", {})
+        name = next(name for name in ours | theirs if ours.get(name) != theirs.get(name))
+        return (
+            f"The mixes of ranks 0 and {rank} differ in the source {name!r}. Give every rank the same version and "
+            "view of it, the same cache_limit and the same state."
+        )
     values = "; ".join(f"{key} is {first.get(key)!r} and {other.get(key)!r}" for key in differing)
     return f"The loaders of ranks 0 and {rank} differ: {values}. Give every rank the same options and state."

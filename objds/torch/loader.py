@@ -20,6 +20,7 @@ from objds.read.loading.keys import keyed_lines
 from objds.read.loading.passes import Pass
 from objds.read.stages.functions import checked_function
 from objds.torch.device import checked_device
+from objds.torch.mix import as_mix
 from objds.torch.sampler import AlreadySplit, BatchSampler
 from objds.torch.stages import Options, Stages
 from objds.torch.workers.throttle import Throttle
@@ -94,6 +95,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self.num_threads = checked_threads(num_threads)
         self.seed_transforms, self.reuse_buffers = bool(seed_transforms), bool(reuse_buffers)
         self.device = None if device is None else checked_device(device)
+        dataset = as_mix(dataset)
         self._order = BatchSampler(
             dataset,
             batch_size,

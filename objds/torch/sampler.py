@@ -18,6 +18,7 @@ from objds.read.loading.epochs import Epochs
 from objds.read.loading.keys import keyed_lines
 from objds.read.loading.passes import Pass
 from objds.torch.distributed import agree
+from objds.torch.mix import as_mix
 
 _LINGER_SECONDS = 3.0
 # Another loader takes indices some steps before its workers read them, and doesn't say how many.
@@ -45,7 +46,8 @@ class BatchSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        if not hasattr(getattr(dataset, "view", None), "grouped"):
+        dataset = as_mix(dataset)
+        if not hasattr(getattr(dataset, "view", None), "global_rows"):
             raise ConfigError(
                 f"The order follows the shards of an objds dataset, and a {type(dataset).__name__} is none. "
                 "For a subset use dataset.select(indices); for anything else, torch's own DataLoader."

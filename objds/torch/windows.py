@@ -146,6 +146,17 @@ class Windows(Batched[Anchors]):
         return self._row_keys
 
     @property
+    def _as_dict(self) -> bool:
+        return self._row_keys is not None
+
+    @property
+    def _forms(self) -> dict[str, str]:
+        rows, crop = self.dataset._forms, "" if self._crop is None else f", cropped to {self._crop.sizes}"
+        forms = {name: f"{rows[name]} over {span.form}{crop}" for name, span in self._spans.items()}
+        forms |= {MASK_NAME: "a mask"} if self._padded else {}
+        return forms | ({INDEX_NAME: rows[INDEX_NAME]} if self.dataset._with_index else {})
+
+    @property
     def _decodes(self) -> bool:
         return self.dataset._decoding.is_heavy(self._attributes)
 

@@ -6,9 +6,10 @@ import numpy as np
 import pytest
 
 import objds.jax
-from objds import DataConfig, DataSaver, ObjdsWarning, Reader
+from objds import DataConfig, DataSaver, Mix, ObjdsWarning, Reader
 from objds.errors import ClosedError, ConfigError, DataError, SchemaError, UnknownNameError
 from tests.support.logs import ZLIB, rows_of, save_logs
+from tests.support.mixes import APART, opened, save_sources
 
 
 class Frame(NamedTuple):
@@ -138,3 +139,12 @@ def test_three_streams_from_one_call(reader):
     init, following, _ = val.functional()
     assert following(init())[1][0]["number"].tolist() == [35, 36, 37, 38]
     assert objds.jax.split_batches(reader, 4, val_ratio=0).val is None
+
+
+def test_a_mix_comes_with_its_sources(folder_location):
+    sources = opened(save_sources(folder_location, {"web": 90, "code": 25}), Reader)
+    batch, _ = next(
+        objds.jax.batches(Mix(sources, {"web": 7, "code": 3}, with_source=True), 10, superbatch=2)
+    )
+    assert np.array_equal(batch["mix_source"], batch["number"] // APART)
+    assert (batch["payload"].shape, int(batch["mix_source"].sum())) == ((2, 10, 8), 6)

@@ -202,7 +202,7 @@ def test_every_kind_of_attribute(folder_location):
 
 
 def test_bad_arguments(dataset):
-    for span in [(2, 2), (3, 1), (0, 1.5), (0, 1, 2), None, True, (0, 2**70)]:
+    for span in [(2, 2), (3, 1), (0, 1.5), (0, 1, 0), (0, 1, 2, 3), None, True, (0, 2**70)]:
         with pytest.raises(ConfigError, match="span of 'number'"):
             Windows(dataset, {"number": span})
     for options in [{"stride": 0}, {"edges": "clip"}, {"valid": "obs/state"}, {"transform": 1}]:

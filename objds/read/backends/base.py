@@ -8,6 +8,7 @@ import numpy as np
 
 from objds.errors import ClosedError
 from objds.format.arrays import Column
+from objds.read.backends.located import Share
 from objds.read.columns import Buffers, Plan
 from objds.read.shards import ShardSet
 
@@ -28,6 +29,10 @@ class Backend(Protocol):
         The calls may run side by side. A read that must come before the next is done as its call is drawn.
         """
         return (partial(self.read, plan, rows) for rows in lines)
+
+    def share(self, plan: Plan, rows: np.ndarray, places: np.ndarray) -> Share | None:
+        """These rows as part of a gather over several readers, if they can be."""
+        return None
 
     def cache_limit(self) -> int | None:
         """The smallest limit among the cache's live users."""

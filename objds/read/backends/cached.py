@@ -71,6 +71,9 @@ class CachedRows(Backend):
         share = Share(self.mapped, self._stats, plan, lines.ravel())
         return located_reads([share], lines.shape, lambda line, out: self.read(plan, lines[line], out))
 
+    def share(self, plan: Plan, rows: np.ndarray, places: np.ndarray) -> Share | None:
+        return Share(self.mapped, self._stats, plan, rows, places)
+
     def cache_limit(self) -> int | None:
         return self.local.lease.smallest_limit()
 

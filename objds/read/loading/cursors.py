@@ -2,7 +2,11 @@
 
 from typing import Any
 
+from objds.errors import ConfigError
+from objds.read.items.mixed import MixedItems
 from objds.read.loading.cursor import Cursor, Tail
+from objds.read.loading.mix_cursor import MixCursor
+from objds.read.loading.mix_pins import MixPins
 from objds.read.loading.pins import Pins, SourcePins
 from objds.read.loading.source_cursor import SourceCursor
 
@@ -10,8 +14,14 @@ from objds.read.loading.source_cursor import SourceCursor
 def cursor_of(
     items: Any, batch_size: int, tail: Tail, replacement: bool = False, weights: object = None
 ) -> Cursor:
-    return SourceCursor(items, batch_size, tail, replacement, weights)
+    if not isinstance(items, MixedItems):
+        return SourceCursor(items, batch_size, tail, replacement, weights)
+    if weights is not None:
+        raise ConfigError(
+            "weights= is for the rows of one dataset. Give a mix's weights to Mix(), by source."
+        )
+    return MixCursor(items, batch_size, tail, replacement)
 
 
 def pins_of(cursor: Any, lead: int = 0, lag: int = 0) -> Pins:
-    return SourcePins(cursor, lead, lag)
+    return (MixPins if isinstance(cursor, MixCursor) else SourcePins)(cursor, lead, lag)

@@ -4,9 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from objds.checks import whole_number
 from objds.errors import ConfigError
-from objds.order.forecast import DEFAULT_LANES, default_shuffle_shards, review, shards_held
+from objds.order.forecast import DEFAULT_LANES, checked_lanes, default_shuffle_shards, review, shards_held
 from objds.order.orders import Mode, Order, Spans, bit_reversal
 from objds.order.permutation import Ints, Permutations, random_keys
 from objds.order.state import State
@@ -34,10 +33,7 @@ class SourceCursor(Cursor):
 
     def first_state(self, shuffle: Mode, seed: int, lanes: int | None, shuffle_shards: int | None) -> State:
         snapshot = self.items.source.snapshot
-        if shuffle_shards is not None:
-            shuffle_shards = whole_number("shuffle_shards", shuffle_shards)
-        if lanes is None:
-            lanes = min(DEFAULT_LANES, 2 ** ((shuffle_shards or DEFAULT_LANES).bit_length() - 1))
+        seed, lanes, shuffle_shards = checked_lanes(seed, lanes, shuffle_shards)
         state = State(
             dataset_id=snapshot.dataset_id,
             version=snapshot.version,
@@ -45,8 +41,8 @@ class SourceCursor(Cursor):
             view=self._view,
             rows=len(self.items),
             shuffle=shuffle,
-            seed=whole_number("seed", seed, -(2**63), 2**64 - 1),
-            lanes=whole_number("lanes", lanes),
+            seed=seed,
+            lanes=lanes,
         )
         if shuffle != "lanes":
             return state

@@ -6,7 +6,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 
 from objds.format.arrays import Column
-from objds.read.items.base import Items
+from objds.read.items.base import Numbered
 from objds.read.stages.context import Context
 from objds.schema import DataAttribute
 
@@ -19,7 +19,7 @@ class Streamable(Protocol):
     _as_dict: bool
 
     @property
-    def view(self) -> Items: ...
+    def view(self) -> Numbered: ...
 
     @property
     def _outputs(self) -> list[DataAttribute]:

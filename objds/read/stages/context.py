@@ -102,3 +102,7 @@ def context_of(key: Any, count: int, seeded: bool, draw: Callable[[], int] | Non
     if context is not None and context.keys is not None and len(context.keys) == count:
         return Context(context.keys, True) if seeded else context
     return Context(None if draw is None else random_keys(count, draw()), seeded)
+
+
+def numpy_seed() -> int:
+    return int(np.random.randint(2**63, dtype=np.int64))
