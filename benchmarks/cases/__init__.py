@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.cases import features, linking, remote, shuffling, training, warm
+from benchmarks.cases import features, linking, mixes, remote, shuffling, training, warm
 from benchmarks.harness import Case
 
 _OWN_DATA = ("",)
@@ -56,6 +56,8 @@ CASES = {
         Case("ten-thousand", "Later epochs over 10,000 shards", shuffling.ten_thousand, ("small",)),
         Case("billion", "Opening a billion rows in 100,000 shards", features.billion, _OWN_DATA),
         Case("ragged", "Warm shuffled epoch of variable-length rows", features.ragged, _OWN_DATA),
+        Case("mix", "Warm shuffled epoch of a mix of three", mixes.three, ("small", "tokens"), peers=True),
+        Case("many-sources", "Opening and resuming a mix of 1,000 sources", mixes.thousand, _OWN_DATA),
         Case("windows", "Shuffled 64-step windows over a million rows", features.windows, _OWN_DATA),
         Case("sample-log", "Logging an epoch of a million samples", features.sample_log, _OWN_DATA),
         Case("ingest", "Ingesting with a CPU-bound function", features.ingest, _OWN_DATA),

@@ -4,6 +4,7 @@ write(setting, bucket)               store the workload
 count(setting, bucket)               how many rows are stored
 cold(setting, bucket, objects)       a shuffled loader that starts with nothing on the disk
 warm(setting, bucket, objects)       a shuffled loader with everything on the disk
+mixed(setting, parts)                the same over several datasets, each (bucket, objects, weight)
 remote(setting, bucket)              functions that fetch one row, and several, using no disk
 orders(setting, rows, shard_rows, batch)   the row numbers of each epoch, in its default shuffle
 photos(setting, workers)             a shuffled loader of random crops, from a local copy of the JPEGs

@@ -59,6 +59,14 @@ def warm(setting, bucket, objects):
     return Loader(streaming.LocalDataset(str(folder / "rows")), setting.workload.batch, shuffle=True)
 
 
+def mixed(setting, parts):
+    streams = []
+    for _, objects, rows in parts:
+        bare.download(objects, folder := setting.new_folder())
+        streams.append(streaming.Stream(local=str(folder / "rows"), proportion=rows))
+    return Loader(_dataset(setting, streams=streams), setting.workload.batch)
+
+
 def orders(setting, rows, shard_rows, batch):
     folder = str(setting.new_folder())
     # A shard holds its header, and 4 bytes beside each row.

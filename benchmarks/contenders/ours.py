@@ -56,6 +56,12 @@ def warm(setting, bucket, objects=None, columns=None, **options):
     )
 
 
+def mixed(setting, parts):
+    sources = {bucket: cached(setting, bucket) for bucket, _, _ in parts}
+    mix = objds.torch.Mix(sources, {bucket: rows for bucket, _, rows in parts})
+    return loader_for(mix, setting.workload.batch, "objds")
+
+
 def remote(setting, bucket):
     dataset = objds.torch.Dataset(config_for(setting, bucket), index=True)
     return dataset.__getitem__, lambda rows: torch.utils.data.default_collate(dataset.__getitems__(rows))

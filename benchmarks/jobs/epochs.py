@@ -58,9 +58,9 @@ class Epochs:
             raise WrongRows(f"{len(numbers):,} rows came, {seen.sum():,} of them distinct, of {len(seen):,}.")
 
 
-def warm(setting, **options):
+def warm(setting, opener="warm", **options):
     """Rows a second, over whole epochs where they are short enough."""
-    epochs = Epochs(module_of(setting.contender).warm(setting, **options), setting.workload)
+    epochs = Epochs(getattr(module_of(setting.contender), opener)(setting, **options), setting.workload)
     epochs.read(setting.seconds / 2 if setting.contender in PEERS else math.inf, setting.workload.check)
     stretch = setting.seconds / 6
     while True:

@@ -9,7 +9,7 @@ import pytest
 from objds import DataConfig, DataSaver, Mix, Reader
 from objds.errors import ConfigError
 from objds.torch import Dataset
-from tests.support.mixes import APART, opened, passes_in, save_sources, worst_error
+from tests.support.mixes import opened, passes_in, save_sources, worst_error
 from tests.support.numbered import joined, payload
 
 SIZES = {"web": 90, "code": 25}
