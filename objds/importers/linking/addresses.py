@@ -2,6 +2,7 @@
 
 import io
 import math
+import operator
 from array import array as Numbers
 from functools import cache
 from typing import Any, NamedTuple
@@ -144,6 +145,7 @@ def _chunk_records(dataset: Any, is_filtered: bool) -> np.ndarray:
     shape, chunk, listed = dataset.shape, dataset.chunks, Numbers("Q")
     dataset.id.chunk_iter(lambda one: listed.extend((one.byte_offset, one.size, one.filter_mask, *one[0])))
     found = np.frombuffer(listed, np.uint64).reshape(-1, 3 + len(shape))
+    found[:, 3:] = _true_corners(dataset, found[:, 3:])
     found = found[(found[:, 3:] < np.array(shape, np.uint64)).all(axis=1)]
     corners = found[:, 3:].astype(np.int64)
     if dataset.file.userblock_size and not _offsets_count_user_block():
@@ -155,6 +157,35 @@ def _chunk_records(dataset: Any, is_filtered: bool) -> np.ndarray:
     records = np.zeros((*grid_of((0,) * len(shape), shape, chunk), 4), np.uint64)
     records[(*(corners // chunk).T, slice(3))] = found[:, :3]
     return records
+
+
+def _true_corners(dataset: Any, listed: np.ndarray) -> np.ndarray:
+    """HDF5's newer index numbers chunks with the one unlimited axis first, and its listing forgets that.
+
+    The places along the earlier axes are then folded into that axis. No call tells the kind of index, but
+    the last chunk of a folded listing is never where it is said to be.
+    """
+    limits, chunk = dataset.maxshape, dataset.chunks
+    if limits.count(None) != 1 or not len(listed):
+        return listed
+    axis = limits.index(None)
+    grid, last = grid_of((0,) * axis, limits[:axis], chunk[:axis]), listed[:, axis].argmax()
+    if math.prod(grid) == 1 or listed[:, :axis].any() or _has_chunk(dataset, listed[last].tolist()):
+        return listed
+    corners = listed.astype(np.int64)
+    along, folded = np.divmod(corners[:, axis] // chunk[axis], math.prod(grid))
+    corners[:, : axis + 1] = np.stack([*np.unravel_index(folded, grid), along], 1) * chunk[: axis + 1]
+    if not _has_chunk(dataset, corners[last].tolist()):
+        raise Unreadable("has chunks that HDF5 lists at the wrong places: import it")
+    return corners
+
+
+def _has_chunk(dataset: Any, corner: list[int]) -> bool:
+    """By the lookup that HDF5's reads use. `get_chunk_info_by_coord` goes through the listing."""
+    try:
+        return all(map(operator.lt, corner, dataset.shape)) and bool(dataset.id.read_direct_chunk(corner)[1])
+    except RuntimeError:
+        return False
 
 
 def _are_raw(dataset: Any, corners: np.ndarray) -> bool:

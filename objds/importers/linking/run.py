@@ -311,7 +311,7 @@ def _fingerprint(
 
 
 def _note_copies(survey: Survey, parts: list[LinkedPart], cutter: Cutter) -> None:
-    reasons = {name: reason for part in parts for name, reason in part.copied.items()}
+    reasons = {name: reason for part in parts if part.part.rows for name, reason in part.copied.items()}
     for name, reason in reasons.items():
         survey.note(
             f"{name!r} has no address to link to ({reason}), so {size_text(cutter.copied_bytes[name])} are copied."

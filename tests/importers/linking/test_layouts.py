@@ -234,3 +234,22 @@ def test_shards_are_even_and_end_at_chunk_borders(tmp_path, linked):
         write_images(tmp_path / "tiny" / f"{number}.h5", 4, 4 * number)
     assert linked(tmp_path / "tiny", size=136 * 40)["number"].tolist() == list(range(100))
     assert [shard.rows for shard in linked.config.history().commits[0].change.shards] == [40, 40, 20]
+
+
+@pytest.mark.parametrize("libver", ["earliest", "latest"])
+def test_every_kind_of_chunk_index(tmp_path, linked, libver):
+    """HDF5 chooses the index by the axes that can grow, and lists one kind's chunks at the wrong places."""
+    draw, path, shape = np.random.default_rng(0), tmp_path / "a.h5", (5, 7, 4)
+    boxes = [np.s_[:], np.s_[:1], np.s_[2:4, :3, :1], np.s_[:2, :3, 2:], np.s_[:4, :3, :2], np.s_[:0]]
+    with h5py.File(path, "w", libver=libver) as file:
+        for number, limits in enumerate(itertools.product(*[(size, size + 5, None) for size in shape])):
+            for kind, box in enumerate(boxes if limits.count(None) == 1 else boxes[:1]):
+                settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+                if None not in limits and number % 3:  # These have no index at all.
+                    settings.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+                options = {"maxshape": limits, "dcpl": settings, "shuffle": bool(kind % 2), "fillvalue": -1}
+                dataset = file.create_dataset(f"d{number}_{kind}", shape, "i2", chunks=(2, 3, 2), **options)
+                dataset[box] = draw.integers(0, 999, shape)[box]
+    with h5py.File(path) as file:
+        assert_same(linked(path, size="1MB"), {name: file[name][()] for name in file})
+    assert not noted(linked.report, "copied")
