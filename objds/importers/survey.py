@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +16,7 @@ from objds.importers.options import Options, flags, listing
 from objds.importers.places import Place
 from objds.importers.stored import Stored
 from objds.read.classes import CLASSES_FILE, LABEL
+from objds.read.constants import constants_file
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
 
@@ -158,6 +160,8 @@ class Survey:
 
 def other_file_advice(name: str) -> str:
     """Without their own names, labels would stand for other classes."""
+    if fnmatchcase(name, constants_file("*")):
+        return "Logs and their constants are named after their file. Rename it, or use another dataset."
     skip = "." if name == CLASSES_FILE else f", or leave the file out with {flags('--skip', [name])}"
     return f"Import to another dataset{skip}"
 
@@ -252,7 +256,8 @@ class Table:
             )
             raise DataError(
                 f"The datasets in {self.origin} don't share a row count ({lines}). "
-                "Name the ones you want with --select (for HDF5 there are also --group and --logs), or leave the "
+                "Name the ones you want with --select (for HDF5 there are also --group, --logs, and --log-per "
+                "axis for fields shaped (trajectory, time, ...)), or leave the "
                 f"others out with {flags('--skip', _covering(odd, [one.name for one in arrays]), 200)}"
             )
         return rows

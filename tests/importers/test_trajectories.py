@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from objds import DataConfig, Reader, import_data, link
-from objds.errors import UnknownNameError
+from objds.errors import DataError, UnknownNameError
 from tests.importers.helpers import noted, write_hdf5
 from tests.support.command import objds
 from tests.support.linking import write_simulations
@@ -67,3 +67,15 @@ def test_robomimics_masks_are_sets_of_logs(tmp_path, add):
         }
         valid = reader.select_logs(reader.log_sets["valid"])
         assert valid[:]["obs/q"].tolist() == [1, 1, 4, 4] and valid.log_sets["train"] == []
+
+
+def test_advice_for_files_of_trajectories(tmp_path, add):
+    config = DataConfig(tmp_path, dataset_name="d")
+    for seed, split in enumerate(("train", "valid")):
+        write_simulations(tmp_path / split / "a.hdf5", seed=seed)
+    with pytest.raises(DataError, match="--log-per axis"):
+        add(tmp_path / "train", config)
+    assert noted(add(tmp_path / "train", config, select="t1_fields", dry_run=True), "--log-per axis")
+    assert not noted(add(tmp_path / "train", config, logs="axis"), "--log-per axis")
+    with pytest.raises(DataError, match="named after their file"):
+        add(tmp_path / "valid", config, logs="axis")

@@ -13,7 +13,7 @@ from objds.importers.fields import Field, FieldPath, add_array, field_for, ragge
 from objds.importers.hdf5 import cf, frames
 from objds.importers.hdf5.files import require_readable, text_attribute
 from objds.importers.hdf5.gaps import check_gaps
-from objds.importers.hdf5.trajectories import flat_rows
+from objds.importers.hdf5.trajectories import flat_rows, note_if_field
 from objds.importers.options import flags
 from objds.importers.survey import Survey, Table, Unreadable
 from objds.schema import NUMBER_TYPES, DataAttribute
@@ -61,6 +61,8 @@ def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: S
     if (array := table.arrays[-1]).schema:
         if logs:
             array.logs, array.axes = logs, (1, 0, *range(2, len(shape)))
+        else:
+            note_if_field(dataset, survey)
         require_readable(dataset)
         check_gaps(dataset, name, table.origin, survey)
         told = frames.block_meanings(dataset, name, survey)

@@ -82,6 +82,12 @@ def flat_rows(dataset: Any) -> ReadRows:
     return read
 
 
+def note_if_field(dataset: Any, survey: Survey) -> None:
+    """For a dataset whose trajectories are about to become rows."""
+    if _varies(dataset) == (True, True):
+        survey.note("Each row is a whole trajectory. --log-per axis makes each time step a row.")
+
+
 def _varies(node: Any) -> tuple[bool | None, ...]:
     """Whether it has an axis of trajectories and one of time, where it says so as The Well's files do."""
     told = (node.attrs.get(key) for key in ("sample_varying", "time_varying"))
