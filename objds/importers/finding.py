@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -65,6 +66,9 @@ def find_files(sources: Sequence[Place], wanted: str | None, survey: Survey) -> 
     ]
     if not files:
         raise DataError(f"There are no {chosen} files in {where}.")
+    for other, count in Counter(kind for _, kind in found if kind not in (None, chosen)).items():
+        if count >= len(files) and not wanted:
+            survey.note(f"The {chosen} files were taken. For the {other} files instead, pass --from {other}.")
     for file in files:
         # A missing image is reported with the other bad ones.
         if not file.path.is_file() and (chosen != "images" or file.path.exists()):

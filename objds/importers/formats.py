@@ -97,9 +97,7 @@ def choose_format(found: Sequence[tuple[str, str | None]], where: str) -> str:
     in_subfolders = sum(kind == "images" and "/" in name for name, kind in found)
     if in_subfolders < counts.total() - counts["images"]:
         del counts["images"]  # plots and previews beside the data
-    are_few = counts.total() <= max(1, companions.total() // 2)  # Each picture may have a file of labels.
-    if not counts or (list(counts) == ["images"] and not in_subfolders and are_few):
-        counts += companions
+    counts = counts or companions
     if len(counts) > 1:
         mix = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
         raise ConfigError(f"{where} holds files of several formats ({mix}). Choose one with --from.")
@@ -111,9 +109,9 @@ def _sniff(path: Place) -> str | None:
         start = file.read(8)
         if known := next((kind for magic, kind in _MAGIC.items() if start.startswith(magic)), None):
             return known
-        if FORMAT_OF.get(split_ending(path.name)[0]) in _COMPANIONS:  # a tar may start with an HDF5 member
-            return None
-        offset, size = 256, file_size(path)
+        # These may hold an HDF5 file just where a user block would end.
+        is_container = FORMAT_OF.get(split_ending(path.name)[0]) in ("arrow", "webdataset")
+        offset, size = 256, 0 if is_container else file_size(path)
         while start != _HDF5_MAGIC and (offset := 2 * offset) < size:  # after a user block
             file.seek(offset)
             start = file.read(8)

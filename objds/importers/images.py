@@ -19,6 +19,7 @@ from objds.read.classes import LABEL
 from objds.schema import DataAttribute
 
 _BATCH_ROWS = 1024
+_BESIDE_SPLITS = ("extra", "holdout", "unlabeled", "unlabelled")
 
 
 def survey_images(sources: Sequence[Place], files: Sequence[SourceFile], survey: Survey) -> None:
@@ -77,8 +78,7 @@ def _split_depth(files: Sequence[SourceFile], survey: Survey) -> int | None:
     for depth in (0, 1):
         names = {path[depth].lower() for path in paths if len(path) > depth}
         known = {splits.SPLIT_OF[name] for name in names if name in splits.SPLIT_OF}
-        mostly_others = 2 * sum(map(bool, map(splits.split_of, names))) < len(names)
-        if len(known) > 1 and is_flat and mostly_others and wanted is None:
+        if len(known) > 1 and not depth and wanted is None and _are_classes(names, paths):
             survey.note(
                 f"{listing(sorted(names & splits.SPLIT_OF.keys()))} are taken for classes. See --split."
             )
@@ -89,6 +89,13 @@ def _split_depth(files: Sequence[SourceFile], survey: Survey) -> int | None:
     if wanted not in (None, splits.ALL):
         raise splits.no_such_split(wanted or "", ())
     return None
+
+
+def _are_classes(names: set[str], paths: Sequence[list[str]]) -> bool:
+    """Whether the top folders are classes, though some are named like splits."""
+    others = [name for name in names if not splits.split_of(name) and name not in _BESIDE_SPLITS]
+    hold_images = any(len(path) == 1 and path[0].lower() in splits.SPLIT_OF for path in paths)
+    return bool(others) and hold_images
 
 
 def _chosen_with_classes(

@@ -229,3 +229,10 @@ def test_pickles_are_never_loaded(path, tmp_path, imported, refused):
     refused(DataError, "'objects' holds pickled objects", path)
     assert b"mkdir" in imported(path, types={"objects": "bytes"})["objects"][0]
     assert not (tmp_path / "loaded").exists()
+
+
+@pytest.mark.parametrize(("name", "block"), [("a.csv", 0), ("a.tsv", 512), ("a.json", 0), ("a.tar", 0)])
+def test_contents_beat_the_name(tmp_path, values, name, block):
+    with h5py.File(tmp_path / name, "w", userblock_size=block) as file:
+        file["x"] = [1, 2]
+    assert values(tmp_path / name) == values(tmp_path / name, format="hdf5") == {"x": [1, 2]}

@@ -111,6 +111,28 @@ def test_train_and_test_may_be_words_among_many_classes(folder, values):
     assert noted(values.report, "'test', 'train' are taken for classes")
 
 
+@pytest.mark.parametrize("words", ["bus car test train", "car test train", "bus car/old test train val"])
+def test_one_other_name_makes_them_classes(folder, values, config, words):
+    labels = values(folder([f"{word}/a.png" for word in words.split()]))["label"]
+    assert [Reader(config).classes[label] for label in labels] == words.replace("/old", "").split()
+
+
+@pytest.mark.parametrize("words", ["test train", "test train train_masks unlabeled", "test/a train/a plots"])
+def test_splits_never_become_labels(folder, refused, words):
+    refused(ConfigError, "--split NAME", folder([f"{word}/a.png" for word in words.split()]))
+
+
+@pytest.mark.parametrize("tables", [1, 3])
+def test_one_picture_beside_tables(folder, write, values, tables):
+    for number in range(tables):
+        write(f"in/{number}.csv", "x\n1")
+    with pytest.warns(ObjdsWarning, match="stray"):
+        assert list(values(root := folder(["a.png"]))) == ["image"]
+    assert noted(values.report, "--from csv")
+    with pytest.warns(ObjdsWarning, match="stray"):
+        assert values(root, format="csv") == {"x": [1] * tables}
+
+
 def test_pictures_with_a_file_of_labels_each(folder, write, values):
     write("in/a.csv", "x\n1"), write("in/b.csv", "x\n2")
     with pytest.warns(ObjdsWarning, match="2 stray"):

@@ -69,6 +69,23 @@ def test_indexes_labels_and_series(save, values, kind):
     assert found(frame["k"]) == {"k": ["b", "a"]}
 
 
+def test_a_series_with_levels_keeps_its_datasets_where_they_are_right(save, values):
+    def series(*levels):
+        return save(pd.Series([0.5, 1.5], pd.MultiIndex.from_arrays(levels, names=["k", "j"]), name="v"))
+
+    codes = {"index_label0": [0, 1], "index_label1": [0, 1], "values": [0.5, 1.5]}
+    assert values(series([3, 4], [7, 8]), group="df") == codes | {
+        "index_level0": [3, 4],
+        "index_level1": [7, 8],
+    }
+    for j in ([8, 7], [7, 7]):
+        path = series([3, 4], j)
+        assert values(path) == {"df/k": [3, 4], "df/j": j, "df/v": [0.5, 1.5]}
+        assert values(path, select="df/values") == {"df/values": [0.5, 1.5]}
+        assert values(path, select="df/j") == {"df/j": j}
+        assert values(path, group="df", skip="index_level*").keys() == codes.keys()
+
+
 def test_an_empty_frame_among_others(save, values):
     frame = pd.DataFrame({"v": [0.5], "n": [1], "s": ["a"]})
     assert values([save(frame[:0]), save(frame, "b.h5")], group="df") == frame.to_dict("list")

@@ -52,9 +52,34 @@ def wants_columns(node: Any, survey: Survey) -> bool:
         return True
     if "meta" in node:  # Categories, which a program could only skip.
         return "meta" not in survey.options.skip and f"{node.name[1:]}/meta" not in survey.options.skip
-    return kind == "series" and (
-        text_attribute(node, "index_variety") == "multi" or "PSEUDOATOM" in _member(node, "values").attrs
-    )
+    return kind == "series" and not _has_plain_rows(node, survey.options)
+
+
+def _has_plain_rows(series: Any, options: Options) -> bool:
+    """Whether the chosen datasets of a Series are right side by side.
+
+    A level of a MultiIndex lists its distinct values, which only by chance are those of the rows.
+    """
+    prefix = series.name[1:].removeprefix(options.group).strip("/")
+    names = {key: posixpath.join(prefix, key) for key in series}
+    taken = [
+        key
+        for key, name in names.items()
+        if (not options.select or options.select.matches(name)) and not options.skip.matches(name)
+    ]
+    is_pickled = "PSEUDOATOM" in _member(series, "values").attrs
+    if is_pickled and "values" in taken and options.types.get(names["values"]) != "bytes":
+        return False
+    if not taken:
+        return not is_pickled and text_attribute(series, "index_variety") != "multi"
+    levels = [key for key in taken if key.startswith("index_level")]
+
+    def is_in_row_order(level: str) -> bool:
+        codes = _member(series, level.replace("level", "label"))
+        require_readable(codes)
+        return codes.shape == _member(series, level).shape and np.array_equal(codes, np.arange(len(codes)))
+
+    return taken == levels[:1] or all(map(is_in_row_order, levels))
 
 
 def _names_own_datasets(frame: Any, options: Options) -> bool:
