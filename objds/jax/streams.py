@@ -1,6 +1,7 @@
 """Batch streams as pytrees of JAX arrays."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Literal, Self
 
 import jax
@@ -8,6 +9,7 @@ import numpy as np
 
 from objds.errors import ConfigError, UnknownNameError
 from objds.jax.functional import BatchState, Functions
+from objds.jax.padding import Padding, is_sequence
 from objds.jax.trees import flatten, jax_dtypes, narrowed, nested
 from objds.read.items.splits import Split
 from objds.read.loading.stream import Mode, Streaming
@@ -18,7 +20,9 @@ from objds.read.reader import Reader
 class Stream:
     """An endless iterator of `(pytree, mask)`. `batches` makes one."""
 
-    def __init__(self, reader: Streamable, batch_size: int, like: Any, options: dict[str, Any]) -> None:
+    def __init__(
+        self, reader: Streamable, batch_size: int | None, like: Any, options: dict[str, Any]
+    ) -> None:
         _require(reader, Streaming)
         if "rng_seed" in options:
             raise ConfigError("rng_seed belongs to the functional form: use stream.functional(rng_seed=...).")
@@ -30,7 +34,13 @@ class Stream:
         outputs = {one.name: one for one in reader._outputs}
         if unknown := [name for name in self._names if name not in outputs]:
             raise UnknownNameError(f"like names {unknown[0]!r}, and batches have only {list(outputs)}.")
-        self._dtypes = jax_dtypes([outputs[name] for name in self._names])
+        attributes, self._padding = [outputs[name] for name in self._names], None
+        if options.get("max_tokens") is not None:
+            self._padding = Padding(attributes, options)
+            attributes = [
+                replace(one, shape=one.shape[1:]) if is_sequence(one) else one for one in attributes
+            ]
+        self._dtypes = jax_dtypes(attributes)
         if options.get("world_size") is None and jax.process_count() > 1:
             own = {"rank": jax.process_index(), "world_size": jax.process_count(), "ranks_per_node": 1}
             options = own | {name: value for name, value in options.items() if value is not None}
@@ -46,6 +56,8 @@ class Stream:
     def __next__(self) -> tuple[Any, jax.Array]:
         batch, mask = next(self._stream)
         try:
+            if self._padding is not None:
+                batch, mask = self._padding.padded(batch, mask)
             tree, on_device = jax.device_put((self._as_tree(batch), mask))
         except BaseException:
             self._stream._step_back()
@@ -56,6 +68,8 @@ class Stream:
         self, rng_seed: int | None = None
     ) -> tuple[Callable[..., BatchState], Callable[[BatchState], Any], Callable[[], None]]:
         """`(init, next, release)` for the batches from here on. They leave this stream as it is."""
+        if self._padding is not None:
+            raise ConfigError("The functional form needs batches of one shape, and max_tokens gives several.")
         functions = Functions(self._stream, self._as_tree, rng_seed)
         return functions.init, functions.next, functions.release
 
@@ -80,7 +94,12 @@ class Stream:
 
 
 def batches(
-    reader: Streamable, batch_size: int, mode: Mode = "shuffle", *, like: Any = None, **options: Any
+    reader: Streamable,
+    batch_size: int | None = None,
+    mode: Mode = "shuffle",
+    *,
+    like: Any = None,
+    **options: Any,
 ) -> Stream:
     """`Reader.batches` as pytrees: nested by the `/` in names, or in the structure of `like`."""
     return Stream(reader, batch_size, like, {"mode": mode, **options})
@@ -96,12 +115,14 @@ def split_batches(
     shuffle: bool = False,
     split_seed: int = 0,
     by: Literal["row", "log"] = "row",
+    stratify: Any = None,
+    stable: bool = False,
     like: Any = None,
     **options: Any,
 ) -> Split[Stream]:
     """A stream for each part of `reader.split`. `mode` is for training; the others go in order."""
     _require(reader, Reader)
-    parts = reader.split(train_ratio, val_ratio, shuffle, split_seed, by=by)
+    parts = reader.split(train_ratio, val_ratio, shuffle, split_seed, by=by, stratify=stratify, stable=stable)
     return Split(
         *(
             None if part is None else Stream(part, batch_size, like, {"mode": its_mode, **options})

@@ -20,11 +20,16 @@ _ROUNDS = np.array(
 
 def random_keys(count: int, *words: int) -> Keys:
     """`count` distinct 64-bit keys. Each word is mixed in on its own, so (1, 2) is unrelated to (2, 1)."""
+    return keys_at(np.arange(count), *words)
+
+
+def keys_at(places: np.ndarray, *words: int) -> Keys:
+    """Some of the keys that `random_keys` gives."""
     step = np.uint64(0x9E3779B97F4A7C15)
     state = np.zeros(1, np.uint64)
     for word in words:
         state = _mix((state + step) ^ np.uint64(word % 2**64))
-    return _mix(state + np.arange(1, count + 1, dtype=np.uint64) * step)
+    return _mix(state + (places.astype(np.uint64) + np.uint64(1)) * step)
 
 
 def _mix(x: Keys) -> Keys:

@@ -23,6 +23,7 @@ from objds.read.constants import constants_of, log_sets_of
 from objds.read.decode import DecodeError, ragged_values
 from objds.read.items.documents import lengths_of
 from objds.read.items.indices import as_ids
+from objds.read.items.labels import labels_in
 from objds.read.items.logs import RowRange, anchors_in, logs_in, view_of_logs
 from objds.read.items.splits import Split, split_view
 from objds.read.items.view import View
@@ -284,9 +285,28 @@ class Rows(Transforming):
         seed: int = 0,
         *,
         by: Literal["row", "log"] = "row",
+        stratify: Any = None,
+        stable: bool = False,
     ) -> Split[Self]:
-        """Views `(train, val, test)`; an empty one is None. With `by="log"` the ratios count whole logs."""
-        views = split_view(self.view, train_ratio, val_ratio, shuffle, seed, by)
+        """Views `(train, val, test)`; an empty one is None.
+
+        Args:
+            train_ratio, val_ratio: their shares. The rest is for testing.
+            shuffle, seed: take the rows, or the logs, in a random order.
+            by: with "log" the ratios count whole logs.
+            stratify: an attribute's name, or a label for each row. Every class is then cut in these ratios.
+            stable: choose each row's side by a hash of its id and the seed, or each log's by its name, so that it
+                stays there through appends and edits. The ratios then hold on average.
+
+        Example:
+            >>> train, val, test = reader.split(0.8, 0.1, shuffle=True, stratify="label")
+        """
+        if stable and stratify is not None:
+            raise ConfigError(
+                "stable=True places each row by itself, and stratify by the others of its class. Choose one."
+            )
+        labels = None if stratify is None else labels_in(self.view, stratify, self._plan_for)
+        views = split_view(self.view, train_ratio, val_ratio, shuffle, seed, by, labels, bool(stable))
         return Split(*(None if view is None else self._with_view(view) for view in views))
 
     def lengths(self, name: str) -> np.ndarray:

@@ -13,7 +13,6 @@ import torch
 
 from objds.errors import ClosedError, ConfigError
 from objds.order.state import State
-from objds.order.steps import Steps
 from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
 from objds.process import PerProcess, forget_tokenizer_threads
 from objds.read.loading.keys import keyed_lines
@@ -21,6 +20,7 @@ from objds.read.loading.passes import Pass
 from objds.read.stages.functions import checked_function
 from objds.torch.device import checked_device
 from objds.torch.mix import as_mix
+from objds.torch.padding import multiple_in
 from objds.torch.sampler import AlreadySplit, BatchSampler
 from objds.torch.stages import Options, Stages
 from objds.torch.workers.throttle import Throttle
@@ -38,6 +38,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             dataset's `cache_limit` holds.
         weights: a number for each row. An epoch then draws as many rows as there are, in these proportions, and
             shuffles them.
+        max_tokens: in place of a `batch_size`, make batches of similar lengths that hold at most so many tokens,
+            padding included. They are shuffled unless `shuffle=False`.
+        length: with that, the name of the attribute whose length counts, or a length for each row.
         drop_last: drop the last step if it is incomplete on any rank.
         with_mask: yield `(batch, mask)`. The ranks' last batches are padded to one length, and the mask is
             false for the padding.
@@ -65,12 +68,14 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self,
         dataset: Any,
         batch_size: int = 1,
-        shuffle: bool | Literal["global"] | None = False,
+        shuffle: bool | Literal["global"] | None = None,
         *,
         seed: int = 0,
         lanes: int | None = None,
         shuffle_shards: int | None = None,
         weights: Any = None,
+        max_tokens: int | None = None,
+        length: Any = None,
         drop_last: bool = False,
         with_mask: bool = False,
         rank: int | None = None,
@@ -104,6 +109,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             lanes=lanes,
             shuffle_shards=shuffle_shards,
             weights=weights,
+            max_tokens=max_tokens,
+            length=length,
+            multiple_of=1 if max_tokens is None else multiple_in(options.get("collate_fn")),
             drop_last=drop_last,
             rank=rank,
             world_size=world_size,
@@ -113,7 +121,8 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._latest: PerProcess[weakref.ref[_Pass]] = PerProcess()
         super().__init__(dataset, batch_sampler=self._order, **options)
         # torch blanks these when it is given a batch sampler, and then forbids setting them.
-        vars(self).update(batch_size=batch_size, drop_last=drop_last, sampler=AlreadySplit(self._order))
+        size = batch_size if max_tokens is None else None
+        vars(self).update(batch_size=size, drop_last=drop_last, sampler=AlreadySplit(self._order))
 
     def __iter__(self) -> "_Pass":  # type: ignore[override]
         return _Pass(self)
@@ -218,7 +227,7 @@ class _Pass(Pass[Any]):
         batches = stages.batches(results)
         if not loader.with_mask:
             return batches
-        return zip(batches, _masks(self._epochs.cursor.steps(first), loader), strict=False)
+        return zip(batches, _masks(self._epochs.cursor.batch_sizes(first), loader.device), strict=False)
 
     def _allow(self, taken: int, readable: int) -> None:
         self._throttle.readable = readable
@@ -226,8 +235,9 @@ class _Pass(Pass[Any]):
             self._ahead.depth = min(self._stages.depth, readable - taken - 1)
 
 
-def _masks(steps: Steps, loader: DataLoader) -> Iterator[torch.Tensor]:
-    for _ in range(len(steps) - 1):
-        yield torch.ones(loader.batch_size or 1, dtype=torch.bool, device=loader.device)
-    length, real = steps.last_batch(pad=True)
-    yield torch.arange(length, device=loader.device) < real
+def _masks(sizes: Iterator[tuple[int, int]], device: torch.device | None) -> Iterator[torch.Tensor]:
+    for length, real in sizes:
+        if real == length:
+            yield torch.ones(length, dtype=torch.bool, device=device)
+        else:
+            yield torch.arange(length, device=device) < real

@@ -1,7 +1,7 @@
 """pad_collate: a batch whose variable-length values are padded to one tensor."""
 
 from collections.abc import Mapping, Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -97,6 +97,12 @@ def pad_collate(
         return fills.get(key, 0)
 
     return with_mask(_collate(batch, style._replace(value=0), dims), style.left, labels, fill)
+
+
+def multiple_in(collate: Any) -> Any:
+    """What this `collate_fn` rounds lengths up to, as far as that can be seen."""
+    is_ours = isinstance(collate, partial) and collate.func is pad_collate
+    return collate.keywords.get("multiple_of", 1) if is_ours else 1
 
 
 def _collate(batch: Sequence[Any], style: _Style, dims: Mapping[Any, Any] | None) -> Any:

@@ -13,6 +13,8 @@ from objds.errors import ConfigError
 from objds.order.state import State, shuffle_mode
 from objds.process import PerProcess
 from objds.ranks import Placement
+from objds.read.loading.budget_cursor import Budget, BudgetCursor
+from objds.read.loading.cursor import Cursor, Tail
 from objds.read.loading.cursors import cursor_of
 from objds.read.loading.epochs import Epochs
 from objds.read.loading.keys import keyed_lines
@@ -30,18 +32,23 @@ class BatchSampler(Sampler[list[int]]):
 
     Its state counts the batches handed out. With workers that is ahead of the loop, so save the state of
     torchdata's `StatefulDataLoader`, which allows for it, rather than the sampler's.
+
+    The arguments are the loader's. With `max_tokens`, `multiple_of` says what the collate rounds lengths up to.
     """
 
     def __init__(
         self,
         dataset: Any,
-        batch_size: int,
-        shuffle: bool | Literal["global"] | None = False,
+        batch_size: int = 1,
+        shuffle: bool | Literal["global"] | None = None,
         *,
         seed: int = 0,
         lanes: int | None = None,
         shuffle_shards: int | None = None,
         weights: Any = None,
+        max_tokens: int | None = None,
+        length: Any = None,
+        multiple_of: int = 1,
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
@@ -53,7 +60,13 @@ class BatchSampler(Sampler[list[int]]):
                 "For a subset use dataset.select(indices); for anything else, torch's own DataLoader."
             )
         batch_size, mode = whole_number("batch_size", batch_size), shuffle_mode(shuffle)
-        cursor = cursor_of(dataset.view, batch_size, "drop" if drop_last else "short", weights=weights)
+        tail: Tail = "drop" if drop_last else "short"
+        if (budget := Budget(max_tokens, length, multiple_of)).is_given:
+            budget.refuse(batch_size=None if batch_size == 1 else batch_size, weights=weights)
+            cursor: Cursor = BudgetCursor(dataset.view, budget, tail)
+            mode = "lanes" if shuffle is None else mode
+        else:
+            cursor = cursor_of(dataset.view, batch_size, tail, weights=weights)
         mode = "lanes" if mode == "none" and weights is not None else mode
         first = cursor.first_state(mode, seed, lanes, shuffle_shards)
         self._epochs = Epochs(cursor, first, Placement(rank, world_size), may_narrow=shuffle_shards is None)
@@ -135,6 +148,8 @@ class AlreadySplit(DistributedSampler[int]):
         return (index for batch in self._batches for index in batch)
 
     def __len__(self) -> int:
-        """The most rows that a rank reads in an epoch."""
+        """The most rows that a rank reads in an epoch; with `max_tokens`, about as many."""
         cursor, world_size = self._batches._epochs.cursor, self._batches._epochs.placement.world_size
+        if isinstance(cursor, BudgetCursor):
+            return -(-len(cursor.items.documents) // world_size)
         return min(len(self._batches) * cursor.batch_size, -(-len(cursor.items) // world_size))

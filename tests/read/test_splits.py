@@ -3,7 +3,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from objds import DataSaver, ObjdsWarning, Reader
+from objds import DataConfig, DataSaver, ObjdsWarning, Reader
 from objds.errors import ConfigError
 from objds.torch import Dataset
 from tests.support.logs import save_logs
@@ -84,4 +84,63 @@ def test_bad_arguments(reader):
             reader.split(*ratios)
     for options in ({"by": "logs"}, {"shuffle": True, "seed": None}):
         with pytest.raises(ConfigError):
+            reader.split(**options)
+
+
+@pytest.fixture
+def labelled(folder_location):
+    labels = np.random.default_rng(0).permutation(np.repeat([3, -1, 7, 0, 9], [300, 100, 10, 7, 1]))
+    attributes = [("number", "int64", ()), ("label", "int8", (1,)), ("name", "str", ()), ("xy", "int8", (2,))]
+    config = DataConfig(**folder_location, dataset_name="labelled", attributes=attributes)
+    with DataSaver(config) as saver:
+        columns = {"label": labels, "name": list(map(str, labels)), "xy": np.zeros((418, 2), "i1")}
+        saver({"number": np.arange(1, 419), **columns})
+    return Reader(config, columns=["number"]), labels
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+@pytest.mark.parametrize("ratios", [(0.7, 0.1), (0.5, 0.5), (1 / 3, 1 / 3), (1, 0), (0, 0.9)])
+def test_each_class_is_cut_in_the_ratios(labelled, ratios, shuffle):
+    reader, labels = labelled
+    for stratify in ("label", "name", labels, labels.astype(str).tolist()):
+        parts = list(map(rows, reader.split(*ratios, shuffle, stratify=stratify)))
+        assert sorted(row for part in parts for row in part) == list(range(418))
+        assert list(map(len, parts)) == [len(rows(one)) for one in reader.split(*ratios)]
+        for part, share in zip(parts, (*ratios, 1 - sum(ratios)), strict=True):
+            assert (part == sorted(part)) == (not shuffle or not part)
+            for label in set(labels):
+                assert abs((labels[part] == label).sum() - share * (labels == label).sum()) < 2
+
+
+def test_logs_are_stratified_whole(reader):
+    labels = np.repeat(np.arange(len(LENGTHS)) < 5, LENGTHS)  # Four logs with rows, and six.
+    train, val, _ = reader.split(0.5, 0.5, True, by="log", stratify=labels)
+    assert not train.logs.keys() & val.logs.keys()
+    assert sorted(labels[start] for start, _ in train.logs.values()) == [False] * 3 + [True] * 2
+    with pytest.raises(ConfigError, match="has several"):
+        reader.split(by="log", stratify="number")
+
+
+@pytest.mark.parametrize("by", ["row", "log"])
+def test_a_stable_split_keeps_its_sides_in_any_view(folder_location, by):
+    reader = Reader(save_logs(folder_location, [2] * 600))
+    whole = list(map(rows, reader.split(by=by, stable=True)))
+    assert [len(one) / 1200 for one in whole] == pytest.approx([0.7, 0.1, 0.2], abs=0.05)
+    for chosen in (range(500), range(1199, 0, -3)):
+        parts = map(rows, reader.select(chosen).split(shuffle=True, by=by, stable=True))
+        assert list(map(set, parts)) == [set(one) & set(chosen) for one in whole]
+    assert rows(reader.split(seed=1, by=by, stable=True).val) != whole[1]
+    # Held-out sets must stay the same in later releases.
+    assert whole[1][:4] == {"row": [10, 29, 35, 44], "log": [14, 15, 30, 31]}[by]
+
+
+def test_bad_labels_are_refused(labelled):
+    reader, labels = labelled
+    for options, cause in [
+        ({"stratify": "xy"}, "one number or text"),
+        ({"stratify": labels[1:]}, "418 rows"),
+        ({"stratify": [None] * 418}, "418 rows"),
+        ({"stratify": "label", "stable": True}, "Choose one"),
+    ]:
+        with pytest.raises(ConfigError, match=cause):
             reader.split(**options)

@@ -1,56 +1,33 @@
 """Packs of whole documents, by best-fit decreasing within runs of shards.
 
-A plan is 32-bit words. For each run: two for each pack, where its documents are listed and, if it is a full
-piece of a longer one, which (from 1); where the list ends; and the list, counted from the run's first document.
-Then come four 64-bit numbers for each run, as in `_Table`, and the number of runs.
+A run's plan is two words for each pack, where its documents are listed and, if it is a full piece of a longer one,
+which (from 1); where the list ends; and the list, counted from the run's first document.
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.cache.plans import CachedPlan
-from objds.format.digest import digest_of
-from objds.progress import progress_bar
-from objds.read.items.documents import Documents, Runs
+from objds.read.items.documents import Documents
 from objds.read.items.indices import as_indices
 from objds.read.items.intervals import numbers_in
 from objds.read.items.packs import Pieces, read_pieces
+from objds.read.items.runs import Planned, Planner, Runs
 from objds.read.slices import SequencePlan
 from objds.schema import DataAttribute
 
-# Saved states and cached plans depend on these. A run starts with the fewest packs, and doubles while it pads more.
+# Saved states and cached plans depend on these.
 _FORM = "best_fit 1"
-_FEWEST_PACKS, _MOST_PACKS = 64, 4096
 _PADDING_ONE_IN = 200
-
-
-class _Table(NamedTuple):
-    stops: Any
-    """The part after the run's last."""
-    packs: Any
-    words: Any
-    tokens: Any
 
 
 class BestFit(Runs):
     def __init__(self, documents: Documents, attribute: DataAttribute, length: int, has_eos: bool) -> None:
-        source, form = documents.source, f"{_FORM} {attribute.name!r} {length} {has_eos}"
-        self._length, self._eos, self._plan = length, int(has_eos), SequencePlan(source.shards, [attribute])
-        snapshot = source.snapshot
-        # An edit of values leaves its `content` the same, so its last commit counts too.
-        key = f"{snapshot.content} {snapshot.log[-1]} {documents.view.digest} {form}"
-        key = digest_of([key.encode(), documents.edges.astype("<i8").tobytes()])
-        planner = _Planner(documents, length, self._eos)
-        self._cached = CachedPlan(source.options.cache, snapshot.dataset_id, key, planner)
-        words = self._cached.words
-        numbers = np.frombuffer(words[-1 - 8 * int(words[-1]) : -1].tobytes(), "<i8")
-        table = _Table(*numbers.reshape(-1, 4).T)
-        super().__init__(documents, table.stops, table.packs, form)
-        self.tokens, self._offsets = int(table.tokens.sum()), table.words.cumsum() - table.words
+        super().__init__(documents, _Planner(length, int(has_eos)), "Planning packs")
+        self._length, self._eos = length, int(has_eos)
+        self._plan = SequencePlan(documents.source.shards, [attribute])
 
     def global_rows(self, key: Any) -> np.ndarray:
         return as_indices(key, len(self))
@@ -76,40 +53,23 @@ class BestFit(Runs):
 
 
 @dataclass(frozen=True)
-class _Planner:
-    documents: Documents
-    length: int
+class _Planner(Planner):
     eos: int
 
-    def __call__(self) -> Iterator[np.ndarray]:
-        documents, tables = self.documents, []
-        with progress_bar("Planning packs", len(documents), documents.source.options.progress, "doc") as bar:
-            for stop, sizes, rests in self._runs():
-                words = _words(sizes, rests, self.length)
-                tables.append(_Table(stop, int(words[0]) // 2, len(words), int(sizes.sum())))
-                bar.update(len(sizes))
-                yield words
-        yield np.array(tables, "<i8").reshape(-1).view("<u4")
-        yield np.array([len(tables)], "<u4")
+    @property
+    def form(self) -> str:
+        return f"{_FORM} {self.room} {self.eos}"
 
-    def _runs(self) -> Iterator[tuple[int, np.ndarray, "_Fitted"]]:
-        documents, length = self.documents, self.length
-        held, tokens, enough, parts = [], 0, _FEWEST_PACKS * length, len(documents.shards)
-        for stop, lengths in enumerate(documents.lengths(range(parts)), 1):
-            held.append(lengths + self.eos)
-            tokens += int(held[-1].sum())
-            must_end = (
-                stop == parts
-                or tokens >= _MOST_PACKS * length
-                or documents.is_longest_run(stop - len(held), stop)
-            )
-            if must_end or tokens >= enough:
-                sizes = np.concatenate(held)
-                rests = _fitted(np.where(sizes, (sizes - 1) % length + 1, 0), length)
-                enough = 2 * tokens
-                if must_end or rests.padding * _PADDING_ONE_IN <= tokens:
-                    yield stop, sizes, rests
-                    held, tokens, enough = [], 0, _FEWEST_PACKS * length
+    def sizes(self, lengths: np.ndarray, documents: Documents, part: int) -> np.ndarray:
+        sizes: np.ndarray = lengths + self.eos
+        return sizes
+
+    def plan(self, sizes: np.ndarray, must_end: bool) -> Planned | None:
+        rests = _fitted(np.where(sizes, (sizes - 1) % self.room + 1, 0), self.room)
+        if not must_end and rests.padding * _PADDING_ONE_IN > sizes.sum():
+            return None
+        words = _words(sizes, rests, self.room)
+        return Planned(int(words[0]) // 2, words)
 
 
 class _Fitted(NamedTuple):

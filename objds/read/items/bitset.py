@@ -44,7 +44,8 @@ class Bitset:
             return np.empty(0, np.int64)
         first, last = self.take(np.array([start, stop - 1])).tolist()
         bits = np.unpackbits(self._words.view(np.uint8)[first // 8 : last // 8 + 1], bitorder="little")
-        return np.flatnonzero(bits[first % 8 : last - first // 8 * 8 + 1]) + first
+        rows: np.ndarray = np.flatnonzero(bits[first % 8 : last - first // 8 * 8 + 1]) + first
+        return rows
 
     def take(self, indices: np.ndarray) -> np.ndarray:
         wanted = (indices + self._range.start).astype(self._before.dtype)

@@ -54,8 +54,11 @@ def logs_in(view: View) -> dict[str, RowRange]:
 def view_of_logs(view: View, names: Iterable[str]) -> View:
     logs = logs_in(view)
     ranges = sorted({logs[name] for name in names})
-    rows = np.concatenate([np.empty(0, np.int64), *(np.arange(*one) for one in ranges)])
-    return View(view.source, rows if _is_whole(view) else rows[lie_within(rows, *Ranges.of_rows(view.rows))])
+    if not _is_whole(view):
+        stored = view if view.ascends else View(view.source, np.unique(view.rows))
+        starts, stops = np.array(ranges, np.int64).reshape(-1, 2).T
+        return stored.keeping(rows[lie_within(rows, starts, stops)] for rows in stored.chunks())
+    return view.keeping(np.arange(*one) for one in ranges)
 
 
 def anchors_in(view: View, name: str) -> np.ndarray:

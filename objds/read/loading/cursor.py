@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import repeat
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
@@ -107,6 +108,12 @@ class Cursor(ABC):
         for positions, real in self.steps(state).blocks(self.tail == "pad"):
             yield Block(self.indices(state, positions.ravel()).reshape(positions.shape), positions, real)
 
+    def batch_sizes(self, state: State) -> Iterator[tuple[int, int]]:
+        """For the rest of the epoch, the length of each padded batch, and how many of its rows are no repeats."""
+        steps = self.steps(state)
+        yield from repeat((self.batch_size, self.batch_size), len(steps) - 1)
+        yield steps.last_batch(pad=True)
+
     def indices_at(self, state: State) -> Ints:
         """The indices of all ranks in the step that begins there, as a single rank would take them."""
         end = min(state.rows, state.position + self.stride)
@@ -119,7 +126,7 @@ class Cursor(ABC):
             state = self.after(state, 0)
             position = state.position
             for lines, places, real in self.blocks(state):
-                if missing := self.batch_size - len(lines[0]):
+                if (missing := self.batch_size - len(lines[0])) > 0:
                     lines, places = (np.pad(one, ((0, 0), (0, missing)), "edge") for one in (lines, places))
                 for line, its_places in zip(lines, places, strict=True):
                     yield [Part(line, real, state, position, its_places)]

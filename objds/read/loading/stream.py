@@ -16,6 +16,7 @@ from objds.order.state import State
 from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
 from objds.process import PerProcess
 from objds.ranks import Cluster, Placement, decoding_threads
+from objds.read.loading.budget_cursor import Budget, BudgetCursor
 from objds.read.loading.cursor import Cursor, Tail
 from objds.read.loading.cursors import cursor_of
 from objds.read.loading.pins import Pins
@@ -36,7 +37,7 @@ class Streaming:
 
     def batches(
         self: Streamable,
-        batch_size: int,
+        batch_size: int | None = None,
         mode: Mode = "shuffle",
         superbatch: int | None = None,
         seed: int = 0,
@@ -48,8 +49,15 @@ class Streaming:
         ranks_per_node: int | None = None,
         batch_transform: Callable[..., Any] | None = None,
         num_threads: int | None = None,
+        max_tokens: int | None = None,
+        length: Any = None,
+        multiple_of: int = 1,
     ) -> "Stream":
-        """An endless stream of `(batch, mask)`, read ahead in the background."""
+        """An endless stream of `(batch, mask)`, read ahead in the background.
+
+        With `max_tokens` and `length` in place of a `batch_size`, batches have rows of similar lengths, and fit in
+        so many tokens once they are padded to the longest, rounded up to `multiple_of`.
+        """
         cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
         return Stream(
             self,
@@ -62,6 +70,7 @@ class Streaming:
             cluster,
             batch_transform,
             num_threads,
+            Budget(max_tokens, length, multiple_of),
         )
 
 
@@ -71,7 +80,7 @@ class Stream:
     def __init__(
         self,
         reader: Streamable,
-        batch_size: int,
+        batch_size: int | None,
         mode: Mode,
         superbatch: int | None,
         seed: int,
@@ -80,6 +89,7 @@ class Stream:
         cluster: Cluster,
         batch_transform: Callable[..., Any] | None,
         num_threads: int | None,
+        budget: Budget,
     ) -> None:
         if mode not in get_args(Mode):
             raise ConfigError(f"mode is one of {get_args(Mode)}, not {mode!r:.80}.")
@@ -90,6 +100,9 @@ class Stream:
             )
         if not len(reader.view):
             raise ConfigError(f"{reader!r} has no rows to draw batches from.")
+        if budget.is_given:
+            budget.refuse(batch_size=batch_size, superbatch=superbatch)
+            batch_size = 1
         self.batch_size = whole_number("batch_size", batch_size, 1, MAX_ROWS_AT_ONCE)
         most = MAX_ROWS_AT_ONCE // self.batch_size
         self.superbatch = None if superbatch is None else whole_number("superbatch", superbatch, 1, most)
@@ -101,7 +114,11 @@ class Stream:
             threads = decoding_threads(cluster) if reader._decodes else 1
         self._threads = max(1, threads)
         tail: Tail = "short" if mode in ("epochs", "ordered") else "wrap"
-        self._cursor = cursor_of(reader.view, self.batch_size, tail, replacement=mode == "random")
+        self._cursor: Cursor = (
+            BudgetCursor(reader.view, budget, tail, mode == "random")
+            if budget.is_given
+            else cursor_of(reader.view, self.batch_size, tail, replacement=mode == "random")
+        )
         self._cursor.cluster = cluster
         self._start = _first_state(self._cursor, mode, seed, lanes, shuffle_shards)
         self._taken = 0
@@ -111,7 +128,7 @@ class Stream:
     @property
     def steps_per_epoch(self) -> int:
         """How many batches it takes all ranks together to draw as many rows as there are."""
-        return self._cursor.count(self.rows, self._cursor.stride)
+        return self._cursor.count(len(self._cursor.items), self._cursor.stride)
 
     @property
     def shapes(self) -> dict[str, tuple[int | None, ...]]:
@@ -174,7 +191,11 @@ class Stream:
         return other
 
     def __repr__(self) -> str:
-        return f"<Stream of {self.batch_size:,} rows a batch, mode {self.mode!r}, from {self._reader!r}>"
+        cursor = self._cursor
+        size = f"{self.batch_size:,} rows"
+        if isinstance(cursor, BudgetCursor):
+            size = f"up to {cursor.items.max_tokens:,} tokens"
+        return f"<Stream of {size} a batch, mode {self.mode!r}, from {self._reader!r}>"
 
     @property
     def _state(self) -> State:
