@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import numpy as np
+
 THREADS = 8
 OBJECT_BYTES = 16 * 2**20
 
@@ -44,6 +46,18 @@ def download(items: list[Signed], folder: Path | None) -> None:
 
     with ThreadPoolExecutor(THREADS) as pool:
         list(pool.map(one, items))
+
+
+def fetch(items: list[Signed]) -> list[np.ndarray]:
+    """Into new memory."""
+
+    def one(item: Signed) -> np.ndarray:
+        memory = np.empty(item.size, np.uint8)
+        _require_size(item, _request("GET", item.url, 200).readinto(memory.data), item.size)
+        return memory
+
+    with ThreadPoolExecutor(THREADS) as pool:
+        return list(pool.map(one, items))
 
 
 def upload(urls: list[str], bodies: list[memoryview], checked: bool = False) -> None:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.cases import features, linking, mixes, remote, shuffling, training, warm
+from benchmarks.cases import checkpoints, features, linking, mixes, remote, shuffling, training, warm
 from benchmarks.harness import Case
 
 _OWN_DATA = ("",)
@@ -82,6 +82,7 @@ CASES = {
         Case(
             "link-million", "Opening a million linked chunks", linking.million_chunks, _OWN_DATA, delayed=True
         ),
+        Case("checkpoint", "Saving and loading 1 GB of model and optimizer", checkpoints.run, _OWN_DATA),
         Case("cold-azure", "Cold shuffled epoch from Azurite", remote.cold_azure),
         _far_cold,
         _far_write,
