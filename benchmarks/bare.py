@@ -10,8 +10,6 @@ from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-import numpy as np
-
 THREADS = 8
 OBJECT_BYTES = 16 * 2**20
 
@@ -48,16 +46,12 @@ def download(items: list[Signed], folder: Path | None) -> None:
         list(pool.map(one, items))
 
 
-def fetch(items: list[Signed]) -> list[np.ndarray]:
-    """Into new memory."""
-
-    def one(item: Signed) -> np.ndarray:
-        memory = np.empty(item.size, np.uint8)
-        _require_size(item, _request("GET", item.url, 200).readinto(memory.data), item.size)
-        return memory
+def fetch(items: list[Signed], buffers: list[memoryview]) -> None:
+    def one(item: Signed, buffer: memoryview) -> None:
+        _require_size(item, _request("GET", item.url, 200).readinto(buffer), item.size)
 
     with ThreadPoolExecutor(THREADS) as pool:
-        return list(pool.map(one, items))
+        list(pool.map(one, items, buffers))
 
 
 def upload(urls: list[str], bodies: list[memoryview], checked: bool = False) -> None:

@@ -29,20 +29,10 @@ def run(bench: Harness) -> None:
     bench.target("saving: extra memory, of the state's size", 100 * saving.samples[-1]["extra"], "<", 25, "%")
 
     objects = bench.buckets.downloads(buckets["bare"][0], bench.endpoint)
-    loading, theirs, gets, _ = bench.measure(
+    loading, theirs, gets = bench.measure(
         "s",
         *(job("load", way, bucket=buckets[way][0]) for way in _WAYS),
-        *(
-            Job(
-                f"bare parallel GETs, {label}",
-                "limit",
-                "checkpoints:bare_load",
-                {"objects": objects, "keep": keep},
-            )
-            for label, keep in (("into memory", True), ("thrown away", False))
-        ),
+        Job("bare parallel GETs", "limit", "checkpoints:bare_load", {"objects": objects}),
     )
-    bench.target(
-        "loading: of the speed of bare GETs into memory", 100 * loading.speed_over(gets), "≥", 80, "%"
-    )
+    bench.target("loading: of the speed of bare GETs", 100 * loading.speed_over(gets), "≥", 80, "%")
     bench.target("loading: speed against a download and torch.load", loading.speed_over(theirs), "≥", 1)

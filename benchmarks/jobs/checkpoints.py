@@ -113,11 +113,11 @@ def bare_save(setting, url_lists):
         yield {"value": seconds, "seconds": seconds}
 
 
-def bare_load(setting, objects, keep):
-    """Into new memory, or else thrown away."""
+def bare_load(setting, objects):
+    """Into memory that is mapped already, so with no page faults."""
+    buffers = [torch.ones(one.size, dtype=torch.uint8).numpy().data for one in objects]
     while True:
         start = time.perf_counter()
-        held = bare.fetch(objects) if keep else bare.download(objects, None)
+        bare.fetch(objects, buffers)
         seconds = time.perf_counter() - start
-        del held
         yield {"value": seconds, "seconds": seconds}

@@ -11,6 +11,7 @@ from objds.maintain.copy import copy_dataset
 from objds.maintain.gc import collect_garbage, find_garbage
 from objds.maintain.remove import remove_dataset
 from objds.maintain.verify import verify_dataset
+from tests.faults import checkpoints
 from tests.faults.sweep import Operation, rows_of, versions_of, write
 from tests.support.command import leave_orphans, numbered_rows, read_numbers, stored_keys
 
@@ -187,4 +188,7 @@ OPERATIONS = {
     "verify": Verify(),
     "link": Link(),
     "linked_read": LinkedRead(),
+    "first_checkpoint": checkpoints.FirstSave(),
+    "checkpoint_save": checkpoints.Save(),
+    "checkpoint_load": checkpoints.Load(),
 }

@@ -119,6 +119,10 @@ class Operation:
         """Runs in a forked process, on a scene that leads through the proxy."""
         raise NotImplementedError
 
+    def contend(self, scene):
+        """One write of the second writer."""
+        scene.another_writer_publishes(self.contested)
+
     def withstands(self, fault, point):
         """Whether anything is promised about this fault at this request."""
         return True
@@ -232,7 +236,7 @@ class Sweep:
         def step_in():
             try:
                 for _ in range(operation.writes_between * fault.contested):
-                    scene.another_writer_publishes(operation.contested)
+                    operation.contend(scene)
             except Exception as error:
                 crashes.append(error)
             stepped_in.set()

@@ -7,6 +7,7 @@ from objds.errors import UnknownNameError
 
 Node = Any
 MAX_DEPTH = 64
+_ID_DIGITS_IN_A_MIX = 8
 
 
 def is_tagged(node: Node, tag: str) -> bool:
@@ -71,10 +72,18 @@ def part_of(tree: Node, name: str | None, where: str) -> Node:
 
 
 def datasets_in(tree: Node) -> list[dict[str, Any]]:
-    """The dataset versions that loaders' states name."""
+    """The dataset versions that loaders' states name. A mix's has only the start of each source's id."""
     found = []
     for name, node in walk(tree):
-        fields = {key: child for key, child in children(node) if key in ("dataset_id", "version")}
-        if type(fields.get("dataset_id")) is str and type(fields.get("version")) is int:
-            found.append({"name": name, **fields})
+        state = {key: child for key, child in children(node) if type(key) is str}
+        read = [(name, state.get("dataset_id"), state.get("version"))]
+        for source, progress in children(state.get("sources")) if "order_version" in state else ():
+            match progress:
+                case [str(identity), version, *_]:
+                    read.append((joined(name, source), identity[:_ID_DIGITS_IN_A_MIX], version))
+        found += [
+            {"name": reader, "dataset_id": dataset_id, "version": version}
+            for reader, dataset_id, version in read
+            if type(dataset_id) is str and type(version) is int
+        ]
     return found
