@@ -5,7 +5,7 @@ from objds.config.data import require_config
 from objds.config.options import seconds
 from objds.errors import ConfigError, ConflictError
 from objds.format import keys
-from objds.format.commit import DATASET, GC, Change
+from objds.format.commit import DATASET, GC, RUN, Change
 from objds.format.edits import TAG_NAME
 from objds.format.history import History
 from objds.format.publish import publish, require_create_if_absent, require_writable
@@ -52,6 +52,11 @@ def tag(
         raise ConfigError("A tag is deleted by its name alone, without a version and without moving it.")
     history, attempt = config.history(seconds("timeout", timeout)), keys.new_id()
     history.store.single_writer = single_writer
+    if history.kind == RUN:
+        raise ConfigError(
+            f"{history.store.url()} holds checkpoints, which `keep` would free despite a tag. To keep one, copy "
+            "the run with `objds cp`."
+        )
     require_writable(history, kind := history.kind or DATASET)
     latest_write = max(commit.version for commit in history.commits if commit.change.writes)
     target = snapshot_of(history, name if delete else latest_write if version is None else version).version

@@ -33,6 +33,7 @@ def test_it_is_no_dataset(run):
         Reader(run.config)
     with pytest.raises(ConflictError, match="checkpoints"):
         DataSaver(run.config.replace(attributes=("x", "int8", ())), refresh=True)
+    assert "despite a tag" in objds("tag", run.config, "best", status=1).output
 
 
 def test_cp_verify_gc_and_rm(run, tmp_path):
