@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from objds.maintain.verify import verify_dataset
-from objds.torch import DataLoader, Dataset
+from objds.torch import DataLoader, Dataset, Mix
 from tests.support.checkpoints import frozen, run_at
 from tests.support.children import Child
 from tests.support.numbered import save_numbered
@@ -28,8 +28,10 @@ def train(sources, location, workers, dies_at=None):
     torch.set_num_threads(1)
     for seed in (torch.manual_seed, np.random.seed, random.seed):
         seed(0)
-    data = Dataset(sources[0], transform=augment)
-    loader = DataLoader(data, 8, shuffle=True, **workers)
+    a, b = (Dataset(source, transform=augment) for source in sources)
+    loader = DataLoader(
+        Mix({"a": a, "b": b}, weights={"a": 0.6, "b": 0.4}, length=64), 8, shuffle=True, **workers
+    )
     model = nn.Sequential(nn.Linear(8, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Dropout(), nn.Linear(16, 3))
     optimizer = torch.optim.AdamW(model.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 50)

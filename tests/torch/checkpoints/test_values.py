@@ -11,8 +11,9 @@ import pytest
 import torch
 from torch import nn
 
+from objds import DataSaver, Reader
 from objds.errors import ConfigError, DataError, NotFoundError, SchemaError, UnknownNameError
-from objds.torch import Checkpoints, DataLoader, Dataset
+from objds.torch import Checkpoints, DataLoader, Dataset, Mix
 from objds.torch.checkpoints import saving
 from tests.support.checkpoints import frozen, noise, run_at, train, training
 from tests.support.numbered import save_numbered
@@ -210,6 +211,19 @@ def test_dataset_versions_are_recorded_and_other_rows_change_nothing(run, folder
     with pytest.raises(ConfigError, match="from another dataset"):
         run.load(state)
     assert frozen(state) == before
+
+
+def test_a_mix_records_the_version_of_each_source(run, tmp_path):
+    configs = {name: save_numbered({"endpoint": tmp_path / name}, 20, 10) for name in ("web", "code")}
+    with DataSaver(configs["code"]) as saver:
+        saver(Reader(configs["web"], index=True)[:5])
+    mix = Mix({name: Dataset(config) for name, config in configs.items()}, weights={"web": 3, "code": 1})
+    run.save(0, {"loader": DataLoader(mix, 4, shuffle=True), "notes": {"sources": {"web": ["text", 1]}}})
+    ids = {name: config.history().commits[0].dataset_id[:8] for name, config in configs.items()}
+    assert sorted(map(tuple, map(dict.values, run.describe()["datasets"]))) == [
+        ("loader.code", ids["code"], 2),
+        ("loader.web", ids["web"], 1),
+    ]
 
 
 def test_a_part_loads_by_name_and_leaves_the_generators(run):
