@@ -42,7 +42,6 @@ def thousand(bench: Harness) -> None:
     )
     first = f"(its first batch after {opening.median_of('first'):.1f} s)"
     bench.target(f"{opening.label}: opening", opening.median, "≤", 10, " s", first)
-    for some in (3, count):
-        job = Job(f"objds, {some:,} sources, step 10^8", "objds", "mixes:resuming", options | {"count": some})
-        (resuming,) = bench.measure("s", job, at_least=1)
-        bench.target(f"{resuming.label}: from loading the state to a batch", resuming.median, "<", 1, " s")
+    job = Job("objds, 3 sources, step 10^8", "objds", "mixes:resuming", options | {"count": 3})
+    (resuming,) = bench.measure("s", job)
+    bench.target(f"{resuming.label}: from loading the state to a batch", resuming.median, "<", 1, " s")

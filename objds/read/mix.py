@@ -43,10 +43,6 @@ class Mix(Mixing, Streaming):
         return map(self.__getitem__, range(len(self)))
 
     @property
-    def _as_dict(self) -> bool:
-        return bool(self._parts[0]._as_dict)
-
-    @property
     def _outputs(self) -> list[DataAttribute]:
         return [*self._parts[0]._outputs, *[DataAttribute(SOURCE_NAME, "int64")] * self._with_source]
 

@@ -43,6 +43,7 @@ class Mixing(Transforming):
         self.sources = {str(name): source for name, source in sources.items()}
         self.view = MixedItems({name: one.view for name, one in self.sources.items()}, weights, length)
         self._parts, self._with_source = _alike(self.sources), bool(with_source)
+        self._as_dict: bool = self._parts[0]._as_dict
         self._names = [*self._parts[0]._forms, *[SOURCE_NAME] * self._with_source]
         if len(set(self._names)) < len(self._names):
             raise ConfigError(

@@ -11,7 +11,6 @@ from torch.utils.data import ConcatDataset
 
 from objds.errors import ConfigError
 from objds.format.arrays import Column
-from objds.read.backends.base import Read
 from objds.read.backends.located import located_reads
 from objds.read.columns import Buffers, merge
 from objds.read.items.mixed import MixedItems
@@ -20,6 +19,8 @@ from objds.read.stages.context import Context, KeyedIndices
 from objds.torch.batched import Batched
 from objds.torch.dataset import Dataset
 from objds.torch.tensors import Decoded, Varying, collated, to_tensor
+
+_TENSORS = {torch.Tensor}
 
 
 class Mix(Mixing, Batched[MixedItems]):
@@ -40,7 +41,7 @@ class Mix(Mixing, Batched[MixedItems]):
 
     @property
     def _keys(self) -> list[str] | None:
-        return None if self._parts[0]._keys is None else self._names
+        return self._names if self._as_dict else None
 
     @property
     def _has_decoders(self) -> bool:
@@ -89,22 +90,13 @@ class Mix(Mixing, Batched[MixedItems]):
         stored = np.empty(len(tickets), np.int64)
         for _, places, rows in parts:
             stored[places] = rows
-        reads = located_reads(
-            list(filter(None, shares)), (len(lines), lines.shape[1]), partial(self._source_by_source, lines)
-        )
-        return map(
-            partial,
-            repeat(partial(self._gathered, parts[0][0])),
-            reads,
-            stored.reshape(lines.shape),
-            lines,
-            contexts,
-        )
+        otherwise = partial(self._source_by_source, lines)
+        reads = located_reads(list(filter(None, shares)), (len(lines), lines.shape[1]), otherwise)
+        gathers = map(partial, repeat(parts[0][0]._gathered), reads, stored.reshape(lines.shape), contexts)
+        return map(partial, repeat(self._labelled), gathers, lines) if self._with_source else gathers
 
-    def _gathered(
-        self, like: Dataset, read: Read, rows: np.ndarray, tickets: np.ndarray, context: Context
-    ) -> list[Any]:
-        return self._with_sources(like._gathered(read, rows, context), tickets)
+    def _labelled(self, gather: Callable[[], list[Any]], tickets: np.ndarray) -> list[Any]:
+        return self._with_sources(gather(), tickets)
 
     def _source_by_source(self, lines: np.ndarray, line: int, _: Buffers) -> list[Column]:
         parts = self._split(lines[line])
@@ -113,9 +105,9 @@ class Mix(Mixing, Batched[MixedItems]):
         )
 
     def _collated(self, columns: list[Any], context: Context) -> Any:
-        if not all(type(column) is torch.Tensor for column in columns):
+        if set(map(type, columns)) != _TENSORS:
             return super()._collated(columns, context)
-        return columns if self._keys is None else dict(zip(self._names, columns, strict=True))
+        return dict(zip(self._names, columns, strict=True)) if self._as_dict else columns
 
     def _with_sources(self, columns: list[Any], tickets: np.ndarray) -> list[Any]:
         return [*columns, torch.from_numpy(self.view.source_of(tickets))] if self._with_source else columns
