@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from objds.errors import ObjdsError
+from objds.store.network import is_loopback
 from objds.store.outages import BadReply, ProviderFault, Route, answered
 from objds.store.retry import Patience
 from objds.store.s3.connection import Connection
@@ -22,6 +23,7 @@ FAULTS = (OSError, BadReply, Refusal)
 WINDOW = 128
 _MOMENT = 0.002
 _REPLY_LIMIT = 2**24
+_CHECK_CRC32 = (b"AmazonS3", b"MinIO")
 
 
 def read_body(reply: Connection, request: Request) -> bytes:
@@ -35,6 +37,9 @@ class Client:
         self.settings = settings
         self.signer = Signer(settings)
         self._endpoint = settings.endpoint
+        # Anyone on the path could forge a body to fit a CRC, so there must be TLS or no path.
+        self.checks_crc32: bool | None = None if settings.secure or is_loopback(settings.host) else False
+        """Whether the server is taken to check an upload's CRC32. None until it has named itself."""
 
     def call(self, request: Request, read: Callable[[Connection, Request], T], patience: Patience) -> T:
         while True:
@@ -140,6 +145,8 @@ class Client:
     def _read_head(self, connection: Connection, request: Request) -> None:
         connection.read_head(request.method)
         answered.add(self._endpoint)
+        if self.checks_crc32 is None and (server := connection.header(b"server")):
+            self.checks_crc32 = server in _CHECK_CRC32
         if connection.status >= 300 and connection.status not in request.expect:
             raise Refusal(connection, request)
 

@@ -23,6 +23,7 @@ _PASSING_CODES = {
     "OperationAborted",
     "RequestTimeout",
     "SlowDown",
+    "XAmzContentChecksumMismatch",
     "XAmzContentSHA256Mismatch",
 }
 _EXPIRED = {"ExpiredToken", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"}

@@ -22,7 +22,7 @@ from objds.store.s3.credentials import KeySource, Lease
 from objds.store.s3.profiles import nested
 from objds.store.settings import BucketSettings
 
-_NOTHING = hashlib.sha256().hexdigest()
+CRC32_HEADER = "x-amz-checksum-crc32"
 _REUSE_SECONDS = 120.0  # servers accept a signature for 15 minutes
 _MOST_KEPT = 20_000
 _REGION = re.compile(r"[A-Za-z0-9](?:[\w-]{0,61}[A-Za-z0-9])?", re.ASCII)
@@ -38,6 +38,8 @@ class Request(NamedTuple):
     body: Sequence[memoryview] = ()
     expect: tuple[int, ...] = ()
     """Statuses from 300 up that the caller deals with."""
+    crc32: str | None = None
+    """Of the body. It is signed in the place of the body's SHA-256."""
 
     @property
     def starts_object(self) -> bool:
@@ -126,10 +128,10 @@ class Signer:
 
     def _sign(self, request: Request, keys: Credentials | None) -> bytes:
         url = self._url(request)
-        digest = _digest("sha256", request.body).hex() if request.body else _NOTHING
+        digest = "UNSIGNED-PAYLOAD" if request.crc32 else _digest("sha256", request.body).hex()
         now = datetime.fromtimestamp(time.time(), UTC)
         headers = {"Host": url.netloc, "x-amz-content-sha256": digest, "x-amz-date": f"{now:%Y%m%dT%H%M%SZ}"}
-        headers |= self._bucket_headers(request)
+        headers |= self._optional_headers(request)
         if keys:
             if keys.session_token:
                 headers["x-amz-security-token"] = keys.session_token
@@ -152,8 +154,8 @@ class Signer:
             target, lines = f"http://{url.netloc}{target}", lines + proxy.authorization
         return f"{request.method} {target} HTTP/1.1\r\n{lines}".encode("ascii")
 
-    def _bucket_headers(self, request: Request) -> dict[str, str]:
-        headers = {}
+    def _optional_headers(self, request: Request) -> dict[str, str]:
+        headers = {CRC32_HEADER: request.crc32} if request.crc32 else {}
         if self.settings.requester_pays:
             headers["x-amz-request-payer"] = "requester"
         if self.settings.kms_key and request.starts_object:

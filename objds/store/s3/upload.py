@@ -1,8 +1,11 @@
 """Uploads straight from the caller's buffers, in one request or in parts."""
 
+import base64
 from collections.abc import Sequence
 from contextlib import suppress
 from xml.sax.saxutils import escape
+
+from isal import isal_zlib
 
 from objds.errors import ObjdsError
 from objds.store.base import Bytes
@@ -12,17 +15,33 @@ from objds.store.retry import Patience
 from objds.store.s3.client import Client, read_body
 from objds.store.s3.connection import Connection
 from objds.store.s3.refusals import Refusal, xml_text
-from objds.store.s3.signer import Request
+from objds.store.s3.signer import CRC32_HEADER, Request
 
 _ABORT_SECONDS = 1.0
+_LEAST_CRC32_BYTES = 2**20
 
 
 def upload(client: Client, key: str, parts: Sequence[Bytes], part_size: int | None, timeout: float) -> None:
     with in_parts(parts, part_size) as groups:
-        if len(groups) == 1:
-            client.call(Request("PUT", key, body=groups[0]), read_body, Patience(timeout))
-        else:
+        if len(groups) > 1:
             _upload_parts(client, key, groups, timeout)
+        elif not _upload_with_crc32(client, key, groups[0], timeout):
+            client.call(Request("PUT", key, body=groups[0]), read_body, Patience(timeout))
+
+
+def _upload_with_crc32(client: Client, key: str, body: list[memoryview], timeout: float) -> bool:
+    """Whether the server confirmed the checksum. SHA-256 takes ten times as long, at both ends."""
+    if not client.checks_crc32 or sum(map(len, body)) < _LEAST_CRC32_BYTES:
+        return False
+    crc32 = 0
+    for view in body:
+        crc32 = isal_zlib.crc32(view, crc32)
+    request = Request("PUT", key, body=body, crc32=base64.b64encode(crc32.to_bytes(4)).decode())
+    with suppress(Refusal):  # A bucket's policy may forbid unsigned bodies.
+        if client.call(request, _read_crc32, Patience(timeout)) == request.crc32:
+            return True
+    client.checks_crc32 = False
+    return False
 
 
 def _upload_parts(client: Client, key: str, parts: list[list[memoryview]], timeout: float) -> None:
@@ -60,6 +79,11 @@ def _read_upload_id(reply: Connection, request: Request) -> str:
     if upload_id := xml_text(read_body(reply, request).decode(errors="replace"), "UploadId"):
         return upload_id
     raise BadReply("the reply names no upload")
+
+
+def _read_crc32(reply: Connection, request: Request) -> str:
+    read_body(reply, request)
+    return (reply.header(CRC32_HEADER.encode()) or b"").decode("latin-1")
 
 
 def _read_tag(reply: Connection, request: Request) -> str:
