@@ -57,6 +57,19 @@ def after_fork(callback: Callable[[], object]) -> None:
         os.register_at_fork(after_in_child=callback)
 
 
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For a short stretch of computing. It keeps forks out, whose children would never collect again."""
+    with no_fork:
+        collecting = gc.isenabled()
+        try:
+            gc.disable()
+            yield
+        finally:
+            if collecting:
+                gc.enable()
+
+
 def forget_tokenizer_threads() -> None:
     """For a forked worker, in which Hugging Face tokenizers would wait for the parent's threads for ever."""
     if "tokenizers" in sys.modules:
@@ -138,15 +151,10 @@ def _our_threads() -> set[int | None]:
 def _any_of_ours_imports() -> bool:
     others = _our_threads() - {threading.get_ident()}
     # On 3.11, a garbage collection that starts while other threads' frames are being read can hang or crash.
-    collecting = gc.isenabled()
-    gc.disable()
-    try:
+    with collector_paused():
         return any(
             _is_importing(frame) for thread, frame in sys._current_frames().items() if thread in others
         )
-    finally:
-        if collecting:
-            gc.enable()
 
 
 def _is_importing(frame: FrameType | None) -> bool:

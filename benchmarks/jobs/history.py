@@ -37,6 +37,8 @@ def make(setting, bucket, shards):
         parent = history.commits[-1].digest if history.commits else None
         raw = encode_commit(change, history.version + 1, parent, dataset_id, "2000-01-01T00:00:00+00:00")
         history.store.put(keys.commit_key(history.add(raw).version), [raw])
+        if history.version % keys.COMMITS_PER_CHECKPOINT == 0:  # As a writer does.
+            history.write_checkpoint(history.version)
     yield {}
 
 

@@ -6,11 +6,13 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
+import numpy as np
+
 from objds.errors import DataError, FormatError
 from objds.format.arrays import fixed_row_bytes
 from objds.format.digest import damaged, digest_of
 from objds.format.edits import EDITS, TAGS, Compaction, Edit, parse_column, parse_tags, patch_schema
-from objds.format.entries import LINKS, Shard, StoredFile, count, matching, typed
+from objds.format.entries import LINKS, Shard, StoredFile, count, matching, parse_shards, typed
 from objds.format.keys import ID, new_id
 from objds.schema import DataAttribute, Schema, parse_schema
 
@@ -160,7 +162,8 @@ def check_depth(value: Any, limit: int = MAX_JSON_DEPTH) -> None:
 
 def _too_many_brackets(raw: bytes) -> bool:
     """Empty lists take far more memory than text, so their number is bounded before parsing."""
-    return raw.count(b"[") + raw.count(b"{") > 200_000 + len(raw) // 32
+    opening = (np.frombuffer(raw, np.uint8) | 0x20) == ord("{")  # That bit turns "[" into "{".
+    return int(np.count_nonzero(opening)) > 200_000 + len(raw) // 32
 
 
 def _require_format(number: int, where: str) -> None:
@@ -190,7 +193,7 @@ def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit
         additional=typed(document["additional"], dict),
         schema=_parse_schema(json.dumps(typed(document["schema"], list))),
         compressor=typed(document["compressor"], dict),
-        shards=tuple(map(Shard.from_dict, typed(document["shards"], list))),
+        shards=tuple(parse_shards(typed(document["shards"], list))),
         files=tuple(map(StoredFile.from_dict, typed(document["files"], list))),
         tables=tuple(map(StoredFile.from_dict, typed(document["tables"], list))),
         retired_attempts=tuple(matching(one, ID) for one in typed(document["retired_attempts"], list)),

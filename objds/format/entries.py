@@ -1,6 +1,9 @@
 """What a commit says about each object that it adds."""
 
 import re
+from functools import partial
+from itertools import compress
+from operator import itemgetter, not_
 from typing import Any, NamedTuple
 
 from objds.format.codecs import CODECS, NONE
@@ -77,26 +80,46 @@ class Shard(NamedTuple):
             del file["values_digest"]
         return {**(file.pop("extra") or {}), "rows": file.pop("rows"), "files": [file]}
 
-    @classmethod
-    def from_dict(cls, entry: Any) -> "Shard":
-        (file,) = entry["files"]
-        link = _parse_link(file["link"]) if file["codec"] == LINKS else None
-        shard = cls(
-            count(entry["rows"], 1, MAX_SHARD_BYTES),
-            matching(file["key"], SHARD_KEY),
-            count(file["size"], 1, MAX_SHARD_BYTES),
-            matching(file["digest"], ID),
-            _SHARD_CODECS[_SHARD_CODECS.index(file["codec"])],
-            count(file["values_size"], entry["rows"], MAX_SHARD_BYTES),
-            "" if link else matching(file["values_digest"], ID),
-            count(file["table_offset"], max(0, file["size"] - MAX_TABLE_BYTES), file["size"] - 1),
-            matching(file["table_digest"], ID),
-            {key: entry[key] for key in entry.keys() - {"rows", "files"}} if len(entry) > 2 else None,
-            link,
-        )
-        if not shard.compressed and shard.values_size > shard.table_offset:
-            raise ValueError(f"{shard.key} is smaller than its values")
-        return shard
+
+def parse_shards(entries: list[Any]) -> list[Shard]:
+    """Checked a field at a time, which for thousands is several times quicker than entry by entry."""
+    files = [file for (file,) in map(itemgetter("files"), entries)]
+    rows = _counts([entry["rows"] for entry in entries])
+    keys, sizes, digests, codecs, values_sizes, offsets, table_digests = (
+        list(map(itemgetter(name), files))
+        for name in ("key", "size", "digest", "codec", "values_size", "table_offset", "table_digest")
+    )
+    codecs = [_SHARD_CODECS[_SHARD_CODECS.index(codec)] for codec in codecs]
+    links = [_parse_link(file["link"]) if file["codec"] == LINKS else None for file in files]
+    values_digests = [file["values_digest"] if file["codec"] != LINKS else "" for file in files]
+    _require_ids(digests + table_digests + list(compress(values_digests, map(not_, links))))
+    for key, least, size, codec, values_size, offset in zip(
+        keys, rows, _counts(sizes), codecs, _counts(values_sizes), _counts(offsets, 0), strict=True
+    ):
+        matching(key, SHARD_KEY)
+        if values_size < least or not 0 < size - offset <= MAX_TABLE_BYTES:
+            raise ValueError(f"the sizes of {key} don't agree")
+        if codec == NONE and values_size > offset:
+            raise ValueError(f"{key} is smaller than its values")
+    extras = [
+        {key: entry[key] for key in entry.keys() - {"rows", "files"}} if len(entry) > 2 else None
+        for entry in entries
+    ]
+    fields = rows, keys, sizes, digests, codecs, values_sizes, values_digests, offsets, table_digests
+    return list(map(partial(tuple.__new__, Shard), zip(*fields, extras, links, strict=True)))
+
+
+def _counts(values: list[Any], least: int = 1) -> list[int]:
+    for value in (min(values), max(values)) if set(map(type, values)) == {int} else values:
+        count(value, least, MAX_SHARD_BYTES)
+    return values
+
+
+def _require_ids(values: list[Any]) -> None:
+    are_texts = set(map(type, values)) == {str} and set(map(len, values)) == {32}
+    if not are_texts or "".join(values).encode("ascii", "replace").translate(None, b"0123456789abcdef"):
+        for value in values:
+            matching(value, ID)
 
 
 class StoredFile(NamedTuple):

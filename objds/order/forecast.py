@@ -94,6 +94,8 @@ def review(
             if few
             else None
         )
+    if limit is None and nodes == 1 and not few:  # Each shard is fetched once, whatever the order.
+        return None
 
     def outlook(lanes: int, shuffle_shards: int | None = state.shuffle_shards) -> Forecast:
         changed = replace(state, lanes=lanes, shuffle_shards=shuffle_shards and max(shuffle_shards, lanes))

@@ -115,7 +115,8 @@ def _dealt(shards: int, lanes: int, seed: int) -> Ints:
 
 def _cut(ends: Ints, line: Ints, lane_ends: Ints) -> _Pieces:
     line_ends = np.cumsum(np.diff(ends, prepend=0)[line])
-    cuts = np.union1d(line_ends, lane_ends)
+    cuts = np.sort(np.append(line_ends, lane_ends), kind="stable")  # union1d hashes, many times slower.
+    cuts = cuts[np.diff(cuts, prepend=-1) > 0]
     sizes = np.diff(cuts, prepend=0)
     place = np.searchsorted(line_ends, cuts)
     first_rows = ends[line[place]] - (line_ends[place] - cuts) - sizes

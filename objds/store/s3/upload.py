@@ -30,7 +30,7 @@ def upload(client: Client, key: str, parts: Sequence[Bytes], part_size: int | No
 
 
 def _upload_with_crc32(client: Client, key: str, body: list[memoryview], timeout: float) -> bool:
-    """Whether the server confirmed the checksum. SHA-256 takes ten times as long, at both ends."""
+    """Whether the server confirmed the checksum. SHA-256 takes twenty times as long, at both ends."""
     if not client.checks_crc32 or sum(map(len, body)) < _LEAST_CRC32_BYTES:
         return False
     crc32 = 0

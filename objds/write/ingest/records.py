@@ -15,7 +15,7 @@ import xxhash
 from objds.errors import ConfigError
 from objds.format import entries, keys
 from objds.format.commit import MAX_COMMIT_BYTES, seal
-from objds.format.entries import Shard
+from objds.format.entries import Shard, parse_shards
 from objds.format.history import History
 from objds.store import Store
 
@@ -125,6 +125,6 @@ def _parse(raw: bytes) -> tuple[str, Piece] | None:
         entries.count(document["ingest"], _RECORD_FORMAT, _RECORD_FORMAT)
         start = entries.count(document["start"], 0, sys.maxsize)
         stop = entries.count(document["stop"], start + 1, sys.maxsize)
-        return document["job"], Piece(start, stop, list(map(Shard.from_dict, document["shards"])))
+        return document["job"], Piece(start, stop, parse_shards(document["shards"]))
     except (ValueError, TypeError, KeyError, RecursionError):
         return None
