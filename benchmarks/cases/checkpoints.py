@@ -8,31 +8,33 @@ _WAYS = {"objds": "objds", "torch.save": "torch.save and boto3"}
 
 
 def run(bench: Harness) -> None:
-    layers, turns = max(1, round(_LAYERS * bench.scale)), min(3, bench.repeats)
-    buckets = {way: bench.buckets.several(turns) for way in (*_WAYS, "bare")}
-    urls = [
-        bench.buckets.uploads(one, bench.endpoint, layers * _OBJECTS_PER_LAYER) for one in buckets["bare"]
-    ]
+    layers = max(1, round(_LAYERS * bench.scale))
+    buckets = {way: bench.buckets.new() for way in (*_WAYS, "bare")}
+    urls = bench.buckets.uploads(buckets["bare"], bench.endpoint, layers * _OBJECTS_PER_LAYER)
 
     def job(action: str, way: str, **options) -> Job:
-        options |= {"way": way, "layers": layers}
+        options |= {"way": way, "layers": layers, "bucket": buckets[way]}
         return Job(f"{action}, {_WAYS[way]}", "objds", f"checkpoints:{action}", options)
 
-    saving, theirs, puts = bench.measure(
+    saving, puts, theirs = bench.measure(
         "s",
-        *(job("save", way, buckets=buckets[way]) for way in _WAYS),
-        Job("bare parallel PUTs", "limit", "checkpoints:bare_save", {"url_lists": urls}),
-        at_most=turns,
+        job("save", "objds"),
+        Job(
+            "bare parallel PUTs", "limit", "checkpoints:bare_save", {"bucket": buckets["bare"], "urls": urls}
+        ),
+        job("save", "torch.save"),
     )
     bench.target("saving: of the speed of bare PUTs", 100 * saving.speed_over(puts), "≥", 80, "%")
     bench.target("saving: speed against torch.save and an upload", saving.speed_over(theirs), "≥", 1)
     bench.target("saving: extra memory, of the state's size", 100 * saving.samples[-1]["extra"], "<", 25, "%")
 
-    objects = bench.buckets.downloads(buckets["bare"][0], bench.endpoint)
-    loading, theirs, gets = bench.measure(
+    objects = bench.buckets.downloads(buckets["bare"], bench.endpoint)
+    loading, gets, theirs = bench.measure(
         "s",
-        *(job("load", way, bucket=buckets[way][0]) for way in _WAYS),
+        job("load", "objds", again=True),
         Job("bare parallel GETs", "limit", "checkpoints:bare_load", {"objects": objects}),
+        job("load", "torch.save", again=False),
     )
-    bench.target("loading: of the speed of bare GETs", 100 * loading.speed_over(gets), "≥", 80, "%")
+    for where, seconds in (("in place", loading.median_of("again")), ("a fresh optimizer", loading.median)):
+        bench.target(f"loading {where}: of the speed of bare GETs", 100 * gets.median / seconds, "≥", 80, "%")
     bench.target("loading: speed against a download and torch.load", loading.speed_over(theirs), "≥", 1)

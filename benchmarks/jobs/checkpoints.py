@@ -4,6 +4,7 @@ import resource
 import time
 
 import torch
+from minio import Minio
 from torch import nn
 
 from benchmarks import bare
@@ -12,9 +13,9 @@ from benchmarks.workloads import WrongRows
 _WIDTH = 1024
 
 
-def training(layers, seed):
+def training(layers):
     """A transformer and AdamW, every value of them random."""
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     model = nn.Sequential(*(nn.TransformerEncoderLayer(_WIDTH, 8, 4 * _WIDTH) for _ in range(layers)))
     optimizer = torch.optim.AdamW(model.parameters())
     for parameter in model.parameters():
@@ -75,41 +76,56 @@ class _TorchSave:
 WAYS = {"objds": _Ours, "torch.save": _TorchSave}
 
 
-def save(setting, way, layers, buckets):
-    state = training(layers, 0)
-    savers = [WAYS[way](setting, bucket) for bucket in buckets]
+def _seconds(work, *arguments):
+    start = time.perf_counter()
+    work(*arguments)
+    return time.perf_counter() - start
+
+
+def _empty(setting, bucket):
+    """Or the server would slow down as its page cache grows, which in a VM costs more than the upload."""
+    client = Minio(
+        setting.direct_endpoint, access_key=setting.access_key, secret_key=setting.secret_key, secure=False
+    )
+    for item in client.list_objects(bucket_name=bucket, recursive=True):
+        client.remove_object(bucket_name=bucket, object_name=item.object_name)
+
+
+def save(setting, way, layers, bucket):
+    state = training(layers)
+    saver = WAYS[way](setting, bucket)  # Its imports are no part of the extra memory.
     size, before = sum(one.nbytes for one in _tensors(state)), _peak_memory()
-    for saver in savers:
-        start = time.perf_counter()
-        saver.save(state)
-        seconds = time.perf_counter() - start
-        yield {"value": seconds, "seconds": seconds, "extra": (_peak_memory() - before) / size}
-
-
-def load(setting, way, layers, bucket):
-    """As after a restart: into a model that has its memory, and an optimizer that has none yet."""
-    state = training(layers, 0)
-    expected = _sums(state)
     while True:
-        state["optimizer"] = torch.optim.AdamW(state["model"].parameters())
-        for parameter in state["model"].parameters():
-            parameter.data.zero_()
-        loader = WAYS[way](setting, bucket)
-        start = time.perf_counter()
-        loader.load(state)
-        seconds = time.perf_counter() - start
+        _empty(setting, bucket)
+        seconds = _seconds(saver.save, state)
+        yield {"value": seconds, "seconds": seconds, "extra": (_peak_memory() - before) / size}
+        saver = WAYS[way](setting, bucket)
+
+
+def load(setting, way, layers, bucket, again):
+    """As after a restart, when the optimizer has no memory yet; and `again`, when it has."""
+    state = training(layers)
+    expected = _sums(state)
+
+    def checked_load():
+        for tensor in _tensors(state):
+            tensor.zero_()
+        seconds = _seconds(WAYS[way](setting, bucket).load, state)
         if _sums(state) != expected:
             raise WrongRows("The state that was loaded is not the one that was saved.")
-        yield {"value": seconds, "seconds": seconds}
+        return seconds
+
+    while True:
+        state["optimizer"].state.clear()
+        seconds = checked_load()
+        yield {"value": seconds, "seconds": seconds} | ({"again": checked_load()} if again else {})
 
 
-def bare_save(setting, url_lists):
-    data = torch.rand(len(url_lists[0]) * bare.OBJECT_BYTES // 4).numpy().data.cast("B")
-    bodies = [data[start : start + bare.OBJECT_BYTES] for start in range(0, len(data), bare.OBJECT_BYTES)]
-    for urls in url_lists:
-        start = time.perf_counter()
-        bare.upload(urls, bodies)
-        seconds = time.perf_counter() - start
+def bare_save(setting, bucket, urls):
+    bodies = [torch.rand(bare.OBJECT_BYTES // 4).numpy().data.cast("B") for _ in urls]
+    while True:
+        _empty(setting, bucket)
+        seconds = _seconds(bare.upload, urls, bodies)
         yield {"value": seconds, "seconds": seconds}
 
 
@@ -117,7 +133,5 @@ def bare_load(setting, objects):
     """Into memory that is mapped already, so with no page faults."""
     buffers = [torch.ones(one.size, dtype=torch.uint8).numpy().data for one in objects]
     while True:
-        start = time.perf_counter()
-        bare.fetch(objects, buffers)
-        seconds = time.perf_counter() - start
+        seconds = _seconds(bare.fetch, objects, buffers)
         yield {"value": seconds, "seconds": seconds}
