@@ -24,7 +24,7 @@ from objds.format.digest import digest_of
 from objds.format.layout import Linked
 from objds.format.links.chunks import ChunkReader
 from objds.format.snapshot import snapshot_of
-from objds.torch import DataLoader, Dataset
+from objds.torch import DataLoader, Dataset, Mix
 from tests.importers.helpers import assert_same
 from tests.support.command import flip_a_byte, objds, objds_json, stored_keys
 from tests.support.linking import upload, write_images
@@ -65,6 +65,26 @@ def test_loaders_resume_within_a_cache_limit(tmp_path, config):
     numbers = torch.cat([batch["number"] for batch in batches]).numpy()
     assert sorted(numbers[:200]) == numbers[200:].tolist() == list(range(200)) != numbers[:200].tolist()
     assert (torch.cat([batch["image"] for batch in batches]).numpy() == values["image"][numbers]).all()
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_a_mix_with_a_saved_dataset_resumes(tmp_path, config, index):
+    values, _ = linked_images(tmp_path, config)
+    more = write_images(tmp_path / "b.h5", 20, first=60)
+    saved = config.replace(
+        dataset_name="saved", attributes=[("image", "int16", (8, 8)), ("number", "int64", ())]
+    )
+    with DataSaver(saved) as saver:
+        saver(more)
+    with Dataset(config, index=index) as ours, Dataset(saved) as theirs:
+        mix = Mix({"linked": ours, "saved": theirs}, {"linked": 3, "saved": 2}, 100)
+        first, second = (DataLoader(mix, 10, shuffle=True) for _ in range(2))
+        steps = iter(first)
+        batches = [next(steps) for _ in range(3)]
+        second.load_state_dict(first.state_dict())
+        images, numbers = (torch.cat(column).numpy() for column in zip(*batches, *second, strict=True))
+    assert np.bincount(numbers).tolist() == [1] * 60 + [2] * 20
+    assert (images == np.concatenate([values["image"], more["image"]])[numbers]).all()
 
 
 def test_appends_export_copies_and_removal(tmp_path, config):
