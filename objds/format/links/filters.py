@@ -38,7 +38,7 @@ def _inflated(stored: Bytes, size: int) -> bytes:
     inflater = isal_zlib.decompressobj()  # about twice as fast as zlib
     try:
         inflated = inflater.decompress(stored, size + 1)
-    except isal_zlib.error as error:
+    except isal_zlib.error as error:  # type: ignore[misc]  # Its stub calls the class an instance.
         raise ValueError("it is not valid gzip data") from error
     if not inflater.eof:
         raise ValueError(f"it does not inflate to its stated {size:,} bytes")
