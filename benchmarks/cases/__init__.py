@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from benchmarks.cases import checkpoints, features, linking, mixes, remote, shuffling, training, warm
+from benchmarks.cases import checkpoints, features, linking, mixes, packing, remote, shuffling, training, warm
 from benchmarks.harness import Case
 
 _OWN_DATA = ("",)
@@ -58,6 +58,8 @@ CASES = {
         Case("ragged", "Warm shuffled epoch of variable-length rows", features.ragged, _OWN_DATA),
         Case("mix", "Warm shuffled epoch of a mix of three", mixes.three, ("small", "tokens"), peers=True),
         Case("many-sources", "Opening and resuming a mix of 1,000 sources", mixes.thousand, _OWN_DATA),
+        Case("packing", "Warm shuffled epoch of packed documents", packing.warm, _OWN_DATA, peers=True),
+        Case("many-documents", "Opening packs of 100 million documents", packing.hundred_million, _OWN_DATA),
         Case("windows", "Shuffled 64-step windows over a million rows", features.windows, _OWN_DATA),
         Case("sample-log", "Logging an epoch of a million samples", features.sample_log, _OWN_DATA),
         Case("ingest", "Ingesting with a CPU-bound function", features.ingest, _OWN_DATA),

@@ -8,6 +8,7 @@ mixed(setting, parts)                the same over several datasets, each (bucke
 remote(setting, bucket)              functions that fetch one row, and several, using no disk
 orders(setting, rows, shard_rows, batch)   the row numbers of each epoch, in its default shuffle
 photos(setting, workers)             a shuffled loader of random crops, from a local copy of the JPEGs
+packs(documents, method)             batches of packed sequences, from documents in memory
 in_place(setting, ...)               a shuffled loader of HDF5 files where they lie
 
 A loader yields `(values, row numbers)`. `objects` lists the bucket, for those that copy it.
@@ -37,11 +38,12 @@ CONTENDERS = {
     "matorage": _contender("matorage", "matorage", "h5py"),
     "webdataset": _contender("webdataset", "webdataset"),
     "spdl": _contender("SPDL", "spdl"),
+    "grain": _contender("Grain", "grain"),
     "h5py": _contender("h5py over fsspec", "h5py_fsspec", "fsspec.implementations.http"),
     "virtualizarr": _contender("VirtualiZarr", "virtualizarr"),
 }
 STORING_PEERS = ("litdata", "lance", "mosaic", "matorage")
-PEERS = (*STORING_PEERS, "webdataset", "spdl", "h5py", "virtualizarr")
+PEERS = (*STORING_PEERS, "webdataset", "spdl", "grain", "h5py", "virtualizarr")
 
 
 def module_of(name: str) -> ModuleType:

@@ -1,6 +1,7 @@
 """The cluster examples, run as users run them, and Lightning's own checkpoints."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -53,6 +54,25 @@ def test_ddp_is_killed_and_resumes_on_more_ranks(run, url):
     assert resumed.returncode == 0, resumed.stderr
     assert "Resuming after step 40 on 3 ranks" in resumed.stdout and TWICE in resumed.stdout
     assert not list(Path(os.environ["OBJDS_CACHE"]).glob("*/*/data/*"))
+
+
+@pytest.mark.slow
+def test_a_language_model_resumes_with_the_same_losses_on_more_ranks(run, url):
+    def steps(result):
+        found = re.findall(r"Step (\d+): loss (\S+) on (\d+) tokens", result.stdout)
+        return {int(step): (float(loss), int(tokens)) for step, loss, tokens in found}
+
+    prepared = run("language_model.py", "prepare", "--url", url)
+    assert prepared.returncode == 0, prepared.stderr
+    killed = run("language_model.py", "train", "--url", url, "--steps=30", "--kill-at-step=18", ranks=2)
+    assert killed.returncode and "SIGKILL" in killed.stderr, killed.stderr
+    resumed = run("language_model.py", "train", "--url", url, "--steps=30", ranks=3)
+    assert resumed.returncode == 0 and "Warning" not in resumed.stderr, resumed.stderr
+    before, after = steps(killed), steps(resumed)
+    assert list(after) == list(range(11, 31))
+    for step in range(11, 18):
+        assert after[step] == pytest.approx(before[step], abs=0.002)
+    assert after[30][0] < 0.7 * before[1][0]
 
 
 @pytest.mark.parametrize(("example", "ranks"), [("ddp_lightning.py", None), ("ddp_accelerate.py", 2)])
