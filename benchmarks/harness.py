@@ -15,7 +15,7 @@ from benchmarks import peers, proxy, workloads
 from benchmarks.buckets import Buckets
 from benchmarks.contenders import CONTENDERS, PEERS, STORING_PEERS
 from benchmarks.processes import JobFailed, RunningJob, Worker
-from benchmarks.results import TIMES, Measurement, Outcome, Target
+from benchmarks.results import AGAINST_PEERS, TIMES, Measurement, Outcome, Target
 from benchmarks.setting import Setting
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.support.minio import OwnServer
@@ -170,7 +170,7 @@ class Harness:
         best = min(theirs, key=ours.speed_over)
         whom = f"the best of {len(theirs)} peers" if theirs[1:] else "its peer"
         remark = "or more, " * best.cut_short + best.label
-        self.target(f"{ours.label}: speed against {whom}", ours.speed_over(best), "≥", bound, remark=remark)
+        self.target(f"{ours.label}: {AGAINST_PEERS} {whom}", ours.speed_over(best), "≥", bound, remark=remark)
 
     def _start(self, job: Job, endpoint: str) -> RunningJob:
         setting = Setting(

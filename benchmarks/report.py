@@ -1,22 +1,16 @@
-"""Turns a run's JSON into the tables of docs/benchmarks.md and the chart beside it.
-
-Cases that the run lacks keep the tables that they have.
-"""
+"""Turns a run's JSON into the summary in docs/benchmarks.md, its charts, and the page of tables."""
 
 import argparse
-import re
 import sys
 from pathlib import Path
 
 from benchmarks import ROOT, chart
 from benchmarks.cases import CASES
-from benchmarks.contenders import PEERS
-from benchmarks.results import DEFAULT_PATH, TIMES, Measurement, Outcome, Results, figure
+from benchmarks.results import AGAINST_PEERS, DEFAULT_PATH, Measurement, Outcome, Results
 
 START, END = "<!-- results: start -->", "<!-- results: end -->"
 DOCS = ROOT / "docs"
-CHART = "benchmark.svg"
-_WINS = "Where a peer wins"
+TABLES = "benchmark-tables.md"
 
 
 def main() -> None:
@@ -30,68 +24,71 @@ def main() -> None:
     if results.run["scale"] != 1 and options.into.resolve() == DOCS.resolve():
         sys.exit("That was a trial run at another scale, which doesn't belong in docs/. Use --into FOLDER.")
     before, started, rest = (DOCS / "benchmarks.md").read_text(encoding="utf-8").partition(START)
-    earlier, ended, after = rest.partition(END)
+    _, ended, after = rest.partition(END)
     if not (started and ended):
         sys.exit(f"docs/benchmarks.md lacks the lines {START} and {END}.")
     options.into.mkdir(parents=True, exist_ok=True)
-    has_chart = chart.draw(results, options.into / CHART)
-    page = f"{before}{START}\n\n{render(results, earlier)}\n\n{END}{after}"
-    (options.into / "benchmarks.md").write_text(page, encoding="utf-8")
-    print(f"Wrote benchmarks.md{f' and {CHART}' * has_chart} in {options.into}.")
-
-
-def render(results: Results, earlier: str) -> str:
-    by_case = {name: [one for one in results.outcomes if one.case == name] for name in CASES}
-    outcomes = [outcome for some in by_case.values() for outcome in some]
-    kept = {section.partition("\n")[0]: f"### {section.strip()}" for section in earlier.split("\n### ")[1:]}
-    measured = {name: some for name, some in by_case.items() if any(one.measurements for one in some)}
-    sections = {
-        name: _section(name, measured[name]) if name in measured else kept.get(case.title, "")
-        for name, case in CASES.items()
-    }
-    tables = "\n".join(sections.values())
-    targets = len(re.findall(r"\([≥≤<] [^()]*\)", tables))
-    versions = ", ".join(f"{name} {version}" for name, version in results.run["versions"].items())
-    dates = " and ".join(sorted({outcome.date for outcome in outcomes}))
-    not_run = [f"`{name}`" for name, section in sections.items() if not section] + [
-        f"`{name}` {workload}"
-        for name, some in measured.items()
-        for workload in CASES[name].workloads
-        if workload not in {outcome.workload for outcome in some}
+    outcomes = [one for name in CASES for one in results.outcomes if one.case == name]
+    charts = [
+        f"![{title}]({name})"
+        for name, (title, draw) in chart.CHARTS.items()
+        if chart.save(draw(outcomes), title, options.into / name)
     ]
-    unchanged = tuple(f"| {case.title} |" for name, case in CASES.items() if name not in measured)
-    earlier_wins = [line for line in kept.get(_WINS, "").splitlines() if line.startswith(unchanged)]
+    summary = "\n\n".join(
+        [*charts, _summary(results.run, outcomes), "### Where a peer wins", _peer_wins(outcomes)]
+    )
+    (options.into / "benchmarks.md").write_text(
+        f"{before}{START}\n\n{summary}\n\n{END}{after}", encoding="utf-8"
+    )
+    (options.into / TABLES).write_text(_tables(outcomes), encoding="utf-8")
+    print(f"Wrote benchmarks.md, {TABLES} and {len(charts)} charts in {options.into}.")
+
+
+def _summary(run: dict, outcomes: list[Outcome]) -> str:
+    versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
+    dates = " and ".join(sorted({outcome.date for outcome in outcomes}))
+    verdicts = [target.met for outcome in outcomes for target in outcome.targets]
+    done = {(outcome.case, outcome.workload) for outcome in outcomes if outcome.measurements}
+    not_run = [
+        f"`{name}` {workload}".strip()
+        for name, case in CASES.items()
+        for workload in case.workloads
+        if (name, workload) not in done
+    ]
     failures = [
         f"- `{outcome.case}` {outcome.workload}".strip() + f": {error.strip().splitlines()[-1]:.200}"
         for outcome in outcomes
         for error in outcome.errors
     ]
     parts = [
-        f"![Rows a second in a warm shuffled epoch]({CHART})",
-        f"Measured on {dates}, on {results.run['machine']}, with {versions}.",
-        f"{targets - tables.count('**missed**')} of {targets} targets are met. The others are marked **missed** below.",
+        f"Measured on {dates}, on {run['machine']}, with {versions}.",
+        f"{sum(verdicts)} of {len(verdicts)} targets are met. [The tables]({TABLES}) have every figure.",
         f"Not run: {', '.join(not_run)}." * bool(not_run),
         "\n".join(["These failed:\n", *failures]) * bool(failures),
-        f"### {_WINS}",
-        _peer_wins(outcomes, earlier_wins),
-        *sections.values(),
     ]
     return "\n\n".join(filter(None, parts))
 
 
-def _peer_wins(outcomes: list[Outcome], earlier: list[str]) -> str:
-    rows = [[line.strip("| ")] for line in earlier]
-    for outcome in outcomes:
-        ours = [one for one in outcome.measurements if one.contender == "objds"]
-        peers = [one for one in outcome.measurements if one.contender in PEERS and not one.cut_short]
-        for own in (one for one in ours if one.unit != "%"):
-            best = max(peers, key=lambda peer, own=own: peer.speed_over(own), default=None)
-            if best and best.speed_over(own) > 1:
-                lead = f"{figure(best.speed_over(own))}{TIMES}"
-                rows.append([outcome.title, outcome.workload, best.label, lead, own.label])
+def _peer_wins(outcomes: list[Outcome]) -> str:
+    rows = [
+        [outcome.title, outcome.workload, target.what, target.measured]
+        for outcome in outcomes
+        for target in outcome.targets
+        if AGAINST_PEERS in target.what and target.value < 1
+    ]
     if not rows:
         return "No peer that was run was faster in any case."
-    return _table(["Case", "Workload", "Peer", "Its speed", "Against"], rows)
+    return _table(["Case", "Workload", "Measure", "Ratio"], rows)
+
+
+def _tables(outcomes: list[Outcome]) -> str:
+    by_case = {name: [one for one in outcomes if one.case == name and one.measurements] for name in CASES}
+    preface = (
+        "# Benchmark tables\n\nWritten by `python -m benchmarks.report`; [Benchmarks](benchmarks.md) has the machine "
+        "and the method.\nEach cell gives the median. Below it are the lowest and highest sample, their number, and "
+        "the peak growth of private memory."
+    )
+    return "\n\n".join([preface, *(_section(name, some) for name, some in by_case.items() if some)]) + "\n"
 
 
 def _section(name: str, outcomes: list[Outcome]) -> str:
@@ -107,7 +104,7 @@ def _section(name: str, outcomes: list[Outcome]) -> str:
     tables = [_table([f"`{name}`", *columns], measured)]
     if judged:
         tables.append(_table(["Measured (target)", *columns], judged))
-    return "\n\n".join([f"### {outcomes[0].title}", *tables])
+    return "\n\n".join([f"## {outcomes[0].title}", *tables])
 
 
 def _by_row(outcomes: list[Outcome], cells_of) -> list[list[str]]:

@@ -11,6 +11,7 @@ from benchmarks.workloads import WORKLOADS
 
 DEFAULT_PATH = ROOT / "build/benchmarks.json"
 TIMES = "\N{MULTIPLICATION SIGN}"
+AGAINST_PEERS = "speed against"
 _COMPARISONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
 
 

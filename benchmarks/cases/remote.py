@@ -96,7 +96,8 @@ def row(bench: Harness) -> None:
     job_for = _index_job(bench, "remote:row")
     limit_job = _bare_job(bench, "one bare ranged GET", "remote:bare_row", bench.dataset("objds"))
     ours, limit = bench.measure("ms", job_for("objds"), limit_job)
-    bench.measure_peers("ms", job_for, among=("litdata", "lance", "matorage"))
+    theirs = bench.measure_peers("ms", job_for, among=("litdata", "lance", "matorage"))
+    bench.against_best_peer(ours, theirs, 1)
     bound = 1.3 if bench.delayed else 2.5
     bench.target("objds: time against one bare GET", ours.median / limit.median, "≤", bound)
 

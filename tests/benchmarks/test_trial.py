@@ -11,3 +11,6 @@ def test_a_trial_measures_each_case_without_a_failure(minio_program, tmp_path):
     run_python("-m", "benchmarks", *options, f"--only={','.join(cases)}", cwd=ROOT)
     outcomes = json.loads(out.read_text())["outcomes"]
     assert [one["case"] for one in outcomes if one["targets"] and not one["errors"]] == cases
+    run_python("-m", "benchmarks.report", out, f"--into={tmp_path}", cwd=ROOT)
+    assert (tmp_path / "benchmark-tables.md").read_text().count("\n## ") == len(cases)
+    assert "](benchmark.svg)" in (tmp_path / "benchmarks.md").read_text()
