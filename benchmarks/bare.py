@@ -1,7 +1,6 @@
 """Bare GETs and PUTs: URLs signed beforehand, kept-alive connections, no checksums and no retries."""
 
 import base64
-import hashlib
 import http.client
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -9,6 +8,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import urlsplit
+
+from isal import isal_zlib
 
 THREADS = 8
 OBJECT_BYTES = 16 * 2**20
@@ -55,12 +56,12 @@ def fetch(items: list[Signed], buffers: list[memoryview]) -> None:
 
 
 def upload(urls: list[str], bodies: list[memoryview], checked: bool = False) -> None:
-    """If `checked`, each body carries a SHA-256, which the server verifies."""
+    """If `checked`, each body carries a CRC32, which the server verifies."""
 
     def one(pair: tuple[str, memoryview]) -> None:
         url, body = pair
         headers = (
-            {"x-amz-checksum-sha256": base64.b64encode(hashlib.sha256(body).digest())} if checked else {}
+            {"x-amz-checksum-crc32": base64.b64encode(isal_zlib.crc32(body).to_bytes(4))} if checked else {}
         )
         _request("PUT", url, 200, body=body, headers=headers).read()
 

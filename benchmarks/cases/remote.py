@@ -36,7 +36,7 @@ def write(bench: Harness) -> None:
         "s",
         job_for("objds"),
         bare_job("bare parallel PUTs"),
-        bare_job("the same with a SHA-256, as ours have", checked=True),
+        bare_job("the same with a CRC32, as ours have", checked=True),
         at_least=2,
     )
     theirs = bench.measure_peers("s", job_for)

@@ -66,9 +66,15 @@ def large_photos(bench: Harness) -> None:
 
 def batch_transform(bench: Harness) -> None:
     options = {"bucket": bench.dataset("objds")}
-    ahead, in_loop = bench.measure(
+    ahead, _, in_loop = bench.measure(
         "rows/s",
         Job("objds, as a batch_transform", "objds", "training:normalised", options | {"in_loop": False}),
+        Job(
+            "the same with num_threads=0",
+            "objds",
+            "training:normalised",
+            options | {"in_loop": False, "num_threads": 0},
+        ),
         Job("objds, in the loop", "objds", "training:normalised", options | {"in_loop": True}),
     )
     bench.target(

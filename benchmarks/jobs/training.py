@@ -30,9 +30,9 @@ def _normalised(batch):
     return batch[0].float() / 255, batch[1]
 
 
-def normalised(setting, bucket, in_loop):
+def normalised(setting, bucket, in_loop, **options):
     """Rows a second, with the values divided by 255."""
-    options = {} if in_loop else {"batch_transform": _normalised}
+    options |= {} if in_loop else {"batch_transform": _normalised}
     loader = module_of(setting.contender).warm(setting, bucket, loader="objds", **options)
     while True:
         rows, start = 0, time.perf_counter()
