@@ -5,7 +5,7 @@ import json
 import socket
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -13,8 +13,7 @@ import torch.distributed as dist
 from objds.errors import ConfigError
 from objds.ranks import Cluster, launcher_variable
 
-if TYPE_CHECKING:
-    from torch._C._distributed_c10d import Store
+Store = Any  # torch's stubs lack its timeout, and its values as bytes.
 
 
 def agree(plan: dict[str, Any], offer: int | None) -> tuple[Cluster, int | None]:
@@ -42,7 +41,7 @@ def agree(plan: dict[str, Any], offer: int | None) -> tuple[Cluster, int | None]
     return Cluster(rank, tuple(nodes)), lowest
 
 
-def meet(topic: str) -> tuple["Store", int]:
+def meet(topic: str) -> tuple[Store, int]:
     """A part of the group's store, and a number that all ranks get and none has had before. A collective call."""
     store = torch._C._distributed_c10d.PrefixStore(topic, dist.distributed_c10d._get_default_store())
     rank = dist.get_rank()
@@ -53,7 +52,7 @@ def _ruling(answers: list[Any]) -> list[Any]:
     return [*_verdict(answers), min(filter(None, (answer[1] for answer in answers)), default=None)]
 
 
-def _judge(store: "Store", size: int, own: str, rule: Callable[[list[Any]], Any]) -> int:
+def _judge(store: Store, size: int, own: str, rule: Callable[[list[Any]], Any]) -> int:
     """Rank 0 opens a new turn, and gives its verdict once all have answered in it."""
     turn = store.add("objds/turn", 1)
     answers = [json.loads(store.get(f"objds/{turn}/{rank}") if rank else own) for rank in range(size)]
@@ -62,7 +61,7 @@ def _judge(store: "Store", size: int, own: str, rule: Callable[[list[Any]], Any]
     return turn
 
 
-def _answer(store: "Store", rank: int, answer: str) -> int:
+def _answer(store: Store, rank: int, answer: str) -> int:
     """Answer in each open turn until one is judged.
 
     torchrun's store outlives a restart, so the latest turn may be one that an earlier rank 0 left open.
