@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from objds.errors import DataError
-from objds.format.arrays import Column, Ragged, fixed_row_bytes
+from objds.format.arrays import Column, Ragged, as_bytes, fixed_row_bytes
 from objds.format.edits import ColumnFile
 from objds.format.entries import Shard
 from objds.format.numbering import Mask
@@ -28,7 +28,7 @@ _LEAST_SHARE_OF_SHARD = 1 / 32
 class ColumnWriter:
     def __init__(self, to: Destination, bar: Any = None) -> None:
         (self._attribute,) = to.schema
-        self._packer = Packer(to.schema, to.max_object_size)
+        self._packer, self._max_size = Packer(to.schema, to.max_object_size), to.max_object_size
         self._uploader = Uploader(to.store, to.compressor, bar=bar, attempt=to.attempt)
         self._firsts: list[int] = []
         self._next = 0
@@ -40,6 +40,12 @@ class ColumnWriter:
 
     def add(self, column: Column) -> None:
         self._submit(self._packer.add(Batch(rows_in(column), {self._attribute.name: column})))
+
+    def add_files(self, array: np.ndarray) -> None:
+        """Rows that make files of their own, uploaded without a copy. They must not change before `finish`."""
+        most = max(1, self._max_size * len(array) // array.nbytes)
+        parts = np.array_split(array, -(-len(array) // most))
+        self._submit(Packed(len(part), [as_bytes(part)]) for part in parts)
 
     def finish(self) -> list[ColumnFile]:
         self._submit(self._packer.flush())
@@ -54,9 +60,12 @@ class ColumnWriter:
 
 
 def write_column(
-    columns: Iterable[Column], shards: Sequence[Shard], to: Destination, bar: Any
+    columns: Iterable[Column], shards: Sequence[Shard], to: Destination, bar: Any, steady: bool
 ) -> list[ColumnFile]:
-    """From the values of all stored rows. Files end where shards do, so that no node downloads another's part."""
+    """From the values of all stored rows. Files end where shards do, so that no node downloads another's part.
+
+    `steady` says that no column is written over to make the next, as an iterator of batches may do.
+    """
     writer, ends, least = (
         ColumnWriter(to, bar),
         accumulate(shard.rows for shard in shards),
@@ -68,7 +77,11 @@ def write_column(
         while row < stop:
             end = end if row < end else next(ends)
             part = part_of(column, row - first, min(end, stop) - first)
-            writer.add(part)
+            is_whole_shard = not size and end <= stop
+            if steady and is_whole_shard and isinstance(part, np.ndarray) and part.nbytes >= max(1, least):
+                writer.add_files(part)
+            else:
+                writer.add(part)
             size += row_bytes * rows_in(part) + (len(part.data) if isinstance(part, Ragged) else 0)
             row += rows_in(part)
             if row == end and size >= least:
@@ -96,7 +109,7 @@ def checked_column(values: Any, attribute: DataAttribute, unsafe: bool) -> Colum
 def given_columns(values: Any, attribute: DataAttribute, mask: Mask, unsafe: bool) -> Iterator[Column]:
     """A user's array, list or batches, for all stored rows."""
     row, name = 0, attribute.name
-    for batch in _batches(values, attribute, mask.rows):
+    for batch in _batches(values, attribute, mask.rows, not mask.count):
         try:
             column = checked_column(batch, attribute, unsafe)
         except DataError as error:
@@ -148,7 +161,18 @@ def _rows_at_once(attribute: DataAttribute) -> int:
     return _VARYING_ROWS_AT_ONCE if attribute.varies else max(1, PIECE_BYTES // fixed_row_bytes((attribute,)))
 
 
-def _batches(values: Any, attribute: DataAttribute, rows: int) -> Iterable[Any]:
+def is_stored_form(values: Any, attribute: DataAttribute) -> bool:
+    """Whether it is an array that needs no converting."""
+    return (
+        type(values) in (np.ndarray, np.memmap)
+        and not attribute.varies
+        and values.dtype == attribute.dtype
+        and values.dtype.kind in "iufc"
+        and values.flags.c_contiguous
+    )
+
+
+def _batches(values: Any, attribute: DataAttribute, rows: int, may_be_whole: bool) -> Iterable[Any]:
     if not is_sequence(values) or isinstance(values, set | frozenset):
         raise DataError(
             f"The values of {attribute.name!r} are an array, a list, an iterator of batches or a function, not one "
@@ -163,5 +187,7 @@ def _batches(values: Any, attribute: DataAttribute, rows: int) -> Iterable[Any]:
         raise DataError(
             f"Attribute {attribute.name!r} was given {len(values):,} values, and there are {rows:,} rows."
         )
+    if may_be_whole and is_stored_form(values, attribute):
+        return [values]
     step = _rows_at_once(attribute)  # An array may lie on disk, and be larger than memory.
     return [values] if rows <= step else (values[start : start + step] for start in range(0, rows, step))

@@ -11,7 +11,7 @@ import numpy as np
 
 from objds.config import DataConfig
 from objds.config.options import whole_number
-from objds.editing.columns import given_columns, write_column
+from objds.editing.columns import given_columns, is_stored_form, write_column
 from objds.editing.draft import Draft, DraftColumn
 from objds.editing.functions import Computation, compute_column, default_batch_size
 from objds.editing.races import rebased
@@ -121,21 +121,16 @@ class DataEditor:
         session, draft = self._session, self._draft
         *_, new = parse_schema([*(one.attribute for one in draft.columns), attribute])
         if not callable(values):
-            if (columns, batch_size, workers, ray_options, batched, engine) != (
-                None,
-                None,
-                None,
-                None,
-                True,
-                "processes",
-            ):
+            options = columns, batch_size, workers, ray_options
+            if any(one is not None for one in options) or not batched or engine != "processes":
                 raise ConfigError(
                     "columns, batched, batch_size, workers and engine are for a function, not for values."
                 )
             given = given_columns(values, new, draft.source.mask, self._unsafe)
+            to = session.destination(schema=(new,))
             with progress_bar(f"Adding {new.name}", None, self._progress) as bar:
                 files = write_column(
-                    given, draft.source.snapshot.shards, session.destination(schema=(new,)), bar
+                    given, draft.source.snapshot.shards, to, bar, is_stored_form(values, new)
                 )
         else:
             crew = Workers.of(workers, engine, retries, ray_options, self._progress)

@@ -96,11 +96,10 @@ class Session:
             latest = self.latest()
             if change := propose(latest):
                 latest.snapshot.contents.after(change)  # What readers would refuse must not be stored.
-            self.require_safe_store()
             return change
 
         try:
-            publish(self.history, checked)
+            publish(self.history, checked, self.require_safe_store)
         except (IntegrityError, ConflictError) as error:
             self.history.update()
             if not self._published():

@@ -65,7 +65,10 @@ class Mask:
     @cached_property
     def _shifts(self) -> np.ndarray:
         lengths = np.diff(self.gaps, prepend=0, append=self.rows)
-        return self._before.astype(np.int32 if self.count < 2**31 else np.int64).repeat(lengths)
+        narrowest = np.min_scalar_type(
+            -self.count - 1
+        )  # It competes with the rows for the processor's cache.
+        return self._before.astype(narrowest).repeat(lengths)
 
 
 class RowIds:

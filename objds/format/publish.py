@@ -28,11 +28,13 @@ _RACERS = 2  # Each further one waits some 30 ms for MinIO's lock.
 _jitter = random.SystemRandom()  # Leaves the user's seeded generator alone, and differs after a fork.
 
 
-def publish(history: History, propose: Callable[[History], Change | None]) -> Commit | None:
+def publish(
+    history: History, propose: Callable[[History], Change | None], ready: Callable[[], None] | None = None
+) -> Commit | None:
     """Commit what `propose` asks for. It is asked again, with the newer history, after each lost race.
 
     Everything that the change names must be uploaded. If its attempt or `write_id` was published before, that
-    commit is returned and nothing is written.
+    commit is returned and nothing is written. `ready` is called last before a commit, and raises to refuse it.
     """
     store = history.store
     deadline = time.monotonic() + store.timeout
@@ -50,6 +52,8 @@ def publish(history: History, propose: Callable[[History], Change | None]) -> Co
             # `rm` takes the commits too, so only a history that holds one can tell that it ran.
             require_uploaded(store, [entry.key for entry in change.objects])
             would_see_removal = bool(history.commits)
+        if ready is not None:
+            ready()
         commit = _try_to_commit(history, change)
         if commit is not None:
             return commit

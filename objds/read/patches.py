@@ -16,7 +16,7 @@ from objds.read.columns import joined, sound_rows, taken
 from objds.schema import DataAttribute
 from objds.store import Store
 
-_SIEVE_BITS = 18, 24
+_SIEVE_BITS = 16, 24
 
 
 class Patch:
@@ -34,6 +34,8 @@ class Patch:
     def find(self, stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The places of the rows that it holds, and their places in it."""
         places = self._sieve.take(stored & (len(self._sieve) - 1)).nonzero()[0]
+        if not len(places):
+            return places, places
         own = self.rows.searchsorted(candidates := stored[places])
         held = self.rows.take(own, mode="clip") == candidates
         return places[held], own[held]

@@ -308,4 +308,6 @@ def _extent(reply: Connection) -> tuple[int | None, int | None, int | None]:
 
 def _read_status(reply: Connection, request: Request) -> int:
     read_body(reply, request)
+    # After the reply to a race's loser, MinIO takes some 30 ms to read that connection's next request.
+    reply.ready &= reply.status < 300
     return reply.status
