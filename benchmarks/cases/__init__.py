@@ -2,7 +2,18 @@
 
 from functools import partial
 
-from benchmarks.cases import checkpoints, features, linking, mixes, packing, remote, shuffling, training, warm
+from benchmarks.cases import (
+    checkpoints,
+    editing,
+    features,
+    linking,
+    mixes,
+    packing,
+    remote,
+    shuffling,
+    training,
+    warm,
+)
 from benchmarks.harness import Case
 
 _OWN_DATA = ("",)
@@ -85,6 +96,17 @@ CASES = {
             "link-million", "Opening a million linked chunks", linking.million_chunks, _OWN_DATA, delayed=True
         ),
         Case("checkpoint", "Saving and loading 1 GB of model and optimizer", checkpoints.run, _OWN_DATA),
+        *_near_and_far(
+            "edits", "Adding a column, updating and deleting", editing.edits, workloads=("small",), peers=True
+        ),
+        Case("edited", "Warm shuffled epoch after edits", editing.warm, ("small", "tokens")),
+        Case(
+            "many-edits",
+            "Opening after 1,000 edits, at 20 ms a request",
+            editing.many_edits,
+            ("small",),
+            delayed=True,
+        ),
         Case("cold-azure", "Cold shuffled epoch from Azurite", remote.cold_azure),
         _far_cold,
         _far_write,

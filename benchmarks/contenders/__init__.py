@@ -10,6 +10,7 @@ orders(setting, rows, shard_rows, batch)   the row numbers of each epoch, in its
 photos(setting, workers)             a shuffled loader of random crops, from a local copy of the JPEGs
 packs(documents, method)             batches of packed sequences, from documents in memory
 in_place(setting, ...)               a shuffled loader of HDF5 files where they lie
+add_column, update, delete, column_at   edits, each from opening to the commit, and a look at the result
 
 A loader yields `(values, row numbers)`. `objects` lists the bucket, for those that copy it.
 """

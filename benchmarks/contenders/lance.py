@@ -81,3 +81,28 @@ def remote(setting, bucket):
     os.environ["LANCE_IO_THREADS"] = "128"
     take = Rows(_open(setting, bucket), setting.workload).__getitems__
     return lambda row: take([row]), take
+
+
+def add_column(setting, bucket, name, values):
+    column = pa.FixedSizeListArray.from_arrays(pa.array(values.ravel()), values.shape[1])
+    _open(setting, bucket).add_columns(pa.table({name: column}).to_reader())
+
+
+def _among(numbers):
+    return f"number IN ({', '.join(map(str, numbers))})"
+
+
+def update(setting, bucket, rows, numbers):
+    """These rows still hold their own numbers, and get the negatives. An expression is quicker than a merge."""
+    _open(setting, bucket).update({"number": "-number"}, where=_among(rows))
+
+
+def delete(setting, bucket, rows, numbers):
+    _open(setting, bucket).delete(_among(numbers))
+
+
+def column_at(setting, bucket, name, rows):
+    dataset = _open(setting, bucket)
+    table = dataset.to_table([name]) if rows is None else dataset.take(rows, [name])
+    values = table[name].to_numpy()
+    return np.stack(values) if values.dtype == object else values

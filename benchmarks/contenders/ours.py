@@ -1,6 +1,7 @@
 """objds, with its default settings and so with every check on."""
 
 import os
+from unittest import mock
 
 import numpy as np
 import torch
@@ -98,3 +99,37 @@ def photos(setting, bucket, antialias=True, **options):
     decoder = objds.ImageDecoder(SIDE, crop="random", flip=True, antialias=antialias)
     dataset = cached(setting, bucket).with_options(decode={"values": decoder})
     return loader_for(dataset, setting.workload.batch, **options)
+
+
+def add_column(setting, bucket, name, values):
+    with objds.DataEditor(config_for(setting, bucket)) as edit:
+        edit.add_column((name, values.dtype, values.shape[1:]), values)
+
+
+def update(setting, bucket, rows, numbers):
+    with objds.DataEditor(config_for(setting, bucket)) as edit:
+        edit.update(rows, {"number": numbers})
+
+
+def delete(setting, bucket, rows, numbers):
+    with objds.DataEditor(config_for(setting, bucket)) as edit:
+        edit.delete(rows)
+
+
+def compact(setting, bucket):
+    objds.compact(config_for(setting, bucket))
+
+
+def column_at(setting, bucket, name, rows):
+    with objds.Reader(config_for(setting, bucket), index=True, columns=[name]) as reader:
+        return reader[slice(None) if rows is None else rows][name]
+
+
+def edit_often(setting, bucket, edits):
+    """Updates and deletes of three rows, in turn. Only to save time, each starts from the last one's commits."""
+    history, random = config_for(setting, bucket).history(), np.random.default_rng(0)
+    with mock.patch.object(objds.DataConfig, "history", lambda *_: history):
+        for number in range(edits):
+            with objds.DataEditor(config_for(setting, bucket), single_writer=True) as edit:
+                rows = random.choice(len(edit), 3, replace=False)
+                edit.delete(rows) if number % 2 else edit.update(rows, {"number": -rows})

@@ -15,8 +15,8 @@ STEP_SECONDS = 0.020
 class Epochs:
     """Reads a loader epoch after epoch, in timed stretches. Each goes on where the last one stopped."""
 
-    def __init__(self, loader, workload):
-        self._loader, self._workload = loader, workload
+    def __init__(self, loader, workload, deleted=()):
+        self._loader, self._workload, self._deleted = loader, workload, np.asarray(deleted, int)
         self._numbers = np.empty(workload.rows, "int32")
         self._batches, self._done = None, 0
         self._last = self.first_at = None
@@ -36,7 +36,7 @@ class Epochs:
             numbers[done : done + len(got)] = got
             done += len(got)
             if each_batch:
-                each_batch(*batch)
+                each_batch(*batch[:2])
             if time.perf_counter() - start > limit:
                 break
         else:
@@ -44,7 +44,7 @@ class Epochs:
         seconds = time.perf_counter() - start
 
         if batch is not None:
-            self._workload.check(*batch)
+            self._workload.check(*batch[:2])
         self._check_numbers(numbers[:done])
         rows, self._done = done - self._done, done
         if self.finished_epoch:
@@ -53,14 +53,16 @@ class Epochs:
 
     def _check_numbers(self, numbers):
         seen = np.zeros(self._workload.rows, bool)
-        seen[numbers] = True
-        if seen.sum() != len(numbers) or (self.finished_epoch and not seen.all()):
+        seen[numbers] = seen[self._deleted] = True
+        if seen.sum() != len(numbers) + len(self._deleted) or (self.finished_epoch and not seen.all()):
             raise WrongRows(f"{len(numbers):,} rows came, {seen.sum():,} of them distinct, of {len(seen):,}.")
 
 
-def warm(setting, opener="warm", **options):
+def warm(setting, opener="warm", deleted=(), **options):
     """Rows a second, over whole epochs where they are short enough."""
-    epochs = Epochs(getattr(module_of(setting.contender), opener)(setting, **options), setting.workload)
+    epochs = Epochs(
+        getattr(module_of(setting.contender), opener)(setting, **options), setting.workload, deleted
+    )
     epochs.read(setting.seconds / 2 if setting.contender in PEERS else math.inf, setting.workload.check)
     stretch = setting.seconds / 6
     while True:
