@@ -1,4 +1,4 @@
-"""Plants wrong labels among handwritten digits, and finds them again from the losses logged in training.
+"""Plants wrong labels among handwritten digits, finds them from the losses logged in training, and fixes them.
 
     python examples/mislabelled.py --plot mislabelled.png
 
@@ -15,7 +15,7 @@ import torch
 from matplotlib.figure import Figure
 from sklearn.datasets import load_digits
 
-from objds import DataConfig, DataSaver, SampleLog
+from objds import DataConfig, DataEditor, DataSaver, Reader, SampleLog, tag
 from objds.torch import DataLoader, Dataset
 
 EPOCHS, PLANTED, SHOWN = 15, 90, 24
@@ -49,6 +49,7 @@ def train(dataset, log_folder):
                 optimizer.zero_grad()
                 losses.mean().backward()
                 optimizer.step()
+    return model
 
 
 def logged_losses(log_folder):
@@ -59,6 +60,19 @@ def logged_losses(log_folder):
         logged = log.read_train_tensors(epoch_idx=epoch, as_numpy=True)
         losses[epoch, logged["dataset_sample_index"]] = logged["loss"]
     return losses
+
+
+def fix(config, dataset, model, suspects):
+    """Gives the suspects the network's own guess, in a new version."""
+    images, _, _ = dataset[suspects]
+    with DataEditor(config, version=dataset.version) as edit, torch.no_grad():
+        edit.update(suspects, {"label": model(images / 16).argmax(1)})
+    tag(config, "model-labelled")
+
+
+def wrong_labels(config, version):
+    with Reader(config, columns=["label"], version=version) as reader:
+        return (reader[:]["label"] != load_digits().target).sum()
 
 
 def plot(dataset, losses, planted, suspects, path):
@@ -85,12 +99,15 @@ def main(plot_path):
     with tempfile.TemporaryDirectory() as folder:
         config, planted = save_with_wrong_labels(Path(folder, "digits"))
         dataset = Dataset(config, with_index=True)
-        train(dataset, Path(folder, "log"))
+        model = train(dataset, Path(folder, "log"))
         losses = logged_losses(Path(folder, "log"))
         suspects = np.argsort(-losses.mean(axis=0))[:PLANTED]
         plot(dataset, losses, planted, suspects, plot_path)
+        fix(config, dataset, model, suspects)
+        before, after = wrong_labels(config, 1), wrong_labels(config, "model-labelled")
     found = np.isin(suspects, planted).sum()
     print(f"{found} of the {PLANTED} rows with the highest loss are planted errors; see {plot_path}")
+    print(f"Wrong labels: {before} in version 1, and {after} in the version tagged model-labelled")
 
 
 if __name__ == "__main__":

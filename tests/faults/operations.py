@@ -4,7 +4,8 @@ import io
 
 import h5py
 
-from objds import link
+from objds import DataEditor, Reader, compact, link, tag
+from objds import map as map_rows
 from objds.errors import ConflictError, NotFoundError
 from objds.format.history import History
 from objds.maintain.copy import copy_dataset
@@ -174,6 +175,87 @@ class LinkedRead(ColdRead):
         link_source(scene, "2-6")
 
 
+def update_and_delete(scene):
+    with DataEditor(scene.data, write_id="delete 1-2") as edit:
+        edit.update(4, {"payload": numbered_rows([4])["payload"][0]})
+        edit.delete([1])
+
+
+class Edit(Operation):
+    """An update that mends row 4, and a delete. They merge with the second writer's append."""
+
+    def prepare(self, scene):
+        write(scene.data.replace(max_object_size=128), "0-6")
+        with DataEditor(scene.data, write_id="spoil") as edit:
+            edit.update(4, {"payload": [0] * 8})
+
+    def run(self, scene):
+        update_and_delete(scene)
+
+    def finished(self, scene, result):
+        scene.acknowledged["data"]["delete 1-2"] = None
+
+    def killed(self, scene):
+        """Row 4 may still be spoilt, so the scene can't be checked first."""
+        self.finished(scene, self.run(scene))
+
+
+class AddColumn(Operation):
+    """Makes the payload anew, so that the second writer's rows still fit afterwards."""
+
+    may_raise = (ConflictError,)
+
+    def run(self, scene):
+        with DataEditor(scene.data, write_id="column") as edit:
+            edit.drop_column("payload")
+            edit.add_column(
+                ("payload", "uint8", (8,)),
+                lambda batch: numbered_rows(batch["number"])["payload"],
+                columns=["number"],
+                workers=1,
+            )
+
+    def finished(self, scene, result):
+        scene.acknowledged["data"]["column"] = None
+
+
+class Compact(Operation):
+    def prepare(self, scene):
+        Edit().prepare(scene)
+        update_and_delete(scene)
+
+    def run(self, scene):
+        compact(scene.data, write_id="compact")
+
+    def finished(self, scene, result):
+        scene.acknowledged["data"]["compact"] = None
+
+
+class EditedRead(Compact):
+    def run(self, scene):
+        return read_numbers(scene.data, cache_folder_path=scene.cache)
+
+    def finished(self, scene, result):
+        assert result in versions_of(scene.data.history())[3:]
+
+
+class Tag(Operation):
+    def run(self, scene):
+        tag(scene.data, "v1", 1)
+
+    def finished(self, scene, result):
+        assert read_numbers(scene.data, version="v1", index=True) == [0, 1]
+
+
+class Map(Operation):
+    def run(self, scene):
+        with Reader(scene.data, version=1, index=True) as reader:
+            map_rows(lambda batch: batch, reader, scene.copy, write_id="0-2", workers=1)
+
+    def finished(self, scene, result):
+        scene.acknowledged["copy"]["0-2"] = None
+
+
 OPERATIONS = {
     "first_write": FirstWrite(),
     "append": Append(),
@@ -191,4 +273,10 @@ OPERATIONS = {
     "first_checkpoint": checkpoints.FirstSave(),
     "checkpoint_save": checkpoints.Save(),
     "checkpoint_load": checkpoints.Load(),
+    "edit": Edit(),
+    "add_column": AddColumn(),
+    "compact": Compact(),
+    "edited_read": EditedRead(),
+    "tag": Tag(),
+    "map": Map(),
 }

@@ -22,7 +22,7 @@ import tables  # noqa: F401
 
 from objds import DataConfig
 from objds.errors import NotFoundError, ObjdsError
-from objds.format.commit import REPLACE
+from objds.format.commit import APPEND, EDIT, REPLACE
 from objds.format.history import History
 from objds.maintain.verify import verify_dataset
 from tests.support.children import PATIENCE, Child
@@ -44,11 +44,16 @@ def write(config, write_id, **options):
 
 
 def versions_of(history):
-    """The rows that each version must hold."""
+    """The rows that each version must hold. An edit's id is the rows that it deletes, with "delete " before."""
     versions = [[]]
     for commit in history.commits:
-        before = [] if commit.change.op == REPLACE else versions[-1]
-        versions.append(before + (rows_of(commit.change.write_id) if commit.change.writes else []))
+        op, write_id = commit.change.op, commit.change.write_id
+        rows = [] if op == REPLACE else versions[-1]
+        if op in (APPEND, REPLACE):
+            rows = rows + rows_of(write_id)
+        elif op == EDIT and write_id.startswith("delete "):
+            rows = [row for row in rows if row not in rows_of(write_id.removeprefix("delete "))]
+        versions.append(rows)
     return versions
 
 

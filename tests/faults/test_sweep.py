@@ -14,6 +14,7 @@ SAMPLE = 6
 
 
 @pytest.mark.timeout(1200 if EVERY_CASE else 240)
+@pytest.mark.filterwarnings("ignore:write_id .* is already published")  # When a killed one is run again.
 @pytest.mark.parametrize("name", OPERATIONS)
 def test_every_promise_holds(minio, tmp_path, name):
     sweep = Sweep(OPERATIONS[name], minio, tmp_path)

@@ -102,6 +102,14 @@ def run_jobs(location, folder):
     with objds.Reader(linked) as reader:
         assert (reader[:]["image"] == images["image"]).all()
 
+    with objds.DataEditor(linked) as edit:
+        edit.add_column(("twice", "int64"), lambda b: 2 * b["number"], columns=["number"], engine="ray")
+    mapped = objds.DataConfig(**location, dataset_name="mapped")
+    with objds.Reader(linked, index=True) as reader:
+        objds.map(lambda b: {"sum": b["number"] + b["twice"]}, reader, mapped, batch_size=16, engine="ray")
+    with objds.Reader(mapped) as reader:
+        assert (reader[:]["sum"] == 3 * images["number"]).all()
+
     with pytest.raises(ConfigError, match="ray_options"):
         objds.ingest(mended, [1], config, engine="ray", ray_options={"cores": 1})
     with pytest.raises(ConfigError, match="no node"):

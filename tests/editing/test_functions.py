@@ -1,0 +1,100 @@
+import numpy as np
+import pytest
+
+import objds
+from objds import DataAttribute, DataEditor, Reader
+from objds.errors import DataError, IngestError
+from tests.support.editing import ROWS, column, edited
+from tests.support.ingestion import wait_until
+
+
+@pytest.fixture
+def other(config):
+    return config.replace(dataset_name="other", attributes=None)
+
+
+def test_a_function_of_rows_sees_the_edit_so_far(config):
+    edited(config, lambda edit: edit.delete([0, 7]))
+    with DataEditor(config) as edit:
+        edit.update(0, {"number": 500})
+        edit.rename_column("number", "n")
+        edit.add_column(("text", "str"), lambda row: f"#{row['n']}", columns=["n"], batched=False, workers=2)
+    assert column(config, "text") == [f"#{n}" for n in (500, *range(2, 7), *range(8, ROWS))]
+
+
+@pytest.mark.slow
+def test_spawned_workers(config):
+    with DataEditor(config) as edit:
+        edit.add_column(("x", "int64"), lambda batch: -batch["number"], workers=1, engine="spawn")
+    assert column(config, "x") == list(range(0, -ROWS, -1))
+
+
+@pytest.mark.parametrize(
+    ("fn", "words"), [(lambda b: [1], "returned 1 values"), (lambda b: b["number"] / 3, "0.33")]
+)
+def test_wrong_results_are_refused(config, fn, words):
+    with pytest.raises((DataError, IngestError), match=words), DataEditor(config) as edit:
+        edit.add_column(("x", "int64"), fn, workers=1)
+    assert config.history().version == 1
+
+
+@pytest.mark.parametrize("kind", ["add_column", "map"])
+def test_a_job_resumes_by_its_write_id(config, other, tmp_path, kind):
+    def run(name, fails):
+        def twice(batch):
+            first = batch["number"][0]
+            if fails and first == ROWS - 2:
+                wait_until(lambda: len(list(tmp_path.glob(f"{name}-*"))) == ROWS // 2 - 1)
+                raise OSError("no luck")
+            (tmp_path / f"{name}-{first}").touch()
+            return {"twice": 2 * batch["number"]}
+
+        options = {"batch_size": 2, "workers": 1, "retries": 0}
+        if kind == "map":
+            return objds.map(twice, Reader(config), other, write_id="job", **options)
+        edited(config, lambda edit: edit.add_column(("twice", "int64"), twice, **options), write_id="job")
+
+    with pytest.raises(IngestError, match="no luck"):
+        run("first", True)
+    objds.tag(config, "meanwhile")
+    run("second", False)
+    assert 0 < len(list(tmp_path.glob("second-*"))) < ROWS // 4
+    assert column(other if kind == "map" else config, "twice") == list(range(0, 2 * ROWS, 2))
+
+
+def test_work_on_values_that_have_changed_is_not_taken_up(config):
+    def run(last):
+        def copied(batch):
+            assert batch["number"][0] < last
+            return batch["number"]
+
+        options = {"batch_size": 2, "workers": 1, "retries": 0}
+        edited(config, lambda edit: edit.add_column(("x", "int64"), copied, **options), write_id="job")
+
+    with pytest.raises(IngestError):
+        run(ROWS - 2)
+    edited(config, lambda edit: edit.update(0, {"number": -1}))
+    run(ROWS)
+    assert column(config, "x") == [-1, *range(1, ROWS)]
+
+
+def test_map_infers_drops_multiplies_and_records_its_source(config, other):
+    def copies(row):
+        number = int(row["number"])
+        return [{"n": row["label"], "text": str(number), "tokens": np.arange(number, dtype="int16")}] * (
+            number % 3
+        )
+
+    edited(config, lambda edit: edit.delete([1]))
+    objds.map(copies, Reader(config), other, batched=False, batch_size=16, workers=2)
+    assert column(other, "text") == [str(n) for n in range(2, ROWS) for _ in range(n % 3)]
+    with Reader(other) as reader:
+        wanted = [("n", "uint8"), ("text", "str"), ("tokens", "int16", (None,))]
+        assert reader.attributes == [DataAttribute(*one) for one in wanted]
+        source = reader.history()[0]["changes"]["source"]
+    assert (source["url"], source["version"]) == (config.url, 2)
+
+
+def test_map_needs_rows_to_infer_from(config, other):
+    with pytest.raises(DataError, match="attributes="):
+        objds.map(lambda batch: None, Reader(config), other, workers=1)
