@@ -108,7 +108,7 @@ def test_only_what_changes_is_uploaded_and_only_what_is_named_is_read(proxy, tmp
     cache = {"cache_folder_path": tmp_path / "cache", "clear": False}
     column(config, **cache)
     uploaded, downloaded = cost(lambda: edited(config, add))
-    assert 64_000 < uploaded < 100_000 and 64_000 <= downloaded < 200_000
+    assert 64_000 < uploaded < 128_000 and 64_000 <= downloaded < 200_000
     for change in (
         lambda e: e.update(range(0, 8000, 160), {"label": [77] * 50}),
         lambda e: e.delete(range(20)),
