@@ -54,7 +54,7 @@ def _ruling(answers: list[Any]) -> list[Any]:
 
 def _judge(store: Store, size: int, own: str, rule: Callable[[list[Any]], Any]) -> int:
     """Rank 0 opens a new turn, and gives its verdict once all have answered in it."""
-    turn = store.add("objds/turn", 1)
+    turn: int = store.add("objds/turn", 1)
     answers = [json.loads(store.get(f"objds/{turn}/{rank}") if rank else own) for rank in range(size)]
     store.set(f"objds/{turn}/verdict", json.dumps(rule(answers)))
     store.add(f"objds/{turn}/judged", 1)
@@ -68,7 +68,7 @@ def _answer(store: Store, rank: int, answer: str) -> int:
     """
     began, answered = time.monotonic(), None
     while (waited := time.monotonic() - began) < store.timeout.total_seconds():
-        turn = store.add("objds/turn", 0)
+        turn: int = store.add("objds/turn", 0)
         if store.add(f"objds/{turn}/judged", 0):
             if turn == answered:
                 return turn
