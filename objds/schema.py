@@ -30,7 +30,17 @@ Shape = tuple[int | None, ...]
 
 @dataclass(frozen=True, init=False)
 class DataAttribute:
-    """One column. `shape` is that of one row, with `None` for a dimension that varies by row."""
+    """One column. `shape` is that of one row, with `None` for a dimension that varies by row.
+
+    Args:
+        name: a `/` in it makes a group.
+        type: a NumPy or torch dtype or its name; "string"; or "str", "bytes", "json" or "image", of any size.
+        shape: a tuple, or one number.
+        itemsize: the most bytes of a "string".
+
+    Example:
+        >>> DataAttribute("points", "float32", (None, 3))
+    """
 
     name: str
     type: str

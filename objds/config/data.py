@@ -31,7 +31,19 @@ _MOST_FOLDERS_COMPARED = 5000
 
 
 class DataConfig(StorageConfig):
-    """A dataset, identified by `dataset_name` and `additional`. Other keywords are those of `StorageConfig`."""
+    """Where a dataset lives, and what its rows hold. Building one makes no request.
+
+    Args:
+        endpoint, access_key, secret_key, storage: as for `StorageConfig`.
+        dataset_name, additional: identify the dataset. `additional` is a JSON-like dict.
+        attributes: `DataAttribute`s, or `(name, type, shape)` tuples. Optional once they are stored.
+        compressor: such as `{"complib": "blosc:zstd", "complevel": 4}`. It applies to writes through this config.
+        max_object_size: the uncompressed bytes of a shard's rows, as a number or as text such as "64MB".
+        allow_sources: prefixes outside its own bucket or store folder that a linked dataset may read.
+
+    Example:
+        >>> config = DataConfig.from_url("s3://bucket/digits", attributes=[("image", "uint8", (28, 28))])
+    """
 
     def __init__(
         self,

@@ -50,7 +50,26 @@ _MAX_JSON_BYTES = 2**24
 
 
 class StorageConfig:
-    """A bucket or a folder that holds datasets. Building one makes no request."""
+    """A bucket or a folder that holds datasets. Building one makes no request.
+
+    Args:
+        endpoint: "host:port", "http(s)://host", or a folder: a `Path`, or text that starts with `/`, `./` or `~`.
+            By default the user's data folder, or, given a bucket or keys, the cloud's.
+        access_key, secret_key, session_token: keys. By default, those that the cloud's own command would find.
+        credentials: a provider of keys or a function that returns one; "iam"; or "anonymous".
+        profile: an AWS profile.
+        secure: TLS, for an endpoint without a scheme. By default on for port 443 and a host without a port.
+        region: the bucket's, if it shouldn't be looked up.
+        ca_file: the PEM file of a private certificate authority.
+        bucket, prefix: where datasets live. The bucket is "objds" by default, and required on a cloud.
+        scheme: the kind of bucket: "s3", "az" or "gs".
+        addressing: "virtual" puts the bucket in the host's name, and "path" in the path.
+        requester_pays: accept the charges for every request.
+        kms_key: have the server encrypt what is written with this key.
+
+    Example:
+        >>> StorageConfig.from_url("s3://bucket/team", profile="lab").get_datasets()
+    """
 
     def __init__(
         self,

@@ -40,7 +40,18 @@ Names = str | Iterable[str] | None
 
 @dataclass(frozen=True)
 class ImportReport:
-    """What an import found, and what became of it."""
+    """What `import_data` or `link` found, and what became of it.
+
+    Attributes:
+        format, attributes: What the sources are, and the attributes that they give.
+        rows, logs: How many of each they hold.
+        size_is_estimate: Whether `size` goes by the first rows only.
+        published: False after a dry run, or if the `write_id` was there already.
+
+    Example:
+        >>> report = import_data("scans.h5", config, dry_run=True)
+        >>> print(report.rows, report.size, *report.notes)
+    """
 
     format: str
     attributes: Schema
@@ -104,13 +115,31 @@ def import_data(
     Args:
         sources: Files, folders, globs or bucket URLs, or tables in memory: Arrow's, pandas' or Hugging Face's.
         config: The dataset. A dry run doesn't contact it.
-        format, group, select, ...: As the flags of `objds import`; docs/importing.md has a table of them.
+        format: What the sources are, such as "hdf5" or "csv", where their names don't tell.
+        group: The HDF5 group or table to import.
+        select, skip: Names, groups or globs of the attributes to take, or to leave out.
+        types: Another type for some attributes, by name.
+        vary: Attributes whose shape may differ between sources.
+        mask: Attributes whose nulls are filled, each with a bool attribute `NAME_valid` beside it.
+        logs: Import HDF5 as logs: one for each "file", "group" or trajectory ("axis"), or True to find out.
+        row_axis: "first" or "last": the dimension that counts rows in MATLAB's arrays.
+        join: "rows" joins `.npy` files end to end, and "columns" makes each an attribute.
+        raw: Take values and files as they are stored, without the conventions of CF, pandas and the like.
+        split: The split to take, such as "train", or "all".
+        classes: The names of the labels in their order, or a file of them.
+        shuffle: Write the rows in random order. A number is the seed.
+        check: Decode every image.
+        on_error: "skip" leaves out the rows of bad images.
+        separator, header, decimal, encoding: How to read CSV, where that is ambiguous. `header` is a line's
+            number, or 0 for none.
+        dry_run: Only report.
+        refresh, write_id, single_writer, num_worker_threads, timeout, progress: As for `DataSaver`.
 
     Returns:
         The attributes, the number of rows, and the choices that were made for the caller.
 
     Example:
-        report = import_data("photos", DataConfig.from_url("./train"), split="train", shuffle=True)
+        >>> report = import_data("photos", DataConfig.from_url("./train"), split="train", shuffle=True)
     """
     require_config(config)
     check_choice("format", format, (None, *FORMATS))

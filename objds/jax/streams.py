@@ -67,19 +67,30 @@ class Stream:
     def functional(
         self, rng_seed: int | None = None
     ) -> tuple[Callable[..., BatchState], Callable[[BatchState], Any], Callable[[], None]]:
-        """`(init, next, release)` for the batches from here on. They leave this stream as it is."""
+        """`(init, next, release)` for the batches from here on. They leave this stream as it is.
+
+        Args:
+            rng_seed: also give a PRNG key for each row, after the mask.
+
+        Example:
+            >>> init, next_batch, release = stream.functional()
+            >>> state, (batch, mask) = next_batch(init())
+        """
         if self._padding is not None:
             raise ConfigError("The functional form needs batches of one shape, and max_tokens gives several.")
         functions = Functions(self._stream, self._as_tree, rng_seed)
         return functions.init, functions.next, functions.release
 
     def state_dict(self) -> dict[str, Any]:
+        """Where the loop is, as small JSON. It is the same on every rank."""
         return self._stream.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on from there, with the state's seed and order."""
         self._stream.load_state_dict(state_dict)
 
     def close(self) -> None:
+        """Stop reading ahead. Leaving a `with` block, or dropping the stream, does the same."""
         self._stream.close()
 
     def __enter__(self) -> Self:
@@ -101,7 +112,17 @@ def batches(
     like: Any = None,
     **options: Any,
 ) -> Stream:
-    """`Reader.batches` as pytrees: nested by the `/` in names, or in the structure of `like`."""
+    """`Reader.batches` as pytrees of JAX arrays.
+
+    Args:
+        reader: a `Reader` or a view of one, an `objds.Mix` or an `objds.Packed`.
+        like: a sample pytree, whose structure batches take and whose leaves alone are read. By default they
+            are nested by the `/` in names.
+        batch_size, mode, options: as for `Reader.batches`, but without a `batch_transform`.
+
+    Example:
+        >>> batch, mask = next(objds.jax.batches(Reader(config), 256))
+    """
     return Stream(reader, batch_size, like, {"mode": mode, **options})
 
 
@@ -120,7 +141,17 @@ def split_batches(
     like: Any = None,
     **options: Any,
 ) -> Split[Stream]:
-    """A stream for each part of `reader.split`. `mode` is for training; the others go in order."""
+    """Streams `(train, val, test)` of the parts of `reader.split`; an empty one is None.
+
+    Args:
+        mode: that of the training stream. The others go in order.
+        train_ratio, val_ratio, shuffle, split_seed, by, stratify, stable: as for `Reader.split`, whose `seed`
+            is `split_seed`.
+        reader, batch_size, like, options: as for `batches`.
+
+    Example:
+        >>> train, val, test = objds.jax.split_batches(Reader(config), 256, shuffle=True, stratify="label")
+    """
     _require(reader, Reader)
     parts = reader.split(train_ratio, val_ratio, shuffle, split_seed, by=by, stratify=stratify, stable=stable)
     return Split(

@@ -76,6 +76,9 @@ class Mixing(Transforming):
     def locate(self, indices: Any) -> list[tuple[str, int]]:
         """For each index of the mix, the name of its source and its index there.
 
+        Args:
+            indices: as a sampler or `loader.indices_at` gives them.
+
         Example:
             >>> for name, index in mix.locate(loader.indices_at(4711)):
             ...     print(mix.sources[name][index])

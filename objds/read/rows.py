@@ -108,6 +108,7 @@ class Rows(Transforming):
 
     @property
     def version(self) -> int:
+        """The version that it opened, and stays on."""
         return self.view.source.snapshot.version
 
     def history(self) -> list[dict[str, Any]]:
@@ -121,6 +122,7 @@ class Rows(Transforming):
 
     @property
     def get_filetype_list(self) -> list[str]:
+        """The names of the files that are kept with the dataset."""
         return list(self.view.source.snapshot.files)
 
     def get_filetype_from_key(self, filename: str) -> str:
@@ -134,7 +136,11 @@ class Rows(Transforming):
 
     @property
     def classes(self) -> list[str]:
-        """The name of each label, as in `reader.classes[reader[0]["label"]]`. Empty if there are none."""
+        """The name of each label, from the dataset's `classes.json`. Empty if there are none.
+
+        Example:
+            >>> reader.classes[reader[0]["label"]]
+        """
         return label_classes(self.view.source, self._names)
 
     @property
@@ -144,7 +150,11 @@ class Rows(Transforming):
 
     @property
     def log_sets(self) -> dict[str, list[str]]:
-        """The named sets of logs that an import found, such as robomimic's, as far as they are here."""
+        """The named sets of logs that an import found, such as robomimic's, as far as they are here.
+
+        Example:
+            >>> validation = reader.select_logs(reader.log_sets["valid"])
+        """
         logs = self.logs
         return {
             name: [log for log in some if log in logs] for name, some in log_sets_of(self.view.source).items()
@@ -152,6 +162,9 @@ class Rows(Transforming):
 
     def select_logs(self, names: Iterable[str]) -> Self:
         """A view of the rows of these logs, in stored order.
+
+        Args:
+            names: one log's name, or several.
 
         Example:
             >>> train = reader.select_logs(reader.log_sets["train"])
@@ -161,6 +174,9 @@ class Rows(Transforming):
     def constants(self, log: str) -> dict[str, np.ndarray]:
         """The coordinates and constants of a log that came from `--log-per axis`, by their names in its file.
 
+        Args:
+            log: its name, as in `logs`.
+
         Example:
             >>> reader.constants("runs/3")["scalars/viscosity"]
         """
@@ -169,6 +185,7 @@ class Rows(Transforming):
 
     @property
     def anchor_names(self) -> list[str]:
+        """The names of the stored sets of anchors."""
         return anchor_names(self.view.source.snapshot.tables)
 
     def anchors(self, name: str) -> np.ndarray:
@@ -255,7 +272,15 @@ class Rows(Transforming):
     def filter(
         self, predicate: Callable[[dict[str, Any]], Any], columns: Sequence[str] | None = None
     ) -> Self:
-        """A view of the rows for which `predicate`, given NumPy columns of many rows, returns True."""
+        """A view of the rows for which `predicate`, given NumPy columns of many rows, returns True.
+
+        Args:
+            predicate: gets a dict of columns, a part of the rows at a time, and returns a mask.
+            columns: those that it reads. By default, this view's.
+
+        Example:
+            >>> threes = reader.filter(lambda rows: rows["label"] == 3, columns=["label"])
+        """
         if not callable(predicate):
             raise ConfigError(
                 f"filter takes a function of columns, not {predicate!r:.80}. For a mask use select."

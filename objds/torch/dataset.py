@@ -19,7 +19,19 @@ from objds.torch.workers.ring import SpareSlots
 
 
 class Dataset(Rows, Batched[View]):
-    """A version of a dataset. An index gives a list of tensors; a slice or a list of indices, a batch of them."""
+    """A version of a dataset. An index gives a list of tensors; a slice or a list of indices, a batch of them.
+
+    Args:
+        as_dict: `True` makes a row a dict.
+        squeeze: `False` keeps the dimension of a `(1,)` attribute.
+        config, num_worker_threads, clear, cache_folder_path, index, columns, transform, decode, on_error,
+            seed_transforms, with_index, version, cache_limit, offline, timeout, progress, allow_sources: as for
+            `objds.Reader`.
+
+    Example:
+        >>> dataset = Dataset(DataConfig.from_url("s3://bucket/digits"), cache_limit="200GB")
+        >>> image, label = dataset[0]
+    """
 
     _DICT_BY_DEFAULT = False
     _SQUEEZE_BY_DEFAULT = True

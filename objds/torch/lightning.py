@@ -38,6 +38,7 @@ class CheckpointIO(plugins.CheckpointIO):
         return next(reversed(self._names()), None)
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        """Store `checkpoint` under the name `path`. `storage_options` are refused."""
         if storage_options is not None:
             raise ConfigError("objds takes no storage_options. Give a DataConfig as the location instead.")
         step = checkpoint.get("global_step")
@@ -46,7 +47,12 @@ class CheckpointIO(plugins.CheckpointIO):
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
     ) -> dict[str, Any]:
-        """A bare file name stands for the last path that ends in it."""
+        """The checkpoint named `path`. A bare file name stands for the last path that ends in it.
+
+        Args:
+            map_location: a device to move its tensors to.
+            weights_only: ignored, since nothing is unpickled.
+        """
         matches = [name for name in self._names() if str(path) in (name, os.path.basename(name))]
         checkpoint: dict[str, Any] = self._checkpoints._read(matches[-1] if matches else str(path), None)
         if isinstance(map_location, str | torch.device):
@@ -54,12 +60,14 @@ class CheckpointIO(plugins.CheckpointIO):
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
+        """Drop the checkpoint named `path`, and free what no other shares."""
         self._checkpoints.wait()  # The one that replaces it must be there first.
         series = self._checkpoints._series()
         series.drop(str(path))
         free_or_warn(series)
 
     def teardown(self) -> None:
+        """Wait for a background save."""
         self._checkpoints.wait()
 
     def _names(self) -> list[str]:

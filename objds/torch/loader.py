@@ -30,6 +30,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
     """Reads each row of an objds dataset once an epoch, over all ranks, downloading ahead of the loop.
 
     Args:
+        dataset: a `Dataset` or a view of one, `Windows`, `Packed`, a `Mix`, or a sum of them.
         batch_size: rows for each rank in a step.
         shuffle: `True` mixes `shuffle_shards` shards at a time; `"global"` is a full permutation.
         seed: the same on every rank.
@@ -141,7 +142,14 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         self._has_loaded_state = True
 
     def skip(self, steps: int) -> None:
-        """Jump over so many batches without reading them, into later epochs if need be. Call it on every rank."""
+        """Jump over batches without reading them. Call it on every rank.
+
+        Args:
+            steps: how many, into later epochs if need be.
+
+        Example:
+            >>> loader.skip(1)  # Pass over a batch that always fails.
+        """
         self._order._epochs.skip(steps)
 
     def indices_at(self, step: int, epoch: int | None = None) -> np.ndarray:

@@ -60,6 +60,7 @@ def pad_collate(
     """Like the default collate, but each variable-length tensor becomes `(values, lengths)`.
 
     Args:
+        batch: a list of rows, which are dicts, lists, tuples or bare tensors.
         value: fills the gaps; one number, or one for each of a row's keys or positions.
         dims: which dimensions vary, by key or position. By default those declared; in rows that a transform built
             anew, the first of every tensor.

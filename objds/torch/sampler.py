@@ -33,7 +33,13 @@ class BatchSampler(Sampler[list[int]]):
     Its state counts the batches handed out. With workers that is ahead of the loop, so save the state of
     torchdata's `StatefulDataLoader`, which allows for it, rather than the sampler's.
 
-    The arguments are the loader's. With `max_tokens`, `multiple_of` says what the collate rounds lengths up to.
+    Args:
+        dataset, batch_size, shuffle, seed, lanes, shuffle_shards, weights, max_tokens, length, drop_last, rank,
+            world_size: as for `objds.torch.DataLoader`.
+        multiple_of: with `max_tokens`, what the collate rounds lengths up to.
+
+    Example:
+        >>> loader = StatefulDataLoader(dataset, batch_sampler=BatchSampler(dataset, 32, shuffle=True))
     """
 
     def __init__(
@@ -87,9 +93,11 @@ class BatchSampler(Sampler[list[int]]):
         self._epochs.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
+        """How far the batches handed out have come, as small JSON. It is the same on every rank."""
         return self._epochs.state.to_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Go on with the rest of the saved epoch, on any number of ranks."""
         self._epochs.load(state_dict)
         self._agreed = False
 

@@ -42,6 +42,7 @@ class Windows(Batched[Anchors]):
     """One item for each anchor: the rows of each attribute's span around it, in the order of `spans`.
 
     Args:
+        dataset: a `Dataset` or a view of one, without a `transform`.
         spans: for each attribute or glob, `(start, stop)` or `(start, stop, step)` about the anchor, or one offset.
         anchors: the name of a stored set, or global rows. By default, every row where the window fits.
         stride: take every so many anchors.
@@ -51,6 +52,9 @@ class Windows(Batched[Anchors]):
         crop: a size for each dimension after time. Its place is drawn anew in each epoch, from the loader's seed.
         valid: leave out the windows that touch a row where this attribute is false.
         transform: a function of one item.
+
+    Example:
+        >>> windows = Windows(Dataset(config), {"obs/*": (-1, 1), "actions": (0, 16)}, edges="repeat")
     """
 
     def __init__(
@@ -122,6 +126,9 @@ class Windows(Batched[Anchors]):
         seed_transforms: bool = UNCHANGED,
     ) -> Self:
         """The same windows, read another way, as by `Dataset.with_options`. The spans choose their columns.
+
+        Args:
+            transform, decode, on_error, seed_transforms: each replaces their own, whole; `None` is the default.
 
         Example:
             >>> clips = windows.with_options(decode={"frame": ImageDecoder(112, crop="random")})

@@ -25,7 +25,24 @@ _PART_SIZES = 5 * 2**20, 5 * 2**30  # S3's bounds
 
 
 class DataSaver:
-    """Saves rows to a dataset. `disconnect()`, or a clean exit from `with`, publishes them."""
+    """Saves rows to a dataset. `disconnect()`, or a clean exit from `with`, publishes them.
+
+    Args:
+        config: the dataset. A new one needs its `attributes`.
+        num_worker_threads: upload workers. Memory stays near this many shards plus two.
+        inmemory: build shards in memory, not in the temporary folder.
+        refresh: replace the dataset's rows, files and attributes, rather than append.
+        multipart_upload_size: larger objects are uploaded in parts. By default 64 MiB.
+        cast: "safe" refuses a value that its type can't hold, and "unsafe" casts as NumPy does.
+        write_id: names the write, so that running it again adds nothing.
+        single_writer: allow a store that ignores create-if-absent.
+        timeout: seconds without progress before an error.
+        progress: show bars. By default only for long transfers on a terminal or in a notebook, on rank 0.
+
+    Example:
+        >>> with DataSaver(config) as saver:
+        ...     saver({"image": images, "label": labels})
+    """
 
     def __init__(
         self,

@@ -97,14 +97,15 @@ def link(
         sources: Files, folders, globs, bucket URLs or web addresses.
         config: The dataset, which gets an index of the sources' chunks.
         quick: Read only metadata. Files are then pinned by size and ETag, and no chunk is checked.
-        format, group, select, ...: As for `import_data`.
+        format, group, select, skip, types, vary, logs, row_axis, raw, split, classes, dry_run, refresh,
+            write_id, single_writer, timeout, progress: As for `import_data`.
         workers, engine, ray_options: As for `ingest`, but with two local workers a core, up to 32.
 
     Returns:
         The attributes, the number of rows, and the choices that were made for the caller.
 
     Example:
-        link("s3://lab/runs/*.hdf5", DataConfig.from_url("s3://lab/train"), logs="axis")
+        >>> link("s3://lab/runs/*.hdf5", DataConfig.from_url("s3://lab/train"), logs="axis")
     """
     require_config(config)
     check_choice("format", format, (None, "hdf5"))

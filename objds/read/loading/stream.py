@@ -53,10 +53,26 @@ class Streaming:
         length: Any = None,
         multiple_of: int = 1,
     ) -> "Stream":
-        """An endless stream of `(batch, mask)`, read ahead in the background.
+        """An endless stream of `(batch, mask)`, read ahead in the background. The mask is false for padding.
 
-        With `max_tokens` and `length` in place of a `batch_size`, batches have rows of similar lengths, and fit in
-        so many tokens once they are padded to the longest, rounded up to `multiple_of`.
+        Args:
+            batch_size: rows for each rank in a step.
+            mode: "random" draws with replacement, and "shuffle" joins permutations end to end. "epochs" and
+                "ordered" pad the last batch of each permutation, or of each pass in index order.
+            superbatch: give so many batches at once, stacked.
+            seed: the same on every rank.
+            lanes, shuffle_shards: either one chooses the loader's shuffle in place of a full permutation.
+            rank, world_size, ranks_per_node: by default those of torchrun's variables, else one process.
+            batch_transform: a function of each batch or superbatch, without its mask.
+            num_threads: how many batches are decoded and transformed side by side.
+            max_tokens: in place of a `batch_size`, make batches of similar lengths that hold at most so many
+                tokens once they are padded to the longest.
+            length: with that, the name of the attribute whose length counts, or a length for each row.
+            multiple_of: with that, what the padded length is rounded up to.
+
+        Example:
+            >>> with reader.batches(256, seed=1) as stream:
+            ...     batch, mask = next(stream)
         """
         cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
         return Stream(
@@ -137,6 +153,7 @@ class Stream:
 
     @property
     def dtypes(self) -> dict[str, np.dtype[Any]]:
+        """The NumPy type of each attribute."""
         return {one.name: one.dtype for one in self._reader._outputs}
 
     def __iter__(self) -> Self:

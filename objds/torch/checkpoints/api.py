@@ -86,6 +86,9 @@ class Checkpoints:
             state: a dict of objects with `state_dict()`, tensors and plain values.
             blocking: `False` returns once the tensors are copied. A failure is then raised by the next `save`,
                 `load`, `read` or `wait`.
+
+        Example:
+            >>> checkpoints.save(step, {"model": model, "optimizer": optimizer}, blocking=False)
         """
         step = whole_number("step", step, least=0)
         self._save(str(step), step, state, blocking)
@@ -126,20 +129,36 @@ class Checkpoints:
     def read(self, name: str | None = None, step: int | None = None) -> Any:
         """A saved value by its dotted name, or the whole state. Its tensors are whole, and on the CPU.
 
+        Args:
+            name: an entry, a submodule or one tensor. Only that is fetched.
+            step: by default the one that was saved last.
+
         Example:
             >>> weight = checkpoints.read("model.head.weight")
         """
         return self._read(_name_of(step), name)
 
     def describe(self, step: int | None = None) -> dict[str, Any]:
-        """A checkpoint's time, tensors, bytes uploaded and dataset versions, without fetching any tensor."""
+        """A checkpoint's time, tensors, bytes uploaded and dataset versions, without fetching any tensor.
+
+        Args:
+            step: by default the one that was saved last.
+
+        Example:
+            >>> checkpoints.describe()["datasets"][0]["version"]
+        """
         series = self._series()
         if (saved := series.pick(_name_of(step))) is None:
             raise self._nothing_saved()
         return describe_checkpoint(series.store, saved)
 
     def wait(self) -> None:
-        """Return once the background save, if there is one, is published; or raise what stopped it."""
+        """Return once the background save, if there is one, is published; or raise what stopped it.
+
+        Example:
+            >>> checkpoints.save(step, state, blocking=False)
+            >>> checkpoints.wait()
+        """
         if self._pending.value is None:
             return
         future, at_exit = self._pending.value

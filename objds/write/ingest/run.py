@@ -47,7 +47,20 @@ def ingest(
 ) -> None:
     """Run `fn` on every input in parallel, and publish all rows as one version, in input order.
 
-    `fn` returns a row, a batch, or an iterable of them. A job with a `write_id` resumes where it was stopped.
+    Args:
+        fn: Returns a row, a batch, or an iterable of them. It may run more than once on an input.
+        inputs: A finite iterable with an order, of values that pickle.
+        config: The dataset.
+        workers: How many tasks run at once. By default the usable cores, or the cluster's CPUs.
+        engine: "processes", forked on Linux; "spawn"; or "ray".
+        batched: True if `fn` gives batches, and False if rows. By default their shapes tell.
+        write_id: Makes the job resume where it was stopped, and publishes it at most once.
+        retries: Further tries for an input that fails.
+        ray_options: Options of each Ray task, such as `{"num_gpus": 1}`.
+        refresh, cast, single_writer, timeout, progress: As for `DataSaver`. `timeout` doesn't limit `fn`.
+
+    Example:
+        >>> ingest(tokenize, sorted(Path("texts").glob("*.txt")), config, write_id="texts-1")
     """
     if not callable(fn):
         raise ConfigError(f"ingest takes a function of one input first, not {fn!r:.80}.")
