@@ -82,6 +82,8 @@ class EditedRows(Backend):
             return streams[0]
         return (
             partial(_joined, plan, route.parts, reads, hits.get(line, ()))
+            if line in hits or reads[1:]
+            else reads[0]
             for line, reads in enumerate(zip(*streams, strict=True))
         )
 
