@@ -54,8 +54,10 @@ class Draft:
 
     @property
     def is_empty(self) -> bool:
-        kept = [(one.identity, one.attribute) for one in self.columns if not one.updates]
-        return not len(self.deleted) and kept == list(self.source.snapshot.contents.attributes.items())
+        if len(self.deleted) or any(one.updates for one in self.columns):
+            return False
+        kept = [(one.identity, one.attribute) for one in self.columns]
+        return kept == list(self.source.snapshot.contents.attributes.items())
 
     def change(self, session: Session) -> Change:
         """Uploads the updates and the mask. Added columns are there already."""

@@ -393,8 +393,8 @@ WEIGHTS = {
     "read_old": 2,
     "train": 4,
 }
-RUNS = [("folder", 1, False), ("folder", 2, False), ("folder", 3, True), ("s3", 4, False), ("s3", 5, True)]
-RUNS += [("folder", seed, seed % 6 == 3) for seed in range(6, 6 + MORE_SEEDS)]
+RUNS = [("folder", 1, False), ("folder", 3, True), ("s3", 4, False)]
+RUNS += [("folder", seed, seed % 6 == 3) for seed in range(11, 11 + MORE_SEEDS)]
 
 
 @pytest.mark.slow

@@ -32,6 +32,13 @@ def test_a_column_comes_as_an_array_a_list_or_batches(config, values):
     assert column(config, "pair") == PAIRS.tolist()
 
 
+def test_a_column_can_be_added_and_updated_in_one_edit(config):
+    with DataEditor(config) as edit:
+        edit.add_column(("x", "int8"), [0] * ROWS)
+        edit.update(1, {"x": 5})
+    assert column(config, "x")[:3] == [0, 5, 0]
+
+
 def test_a_wide_column_is_cut_to_the_size_of_shards(config):
     wide = np.random.default_rng(0).random((ROWS, 150))
     edited(config, lambda edit: edit.add_column(("wide", "float64", (150,)), wide))
