@@ -130,7 +130,7 @@ class Plan:
                 cause = f"row {rows[bad]} of attribute {attribute.name!r} has an impossible place or shape"
                 raise damaged(self.shards.where(int(shards[bad])), cause)
             spans.append(Spans(array, starts * width, stops * width))
-            columns.append(_end_to_end(_NO_DATA, counts * width, shapes))
+            columns.append(end_to_end(_NO_DATA, counts * width, shapes))
         if not self.has_values:
             return columns
         data = iter(source.spans(spans, shards))
@@ -161,7 +161,7 @@ def taken(column: Column, places: np.ndarray) -> Column:
     view, starts, stops = column.data.data, column.starts[places], column.stops[places]
     data = bytearray().join([view[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)])
     shapes = None if column.shapes is None else column.shapes[places]
-    return _end_to_end(np.frombuffer(data, np.uint8), stops - starts, shapes)
+    return end_to_end(np.frombuffer(data, np.uint8), stops - starts, shapes)
 
 
 def joined(pieces: Sequence[Any]) -> Column:
@@ -171,7 +171,7 @@ def joined(pieces: Sequence[Any]) -> Column:
         return whole
     data, starts, stops, shapes = zip(*pieces, strict=True)
     sizes = np.concatenate(stops) - np.concatenate(starts)
-    return _end_to_end(np.concatenate(data), sizes, None if shapes[0] is None else np.concatenate(shapes))
+    return end_to_end(np.concatenate(data), sizes, None if shapes[0] is None else np.concatenate(shapes))
 
 
 def sound_rows(column: Ragged, attribute: DataAttribute) -> bool:
@@ -187,12 +187,12 @@ def part_of(column: Column, start: int, stop: int) -> Column:
         return column[start:stop]
     data, starts, stops, shapes = column
     sizes = stops[start:stop] - starts[start:stop]
-    return _end_to_end(
+    return end_to_end(
         data[starts[start] : stops[stop - 1]], sizes, None if shapes is None else shapes[start:stop]
     )
 
 
-def _end_to_end(data: np.ndarray, sizes: np.ndarray, shapes: np.ndarray | None) -> Ragged:
+def end_to_end(data: np.ndarray, sizes: np.ndarray, shapes: np.ndarray | None) -> Ragged:
     stops = sizes.cumsum()
     return Ragged(data, stops - sizes, stops, shapes)
 

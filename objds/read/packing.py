@@ -1,21 +1,22 @@
 """What the two kinds of Packed have in common: everything but the type of an array."""
 
-from collections.abc import Callable
-from functools import lru_cache
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from objds.checks import whole_number
-from objds.errors import ConfigError, DataError, UnknownNameError
+from objds.errors import ConfigError, DataError, ObjdsError, UnknownNameError
 from objds.format.arrays import Column
 from objds.read.items.best_fit import BestFit
 from objds.read.items.concat import Concat
 from objds.read.items.documents import Documents
-from objds.read.items.intervals import numbers_in
+from objds.read.items.pack_layout import Layout, layouts_of
 from objds.read.items.packs import Packs, Pieces, read_pieces
 from objds.read.rows import INDEX_NAME, Rows
-from objds.read.slices import SlicePlan
+from objds.read.slices import PlacesPlan, SlicePlan, StretchPlan
 from objds.read.stages.functions import Transforming
 from objds.schema import NUMBER_TYPES, DataAttribute
 
@@ -24,6 +25,7 @@ IGNORED = -100
 """The label that losses skip."""
 _METHODS: dict[str, Callable[..., Packs]] = {"concat": Concat, "best_fit": BestFit}
 _LONGEST = 2**24
+_TOKENS_AT_ONCE = 2**21
 
 
 class Packing(Transforming):
@@ -45,7 +47,9 @@ class Packing(Transforming):
         self.eos = None if eos is None else whole_number("eos", eos, 0)
         tokens, *alongside = attributes = _attributes(dataset, attribute)
         self._plan = SlicePlan(dataset.view.source.shards, attributes)
-        self.view = _METHODS[method](Documents(dataset.view, tokens), tokens, self.length, eos is not None)
+        documents = Documents(dataset.view, tokens)
+        self._shards = documents.shards
+        self.view = _METHODS[method](documents, tokens, self.length, eos is not None)
         if not len(self.view):
             raise ConfigError(f"{dataset!r} has no tokens of {attribute!r} to pack.")
         self._outputs = [DataAttribute(name, "int64", (self.length,)) for name in (TOKENS, LABELS, POSITIONS)]
@@ -84,78 +88,62 @@ class Packing(Transforming):
         if not len(packs):
             return [np.empty((0, self.length), one.dtype) for one in self._outputs]
         pieces = self.view.pieces(packs)
-        stored = np.minimum(pieces.counts, pieces.lengths - pieces.skips)
-        plan = self._plan.cut(pieces.skips, pieces.skips + stored)
+        (layout,) = layouts_of(pieces, self.length, 1)
+        plan = self._plan.cut(pieces.skips, pieces.skips + pieces.stored)
         columns: list[Any] = read_pieces(self.view.source, plan, pieces.rows, pieces.spilled)
-        for one, column in zip(plan.attributes[1:], columns[1:], strict=True):
-            _require_parallel(pieces, plan.attributes[0].name, one.name, column.shapes[:, 0])
-        values = {
-            one.name: column.data.view(one.dtype)
-            for one, column in zip(plan.attributes, columns, strict=True)
-        }
-        layout = _Layout(pieces, stored, self.length)
+        self._require_parallel(pieces, [column.shapes[:, 0] for column in columns])
+        return self._laid_out(columns, layout)
 
-        tokens = layout.spread(values.pop(plan.attributes[0].name), np.int64, self.eos or 0)
+    def _line_reads(self, lines: np.ndarray) -> Iterator[Callable[[], list[Column]]]:
+        """A `_read` for each line. Once no shard is missing, many lines share the work of finding their pieces."""
+        source, at_once = self.view.source, max(1, _TOKENS_AT_ONCE // (lines.shape[1] * self.length))
+        for some in np.split(lines, range(at_once, len(lines), at_once)):
+            reads = [partial(self._read, packs) for packs in some]
+            if source.shards is source.stored and source.backend().holds(self._shards):
+                with suppress(ObjdsError):  # It is raised again with the batch that it belongs to.
+                    reads = self._located_reads(some)
+            yield from reads
+
+    def _located_reads(self, lines: np.ndarray) -> list[partial[list[Column]]]:
+        source, pieces = self.view.source, self.view.pieces(lines.ravel())
+        places = np.array(source.read(PlacesPlan(source.shards, self._plan.attributes), pieces.rows))
+        self._require_parallel(pieces, places[:, :, 1])
+        starts = places[:, :, 0] + pieces.skips
+        plan = StretchPlan.of(self._plan, starts, starts + pieces.stored)
+        return [
+            partial(self._read_located, plan, layout)
+            for layout in layouts_of(pieces, self.length, len(lines))
+        ]
+
+    def _read_located(self, plan: StretchPlan, layout: Layout) -> list[Column]:
+        return self._laid_out(self.view.source.read(plan.of_rows(layout.pieces), layout.rows), layout)
+
+    def _laid_out(self, columns: list[Any], layout: Layout) -> list[Column]:
+        attributes = self._plan.attributes
+        values = {
+            one.name: column.data.view(one.dtype) for one, column in zip(attributes, columns, strict=True)
+        }
+        tokens = layout.spread(values.pop(attributes[0].name), np.int64, self.eos or 0)
         if LABELS in values:
             labels = layout.spread(values.pop(LABELS), np.int64, self.eos or 0)
             labels[layout.eos[labels[layout.eos - 1] == IGNORED]] = IGNORED
         else:
             labels = tokens.copy()
-        labels[pieces.places] = labels[layout.padding] = IGNORED
+        labels[layout.places] = labels[layout.padding] = IGNORED
         flat = [tokens, labels, layout.positions(), *map(layout.alongside, values.values())]
         if self.dataset._with_index:
-            flat.append(layout.rows())
-        return [one.reshape(len(packs), self.length) for one in flat]
+            flat.append(layout.row_of_each())
+        return [one.reshape(-1, self.length) for one in flat]
 
-
-class _Layout:
-    """Where everything goes in packs that are laid end to end."""
-
-    def __init__(self, pieces: Pieces, stored: np.ndarray, length: int) -> None:
-        self._pieces, self._size = pieces, len(pieces.filled) * length
-        self.eos = (pieces.places + stored)[stored < pieces.counts]
-        self._starts, self._counts, self.padding = pieces.places, pieces.counts, self.eos[:0]
-        padded = (pieces.filled < length).nonzero()[0]
-        if len(padded):  # Padding counts as one more document, so that no real one attends to it.
-            starts = padded * length + pieces.filled[padded]
-            self.padding = numbers_in(starts, length - pieces.filled[padded])
-            edges = np.concatenate([pieces.places, starts, [self._size]])
-            edges.sort()
-            self._starts, self._counts = edges[:-1], edges[1:] - edges[:-1]
-        self._gaps, self._is_stored = np.concatenate([self.eos, self.padding]), None
-        if len(self._gaps):
-            self._is_stored = np.ones(self._size, bool)
-            self._is_stored[self._gaps] = False
-
-    def spread(self, values: np.ndarray, dtype: Any, filler: int) -> np.ndarray:
-        """The stored values in their places."""
-        if self._is_stored is None:
-            return values.astype(dtype, copy=False)
-        spread = np.empty(self._size, dtype)
-        spread[self._is_stored], spread[self._gaps] = values, filler
-        return spread
-
-    def alongside(self, values: np.ndarray) -> np.ndarray:
-        """An `eos` gets the value of the token before it, if that is its document's."""
-        spread = self.spread(values, values.dtype, 0)
-        following = np.setdiff1d(self.eos, self._pieces.places, assume_unique=True)
-        spread[following] = spread[following - 1]
-        return spread
-
-    def positions(self) -> np.ndarray:
-        positions: np.ndarray = self._starts.repeat(self._counts)
-        np.subtract(_counting(self._size), positions, out=positions)
-        return positions
-
-    def rows(self) -> np.ndarray:
-        rows = np.full(len(self._starts), -1)
-        rows[self._starts.searchsorted(self._pieces.places)] = self._pieces.rows
-        return rows.repeat(self._counts)
-
-
-@lru_cache(maxsize=4)
-def _counting(size: int) -> np.ndarray:
-    return np.arange(size, dtype=np.int64)
+    def _require_parallel(self, pieces: Pieces, lengths: Any) -> None:
+        tokens, *others = self._plan.attributes
+        for one, its in zip(others, lengths[1:], strict=True):
+            if np.count_nonzero(differs := its != pieces.lengths):
+                bad = int(differs.argmax())
+                raise DataError(
+                    f"Row {pieces.rows[bad]} has {pieces.lengths[bad]:,} of {tokens.name!r} and {its[bad]:,} of "
+                    f"{one.name!r}, so they can't be packed side by side. Leave one out, with columns=."
+                )
 
 
 def _attributes(dataset: Rows, name: str) -> list[DataAttribute]:
@@ -172,15 +160,6 @@ def _attributes(dataset: Rows, name: str) -> list[DataAttribute]:
         raise ConfigError(f"Packs have {taken[0]!r} of their own. Leave the dataset's out, with columns=.")
     # With a mask, Transformers would let the documents of a pack attend to each other.
     return [tokens, *(one for one in others if one.name != MASK)]
-
-
-def _require_parallel(pieces: Pieces, tokens: str, name: str, lengths: np.ndarray) -> None:
-    if np.count_nonzero(differs := lengths != pieces.lengths):
-        bad = int(differs.argmax())
-        raise DataError(
-            f"Row {pieces.rows[bad]} has {pieces.lengths[bad]:,} of {tokens!r} and {lengths[bad]:,} of {name!r}, "
-            "so they can't be packed side by side. Leave one out, with columns=."
-        )
 
 
 def _require_plain(dataset: Any) -> None:

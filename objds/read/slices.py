@@ -8,7 +8,7 @@ import numpy as np
 
 from objds.format.arrays import OFFSET, Column, Ragged
 from objds.format.digest import damaged
-from objds.read.columns import Buffers, Plan, ShardBytes, Spans, taken
+from objds.read.columns import Buffers, Plan, ShardBytes, Spans, end_to_end, taken
 from objds.read.shards import ShardSet
 from objds.schema import DataAttribute
 
@@ -50,6 +50,46 @@ class SequencePlan(Plan):
                 cause = f"row {rows[bad]} of attribute {attribute.name!r} has an impossible place"
                 raise damaged(self.shards.where(int(shards[bad])), cause)
         return places
+
+
+class PlacesPlan(SequencePlan):
+    """Gives each row's start among its shard's values, and its length. Not for an edited version."""
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        return [np.stack(pair, axis=1) for pair in self._places(source, shards, rows)]
+
+
+class StretchPlan(SequencePlan):
+    """Gives a stretch of each row whose place `PlacesPlan` has told already."""
+
+    _spans: list[Spans]
+
+    @classmethod
+    def of(cls, plan: SequencePlan, starts: np.ndarray, stops: np.ndarray) -> Self:
+        """The bounds count values, and have a line for each attribute."""
+        other, widths = object.__new__(cls), np.array([[one.dtype.itemsize] for one in plan.attributes])
+        vars(other).update(
+            vars(plan), _spans=list(map(Spans, plan._values_arrays, starts * widths, stops * widths))
+        )
+        return other
+
+    def of_rows(self, places: Any) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(
+            vars(self), _spans=[Spans(array, a[places], b[places]) for array, a, b in self._spans]
+        )
+        return other
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        sizes = (span.stops - span.starts for span in self._spans)
+        return [
+            end_to_end(data, one, None)
+            for data, one in zip(source.spans(self._spans, shards), sizes, strict=True)
+        ]
 
 
 class TotalsPlan(SequencePlan):

@@ -1,5 +1,7 @@
 """Packed: documents packed into sequences of one length, as tensors."""
 
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -35,4 +37,14 @@ class Packed(Packing, Batched[Packs]):
         return self._names
 
     def _tensors(self, packs: np.ndarray, context: Context) -> list[Any]:
-        return [to_tensor(np.asarray(one)) for one in self._read(packs)]
+        return _as_tensors(partial(self._read, packs))
+
+    def _reads(self, lines: np.ndarray, contexts: list[Context]) -> Iterator[Callable[[], list[Any]]]:
+        return (partial(_as_tensors, read) for read in self._line_reads(lines))
+
+    def _collated(self, columns: list[Any], context: Context) -> Any:
+        return dict(zip(self._names, columns, strict=True))
+
+
+def _as_tensors(read: Callable[[], list[Any]]) -> list[Any]:
+    return list(map(to_tensor, read()))

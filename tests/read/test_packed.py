@@ -8,7 +8,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from objds import DataConfig, DataSaver, Packed, Reader
+from objds import DataConfig, DataEditor, DataSaver, Packed, Reader
 from objds.cache.folder import CacheFolder
 from objds.cache.locks import LockedFile
 from objds.errors import ConfigError, DataError, RowIndexError, UnknownNameError
@@ -202,6 +202,17 @@ def test_after_an_append_a_state_resumes_or_names_its_version(folder_location, m
         stream = Packed(Reader(config).select(range(10)), "input_ids", 16, method).batches(1, "epochs")
     stream.load_state_dict(state)
     assert [next(stream)[0]["input_ids"].tolist() for _ in range(4)] == wanted
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_an_edited_version_is_packed_as_it_reads(folder_location, method):
+    config = save_documents(folder_location, [5, 40, 9, 3, 12, 7], 100)
+    Packed(Reader(config), "input_ids", 16, method)
+    with DataEditor(config) as edit:
+        edit.update([1, 3], {"input_ids": [document(1, 2), document(3, 37)]})
+        edit.delete([2])
+    tokens = Packed(reader := Reader(config), "input_ids", 16, method)[:]["input_ids"]
+    assert sorted(tokens[tokens > 0]) == sorted(np.concatenate(reader[:]["input_ids"]))
 
 
 def test_a_long_document_is_not_fetched_whole_for_one_pack(s3_location):

@@ -3,10 +3,10 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from objds import DataConfig, DataSaver, ObjdsWarning, Reader
+from objds import DataConfig, DataEditor, DataSaver, ObjdsWarning, Reader, compact
 from objds.errors import ConfigError
 from objds.torch import Dataset
-from tests.support.logs import save_logs
+from tests.support.logs import rows_of, save_logs
 from tests.support.numbered import save_numbered
 
 LENGTHS = [5, 20, 0, 1, 9, 15, 4, 6, 10, 12, 8]
@@ -132,6 +132,21 @@ def test_a_stable_split_keeps_its_sides_in_any_view(folder_location, by):
     assert rows(reader.split(seed=1, by=by, stable=True).val) != whole[1]
     # Held-out sets must stay the same in later releases.
     assert whole[1][:4] == {"row": [10, 29, 35, 44], "log": [14, 15, 30, 31]}[by]
+
+
+@pytest.mark.parametrize("by", ["row", "log"])
+def test_a_stable_split_outlasts_appends_deletions_and_compaction(folder_location, by):
+    config = save_logs(folder_location, [3] * 40)
+    before = list(map(rows, Reader(config).split(by=by, stable=True)))
+    with DataSaver(config) as saver:
+        saver.append_log("later", rows_of(range(120, 150)))
+    with DataEditor(config) as edit:
+        edit.delete(range(7))
+    compact(config)
+    after = map(rows, Reader(config).split(by=by, stable=True))
+    assert [[row for row in one if row < 120] for one in after] == [
+        [row for row in one if row >= 7] for one in before
+    ]
 
 
 def test_bad_labels_are_refused(labelled):

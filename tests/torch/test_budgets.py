@@ -173,5 +173,7 @@ def test_bad_input_is_refused_by_name(config):
             DataLoader(dataset, **BUDGET | options)
     with pytest.raises(ConfigError, match="one length already"):
         DataLoader(Packed(dataset, "input_ids", 8), **BUDGET)
+    with pytest.raises(ConfigError, match="pack each source"):
+        DataLoader(dataset + dataset, **BUDGET)
     with pytest.raises(ConfigError, match="no superbatch"):
         Reader(config).batches(superbatch=2, **BUDGET)

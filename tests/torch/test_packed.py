@@ -77,6 +77,18 @@ def test_a_small_cache_downloads_about_once(s3_location, tmp_path, method):
     assert tokens == dataset.lengths("input_ids").sum()
 
 
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("eos", [None, EOS])
+def test_batches_that_are_located_together_equal_those_read_alone(chats, method, eos):
+    dataset = Dataset(chats.config, with_index=True).select([0, 1, 1, 3, 4, 5, 6] * 3)
+    packed = Packed(dataset, "input_ids", 7, method, eos)
+    wanted = [packed[at : at + 3] for at in range(0, len(packed), 3)]
+    batches = iter(DataLoader(packed, 3))
+    first = next(batches)
+    dataset.view.source.cached().mapped.drop(0)  # As an eviction would.
+    torch.testing.assert_close([first, *batches], wanted)
+
+
 @pytest.fixture
 def chats(folder_location):
     attributes = [("input_ids", "uint16", (None,)), ("labels", "int32", (None,)), ("text", "str", ())]

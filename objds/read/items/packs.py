@@ -28,6 +28,12 @@ class Pieces(NamedTuple):
     spilled: np.ndarray | None = None
     """Which lie outside the shards that a loader holds for their pack, and are best read by range."""
 
+    @property
+    def stored(self) -> np.ndarray:
+        """How long each is without its `eos`."""
+        stored: np.ndarray = np.minimum(self.counts, self.lengths - self.skips)
+        return stored
+
 
 class Packs(Items, Protocol):
     """Their `global_rows` are their own numbers."""
