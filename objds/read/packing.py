@@ -109,7 +109,11 @@ class Packing(Transforming):
         places = np.array(source.read(PlacesPlan(source.shards, self._plan.attributes), pieces.rows))
         self._require_parallel(pieces, places[:, :, 1])
         starts = places[:, :, 0] + pieces.skips
-        plan = StretchPlan.of(self._plan, starts, starts + pieces.stored)
+        # Where all of a batch's shards allow, each piece is read on over its gap, and so lands in its place.
+        size, reaches = lines.shape[1] * self.length, np.diff(pieces.places, append=lines.size * self.length)
+        line, overruns = pieces.places // size, np.zeros(len(lines), bool)
+        overruns[line[(starts + reaches > places[:, :, 2]).any(axis=0)]] = True
+        plan = StretchPlan.of(self._plan, starts, starts + np.where(overruns[line], pieces.stored, reaches))
         return [
             partial(self._read_located, plan, layout)
             for layout in layouts_of(pieces, self.length, len(lines))

@@ -53,12 +53,16 @@ class SequencePlan(Plan):
 
 
 class PlacesPlan(SequencePlan):
-    """Gives each row's start among its shard's values, and its length. Not for an edited version."""
+    """Gives each row's start among its shard's values, its length, and their number. Not for an edited version."""
 
     def gather(
         self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
     ) -> list[Column]:
-        return [np.stack(pair, axis=1) for pair in self._places(source, shards, rows)]
+        found = zip(self._values_arrays, self.attributes, self._places(source, shards, rows), strict=True)
+        return [
+            np.stack([*pair, source.array_sizes(array, shards) // one.dtype.itemsize], axis=1)
+            for array, one, pair in found
+        ]
 
 
 class StretchPlan(SequencePlan):

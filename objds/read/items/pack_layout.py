@@ -24,17 +24,15 @@ class Layout(NamedTuple):
     padding: np.ndarray
 
     def spread(self, values: np.ndarray, dtype: Any, filler: int) -> np.ndarray:
-        """The stored values in their places."""
-        if len(values) == self.size:
-            return values.astype(dtype, copy=False)
-        is_stored, gaps = np.empty(self.size, bool), np.concatenate([self.eos, self.padding])
-        is_stored.fill(True)
-        is_stored[gaps] = False
-        spread = np.empty(self.size, values.dtype)  # A masked copy that also casts is slower than both apart.
-        spread[is_stored] = values
-        spread = spread.astype(dtype, copy=False)
-        spread[gaps] = filler
-        return spread
+        """The stored values in their places. They come end to end, or with anything in their gaps."""
+        gaps = np.concatenate([self.eos, self.padding]) if len(self.padding) else self.eos
+        if len(values) < self.size:
+            is_stored, stored, values = np.ones(self.size, bool), values, np.empty(self.size, values.dtype)
+            is_stored[gaps] = False
+            values[is_stored] = stored  # A masked copy that also casts is slower than both apart.
+        values = values.astype(dtype, copy=False)
+        values[gaps] = filler
+        return values
 
     def alongside(self, values: np.ndarray) -> np.ndarray:
         """An `eos` gets the value of the token before it, if that is its document's."""
