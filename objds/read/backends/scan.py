@@ -1,5 +1,7 @@
 """Reads consecutive rows ahead of their reader, into memory."""
 
+import mmap
+import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -136,7 +138,7 @@ class Scan:
         shards, shard, memory = self._shards, self._shards.entries[number], np.empty(0, np.uint8)
         with suppress(IndexError):
             memory = self._spare.pop()
-        memory = memory if len(memory) >= shard.size else np.empty(shard.size, np.uint8)
+        memory = memory if len(memory) >= shard.size else _own_pages(shard.size)
         stored = memory.data[: shard.size]
         self._stats.add(REQUESTS, 1)
         with closing(checked_stream(shards.store, shard.key, shard.size, shard.digest, stored)) as pieces:
@@ -151,6 +153,15 @@ class Scan:
             for entries, (dtype, shape) in zip(self._plan.entries, self._plan.forms, strict=True)
         ]
         return _Piece(rows, columns, memory)
+
+
+def _own_pages(size: int) -> np.ndarray:
+    """Memory that goes back to the system. malloc would keep a shard or two for every thread that ever ran."""
+    pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with suppress(OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+    return np.frombuffer(pages, np.uint8)
 
 
 def _fetched(fetch: Callable[[range], _Piece], rows: range) -> _Piece:
