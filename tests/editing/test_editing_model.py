@@ -82,7 +82,8 @@ class Edit:
     def unused_name(self):
         """Of so few that racing edits choose the same, and a dropped name comes back."""
         used = {name for name, _ in self.draft.columns.values()}
-        return self.run.random.choice([name for name in ("a", "b", "c", "d", "e", "g/h") if name not in used])
+        unused = [name for name in ("a", "b", "c", "d", "e", "g/h") if name not in used]
+        return self.run.random.choice(unused or [f"n{next(self.run.keys)}"])
 
     def update(self):
         (rows, ids), (key, name, kind) = self.some_rows(), self.some_column()
