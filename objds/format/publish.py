@@ -18,7 +18,16 @@ from objds.errors import (
     UnavailableError,
 )
 from objds.format import keys
-from objds.format.commit import APPEND, REMOVE, WRITER_FEATURES, Change, Commit, encode_commit, parse_commit
+from objds.format.commit import (
+    APPEND,
+    REMOVE,
+    RUN,
+    WRITER_FEATURES,
+    Change,
+    Commit,
+    encode_commit,
+    parse_commit,
+)
 from objds.format.history import History, read_commit
 from objds.format.refetch import exists, holds
 from objds.schema import require_same_schema
@@ -73,7 +82,8 @@ def require_writable(history: History, kind: str) -> None:
             f"Writing to {where} needs the features {sorted(unknown)}, which this objds lacks. Upgrade objds."
         )
     if history.kind not in (None, kind):
-        raise ConflictError(f"{where} is a {history.kind}, not a {kind}. Use another name.")
+        theirs, ours = ("run" if one == RUN else one for one in (history.kind, kind))
+        raise ConflictError(f"{where} is a {theirs}, not a {ours}. Use another name.")
 
 
 def require_create_if_absent(

@@ -91,7 +91,7 @@ class Mix(Mixing, Batched[MixedItems]):
         for _, places, rows in parts:
             stored[places] = rows
         otherwise = partial(self._source_by_source, lines)
-        reads = located_reads(list(filter(None, shares)), (len(lines), lines.shape[1]), otherwise)
+        reads = located_reads(list(filter(None, shares)), (len(lines), len(lines[0])), otherwise)
         gathers = map(partial, repeat(parts[0][0]._gathered), reads, stored.reshape(lines.shape), contexts)
         return map(partial, repeat(self._labelled), gathers, lines) if self._with_source else gathers
 

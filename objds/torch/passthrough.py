@@ -92,6 +92,7 @@ def _collate_rebuilt(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any
     if _WHOLE in first.listed:
         return [_as(row.plain, row) if isinstance(row, Rebuilt) else row for row in batch]
     columns = collate_rows(batch, collate_fn_map=collate_fn_map)
+    plain = first.plain
     if isinstance(first, Mapping):
-        return _with(first.plain, first, columns)
-    return first.plain(*columns) if hasattr(first, "_fields") else columns
+        return _with(plain, first, columns)
+    return plain(*columns) if hasattr(first, "_fields") else columns

@@ -82,6 +82,8 @@ def test_no_changed_byte_of_a_shard_gives_a_wrong_row(folder_location, index, co
         Path(config.url, shard.key).write_bytes(flipped(whole, place))
         try:
             with Dataset(config, index=index) as dataset:
+                if not index:  # Else a slow download leaves the rows to ranged reads, as in index mode.
+                    dataset.prefetch()
                 assert numbers_in([dataset[:]]) == [list(range(10))]
         except IntegrityError as error:
             assert shard.key in str(error)

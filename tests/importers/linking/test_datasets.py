@@ -1,15 +1,9 @@
 """A linked dataset is an ordinary one, and never gives a wrong row."""
 
-import io
 import json
-import os
 import random
 import re
-import subprocess
-import sys
-import tarfile
 import zlib
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -28,8 +22,7 @@ from objds.torch import DataLoader, Dataset, Mix
 from tests.importers.helpers import assert_same
 from tests.support.command import flip_a_byte, objds, objds_json, stored_keys
 from tests.support.linking import upload, write_images
-
-LAST_RELEASE = "4b51780"
+from tests.support.released import released
 
 
 @pytest.fixture
@@ -273,21 +266,8 @@ def test_releases_without_the_feature_refuse_it(tmp_path, local, monkeypatch):
 
 
 def test_the_last_release_refuses_it(tmp_path, local):
-    archive = subprocess.run(
-        ["git", "archive", LAST_RELEASE, "objds"], cwd=Path(__file__).parents[3], capture_output=True
-    )
-    if archive.returncode:
-        pytest.skip("this checkout has no history")
-    with tarfile.open(fileobj=io.BytesIO(archive.stdout)) as code:
-        code.extractall(tmp_path / "released", filter="data")
+    run = released(tmp_path)
     linked_images(tmp_path, local)
     for words in (["head"], ["gc", "--older-than", "0", "--yes"]):
-        command = [sys.executable, "-m", "objds", *words, local.url]
-        ended = subprocess.run(
-            command,
-            cwd=tmp_path / "released",
-            env={**os.environ, "PYTHONPATH": "."},
-            capture_output=True,
-            text=True,
-        )
+        ended = run("-m", "objds", *words, local.url)
         assert ended.returncode and "needs the features ['links']" in ended.stderr
