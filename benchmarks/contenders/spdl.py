@@ -1,4 +1,7 @@
-"""SPDL: its pipeline on threads, with its own decoding, cropping and scaling, which are FFmpeg's."""
+"""SPDL: its pipeline on threads, with its own decoding, cropping and scaling, which are FFmpeg's.
+
+Its wheels don't bring FFmpeg's libraries: install Debian's `ffmpeg`, or the like.
+"""
 
 import random
 
