@@ -70,6 +70,9 @@ class Packing(Transforming):
     def rows(self, key: Any) -> np.ndarray:
         """The global row of each document in a pack, or in several, in their order there.
 
+        Args:
+            key: one pack's index, or a slice, a list or a mask of them.
+
         Example:
             >>> documents = Reader(config)[packed.rows(4711)]
         """
