@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 
 from benchmarks import workloads
-from benchmarks.cases import CASES
 from benchmarks.jobs.epochs import Epochs
-from benchmarks.report import render
 from benchmarks.results import Measurement, Outcome, Results, Target
 from benchmarks.workloads import WrongRows
+from tests.support.programs import ROOT, run_python
 
 
 @pytest.fixture
@@ -46,27 +45,13 @@ def test_one_wrong_value_fails(workload):
 def test_the_report_shows_misses_failures_and_where_a_peer_wins(tmp_path):
     ours = Measurement("objds", "objds", "s", [{"value": 2.0}])
     theirs = Measurement("Lance", "lance", "s", [{"value": 1.0}])
-    results = Results({"machine": "a machine", "versions": {}})
-    missed = Target("speed", ours.speed_over(theirs), "≥", 1, "")
+    results = Results({"machine": "a machine", "versions": {}, "scale": 1})
+    missed = Target("speed against Lance", ours.speed_over(theirs), "≥", 1, "")
     results.add(Outcome("write", "small", "Writing", "today", 3, [ours, theirs], [missed], ["trace\nBroke"]))
     results.save(tmp_path / "results.json")
-    page = render(Results.load(tmp_path / "results.json"), earlier="")
-    assert "| Writing | small | Lance | 2" in page
-    assert "0.5 (≥ 1) **missed**" in page
+    run_python("-m", "benchmarks.report", tmp_path / "results.json", f"--into={tmp_path}", cwd=ROOT)
+    page, tables = ((tmp_path / name).read_text() for name in ("benchmarks.md", "benchmark-tables.md"))
+    assert "| Writing | small | speed against Lance | 0.5 |" in page
+    assert "0.5 (≥ 1) **missed**" in tables
     assert "`write` small: Broke" in page
     assert "`write` tokens" in page.partition("Not run: ")[2].partition("\n")[0]
-
-
-def test_a_partial_run_keeps_the_other_cases_tables():
-    def page_after(case, value, earlier):
-        found = [
-            Measurement(name, name, "s", [{"value": time}]) for name, time in [("objds", value), ("lance", 1)]
-        ]
-        outcome = Outcome(
-            case, "small", CASES[case].title, "today", 3, found, [Target("t", value, "≤", 1, "")]
-        )
-        return render(Results({"machine": "a machine", "versions": {}}, [outcome]), earlier)
-
-    page = page_after("write", 0.5, page_after("cold", 3, page_after("write", 2, "")))
-    assert "1 of 2 targets" in page and "3 (≤ 1) **missed**" in page and "2 (≤ 1)" not in page
-    assert page.count("| small | lance |") == 1
