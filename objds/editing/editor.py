@@ -178,7 +178,10 @@ class DataEditor:
             )
 
     def delete(self, rows: Any) -> None:
-        """Delete some rows, given as indices, a slice or a mask. Their bytes stay until `compact` and `objds gc`.
+        """Delete some rows. Their bytes stay until `compact` and `objds gc`.
+
+        Args:
+            rows: Indices, a slice or a mask.
 
         Example:
             >>> edit.delete(scores < 0.1)
@@ -188,6 +191,10 @@ class DataEditor:
 
     def rename_column(self, name: str, new_name: str) -> None:
         """Rename an attribute. No values are touched.
+
+        Args:
+            name: As this editor's earlier calls have left it.
+            new_name: One that no other attribute has.
 
         Example:
             >>> edit.rename_column("y", "label")
@@ -201,6 +208,9 @@ class DataEditor:
     def drop_column(self, name: str) -> None:
         """Drop an attribute. Its bytes stay until `compact` and `objds gc`.
 
+        Args:
+            name: As this editor's earlier calls have left it.
+
         Example:
             >>> edit.drop_column("email")
         """
@@ -208,7 +218,11 @@ class DataEditor:
             self._draft.columns.remove(self._column(name))
 
     def commit(self) -> int:
-        """Publish the edit, and give its version. If only the publishing failed, it can be called again."""
+        """Publish the edit, and give its version. If only the publishing failed, it can be called again.
+
+        Example:
+            >>> edited = Reader(config, version=edit.commit())
+        """
         if self._published is not None:
             return self._published
         if not self._may_commit or os.getpid() != self._pid:
