@@ -1,6 +1,7 @@
 """When to try again, and when to give up."""
 
 import random
+import re
 import time
 
 _LONGEST_STALL = 15.0
@@ -8,6 +9,16 @@ _FIRST_PAUSE = 0.04
 _LONGEST_PAUSE = 2.0
 
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs between forks
+
+
+def is_passing(status: int) -> bool:
+    """Whether a request that a bucket refused with this HTTP status may succeed later."""
+    return status in (408, 429, 499) or (status >= 500 and status not in (501, 505, 507))
+
+
+def asked_wait(retry_after: str) -> float:
+    """The seconds in a Retry-After header. A date counts as none."""
+    return float(retry_after) if re.fullmatch("[0-9]{1,6}", retry_after) else 0.0
 
 
 class Patience:

@@ -9,12 +9,11 @@ from email.utils import parsedate_to_datetime
 from objds.errors import AccessError, NotFoundError, ObjdsError, StoreError
 from objds.store.keys import missing
 from objds.store.outages import BadReply, Route, printable
+from objds.store.retry import asked_wait, is_passing
 from objds.store.s3.connection import Connection
 from objds.store.s3.signer import Request, Signer
 
 _BODY_LIMIT = 2**16
-_PASSING_STATUSES = {408, 429, 499}
-_LASTING_STATUSES = {501, 505, 507}
 _PASSING_CODES = {
     "BadDigest",
     "ConditionalRequestConflict",
@@ -61,16 +60,14 @@ class Refusal(Exception):
         self.region = printable(header(b"x-amz-bucket-region") or xml_text(text, "Region"))
         self.wants_tls = self.status == 400 and bool(re.search("HTTP request .{0,20}HTTPS", text))
         self.wants_tls |= 300 <= self.status < 400 and header(b"location").startswith("https:")
-        self.retry_after = float(wait) if re.fullmatch("[0-9]{1,6}", wait := header(b"retry-after")) else 0.0
+        self.retry_after = asked_wait(header(b"retry-after"))
         self.date = header(b"date")
         message = printable(xml_text(text, "Message"))
         super().__init__(f"HTTP {self.status} {self.code}".strip() + (f": {message}" if message else ""))
 
     @property
     def passing(self) -> bool:
-        if self.status >= 500:
-            return self.status not in _LASTING_STATUSES
-        return self.status in _PASSING_STATUSES or self.code in _PASSING_CODES
+        return is_passing(self.status) or (self.status < 500 and self.code in _PASSING_CODES)
 
     @property
     def stale_signature(self) -> bool:

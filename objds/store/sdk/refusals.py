@@ -1,13 +1,10 @@
 """What a refusal that came through an SDK means, and how to tell the user."""
 
 import enum
-import re
 from collections.abc import Mapping
 
 from objds.store.outages import printable
-
-_LASTING_STATUSES = {501, 505, 507}
-_PASSING_STATUSES = {408, 429, 499}
+from objds.store.retry import asked_wait, is_passing
 
 
 class Reason(enum.Enum):
@@ -36,7 +33,7 @@ class Refusal(Exception):
 
     def __init__(self, status: int, headers: Mapping[str, str], detail: str, reason: Reason | None) -> None:
         super().__init__(f"HTTP {status} {printable(detail)}".strip())
-        passing = status in _PASSING_STATUSES or (status >= 500 and status not in _LASTING_STATUSES)
-        self.reason = reason or (Reason.PASSING if passing else _BY_STATUS.get(status, Reason.OTHER))
-        wait = headers.get("Retry-After", "")
-        self.retry_after = float(wait) if re.fullmatch("[0-9]{1,6}", wait) else 0.0
+        self.reason = reason or (
+            Reason.PASSING if is_passing(status) else _BY_STATUS.get(status, Reason.OTHER)
+        )
+        self.retry_after = asked_wait(headers.get("Retry-After", ""))
