@@ -3,8 +3,8 @@
 import heapq
 import time
 import warnings
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import chain
 from typing import Any, Protocol
@@ -118,24 +118,39 @@ class Conversion:
             heapq.heappush(self._waiting, (start, stop))
 
 
-def join_small_shards(engine: Engine, shards: list[Shard], to: Destination, retries: int) -> list[Shard]:
-    groups = groups_to_join(shards, to)
-    waiting = deque(Join(place, group) for place, group in enumerate(groups) if len(group) > 1)
-    deaths: Counter[int] = Counter()
-    while waiting or engine.running:
-        while waiting and engine.running < engine.workers:
-            engine.submit(waiting.popleft())
+def run_tasks(
+    engine: Engine, tasks: Iterable[Task], retries: int, doing: str, advice: str = ""
+) -> Iterator[tuple[Any, Any]]:
+    """Each task with its result, as they end. One whose worker dies is run again, and a failure is raised."""
+    deaths = Counter[int]()
+
+    def collect() -> Iterator[tuple[Any, Any]]:
         for task, result in engine.finished():
             if isinstance(result, Failure):
                 raise result.error()
             if not isinstance(result, Died):
-                groups[task.place] = result
+                del deaths[id(task)]  # A later task may get the same id.
+                yield task, result
                 continue
-            deaths[task.place] += 1
-            if deaths[task.place] > retries:
+            deaths[id(task)] += 1
+            if deaths[id(task)] > retries:
                 raise IngestError(
-                    f"A worker {result.how} while it joined small shards, so nothing was published. Run it "
-                    "again, with fewer workers if memory is short."
+                    f"A worker {result.how} while it {doing}, so nothing was published. Run it again, with "
+                    f"fewer workers if memory is short{advice}."
                 )
-            waiting.append(task)
+            engine.submit(task)
+
+    for task in tasks:
+        while engine.running >= engine.workers:
+            yield from collect()
+        engine.submit(task)
+    while engine.running:
+        yield from collect()
+
+
+def join_small_shards(engine: Engine, shards: list[Shard], to: Destination, retries: int) -> list[Shard]:
+    groups = groups_to_join(shards, to)
+    joins = [Join(place, group) for place, group in enumerate(groups) if len(group) > 1]
+    for task, joined in run_tasks(engine, joins, retries, "joined small shards"):
+        groups[task.place] = joined
     return list(chain.from_iterable(groups))
