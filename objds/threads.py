@@ -2,12 +2,13 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
 from typing import Any, ParamSpec, TypeVar
 
 P = ParamSpec("P")
 T = TypeVar("T")
+R = TypeVar("R")
 
 _IDLE_SECONDS = 2.0
 
@@ -69,3 +70,18 @@ class DaemonPool(Executor):
             except BaseException as error:
                 future.set_exception(error)
         return True
+
+
+def each(task: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
+    """The results, in order. The first error is raised, and ends the tasks that have not begun."""
+    pool = DaemonPool(workers, "each")
+    pending: deque[Future[R]] = deque()
+    try:
+        for item in items:
+            pending.append(pool.submit(task, item))
+            if len(pending) > 4 * workers:
+                yield result_of(pending.popleft())
+        while pending:
+            yield result_of(pending.popleft())
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -17,9 +17,9 @@ from objds.format.runs import trees
 from objds.format.runs.chunks import by_object, fetch_chunks
 from objds.format.runs.manifest import Chunk, Manifest, StoredTensor, read_manifest
 from objds.format.runs.series import Saved, Series, kept
-from objds.maintain.workers import each
 from objds.store import Store
 from objds.store.new_file import new_file
+from objds.threads import each
 
 _WORKERS = 4
 _SAFETENSORS_DTYPES = {

@@ -16,9 +16,9 @@ from objds.format.history import History
 from objds.format.publish import create_commit, require_create_if_absent, require_uploaded, require_writable
 from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry
-from objds.maintain.workers import each
 from objds.progress import progress_bar
 from objds.store import DEFAULT_TIMEOUT, Bytes, Store
+from objds.threads import each
 
 _IN_MEMORY_BYTES = 64 * 2**20
 

@@ -14,8 +14,8 @@ from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.maintain import checkpoints, inventory
-from objds.maintain.workers import each
 from objds.store import Store
+from objds.threads import each
 
 _LISTED_AT_ONCE = 8
 

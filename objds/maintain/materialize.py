@@ -22,10 +22,10 @@ from objds.format.shard_writer import encode_shard
 from objds.format.snapshot import snapshot_of
 from objds.maintain.copy import Copied, checked_contents, require_fitting_name, require_unused
 from objds.maintain.inventory import Amount
-from objds.maintain.workers import each
 from objds.progress import progress_bar
 from objds.read.items.view import View
 from objds.store import DEFAULT_TIMEOUT
+from objds.threads import each
 from objds.write.ingest.shards import Destination
 
 

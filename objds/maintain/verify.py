@@ -18,11 +18,11 @@ from objds.format.snapshot import snapshot_of
 from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry
 from objds.maintain.structure import check_linked_shard, check_shard
-from objds.maintain.workers import each
 from objds.progress import progress_bar
 from objds.read.patches import Patches
 from objds.schema import Schema, parse_schema
 from objds.store import Store
+from objds.threads import each
 
 
 class Fault(NamedTuple):

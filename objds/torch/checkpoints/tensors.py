@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from objds.maintain.workers import each
+from objds.threads import each
 
 T = TypeVar("T")
 R = TypeVar("R")
