@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Numbers and text as people read them."""
 
 
 def size_text(size: float) -> str:
@@ -25,3 +25,8 @@ def number_text(number: float | None) -> str:
 def share_text(part: int, whole: int) -> str:
     share = part / max(whole, 1)
     return "<0.1%" if 0 < share < 0.001 else f"{share:.1%}"
+
+
+def printable(text: str) -> str:
+    """With its control characters escaped, so that they don't act on a terminal."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

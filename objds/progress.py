@@ -5,6 +5,7 @@ import sys
 from contextlib import suppress
 from typing import Any
 
+from objds.amounts import printable
 from objds.errors import ConfigError
 from objds.ranks import Placement
 
@@ -20,9 +21,10 @@ def progress_bar(label: str, total: int | None, progress: bool | None, unit: str
 
     if not is_shown(progress):
         return _NoBar()
-    printable = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in label)
     delay = 0 if progress else _QUIET_SECONDS
-    return bar(desc=printable, total=total, unit=unit, unit_scale=True, delay=delay, dynamic_ncols=True)
+    return bar(
+        desc=printable(label), total=total, unit=unit, unit_scale=True, delay=delay, dynamic_ncols=True
+    )
 
 
 def is_shown(progress: bool | None) -> bool:

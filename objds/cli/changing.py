@@ -7,9 +7,10 @@ from functools import partial
 
 import click
 
+from objds.amounts import counted
 from objds.cli.consent import consent_options, require_consent
 from objds.cli.options import Access, access_options, require_bucket, workers_option
-from objds.cli.output import amount_text, counted, json_option, print_json, say
+from objds.cli.output import amount_text, json_option, print_json, say
 from objds.maintain.copy import copy_dataset
 from objds.maintain.gc import Garbage, collect_garbage, find_garbage
 from objds.maintain.holders import Holders

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from objds.cli.output import counted, print_json, print_table, say, size_text
+from objds.amounts import counted, size_text
+from objds.cli.output import print_json, print_table, say
 from objds.format.commit import RUN
 from objds.format.history import History
 from objds.maintain.checkpoints import describe_run, export_checkpoint

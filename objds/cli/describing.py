@@ -6,10 +6,9 @@ from typing import Any
 import click
 
 from objds.amounts import counted, number_text, share_text
-from objds.cli.looking import columns_option
+from objds.cli.looking import columns_option, open_reader
 from objds.cli.options import Access, access_options, version_option
 from objds.cli.output import json_option, print_json, print_table, say
-from objds.read.reader import Reader
 
 _FIGURES = ("count", "min", "max", "mean", "std", "nans", "infinities")
 _LISTED_CLASSES = 20
@@ -35,7 +34,7 @@ def describe_command(
     **options: Any,
 ) -> None:
     """Show each attribute's range, mean, deviation, NaNs, lengths and classes."""
-    with _reader(location, columns, version, access) as reader:
+    with open_reader(location, columns, version, access) as reader:
         found = reader.describe(**options)
     if as_json:
         print_json(found)
@@ -102,14 +101,9 @@ def show_command(
     **options: Any,
 ) -> None:
     """Write one HTML page with the attributes, plots of their values, and random rows."""
-    with _reader(location, columns, version, access) as reader:
+    with open_reader(location, columns, version, access) as reader:
         reader.show(**options).save(output)
     if as_json:
         print_json({"url": reader.config.url, "path": output})
     else:
         say(f"Wrote {output}. Open it in a browser.")
-
-
-def _reader(location: str, columns: tuple[str, ...], version: int | str | None, access: Access) -> Reader:
-    config = access.dataset(location)
-    return Reader(config, index=True, columns=columns or None, version=version, timeout=access.timeout)

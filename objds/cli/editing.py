@@ -2,9 +2,10 @@
 
 import click
 
+from objds.amounts import counted
 from objds.cli.changing import single_writer_option
 from objds.cli.options import Access, access_options, version_option
-from objds.cli.output import counted, json_option, print_json, print_table, say
+from objds.cli.output import json_option, print_json, print_table, say
 from objds.format.snapshot import snapshot_of
 
 

@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from objds.amounts import counted, size_text
 from objds.cli.checkpoints import export_run
 from objds.cli.options import Access, access_options, step_option, version_option
-from objds.cli.output import counted, json_option, print_json, print_table, say, size_text
+from objds.cli.output import json_option, print_json, print_table, say
 from objds.config.location import is_bucket
 from objds.errors import ObjdsWarning
 from objds.format.commit import DATASET, RUN

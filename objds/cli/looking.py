@@ -8,10 +8,11 @@ from typing import Any
 
 import click
 
+from objds.amounts import counted, size_text
 from objds.cli.checkpoints import print_run
 from objds.cli.failures import FAILED
 from objds.cli.options import Access, access_options, step_option, version_option, workers_option
-from objds.cli.output import amount_text, counted, json_option, print_json, print_table, say, size_text
+from objds.cli.output import amount_text, json_option, print_json, print_table, say
 from objds.cli.values import brief_value, plain_value
 from objds.config import StorageConfig
 from objds.errors import NotFoundError
@@ -212,6 +213,11 @@ def _changes_text(entry: dict[str, Any]) -> str:
     return "; ".join(parts)
 
 
+def open_reader(location: str, columns: tuple[str, ...], version: int | str | None, access: Access) -> Reader:
+    config = access.dataset(location)
+    return Reader(config, index=True, columns=columns or None, version=version, timeout=access.timeout)
+
+
 @click.command("head")
 @click.argument("location")
 @click.option("-n", "--rows", type=click.IntRange(0), default=5, metavar="N", help="How many. [default: 5]")
@@ -228,8 +234,7 @@ def head_command(
     as_json: bool,
 ) -> None:
     """Show the first rows. Long values are cut short, but whole with --json."""
-    config = access.dataset(location)
-    with Reader(config, index=True, columns=columns or None, version=version, timeout=access.timeout) as data:
+    with open_reader(location, columns, version, access) as data:
         count, attributes = min(rows, len(data)), data.attributes
         batch = data.take(slice(count), decode=False)
     if as_json:

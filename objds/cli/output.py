@@ -7,14 +7,9 @@ from typing import Any
 
 import click
 
-from objds.amounts import counted as counted
-from objds.amounts import size_text as size_text
+from objds.amounts import counted, printable, size_text
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON document.")
-
-
-def printable(text: str) -> str:
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
 
 
 def say(line: object = "", *, error: bool = False) -> None:
