@@ -189,6 +189,9 @@ class Lease:
             self._mark_kept(item)
         return ready
 
+    def _mark_checked(self, item: Item, status: os.stat_result) -> None:
+        touch(self._at(CHECKED, self.folder.check_mark(item.name, status)))
+
     def _mark_kept(self, item: Item) -> None:
         if self._keep and not item.in_place:
             touch(self._at(KEPT, item.name))
@@ -198,7 +201,7 @@ class Lease:
         with suppress(FileNotFoundError, PermissionError), open(self.path(item), "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
             if file_matches(file, item.parts):
-                touch(self._at(CHECKED, self.folder.check_mark(item.name, status)))
+                self._mark_checked(item, status)
                 self._mark_kept(item)
                 return True
         return False
@@ -211,7 +214,7 @@ class Lease:
             self._require_held()
         if status is None:
             return Outcome.BUSY
-        touch(self._at(CHECKED, self.folder.check_mark(item.name, status)))
+        self._mark_checked(item, status)
         return Outcome.READY
 
     def _make_room(self, item: Item, account: LockedFile, urgent: bool) -> Outcome | None:
@@ -264,7 +267,7 @@ class Lease:
                 written = os.fstat(part.descriptor)
                 part.rename(self.path(item))
                 if os.path.samestat(written, status := os.stat(self.path(item))):
-                    touch(self._at(CHECKED, self.folder.check_mark(item.name, status)))
+                    self._mark_checked(item, status)
         return Outcome.READY
 
 

@@ -16,7 +16,7 @@ MAX_TABLE_BYTES = 2**26
 MAX_LOG_NAME = 4096
 
 _LOGS_PER_TABLE = 2**11  # Of the longest names, half of what a table may hold.
-_ANCHORS_PER_TABLE = 2**22
+ANCHORS_PER_TABLE = 2**22
 
 NUMBER = np.dtype("<i8")
 # File names that aren't valid Unicode reach Python as lone surrogates, and may name logs.
@@ -47,8 +47,8 @@ def encode_tables(logs: Logs, anchors: Iterable[tuple[str, np.ndarray]]) -> Iter
     for first in range(0, len(listed), step):
         yield LOGS, encode_logs(listed[first : first + step])
     for name, rows in anchors:
-        for first in range(0, max(len(rows), 1), _ANCHORS_PER_TABLE):
-            yield ANCHORS + name, rows[first : first + _ANCHORS_PER_TABLE].astype(NUMBER).tobytes()
+        for first in range(0, max(len(rows), 1), ANCHORS_PER_TABLE):
+            yield ANCHORS + name, rows[first : first + ANCHORS_PER_TABLE].astype(NUMBER).tobytes()
 
 
 def anchor_names(tables: Tables) -> list[str]:

@@ -8,9 +8,10 @@ from typing import Any, Self
 from objds.errors import DataError, import_extra
 from objds.importers.options import flags
 from objds.importers.survey import Part, Survey
+from objds.read.decode import ORIENTATION
 
 _SHOWN = 1000
-_ORIENTATION, _BITS_PER_SAMPLE = 274, 258
+_BITS_PER_SAMPLE = 258
 _SLOW_TO_DECODE = ("WEBP", "AVIF", "JPEG2000")
 
 
@@ -119,12 +120,12 @@ def _loses_bits(image: Any, encoded: bytes) -> bool:
 
 def _is_turned(pillow: Any, image: Any) -> bool:
     if image.format == "TIFF":
-        return image.tag_v2.get(_ORIENTATION, 1) in range(2, 9)
+        return image.tag_v2.get(ORIENTATION, 1) in range(2, 9)
     if "exif" not in image.info:
         return False
     try:
         with warnings.catch_warnings(action="ignore"):
             (tags := pillow.Exif()).load(image.info["exif"])
-            return tags.get(_ORIENTATION, 1) in range(2, 9)
+            return tags.get(ORIENTATION, 1) in range(2, 9)
     except Exception:  # Broken tags harm no pixel.
         return False

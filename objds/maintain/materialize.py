@@ -9,7 +9,7 @@ from objds.editing.session import ranged_source
 from objds.errors import ConflictError
 from objds.format import keys
 from objds.format.arrays import stored_arrays
-from objds.format.commit import APPEND, COMPACT, Change
+from objds.format.commit import APPEND, COMPACT, DATASET, Change
 from objds.format.digest import digest_of
 from objds.format.edits import Compaction
 from objds.format.entries import Shard, StoredFile
@@ -41,7 +41,7 @@ def materialize_dataset(
     original, store = source.history(timeout), destination.store(timeout)
     snapshot, sources = snapshot_of(original), source.sources(timeout)
     store.single_writer = single_writer
-    require_writable(original, "dataset")
+    require_writable(original, DATASET)
     require_fitting_name(original, store)
     sources.require_allowed(snapshot.shards)
     store.prepare()

@@ -10,12 +10,11 @@ from objds.format.casts import Refused
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
-from objds.format.logs import ANCHORS, LOGS, MAX_LOG_NAME, NUMBER, encode_logs, read_logs
+from objds.format.logs import ANCHORS, ANCHORS_PER_TABLE, LOGS, MAX_LOG_NAME, NUMBER, encode_logs, read_logs
 from objds.format.snapshot import snapshot_of
 from objds.write.numbers import to_array
 from objds.write.uploader import Uploader
 
-_ANCHORS_PER_TABLE = 2**22
 _LOG_BYTES_PER_TABLE = 2**25
 
 
@@ -52,9 +51,9 @@ class LogWriter:
             self._upload_logs()
         for label, rows in anchors.items():
             waiting = self._anchors.setdefault(label, bytearray())
-            for first in range(0, len(rows), _ANCHORS_PER_TABLE):
-                more = rows[first : first + _ANCHORS_PER_TABLE].astype(NUMBER) + start
-                if len(waiting) // NUMBER.itemsize + len(more) > _ANCHORS_PER_TABLE:
+            for first in range(0, len(rows), ANCHORS_PER_TABLE):
+                more = rows[first : first + ANCHORS_PER_TABLE].astype(NUMBER) + start
+                if len(waiting) // NUMBER.itemsize + len(more) > ANCHORS_PER_TABLE:
                     self._upload(ANCHORS + label, bytes(waiting))
                     waiting.clear()
                 waiting += more.data

@@ -113,7 +113,7 @@ def test_a_log_that_breaks_off_ends_the_saver(config, fault):
 
 
 def test_large_tables_come_in_pieces_and_only_when_asked_for(s3_location, monkeypatch):
-    monkeypatch.setattr(logs, "_ANCHORS_PER_TABLE", 10)
+    monkeypatch.setattr(logs, "ANCHORS_PER_TABLE", 10)
     monkeypatch.setattr(logs, "_LOG_BYTES_PER_TABLE", 50)
     config = save_logs(s3_location, [3, 90, 6, 6, 6])
     reader, unopened = Reader(config, cache_limit=64), Reader(config, index=True)

@@ -11,7 +11,7 @@ from objds.format.refetch import with_refetch
 from objds.store import Bytes, MissingObject, Range, Store
 from objds.threads import DaemonPool
 
-_LOOKS_AT_ONCE = 32
+LOOKS_AT_ONCE = 32
 
 GetRanges = Callable[[Store, Sequence[Range]], Sequence[Bytes]]
 
@@ -74,7 +74,7 @@ def require_unchanged(files: Iterable[Source], sources: Sources, by_tag: bool = 
             raise changed(source.url, "its ETag, version or time of change is another")
 
     linked = [source for source in dict.fromkeys(files) if source.url]
-    run = map if len(linked) < 2 else DaemonPool(_LOOKS_AT_ONCE, "sources").map
+    run = map if len(linked) < 2 else DaemonPool(LOOKS_AT_ONCE, "sources").map
     list(run(lambda source: with_refetch(lambda: check(source)), linked))
 
 

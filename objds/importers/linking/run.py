@@ -16,7 +16,7 @@ from objds.errors import ConfigError, ConflictError, DataError, IntegrityError
 from objds.format import keys
 from objds.format.entries import Shard, StoredFile
 from objds.format.links.segments import Source as Pinned
-from objds.format.links.sources import Sources, pinned, require_unchanged
+from objds.format.links.sources import LOOKS_AT_ONCE, Sources, pinned, require_unchanged
 from objds.importers.classes import GivenClasses, parse_given
 from objds.importers.copying import anchors_by_log
 from objds.importers.finding import SourceFile, find_files
@@ -58,7 +58,6 @@ from objds.write.logs import LogWriter
 from objds.write.target import Target
 from objds.write.uploader import Uploader
 
-_LOOKS_AT_ONCE = 32
 _UPLOADS_AT_ONCE = 8
 _MOST_WORKERS = 32
 
@@ -172,7 +171,7 @@ class _Files(Sources):
                 for one in (keys.SHARDS, keys.FILES)
             ):
                 raise ConfigError(f"{url} is one of the dataset's own objects, which `objds gc` may delete.")
-        found = DaemonPool(_LOOKS_AT_ONCE, "sources").map(lambda url: pinned(url, *self.open(url)), urls)
+        found = DaemonPool(LOOKS_AT_ONCE, "sources").map(lambda url: pinned(url, *self.open(url)), urls)
         self.pins: dict[Place | None, Pinned] = {
             file.path: pin for file, pin in zip(files, found, strict=True)
         }
