@@ -10,17 +10,17 @@ LENGTH, BATCH, EOS, VOCABULARY = 2048, 16, 1, 50_000
 MAX_TOKENS = 16384
 
 
-def documents(count, seed=0):
+def documents(count):
     """A median of 400 tokens and a mean of 730; 7% are longer than a pack."""
-    random = np.random.default_rng(seed)
+    random = np.random.default_rng(0)
     lengths = np.clip(random.lognormal(np.log(400), 1.1, count), 1, MAX_TOKENS).astype(np.int64)
     return np.split(random.integers(EOS + 1, VOCABULARY, lengths.sum(), "uint16"), lengths.cumsum()[:-1])
 
 
-def timed_epochs(epoch, count, seconds, tokens_of=lambda batch: batch["input_ids"]):
+def timed_epochs(epoch, count, seconds):
     """Tokens a second. The first epoch is checked to hold each stored token once; later ones may be cut short."""
     wanted = np.bincount(np.concatenate(documents(count)), minlength=VOCABULARY)
-    tokens = np.concatenate([np.asarray(tokens_of(batch), "uint16").ravel() for batch in epoch()])
+    tokens = np.concatenate([np.asarray(batch["input_ids"], "uint16").ravel() for batch in epoch()])
     if not np.array_equal(np.bincount(tokens, minlength=VOCABULARY)[EOS + 1 :], wanted[EOS + 1 :]):
         raise WrongRows("An epoch did not hold each token once.")
     real, places = int(wanted.sum()), len(tokens)
@@ -28,7 +28,7 @@ def timed_epochs(epoch, count, seconds, tokens_of=lambda batch: batch["input_ids
     while True:
         start, done = time.perf_counter(), 0
         for batch in epoch():
-            rows, width = tokens_of(batch).shape
+            rows, width = batch["input_ids"].shape
             done += rows * width
             if (spent := time.perf_counter() - start) > seconds:
                 break
