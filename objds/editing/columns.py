@@ -8,10 +8,10 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged, as_bytes, fixed_row_bytes
+from objds.format.columns import joined, part_of, rows_in, taken
 from objds.format.edits import ColumnFile
 from objds.format.entries import Shard
 from objds.format.numbering import Mask
-from objds.read.columns import joined, part_of, taken
 from objds.schema import BLOB_TYPES, DataAttribute
 from objds.write.batch import Batch, convert_batch
 from objds.write.ingest.shards import Destination
@@ -92,10 +92,6 @@ def write_column(
 
 def least_size(shards: Sequence[Shard]) -> int:
     return int(max((shard.values_size for shard in shards), default=0) * _LEAST_SHARE_OF_SHARD)
-
-
-def rows_in(column: Column) -> int:
-    return len(column.starts if isinstance(column, Ragged) else column)
 
 
 def checked_column(values: Any, attribute: DataAttribute, unsafe: bool) -> Column:

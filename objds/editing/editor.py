@@ -25,10 +25,10 @@ from objds.errors import (
     StoreError,
     UnknownNameError,
 )
+from objds.format.columns import taken
 from objds.format.commit import Change
 from objds.format.edits import renamed
 from objds.progress import progress_bar
-from objds.read.columns import taken
 from objds.read.items.indices import as_indices, is_one_index
 from objds.read.source import RowSource
 from objds.schema import parse_schema

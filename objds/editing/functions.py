@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from objds.editing.columns import PIECE_BYTES, checked_column, least_size, only_blanks, rows_in, with_blanks
+from objds.editing.columns import PIECE_BYTES, checked_column, least_size, only_blanks, with_blanks
 from objds.editing.session import Session
 from objds.errors import DataError
 from objds.format import keys
 from objds.format.arrays import Column, Ragged, fixed_row_bytes
+from objds.format.columns import part_of, rows_in
 from objds.format.edits import ColumnFile
-from objds.read.columns import Plan, part_of
+from objds.read.columns import Plan
 from objds.read.decode import ragged_values
 from objds.read.items.view import View
 from objds.read.source import RowSource

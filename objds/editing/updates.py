@@ -9,11 +9,12 @@ import numpy as np
 from objds.editing.columns import ColumnWriter
 from objds.editing.session import Session
 from objds.format.arrays import Column, Ragged, fixed_row_bytes
+from objds.format.columns import taken
 from objds.format.contents import Contents
 from objds.format.edits import MAX_PATCH_BYTES, PATCH_ROW, PATCH_VALUE, ColumnFile, patch_entry, patch_schema
 from objds.format.entries import Shard
 from objds.format.links.sources import NO_SOURCES
-from objds.read.columns import Plan, taken
+from objds.read.columns import Plan
 from objds.read.items.view import View
 from objds.read.patches import Patch, Patches
 from objds.read.placement import Placement

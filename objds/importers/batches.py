@@ -11,6 +11,7 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.arrays import Ragged
+from objds.format.columns import ragged_slice
 from objds.prefetch import Prefetch
 from objds.schema import DataAttribute
 
@@ -37,10 +38,7 @@ class Packed:
         return len(self.column.starts)
 
     def __getitem__(self, run: slice) -> "Packed":
-        data, starts, stops, shapes = self.column
-        return Packed(
-            self.attribute, Ragged(data, starts[run], stops[run], None if shapes is None else shapes[run])
-        )
+        return Packed(self.attribute, ragged_slice(self.column, run))
 
     def __iter__(self) -> Iterator[Any]:
         data, starts, stops, shapes = self.column

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 
 from objds.format.arrays import OFFSET, Column, Ragged, arrays_of
+from objds.format.columns import end_to_end, joined, taken
 from objds.format.digest import damaged
 from objds.read.shards import ShardSet
 from objds.schema import DataAttribute
@@ -154,47 +155,11 @@ def _merged(places: list[np.ndarray], pieces: Sequence[Any]) -> Column:
     return whole
 
 
-def taken(column: Column, places: np.ndarray) -> Column:
-    """A copy of some rows."""
-    if not isinstance(column, Ragged):
-        return column.take(places, 0)
-    view, starts, stops = column.data.data, column.starts[places], column.stops[places]
-    data = bytearray().join([view[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)])
-    shapes = None if column.shapes is None else column.shapes[places]
-    return end_to_end(np.frombuffer(data, np.uint8), stops - starts, shapes)
-
-
-def joined(pieces: Sequence[Any]) -> Column:
-    """A copy of these pieces, one after the other. Variable-length ones must hold their values end to end."""
-    if not isinstance(pieces[0], Ragged):
-        whole: np.ndarray = np.concatenate(pieces)
-        return whole
-    data, starts, stops, shapes = zip(*pieces, strict=True)
-    sizes = np.concatenate(stops) - np.concatenate(starts)
-    return end_to_end(np.concatenate(data), sizes, None if shapes[0] is None else np.concatenate(shapes))
-
-
 def sound_rows(column: Ragged, attribute: DataAttribute) -> bool:
     """Whether the offsets and shapes of a whole stored column are possible."""
     width = attribute.dtype.itemsize
     starts, stops, size = column.starts // width, column.stops // width, np.array(len(column.data) // width)
     return bool(_sound(attribute, starts, stops, stops - starts, column.shapes, size).all())
-
-
-def part_of(column: Column, start: int, stop: int) -> Column:
-    """A view of one or more consecutive rows."""
-    if not isinstance(column, Ragged):
-        return column[start:stop]
-    data, starts, stops, shapes = column
-    sizes = stops[start:stop] - starts[start:stop]
-    return end_to_end(
-        data[starts[start] : stops[stop - 1]], sizes, None if shapes is None else shapes[start:stop]
-    )
-
-
-def end_to_end(data: np.ndarray, sizes: np.ndarray, shapes: np.ndarray | None) -> Ragged:
-    stops = sizes.cumsum()
-    return Ragged(data, stops - sizes, stops, shapes)
 
 
 def _sound(

@@ -8,7 +8,8 @@ import numpy as np
 
 from objds.errors import ConfigError
 from objds.format.arrays import Column, Ragged
-from objds.read.columns import merge, taken
+from objds.format.columns import taken
+from objds.read.columns import merge
 from objds.read.items.indices import is_one_index
 from objds.read.loading.stream import Streaming
 from objds.read.mixing import SOURCE_NAME, Mixing, scattered

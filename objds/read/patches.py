@@ -7,12 +7,13 @@ from functools import cached_property
 import numpy as np
 
 from objds.format.arrays import Column, Ragged
+from objds.format.columns import joined, taken
 from objds.format.contents import Contents
 from objds.format.digest import damaged
 from objds.format.edits import PATCH_ROW, PATCH_VALUE, patch_schema
 from objds.format.entries import Shard
 from objds.format.shard_reader import decode_shard
-from objds.read.columns import joined, sound_rows, taken
+from objds.read.columns import sound_rows
 from objds.schema import DataAttribute
 from objds.store import Store
 

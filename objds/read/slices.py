@@ -7,8 +7,9 @@ from typing import Any, Self
 import numpy as np
 
 from objds.format.arrays import OFFSET, Column, Ragged
+from objds.format.columns import end_to_end, taken
 from objds.format.digest import damaged
-from objds.read.columns import Buffers, Plan, ShardBytes, Spans, end_to_end, taken
+from objds.read.columns import Buffers, Plan, ShardBytes, Spans
 from objds.read.shards import ShardSet
 from objds.schema import DataAttribute
 

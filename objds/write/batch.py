@@ -8,6 +8,7 @@ import numpy as np
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged, as_bytes
 from objds.format.casts import Refused, cast
+from objds.format.columns import rows_in
 from objds.schema import BLOB_TYPES, DataAttribute, Schema
 from objds.write.blobs import ENCODERS, encode_text
 from objds.write.numbers import LISTS, require_no_gaps, to_array
@@ -37,7 +38,7 @@ def convert_batch(given: Any, schema: Schema, unsafe: bool = False) -> Batch:
                 f"Attribute {attribute.name!r}{row}: {refused.cause}. The batch was not saved."
             ) from None
         columns[attribute.name] = column
-        lengths[attribute.name] = len(column.starts if isinstance(column, Ragged) else column)
+        lengths[attribute.name] = rows_in(column)
     rows = min(lengths.values(), default=0)
     if len(set(lengths.values())) > 1:
         short = min(lengths, key=lengths.__getitem__)

@@ -6,7 +6,7 @@ random batch, but every run is read in order.
 """
 
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import pairwise
 from typing import IO
@@ -15,6 +15,7 @@ import numpy as np
 
 from objds.errors import StoreError
 from objds.format.arrays import Column, Ragged, as_bytes
+from objds.format.columns import end_to_end, joined, part_of
 from objds.write.batch import Batch
 
 _BUFFER_BYTES = 32 * 2**20
@@ -55,9 +56,12 @@ class Shuffler:
     def _shuffled(self, batches: list[Batch]) -> Batch:
         """Empties `batches`, to free their memory."""
         order = self._random.permutation(sum(batch.rows for batch in batches))
-        pieces = {name: [batch.columns[name] for batch in batches] for name in batches[0].columns}
+        pieces = {
+            name: [part_of(batch.columns[name], 0, batch.rows) for batch in batches]
+            for name in batches[0].columns
+        }
         batches.clear()
-        return Batch(len(order), {name: _taken(_joined(pieces.pop(name)), order) for name in list(pieces)})
+        return Batch(len(order), {name: _taken(joined(pieces.pop(name)), order) for name in list(pieces)})
 
     def _spill(self) -> None:
         if not self._pending:
@@ -93,7 +97,7 @@ class Shuffler:
             if isinstance(like, Ragged):
                 sizes = next_array(like.starts, rows)
                 data = next_array(like.data, int(sizes.sum()))
-                columns[name] = _ragged(
+                columns[name] = end_to_end(
                     data, sizes, None if like.shapes is None else next_array(like.shapes, rows)
                 )
             else:
@@ -119,16 +123,6 @@ def _arrays(column: Column) -> list[np.ndarray]:
     return [column.stops - column.starts, values, *([] if column.shapes is None else [column.shapes])]
 
 
-def _ragged(data: np.ndarray, sizes: np.ndarray, shapes: np.ndarray | None = None) -> Ragged:
-    bounds = np.append(0, np.cumsum(sizes, dtype=np.int64))
-    return Ragged(data, bounds[:-1], bounds[1:], shapes)
-
-
-def _joined(pieces: Sequence[Column]) -> Column:
-    first, *others = (np.concatenate(arrays) for arrays in zip(*map(_arrays, pieces), strict=True))
-    return _ragged(others[0], first, *others[1:]) if others else first
-
-
 def _taken(column: Column, order: np.ndarray) -> Column:
     if not isinstance(column, Ragged):
         taken: np.ndarray = column[order]
@@ -139,4 +133,4 @@ def _taken(column: Column, order: np.ndarray) -> Column:
         bounds = zip(starts[first:last].tolist(), stops[first:last].tolist(), strict=True)
         data += b"".join([view[start:stop] for start, stop in bounds])
     shapes = None if column.shapes is None else column.shapes[order]
-    return _ragged(np.frombuffer(data, np.uint8), stops - starts, shapes)
+    return end_to_end(np.frombuffer(data, np.uint8), stops - starts, shapes)

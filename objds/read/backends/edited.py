@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.format.arrays import Column
+from objds.format.columns import taken
 from objds.read.backends.base import Backend, Read, already_read
-from objds.read.columns import Buffers, Plan, merge, taken
+from objds.read.columns import Buffers, Plan, merge
 from objds.read.patches import Patch, Patches
 from objds.read.placement import EditedShards, Track
 

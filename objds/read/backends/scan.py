@@ -14,11 +14,12 @@ import numpy as np
 
 from objds.errors import ObjdsError, UnavailableError
 from objds.format.arrays import Column, Ragged
+from objds.format.columns import joined, part_of
 from objds.format.digest import checked_stream
 from objds.format.table import BlockTable
 from objds.prefetch import Prefetch
 from objds.read.backends.blocks import Blocks
-from objds.read.columns import Plan, joined, part_of
+from objds.read.columns import Plan
 from objds.read.stats import BYTES, HITS, REQUESTS, WAITED, Stats
 
 _SCAN_AFTER_BYTES = 128 * 1024

@@ -7,8 +7,8 @@ from typing import Any, Self
 import numpy as np
 
 from objds.format.arrays import Column
+from objds.format.columns import joined, taken
 from objds.order.state import State
-from objds.read.columns import joined, taken
 from objds.read.loading.cursor import Cursor, Part
 from objds.read.loading.cursors import pins_of
 from objds.read.loading.streamable import Streamable

@@ -8,6 +8,7 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.arrays import Ragged
+from objds.format.columns import ragged_slice
 from objds.read.decode import ragged_values
 from objds.read.looking.figures import Figures
 from objds.schema import NUMBER_TYPES, DataAttribute
@@ -30,9 +31,8 @@ def decoded_images(column: Ragged, attribute: DataAttribute, rows: np.ndarray) -
     """One at a time, since pixels take far more memory than their files. None where it doesn't decode."""
     for place in range(len(rows)):
         one = slice(place, place + 1)
-        encoded = Ragged(column.data, column.starts[one], column.stops[one], None)
         try:
-            yield ragged_values(encoded, attribute, rows[one])[0]
+            yield ragged_values(ragged_slice(column, one), attribute, rows[one])[0]
         except DataError:
             yield None
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from objds.format.arrays import Column, Ragged, columns_of, fixed_row_bytes
+from objds.format.columns import ragged_slice
 from objds.format.digest import checked_bytes
 from objds.format.entries import Shard
 from objds.format.shard_reader import decode_shard
@@ -115,10 +116,7 @@ def _unpack(packed: Packed, schema: Schema) -> Batch:
 
 def _slice(batch: Batch, start: int, stop: int) -> Batch:
     def part(column: Column) -> Column:
-        if not isinstance(column, Ragged):
-            return column[start:stop]
-        shapes = None if column.shapes is None else column.shapes[start:stop]
-        return Ragged(column.data, column.starts[start:stop], column.stops[start:stop], shapes)
+        return ragged_slice(column, slice(start, stop)) if isinstance(column, Ragged) else column[start:stop]
 
     return Batch(stop - start, {name: part(column) for name, column in batch.columns.items()})
 
