@@ -1,7 +1,6 @@
 """A dataset that is open to be changed: its versions to read from, and the one commit at the end."""
 
 from collections.abc import Callable
-from concurrent.futures import Future, wait
 from dataclasses import replace
 from typing import Any
 
@@ -14,16 +13,14 @@ from objds.format import keys
 from objds.format.commit import DATASET, Change, Commit
 from objds.format.history import History
 from objds.format.links.sources import Sources
-from objds.format.publish import publish, require_create_if_absent, require_writable
+from objds.format.publish import publish, require_writable
 from objds.format.snapshot import Snapshot, require_declared, snapshot_of
 from objds.read.options import Options
 from objds.read.source import RowSource
 from objds.store import Store
-from objds.threads import DaemonPool, result_of
 from objds.write.ingest.shards import Destination
+from objds.write.probe import Probe
 from objds.write.target import check_write_options, warn_already_published
-
-_TIDY_SECONDS = 1.0
 
 
 class Session:
@@ -43,12 +40,11 @@ class Session:
         self.store.single_writer = single_writer
         require_writable(self.history, DATASET)
         self.already_published = write_id in self.history.write_ids
-        self._pool = DaemonPool(1, "probe")
-        self._probes: list[Future[None]] = []
+        self._probe = Probe(self.store)
         if self.already_published:
             warn_already_published(self.history, write_id, None)
         elif not single_writer:  # It waits for the server, so it runs beside the work.
-            self._probes.append(self._pool.submit(require_create_if_absent, self.store, self._tidy_later))
+            self._probe.start()
         self._sources = config.sources(timeout)
         self.opened = self.open(snapshot_of(self.history, None if self.already_published else version))
         if config.attributes is not None:
@@ -84,8 +80,7 @@ class Session:
         )
 
     def require_safe_store(self) -> None:
-        if self._probes:
-            result_of(self._probes[0])
+        self._probe.require_passed()
 
     def publish(self, propose: Callable[[RowSource], Change | None]) -> Commit | None:
         """`propose` is given the latest version, and again after each lost race."""
@@ -124,15 +119,10 @@ class Session:
         )
 
     def close(self) -> None:
-        """Give the test object's removal a moment, or a process that ends now would leave it behind."""
-        for _ in range(2):  # The probe adds its removal.
-            wait(list(self._probes), _TIDY_SECONDS)
+        self._probe.finish()
 
     def _published(self) -> Commit | None:
         return self.history.attempts.get(self.attempt) or self.history.write_ids.get(self.write_id or "")
-
-    def _tidy_later(self, remove: Callable[[], None]) -> None:
-        self._probes.append(self._pool.submit(remove))
 
 
 def ranged_source(store: Store, snapshot: Snapshot, sources: Sources) -> RowSource:

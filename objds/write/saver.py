@@ -160,7 +160,7 @@ class DataSaver:
             self.disconnect()
         else:
             self._end(f"its `with` block raised {kind.__name__}, and nothing was published")
-            self._target.finish_tidying()
+            self._target.probe.finish()
 
     def __reduce__(self) -> Any:
         raise ConfigError(

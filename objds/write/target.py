@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from contextlib import suppress
 from typing import Any
 
@@ -11,13 +10,12 @@ from objds.errors import ConfigError, ConflictError, NotFoundError, ObjdsWarning
 from objds.format.commit import APPEND, DATASET, REPLACE, Change
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History
-from objds.format.publish import publish, require_create_if_absent, require_writable
+from objds.format.publish import publish, require_writable
 from objds.schema import Schema, require_same_schema
 from objds.store import Store
-from objds.threads import DaemonPool
+from objds.write.probe import Probe
 
 _MAX_WRITE_ID = 512
-_TIDY_SECONDS = 1.0
 
 
 class Target:
@@ -35,13 +33,11 @@ class Target:
         self.already_published = write_id in self.history.write_ids
         self.schema = self._choose_schema()
         self._opened_at = self.history.version
-        self._tidying: list[Future[None]] = []
+        self.probe = Probe(self.store)
         if self.already_published:
             warn_already_published(self.history, write_id, None)
         elif not single_writer:
-            # Servers are slow to delete, so that runs beside the first uploads.
-            pool = DaemonPool(1, "probe")
-            require_create_if_absent(self.store, lambda remove: self._tidying.append(pool.submit(remove)))
+            self.probe.run()
 
     def publish(
         self,
@@ -81,14 +77,9 @@ class Target:
         try:
             publish(self.history, propose)
         finally:
-            self.finish_tidying()
+            self.probe.finish()
         if not self.already_published:
             warn_already_published(self.history, self.write_id, attempt)
-
-    def finish_tidying(self) -> None:
-        """Give the test object's removal a moment, or a process that ends now would leave it behind."""
-        wait(self._tidying, _TIDY_SECONDS)
-        self._tidying.clear()
 
     def _require_same_attributes(self) -> None:
         stored = self.history.described_by

@@ -264,7 +264,7 @@ class _Job:
             if to.attempt not in target.history.update().attempts:
                 raise
         finally:
-            target.finish_tidying()
+            target.probe.finish()
         tidy(target, to.attempt, self._write_id)
         return sum(shard.values_size for shard in shards)
 

@@ -116,7 +116,7 @@ def ingest_into(
             if write_id not in target.history.update().write_ids:
                 raise
         finally:
-            target.finish_tidying()
+            target.probe.finish()
     tidy(target, attempt, write_id)
 
 
