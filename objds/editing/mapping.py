@@ -10,8 +10,7 @@ from objds.config.data import require_config
 from objds.config.options import whole_number
 from objds.editing.functions import default_batch_size, ranges_of, rows_of
 from objds.editing.inference import infer_schema
-from objds.errors import ConfigError, DataError, IngestError, NotFoundError, SchemaError
-from objds.format.history import History
+from objds.errors import ConfigError, DataError, IngestError, SchemaError
 from objds.read.reader import Reader
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT
@@ -20,7 +19,7 @@ from objds.write.ingest.run import EngineName, Workers, ingest_into, require_cas
 from objds.write.ingest.shards import Destination
 from objds.write.ingest.tasks import Died, Failure, Job
 from objds.write.sizes import is_sequence
-from objds.write.target import Target
+from objds.write.target import Target, history_of
 
 
 @dataclass(frozen=True)
@@ -101,7 +100,7 @@ def map_rows(
         ranges_of(len(reader), size),
         view.source.snapshot,
     )
-    if config.attributes is None and (refresh or not _exists(config, timeout)):
+    if config.attributes is None and (refresh or history_of(config, timeout).described_by is None):
         config = config.replace(attributes=_infer(mapped, inputs, config, crew, timeout))
     target = Target(config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout)
     origin = {"url": view.source.store.url(), "dataset_id": snapshot.dataset_id, "version": snapshot.version}
@@ -130,13 +129,6 @@ def _has_rows(batch: Mapping[str, Any]) -> bool:
     return not all(
         is_sequence(values) and hasattr(values, "__len__") and not len(values) for values in batch.values()
     )
-
-
-def _exists(config: DataConfig, timeout: float) -> bool:
-    try:
-        return History(config.store(timeout)).update().described_by is not None
-    except NotFoundError:
-        return False
 
 
 def _infer(mapped: _Mapped, inputs: list[range], config: DataConfig, crew: Workers, timeout: float) -> Schema:

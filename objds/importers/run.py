@@ -4,16 +4,15 @@ import codecs
 import json
 import warnings
 from collections.abc import Iterable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
 from objds.config.data import DataConfig, require_config
 from objds.config.options import whole_number
-from objds.errors import ConfigError, DataError, NotFoundError, ObjdsWarning, SchemaError
+from objds.errors import ConfigError, DataError, ObjdsWarning, SchemaError
 from objds.format.digest import digest_of
-from objds.format.history import History
 from objds.importers.classes import GivenClasses, number_classes, parse_given
 from objds.importers.copying import RowCopy, copy_files, require_distinct_logs, total_size
 from objds.importers.merging import fit_stored, merge_meanings, merge_schemas
@@ -34,6 +33,7 @@ from objds.importers.survey import Misfit, Survey, other_file_advice, reading, r
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.saver import DataSaver
+from objds.write.target import history_of
 
 Names = str | Iterable[str] | None
 
@@ -245,14 +245,6 @@ def parse_options(
         raw=raw,
         split=split,
     )
-
-
-def history_of(config: DataConfig, timeout: float) -> History:
-    """Empty where the bucket has yet to be made."""
-    history = History(config.store(timeout))
-    with suppress(NotFoundError):
-        history.update()
-    return history
 
 
 def warn_of(report: ImportReport) -> None:

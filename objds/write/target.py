@@ -121,6 +121,14 @@ def warn_already_published(history: History, write_id: str | None, attempt: str 
         )
 
 
+def history_of(config: DataConfig, timeout: float) -> History:
+    """Empty where the bucket has yet to be made."""
+    history = History(config.store(timeout))
+    with suppress(NotFoundError):
+        history.update()
+    return history
+
+
 def _history_to_write_to(store: Store) -> History:
     if not store.in_place:
         with suppress(NotFoundError):  # The bucket is nearly always there, so it is asked for only if not.

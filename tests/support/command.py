@@ -9,17 +9,12 @@ from objds import DataSaver, Reader
 from objds.cli import main
 from objds.maintain.inventory import PATTERNS
 from tests.support.numbered import payload
+from tests.support.programs import aws_variables
 
 
 def environment(config):
     """The variables with which the command reaches this config's server."""
-    if config is None or config.bucket is None:
-        return {}
-    return {
-        "AWS_ENDPOINT_URL": f"http://{config.endpoint}",
-        "AWS_ACCESS_KEY_ID": config.access_key,
-        "AWS_SECRET_ACCESS_KEY": config.secret_key,
-    }
+    return {} if config is None or config.bucket is None else aws_variables(config)
 
 
 def objds(*words, using=None, status=0):

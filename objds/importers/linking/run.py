@@ -33,7 +33,6 @@ from objds.importers.run import (
     Counted,
     ImportReport,
     Names,
-    history_of,
     parse_options,
     report_of,
     settle,
@@ -55,7 +54,7 @@ from objds.write.ingest.run import check_engine, require_present, start_engine, 
 from objds.write.ingest.shards import Destination
 from objds.write.ingest.tasks import Job
 from objds.write.logs import LogWriter
-from objds.write.target import Target
+from objds.write.target import Target, history_of
 from objds.write.uploader import Uploader
 
 _UPLOADS_AT_ONCE = 8
