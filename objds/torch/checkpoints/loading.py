@@ -174,6 +174,9 @@ class Load:
     def _bind_all(self, own: Any, node: Node, name: str, targets: Targets) -> None:
         """Load into the tensors of an object's present state. It takes all else through `load_state_dict`."""
         if tensors.is_dense(own):
+            if not own.ndim and tensors.identity(own) in self._fills:
+                # Scalars often start as one tensor and part later, as the rates of a SequentialLR do.
+                own = torch.empty_like(own)
             if own.numel():  # An empty one stands for what is yet to be collected.
                 self._bind(own, node, name, targets)
         elif isinstance(own, Mapping | list | tuple) and _holds_objects(own):

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import CosineAnnealingLR, LinearLR, SequentialLR
 
 from objds import DataSaver, Reader
 from objds.errors import ConfigError, DataError, NotFoundError, SchemaError, UnknownNameError
@@ -119,6 +120,25 @@ def test_equal_tensors_come_back_apart(run):
     loaded = run.read()
     loaded["a"] += 1
     assert loaded["b"].tolist() == [0, 0, 0]
+
+
+def test_scalars_that_start_as_one_tensor_load_apart(run):
+    def fresh():
+        optimizer = torch.optim.SGD(nn.Linear(1, 1).parameters(), torch.tensor(0.1))
+        stages = [LinearLR(optimizer, total_iters=4), CosineAnnealingLR(optimizer, 9)]
+        return {"optimizer": optimizer, "scheduler": SequentialLR(optimizer, stages, [4])}
+
+    def rates(state, steps):
+        for _ in range(steps):
+            state["optimizer"].step()
+            state["scheduler"].step()
+            yield float(state["optimizer"].param_groups[0]["lr"])
+
+    saved, loaded = fresh(), fresh()
+    list(rates(saved, 6))
+    run.save(6, saved)
+    run.load(loaded)
+    assert list(rates(loaded, 4)) == list(rates(saved, 4))
 
 
 def test_wrappers_lazy_modules_and_other_precisions(run):
