@@ -87,9 +87,11 @@ class State:
                 f"holds other rows. Open the dataset with version={saved.version} to resume."
             )
         if (saved.view, saved.rows) != (self.view, self.rows):
+            edited = f" If an edit has changed lengths since, open version={saved.version}."
             raise ConfigError(
                 f"The state is from another view of this dataset ({saved.rows} rows, {saved.view!r}; this "
-                f"one has {self.rows} rows, {self.view!r}). Apply the same select() and filter() to resume."
+                f"one has {self.rows} rows, {self.view!r}). Apply the same select() and filter() to resume, and "
+                f"the same arguments of Packed, Windows or max_tokens.{edited * (saved.version != self.version)}"
             )
 
     def require_shuffle(self, saved: "State") -> None:

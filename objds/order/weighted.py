@@ -1,5 +1,7 @@
 """An epoch that draws rows by weight."""
 
+from typing import Any
+
 import numpy as np
 
 from objds.errors import ConfigError
@@ -15,10 +17,11 @@ _BITS = 22
 class RowWeights:
     """`marks` says where each row's stretch ends, on a line that has a unit for each draw. In fixed point."""
 
-    def __init__(self, given: object, rows: int, order: Ints | None) -> None:
+    def __init__(self, given: Any, rows: int, order: Ints | None) -> None:
         """`order` has the index of each row, as they are grouped by shard."""
         try:
-            weights = np.asarray(given.detach().cpu() if hasattr(given, "detach") else given, np.float64)
+            is_tensor = hasattr(given, "detach")  # NumPy has no bfloat16, so torch widens it.
+            weights = np.asarray(given.detach().cpu().double() if is_tensor else given, np.float64)
         except (TypeError, ValueError):
             raise ConfigError(f"weights is an array with a number for each row, not {given!r:.80}.") from None
         if weights.shape not in ((rows,), (rows, 1)):

@@ -121,7 +121,7 @@ def _alike(sources: Mapping[str, Any]) -> list[Any]:
             ours, theirs = (one.get(differing[0], "no such attribute") for one in (wanted, forms))
             raise SchemaError(
                 f"The sources {first_name!r} and {name!r} differ in {differing}: the one has {ours}, and the other "
-                f"{theirs}. Choose the attributes that they share, with columns=."
+                f"{theirs}. Give both the same form, or choose the attributes that they share with columns=."
             )
         if source._as_dict != first._as_dict:
             raise ConfigError(

@@ -113,6 +113,8 @@ class Mix(Mixing, Batched[MixedItems]):
         return [*columns, torch.from_numpy(self.view.source_of(tickets))] if self._with_source else columns
 
     def _require_kind(self, name: str, source: Any) -> None:
+        if isinstance(source, ConcatDataset):
+            raise ConfigError(f"The source {name!r} is a sum of datasets. Make each of them a source.")
         if not isinstance(source, Batched):
             raise ConfigError(
                 f"A mix takes objds.torch's datasets, their views, windows and packs, and {name!r} is a "

@@ -184,8 +184,21 @@ def test_a_stream_resumes_from_every_step_on_other_ranks(config, method):
         assert step(others) == taken
     assert {tuple(row) for row in seen} == {tuple(row) for row in packed[:]["input_ids"].tolist()}
     assert first[0].shapes == dict.fromkeys(["input_ids", "labels", "position_ids"], (64,))
-    with pytest.raises(ConfigError, match="another view"):
+    with pytest.raises(ConfigError, match=r"another view.*same arguments of Packed"):
         Packed(Reader(config), "input_ids", 64, method, EOS).batches(4).load_state_dict(first[0].state_dict())
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_after_an_update_of_lengths_a_state_names_its_version(folder_location, method):
+    config = DataConfig(**folder_location, dataset_name="edited", attributes=[("tokens", "int32", (None,))])
+    with DataSaver(config) as saver:
+        saver({"tokens": [[1, 2, 3]] * 20})
+    state = Packed(Reader(config), "tokens", 8, method).batches(2).state_dict()
+    with DataEditor(config) as edit:
+        edit.update([5], {"tokens": [[4]]})
+    with pytest.raises(ConfigError, match="changed lengths since, open version=1"):
+        Packed(Reader(config), "tokens", 8, method).batches(2).load_state_dict(state)
+    Packed(Reader(config, version=1), "tokens", 8, method).batches(2).load_state_dict(state)
 
 
 @pytest.mark.parametrize("method", METHODS)

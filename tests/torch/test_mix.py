@@ -239,6 +239,7 @@ def test_bad_sources_are_refused_at_once(sources):
         ([web], "a dict of datasets"),
         ({"web": web, "none": web.select([])}, "'none' is empty"),
         ({"web": web, "part": torch.utils.data.Subset(web, [1])}, "'part' is a .*Subset"),
+        ({"both": web + web}, "'both' is a sum"),
         ({"inner": Mix(sources)}, "'inner' is a mix itself"),
     ]:
         with pytest.raises(ConfigError, match=cause):

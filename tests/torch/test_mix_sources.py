@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from objds import DataConfig, DataSaver, ImageDecoder
+from objds import DataConfig, DataEditor, DataSaver, ImageDecoder
 from objds.errors import ConfigError, ObjdsWarning, SchemaError
 from objds.torch import DataLoader, Dataset, Mix, Packed, Windows, pad_collate
 from tests.support.logs import save_logs
@@ -46,6 +46,26 @@ def test_views_windows_and_packs(folder_location, options):
     packs = {name: Packed(one, "input_ids", 16) for name, one in texts.items()}
     for sources in (views, windows, packs):
         assert_batches_are_the_sources_items(Mix(sources, {"early": 2, "late": 1}, 50, True), **options)
+
+
+@pytest.mark.parametrize("index", [False, True])
+def test_edited_sources(folder_location, index):
+    configs = save_sources(folder_location, {"cut": 60, "patched": 40})
+    wanted = {}
+    for name, config in configs.items():
+        numbers = Dataset(config)[:][0].numpy()
+        wanted |= {number: -number for number in numbers.tolist()}
+        with DataEditor(config) as edit:
+            edit.add_column(("negated", "int64", ()), -numbers)
+            if name == "cut":
+                edit.delete([0, 17])
+                del wanted[0], wanted[17]
+            else:
+                edit.update([3], {"negated": [7]})
+                wanted[APART + 3] = 7
+    batches = DataLoader(Mix(opened(configs, index=index, columns=["number", "negated"])), 8, True)
+    pairs = [tuple(pair) for batch in batches for pair in torch.stack(batch, 1).tolist()]
+    assert sorted(pairs) == sorted(wanted.items())
 
 
 def test_each_source_keeps_its_transform(folder_location):

@@ -36,7 +36,8 @@ def test_classes_are_balanced_with_new_draws_each_epoch(dataset):
 
 def test_weights_go_by_the_index_in_a_view(dataset):
     view = dataset.select([500, 3, 77, 20])
-    assert Counter(joined(numbers_in(DataLoader(view, 4, weights=[3, 0, 0, 1])))) == {500: 3, 20: 1}
+    for weights in ([3, 0, 0, 1], torch.tensor([3, 0, 0, 1], dtype=torch.bfloat16)):
+        assert Counter(joined(numbers_in(DataLoader(view, 4, weights=weights)))) == {500: 3, 20: 1}
 
 
 def test_a_resume_from_every_step_on_other_ranks(dataset):
