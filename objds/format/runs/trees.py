@@ -34,8 +34,8 @@ def walk(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
         yield from walk(child, joined(name, key))
 
 
-def tensors_in(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
-    return ((path, found) for path, found in walk(node, name) if is_tagged(found, "tensor"))
+def tensors_in(node: Node) -> Iterator[tuple[str, Node]]:
+    return ((path, found) for path, found in walk(node) if is_tagged(found, "tensor"))
 
 
 def renumbered(node: Node, number: Callable[[int], int]) -> Node:

@@ -28,20 +28,20 @@ def survey_parquet(files: Sequence[SourceFile], survey: Survey) -> None:
     declared = None
     if not survey.options.raw:
         files, declared = live_files(files, survey)
-    opened = [_ParquetFile(file.path, survey) for file in files]
+    opened = [_ParquetFile(file.path) for file in files]
     stored = survey.stored.meanings
     is_stored_so = any(
         stored.get(name, {}).get("time") == "timestamp[us]" for file in opened for name in file.int96
     )
     if is_stored_so or any(file.overflows_nanoseconds() for file in opened):
         survey.note("Some INT96 times lie outside the years 1677 to 2262, so all come in whole microseconds.")
-        opened = [_ParquetFile(file.path, survey, "us") for file in files]
+        opened = [_ParquetFile(file.path, "us") for file in files]
     constants = constants_of(files, survey, declared)
     add_sources([file.source(found) for file, found in zip(opened, constants, strict=True)], survey)
 
 
 class _ParquetFile:
-    def __init__(self, path: Place, survey: Survey, int96_unit: str = "ns") -> None:
+    def __init__(self, path: Place, int96_unit: str = "ns") -> None:
         self._path, self._int96_unit = path, int96_unit
         try:
             with reading(path), self._open() as opened:
