@@ -68,7 +68,7 @@ class Target:
                 return None
             if history.described_by and not (shards or files or tables or self._refresh):
                 return None
-            if not self._refresh and any(one.change.edit for one in history.commits[self._opened_at :]):
+            if not self._refresh:
                 self._require_same_attributes()
             if check is not None:
                 check(history)
@@ -82,12 +82,14 @@ class Target:
             warn_already_published(self.history, self.write_id, attempt)
 
     def _require_same_attributes(self) -> None:
-        stored = self.history.described_by
-        if stored is not None and set(stored.schema) != set(self.schema):
-            raise ConflictError(
-                f"An edit has changed the attributes of {self.store.url()} to {list(stored.schema)} meanwhile, so "
-                "nothing of this write was published. Write it again with those."
-            )
+        """Equal schemas aren't enough: names may have been swapped, or a column dropped and made anew."""
+        for commit in self.history.commits[self._opened_at :]:
+            edit, schema = commit.change.edit, commit.change.schema
+            if edit and (set(schema) != set(self.schema) or edit.was != tuple(one.name for one in schema)):
+                raise ConflictError(
+                    f"Version {commit.version} of {self.store.url()} has added, renamed or dropped an attribute "
+                    "meanwhile, so nothing of this write was published. Write it again with the present ones."
+                )
 
     def _choose_schema(self) -> Schema:
         declared, stored = self.config.attributes, self.history.described_by

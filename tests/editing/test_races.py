@@ -9,6 +9,12 @@ from objds import DataEditor
 from objds.errors import ConflictError
 from tests.support.editing import ROWS, append, column, edited, saved
 
+
+def remake_labels(edit):
+    edit.drop_column("label")
+    edit.add_column(("label", "uint8"), [1] * len(edit))
+
+
 WRITES = {
     "delete 3": lambda c: edited(c, lambda e: e.delete([3])),
     "delete 3, 4": lambda c: edited(c, lambda e: e.delete([3, 4])),
@@ -16,6 +22,7 @@ WRITES = {
     "update 3 again": lambda c: edited(c, lambda e: e.update(3, {"number": -33})),
     "update 4": lambda c: edited(c, lambda e: e.update(4, {"number": -4})),
     "add": lambda c: edited(c, lambda e: e.add_column(("x", "int8"), range(len(e)))),
+    "remake": lambda c: edited(c, remake_labels),
     "append": lambda c: append(c, [100]),
     "compact": lambda c: objds.compact(c),
     "shuffle": lambda c: objds.compact(c, shuffle=True),
@@ -39,6 +46,8 @@ START = set(range(ROWS - 1))
         ("update 3", "delete 3", None),
         ("append", "add", None),
         ("add", "append", None),
+        ("remake", "append", None),
+        ("update 3", "append", START - {3} | {-3, 100}),
         ("delete 3", "compact", None),
         ("update 3", "shuffle", None),
     ],
