@@ -197,6 +197,8 @@ def _print_holders(holders: Holders) -> None:
         say(
             f"Deleted rows may still be stored in versions up to {holders.versions[-1]}. Pass --keep-versions 1."
         )
+    if holders.orphans:
+        say("Deleted rows may still be stored in the spared orphans. Pass --older-than 0 once nobody writes.")
     for name in holders.tags:
         say(
             f"Deleted rows may still be stored in the version tagged {name}. `objds tag --delete` lets it go."

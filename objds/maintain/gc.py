@@ -1,7 +1,7 @@
 """Garbage collection: commit what is retired, and only then delete it."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from objds.format import keys
 from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, RUN, Change
@@ -33,7 +33,7 @@ class Garbage:
     """Missing or damaged, and so to be rebuilt."""
     kept_tags: list[str]
     """Those that keep a version which would otherwise be retired."""
-    holders: Holders
+    holders: Holders = field(init=False)
 
     def __bool__(self) -> bool:
         return bool(self.orphans or self.outdated or self.versions or self.checkpoints)
@@ -107,7 +107,7 @@ def _survey(history: History, min_age: float, keep_versions: int | None) -> Garb
     needed = {} if run else inventory.needed_objects(history.store, history.commits, oldest)
     published = {entry.key for commit in history.commits for entry in commit.change.objects}
     kept = sorted(name for name, version in history.tags.items() if version < oldest)
-    garbage = Garbage([], [], [], set(), range(was_oldest, oldest), [], kept, holders_of(history, oldest))
+    garbage = Garbage([], [], [], set(), range(was_oldest, oldest), [], kept)
 
     def is_young(one: ObjectInfo) -> bool:
         # With no minimum, a store whose clock runs ahead spares nothing either.
@@ -131,6 +131,7 @@ def _survey(history: History, min_age: float, keep_versions: int | None) -> Garb
             # A write whose temporary file is gone fails by itself.
             if attempt not in history.retired_attempts and not inventory.is_temporary(one.key):
                 garbage.attempts.add(attempt)
+    garbage.holders = holders_of(history, oldest, [one.key for one in garbage.spared])
     if history.store.in_place:
         for one in inventory.own_objects(history.store, keys.COMMITS, keys.CHECKPOINTS):
             if inventory.is_temporary(one.key):

@@ -13,9 +13,11 @@ class Holders(NamedTuple):
     sources: list[str]
     """Linked files, which objds never changes."""
     needs_compaction: bool
+    orphans: list[str]
+    """Uploads that are spared for being young. An edit or a compaction that failed leaves copies of rows."""
 
 
-def holders_of(history: History, oldest: int) -> Holders:
+def holders_of(history: History, oldest: int, spared: list[str]) -> Holders:
     """Any version from before the compaction that follows the last delete counts, since it may hold such a row."""
     clear_from, sources = 0.0, dict[str, None]()
     linked, copied_from = dict[str, None](), list[str]()
@@ -33,4 +35,4 @@ def holders_of(history: History, oldest: int) -> Holders:
         linked.update((source, None) for shard in change.shards if shard.link for source in shard.link.under)
     tags = sorted(name for name, version in history.tags.items() if version < clear_from)
     versions = [version for version in range(oldest, history.version + 1) if version < clear_from]
-    return Holders(tags, versions, list(sources), clear_from > history.version)
+    return Holders(tags, versions, list(sources), clear_from > history.version, spared if clear_from else [])

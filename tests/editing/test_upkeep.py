@@ -96,6 +96,22 @@ def test_a_takedown_leaves_the_bytes_in_no_object(location, shuffle):
     objds("verify", config)
 
 
+def test_gc_names_the_spared_uploads_that_may_hold_a_deleted_row(config):
+    with pytest.raises(KeyboardInterrupt), DataEditor(config) as edit:
+        edit.add_column(("copy", "uint8", (503,)), column(config, "blob"))
+        raise KeyboardInterrupt
+    sparing = ("gc", config, "--keep-versions", "1", "--yes")
+    assert "Deleted rows" not in objds(*sparing).output
+    edited(config, lambda edit: edit.delete([13]))
+    compact(config)
+    named = objds_json(*sparing)["deleted_rows_held_by"]["orphans"]
+    (holding,) = [
+        key for key in stored_keys(config) if blob_of(13).tobytes() in config.store().get(key, 2**20)
+    ]
+    assert holding in named and "spared orphans" in objds(*sparing).output
+    assert not any(objds_json("gc", config, *GC)["deleted_rows_held_by"].values())
+
+
 @pytest.mark.parametrize("compacted_first", [False, True])
 def test_linked_files_are_edited_without_a_write_and_gc_names_them(
     folder_location, tmp_path, compacted_first
