@@ -174,12 +174,14 @@ def _batches(values: Any, attribute: DataAttribute, rows: int, may_be_whole: boo
             f"The values of {attribute.name!r} are an array, a list, an iterator of batches or a function, not one "
             f"{type(values).__name__}."
         )
-    if not (isinstance(values, Sequence) or hasattr(values, "shape")):
-        batches: Iterable[Any] = values
-        return batches
+    if not (isinstance(values, Sequence) or hasattr(values, "shape") or hasattr(values, "__array__")):
+        return (_require_batch(one, attribute) for one in values)
     if len(values) != rows:
-        if isinstance(values, list) and all(map(is_sequence, values)) and sum(map(len, values)) == rows:
-            return values
+        # A list is a JSON value too, so too few of those would pass for batches.
+        is_batches = attribute.type != "json" and isinstance(values, list) and all(map(is_sequence, values))
+        if is_batches and sum(map(len, values)) == rows:
+            batches: Iterable[Any] = values
+            return batches
         raise DataError(
             f"Attribute {attribute.name!r} was given {len(values):,} values, and there are {rows:,} rows."
         )
@@ -187,3 +189,12 @@ def _batches(values: Any, attribute: DataAttribute, rows: int, may_be_whole: boo
         return [values]
     step = _rows_at_once(attribute)  # An array may lie on disk, and be larger than memory.
     return [values] if rows <= step else (values[start : start + step] for start in range(0, rows, step))
+
+
+def _require_batch(batch: Any, attribute: DataAttribute) -> Any:
+    if not (is_sequence(batch) or isinstance(batch, Mapping)):
+        raise DataError(
+            f"An iterator gives batches of values, and that of {attribute.name!r} gave one "
+            f"{type(batch).__name__}. For single values, pass a list."
+        )
+    return batch

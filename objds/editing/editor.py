@@ -21,6 +21,7 @@ from objds.errors import (
     ConfigError,
     DataError,
     ObjdsWarning,
+    RowIndexError,
     SchemaError,
     StoreError,
     UnknownNameError,
@@ -268,7 +269,13 @@ class DataEditor:
         raise UnknownNameError(f"{self._session.store.url()} has no attribute {name!r:.200}, only {names}.")
 
     def _stored(self, rows: Any) -> np.ndarray:
-        return self._draft.source.mask.stored(as_indices(rows, len(self))).copy()
+        indices = as_indices(rows, len(self))
+        if len(indices) == len(self) > 2 and indices.max() <= 1:
+            raise RowIndexError(
+                f"rows is {len(self):,} zeros and ones, which as indices would name only rows 0 and 1. If it is a "
+                "mask, pass it as booleans."
+            )
+        return self._draft.source.mask.stored(indices).copy()
 
     def _is_done(self) -> bool:
         """Whether an earlier run has published this edit, so that there is nothing to do."""

@@ -40,7 +40,7 @@ class LogWriter:
         if name in self._stored_names(self._history):
             raise ConflictError(
                 f"{self._history.store.url()} has a log named {name!r:.200} already. Use another name, or "
-                "replace the dataset with refresh=True."
+                "replace the dataset with refresh=True. A deleted log keeps its name until `compact`."
             )
 
     def add(self, name: str, start: int, stop: int, anchors: Mapping[str, np.ndarray]) -> None:

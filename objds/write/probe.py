@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from concurrent.futures import Future, wait
 
+from objds.errors import UnavailableError
 from objds.format.publish import require_create_if_absent
 from objds.store import Store
 from objds.threads import DaemonPool, result_of
@@ -26,8 +27,10 @@ class Probe:
         self._started.append(self._pool.submit(self.run))
 
     def require_passed(self) -> None:
-        for test in self._started:
-            result_of(test)
+        for place, test in enumerate(self._started):
+            if test.done() and isinstance(test.exception(), UnavailableError):  # The outage may be over.
+                self._started[place] = self._pool.submit(self.run)
+            result_of(self._started[place])
 
     def finish(self) -> None:
         """Give the test object's removal a moment, or a process that ends now would leave it behind."""

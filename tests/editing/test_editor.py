@@ -2,12 +2,21 @@ import gc
 import pickle
 
 import numpy as np
+import pyarrow as pa
 import pytest
 import torch
 
 import objds
 from objds import DataConfig, DataEditor, DataSaver, ObjdsWarning, Reader
-from objds.errors import ClosedError, ConfigError, DataError, RowIndexError, SchemaError, UnknownNameError
+from objds.errors import (
+    ClosedError,
+    ConfigError,
+    DataError,
+    RowIndexError,
+    SchemaError,
+    UnavailableError,
+    UnknownNameError,
+)
 from objds.format.snapshot import snapshot_of
 from objds.read.classes import CLASSES_FILE, encode_classes
 from objds.torch import DataLoader, Dataset
@@ -30,6 +39,11 @@ def reused_buffer():
 def test_a_column_comes_as_an_array_a_list_or_batches(config, values):
     edited(config, lambda edit: edit.add_column(("pair", "float32", (2,)), values()))
     assert column(config, "pair") == PAIRS.tolist()
+
+
+def test_a_column_comes_from_arrow(config):
+    edited(config, lambda edit: edit.add_column(("x", "int8"), pa.chunked_array([range(ROWS)])))
+    assert column(config, "x") == list(range(ROWS))
 
 
 def test_a_column_can_be_added_and_updated_in_one_edit(config):
@@ -61,6 +75,9 @@ def test_a_wide_column_is_cut_to_the_size_of_shards(config):
         (lambda e: e.update([1], {"label": [1], "lable": [1]}), UnknownNameError, "lable"),
         (lambda e: e.delete([ROWS]), RowIndexError, "40"),
         (lambda e: e.delete(np.ones(ROWS - 1, bool)), RowIndexError, "mask of 40"),
+        (lambda e: e.delete(np.arange(ROWS) % 2), RowIndexError, "as booleans"),
+        (lambda e: e.add_column(("x", "json"), [[1, 2]] * (ROWS // 2)), DataError, "20 values"),
+        (lambda e: e.add_column(("x", "int8"), iter(range(ROWS))), DataError, "pass a list"),
         (lambda e: e.rename_column("label", "number"), SchemaError, "number"),
         (lambda e: e.drop_column("x"), UnknownNameError, "'x'"),
     ],
@@ -83,6 +100,17 @@ def test_it_is_one_commit_or_nothing(config):
         DataEditor(config).delete([0])
         gc.collect()
     assert config.history().version == 1
+
+
+def test_a_commit_can_be_tried_again_after_an_outage(proxy):
+    config = saved(proxy.location)
+    proxy.status(503, method="PUT", path="/files/", times=None)
+    edit = DataEditor(config, timeout=0.3)
+    edit.rename_column("label", "y")
+    with pytest.raises(UnavailableError):
+        edit.commit()
+    proxy.heal()
+    assert edit.commit() == 2
 
 
 def test_an_edit_with_a_write_id_happens_once(config):

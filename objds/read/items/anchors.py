@@ -222,6 +222,8 @@ def _misfit(source: RowSource, anchor: int, first: int, last: int, start: int, s
     where = (
         f"log {logs.names[logs.stops.searchsorted(anchor, 'right')]!r:.200}" if logs.names else "the dataset"
     )
+    if np.isin([start, stop], source.gaps).any():
+        where += ", since no window spans a deleted or moved row,"
     return ConfigError(
         f"The window at anchor {anchor} needs rows [{anchor + first}, {anchor + last}), and {where} offers rows "
         f'[{start}, {stop}) there. Use shorter spans, edges="drop" to leave such windows out, or edges="pad".'
