@@ -19,7 +19,7 @@ from objds.errors import (
 )
 from objds.format.snapshot import snapshot_of
 from objds.read.classes import CLASSES_FILE, encode_classes
-from objds.torch import DataLoader, Dataset
+from objds.torch import DataLoader, Dataset, Windows
 from tests.support.editing import ROWS, append, column, edited, saved
 
 PAIRS = np.arange(2 * ROWS, dtype="float32").reshape(ROWS, 2)
@@ -237,3 +237,21 @@ def test_other_clouds(request, kind):
     other = DataConfig(**request.getfixturevalue(f"{kind}_location"), dataset_name="other")
     objds.map(lambda batch: batch, Reader(config, index=True), other, workers=1)
     assert column(other) == column(config)
+
+
+def test_errors_about_logs_name_a_delete_as_their_cause(folder_location):
+    config = DataConfig(**folder_location, dataset_name="logs", attributes=[("x", "int64")])
+
+    def save(*names):
+        with DataSaver(config) as saver:
+            for name in names:
+                saver.append_log(name, {"x": range(5)}, anchors={"train": [1]})
+
+    save("a", "b")
+    edited(config, lambda edit: edit.delete([0, 1, 2, 3, 4, 7]))
+    with pytest.raises(ConfigError, match="no window spans a deleted"), Dataset(config) as dataset:
+        Windows(dataset, {"x": (0, 2)}, anchors="train")
+    with pytest.raises(objds.ConflictError, match="until `compact`"):
+        save("a")
+    objds.compact(config)
+    save("a")
