@@ -11,6 +11,7 @@ from objds import DataConfig, DataEditor, DataSaver, ObjdsWarning, Reader
 from objds.errors import (
     ClosedError,
     ConfigError,
+    ConflictError,
     DataError,
     RowIndexError,
     SchemaError,
@@ -251,7 +252,7 @@ def test_errors_about_logs_name_a_delete_as_their_cause(folder_location):
     edited(config, lambda edit: edit.delete([0, 1, 2, 3, 4, 7]))
     with pytest.raises(ConfigError, match="no window spans a deleted"), Dataset(config) as dataset:
         Windows(dataset, {"x": (0, 2)}, anchors="train")
-    with pytest.raises(objds.ConflictError, match="until `compact`"):
+    with pytest.raises(ConflictError, match="until `compact`"):
         save("a")
     objds.compact(config)
     save("a")
