@@ -48,6 +48,20 @@ def test_shares_hold_over_every_prefix_and_passes_differ(sources):
     assert mix.passes() == pytest.approx({"web": 350 / 300, "code": 3, "math": 140 / 9}, rel=0.01)
 
 
+def test_drop_last_loses_no_item_of_a_pass(sources):
+    unbroken, _ = state_after(Mix(sources, WEIGHTS, 1000), 1, 1000)
+    mix = Mix(sources, WEIGHTS, 107)
+    loader = DataLoader(mix, 10, True, drop_last=True)
+    numbers = joined(numbers_in(loader)) + joined(numbers_in(loader)) + joined(numbers_in(islice(loader, 3)))
+    resumed = DataLoader(mix, 16, True, drop_last=True)
+    resumed.load_state_dict(loader.state_dict())
+    numbers += joined(numbers_in(resumed)) + joined(numbers_in(resumed))
+    assert numbers == unbroken[: 230 + 64 + 96]
+    jumped = DataLoader(mix, 10, True, drop_last=True)
+    jumped.set_epoch(2)
+    assert joined(numbers_in(jumped)) == unbroken[200:300]
+
+
 def test_a_weight_of_one_in_a_hundred_thousand(sources):
     mix = Mix(sources, {"web": 1 - 1e-5, "code": 1e-5, "math": 0}, length=500_000)
     batches = list(BatchSampler(mix, 100_000, True))

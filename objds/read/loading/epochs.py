@@ -67,7 +67,7 @@ class Epochs:
     def set_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch, least=0)
         if epoch != self.upcoming.epoch:
-            chosen = self.cursor.epoch(self.upcoming, epoch)
+            chosen = self._sized_cursor().epoch(self.upcoming, epoch)
             self._jump, self.upcoming = chosen if self.is_jumping else None, chosen
         self.running = None
 

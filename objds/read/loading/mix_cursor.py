@@ -65,7 +65,10 @@ class MixCursor(Cursor):
     def epoch(self, state: State, epoch: int) -> State:
         assert isinstance(state, MixState)
         later, length, course = epoch - state.epoch, len(self.items), state.course
-        drawn = max(0, state.drawn + later * length + (state.rows - length) * (later > 0))
+        # What drop_last leaves of an epoch begins the next, or a source would lose items of its pass.
+        step = self.stride if self.tail == "drop" and not self.items.each_once else 1
+        each, this = length - length % step, state.rows - (state.rows - state.position) % step
+        drawn = max(0, state.drawn + later * each + (this - each) * (later > 0))
         state = replace(state, epoch=epoch, position=0, rows=length, drawn=drawn)
         if not self.items.each_once and drawn >= course.origin:
             return state
