@@ -3,15 +3,20 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 ARGS ?=
+# More than the cores of a small machine, since many tests wait for a server or a timeout.
+JOBS ?= 3
 
 BIN := .venv/bin
 
-.PHONY: test sweep demo bench lint
+.PHONY: test test-slow sweep demo bench lint
 
 test: .venv/.dev
-	scripts/with-servers $(BIN)/python -m pytest $(ARGS)
+	scripts/with-servers $(BIN)/python -m pytest -n $(JOBS) -m 'not slow' $(ARGS)
 
-# Every fault at every request of every operation. `test` runs a sample.
+test-slow: .venv/.dev
+	scripts/with-servers $(BIN)/python -m pytest -n $(JOBS) -m slow $(ARGS)
+
+# Every fault at every request of every operation. The tests run a sample.
 sweep: .venv/.dev
 	OBJDS_SWEEP=all scripts/with-servers $(BIN)/python -m pytest -s tests/faults/test_sweep.py $(ARGS)
 

@@ -47,12 +47,14 @@ def server(minio_program, tmp_path_factory):
         yield running
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
 def test_the_blocks_of_a_page_run(page, server, tmp_path):
     (tmp_path / "page.py").write_text(program_of(page))
     run_python("page.py", cwd=tmp_path, PATH=PATH, **aws_variables(server))
 
 
+@pytest.mark.slow
 def test_the_slurm_script_gives_each_task_its_share(tmp_path):
     save_numbered({"endpoint": tmp_path}, 40, 10)
     script = dict(BLOCK.findall((ROOT / "docs/clusters.md").read_text()))["bash"]

@@ -13,12 +13,14 @@ def accuracy(output):
     return float(output.rpartition("accuracy: ")[2])
 
 
+@pytest.mark.slow
 def test_the_demo_trains_from_minio(minio):
     output = run_python(ROOT / "examples/digits.py", "--endpoint", minio.endpoint, **aws_variables(minio))
     assert "saved 1500 rows to s3://objds/digits@" in output
     assert accuracy(output) > 0.85
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(
     not Path("/usr/share/datasets/fashion-mnist").is_dir() and not os.environ.get("CI"),
     reason="needs the package dataset-fashion-mnist",
@@ -30,6 +32,7 @@ def test_fashion_mnist_reads_back_and_trains(minio):
     assert accuracy(output) > 0.78
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ["wheel", "git"])
 def test_an_installed_copy_runs_the_demo_elsewhere(source, tmp_path):
     if source == "wheel":

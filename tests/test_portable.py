@@ -24,6 +24,7 @@ def test_rows_read_back_cached_and_ranged(location, options):
         assert reader.stats["requests"] == requests
 
 
+@pytest.mark.slow
 def test_a_spawned_worker_reads_an_epoch(s3_location):
     with Dataset(save_numbered(s3_location, 40, 8)) as dataset:
         loader = DataLoader(dataset, 8, shuffle=True, num_workers=1, multiprocessing_context="spawn")

@@ -109,6 +109,7 @@ def test_a_users_thread_is_not_waited_for_and_ours_only_until_the_deadline(modul
     assert in_child(run)
 
 
+@pytest.mark.slow
 def test_a_loader_forks_its_worker_while_another_starts_in_a_fresh_process(folder_location):
     save_numbered(folder_location, 64, 16)
     assert run_python("-c", TWO_LOADERS, folder_location["endpoint"]).split() == ["8"]

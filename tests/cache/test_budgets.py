@@ -49,6 +49,7 @@ def downloaded(proxy):
 
 
 # With batches of 128, what workers would read ahead doesn't fit beside the present step.
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "batch_size", "options"),
     [(1, 16, {}), (1, 256, {"device": "cpu"}), (1, 128, {"num_workers": 2}), (2, 128, {"num_workers": 1})],
@@ -162,6 +163,7 @@ def test_a_second_epoch_maps_nothing_again(served, monkeypatch):
     assert dataset.view.source.cached().mapped.gathering.closings is maps
 
 
+@pytest.mark.slow
 def test_a_limit_too_small_is_refused_up_front_and_its_advice_works(served):
     proxy, config, size = served
     with pytest.raises(ConfigError, match="too small for lanes=64") as refusal:
@@ -179,6 +181,7 @@ def test_a_limit_too_small_is_refused_up_front_and_its_advice_works(served):
         assert downloaded(proxy) <= 1.45 * size  # Up to 63 of the shards lie in two lanes.
 
 
+@pytest.mark.slow
 def test_the_smallest_limit_holds_for_all_jobs_and_datasets(served, s3_location, tmp_path):
     _, config, size = served
     other = save_numbered(s3_location, 40 * ROWS_PER_SHARD, ROWS_PER_SHARD, width=1016)

@@ -33,6 +33,7 @@ def shards_in(folder):
     return list(Path(folder).glob("*/*/data/*"))
 
 
+@pytest.mark.slow
 def test_a_kill_during_a_download_does_not_block_a_process_that_waits_for_it(config, proxy, tmp_path):
     gate = proxy._gate()
     proxy.hook(lambda request: "range" in request.headers or gate.hold(), path="/shards/", times=4)
@@ -46,6 +47,7 @@ def test_a_kill_during_a_download_does_not_block_a_process_that_waits_for_it(con
     assert shards_in(tmp_path) == []
 
 
+@pytest.mark.slow
 def test_kills_at_any_moment_leave_nothing_behind(config, proxy, tmp_path):
     def forever(workers):
         while read_all(config, tmp_path, workers, cache_limit=LIMIT):

@@ -211,6 +211,7 @@ def test_a_network_folder_is_warned_of_once_and_a_local_one_beside_it_never(conf
     assert f"{shared} is on a network file system (lustre)" in message and "OBJDS_CACHE" in message
 
 
+@pytest.mark.slow
 def test_offline_opens_the_newest_version_that_is_all_there(config, proxy):
     for first in (ROWS, ROWS + 128):
         save_numbered(proxy.location, 128, 64, width=1016, first=first)

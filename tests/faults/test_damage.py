@@ -71,6 +71,7 @@ def test_a_job_hashes_each_shard_once(s3_location, tmp_path, monkeypatch):
         assert len(passes.read_text()) == 6 * job
 
 
+@pytest.mark.slow
 @modes
 @levels
 def test_no_changed_byte_of_a_shard_gives_a_wrong_row(folder_location, index, complevel):

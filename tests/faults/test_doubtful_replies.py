@@ -98,6 +98,7 @@ def test_a_write_outlives_a_listing_that_misses_its_shard(proxied, proxy):
     assert rule.hits and read_numbers(proxied) == list(range(6))
 
 
+@pytest.mark.slow
 def test_no_flipped_bit_of_a_listing_hides_a_commit(config, proxied, proxy, monkeypatch):
     monkeypatch.setattr(retry, "_FIRST_PAUSE", 0)
     first = config.history().commits[0]

@@ -50,6 +50,7 @@ def test_passing_faults_change_nothing(proxy, fault):
     assert all(rule.hits for rule in rules)
 
 
+@pytest.mark.slow
 def test_thirty_seconds_away_in_mid_upload_and_mid_epoch(proxy):
     config = save_numbered(proxy.location, 200, 10)
     epochs = [iter(DataLoader(Dataset(config, index=index), batch_size=10)) for index in (False, True)]
@@ -70,6 +71,7 @@ def test_thirty_seconds_away_in_mid_upload_and_mid_epoch(proxy):
     assert epoch(Dataset(config)) == list(range(300))
 
 
+@pytest.mark.slow
 def test_away_for_good_is_an_error_and_readers_recover_afterwards(proxy):
     config = save_numbered(proxy.location, 20, 10)
     readers = [Reader(config, index=index, timeout=1) for index in (False, True)]

@@ -84,6 +84,7 @@ def extend_history(config, up_to):
     return history
 
 
+@pytest.mark.slow
 def test_opening_ten_thousand_commits_takes_few_requests(proxy, s3_location):
     config = save_numbered(s3_location, 2, 2)
     history, store = extend_history(config, 10_020), config.store()

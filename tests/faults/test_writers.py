@@ -23,6 +23,8 @@ def stored(config):
     return Reader(config, index=True)[:]["number"].tolist()
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:write_id .* is already published")
 def test_a_writer_killed_after_any_request_and_run_again(proxy, s3_location):
     save_numbered(s3_location, 5, 5, name="warm-up")
     outcomes = set()
@@ -43,6 +45,7 @@ def test_a_writer_killed_after_any_request_and_run_again(proxy, s3_location):
     assert outcomes == {tuple(range(5)), tuple(range(15))}
 
 
+@pytest.mark.filterwarnings("ignore:write_id .* is already published")
 def test_a_writer_to_a_folder_killed_at_any_sync_and_run_again(folder_location):
     def write_until(config, step):
         calls, sync = itertools.count(), os.fsync

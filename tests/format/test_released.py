@@ -41,6 +41,7 @@ def test_the_dataset(folder, index):
         Reader(config, version=format_1.FIRST_KEPT_VERSION - 1)
 
 
+@pytest.mark.filterwarnings("ignore:write_id .* is already published")
 def test_the_dataset_takes_appends_and_remembers_its_write_ids(folder):
     config = format_1.dataset_config(folder)
     for write_id in ("write-1", "new"):
@@ -88,6 +89,7 @@ def test_the_sample_log(folder):
     )
 
 
+@pytest.mark.slow
 def test_both_verify(folder):
     for url in (format_1.dataset_config(folder).url, folder / "log"):
         assert json.loads(run_python("-m", "objds", "verify", url, "--json"))["faults"] == []

@@ -98,6 +98,7 @@ def test_hugging_face_arrays_have_their_declared_shape(save, values):
     assert values.report.attributes == (DataAttribute("a", "int64", (1, 2)),)
 
 
+@pytest.mark.slow
 def test_a_hugging_face_dataset_in_memory(values, config, write, refused, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")

@@ -66,6 +66,7 @@ def test_matorage_from_a_bucket_to_a_folder(objds, minio, monkeypatch):
     check(DataConfig.from_url("out"))
 
 
+@pytest.mark.slow
 def test_a_sample_log_is_exported_too(objds):
     from torch.utils.data import DataLoader
 

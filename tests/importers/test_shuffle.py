@@ -22,6 +22,7 @@ TABLE = pa.table(
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("buffer", [2**25, 2**16], ids=["in memory", "spilled"])
 def test_rows_stay_whole_and_land_anywhere(values, config, monkeypatch, buffer):
     monkeypatch.setattr("objds.write.shuffling._BUFFER_BYTES", buffer)

@@ -1,10 +1,12 @@
 import re
 
 import numpy as np
+import pytest
 
 from tests.support.programs import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_sgld_finds_the_posterior(tmp_path):
     output = run_python(ROOT / "examples/sgld.py", cwd=tmp_path)
     *posterior, error = map(float, re.findall(r"-?\d+\.\d+", output))

@@ -54,6 +54,7 @@ def test_a_pytree_comes_back_as_it_was_saved(config):
     assert next(objds.jax.batches(Reader(config), 3, "ordered", like=0))[0].tolist() == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_what_jax_cannot_hold(config):
     config = config.replace(attributes=[("big", "int64"), ("fine", "float64"), ("text", "str")])
     with DataSaver(config) as saver:

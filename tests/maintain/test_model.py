@@ -221,7 +221,9 @@ class Run:
             assert self.config.get_length == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("kind", "seed"), [("folder", 1), ("folder", 2), ("s3", 3)])
+@pytest.mark.filterwarnings("ignore:write_id .* is already published")
 def test_any_run_agrees_with_the_model(request, tmp_path, kind, seed):
     draw = random.Random(seed).choice
     with closing(Run(request.getfixturevalue(f"{kind}_location"), tmp_path)) as run:

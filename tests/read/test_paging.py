@@ -14,6 +14,7 @@ from tests.support.numbered import payload, save_numbered
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="counts the disk's reads")
 
 
+@pytest.mark.slow
 def test_evicted_rows_cost_little_more_than_their_own_bytes(folder_location):
     config = save_numbered(folder_location, 8000, 2000, width=8184)
     reader, random = Reader(config), np.random.default_rng(0)

@@ -210,6 +210,7 @@ def test_a_folder_store_is_read_in_place_and_never_cleared(folder_location, tmp_
     assert len(list(Path(config.url).glob("shards/*"))) == 3
 
 
+@pytest.mark.slow
 def test_two_thousand_shards_under_a_low_limit_of_open_files(s3_location):
     def read():
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))

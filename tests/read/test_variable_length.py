@@ -52,6 +52,7 @@ def tables(draw):
     return attributes, draw(st.lists(st.fixed_dictionaries(values), min_size=1, max_size=12))
 
 
+@pytest.mark.slow
 @settings(
     max_examples=40, derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
 )
@@ -251,6 +252,7 @@ def test_images_keep_their_bytes_and_decode_on_reading(location, tmp_path, index
         assert reader.take([0, 1, 2], decode=False)["image"] == [jpeg] * 3
 
 
+@pytest.mark.slow
 def test_bad_images(folder_location, tmp_path, monkeypatch):
     png = encoded(Image.effect_noise((64, 64), 50), "PNG")
     attributes = [("image", "image", ())]

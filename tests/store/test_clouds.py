@@ -69,6 +69,7 @@ def test_an_epoch_in_forked_workers(cloud, index):
         assert sorted(joined(numbers_in(loader))) == list(range(70))
 
 
+@pytest.mark.slow
 def test_the_command_copies_between_clouds_and_cleans_up(
     minio, s3_location, azure_location, gcs_location, monkeypatch
 ):
@@ -95,6 +96,7 @@ def test_the_command_copies_between_clouds_and_cleans_up(
         assert stored_keys(config) == []
 
 
+@pytest.mark.slow
 def test_every_operation_outlasts_each_fault(front):
     store = open_store(front.location, timeout=20)
     faults = [front.reset, front.lose_reply, front.cut, lambda: front.status(503), lambda: front.status(429)]
@@ -293,6 +295,7 @@ class SignedIn:
         return AccessToken(".".join([*encoded, ""]), now + 3600)
 
 
+@pytest.mark.slow
 def test_azure_over_tls_with_a_bearer_token(azure_tls, monkeypatch):
     bare = without_keys(azure_tls)
     assert open_store(bare, credentials=SignedIn).create("key", b"value")

@@ -38,6 +38,7 @@ def check_ranges(store, seed, count=100):
     assert store.get_ranges(ranges) == [DATA[offset : offset + length] for _, offset, length in ranges]
 
 
+@pytest.mark.slow
 def test_every_way_of_reading_gives_what_was_put(store):
     store.put("data", [DATA[:10], b"", bytearray(DATA[10:99]), memoryview(DATA)[99:]])
     assert store.get("data", len(DATA)) == DATA
@@ -191,6 +192,7 @@ def test_identity_and_pickling(store):
     assert store.in_place or (store.settings.secret_key or store.settings.session_token) not in shown
 
 
+@pytest.mark.slow
 def test_threads_and_forked_children_get_their_own_bytes(store):
     store.put("data", [DATA])
     count = 100 if store.in_place or store.kind is S3 else 20  # The emulators are slow.

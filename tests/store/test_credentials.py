@@ -24,6 +24,7 @@ def profile(heading, user):
     )
 
 
+@pytest.mark.slow
 def test_arguments_then_environment_then_profiles(keyless, proxy, users, tmp_path, monkeypatch):
     default, named, variables, argument = users
     as_windows_saves_it = "\ufeff# keys\n" + profile("default", default).replace("\n", "\r\n")

@@ -178,6 +178,7 @@ def test_a_full_server_is_not_retried(faulty, proxy):
         faulty.put("data", [b"x"])
 
 
+@pytest.mark.slow
 def test_it_waits_for_a_server_that_is_away(stored, proxy):
     proxy.away()
     threading.Timer(3.5, proxy.back).start()  # longer than an unknown endpoint is given

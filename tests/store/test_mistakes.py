@@ -94,6 +94,7 @@ def test_clock_skew(s3, monkeypatch, minutes, match):
         s3.stat("key")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["refuses", "doesn't resolve"])
 def test_an_endpoint_that_never_answered(monkeypatch, fault):
     def unknown_name(*_):

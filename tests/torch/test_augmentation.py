@@ -139,6 +139,7 @@ def test_a_generator_that_the_user_bound_is_kept(config):
     assert dataset[0][2] == np.random.default_rng(5).random()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["shuffle", "random", "epochs"])
 def test_a_stream_gives_the_same_pixels_after_a_resume_and_on_two_ranks(config, mode):
     def images(count, size, state=None, **options):

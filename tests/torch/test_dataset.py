@@ -69,6 +69,7 @@ def test_the_default_collate_makes_no_rows(dataset, monkeypatch):
     assert len(made) == 7  # One a batch, whose type the collate looks at.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", "spawn", "forkserver"])
 def test_workers_after_reading_in_the_parent(s3_location, context):
     config = save_numbered(s3_location, 100, 16)

@@ -56,6 +56,7 @@ def test_a_reader_and_its_stream_decode_too(config, index):
     assert_are_their_rows(batch["image"].reshape(12, 3, 16, 20), batch["number"].ravel())
 
 
+@pytest.mark.slow
 def test_jax_takes_decoded_images(config):
     import objds.jax
 

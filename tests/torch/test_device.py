@@ -43,6 +43,7 @@ def test_it_reads_a_little_ahead_and_its_thread_ends_with_the_pass(config):
     assert len(read) == 3 and not read[0].is_alive()
 
 
+@pytest.mark.slow
 def test_whatever_has_a_to_method_moves_by_it(config):
     from transformers import BatchEncoding
 

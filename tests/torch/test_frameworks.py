@@ -47,6 +47,7 @@ def run(minio, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_ddp_is_killed_and_resumes_on_more_ranks(run, url):
     killed = run("ddp.py", "--url", url, "--kill-at-step=45", ranks=2)
     assert killed.returncode and "SIGKILL" in killed.stderr, killed.stderr
@@ -75,12 +76,14 @@ def test_a_language_model_resumes_with_the_same_losses_on_more_ranks(run, url):
     assert after[30][0] < 0.7 * before[1][0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("example", "ranks"), [("ddp_lightning.py", None), ("ddp_accelerate.py", 2)])
 def test_frameworks_do_not_split_the_rows_again(run, url, example, ranks):
     result = run(example, url, ranks=ranks)
     assert result.returncode == 0 and TWICE in result.stdout, result.stdout + result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
     "saved", [{"every_n_train_steps": 2}, {"every_n_epochs": 1}], ids=["steps", "epochs"]

@@ -34,6 +34,7 @@ def interrupted_next(batches, times):
         signal.setitimer(signal.ITIMER_REAL, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("interrupts", "reading", "options"),
     [
@@ -75,6 +76,7 @@ def test_random_interrupts_of_a_loader(s3_location, interrupts, reading, options
     Child(read).result()
 
 
+@pytest.mark.slow
 def test_random_interrupts_of_a_stream(folder_location):
     reader = Reader(save_numbered(folder_location, ROWS, 50))
 

@@ -105,6 +105,7 @@ def test_a_pass_that_lost_its_persistent_workers_says_so(dataset):
         next(old)
 
 
+@pytest.mark.slow
 def test_class_sorted_rows_are_mixed_on_every_rank(folder_location):
     dataset = Dataset(save_numbered(folder_location, 4000, 20))
     for loader in on_ranks(dataset, 1, 32) + on_ranks(dataset, 8, 32):
@@ -276,6 +277,7 @@ def test_it_is_a_torch_loader_and_takes_its_options(dataset):
     assert joined(loader) == joined(loader.batch_sampler) == list(loader.sampler) == list(range(900))
 
 
+@pytest.mark.slow
 def test_spawned_workers(dataset):
     spawned = DataLoader(dataset, 250, True, num_workers=1, multiprocessing_context="spawn")
     assert numbers_in(spawned) == numbers_in(DataLoader(dataset, 250, True))

@@ -1,8 +1,11 @@
 import re
 
+import pytest
+
 from tests.support.programs import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_weights():
     output = run_python(ROOT / "examples/photos.py", "--demo")
     (_, whole), (accuracy, resumed) = re.findall(r"accuracy ([\d.]+), weights (\w+)", output)

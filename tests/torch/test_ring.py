@@ -112,6 +112,7 @@ def test_batches_that_grow_get_larger_slots(config):
     )
 
 
+@pytest.mark.slow
 def test_a_kill_leaves_no_shared_memory(config, folder_location):
     program = f"""
 import sys, objds, objds.torch

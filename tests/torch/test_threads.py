@@ -178,6 +178,7 @@ def test_leaving_a_loop_stops_the_decoding_within_a_row(folder_location):
     assert len(calls) < 50
 
 
+@pytest.mark.slow
 def test_a_program_may_end_while_its_threads_decode(folder_location):
     save_photos(folder_location)
     program = f"""

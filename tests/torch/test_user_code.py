@@ -36,6 +36,7 @@ class Stopping(Dataset):
         return stop_at_13(super().__getitem__(index))
 
 
+@pytest.mark.slow
 def test_stop_iteration_in_a_users_function_is_an_error(folder_location):
     config = save_numbered(folder_location, 45, 20)
     dataset, reader = Dataset(config, transform=stop_at_13), Reader(config, transform=stop_at_13)

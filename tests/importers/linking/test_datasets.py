@@ -46,6 +46,7 @@ def rows_of(config, **options):
         return reader[:]
 
 
+@pytest.mark.slow
 def test_loaders_resume_within_a_cache_limit(tmp_path, config):
     values, _ = linked_images(tmp_path, config, 200)
     with Dataset(config, cache_limit=16_000, as_dict=True) as dataset:
@@ -140,6 +141,7 @@ def test_a_kept_copy_opens_offline_and_its_damage_is_found(tmp_path, s3_location
         rows_of(config, index=True)
 
 
+@pytest.mark.slow
 def test_quick_reads_only_metadata_and_the_index_is_small(tmp_path, proxy):
     config = DataConfig(**proxy.location, dataset_name="d")
     with h5py.File(path := tmp_path / "a.h5", "w") as file:
@@ -155,6 +157,7 @@ def test_quick_reads_only_metadata_and_the_index_is_small(tmp_path, proxy):
     assert objds_json("info", config)["size"] < 0.003 * (size - values.size)
 
 
+@pytest.mark.slow
 def test_an_interrupted_link_goes_on_and_a_changing_source_is_refused(tmp_path, proxy):
     config = DataConfig(**proxy.location, dataset_name="d", max_object_size=136 * 8)
     values = write_images(tmp_path / "a.h5", 96)

@@ -64,6 +64,7 @@ def test_a_bucket_is_reached_with_the_keys_that_were_given_for_it(tmp_path, s3_l
     objds("head", config, "--allow-source", bucket.root_store().url(), using=bucket)
 
 
+@pytest.mark.slow
 def test_each_server_gets_only_its_own_keys(tmp_path, proxy, azure_location):
     values = write_images(tmp_path / "a.h5")
     with behind_proxy(azure_location) as other:

@@ -36,6 +36,7 @@ def test_it_is_no_dataset(run):
     assert "despite a tag" in objds("tag", run.config, "best", status=1).output
 
 
+@pytest.mark.slow
 def test_cp_verify_gc_and_rm(run, tmp_path):
     copy = run_at({"endpoint": tmp_path / "copies"})
     objds("cp", run.config, copy.config)

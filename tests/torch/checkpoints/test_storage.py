@@ -26,6 +26,7 @@ def largest_object(run):
     return max(run.config.store().objects("files"), key=lambda one: one.size).key
 
 
+@pytest.mark.slow
 def test_a_lora_run_stores_its_base_once(proxy):
     run, base = run_at(proxy.location, keep=2), {"large": noise(0, 17 * MB), "small": noise(1, MB)}
     for step in range(5):
