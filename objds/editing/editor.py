@@ -270,6 +270,10 @@ class DataEditor:
 
     def _stored(self, rows: Any) -> np.ndarray:
         indices = as_indices(rows, len(self))
+        if not isinstance(rows, slice) and np.any(np.asarray(rows) < 0):
+            raise RowIndexError(
+                "An edit takes no negative index, which may stand for a row that is missing. Count from 0."
+            )
         if len(indices) == len(self) > 2 and indices.max() <= 1:
             raise RowIndexError(
                 f"rows is {len(self):,} zeros and ones, which as indices would name only rows 0 and 1. If it is a "

@@ -82,7 +82,7 @@ def require_writable(history: History, kind: str) -> None:
             f"Writing to {where} needs the features {sorted(unknown)}, which this objds lacks. Upgrade objds."
         )
     if history.kind not in (None, kind):
-        theirs, ours = ("run" if one == RUN else one for one in (history.kind, kind))
+        theirs, ours = ("run of checkpoints" if one == RUN else one for one in (history.kind, kind))
         raise ConflictError(f"{where} is a {theirs}, not a {ours}. Use another name.")
 
 

@@ -42,6 +42,7 @@ def test_one_wrong_value_fails(workload):
         Epochs(batches, workload).read(each_batch=workload.check)
 
 
+@pytest.mark.slow
 def test_the_report_shows_misses_failures_and_where_a_peer_wins(tmp_path):
     ours = Measurement("objds", "objds", "s", [{"value": 2.0}])
     theirs = Measurement("Lance", "lance", "s", [{"value": 1.0}])

@@ -71,6 +71,7 @@ def test_an_epoch_through_a_tenth_of_the_dataset(served, tmp_path, ranks, batch_
     assert size <= downloaded(proxy) <= 1.1 * size
 
 
+@pytest.mark.slow
 def test_workers_that_were_held_back_end_with_their_pass(served):
     _, config, size = served
 
@@ -82,6 +83,7 @@ def test_workers_that_were_held_back_end_with_their_pass(served):
     assert Child(read).result() == (12, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("share", [10, 2])
 @pytest.mark.parametrize("served", [323], indirect=True)
 def test_nodes_download_their_own_bands_and_keep_them_if_they_fit(served, tmp_path, share):
@@ -112,6 +114,7 @@ def test_nodes_download_their_own_bands_and_keep_them_if_they_fit(served, tmp_pa
         assert downloaded(proxy) - cold < 0.05 * size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shuffle", [False, True])
 def test_the_sampler_keeps_the_budget_in_the_stock_loader(served, shuffle):
     proxy, config, size = served
@@ -123,6 +126,7 @@ def test_the_sampler_keeps_the_budget_in_the_stock_loader(served, shuffle):
     assert downloaded(proxy) <= 1.1 * size
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_reordered_view_pins_the_shards_that_it_really_reads(served, stream):
     proxy, config, size = served
@@ -216,6 +220,7 @@ def test_a_random_sampler_on_a_small_cache_is_right_and_warns_once(served, tmp_p
     assert capfd.readouterr().err.count("objds.torch.DataLoader") == 1
 
 
+@pytest.mark.slow
 def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(served, s3_location):
     proxy, config, size = served
     training = Dataset(config, cache_limit=size // 4)

@@ -55,6 +55,7 @@ def test_an_epoch_through_a_fifth_of_the_sources(served, tmp_path, weights, work
     assert size <= downloaded() <= 1.15 * size
 
 
+@pytest.mark.slow
 def test_nodes_download_their_own_parts(served, tmp_path):
     downloaded, configs, size = served
 

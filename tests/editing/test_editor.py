@@ -75,6 +75,7 @@ def test_a_wide_column_is_cut_to_the_size_of_shards(config):
         (lambda e: e.update([1], {"label": [0.5]}), DataError, "0.5"),
         (lambda e: e.update([1], {"label": [1], "lable": [1]}), UnknownNameError, "lable"),
         (lambda e: e.delete([ROWS]), RowIndexError, "40"),
+        (lambda e: e.delete([3, -1]), RowIndexError, "negative index"),
         (lambda e: e.delete(np.ones(ROWS - 1, bool)), RowIndexError, "mask of 40"),
         (lambda e: e.delete(np.arange(ROWS) % 2), RowIndexError, "as booleans"),
         (lambda e: e.add_column(("x", "json"), [[1, 2]] * (ROWS // 2)), DataError, "20 values"),

@@ -13,6 +13,7 @@ EVERY_CASE = os.environ.get("OBJDS_SWEEP") == "all"
 SAMPLE = 6
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200 if EVERY_CASE else 240)
 @pytest.mark.filterwarnings("ignore:write_id .* is already published")  # When a killed one is run again.
 @pytest.mark.parametrize("name", OPERATIONS)

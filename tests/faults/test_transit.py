@@ -90,6 +90,7 @@ def test_a_writer_that_rereads_the_head(proxy, config):
     assert read_numbers(config) == list(range(31))
 
 
+@pytest.mark.slow
 def test_verify_and_gc_with_a_checkpoint(proxy, config):
     history = config.history()
     for _ in range(98):

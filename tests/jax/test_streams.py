@@ -81,6 +81,7 @@ def test_what_jax_cannot_hold(config):
         objds.jax.batches(config, 1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mode", "superbatch"), [("random", 4), ("shuffle", None), ("epochs", 3), ("ordered", 5)]
 )

@@ -27,6 +27,7 @@ def proxied(proxy):
     return DataConfig(**proxy.location, dataset_name="log")
 
 
+@pytest.mark.slow
 def test_16_processes_create_and_flush_one_log_together(config):
     import_hdf5()  # Once here, rather than in every child.
     together = FORK.Barrier(16)

@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support.programs import ROOT, run_python
 
 
+@pytest.mark.slow
 def test_the_example_finds_plots_and_fixes_the_planted_errors(tmp_path):
     output = run_python(ROOT / "examples/mislabelled.py", cwd=tmp_path)
     assert int(output.partition(" of the 90 rows")[0].split()[-1]) >= 80

@@ -76,6 +76,7 @@ def test_a_public_bucket_needs_no_keys(minio, keyless):
         minio.client.delete_bucket_policy(bucket_name=minio.bucket)
 
 
+@pytest.mark.slow
 def test_keys_are_renewed_before_they_expire(keyless, proxy, minio, users):
     store = open_store(keyless, credentials=ShortLived(minio.url, users[0], seconds=0.3))
     first = signer_of(store, proxy)

@@ -104,6 +104,7 @@ def test_views_differ_by_their_options_alone(config):
     assert_are_their_rows(*pickle.loads(pickle.dumps(val))[:2].values())
 
 
+@pytest.mark.slow
 def test_the_frames_of_a_window_are_one_tensor_with_one_crop(folder_location):
     config = DataConfig(**folder_location, dataset_name="film", attributes=[("frame", "image", ())])
     with DataSaver(config) as saver:

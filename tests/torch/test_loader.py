@@ -115,6 +115,7 @@ def test_class_sorted_rows_are_mixed_on_every_rank(folder_location):
         assert sum(classes) / len(classes) >= 9
 
 
+@pytest.mark.slow
 def test_views_keep_the_guarantees(dataset):
     chosen = [*range(999, 0, -1), 6, 6]
     view = dataset.select(chosen).filter(lambda columns: columns["number"] % 3 != 1, columns=["number"])

@@ -68,6 +68,7 @@ def test_a_weight_of_one_in_a_hundred_thousand(sources):
     assert [Counter(name for name, _ in mix.locate(batch))["code"] for batch in batches] == [1] * 5
 
 
+@pytest.mark.slow
 @settings(max_examples=12, derandomize=True, deadline=None)
 @given(
     weights=st.none() | st.lists(st.integers(0, 9), min_size=3, max_size=3).filter(any),

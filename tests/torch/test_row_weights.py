@@ -50,6 +50,7 @@ def test_a_resume_from_every_step_on_other_ranks(dataset):
         steps_of(dataset, 10, state=loader.state_dict(), weights=np.ones(ROWS))
 
 
+@pytest.mark.slow
 def test_a_small_cache_downloads_once(s3_location):
     config, size = save_numbered(s3_location, 6400, 64, width=1016), 6400 * 1024
     weights = np.random.default_rng(0).random(6400)

@@ -205,6 +205,7 @@ def test_a_bit_that_changes_while_linking_gives_no_wrong_row(tmp_path, proxy):
         rows_of(config)
 
 
+@pytest.mark.slow
 def test_ranks_on_two_nodes_each_fetch_their_own_chunks(tmp_path, s3_location, monkeypatch):
     config, seen = DataConfig(**s3_location, dataset_name="d", max_object_size=136 * 16), []
     linked_images(tmp_path, config, 512)
@@ -268,6 +269,7 @@ def test_releases_without_the_feature_refuse_it(tmp_path, local, monkeypatch):
         Reader(local)
 
 
+@pytest.mark.slow
 def test_the_last_release_refuses_it(tmp_path, local):
     run = released(tmp_path)
     linked_images(tmp_path, local)

@@ -86,6 +86,7 @@ def test_generated_layouts(tmp_path, linked, seed):
     assert not noted(linked.report, "copied")
 
 
+@pytest.mark.slow
 def test_lossy_and_packing_filters_and_large_contiguous_arrays(tmp_path, linked):
     draw, path = np.random.default_rng(0), tmp_path / "a.h5"
     with h5py.File(path, "w") as file:

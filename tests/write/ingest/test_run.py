@@ -209,6 +209,7 @@ def test_forked_workers_draw_their_own_random_numbers_and_can_use_torch(folder_l
     assert (first[:2] != second[:2]).all()
 
 
+@pytest.mark.slow
 def test_spawned_workers_take_a_notebooks_lambda_and_need_no_torch(s3_location):
     config = objds.DataConfig(**s3_location, dataset_name="d", attributes=[("n", "int64", (2,))])
     cell = f"""
