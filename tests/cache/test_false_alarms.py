@@ -68,9 +68,10 @@ def test_a_slow_download_is_waited_for_and_a_suspended_one_is_not(
     s3_location, proxy, tmp_path, what, suspended
 ):
     config = save_numbered(s3_location, 100, 100, width=1000)
-    (tmp_path / "notes").write_bytes(bytes(100_000))
-    with DataSaver(config) as saver:
-        saver({"notes.bin": tmp_path / "notes"}, filetype=True)
+    if what == "files":  # Otherwise prefetch() would fetch it too, in whichever process came first.
+        (tmp_path / "notes").write_bytes(bytes(100_000))
+        with DataSaver(config) as saver:
+            saver({"notes.bin": tmp_path / "notes"}, filetype=True)
     config = config.replace(endpoint=proxy.endpoint)
 
     def fetch(timeout):

@@ -205,7 +205,7 @@ def test_all_rows_can_go_and_others_follow(config):
 
 def test_patches_and_masks_stay_few(config):
     for row in range(12):
-        edited(config, lambda edit, row=row: (edit.update(row, {"label": 99}), edit.delete(-1)))
+        edited(config, lambda edit, row=row: (edit.update(row, {"label": 99}), edit.delete(len(edit) - 1)))
     contents = snapshot_of(config.history()).contents
     assert len(contents.patches) <= 1 and len(contents.tables) == 1
     assert column(config, "label") == [99] * 12 + [n % 10 for n in range(12, 28)]

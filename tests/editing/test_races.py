@@ -54,7 +54,7 @@ START = set(range(ROWS - 1))
 )
 def test_independent_writes_merge_and_others_publish_nothing(s3_location, proxy, winner, loser, numbers):
     direct = saved(s3_location, rows_per_shard=20)
-    edited(direct, lambda edit: edit.delete(-1))
+    edited(direct, lambda edit: edit.delete(len(edit) - 1))
     held = direct.replace(endpoint=proxy.location["endpoint"])
     proxy.hook(lambda _: WRITES[winner](direct), method="PUT", path="/commits/")
     if numbers is None:
