@@ -53,8 +53,9 @@ def holds(store: Store, key: str, expected: bytes) -> bool:
     return False
 
 
-def exists(store: Store, key: str) -> bool:
-    return any(store.stat(key) for _ in range(FETCHES))
+def exists(store: Store, key: str, size: int | None = None) -> bool:
+    replies = (store.stat(key) for _ in range(FETCHES))
+    return any(found and size in (None, found.size) for found in replies)
 
 
 def confirmed_listing(store: Store, folder: str, start_after: str = "") -> list[ObjectInfo]:

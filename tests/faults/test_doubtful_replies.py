@@ -5,8 +5,8 @@ from contextlib import suppress
 
 import pytest
 
-from objds import DataConfig, DataSaver
-from objds.errors import ConflictError, IntegrityError, StoreError
+from objds import DataConfig, DataSaver, ingest
+from objds.errors import ConflictError, IntegrityError, ObjdsError, StoreError
 from objds.format.history import History
 from objds.format.keys import commit_key
 from objds.maintain.copy import copy_dataset
@@ -96,6 +96,32 @@ def test_a_write_outlives_a_listing_that_misses_its_shard(proxied, proxy):
     rule = change_listing(proxy, "shards", b"-1.h5", b"-9.h5")
     save(proxied, range(2, 6))
     assert rule.hits and read_numbers(proxied) == list(range(6))
+
+
+def test_an_ingest_outlives_a_listing_that_misses_its_shard(proxied, proxy):
+    rule = change_listing(proxy, "shards", b".h5", b".h4")
+    ingest(numbered_rows, [[2, 3], [4, 5]], proxied, workers=1, batched=True)
+    assert rule.hits and read_numbers(proxied) == list(range(6))
+
+
+def test_an_ingest_resumes_although_a_listing_misnames_its_records(config, proxied, proxy, tmp_path):
+    mended = tmp_path / "mended"
+
+    def convert(first):
+        if first == 20 and not mended.exists():
+            raise ValueError("not yet")
+        return numbered_rows([first, first + 1])
+
+    def run(config):
+        ingest(convert, range(2, 22, 2), config, workers=1, batched=True, write_id="job", retries=0)
+
+    with pytest.raises(ObjdsError, match="not yet"):
+        run(config)
+    mended.touch()
+    record = next(config.store().objects("files")).key.encode()
+    rule = change_listing(proxy, "files", record, record[:-1] + b"%d" % ((int(record[-1:]) + 1) % 10))
+    run(proxied)
+    assert rule.hits and read_numbers(config) == list(range(22))
 
 
 @pytest.mark.slow

@@ -17,7 +17,6 @@ SAMPLE = 6
 @pytest.mark.timeout(1200 if EVERY_CASE else 240)
 @pytest.mark.filterwarnings("ignore:write_id .* is already published")  # When a killed one is run again.
 @pytest.mark.parametrize("name", OPERATIONS)
-@pytest.mark.filterwarnings("ignore:write_id .* is already published")
 def test_every_promise_holds(minio, tmp_path, name):
     sweep = Sweep(OPERATIONS[name], minio, tmp_path)
     cases = sorted(sweep.cases())

@@ -47,6 +47,8 @@ def save_record(store: Store, attempt: str, fingerprint: str, piece: Piece) -> N
 def finished_pieces(store: Store, attempt: str, fingerprint: str, inputs: int, write_id: str) -> list[Piece]:
     """In order, and without overlap. Work whose record or shards are damaged or gone is simply not finished."""
     names, present = list(_sizes(store, keys.FILES, attempt)), uploaded_shards(store, attempt)
+    if names:  # A name that changed on its way can't be fetched.
+        names = sorted(_sizes(store, keys.FILES, attempt).keys() & names)
     pieces = []
     for first in range(0, len(names), _FETCH_AT_ONCE):
         for job, piece in filter(

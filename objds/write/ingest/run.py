@@ -12,6 +12,7 @@ from objds.config.options import whole_number
 from objds.errors import ConfigError, ConflictError, IntegrityError, StoreError
 from objds.format import keys
 from objds.format.entries import Shard
+from objds.format.refetch import exists
 from objds.progress import progress_bar
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.ingest import records
@@ -183,7 +184,7 @@ def start_engine(engine: str, job: Job, workers: int | None, ray_options: Mappin
 def require_present(shards: Sequence[Shard], to: Destination) -> None:
     present = records.uploaded_shards(to.store, to.attempt)
     for shard in shards:
-        if present.get(shard.key) != shard.size:
+        if present.get(shard.key) != shard.size and not exists(to.store, shard.key, shard.size):
             raise ConflictError(
                 f"{to.store.url(shard.key)} was uploaded and is not there, so nothing was published. If `objds "
                 "gc` or `objds rm` removed it, run this again. A folder must be one that all workers share."
