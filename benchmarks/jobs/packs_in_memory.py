@@ -25,7 +25,7 @@ def ready_packed(setting, count):
             firsts = np.flatnonzero(is_first)
             positions = counting[: stored.size] - firsts.repeat(np.diff(firsts, append=stored.size))
             input_ids = stored.astype(np.int64)
-            labels = input_ids.copy()
+            labels = np.positive(input_ids)  # The same quick copy as ours.
             labels.ravel()[firsts] = -100
             yield {"input_ids": input_ids, "labels": labels, "position_ids": positions.reshape(stored.shape)}
 

@@ -135,7 +135,8 @@ class Packing(Transforming):
             labels = layout.spread(values.pop(LABELS), np.int64, self.eos or 0)
             labels[layout.eos[labels[layout.eos - 1] == IGNORED]] = IGNORED
         else:
-            labels = tokens.copy()
+            # memcpy is ten times slower on AMD's Zen 3 between two such arrays that malloc lays side by side.
+            labels = np.positive(tokens)
         labels[layout.places] = labels[layout.padding] = IGNORED
         flat = [tokens, labels, layout.positions(), *map(layout.alongside, values.values())]
         if self.dataset._with_index:
