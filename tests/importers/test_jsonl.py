@@ -90,8 +90,12 @@ def test_a_key_that_comes_late_or_in_one_file(write, advised, refused):
         (b'{"a": 1, "s": "\xe9"}', "not UTF-8"),
         (b'{"a": 1, "s": "\\ud800"}', "--type s=json"),
         (b'{"a": ' + b"[" * 10**5, "nested too deep"),
+        (b'{"new": ' + b"[" * 10**5 + b"]" * 10**5 + b"}", "nested too deep"),
+        (b'{"new": ' + b'[{"k": ' * 10**5 + b"1" + b"}]" * 10**5 + b"}", "nested too deep"),
+        (b" null", "holds a JSON"),
+        (b'{"a": 1, "\xe9": ""}', "not UTF-8"),
     ],
-    ids=range(8),
+    ids=range(12),
 )
 def test_a_bad_line_is_named(write, refused, line, cause):
     good = b'{"a": 1, "s": ""}\r\n'

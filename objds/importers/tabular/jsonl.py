@@ -15,8 +15,6 @@ from itertools import count, islice
 from typing import Any, NamedTuple
 
 import pyarrow as pa
-import pyarrow.compute as pc
-import pyarrow.json as pa_json
 
 from objds.config.options import distinct_keys
 from objds.errors import DataError
@@ -26,8 +24,8 @@ from objds.importers.formats import refuse_lookalike
 from objds.importers.options import flags
 from objds.importers.places import Place, decompressed
 from objds.importers.survey import Misfit, Survey, reading
-from objds.importers.tabular import json_types, text
-from objds.importers.tabular.columns import leaves
+from objds.importers.tabular import text
+from objds.importers.tabular.json_arrow import BASE64, Types, parsed
 from objds.importers.tabular.json_types import JSON, merged, type_of, wider
 from objds.importers.tabular.partitions import constants_of
 from objds.importers.tabular.table import ArrowSource, add_sources
@@ -35,13 +33,9 @@ from objds.schema import MAX_ATTRIBUTES
 
 _SAMPLE_BYTES = 2**17
 _BLOCK_BYTES = 2**22
-_PIECE_BYTES = 2**18
 _MOST_THREADS = 8
-_BASE64 = pa.binary()
 _DECODE = json.JSONDecoder(object_pairs_hook=distinct_keys).decode
 _ENCODE = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
-
-Types = dict[str, Any]
 
 
 class _Block(NamedTuple):
@@ -67,7 +61,7 @@ def survey_jsonl(files: Sequence[SourceFile], survey: Survey) -> None:
             types[name] = _with_floats(kind)
         elif expected in ("bytes", "image") and kind == pa.string():
             survey.note(f"The text in {name!r} is decoded as base64.")
-            types[name] = _BASE64
+            types[name] = BASE64
     if not types:
         raise DataError(f"{opened[0].path} holds no values, so there is nothing to import.")
     schema = pa.schema(types)
@@ -106,7 +100,7 @@ class _JsonLines:
                 if rows and types and not self._survey.thorough:
                     self._survey.sampled = True
                     return types
-                if rows and (table := _parsed(block.data, types, list(types))) is not None:
+                if rows and (table := parsed(block.data, types, list(types))) is not None:
                     rows += table.num_rows
                     continue
                 records = self._records(block)
@@ -134,7 +128,7 @@ class _JsonLines:
             return f"line {next(islice(lines, row, None), 0):,}"
 
     def _table(self, types: Types, names: list[str], block: _Block) -> Any:
-        if (table := _parsed(block.data, types, names)) is not None:
+        if (table := parsed(block.data, types, names)) is not None:
             return table
         records = self._records(block)
         if any(not record.keys() <= types.keys() for record in records):
@@ -146,7 +140,7 @@ class _JsonLines:
         if kind == JSON:
             # Half a surrogate pair has no UTF-8, and Python's escape for it is JSON's too.
             return pa.array([_ENCODE(value).encode(errors="backslashreplace") for value in values], JSON)
-        if kind == _BASE64:
+        if kind == BASE64:
             return pa.array(
                 [self._decoded(name, value, block, row) for row, value in enumerate(values)], kind
             )
@@ -213,28 +207,3 @@ class _JsonLines:
                     return
                 data = lines.encode() if encoding else lines
                 yield _Block(number, data.removeprefix(codecs.BOM_UTF8))
-
-
-def _parsed(block: bytes, types: Types, names: list[str]) -> Any:
-    """pyarrow's reading of these columns, or None unless it is sure to be exact."""
-    if any(types[name] in (JSON, _BASE64) for name in names):
-        return None
-    schema = pa.schema([(name, types[name]) for name in names])
-    options = pa_json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="infer")
-    # Pieces that fit the processor's cache parse a quarter faster, but a line must fit a piece.
-    for size in (_PIECE_BYTES, len(block) + 1):
-        with suppress(pa.ArrowException):
-            pieces = pa_json.ReadOptions(use_threads=False, block_size=size)
-            table = pa_json.read_json(pa.BufferReader(block), pieces, options)
-            break
-    else:
-        return None
-    if not set(table.column_names) <= types.keys() or table.select(names).schema != schema:
-        return None
-    table = table.select(names).combine_chunks()
-    for values in (leaf for column in table.columns for chunk in column.chunks for leaf in leaves(chunk)):
-        if values.type == pa.float64():  # An integer among them may have been rounded.
-            bounds = pc.min_max(values).as_py()
-            if max(bounds["max"] or 0, -(bounds["min"] or 0)) >= json_types.EXACT_IN_FLOAT64:
-                return None
-    return table
