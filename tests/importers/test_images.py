@@ -266,9 +266,9 @@ def test_what_reading_gives_can_be_saved(config):
         NOISE[..., :2],
         np.dstack([NOISE, gray]),
         gray,
-        gray * np.uint16(257),
-        gray * np.int32(-9),
-        gray / np.float32(7),
+        gray.astype(np.uint16) * 257,
+        gray.astype(np.int32) * -9,
+        gray.astype(np.float32) / 7,
     ]
     with DataSaver(config.replace(attributes=("image", "image"))) as saver:
         saver({"image": images})
