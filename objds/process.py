@@ -3,6 +3,7 @@
 import functools
 import gc
 import importlib
+import multiprocessing
 import os
 import sys
 import threading
@@ -14,13 +15,15 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Generic, TypeVar
 
+from objds.locks import reading_lock
+
 T = TypeVar("T")
 
 _FORK_SECONDS = 120.0
 _GATE_SECONDS = 2.0
 _POLL_SECONDS = 0.002
 
-no_fork = threading.RLock()
+no_fork = reading_lock()
 """Held around short steps that a fork must not cut in half. Forking waits for it."""
 
 _forking = threading.RLock()
@@ -36,7 +39,7 @@ class PerProcess(Generic[T]):
 
     def _forget(self) -> None:
         self.value: T | None = None
-        self._lock = threading.Lock()
+        self._lock = reading_lock()
 
     def get(self, make: Callable[[], T]) -> T:
         value = self.value
@@ -74,6 +77,16 @@ def forget_tokenizer_threads() -> None:
     """For a forked worker, in which Hugging Face tokenizers would wait for the parent's threads for ever."""
     if "tokenizers" in sys.modules:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # It reads this at every call.
+
+
+def end_with_parent() -> None:
+    """For a worker. Unlike its parent's id, this also tells when a fork server lies between the two."""
+
+    def watch() -> None:
+        multiprocessing.parent_process().join()  # type: ignore[union-attr]
+        os._exit(1)
+
+    threading.Thread(target=watch, name="objds-parent", daemon=True).start()
 
 
 def _forget_all() -> None:

@@ -1,6 +1,5 @@
 """The values that small updates gave to scattered rows. They are held in memory, and laid over what is read."""
 
-import threading
 from collections.abc import Callable, Sequence
 from functools import cached_property
 
@@ -13,6 +12,7 @@ from objds.format.digest import damaged
 from objds.format.edits import PATCH_ROW, PATCH_VALUE, patch_schema
 from objds.format.entries import Shard
 from objds.format.shard_reader import decode_shard
+from objds.locks import reading_lock
 from objds.read.columns import sound_rows
 from objds.schema import DataAttribute
 from objds.store import Store
@@ -56,7 +56,7 @@ class Patches:
     def __init__(self, contents: Contents, store: Store, fetch: Callable[[Shard], bytes]) -> None:
         self._contents, self._store, self._fetch = contents, store, fetch
         self._loaded: dict[str, Patch] = {}
-        self._lock = threading.Lock()
+        self._lock = reading_lock()
 
     def of(self, attribute: DataAttribute) -> Patch | None:
         if not (entries := self._contents.storage[attribute.name].patches):

@@ -14,7 +14,7 @@ import torch
 from objds.errors import ClosedError, ConfigError
 from objds.order.state import State
 from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
-from objds.process import PerProcess, forget_tokenizer_threads
+from objds.process import PerProcess, end_with_parent, forget_tokenizer_threads
 from objds.read.loading.keys import keyed_lines
 from objds.read.loading.passes import Pass
 from objds.read.stages.functions import checked_function
@@ -183,6 +183,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
 
 def _start_worker(given: Callable[[int], None] | None, number: int) -> None:
     forget_tokenizer_threads()
+    end_with_parent()
     if given is not None:
         given(number)
 

@@ -226,8 +226,8 @@ def test_offline_opens_the_newest_version_that_is_all_there(config, proxy):
     with Reader(config, clear=False) as partly:
         assert partly[0]["number"] == 0
     assert offline_version() == 1
-    with pytest.raises(NotFoundError, match="objds pull"):
-        Reader(config, offline=True, version=3)[-1]
+    with pytest.raises(NotFoundError, match="objds pull"), Reader(config, offline=True, version=3) as lacking:
+        lacking[-1]
     pull(config, version=2)
     pull(config, version=1)
     assert offline_version() == 2

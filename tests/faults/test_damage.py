@@ -12,6 +12,7 @@ from objds.errors import IntegrityError, NotFoundError
 from objds.format.keys import commit_key
 from objds.format.snapshot import snapshot_of
 from objds.torch import Dataset
+from tests.support.children import forked
 from tests.support.numbered import joined, numbers_in, payload, save_numbered
 from tests.support.tampering import contents, flip, flipped, image_and_table, overwrite, shards_of
 
@@ -67,7 +68,7 @@ def test_a_job_hashes_each_shard_once(s3_location, tmp_path, monkeypatch):
     for job in (1, 2):
         with Dataset(config) as dataset:
             for _ in range(2):
-                assert epoch(dataset, num_workers=2) == list(range(60))
+                assert epoch(dataset, **forked(2)) == list(range(60))
         assert len(passes.read_text()) == 6 * job
 
 

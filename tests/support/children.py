@@ -11,6 +11,11 @@ PATIENCE = 120
 FORK = multiprocessing.get_context("fork")
 
 
+def forked(workers):
+    """A loader's options for local functions and patches, which reach no worker under Python 3.14's default."""
+    return {"num_workers": workers, "multiprocessing_context": "fork" if workers else None}
+
+
 class Child:
     """Runs `function(*arguments)` in a process group of its own, which is killed at the end of a `with`."""
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from objds import Reader
 from objds.errors import ConfigError, DataError
 from objds.torch import BatchSampler, DataLoader, Dataset, Packed, pad_collate
+from tests.support.children import forked
 from tests.support.documents import PLACES, document, long_tailed, save_documents
 
 LENGTHS = np.clip(long_tailed(1500, 12), 1, 200)
@@ -112,7 +113,7 @@ def test_workers_threads_and_a_pickle_give_the_same(config):
     dataset = Dataset(config, transform=lambda row, rng: [row[0], rng.random()])
     make = partial(DataLoader, dataset, collate_fn=pad_collate, **BUDGET)
     wanted = list(make())
-    torch.testing.assert_close(list(make(num_workers=2)), wanted)
+    torch.testing.assert_close(list(make(**forked(2))), wanted)
     torch.testing.assert_close(list(make(num_threads=2)), wanted)
     assert len(set(torch.cat([draws for _, draws in wanted]).tolist())) == 1500
     sampler = BatchSampler(Dataset(config), **BUDGET)

@@ -15,6 +15,7 @@ from torch.utils.data import (
 from objds import DataConfig, DataSaver
 from objds.torch import Dataset
 from objds.torch import collate as batch_module
+from tests.support.children import forked
 from tests.support.numbered import joined, numbers_in, save_numbered
 
 ALL = list(range(100))
@@ -102,7 +103,7 @@ def test_pin_memory(dataset):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_custom_collate_sees_an_ordinary_list_of_rows(dataset, workers):
     def first_batch(collate):
-        return next(iter(DataLoader(dataset, batch_size=3, collate_fn=collate, num_workers=workers)))
+        return next(iter(DataLoader(dataset, batch_size=3, collate_fn=collate, **forked(workers))))
 
     def sort(rows):
         rows.sort(key=lambda row: -row[0])

@@ -4,10 +4,12 @@ import random
 import signal
 import sys
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from objds import Reader
+from objds.process import no_fork
 from objds.torch import BatchSampler, DataLoader, Dataset
 from tests.support.children import Child
 from tests.support.numbered import numbers_in, save_numbered
@@ -90,3 +92,17 @@ def test_random_interrupts_of_a_stream(folder_location):
         assert stream.state_dict() == plain.state_dict()
 
     Child(read).result()
+
+
+def test_a_lock_that_an_interrupt_leaves_held_is_freed(folder_location):
+    def strike(rows):
+        no_fork.acquire()  # as Python 3.14 leaves it
+        raise KeyboardInterrupt
+
+    def read():
+        dataset = Dataset(save_numbered(folder_location, 10, 5))
+        with pytest.raises(KeyboardInterrupt):
+            next(iter(DataLoader(dataset, 5, collate_fn=strike, num_threads=0)))
+        return ThreadPoolExecutor().submit(no_fork.acquire, timeout=5).result()
+
+    assert Child(read).result()

@@ -15,6 +15,7 @@ import objds
 from objds.errors import ConfigError, DataError
 from objds.torch import Dataset, pad_collate, tensors
 from objds.torch.padding import Padded
+from tests.support.children import forked
 
 LENGTHS = [3, 0, 5, 1, 0, 0, 2, 2, 70_000, 4]  # In pairs: uneven, empty, even, and too large for a pipe.
 ROWS = {
@@ -134,7 +135,7 @@ def test_what_a_collate_changes_in_a_worker_arrives(config, how):
     dataset = Dataset(config, columns=["tokens"]).select(range(3))
     expected = [row.clone() for row in ROWS["tokens"][:3]]
     how(expected)
-    (batch,) = DataLoader(dataset, 3, collate_fn=partial(_change, how), num_workers=1)
+    (batch,) = DataLoader(dataset, 3, collate_fn=partial(_change, how), **forked(1))
     assert plain(batch) == plain([expected])
 
 
@@ -146,7 +147,7 @@ def test_a_collate_may_copy_its_batch_in_a_worker(config, as_dict):
         return [how(one) for one in (*batches, *columns) for how in (copy.copy, copy.deepcopy)]
 
     dataset = Dataset(config, as_dict=as_dict).select(range(2))
-    arrived, expected = (list(DataLoader(dataset, 2, collate_fn=collate, num_workers=n)) for n in (1, 0))
+    arrived, expected = (list(DataLoader(dataset, 2, collate_fn=collate, **forked(n))) for n in (1, 0))
     assert plain(arrived) == plain(expected)
 
 

@@ -8,6 +8,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 from objds import DataSaver, Reader
 from objds.errors import ConfigError, FormatError, ObjdsWarning
 from objds.torch import BatchSampler, DataLoader, Dataset, Windows
+from tests.support.children import forked
 from tests.support.numbered import joined, numbers_in, save_numbered
 
 ROWS = 530
@@ -73,7 +74,7 @@ def test_resuming_reads_none_of_the_skipped_rows(config):
     assert len(joined(numbers_in(loader))) == len(read) == 30
 
 
-@pytest.mark.parametrize("options", [{}, {"num_workers": 1}, {"device": "cpu"}])
+@pytest.mark.parametrize("options", [{}, forked(1), {"device": "cpu"}])
 def test_a_failed_batch_is_read_again(config, options, tmp_path):
     def fail_once(row):
         if row[0] == 15 and not (tmp_path / "failed").exists():

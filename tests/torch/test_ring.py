@@ -113,11 +113,12 @@ def test_batches_that_grow_get_larger_slots(config):
 
 
 @pytest.mark.slow
-def test_a_kill_leaves_no_shared_memory(config, folder_location):
+@pytest.mark.parametrize(("start", "helpers"), [("fork", 0), ("forkserver", 2)])
+def test_a_kill_leaves_no_shared_memory(config, folder_location, start, helpers):
     program = f"""
 import sys, objds, objds.torch
 dataset = objds.torch.Dataset(objds.DataConfig(endpoint={folder_location["endpoint"]!r}, dataset_name="numbered"))
-for step, _ in enumerate(objds.torch.DataLoader(dataset, 4, num_workers=2)):
+for step, _ in enumerate(objds.torch.DataLoader(dataset, 4, num_workers=2, multiprocessing_context={start!r})):
     if step == 20:
         print(flush=True)
         sys.stdin.read()
@@ -126,8 +127,8 @@ for step, _ in enumerate(objds.torch.DataLoader(dataset, 4, num_workers=2)):
         [sys.executable, "-c", program], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as job:
         job.stdout.readline()
-        slots, workers = shared(job.pid), psutil.Process(job.pid).children()
+        slots, workers = shared(job.pid), psutil.Process(job.pid).children(recursive=True)
         job.send_signal(signal.SIGKILL)
-    assert len(workers) == 2 and len(slots) >= 2 and not any(map(os.path.exists, slots))
+    assert len(workers) == 2 + helpers and len(slots) >= 2 and not any(map(os.path.exists, slots))
     # Without a name, the memory ends with the workers, which notice that they are orphans.
     wait_until(lambda: not any(one.is_running() and one.status() != psutil.STATUS_ZOMBIE for one in workers))

@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, default_collate
 from objds import DataConfig, DataSaver, Reader
 from objds.errors import TransformError
 from objds.torch import DataLoader, Dataset, Windows, pad_collate
-from tests.support.children import Child
+from tests.support.children import Child, forked
 from tests.support.numbered import save_numbered
 
 LOADERS = [DataLoader, torch.utils.data.DataLoader]
@@ -50,7 +50,7 @@ def test_stop_iteration_in_a_users_function_is_an_error(folder_location):
         reads.append(lambda kind=kind: list(kind(dataset, 10, num_workers=1)))
     for workers in (0, 1):
         loader = DataLoader(
-            Dataset(config), 1, collate_fn=lambda rows: stop_at_13(rows[0]), num_workers=workers
+            Dataset(config), 1, collate_fn=lambda rows: stop_at_13(rows[0]), **forked(workers)
         )
         reads.append(lambda loader=loader: list(loader))
     reads += [lambda one=one: list(one) for one in (Stopping(config),)]

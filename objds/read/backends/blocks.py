@@ -16,6 +16,7 @@ from objds.format.layout import Table
 from objds.format.links.chunks import NEAR_BYTES, Box, ChunkReader, boxes_of, crop_of
 from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable
+from objds.locks import reading_lock
 from objds.read.columns import Buffers, Entries, Plan, Spans
 from objds.read.crops import CropPlan
 from objds.read.shards import ShardSet
@@ -42,7 +43,7 @@ class _Recent:
     def __init__(self, limit: int) -> None:
         self._limit, self._used = limit, 0
         self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._lock = threading.Lock()
+        self._lock = reading_lock()
 
     def get(self, key: Hashable) -> Any:
         with self._lock:

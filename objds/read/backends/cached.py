@@ -1,7 +1,6 @@
 """Cached mode: decides, for each read, between mapped shards, waiting for a download and ranged reads."""
 
 import re
-import threading
 import time
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -14,6 +13,7 @@ from objds.errors import CacheError
 from objds.format.arrays import Column
 from objds.format.entries import StoredFile
 from objds.format.refetch import with_refetch
+from objds.locks import reading_lock
 from objds.prefetch import shielded
 from objds.progress import progress_bar
 from objds.read.backends.base import Backend, Read, already_read, closed
@@ -42,7 +42,7 @@ class CachedRows(Backend):
         self._blocks = Blocks(shards, stats)
         self._downloads = Downloads(self.local.ensure, options.workers, options.timeout)
         self._pins: dict[object, Sequence[int]] = {}
-        self._planning = threading.Lock()
+        self._planning = reading_lock()
         self._label = f"Fetching {name}"
         self._waiting = Waiting(shards, self.local, self._downloads, stats, options, self._label)
         self._closed = False

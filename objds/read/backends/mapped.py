@@ -17,6 +17,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from objds.cache.mapping import Mapping, map_budget
+from objds.locks import reading_lock
 from objds.process import PerProcess, after_fork, no_fork
 from objds.read.backends.paging import SLOW_SECONDS, Paging
 from objds.read.columns import Buffers, Entries, Spans
@@ -41,7 +42,7 @@ class Gathering:
         self.closings = object()
         """Replaced whenever a map is closed, which makes the addresses worked out before it worthless."""
         self._locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
-        self._joining = threading.RLock()
+        self._joining = reading_lock()
         self._own = threading.local()
 
     @property
@@ -50,7 +51,7 @@ class Gathering:
         try:
             lock: threading.RLock = self._own.lock
         except AttributeError:
-            lock = threading.RLock()
+            lock = reading_lock()
             with self._joining:
                 self._locks.add(lock)
             self._own.lock = lock
@@ -71,7 +72,7 @@ _gathering: PerProcess[Gathering] = PerProcess()
 
 class MappedShards:
     def __init__(self, shards: ShardSet) -> None:
-        self._changing = threading.RLock()
+        self._changing = reading_lock()
         self.gathering = _gathering.get(Gathering)
         self.present = np.zeros(len(shards.entries), bool)
         self.paging = Paging()

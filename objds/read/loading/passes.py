@@ -10,6 +10,7 @@ from functools import partial
 from typing import Generic, Self, TypeVar
 
 from objds.errors import stopped_early
+from objds.locks import release_abandoned
 from objds.order.state import State
 from objds.prefetch import shielded
 from objds.process import PerProcess
@@ -67,6 +68,7 @@ class Pass(Generic[T]):
         try:
             batch = next(self._batches)
         except BaseException as error:
+            release_abandoned()
             self._drop_readers()
             if isinstance(error, StopIteration):
                 raise stopped_early("A collate_fn, or the dataset's own code,") from error
@@ -90,6 +92,7 @@ class Pass(Generic[T]):
         epochs = self._epochs
         if self._ended:
             raise StopIteration
+        release_abandoned()
         if epochs.upcoming is not self._upcoming:
             if epochs.is_jumping or not self._under_way:
                 return self._begin()

@@ -2,13 +2,13 @@
 
 import ssl
 import sys
-import threading
 import time
 import weakref
 from collections import defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import wait
 
+from objds.locks import reading_lock
 from objds.process import PerProcess, after_fork
 from objds.store.network import tls_context
 from objds.store.s3.connection import Connection, Origin
@@ -35,7 +35,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.open: weakref.WeakSet[Connection] = weakref.WeakSet()
-        self._lock = threading.RLock()
+        self._lock = reading_lock()
         self._idle: defaultdict[Origin, deque[tuple[float, Connection]]] = defaultdict(deque)
         self._budget = _socket_budget()
         self._contexts: dict[str | None, ssl.SSLContext] = {}

@@ -7,7 +7,6 @@ import os
 import pickle
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +16,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from objds.errors import ConfigError
-from objds.process import forget_tokenizer_threads
+from objds.process import end_with_parent, forget_tokenizer_threads
 from objds.ranks import usable_cores
 from objds.write.ingest.stalls import StallWatch
 from objds.write.ingest.tasks import Died, Failure, Job, Task, run_task
@@ -130,12 +129,7 @@ def _die_with(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
         if os.getppid() != parent:
             os._exit(1)
-
-    def watch() -> None:
-        multiprocessing.parent_process().join()  # type: ignore[union-attr]
-        os._exit(1)
-
-    threading.Thread(target=watch, name="objds-parent", daemon=True).start()
+    end_with_parent()
 
 
 def _end(worker: _Worker, patience: float) -> int | None:
