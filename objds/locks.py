@@ -19,7 +19,8 @@ def reading_lock() -> "threading.RLock":
 
 def release_abandoned() -> None:
     """Frees those that this thread holds. For the outermost frame of a read, after an interrupt."""
-    for reference in _locks.copy():
+    # `Thread.start` takes the first. While it is held, no thread of the process begins or ends.
+    for lock in (getattr(threading, "_active_limbo_lock", None), *(one() for one in _locks.copy())):
         with suppress(RuntimeError):  # It isn't held, or no longer.
-            while lock := reference():
+            while lock is not None:
                 lock.release()
