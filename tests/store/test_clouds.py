@@ -200,7 +200,9 @@ def test_a_large_object_goes_up_in_parts_side_by_side_and_comes_down_in_pieces(f
     front.status(403, skip=5, times=1)
     with pytest.raises(AccessError):
         store.put("failed", [DATA], part_size=30_000)
-    assert [info.key for info in store.objects("")] == ["data", "large"]
+    # Five parts had arrived. Only those still under way may land after the tidying, and are left to gc.
+    keys = [info.key for info in store.objects("")]
+    assert [key for key in keys if not key.endswith(".tmp")] == ["data", "large"] and len(keys) <= 2 + 3
 
 
 def test_an_object_replaced_between_two_pieces_is_refused(azure_location, monkeypatch):
