@@ -103,6 +103,8 @@ def test_a_lock_that_an_interrupt_leaves_held_is_freed(folder_location):
         dataset = Dataset(save_numbered(folder_location, 10, 5))
         with pytest.raises(KeyboardInterrupt):
             next(iter(DataLoader(dataset, 5, collate_fn=strike, num_threads=0)))
-        return ThreadPoolExecutor().submit(no_fork.acquire, timeout=5).result()
+        other = ThreadPoolExecutor(1)
+        other.submit(no_fork.acquire, timeout=5)
+        other.submit(no_fork.release).result()  # It raises unless that thread got the lock.
 
-    assert Child(read).result()
+    Child(read).result()
