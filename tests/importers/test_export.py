@@ -106,7 +106,8 @@ def test_plain_datasets_need_no_manifest(tmp_path, config, ending):
     saved(original, batch)
     export_data(original, path := tmp_path / f"out.{ending}", version=1)
     with (h5py.File if ending == "h5" else np.load)(path) as file:
-        assert list(file) == ["y", "x"]
+        # Older h5py lists a File by name, and its root group in the stored order.
+        assert list(file["/"] if ending == "h5" else file) == ["y", "x"]
     import_data(path, config)
     assert list(everything(config)) == ["y", "x"]
     assert_same(everything(config), batch)
