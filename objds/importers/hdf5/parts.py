@@ -30,7 +30,7 @@ class HDF5Files:
 
     def node(self, path: Place, name: str) -> Any:
         """The group or dataset of that name, whose links may not lead out of the file's folder."""
-        node = self._open(path)
+        node = self._open(path)["/"]  # Older h5py lists a File by name, not in the stored order.
         table = Table(str(path), self._survey.options)
         for key in filter(None, name.split("/")):
             if not isinstance(node, h5py.Group) or node.get(key, getlink=True) is None:
