@@ -28,6 +28,7 @@ from objds.errors import (
 )
 from objds.store import Range
 from objds.torch import Dataset
+from tests.support.children import forked
 from tests.support.clouds import behind_proxy
 from tests.support.command import leave_orphans, objds, read_numbers, save, stored_keys
 from tests.support.numbered import joined, numbers_in, save_numbered
@@ -65,7 +66,7 @@ def test_an_epoch_in_forked_workers(cloud, index):
     save(config, range(60, 70))
     with Dataset(config, index=index) as dataset:
         assert int(dataset[69][0]) == 69
-        loader = DataLoader(dataset, 8, shuffle=True, num_workers=2, multiprocessing_context="fork")
+        loader = DataLoader(dataset, 8, shuffle=True, **forked(2))
         assert sorted(joined(numbers_in(loader))) == list(range(70))
 
 

@@ -9,6 +9,7 @@ from torch.utils.data import ConcatDataset, default_collate
 from objds import DataConfig, DataSaver
 from objds.errors import ConfigError, RowIndexError, UnknownNameError
 from objds.torch import DataLoader, Dataset, Windows
+from tests.support.children import forked
 from tests.support.logs import ZLIB, rows_of, save_logs
 from tests.support.numbered import payload, save_numbered
 
@@ -123,8 +124,7 @@ def test_the_stock_loader(dataset, workers):
     parts = [Windows(part, SPANS) for part in dataset.split(0.5, 0.5)[:2]]
     options = {
         "shuffle": True,
-        "num_workers": workers,
-        "multiprocessing_context": "fork" if workers else None,
+        **forked(workers),
     }
     for windows, anchors in [(parts[0], [*range(2, 37), *range(46, 60)]), (ConcatDataset(parts), None)]:
         anchors = anchors or np.concatenate([part.anchors for part in parts]).tolist()
@@ -153,7 +153,7 @@ def test_our_loader_splits_over_ranks_and_resumes(dataset, anchors):
         batches = iter(loader)
         seen += numbers_in([next(batches), next(batches)])
         state = loader.state_dict()
-    rest = DataLoader(windows, 5, shuffle=True, lanes=4, num_workers=1, multiprocessing_context="fork")
+    rest = DataLoader(windows, 5, shuffle=True, lanes=4, **forked(1))
     rest.load_state_dict(state)
     assert sorted(seen + numbers_in(rest)) == windows.anchors.tolist()
     other = Windows(dataset, {**SPANS, "number": 1}, anchors, edges="drop")
