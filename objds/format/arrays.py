@@ -12,6 +12,8 @@ import numpy as np
 from objds.schema import BLOB_TYPES, DataAttribute, Schema
 
 OFFSET = np.dtype("<i8")
+# HDF5 has neither type. PyTables' own bool is a bitfield, which h5py can't read if PyTables 3.12 wrote it.
+_STORED_AS: dict[str, np.dtype[Any]] = {"bfloat16": np.dtype("<u2"), "bool": np.dtype("u1")}
 
 
 class Ragged(NamedTuple):
@@ -44,7 +46,7 @@ class StoredArray:
     def dtype(self) -> np.dtype[Any]:
         if self.role in ("offsets", "shapes"):
             return OFFSET
-        return np.dtype("<u2") if self.attribute.type == "bfloat16" else self.attribute.dtype
+        return _STORED_AS.get(self.attribute.type, self.attribute.dtype)
 
     @cached_property
     def entry_shape(self) -> tuple[int, ...]:

@@ -59,9 +59,7 @@ def write_hdf5(
     frame = _frames.get(sizes)
     if frame is None:
         with no_fork:
-            frame = _frames[sizes] = _frames.get(sizes) or _frame_of(
-                blocked, *write(blocked, compressor, hollow=True)
-            )
+            frame = _frames[sizes] = _frames.get(sizes) or _frame_of(blocked, *write(blocked, compressor))
             if len(_frames) > _FRAMES_KEPT:
                 del _frames[next(iter(_frames))]
     return [blocked[part].data.data if isinstance(part, int) else part for part in frame.parts], frame.offsets
@@ -76,9 +74,7 @@ def _frame_of(blocked: list[Blocked], image: Bytes, offsets: list[Sequence[int]]
     return _Frame([*parts, bytes(image[end:])], offsets)
 
 
-def _write_in_memory(
-    blocked: list[Blocked], compressor: dict[str, Any], hollow: bool = False
-) -> tuple[Bytes, list[Sequence[int]]]:
+def _write_in_memory(blocked: list[Blocked], compressor: dict[str, Any]) -> tuple[Bytes, list[Sequence[int]]]:
     import tables
 
     room = sum(len(block) for one in blocked for block in one.blocks) + 2**18
@@ -86,14 +82,12 @@ def _write_in_memory(
     with no_fork:
         # In-memory files of one name would share their contents.
         with tables.open_file(f"{new_id()}.h5", "w", **options, **_PYTABLES_OPTIONS) as file:
-            _write_arrays(file, blocked, compressor, hollow)
+            _write_arrays(file, blocked, compressor)
             image = file.get_file_image()
         return image, _block_offsets(io.BytesIO(image), blocked)
 
 
-def _write_on_disk(
-    blocked: list[Blocked], compressor: dict[str, Any], hollow: bool = False
-) -> tuple[Bytes, list[Sequence[int]]]:
+def _write_on_disk(blocked: list[Blocked], compressor: dict[str, Any]) -> tuple[Bytes, list[Sequence[int]]]:
     import tables
 
     with no_fork:
@@ -101,7 +95,7 @@ def _write_on_disk(
         try:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
             with tables.open_file(path, "w", driver=_FILE_DRIVER, **_PYTABLES_OPTIONS) as file:
-                _write_arrays(file, blocked, compressor, hollow)
+                _write_arrays(file, blocked, compressor)
             offsets = _block_offsets(path, blocked)
             with open(path, "rb") as written:
                 if os.name == "nt":  # Windows can't delete a mapped file.
@@ -109,7 +103,7 @@ def _write_on_disk(
                 return memoryview(mmap.mmap(written.fileno(), 0, access=mmap.ACCESS_READ)), offsets
         except (OSError, tables.HDF5ExtError) as error:
             if "unable to lock" in str(error).lower():  # PyTables can't be told to do without locks.
-                return _write_in_memory(blocked, compressor, hollow)
+                return _write_in_memory(blocked, compressor)
             raise CacheError(
                 f"Could not write a shard in {tempfile.gettempdir()}: {_cause(error)}. Point TMPDIR at a "
                 "folder with room, or save with inmemory=True."
@@ -125,19 +119,14 @@ def _cause(error: Exception) -> str:
     return quoted[1] if quoted else getattr(error, "strerror", None) or "its disk may be full"
 
 
-def _write_arrays(file: Any, blocked: list[Blocked], compressor: dict[str, Any], hollow: bool) -> None:
-    """A `hollow` file has room for its values, but not the values."""
+def _write_arrays(file: Any, blocked: list[Blocked], compressor: dict[str, Any]) -> None:
     import tables
 
     for array, data, block_size, blocks in blocked:
         values = data.view(array.dtype).reshape(-1, *array.entry_shape)
         group, _, name = array.path.rpartition("/")
         with _any_name(array.path):
-            if hollow and blocks:
-                layout = {"atom": tables.Atom.from_dtype(array.dtype), "shape": values.shape}
-                node = file.create_array(group or "/", name, createparents=True, track_times=False, **layout)
-                node[-1] = values[-1]  # HDF5 sets the room aside at the first write.
-            elif codec_of(compressor) == NONE or not blocks:
+            if codec_of(compressor) == NONE or not blocks:
                 node = file.create_array(
                     group or "/", name, obj=values, createparents=True, track_times=False
                 )

@@ -111,7 +111,7 @@ def _agrees(h5py: Any, file: Any, array: StoredArray, blocks: ArrayBlocks) -> bo
             return False
         return bool(
             dataset.shape == (blocks.size // array.entry_bytes, *array.entry_shape)
-            and dataset.dtype == ("u1" if array.dtype.kind == "b" else array.dtype)
+            and dataset.dtype == array.dtype
             and (not blocks.size or dataset.get_offset() == blocks.offset)
         )
     except (KeyError, OSError, RuntimeError, TypeError, ValueError):

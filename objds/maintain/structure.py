@@ -59,7 +59,7 @@ def _agrees(h5py: Any, node: Any, array: StoredArray, blocks: ArrayBlocks, codec
     if not isinstance(node, h5py.Dataset) or node.is_virtual or node.external:
         return False
     shape = (blocks.size // array.entry_bytes, *array.entry_shape)
-    if node.shape != shape or node.dtype != ("u1" if array.dtype.kind == "b" else array.dtype):
+    if node.shape != shape or node.dtype != array.dtype:
         return False
     if not blocks.size:
         return True

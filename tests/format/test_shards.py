@@ -49,7 +49,8 @@ def test_every_type_reads_the_same_through_hdf5_and_in_both_modes(folder_locatio
                 assert batch[attribute.name].dtype == attribute.dtype
                 assert batch[attribute.name].tobytes() == expected[order].tobytes()
     with tables.open_file(only_shard(config)) as file:
-        assert (file.get_node("/by/int32")[:] == values["by/int32"]).all()
+        for name, expected in values.items():
+            assert file.get_node(f"/{name}")[:].tobytes() == expected.tobytes()
     plain_size = sum(array.nbytes for array in values.values())
     assert (only_shard(config).stat().st_size < plain_size) == (complevel > 0)
 
@@ -92,6 +93,16 @@ def test_names_that_pytables_dislikes(folder_location):
 def test_h5dump_reads_a_shard(folder_location):
     config = save_numbered(folder_location, 3, 3, first=41, compressor={"complib": "zlib", "complevel": 6})
     assert "41, 42, 43" in run("h5dump", "-d", "/number", only_shard(config))
+
+
+@pytest.mark.skipif(not shutil.which("h5dump"), reason="needs HDF5's tools")
+def test_h5dump_knows_the_type_of_every_attribute(folder_location):
+    attributes = [*((kind, kind, ()) for kind in NUMBER_TYPES), ("flags", "bool", (None,))]
+    config = DataConfig(**folder_location, dataset_name="d", attributes=attributes)
+    with DataSaver(config) as saver:
+        saver({kind: [1, 0] for kind in NUMBER_TYPES} | {"flags": [[True], [False, True]]})
+    assert "undefined" not in run("h5dump", only_shard(config))
+    assert "1, 0, 1" in run("h5dump", "-d", "/flags/values", only_shard(config))
 
 
 def test_a_shard_that_the_user_has_open_still_reads(folder_location):
