@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 from objds.config import DataConfig, StorageConfig
 from objds.errors import ObjdsError, ObjdsWarning
-from objds.read.mix import Mix
-from objds.read.packed import Packed
-from objds.read.reader import Reader
-from objds.read.stages.images import ImageDecoder
+from objds.loading.stages.images import ImageDecoder
 from objds.schema import DataAttribute
+from objds.sources.mix.mix import Mix
+from objds.sources.packs.packed import Packed
+from objds.sources.reader import Reader
 from objds.write.saver import DataSaver
 
 if TYPE_CHECKING:

@@ -73,7 +73,7 @@ def orders(setting, rows, shard_rows, batch, bucket, shuffle, nodes=1, cache_sha
     if not config.get_length:
         with objds.DataSaver(config) as saver:
             saver({"number": np.arange(rows)})
-    stored = int(objds.Reader(config, index=True).view.source.shards.cached_sizes.sum())
+    stored = int(objds.Reader(config, index=True).view.storage.shards.cached_sizes.sum())
     limited = objds.torch.Dataset(config, cache_limit=cache_share and cache_share * stored)
     state = objds.torch.BatchSampler(limited, batch, shuffle).state_dict()
     # Index mode downloads nothing ahead, and the state brings the order that the limit leads to.

@@ -42,7 +42,7 @@ def warm(setting, bucket, count, method):
 def repeat_shards(setting, bucket, count):
     """Lists the stored shards again and again, up to so many documents. Each listing is read as its own shard."""
     config = config_for(setting, bucket)
-    snapshot, history = objds.Reader(config, index=True).view.source.snapshot, config.history(60)
+    snapshot, history = objds.Reader(config, index=True).view.storage.snapshot, config.history(60)
     full = snapshot.shards[:-1] or snapshot.shards
     shards = list(full) * -(-(count - snapshot.rows) // sum(one.rows for one in full))
     for start in range(0, len(shards), _SHARDS_A_COMMIT):

@@ -10,7 +10,7 @@ from objds.cli.consent import consent_options, require_consent
 from objds.cli.options import Access, access_options, version_option, workers_option
 from objds.cli.output import json_option, print_json, print_table, say
 from objds.maintain.cache import Cached, clear_cache, list_cache
-from objds.read.reader import Reader
+from objds.sources.reader import Reader
 from objds.store import DEFAULT_TIMEOUT
 
 _SHOWN_ID = 12

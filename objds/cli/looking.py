@@ -19,7 +19,7 @@ from objds.errors import NotFoundError
 from objds.format.commit import RUN, SAMPLE_LOG
 from objds.maintain.describe import describe_dataset, list_datasets, list_versions
 from objds.maintain.verify import verify_dataset
-from objds.read.reader import Reader
+from objds.sources.reader import Reader
 
 columns_option = click.option(
     "-c", "--column", "columns", multiple=True, metavar="NAME", help="Only this; may be repeated."

@@ -12,16 +12,16 @@ from objds.config.options import whole_number
 from objds.editing.moving import Moves, shuffled_logs, tables_after
 from objds.editing.session import Session
 from objds.errors import ConfigError, IntegrityError
+from objds.fetching.columns import Plan
+from objds.fetching.patches import Patches
+from objds.fetching.storage import RowStorage
 from objds.format.commit import APPEND, COMPACT, Change
 from objds.format.edits import Compaction
 from objds.format.entries import Shard
 from objds.progress import progress_bar
-from objds.read.columns import Plan
-from objds.read.items.logs import all_logs
-from objds.read.items.view import View
-from objds.read.patches import Patches
-from objds.read.source import RowSource
 from objds.store import DEFAULT_TIMEOUT
+from objds.views.logs import all_logs
+from objds.views.view import View
 from objds.write.batch import Batch
 from objds.write.ingest.shards import Destination, ShardWriter
 from objds.write.shuffling import Shuffler
@@ -81,7 +81,7 @@ def compact(
     finally:
         session.close()
 
-    def propose(latest: RowSource) -> Change | None:
+    def propose(latest: RowStorage) -> Change | None:
         if not runs:
             return None
         if any(change.writes and change.op != APPEND for change in session.since()):
@@ -111,12 +111,12 @@ def rewrite(views: Iterable[View], to: Destination, bar: Any) -> list[Shard]:
 
 
 def _batches(view: View) -> Iterator[tuple[np.ndarray, Batch]]:
-    schema = view.source.snapshot.schema
-    for rows, columns in view.scan(Plan(view.source.shards, schema)):
+    schema = view.storage.snapshot.schema
+    for rows, columns in view.scan(Plan(view.storage.shards, schema)):
         yield rows, Batch(len(rows), {one.name: column for one, column in zip(schema, columns, strict=True)})
 
 
-def _shuffled(source: RowSource, to: Destination, seed: int, bar: Any) -> tuple[list[Shard], Moves]:
+def _shuffled(source: RowStorage, to: Destination, seed: int, bar: Any) -> tuple[list[Shard], Moves]:
     if all_logs(source).names:
         moves = shuffled_logs(source, seed)
         return rewrite((View(source, rows) for rows in moves.rows()), to, bar), moves
@@ -134,7 +134,7 @@ def _shuffled(source: RowSource, to: Destination, seed: int, bar: Any) -> tuple[
     return writer.finish(), Moves(order, np.broadcast_to(1, len(order)))
 
 
-def _runs_to_rewrite(source: RowSource, to: Destination) -> list[range]:
+def _runs_to_rewrite(source: RowStorage, to: Destination) -> list[range]:
     """Stretches of shards that are edited or small. One small shard between two others has none to join."""
     shards, edited = source.snapshot.shards, _edited_shards(source)
     small = [to.is_small(shard.values_size) and not shard.linked for shard in shards]
@@ -143,7 +143,7 @@ def _runs_to_rewrite(source: RowSource, to: Destination) -> list[range]:
     return [range(run[0], run[-1] + 1) for run in runs if len(run) > 1 or edited[run[0]]]
 
 
-def _edited_shards(source: RowSource) -> np.ndarray:
+def _edited_shards(source: RowStorage) -> np.ndarray:
     contents = source.snapshot.contents
     sizes = np.array([shard.rows for shard in contents.shards], np.int64)
     ends = sizes.cumsum()

@@ -7,16 +7,16 @@ import numpy as np
 from objds.editing.session import Session
 from objds.editing.updates import Updater
 from objds.errors import DataError
+from objds.fetching.patches import Patch
+from objds.fetching.storage import RowStorage
 from objds.format.arrays import Column
 from objds.format.commit import EDIT, Change
 from objds.format.edits import ColumnFile, Edit
 from objds.format.entries import Shard, StoredFile
 from objds.format.numbering import DELETED, encode_mask, read_ranges
-from objds.read.classes import CLASSES_FILE, classes_by_attribute, encode_classes
-from objds.read.items.intervals import Ranges
-from objds.read.patches import Patch
-from objds.read.source import RowSource
 from objds.schema import DataAttribute
+from objds.views.classes import CLASSES_FILE, classes_by_attribute, encode_classes
+from objds.views.intervals import Ranges
 from objds.write.uploader import Uploader
 
 # Smaller masks are joined with the next one, so that opening takes few requests however many deletes there were.
@@ -39,7 +39,7 @@ class DraftColumn:
 
 @dataclass
 class Draft:
-    source: RowSource
+    source: RowStorage
     """The version that its identities and stored rows belong to."""
     columns: list[DraftColumn]
     deleted: np.ndarray
@@ -48,7 +48,7 @@ class Draft:
     """The attributes that functions have read, by identity."""
 
     @classmethod
-    def of(cls, source: RowSource) -> "Draft":
+    def of(cls, source: RowStorage) -> "Draft":
         attributes = source.snapshot.contents.attributes
         return cls(source, [DraftColumn(one, identity) for identity, one in attributes.items()], _NO_ROWS)
 
@@ -77,7 +77,7 @@ class Draft:
         )
         return replace(change, edit=edit, tables=tuple(masks), files=self._classes(uploader, edit))
 
-    def preview(self, session: Session, columns: list[DraftColumn]) -> RowSource:
+    def preview(self, session: Session, columns: list[DraftColumn]) -> RowStorage:
         """These columns as the edit has left them so far, over the rows that it began with."""
         snapshot = self.source.snapshot
         return session.open(

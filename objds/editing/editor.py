@@ -26,14 +26,14 @@ from objds.errors import (
     StoreError,
     UnknownNameError,
 )
+from objds.fetching.storage import RowStorage
 from objds.format.columns import taken
 from objds.format.commit import Change
 from objds.format.edits import renamed
 from objds.progress import progress_bar
-from objds.read.items.indices import as_indices, is_one_index
-from objds.read.source import RowSource
 from objds.schema import parse_schema
 from objds.store import DEFAULT_TIMEOUT
+from objds.views.indices import as_indices, is_one_index
 from objds.write.batch import convert_batch
 from objds.write.ingest.records import remove_leftovers
 from objds.write.ingest.run import EngineName, Workers
@@ -234,7 +234,7 @@ class DataEditor:
         self._end("commit() was called")
         draft.deleted = np.unique(np.concatenate([draft.deleted, *self._deleted]))
 
-        def propose(latest: RowSource) -> Change | None:
+        def propose(latest: RowStorage) -> Change | None:
             merged = None if draft.is_empty else rebased(draft, latest, session)
             return None if merged is None or merged.is_empty else merged.change(session)
 

@@ -11,15 +11,15 @@ import numpy as np
 from objds.editing.columns import PIECE_BYTES, checked_column, least_size, only_blanks, with_blanks
 from objds.editing.session import Session
 from objds.errors import DataError
+from objds.fetching.columns import Plan
+from objds.fetching.storage import RowStorage
 from objds.format import keys
 from objds.format.arrays import Column, Ragged, fixed_row_bytes
 from objds.format.columns import part_of, rows_in
 from objds.format.edits import ColumnFile
-from objds.read.columns import Plan
-from objds.read.decode import ragged_values
-from objds.read.items.view import View
-from objds.read.source import RowSource
+from objds.loading.stages.decode import ragged_values
 from objds.schema import DataAttribute
+from objds.views.view import View
 from objds.write.batch import Batch
 from objds.write.ingest.records import attempt_for
 from objds.write.ingest.results import RefusedRows
@@ -34,7 +34,7 @@ class Computation:
     """Takes a range of global rows, and gives the column for their stored rows."""
 
     fn: Callable[[Any], Any]
-    source: RowSource
+    source: RowStorage
     attribute: DataAttribute
     batched: bool
     batch_size: int
@@ -76,7 +76,7 @@ def rows_of(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
     return (dict(zip(batch, row, strict=True)) for row in zip(*batch.values(), strict=True))
 
 
-def default_batch_size(source: RowSource) -> int:
+def default_batch_size(source: RowStorage) -> int:
     return int(np.clip(PIECE_BYTES // source.shards.row_bytes.max(initial=1), 1, _BATCH_ROWS))
 
 

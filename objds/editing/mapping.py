@@ -11,8 +11,8 @@ from objds.config.options import whole_number
 from objds.editing.functions import default_batch_size, ranges_of, rows_of
 from objds.editing.inference import infer_schema
 from objds.errors import ConfigError, DataError, IngestError, SchemaError
-from objds.read.reader import Reader
 from objds.schema import Schema
+from objds.sources.reader import Reader
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.ingest.results import RefusedRows, dicts_of
 from objds.write.ingest.run import EngineName, Workers, ingest_into, require_cast
@@ -94,16 +94,16 @@ def map_rows(
     require_config(config)
     require_cast(cast)
     crew, view = Workers.of(workers, engine, retries, ray_options, progress), reader.view
-    size = default_batch_size(view.source) if batch_size is None else whole_number("batch_size", batch_size)
+    size = default_batch_size(view.storage) if batch_size is None else whole_number("batch_size", batch_size)
     mapped, inputs, snapshot = (
         _Mapped(fn, reader, bool(batched)),
         ranges_of(len(reader), size),
-        view.source.snapshot,
+        view.storage.snapshot,
     )
     if config.attributes is None and (refresh or history_of(config, timeout).described_by is None):
         config = config.replace(attributes=_infer(mapped, inputs, config, crew, timeout))
     target = Target(config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout)
-    origin = {"url": view.source.store.url(), "dataset_id": snapshot.dataset_id, "version": snapshot.version}
+    origin = {"url": view.storage.store.url(), "dataset_id": snapshot.dataset_id, "version": snapshot.version}
     # A tag or `gc` makes a version too, and is no reason to refuse to resume.
     written = max(one["version"] for one in snapshot.log if one["op"] not in ("gc", "tag"))
     settings = snapshot.dataset_id, written, view.digest, reader._names, batched

@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from objds.fetching.storage import RowStorage
 from objds.format.logs import Logs, anchor_names, encode_tables
 from objds.format.numbering import IDS, encode_ids
-from objds.read.items.intervals import Ranges
-from objds.read.items.logs import all_logs, anchors_in
-from objds.read.items.view import View
-from objds.read.source import RowSource
+from objds.views.intervals import Ranges
+from objds.views.logs import all_logs, anchors_in
+from objds.views.view import View
 
 _AT_ONCE = 2**20
 
@@ -42,7 +42,7 @@ class Moves(NamedTuple):
         return np.where(rows < ends[-1], rows - self.starts[own] + (ends - self.counts)[own], rows)
 
 
-def shuffled_logs(source: RowSource, seed: int) -> Moves:
+def shuffled_logs(source: RowStorage, seed: int) -> Moves:
     """A stretch of rows between logs moves like a log."""
     logs = all_logs(source)
     edges = np.unique(np.concatenate([[0, source.snapshot.rows], logs.starts, logs.stops]))
@@ -50,7 +50,7 @@ def shuffled_logs(source: RowSource, seed: int) -> Moves:
     return Moves(edges[order], np.diff(edges)[order])
 
 
-def tables_after(source: RowSource, moves: Moves) -> Iterator[tuple[str, bytes]]:
+def tables_after(source: RowStorage, moves: Moves) -> Iterator[tuple[str, bytes]]:
     """The names and bytes of all side tables, once a version's rows have moved and its deleted ones are gone."""
     yield from log_tables(source, moves)
     gaps, moved = source.gaps, int(moves.counts.sum())
@@ -64,7 +64,7 @@ def tables_after(source: RowSource, moves: Moves) -> Iterator[tuple[str, bytes]]
         yield from ((IDS, raw) for raw in encode_ids(source.ids_of(starts), stops - starts))
 
 
-def log_tables(source: RowSource, moves: Moves) -> Iterator[tuple[str, bytes]]:
+def log_tables(source: RowStorage, moves: Moves) -> Iterator[tuple[str, bytes]]:
     logs = all_logs(source)
     starts = moves.moved(logs.starts)
     stops = starts + logs.stops - logs.starts

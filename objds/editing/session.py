@@ -9,14 +9,14 @@ from objds.config import DataConfig
 from objds.config.data import require_config
 from objds.config.options import seconds
 from objds.errors import ConflictError, IntegrityError
+from objds.fetching.options import Options
+from objds.fetching.storage import RowStorage
 from objds.format import keys
 from objds.format.commit import DATASET, Change, Commit
 from objds.format.history import History
 from objds.format.links.sources import Sources
 from objds.format.publish import publish, require_writable
 from objds.format.snapshot import Snapshot, require_declared, snapshot_of
-from objds.read.options import Options
-from objds.read.source import RowSource
 from objds.store import Store
 from objds.write.ingest.shards import Destination
 from objds.write.probe import Probe
@@ -50,10 +50,10 @@ class Session:
         if config.attributes is not None:
             require_declared(tuple(config.attributes), self.history, self.opened.snapshot)
 
-    def open(self, snapshot: Snapshot) -> RowSource:
+    def open(self, snapshot: Snapshot) -> RowStorage:
         return ranged_source(self.store, snapshot, self._sources)
 
-    def latest(self) -> RowSource:
+    def latest(self) -> RowStorage:
         is_same = self.history.version == self.opened.snapshot.version
         return self.opened if is_same else self.open(snapshot_of(self.history))
 
@@ -82,7 +82,7 @@ class Session:
     def require_safe_store(self) -> None:
         self._probe.require_passed()
 
-    def publish(self, propose: Callable[[RowSource], Change | None]) -> Commit | None:
+    def publish(self, propose: Callable[[RowStorage], Change | None]) -> Commit | None:
         """`propose` is given the latest version, and again after each lost race."""
 
         def checked(history: History) -> Change | None:
@@ -125,10 +125,10 @@ class Session:
         return self.history.attempts.get(self.attempt) or self.history.write_ids.get(self.write_id or "")
 
 
-def ranged_source(store: Store, snapshot: Snapshot, sources: Sources) -> RowSource:
+def ranged_source(store: Store, snapshot: Snapshot, sources: Sources) -> RowStorage:
     """Reads only the bytes asked for, and keeps none on disk."""
     timeout = store.timeout
-    return RowSource(
+    return RowStorage(
         store,
         snapshot,
         Options(True, False, 4, timeout, False, CacheFolder(None, timeout), None, True),

@@ -8,18 +8,18 @@ import numpy as np
 
 from objds.editing.columns import ColumnWriter
 from objds.editing.session import Session
+from objds.fetching.columns import Plan
+from objds.fetching.patches import Patch, Patches
+from objds.fetching.placement import Placement
+from objds.fetching.storage import RowStorage
 from objds.format.arrays import Column, Ragged, fixed_row_bytes
 from objds.format.columns import taken
 from objds.format.contents import Contents
 from objds.format.edits import MAX_PATCH_BYTES, PATCH_ROW, PATCH_VALUE, ColumnFile, patch_entry, patch_schema
 from objds.format.entries import Shard
 from objds.format.links.sources import NO_SOURCES
-from objds.read.columns import Plan
-from objds.read.items.view import View
-from objds.read.patches import Patch, Patches
-from objds.read.placement import Placement
-from objds.read.source import RowSource
 from objds.schema import DataAttribute
+from objds.views.view import View
 from objds.write.batch import Batch
 from objds.write.packer import Packer
 from objds.write.uploader import Uploader
@@ -58,7 +58,7 @@ class Updater:
         return files, [self._upload(attribute, rest)] if len(rest.rows) else [], [one.key for one in earlier]
 
     @cached_property
-    def _stored(self) -> RowSource:
+    def _stored(self) -> RowStorage:
         """The version without its masks and patches, so that its global rows are the stored ones."""
         contents = copy.copy(self._contents)
         contents.deleted, contents.tables = 0, []

@@ -14,8 +14,8 @@ from objds.importers.batches import Batch
 from objds.importers.huggingface import class_names, features_of
 from objds.importers.options import composed, listing
 from objds.importers.survey import Part, Survey, reading
-from objds.read.classes import CLASSES_FILE, LABEL, Classes, encode_classes, parse_classes
 from objds.schema import DataAttribute
+from objds.views.classes import CLASSES_FILE, LABEL, Classes, encode_classes, parse_classes
 
 GivenClasses = Iterable[str] | str | os.PathLike[str] | None
 

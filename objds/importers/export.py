@@ -13,6 +13,7 @@ import numpy as np
 
 from objds.config.data import DataConfig, require_config
 from objds.errors import ConfigError, ObjdsWarning, import_extra
+from objds.fetching.shards import ShardSet
 from objds.format.commit import DATASET
 from objds.format.digest import check_stored
 from objds.format.snapshot import Snapshot, snapshot_of
@@ -23,14 +24,13 @@ from objds.importers.export_values import binary_strings
 from objds.importers.options import listing
 from objds.importers.sinks import HDF5Sink, NpzSink
 from objds.progress import progress_bar
-from objds.read.classes import CLASSES_FILE, Classes
-from objds.read.items.anchors import stretches_of
-from objds.read.looking.labels import usable_classes
-from objds.read.reader import Reader
-from objds.read.shards import ShardSet
 from objds.schema import BLOB_TYPES, DataAttribute
+from objds.sources.reader import Reader
+from objds.sources.windows.anchors import stretches_of
 from objds.store import DEFAULT_TIMEOUT, Store
 from objds.store.new_file import new_file
+from objds.summaries.labels import usable_classes
+from objds.views.classes import CLASSES_FILE, Classes
 
 Sink = HDF5Sink | NpzSink
 
@@ -96,7 +96,7 @@ def export_data(
 
 def _batches(reader: Reader, snapshot: Snapshot, progress: bool | None) -> Generator[Batch, None, None]:
     with progress_bar("Exporting", snapshot.rows, progress, unit=" rows") as bar:
-        for start, stop in _runs(reader.view.source.shards, snapshot):
+        for start, stop in _runs(reader.view.storage.shards, snapshot):
             yield reader.take(np.arange(start, stop), decode=False)
             bar.update(stop - start)
 
@@ -111,7 +111,7 @@ def _write_table(
 
         classes = _class_labels(reader)
         write_parquet(path, snapshot.schema, batches, binary_strings(reader), classes)
-        if classes and classes == usable_classes(reader.view.source):
+        if classes and classes == usable_classes(reader.view.storage):
             files.remove(CLASSES_FILE)
     else:
         write_jsonl(path, snapshot.schema, batches, binary_strings(reader))
@@ -126,7 +126,7 @@ def _write_table(
 def _class_labels(reader: Reader) -> Classes:
     """Those that Hugging Face accepts: one label a row, and no name twice."""
     single = {attribute.name for attribute in reader.attributes if not attribute.shape}
-    classes = usable_classes(reader.view.source)
+    classes = usable_classes(reader.view.storage)
     return {
         name: names for name, names in classes.items() if name in single and len(set(names)) == len(names)
     }

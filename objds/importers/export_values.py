@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from objds.read.reader import Reader
+from objds.sources.reader import Reader
 
 
 def portable_numbers(values: np.ndarray) -> np.ndarray:

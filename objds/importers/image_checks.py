@@ -8,7 +8,7 @@ from typing import Any, Self
 from objds.errors import DataError, import_extra
 from objds.importers.options import flags
 from objds.importers.survey import Part, Survey
-from objds.read.decode import ORIENTATION
+from objds.loading.stages.decode import ORIENTATION
 
 _SHOWN = 1000
 _BITS_PER_SAMPLE = 258

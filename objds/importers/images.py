@@ -15,8 +15,8 @@ from objds.importers.image_checks import Unread
 from objds.importers.options import composed, flags, listing
 from objds.importers.places import Place, absolute, entries_if_visible, file_size, read_whole
 from objds.importers.survey import Part, Survey
-from objds.read.classes import LABEL
 from objds.schema import DataAttribute
+from objds.views.classes import LABEL
 
 _BATCH_ROWS = 1024
 _BESIDE_SPLITS = ("extra", "holdout", "unlabeled", "unlabelled")

@@ -15,10 +15,10 @@ from objds.importers.batches import BATCH_BYTES, Batch, side_by_side
 from objds.importers.options import Options, flags, listing
 from objds.importers.places import Place
 from objds.importers.stored import Stored
-from objds.read.classes import CLASSES_FILE, LABEL
-from objds.read.constants import constants_file
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
+from objds.views.classes import CLASSES_FILE, LABEL
+from objds.views.constants import constants_file
 
 _GUESSED_ROW_BYTES = 16
 

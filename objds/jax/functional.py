@@ -11,7 +11,7 @@ import numpy as np
 
 from objds.config.options import whole_number
 from objds.errors import ClosedError
-from objds.read.loading.stream import Stream
+from objds.loading.stream import Stream
 
 _MAX_STEP = 2**32 - 1
 # So many states can advance side by side, each with its own reading ahead.

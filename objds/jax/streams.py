@@ -11,10 +11,10 @@ from objds.errors import ConfigError, UnknownNameError
 from objds.jax.functional import BatchState, Functions
 from objds.jax.padding import Padding, is_sequence
 from objds.jax.trees import flatten, jax_dtypes, narrowed, nested
-from objds.read.items.splits import Split
-from objds.read.loading.stream import Mode, Streaming
-from objds.read.loading.streamable import Streamable
-from objds.read.reader import Reader
+from objds.loading.stream import Mode, Streaming
+from objds.loading.streamable import Streamable
+from objds.sources.reader import Reader
+from objds.views.splits import Split
 
 
 class Stream:

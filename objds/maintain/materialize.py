@@ -23,9 +23,9 @@ from objds.format.snapshot import snapshot_of
 from objds.maintain.copy import Copied, checked_contents, require_fitting_name, require_unused
 from objds.maintain.inventory import Amount
 from objds.progress import progress_bar
-from objds.read.items.view import View
 from objds.store import DEFAULT_TIMEOUT
 from objds.threads import each
+from objds.views.view import View
 from objds.write.ingest.shards import Destination
 
 

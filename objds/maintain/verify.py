@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from objds.errors import IntegrityError, NotFoundError, SchemaError
+from objds.fetching.patches import Patches
 from objds.format import keys, logs
 from objds.format.commit import DATASET, REMOVE, RUN, Commit
 from objds.format.digest import check_stored, checked_bytes, damaged, missing
@@ -19,7 +20,6 @@ from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry
 from objds.maintain.structure import check_linked_shard, check_shard
 from objds.progress import progress_bar
-from objds.read.patches import Patches
 from objds.schema import Schema, parse_schema
 from objds.store import Store
 from objds.threads import each

@@ -10,15 +10,15 @@ import numpy as np
 
 from objds.config.data import DataConfig, require_config
 from objds.errors import ConfigError
+from objds.fetching.blocks import Blocks
+from objds.fetching.columns import Plan
+from objds.fetching.shards import ShardSet
+from objds.fetching.stats import Stats
 from objds.format import keys
 from objds.format.commit import SAMPLE_LOG, Commit
 from objds.format.digest import damaged
 from objds.format.history import History
-from objds.read.backends.blocks import Blocks
-from objds.read.columns import Plan
-from objds.read.decode import ragged_values
-from objds.read.shards import ShardSet
-from objds.read.stats import Stats
+from objds.loading.stages.decode import ragged_values
 from objds.samplelog.ranks import Ranks
 from objds.samplelog.saves import EVAL, MOST_EMPTY_ROWS, TRAIN, Column, Save
 from objds.samplelog.stored import DIRECTORY, LogShard, parse_shard, schema_of, stored_layout

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.errors import ConfigError
-from objds.read.loading.epochs import Epochs
+from objds.loading.epochs import Epochs
 from objds.samplelog.layout import Layout
 from objds.samplelog.ranks import Ranks, checked_ranks, job_ranks
 

@@ -8,12 +8,12 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 import torch
 
-from objds.read.items.base import Numbered
-from objds.read.items.indices import is_one_index
-from objds.read.stages.context import Context, KeyedIndex, context_of
-from objds.read.stages.functions import Transforming, getitem_of
+from objds.loading.stages.context import Context, KeyedIndex, context_of
+from objds.loading.stages.functions import Transforming, getitem_of
 from objds.torch.collate import LazyRows, collate_whole
 from objds.torch.passthrough import listed_values, marked
+from objds.views.base import Numbered
+from objds.views.indices import is_one_index
 
 _Items = TypeVar("_Items", bound=Numbered)
 

@@ -9,13 +9,13 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from objds.read.backends.base import Read
-from objds.read.items.view import View
-from objds.read.rows import Rows
-from objds.read.stages.context import Context
+from objds.fetching.backend import Read
+from objds.loading.stages.context import Context
+from objds.sources.rows import Rows
 from objds.torch.batched import Batched
 from objds.torch.tensors import torch_values
 from objds.torch.workers.ring import SpareSlots
+from objds.views.view import View
 
 
 class Dataset(Rows, Batched[View]):
@@ -48,7 +48,7 @@ class Dataset(Rows, Batched[View]):
         view = self.view
         rows = view.global_rows(lines.ravel()).reshape(lines.shape)
         end = view.rows.stop if isinstance(view.rows, range) else int(rows[-1, -1]) + 1
-        reads = view.source.backend().reads(self._plan, rows, end)
+        reads = view.storage.backend().reads(self._plan, rows, end)
         return map(partial, repeat(self._gathered), reads, rows, contexts)
 
     def _gathered(self, read: Read, rows: np.ndarray, context: Context) -> list[Any]:
@@ -60,7 +60,7 @@ class Dataset(Rows, Batched[View]):
     def _tensors(self, rows: np.ndarray, context: Context) -> list[Any]:
         if self.transform is not None or len(rows) < 2 or get_worker_info() is None:
             return self._as_tensors(self._read(rows), rows, context)
-        read = partial(self.view.source.read, self._plan, rows)
+        read = partial(self.view.storage.read, self._plan, rows)
         return self._gathered(read, rows, Context(context.keys, context.seeded, SpareSlots()))
 
     def _collated(self, columns: list[Any], context: Context) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from objds.errors import ConfigError
-from objds.read.stages.buffers import Reused
+from objds.loading.stages.buffers import Reused
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:

@@ -12,12 +12,12 @@ import numpy as np
 import torch
 
 from objds.errors import ClosedError, ConfigError
-from objds.order.state import State
+from objds.loading.keys import keyed_lines
+from objds.loading.passes import Pass
+from objds.loading.stages.functions import checked_function
 from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
 from objds.process import PerProcess, end_with_parent, forget_tokenizer_threads
-from objds.read.loading.keys import keyed_lines
-from objds.read.loading.passes import Pass
-from objds.read.stages.functions import checked_function
+from objds.sampling.state import State
 from objds.torch.device import checked_device
 from objds.torch.mix import as_mix
 from objds.torch.padding import multiple_in

@@ -10,15 +10,15 @@ import torch
 from torch.utils.data import ConcatDataset
 
 from objds.errors import ConfigError
+from objds.fetching.columns import Buffers, merge
+from objds.fetching.located import located_reads
 from objds.format.arrays import Column
-from objds.read.backends.located import located_reads
-from objds.read.columns import Buffers, merge
-from objds.read.items.mixed import MixedItems
-from objds.read.mixing import SOURCE_NAME, Mixing, scattered
-from objds.read.stages.context import Context, KeyedIndices
+from objds.loading.stages.context import Context, KeyedIndices
+from objds.sources.mix.mixing import SOURCE_NAME, Mixing, scattered
 from objds.torch.batched import Batched
 from objds.torch.dataset import Dataset
 from objds.torch.tensors import Decoded, Varying, collated, to_tensor
+from objds.views.mixed import MixedItems
 
 _TENSORS = {torch.Tensor}
 
@@ -83,7 +83,7 @@ class Mix(Mixing, Batched[MixedItems]):
         if not all(isinstance(source, Dataset) and source._plan.plain for source, _, _ in parts):
             return super()._reads(lines, contexts)
         shares = [
-            source.view.source.backend().share(source._plan, rows, places) for source, places, rows in parts
+            source.view.storage.backend().share(source._plan, rows, places) for source, places, rows in parts
         ]
         if not all(shares):
             return super()._reads(lines, contexts)
@@ -101,7 +101,7 @@ class Mix(Mixing, Batched[MixedItems]):
     def _source_by_source(self, lines: np.ndarray, line: int, _: Buffers) -> list[Column]:
         parts = self._split(lines[line])
         return merge(
-            [(places, source.view.source.read(source._plan, rows)) for source, places, rows in parts]
+            [(places, source.view.storage.read(source._plan, rows)) for source, places, rows in parts]
         )
 
     def _collated(self, columns: list[Any], context: Context) -> Any:

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from objds.read.items.packs import Packs
-from objds.read.packing import Packing
-from objds.read.stages.context import Context
+from objds.loading.stages.context import Context
+from objds.sources.packs.packing import Packing
+from objds.sources.packs.pieces import Packs
 from objds.torch.batched import Batched
 from objds.torch.tensors import to_tensor
 

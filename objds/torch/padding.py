@@ -11,7 +11,7 @@ from torch.utils.data import default_collate, get_worker_info
 from objds.checks import whole_number
 from objds.errors import ConfigError, DataError
 from objds.format.arrays import as_bytes
-from objds.read.packing import IGNORED, LABELS, TOKENS
+from objds.sources.packs.packing import IGNORED, LABELS, TOKENS
 from objds.torch.collate import DictRow, LazyRows, ListRow, listed_in_all
 from objds.torch.tensors import Varying, collated, to_tensor, varying_dimensions
 from objds.torch.tokens import flattened, require_tokens, with_mask

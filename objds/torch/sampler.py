@@ -10,15 +10,15 @@ from torch.utils.data import DistributedSampler, Sampler
 
 from objds.checks import whole_number
 from objds.errors import ConfigError
-from objds.order.state import State, shuffle_mode
+from objds.loading.budget_cursor import Budget, BudgetCursor
+from objds.loading.cursor import Cursor, Tail
+from objds.loading.cursors import cursor_of
+from objds.loading.epochs import Epochs
+from objds.loading.keys import keyed_lines
+from objds.loading.passes import Pass
 from objds.process import PerProcess
 from objds.ranks import Placement
-from objds.read.loading.budget_cursor import Budget, BudgetCursor
-from objds.read.loading.cursor import Cursor, Tail
-from objds.read.loading.cursors import cursor_of
-from objds.read.loading.epochs import Epochs
-from objds.read.loading.keys import keyed_lines
-from objds.read.loading.passes import Pass
+from objds.sampling.state import State, shuffle_mode
 from objds.torch.distributed import agree
 from objds.torch.mix import as_mix
 

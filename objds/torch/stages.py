@@ -14,13 +14,13 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 from torch.utils.data._utils.pin_memory import pin_memory
 
-from objds.order.state import State
+from objds.loading.cursor import Cursor
+from objds.loading.keys import keyed_blocks
+from objds.loading.stages.buffers import Reused
+from objds.loading.stages.context import Context, KeyedIndices, Use
+from objds.loading.stages.functions import Stage
 from objds.ranks import Cluster, decoding_threads
-from objds.read.loading.cursor import Cursor
-from objds.read.loading.keys import keyed_blocks
-from objds.read.stages.buffers import Reused
-from objds.read.stages.context import Context, KeyedIndices, Use
-from objds.read.stages.functions import Stage
+from objds.sampling.state import State
 from objds.torch.batched import Batched, one_by_one
 from objds.torch.device import Transfer
 

@@ -8,9 +8,9 @@ import torch
 from torch.utils.data import get_worker_info
 
 from objds.format.arrays import Column, Ragged
-from objds.read.stages.context import Context
-from objds.read.stages.decoding import Decoding
-from objds.read.stages.images import ImageDecoder
+from objds.loading.stages.context import Context
+from objds.loading.stages.decoding import Decoding
+from objds.loading.stages.images import ImageDecoder
 from objds.schema import DataAttribute
 from objds.torch.workers.transport import piped
 

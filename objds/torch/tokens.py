@@ -8,11 +8,11 @@ import torch
 from torch.utils.data import default_collate, get_worker_info
 
 from objds.errors import ConfigError, DataError
-from objds.read.items.intervals import numbers_in
-from objds.read.packing import IGNORED, LABELS, MASK, POSITIONS, TOKENS
+from objds.sources.packs.packing import IGNORED, LABELS, MASK, POSITIONS, TOKENS
 from objds.torch.collate import LazyRows
 from objds.torch.tensors import Varying
 from objds.torch.workers.transport import PipedDict
+from objds.views.intervals import numbers_in
 
 
 def require_tokens(option: str, row: Any) -> None:

@@ -11,8 +11,13 @@ import torch
 
 from objds.config.options import whole_number
 from objds.errors import ConfigError
-from objds.read.decode import DecodeError
-from objds.read.items.anchors import (
+from objds.loading.stages.context import Context, Use, uniform
+from objds.loading.stages.decode import DecodeError
+from objds.loading.stages.decoding import Decoders, OnError
+from objds.loading.stages.functions import checked_function
+from objds.schema import DataAttribute
+from objds.sources.rows import INDEX_NAME, UNCHANGED
+from objds.sources.windows.anchors import (
     PADDED,
     Anchors,
     every_position,
@@ -22,17 +27,12 @@ from objds.read.items.anchors import (
     reach_of,
     stretches_of,
 )
-from objds.read.items.base import Items
-from objds.read.items.intervals import Ranges
-from objds.read.items.windows import Crop, RowByRow, WindowReader
-from objds.read.rows import INDEX_NAME, UNCHANGED
-from objds.read.stages.context import Context, Use, uniform
-from objds.read.stages.decoding import Decoders, OnError
-from objds.read.stages.functions import checked_function
-from objds.schema import DataAttribute
+from objds.sources.windows.gather import Crop, RowByRow, WindowReader
 from objds.torch.batched import Batched
 from objds.torch.dataset import Dataset
 from objds.torch.tensors import torch_values
+from objds.views.base import Items
+from objds.views.intervals import Ranges
 
 MASK_NAME = "window_mask"
 _MAX_STRIDE = 2**32
@@ -97,11 +97,11 @@ class Windows(Batched[Anchors]):
         elif all_rows or (all_rows is None and edges == "repeat"):
             chosen = every_row(view, stretches, spans_of, stride, edges, invalid)
         else:
-            chosen = every_position(view.source, stretches, spans_of, stride, invalid)
+            chosen = every_position(view.storage, stretches, spans_of, stride, invalid)
         self._crop = None if crop is None else Crop.of(crop, self._attributes)
         form = repr([*(span.form for span in spans_of.values()), *spans_of, self._padded])
         self.view = Anchors(chosen, form, 0 if self._padded else max(reach_of(spans_of)[1] - 1, 0))
-        self._reader = WindowReader(view.source, self._attributes, spans_of, stretches, edges, self._crop)
+        self._reader = WindowReader(view.storage, self._attributes, spans_of, stretches, edges, self._crop)
 
     def __len__(self) -> int:
         return len(self.view)

@@ -158,13 +158,13 @@ def test_a_wide_mix_keeps_to_the_limit_and_downloads_once(served, tmp_path):
 
 
 def test_a_second_epoch_maps_nothing_again(served, monkeypatch):
-    monkeypatch.setattr("objds.order.residency._MOST_AHEAD", 16)
+    monkeypatch.setattr("objds.sampling.residency._MOST_AHEAD", 16)
     dataset = Dataset(served[1])
     loader = DataLoader(dataset, 64, True, shuffle_shards=8)
     list(loader)
-    maps = dataset.view.source.cached().mapped.gathering.closings
+    maps = dataset.view.storage.cached().mapped.gathering.closings
     list(loader)
-    assert dataset.view.source.cached().mapped.gathering.closings is maps
+    assert dataset.view.storage.cached().mapped.gathering.closings is maps
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ import pytest
 
 from objds import DataSaver, Reader
 from objds.errors import CacheError, IntegrityError
-from objds.read.backends import cached, mapped
+from objds.fetching import cached, mapped
 from tests.support.children import Child
 from tests.support.numbered import save_numbered
 

@@ -267,7 +267,7 @@ class Run:
         if objds.compact(self.config, shuffle, seed=len(self.versions)) > len(self.versions):
             with Reader(self.config, index=True) as reader:
                 order = reader.row_ids().tolist()
-                assert not reader.view.source.snapshot.contents.is_edited
+                assert not reader.view.storage.snapshot.contents.is_edited
             assert sorted(order) == sorted(version.rows) if shuffle else order == list(version.rows)
             version.rows = {row: version.rows[row] for row in order}
             self.versions.append(version)

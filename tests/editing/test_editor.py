@@ -19,8 +19,8 @@ from objds.errors import (
     UnknownNameError,
 )
 from objds.format.snapshot import snapshot_of
-from objds.read.classes import CLASSES_FILE, encode_classes
 from objds.torch import DataLoader, Dataset, Windows
+from objds.views.classes import CLASSES_FILE, encode_classes
 from tests.support.editing import ROWS, append, column, edited, saved
 
 PAIRS = np.arange(2 * ROWS, dtype="float32").reshape(ROWS, 2)

@@ -148,7 +148,7 @@ def test_a_stream_resumes_from_every_step_on_other_ranks(config, mode):
 def test_a_small_cache_downloads_about_once(s3_location, tmp_path):
     config = save_documents(s3_location, np.minimum(long_tailed(16_000, 100), 512), "200kB")
     dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit="4MB")
-    size, rows = dataset.view.source.shards.cached_sizes.sum(), 0
+    size, rows = dataset.view.storage.shards.cached_sizes.sum(), 0
     for (batch,) in DataLoader(dataset, max_tokens=1024, length="input_ids", lanes=2):
         rows += len(batch)
         assert len(list(tmp_path.glob("*/*/data/*.h5"))) <= 20

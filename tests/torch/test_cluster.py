@@ -85,7 +85,7 @@ def test_ranks_agree_without_a_collective_and_on_the_narrowest_mix(s3_location, 
     """The group's backend carries nothing, like NCCL before a GPU is chosen."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
     config = save_numbered(s3_location, 3200, 20)
-    size = int(Dataset(config).view.source.shards.cached_sizes.max())
+    size = int(Dataset(config).view.storage.shards.cached_sizes.max())
 
     def read(rank):
         dist.init_process_group("fake", store=dist.FileStore(f"{tmp_path}/store", 2), world_size=2, rank=rank)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from objds.read.stages.buffers import Reused
+from objds.loading.stages.buffers import Reused
 from objds.torch import DataLoader, Dataset
 from objds.torch.device import staged
 from tests.support.numbered import numbers_in, save_numbered

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.read.backends.scan import Scan
+from objds.fetching.scan import Scan
 from objds.torch import DataLoader, Dataset
 from tests.support.children import Child
 from tests.support.numbered import joined, numbers_in, save_numbered
@@ -175,7 +175,7 @@ def test_addresses_worked_out_ahead_never_outlive_their_maps(dataset):
     list(loader)
     batches = iter(loader)
     seen = numbers_in(islice(batches, 5))
-    dataset.view.source.cached().mapped.drop_where(lambda _: True)
+    dataset.view.storage.cached().mapped.drop_where(lambda _: True)
     seen += numbers_in(islice(batches, 5))
     assert len(Child(numbers_in, batches).result()) == 90
     assert len(set(joined(seen))) == 100

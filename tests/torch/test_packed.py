@@ -65,7 +65,7 @@ def test_torchs_loader_and_workers_give_the_same(config, method, start):
 def test_a_small_cache_downloads_about_once(s3_location, tmp_path, method):
     config = save_documents(s3_location, long_tailed(12_000, 150), "200kB")
     dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit="4MB")
-    size, tokens = dataset.view.source.shards.cached_sizes.sum(), 0
+    size, tokens = dataset.view.storage.shards.cached_sizes.sum(), 0
     packed = Packed(dataset, "input_ids", 512, method)
     planning = dataset.stats["bytes_downloaded"]
     for batch in DataLoader(packed, 16, shuffle=True, lanes=2):
@@ -85,7 +85,7 @@ def test_batches_that_are_located_together_equal_those_read_alone(chats, method,
     wanted = [packed[at : at + 3] for at in range(0, len(packed), 3)]
     batches = iter(DataLoader(packed, 3))
     first = next(batches)
-    dataset.view.source.cached().mapped.drop(0)  # As an eviction would.
+    dataset.view.storage.cached().mapped.drop(0)  # As an eviction would.
     torch.testing.assert_close([first, *batches], wanted)
 
 

@@ -11,8 +11,8 @@ import torch
 
 from objds import ImageDecoder
 from objds.errors import ConfigError, TransformError
+from objds.fetching.mapped import MappedShards
 from objds.ranks import Cluster, decoding_threads, usable_cores
-from objds.read.backends.mapped import MappedShards
 from objds.torch import DataLoader, Dataset
 from tests.support.numbered import joined, numbers_in, save_numbered
 from tests.support.photos import save_photos
@@ -67,7 +67,7 @@ def test_three_threads_are_inside_each_stage_at_once(folder_location, monkeypatc
 
 def test_shards_may_be_unmapped_while_threads_gather(folder_location):
     dataset = Dataset(save_numbered(folder_location, 2048, 256, width=8192))
-    mapped, done = dataset.view.source.cached().mapped, threading.Event()
+    mapped, done = dataset.view.storage.cached().mapped, threading.Event()
 
     def unmap():
         while not done.wait(0.002):

@@ -119,7 +119,7 @@ def test_large_tables_come_in_pieces_and_only_when_asked_for(s3_location, monkey
     reader, unopened = Reader(config, cache_limit=64), Reader(config, index=True)
     assert list(reader.logs) == list("01234")
     assert reader.anchors("thirds").tolist() == list(range(0, 111, 3))
-    tables = [file.key for _, file in reader.view.source.snapshot.tables]
+    tables = [file.key for _, file in reader.view.storage.snapshot.tables]
     assert len(tables) == 8
     config.store().delete(tables)
     assert len(Reader(config)) == 111

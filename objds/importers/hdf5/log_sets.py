@@ -12,7 +12,7 @@ from objds.importers.hdf5.parts import HDF5Files
 from objds.importers.options import listing
 from objds.importers.places import Place
 from objds.importers.survey import Part, Survey, Table
-from objds.read.constants import LOG_SETS_FILE, parse_log_sets
+from objds.views.constants import LOG_SETS_FILE, parse_log_sets
 
 _MASKS = "mask"
 

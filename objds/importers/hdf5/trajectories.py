@@ -13,7 +13,7 @@ from objds.importers.batches import ReadRows
 from objds.importers.hdf5 import cf
 from objds.importers.hdf5.files import require_readable
 from objds.importers.survey import Survey, Table, Unreadable
-from objds.read.constants import EACH, SHARED, constants_file
+from objds.views.constants import EACH, SHARED, constants_file
 
 _MAX_CONSTANT_BYTES = 2**30
 _KEPT_BYTES = 2**16

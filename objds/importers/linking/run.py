@@ -45,10 +45,10 @@ from objds.importers.survey import Survey, reading
 from objds.prefetch import PARTING_SECONDS, Prefetch
 from objds.progress import progress_bar
 from objds.ranks import usable_cores
-from objds.read.classes import CLASSES_FILE, LABEL
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
 from objds.threads import DaemonPool
+from objds.views.classes import CLASSES_FILE, LABEL
 from objds.write.ingest import records
 from objds.write.ingest.run import check_engine, require_present, start_engine, tidy
 from objds.write.ingest.shards import Destination

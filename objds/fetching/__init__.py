@@ -1,0 +1,1 @@
+"""Gathers stored rows, from the cache or straight from the store."""

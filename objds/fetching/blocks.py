@@ -1,0 +1,277 @@
+"""Gathers rows by ranged reads of checked blocks, and keeps those in bounded memory."""
+
+import copy
+import threading
+import time
+from collections import OrderedDict, defaultdict
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from objds.errors import NotFoundError
+from objds.fetching.columns import Buffers, Entries, Plan, Spans
+from objds.fetching.crops import CropPlan
+from objds.fetching.shards import ShardSet
+from objds.fetching.stats import BYTES, HITS, MISSES, RANGED, REQUESTS, WAITED, Stats
+from objds.format.arrays import Column
+from objds.format.digest import missing
+from objds.format.layout import Table
+from objds.format.links.chunks import NEAR_BYTES, Box, ChunkReader, boxes_of, crop_of
+from objds.format.refetch import checked_replies
+from objds.format.table import BlockTable
+from objds.locks import reading_lock
+from objds.store import Bytes, MissingObject, Range, Store
+
+_BLOCK_MEMORY = 64 * 2**20
+_TABLE_MEMORY = 64 * 2**20
+_BOOKKEEPING_BYTES = 512
+_NEAR_BYTES = 16 * 1024
+_REQUEST_BYTES = 4 * 2**20
+_ROUND_BYTES = 32 * 2**20
+_FEW_ROWS = 8
+_LONG_BYTES = 2**19
+
+Block = tuple[int, int, int, int]
+"""Shard, array, the number of a block in it, and how many blocks are taken as one."""
+_Placed = tuple[int, int, int, Block]  # shard, offset, stored size
+
+
+class _Recent:
+    """What was used last, up to so many bytes."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._used = limit, 0
+        self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
+        self._lock = reading_lock()
+
+    def get(self, key: Hashable) -> Any:
+        with self._lock:
+            item = self._items.get(key)
+            if item:
+                self._items.move_to_end(key)
+        return item and item[0]
+
+    def put(self, key: Hashable, value: Any, size: int) -> None:
+        with self._lock:
+            if key not in self._items:
+                self._items[key] = value, size + _BOOKKEEPING_BYTES
+                self._used += size + _BOOKKEEPING_BYTES
+            while self._used > self._limit:
+                self._used -= self._items.popitem(last=False)[1][1]
+
+
+class _Caller(threading.local):
+    """What concerns one thread's read."""
+
+    requests = 0
+    ahead = False
+    """Nobody is waiting for it."""
+    waited = 0.0
+    """How much of the timeout it has spent before."""
+
+
+class Blocks:
+    def __init__(self, shards: ShardSet, stats: Stats) -> None:
+        self._shards, self._stats = shards, stats
+        self._tables, self._blocks = _Recent(_TABLE_MEMORY), _Recent(_BLOCK_MEMORY)
+        self.caller = _Caller()
+
+    def read(self, plan: Plan, rows: np.ndarray, waited: float = 0.0) -> list[Column]:
+        """`waited` is how much of the timeout the caller has spent on these rows."""
+        self.caller.requests, self.caller.waited = 0, waited
+        columns = plan.gather(self, self._shards.locate(rows), rows)
+        self._stats.add(MISSES if self.caller.requests else HITS, len(rows))
+        return columns
+
+    def entries(
+        self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
+    ) -> list[np.ndarray]:
+        local = rows - self._shards.starts[shards]
+        spans = [
+            Spans(array, (local + after) * width, (local + after + count) * width)
+            for array, width, after, count in wanted
+        ]
+        return self.spans(spans, shards)
+
+    def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]:
+        runs = [list(_runs(shards, starts, stops)) for _, starts, stops in wanted]
+        tables = self.tables({run[0] for some in runs for run in some})
+        copies: defaultdict[Block, list[tuple[memoryview, int, int, int]]] = defaultdict(list)
+        results = []
+        boxes: list[Box] = []
+        places = self._places(tables)
+        for (number, _, _), some in zip(wanted, runs, strict=True):
+            results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
+            target, filled = results[-1].data, 0
+            for shard, start, stop in some:
+                array = places[shard][number]
+                if not isinstance(table := tables[shard], BlockTable):
+                    boxes += boxes_of(table, array, start, results[-1][filled : filled + stop - start])
+                    filled += stop - start
+                    continue
+                block_size, count = table.blocks[array].block_size, 1
+                # A long stretch takes little work for each block, and isn't kept: it would push out all else.
+                long = stop - start >= max(_LONG_BYTES, 8 * block_size)
+                while start < stop:
+                    block, within = divmod(start, block_size)
+                    if long and not self._shards.entries[shard].compressed:
+                        count = -(-min(within + stop - start, _REQUEST_BYTES) // block_size)
+                    size = min(stop - start, count * block_size - within)
+                    copies[shard, array, block, count].append((target, filled, within, size))
+                    start += size
+                    filled += size
+        for key, values in self._values(copies, tables):
+            view = memoryview(values)
+            for target, filled, within, size in copies[key]:
+                target[filled : filled + size] = view[within : within + size]
+        if boxes:
+            self._fill(boxes)
+        return results
+
+    def crops(
+        self,
+        plan: CropPlan,
+        shards: np.ndarray,
+        rows: np.ndarray,
+        corners: list[list[int]],
+        out: list[np.ndarray],
+    ) -> None:
+        """A block of a native shard holds whole rows, so only linked rows are fetched in part."""
+        tables, local = self.tables(set(shards.tolist())), (rows - self._shards.starts[shards]).tolist()
+        boxes, places = [], self._places(tables)
+        for place, entries in enumerate(plan.entries):
+            whole = []
+            for at, number in enumerate(shards.tolist()):
+                table, crop = tables[number], out[place][at : at + 1]
+                if not isinstance(table, BlockTable) and (
+                    box := crop_of(table, places[number][entries.array], local[at], corners[at], crop)
+                ):
+                    boxes.append(box)
+                else:
+                    whole.append(at)
+            step = max(1, _ROUND_BYTES // entries.width)
+            for some in (whole[first : first + step] for first in range(0, len(whole), step)):
+                (flat,) = self.entries([entries], shards[some], rows[some], None)
+                for at, row in zip(some, flat.reshape(len(some), -1), strict=True):
+                    out[place][at] = plan.box_of(place, row, corners[at])
+        self._fill(boxes)
+
+    def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
+        numbers, places = np.unique(shards, return_inverse=True)
+        tables = self.tables(numbers.tolist())
+        sizes = [tables[number].sizes[own[array]] for number, own in self._places(tables).items()]
+        return np.array(sizes, np.int64).take(places)
+
+    def tables(self, numbers: Iterable[int]) -> dict[int, Table]:
+        tables = {number: self._tables.get(number) for number in numbers}
+        if absent := [number for number, table in tables.items() if table is None]:
+
+            def fetch(some: Sequence[int]) -> list[bytes]:
+                entries = (self._shards.entries[number] for number in some)
+                return self._fetch([Range(one.key, one.table_offset, one.table_size) for one in entries])
+
+            def check(number: int, raw: bytes) -> Table:
+                table = self._shards.layout(number).table(raw)
+                self._tables.put(number, table, table.memory)
+                return table
+
+            tables.update(zip(absent, checked_replies(absent, fetch, check), strict=True))
+        return tables
+
+    def _places(self, numbers: Iterable[int]) -> dict[int, dict[int, int]]:
+        return {number: self._shards.run_of(number).places for number in numbers}
+
+    def _fill(self, boxes: list[Box]) -> None:
+        shards = self._shards
+        ChunkReader(shards.store, shards.sources, self._get_ranges, NEAR_BYTES, self._blocks).fill(boxes)
+
+    def _values(self, wanted: Iterable[Block], tables: dict[int, Any]) -> Iterator[tuple[Block, Bytes]]:
+        """The values of each block, in any order."""
+        absent = []
+        for block in wanted:
+            values = self._blocks.get(block)
+            if values is None:
+                number, array, index, count = block
+                records, last = tables[number].blocks[array].records, index + count - 1
+                offset = records.item(index, 0)
+                absent.append((number, offset, records.item(last, 0) + records.item(last, 1) - offset, block))
+            else:
+                yield block, values
+
+        def fetch(requests: Sequence[list[_Placed]]) -> list[bytes]:
+            entries = self._shards.entries
+            return self._fetch([Range(entries[r[0][0]].key, r[0][1], _length(r)) for r in requests])
+
+        def decode(request: list[_Placed], body: bytes) -> list[tuple[Block, Bytes]]:
+            start = request[0][1]
+            # Slices are copies, so that one kept block doesn't hold on to the whole reply.
+            return [
+                (block, tables[number].decode(*block[1:3], body[at - start : at - start + size], block[3]))
+                for number, at, size, block in request
+            ]
+
+        for requests in _in_rounds(sorted(absent)):
+            for decoded in checked_replies(requests, fetch, decode):
+                for block, values in decoded:
+                    if block[3] == 1:
+                        self._blocks.put(block, values, len(values))
+                    yield block, values
+
+    def _fetch(self, ranges: Sequence[Range]) -> list[bytes]:
+        store = self._shards.store
+        try:
+            return self._get_ranges(store, ranges)
+        except NotFoundError as error:
+            url = error.url if isinstance(error, MissingObject) else store.url(ranges[0].key)
+            raise missing(url) from error
+
+    def _get_ranges(self, store: Store, ranges: Sequence[Range]) -> list[bytes]:
+        began = time.monotonic()
+        if self.caller.waited:
+            store = copy.copy(store)
+            store.timeout = max(store.timeout - self.caller.waited, store.timeout / 2)
+        bodies = store.get_ranges(ranges)
+        self.caller.requests += len(ranges)
+        self._stats.add(REQUESTS, len(ranges))
+        self._stats.add(BYTES, size := sum(map(len, bodies)))
+        self._stats.add(RANGED, size)
+        if not self.caller.ahead:
+            self._stats.add(WAITED, time.monotonic() - began)
+        return bodies
+
+
+def _runs(shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Iterator[tuple[int, int, int]]:
+    """(shard, start, stop), with stretches that follow each other joined."""
+    if len(shards) > _FEW_ROWS:
+        breaks = (shards[1:] != shards[:-1]) | (starts[1:] != stops[:-1])
+        first, last = np.append(True, breaks), np.append(breaks, True)
+        shards, starts, stops = shards[first], starts[first], stops[last]
+    return zip(shards.tolist(), starts.tolist(), stops.tolist(), strict=True)
+
+
+def _length(request: list[_Placed]) -> int:
+    return request[-1][1] + request[-1][2] - request[0][1]
+
+
+def _in_rounds(placed: list[_Placed]) -> Iterator[list[list[_Placed]]]:
+    """Merges blocks that lie near each other into requests, and those into rounds of bounded size."""
+    requests: list[list[_Placed]] = []
+    shard, start, end, total = -1, 0, 0, 0
+    for item in placed:
+        number, offset, size, block = item
+        near = number == shard and 0 <= offset - end <= _NEAR_BYTES and offset - start < _REQUEST_BYTES
+        # A long stretch has a reply to itself, which then needs no copy.
+        if near and block[3] == requests[-1][-1][3][3] == 1:
+            requests[-1].append(item)
+            total += offset - end
+        else:
+            if total >= _ROUND_BYTES:
+                yield requests
+                requests, total = [], 0
+            requests.append([item])
+            shard, start = number, offset
+        end = offset + size
+        total += size
+    if requests:
+        yield requests

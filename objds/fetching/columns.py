@@ -1,0 +1,183 @@
+"""Gathers the columns of some rows, from whatever can give a shard's bytes."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+import numpy as np
+
+from objds.fetching.shards import ShardSet
+from objds.format.arrays import OFFSET, Column, Ragged, arrays_of
+from objds.format.columns import end_to_end, joined, taken
+from objds.format.digest import damaged
+from objds.schema import DataAttribute
+
+Buffers = Sequence[np.ndarray | None] | None
+_NO_DATA = np.empty(0, np.uint8)
+
+
+class Entries(NamedTuple):
+    """For each row, `length` entries of an array: from its own on, or with `after=1` from the next."""
+
+    array: int
+    width: int
+    after: int = 0
+    length: int = 1
+
+
+class Spans(NamedTuple):
+    """For each row, a stretch of an array's bytes."""
+
+    array: int
+    starts: np.ndarray
+    stops: np.ndarray
+
+
+class ShardBytes(Protocol):
+    """Each result is flat, writable and the caller's own."""
+
+    def entries(
+        self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
+    ) -> list[np.ndarray]:
+        """`out` offers buffers, which may be left unused."""
+
+    def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]: ...
+
+    def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray: ...
+
+
+class Plan:
+    """What to fetch for some attributes, worked out once."""
+
+    def __init__(
+        self, shards: ShardSet, attributes: Sequence[DataAttribute], values: bool = True, length: int = 0
+    ) -> None:
+        """Without `values`, a variable-length column has its sizes and shapes, and no data.
+
+        With a `length`, each row stands for so many from it on, which must be of fixed size and in one shard.
+        """
+        self.shards, self.attributes, self.has_values, self.length = shards, tuple(attributes), values, length
+        self.varies = any(attribute.varies for attribute in attributes)
+        self.plain = not self.varies and all(one.dtype.kind in "biufc" for one in attributes)
+        """Whether every column is an array of one of NumPy's own number types."""
+        self._numbers = {array: number for number, array in enumerate(shards.arrays)}
+        self.entries: list[Entries] = []
+        self._values_arrays = []
+        for attribute in attributes:
+            for array in arrays_of(attribute):
+                if array.role == "values":
+                    self._values_arrays.append(self._numbers[array])
+                    continue
+                self.entries.append(Entries(self._numbers[array], array.entry_bytes, 0, length or 1))
+                if array.role == "offsets":
+                    self.entries.append(Entries(self._numbers[array], array.entry_bytes, after=1))
+        self.row_bytes = sum(entries.width for entries in self.entries)
+        """What a row takes, without its variable-length values."""
+        self.forms = [(one.dtype, tuple(filter(None, (length, *one.shape)))) for one in attributes]
+
+    def narrowed(self, shards: ShardSet, attributes: Sequence[DataAttribute]) -> Self:
+        """The same kind of read, of some of its attributes."""
+        other = copy.copy(self)
+        Plan.__init__(other, shards, attributes, self.has_values, self.length)
+        return other
+
+    def overwritten(
+        self, column: Column, attribute: DataAttribute, places: np.ndarray, rows: Column
+    ) -> Column:
+        """A gathered column with whole rows put in. `places` count rows, through all windows end to end."""
+        if isinstance(column, Ragged):
+            order = np.arange(len(column.starts))
+            order[places] = np.arange(len(order), len(order) + len(places))
+            return taken(joined([column, rows]), order)
+        column.reshape(-1, *filter(None, attribute.shape))[places] = rows
+        return column
+
+    def of_rows(self, places: np.ndarray) -> "Plan":
+        """The plan for some of the rows that this one is for."""
+        return self
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        if self.varies:
+            return self._gather_varying(source, shards, rows)
+        return self.shaped(source.entries(self.entries, shards, rows, out), len(rows))
+
+    def shaped(self, flat: Sequence[np.ndarray], rows: int) -> list[Column]:
+        """Columns of fixed size, from their bytes."""
+        return [
+            np.ndarray((rows, *shape), dtype, one)
+            for one, (dtype, shape) in zip(flat, self.forms, strict=True)
+        ]
+
+    def _gather_varying(self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray) -> list[Column]:
+        fetched = iter(source.entries(self.entries, shards, rows, None))
+        values_arrays = iter(self._values_arrays)
+        columns: list[Column] = []
+        spans = []
+        for attribute, (dtype, shape) in zip(self.attributes, self.forms, strict=True):
+            if not attribute.varies:
+                columns.append(np.ndarray((len(rows), *shape), dtype, next(fetched)))
+                continue
+            starts, stops = next(fetched).view(OFFSET), next(fetched).view(OFFSET)
+            shapes = next(fetched).view(OFFSET).reshape(-1, len(attribute.shape)) if attribute.shape else None
+            array = next(values_arrays)
+            counts, width = stops - starts, dtype.itemsize
+            sound = _sound(
+                attribute, starts, stops, counts, shapes, source.array_sizes(array, shards) // width
+            )
+            if np.count_nonzero(sound) < len(sound):
+                bad = int(sound.argmin())
+                cause = f"row {rows[bad]} of attribute {attribute.name!r} has an impossible place or shape"
+                raise damaged(self.shards.where(int(shards[bad])), cause)
+            spans.append(Spans(array, starts * width, stops * width))
+            columns.append(end_to_end(_NO_DATA, counts * width, shapes))
+        if not self.has_values:
+            return columns
+        data = iter(source.spans(spans, shards))
+        return [
+            Ragged(next(data), *column[1:]) if isinstance(column, Ragged) else column for column in columns
+        ]
+
+
+def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:
+    """Joins the columns of several reads, each given with the positions of its rows in the whole."""
+    places = [positions for positions, _ in parts]
+    return [_merged(places, pieces) for pieces in zip(*(columns for _, columns in parts), strict=True)]
+
+
+def _merged(places: list[np.ndarray], pieces: Sequence[Any]) -> Column:
+    if isinstance(pieces[0], Ragged):
+        return taken(joined(pieces), np.argsort(np.concatenate(places)))
+    whole = np.empty((sum(map(len, places)), *pieces[0].shape[1:]), pieces[0].dtype)
+    for some, piece in zip(places, pieces, strict=True):
+        whole[some] = piece
+    return whole
+
+
+def sound_rows(column: Ragged, attribute: DataAttribute) -> bool:
+    """Whether the offsets and shapes of a whole stored column are possible."""
+    width = attribute.dtype.itemsize
+    starts, stops, size = column.starts // width, column.stops // width, np.array(len(column.data) // width)
+    return bool(_sound(attribute, starts, stops, stops - starts, column.shapes, size).all())
+
+
+def _sound(
+    attribute: DataAttribute,
+    starts: np.ndarray,
+    stops: np.ndarray,
+    counts: np.ndarray,
+    shapes: np.ndarray | None,
+    available: np.ndarray,
+) -> np.ndarray:
+    """Offsets are stored data too, and become addresses."""
+    sound: np.ndarray = ((starts | stops | counts) >= 0) & (stops <= available)
+    if shapes is not None and len(attribute.shape) == 1:
+        sound &= shapes[:, 0] == counts
+    elif shapes is not None:
+        count = np.ones(len(starts))  # Floats can't wrap around to the right product.
+        for declared, sizes in zip(attribute.shape, shapes.T, strict=True):
+            sound &= sizes >= 0 if declared is None else sizes == declared
+            count *= sizes
+        sound &= count == counts
+    return sound

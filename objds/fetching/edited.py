@@ -1,0 +1,165 @@
+"""An edited version: finds each column's rows in its files, has another backend read them, and applies patches."""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from objds.fetching.backend import Backend, Read, already_read
+from objds.fetching.columns import Buffers, Plan, merge
+from objds.fetching.patches import Patch, Patches
+from objds.fetching.placement import EditedShards, Track
+from objds.format.arrays import Column
+from objds.format.columns import taken
+
+_Fetch = Callable[[Plan, np.ndarray], list[Column]]
+_Hit = tuple[int, Patch, np.ndarray, np.ndarray]
+"""A column, its patch, the places that it changes, and theirs in the patch."""
+
+# A scan reads through so many deleted rows for each that is wanted, rather than start again.
+_MOST_SKIPPED = 3
+_FEW_ROWS = 16
+
+
+class _Part(NamedTuple):
+    """The columns that lie on one track."""
+
+    track: Track
+    plan: Plan
+    places: list[int]
+
+
+class _Route(NamedTuple):
+    parts: list[_Part]
+    patched: list[tuple[int, Patch]]
+
+
+class EditedRows(Backend):
+    def __init__(self, files: Backend, shards: EditedShards, patches: Patches, scans: bool) -> None:
+        """`scans` says that `files` reads ahead only if it is asked for consecutive rows."""
+        self._files, self._shards, self._patches = files, shards, patches
+        self._mask, self._scans = shards.mask, scans and bool(shards.mask.count)
+        self._routes: weakref.WeakKeyDictionary[Plan, _Route] = weakref.WeakKeyDictionary()
+
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+        stored = self._mask.stored(rows)
+        if self._is_scan(plan, rows):
+            start = int(self._mask.stored(rows[:1] - 1)[0]) + 1 if rows[0] else 0
+            if stored[-1] - start < _FEW_ROWS + (1 + _MOST_SKIPPED) * len(rows):
+                columns = self.read_stored(plan, np.arange(start, stored[-1] + 1), self._files.read)
+                return [taken(column, stored - start) for column in columns]
+        return self.read_stored(plan, stored, self._files.read)
+
+    def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
+        return self.read_stored(plan, self._mask.stored(rows))
+
+    def read_stored(self, plan: Plan, stored: np.ndarray, fetch: _Fetch | None = None) -> list[Column]:
+        """Of stored rows, which may be deleted ones."""
+        route, fetch = self._route(plan), fetch or self._files.read_ranged
+        columns: list[Any] = [None] * len(plan.attributes)
+        for part in route.parts:
+            for place, column in zip(part.places, self._read_part(part, stored, fetch), strict=True):
+                columns[place] = column
+        if route.patched and plan.length > 1:
+            stored = (stored[:, None] + np.arange(plan.length)).ravel()
+        return _patched(
+            plan, columns, [(place, patch, *patch.find(stored)) for place, patch in route.patched]
+        )
+
+    def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
+        if self._is_scan(plan, lines[0]):  # A scan follows one read to the next.
+            return (already_read(self.read(plan, rows)) for rows in lines)
+        if plan.length > 1:
+            return super().reads(plan, lines, end)
+        route, stored = self._route(plan), self._mask.stored(lines)
+        last, hits = self._mask.stored(np.array([end - 1])), _hits_by_line(route, stored)
+        streams = [
+            self._files.reads(part.plan, part.track.rows(stored), int(part.track.rows(last)[0]) + 1)
+            for part in route.parts
+        ]
+        if len(streams) == 1 and not hits:
+            return streams[0]
+        return (
+            partial(_joined, plan, route.parts, reads, hits.get(line, ()))
+            if line in hits or reads[1:]
+            else reads[0]
+            for line, reads in enumerate(zip(*streams, strict=True))
+        )
+
+    def cache_limit(self) -> int | None:
+        return self._files.cache_limit()
+
+    def holds(self, shards: np.ndarray) -> bool:
+        return self._files.holds(np.array(self._shards.files_of(shards.tolist()), np.int64))
+
+    def keep_ahead(self, owner: object, shards: Sequence[int], download: bool = True) -> None:
+        self._files.keep_ahead(owner, self._shards.files_of(shards), download)
+
+    def close(self) -> None:
+        self._files.close()
+
+    def _is_scan(self, plan: Plan, rows: np.ndarray) -> bool:
+        return self._scans and not plan.length and bool((np.diff(rows) == 1).all())
+
+    def _route(self, plan: Plan) -> _Route:
+        if (route := self._routes.get(plan)) is None:
+            placement, places = self._shards.placement, dict[Track, list[int]]()
+            for place, attribute in enumerate(plan.attributes):
+                places.setdefault(placement.tracks[attribute.name], []).append(place)
+            parts = [
+                _Part(track, plan.narrowed(placement.files, [plan.attributes[one] for one in some]), some)
+                for track, some in places.items()
+            ]
+            patches = enumerate(map(self._patches.of, plan.attributes))
+            route = self._routes[plan] = _Route(parts, [(place, one) for place, one in patches if one])
+        return route
+
+    @staticmethod
+    def _read_part(part: _Part, stored: np.ndarray, fetch: _Fetch) -> list[Column]:
+        track, plan, _ = part
+        if (
+            plan.length < 2
+            or not (cut := track.stretches(stored) != track.stretches(stored + plan.length - 1)).any()
+        ):
+            return fetch(plan, track.rows(stored))
+        # A window lies in one shard, but may cross from one column file into the next.
+        rows = (stored[cut, None] + np.arange(plan.length)).ravel()
+        by_row: list[Any] = fetch(Plan(plan.shards, plan.attributes), track.rows(rows))
+        parts = [(np.flatnonzero(cut), [one.reshape(-1, plan.length, *one.shape[1:]) for one in by_row])]
+        if not cut.all():
+            parts.append((np.flatnonzero(~cut), fetch(plan, track.rows(stored[~cut]))))
+        return merge(parts)
+
+
+def _hits_by_line(route: _Route, stored: np.ndarray) -> dict[int, list[_Hit]]:
+    hits: dict[int, list[_Hit]] = {}
+    for column, patch in route.patched:
+        places, own = patch.find(stored.ravel())
+        lines, places = np.divmod(places, stored.shape[1])
+        firsts = np.flatnonzero(np.diff(lines, prepend=-1)).tolist()
+        for first, stop in zip(firsts, [*firsts[1:], len(lines)], strict=False):
+            hits.setdefault(lines.item(first), []).append(
+                (column, patch, places[first:stop], own[first:stop])
+            )
+    return hits
+
+
+def _joined(
+    plan: Plan, parts: list[_Part], reads: Sequence[Read], hits: Sequence[_Hit], out: Buffers
+) -> list[Column]:
+    columns: list[Any] = [None] * len(plan.attributes)
+    for (_, _, places), read in zip(parts, reads, strict=True):
+        for place, column in zip(places, read(out and [out[one] for one in places]), strict=True):
+            columns[place] = column
+    return _patched(plan, columns, hits) if hits else columns
+
+
+def _patched(plan: Plan, columns: list[Column], hits: Sequence[_Hit]) -> list[Column]:
+    for column, patch, places, own in hits:
+        if len(places):
+            columns[column] = plan.overwritten(
+                columns[column], plan.attributes[column], places, taken(patch.values, own)
+            )
+    return columns

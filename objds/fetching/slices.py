@@ -1,0 +1,145 @@
+"""Plans for sequences that fetch a stretch of each, or none of their values."""
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from objds.fetching.columns import Buffers, Plan, ShardBytes, Spans
+from objds.fetching.shards import ShardSet
+from objds.format.arrays import OFFSET, Column, Ragged
+from objds.format.columns import end_to_end, taken
+from objds.format.digest import damaged
+from objds.schema import DataAttribute
+
+
+class SequencePlan(Plan):
+    """Gives each row's length. The attributes have the shape `(None,)`, so their offsets alone tell it."""
+
+    def __init__(self, shards: ShardSet, attributes: Sequence[DataAttribute]) -> None:
+        super().__init__(shards, attributes, values=False)
+        self.entries = [one for one in self.entries if shards.arrays[one.array].role == "offsets"]
+
+    def narrowed(self, shards: ShardSet, attributes: Sequence[DataAttribute]) -> Self:
+        other = copy.copy(self)
+        SequencePlan.__init__(other, shards, attributes)
+        return other
+
+    def overwritten(self, column: Any, attribute: DataAttribute, places: np.ndarray, rows: Any) -> Any:
+        column[places] = rows.shapes[:, 0]
+        return column
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        return [lengths for _, lengths in self._places(source, shards, rows)]
+
+    def _places(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray
+    ) -> list[tuple[np.ndarray, np.ndarray]]:
+        """For each attribute, where the rows start among its values, and their lengths."""
+        flat, places = iter(source.entries(self.entries, shards, rows, None)), []
+        for array, attribute in zip(self._values_arrays, self.attributes, strict=True):
+            starts, stops = next(flat).view(OFFSET), next(flat).view(OFFSET)
+            places.append((starts, lengths := stops - starts))
+            # Offsets are stored data too, and become addresses.
+            signs = source.array_sizes(array, shards) // attribute.dtype.itemsize - stops
+            signs |= starts | stops | lengths
+            if np.bitwise_or.reduce(signs) < 0:
+                bad = int(signs.argmin())
+                cause = f"row {rows[bad]} of attribute {attribute.name!r} has an impossible place"
+                raise damaged(self.shards.where(int(shards[bad])), cause)
+        return places
+
+
+class PlacesPlan(SequencePlan):
+    """Gives each row's start among its shard's values, its length, and their number. Not for an edited version."""
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        found = zip(self._values_arrays, self.attributes, self._places(source, shards, rows), strict=True)
+        return [
+            np.stack([*pair, source.array_sizes(array, shards) // one.dtype.itemsize], axis=1)
+            for array, one, pair in found
+        ]
+
+
+class StretchPlan(SequencePlan):
+    """Gives a stretch of each row whose place `PlacesPlan` has told already."""
+
+    _spans: list[Spans]
+
+    @classmethod
+    def of(cls, plan: SequencePlan, starts: np.ndarray, stops: np.ndarray) -> Self:
+        """The bounds count values, and have a line for each attribute."""
+        other, widths = object.__new__(cls), np.array([[one.dtype.itemsize] for one in plan.attributes])
+        vars(other).update(
+            vars(plan), _spans=list(map(Spans, plan._values_arrays, starts * widths, stops * widths))
+        )
+        return other
+
+    def of_rows(self, places: Any) -> Self:
+        other = object.__new__(type(self))
+        vars(other).update(
+            vars(self), _spans=[Spans(array, a[places], b[places]) for array, a, b in self._spans]
+        )
+        return other
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        sizes = (span.stops - span.starts for span in self._spans)
+        return [
+            end_to_end(data, one, None)
+            for data, one in zip(source.spans(self._spans, shards), sizes, strict=True)
+        ]
+
+
+class TotalsPlan(SequencePlan):
+    """Gives the length of all the sequences in each row's shard together. Not for an edited version."""
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        arrays = zip(self._values_arrays, self.attributes, strict=True)
+        return [source.array_sizes(array, shards) // one.dtype.itemsize for array, one in arrays]
+
+
+class SlicePlan(SequencePlan):
+    """Gives one stretch of each row, the same of all attributes, with the whole row's shape."""
+
+    _skips: np.ndarray
+    _ends: np.ndarray
+
+    def cut(self, skips: np.ndarray, ends: np.ndarray) -> Self:
+        """For as many rows: the values from one place up to another, as far as the row has them."""
+        other = object.__new__(type(self))
+        vars(other).update(vars(self), _skips=skips, _ends=ends)
+        return other
+
+    def of_rows(self, places: np.ndarray) -> Self:
+        return self.cut(self._skips[places], self._ends[places])
+
+    def overwritten(self, column: Any, attribute: DataAttribute, places: np.ndarray, rows: Any) -> Any:
+        skips, ends = self.of_rows(places)._within(rows.shapes[:, 0])
+        width = attribute.dtype.itemsize
+        stretches = rows._replace(starts=rows.starts + skips * width, stops=rows.starts + ends * width)
+        return Plan.overwritten(self, column, attribute, places, taken(stretches, np.arange(len(places))))
+
+    def gather(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
+    ) -> list[Column]:
+        spans, forms = [], []
+        for array, attribute, (starts, lengths) in zip(
+            self._values_arrays, self.attributes, self._places(source, shards, rows), strict=True
+        ):
+            (skips, ends), width = self._within(lengths), attribute.dtype.itemsize
+            spans.append(span := Spans(array, (starts + skips) * width, (starts + ends) * width))
+            stops = (sizes := span.stops - span.starts).cumsum()
+            forms.append((stops - sizes, stops, lengths[:, None]))
+        return [Ragged(data, *form) for data, form in zip(source.spans(spans, shards), forms, strict=True)]
+
+    def _within(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return np.minimum(self._skips, lengths), np.minimum(self._ends, lengths)

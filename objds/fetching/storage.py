@@ -1,0 +1,197 @@
+"""One version of a dataset, open for reading in any process that it is passed to."""
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from multiprocessing.util import Finalize
+
+import numpy as np
+
+from objds.cache import offline
+from objds.cache.lease import Lease
+from objds.config import DataConfig
+from objds.config.data import require_config
+from objds.errors import CacheError, ConfigError
+from objds.fetching.backend import Backend, closed
+from objds.fetching.blocks import Blocks
+from objds.fetching.cached import CachedRows
+from objds.fetching.columns import Buffers, Plan
+from objds.fetching.edited import EditedRows
+from objds.fetching.options import Options
+from objds.fetching.patches import Patches
+from objds.fetching.placement import EditedShards, Placement
+from objds.fetching.ranged import RangedRows
+from objds.fetching.shards import ShardSet
+from objds.fetching.stats import Stats
+from objds.format.arrays import Column
+from objds.format.commit import DATASET, RUN
+from objds.format.digest import checked_bytes
+from objds.format.entries import Shard, StoredFile
+from objds.format.links.sources import Sources
+from objds.format.numbering import RowIds
+from objds.format.snapshot import Snapshot, require_declared, snapshot_of
+from objds.process import PerProcess
+from objds.store import Store
+
+_CLOSE_WAIT_SECONDS = 2.0
+
+# A caller may keep a file's path and drop the reader.
+_with_paths_out: set["RowStorage"] = set()
+
+
+def open_storage(config: DataConfig, version: int | str | None, options: Options) -> "RowStorage":
+    require_config(config)
+    if options.offline and options.index:
+        raise ConfigError("offline=True reads from the cache, and index=True from the store. Choose one.")
+    store = config.store(options.timeout)
+    if store.in_place:  # A folder needs no server in the first place.
+        options = replace(options, offline=False)
+    history = offline.recall(options.cache, store) if options.offline else config.history(options.timeout)
+    if options.offline and version is None:
+        version = offline.kept_version(options.cache, history)
+    snapshot = snapshot_of(history, version)
+    if snapshot.kind == RUN:
+        raise ConfigError(f"{store.url()} holds checkpoints, not rows. Open it with objds.torch.Checkpoints.")
+    if snapshot.kind != DATASET:
+        raise ConfigError(f"{store.url()} is a sample log, not a dataset. Open it with objds.SampleLog.")
+    if config.attributes is not None:
+        require_declared(tuple(config.attributes), history, snapshot)
+    sources = config.sources(options.timeout)
+    if not options.offline:
+        sources.require_allowed(snapshot.shards)
+    storage = RowStorage(history.store, snapshot, options, sources)
+    if not options.index:
+        storage.cached()  # The lease starts now, so that one job spans the workers of all epochs.
+        if not (options.clear or options.offline or store.in_place):
+            offline.remember(options.cache, history, snapshot)
+    return storage
+
+
+class RowStorage:
+    """Pickles as its settings and its version. Each process opens its own maps, sockets and threads."""
+
+    def __init__(self, store: Store, snapshot: Snapshot, options: Options, sources: Sources) -> None:
+        self.store, self.snapshot, self.options = store, snapshot, options
+        placement = Placement(store, snapshot.contents, sources) if snapshot.contents.is_edited else None
+        self.stored = (
+            placement.files if placement else ShardSet(store, snapshot.schema, snapshot.shards, sources)
+        )
+        """Every object that holds values, end to end."""
+        self.stats = Stats()
+        self._backend: PerProcess[Backend] = PerProcess()
+        self._files: PerProcess[CachedRows] = PerProcess()
+        self._closed = False
+        self.mask = snapshot.mask(store, self.side_table)
+        self.shards = EditedShards(placement, self.mask) if placement else self.stored
+        """The shards, in global rows."""
+
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
+        """The columns of global rows, which must be in range."""
+        if not len(rows):
+            return plan.gather(Blocks(self.shards, self.stats), rows, rows)
+        return self.backend().read(plan, rows, out)
+
+    def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
+        """The same, for a few columns of many shards: none is downloaded whole."""
+        return self.backend().read_ranged(plan, rows) if len(rows) else self.read(plan, rows)
+
+    def file_path(self, file: StoredFile) -> str:
+        """A checked copy, which lasts until `close` or the end of the process."""
+        _with_paths_out.add(self)
+        return self.cached().file_path(file)
+
+    def side_table(self, file: Shard | StoredFile) -> bytes:
+        """A side table's or a patch's checked bytes. Cached mode keeps it like a file, so it opens offline too."""
+        return _contents(self.store, self.options, None if self.options.index else self.cached(), file)
+
+    def prefetch(self, shards: Sequence[int]) -> None:
+        """Download and check what these shards' rows need, and all files."""
+        contents, cached = self.snapshot.contents, self.cached()
+        cached.prefetch(self.shards.files_of(shards))
+        for file in contents.side_objects():
+            cached.file_path(_as_file(file))
+
+    @cached_property
+    def row_ids(self) -> RowIds:
+        return self.snapshot.row_ids(self.store, self.side_table)
+
+    def ids_of(self, rows: np.ndarray) -> np.ndarray:
+        return self.row_ids.of(self.mask.stored(rows))
+
+    def rows_of(self, ids: np.ndarray) -> np.ndarray:
+        """The global row of each id, or -1."""
+        stored = self.row_ids.stored(ids)
+        return np.where((stored < 0) | self.mask.holds(stored), -1, self.mask.rows_before(stored))
+
+    @property
+    def gaps(self) -> np.ndarray:
+        """The global rows that were not written straight after the row before them, in order."""
+        return np.union1d(self.mask.gaps, self.mask.rows_before(self.row_ids.breaks))
+
+    def backend(self) -> Backend:
+        if self._closed:
+            raise closed(self.stored)
+        return self._backend.value or self._backend.get(self._open_backend)
+
+    def cached(self) -> CachedRows:
+        """Index mode too keeps the dataset's files in the cache."""
+        if self._closed:
+            raise closed(self.stored)
+        return self._files.value or self._files.get(self._open_cache)
+
+    def close(self) -> None:
+        self._closed = True
+        _with_paths_out.discard(self)
+        for opened in (self._backend.value if self.options.index else None, self._files.value):
+            if opened is not None:
+                opened.close()
+
+    def _open_backend(self) -> Backend:
+        cached = None if self.options.index else self.cached()
+        files = cached or RangedRows(self.stored, self.stats)
+        if not isinstance(self.shards, EditedShards):
+            return files
+        # Not a method: the backend must not keep this alive.
+        fetch = partial(_contents, self.store, self.options, cached)
+        return EditedRows(
+            files, self.shards, Patches(self.snapshot.contents, self.store, fetch), cached is None
+        )
+
+    def _open_cache(self) -> CachedRows:
+        options = self.options
+        lease = Lease(options.cache, self.snapshot.dataset_id, options.cache_limit, keep=not options.clear)
+        cached = CachedRows(self.stored, lease, self.stats, options, self.snapshot.name)
+        # Unlike atexit, this runs in multiprocessing's children too, and after a loader's workers have ended.
+        close = Finalize(None, cached.close, exitpriority=-1)
+        weakref.finalize(self, _close_dropped, close, os.getpid()).atexit = False
+        return cached
+
+
+def _contents(store: Store, options: Options, cached: CachedRows | None, entry: Shard | StoredFile) -> bytes:
+    if cached is not None:
+        try:
+            with open(cached.file_path(_as_file(entry)), "rb") as copy:
+                return copy.read()
+        except CacheError:  # Anchors may be larger than a cache that is sized for a few shards.
+            if options.offline:
+                raise
+    return bytes(checked_bytes(store, entry.key, entry.size, entry.digest))
+
+
+def _as_file(entry: Shard | StoredFile) -> StoredFile:
+    return (
+        entry if isinstance(entry, StoredFile) else StoredFile("patch", entry.key, entry.size, entry.digest)
+    )
+
+
+def _close_dropped(close: Callable[[], object], pid: int) -> None:
+    """On another thread, because the collector may run this while the present one holds the cache's lock."""
+    if os.getpid() == pid:
+        with suppress(RuntimeError):  # The interpreter is ending, and has closed it already.
+            thread = threading.Thread(target=close, name="objds-close")
+            thread.start()
+            thread.join(_CLOSE_WAIT_SECONDS)

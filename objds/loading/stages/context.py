@@ -1,0 +1,108 @@
+"""What a stage knows of a batch besides its values: a key for each row, from which all its randomness comes."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Any, Self
+
+import numpy as np
+
+from objds.loading.stages.buffers import Memory
+from objds.sampling.permutation import Ints, Keys, _mix, random_keys
+
+_STAGES = 2**33  # Keeps these keys apart from those of the orders.
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+
+
+class Use(IntEnum):
+    """Each stage draws numbers of its own from a key."""
+
+    DECODE = 0
+    TRANSFORM = 1
+    BATCH_TRANSFORM = 2
+    GETITEM = 3
+    CROP = 4
+
+
+def row_keys(seed: int, epoch: int, positions: Ints) -> Keys:
+    """The key of the row at each of these positions in an epoch's global order."""
+    return _mix(random_keys(1, _STAGES, seed, epoch) + positions.astype(np.uint64) * _STEP)
+
+
+def subkeys(keys: Keys, count: int) -> Keys:
+    """`count` unrelated keys for each one, as `(keys, count)`."""
+    return _mix(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _STEP)
+
+
+def uniform(keys: Keys, count: int) -> np.ndarray:
+    """`count` numbers in [0, 1) for each key. Unlike NumPy's generators, they never change with its version."""
+    return (subkeys(keys, count) >> np.uint64(11)) * 2.0**-53
+
+
+@dataclass(slots=True)
+class Context:
+    """Index it like the batch's rows, to get the context of some of them."""
+
+    keys: Keys | None = None
+    """None where the rows have no place in an order, and nothing needs to draw."""
+    seeded: bool = False
+    """Whether transforms find the global generators seeded by their key."""
+    buffers: Memory | None = None
+    """Where the whole batch may be built."""
+
+    def __getitem__(self, places: Any) -> "Context":
+        return Context(None if self.keys is None else self.keys[places], self.seeded)
+
+    def keys_for(self, use: Use) -> Keys:
+        assert self.keys is not None
+        return _mix(self.keys ^ np.uint64(use))
+
+    def empty(self, name: object, shape: tuple[int, ...]) -> np.ndarray:
+        """Bytes for the column of this name."""
+        return np.empty(shape, np.uint8) if self.buffers is None else self.buffers.empty(name, shape)
+
+
+class KeyedIndices(list[int]):
+    """A batch's indices, which take their context through any loader to the dataset."""
+
+    context: Context
+
+    @classmethod
+    def of(cls, indices: Ints, context: Context) -> Self:
+        keyed = cls(indices.tolist())
+        keyed.context = context
+        return keyed
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # As bytes, which pickle several times quicker than arrays do.
+        return _unpickled, (self.copy(), self.context.keys.tobytes(), self.context.seeded)  # type: ignore[union-attr]
+
+
+def _unpickled(indices: list[int], keys: bytes, seeded: bool) -> KeyedIndices:
+    keyed = KeyedIndices(indices)
+    keyed.context = Context(np.frombuffer(keys, np.uint64), seeded)
+    return keyed
+
+
+class KeyedIndex(int):
+    """One index, which takes its context through a `__getitem__` of the user's."""
+
+    context: Context
+
+    @classmethod
+    def of(cls, index: int, context: Context) -> Self:
+        keyed = cls(index)
+        keyed.context = context
+        return keyed
+
+
+def context_of(key: Any, count: int, seeded: bool, draw: Callable[[], int] | None) -> Context:
+    """That which came with these indices. Else they have no place in an order, and `draw` gives a seed instead."""
+    context: Context | None = key.context if type(key) in (KeyedIndices, KeyedIndex) else None
+    if context is not None and context.keys is not None and len(context.keys) == count:
+        return Context(context.keys, True) if seeded else context
+    return Context(None if draw is None else random_keys(count, draw()), seeded)
+
+
+def numpy_seed() -> int:
+    return int(np.random.randint(2**63, dtype=np.int64))

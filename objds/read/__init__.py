@@ -1,1 +1,0 @@
-"""Readers, views, and rows from the cache or straight from the store."""

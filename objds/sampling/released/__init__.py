@@ -1,0 +1,1 @@
+"""Orders 1 and 2. Saved states depend on their exact numbers."""

@@ -1,0 +1,123 @@
+"""A loader's saved state. It is stored data: later releases must resume from it."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, fields
+from typing import Any, get_args
+
+from objds.errors import ConfigError, FormatError
+from objds.sampling.orders import GlobalOrder, Mode, Order
+from objds.sampling.permutation import Ints
+from objds.sampling.released.lanes import LaneOrder
+
+ORDER_VERSION = 2
+MOST_LANES = 2**16
+ADVICE = "Pass what state_dict() of an objds loader returned."
+# With fewer, an epoch would have almost nothing to reorder.
+_FEWEST_ROWS_PER_LANE = 8
+
+
+@dataclass(frozen=True)
+class State:
+    """Which rows, in which order, and how many of them all ranks together have consumed in this epoch."""
+
+    dataset_id: str
+    version: int
+    content: str
+    view: str
+    rows: int
+    shuffle: Mode
+    seed: int
+    lanes: int
+    epoch: int = 0
+    position: int = 0
+    shuffle_shards: int | None = None
+    """None for the orders of version 1, which are index order, "global", and lanes that read one shard each."""
+
+    def __post_init__(self) -> None:
+        if not (0 < self.lanes <= MOST_LANES and self.lanes & (self.lanes - 1) == 0):
+            raise ConfigError(f"lanes must be a power of two from 1 to {MOST_LANES}, not {self.lanes}.")
+        if self.shuffle_shards is not None and not self.lanes <= self.shuffle_shards < 2**63:
+            raise ConfigError(
+                f"shuffle_shards must be at least lanes, since each lane keeps a shard open, and they are "
+                f"{self.shuffle_shards} and {self.lanes}. Raise it, or use fewer lanes."
+            )
+        if not -(2**63) <= self.seed < 2**64:
+            raise ConfigError(f"seed must fit in 64 bits, which {self.seed} doesn't.")
+        if not 0 <= self.epoch < 2**63:
+            raise ConfigError(f"epoch must be from 0 to 2**63 - 1, not {self.epoch}.")
+        if not 0 <= self.position <= self.rows:
+            raise ConfigError(f"The state's position, {self.position}, is outside its {self.rows} rows.")
+        if self.shuffle not in get_args(Mode):
+            raise ConfigError(f"The state's shuffle mode, {self.shuffle!r}, is none of {get_args(Mode)}.")
+
+    def order(self, ends: Ints) -> Order:
+        """This epoch's order, over shards with this running count of rows."""
+        if self.shuffle == "none" or not len(ends):
+            return Order(ends)
+        if self.shuffle == "global" or ends[-1] < _FEWEST_ROWS_PER_LANE * self.lanes:
+            return GlobalOrder(ends, self.seed, self.epoch)
+        return LaneOrder(ends, self.seed, self.epoch, self.lanes, self.shuffle_shards)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Marked with the oldest version that has this order, so that releases refuse only what they don't know."""
+        saved = {name: value for name, value in asdict(self).items() if value is not None}
+        return {"order_version": 1 if self.shuffle_shards is None else 2, **saved}
+
+    @classmethod
+    def from_dict(cls, saved: object) -> "State":
+        saved = require_known_version(saved)
+        if "sources" in saved:
+            raise ConfigError("The state is from a mix, and this loader reads one dataset.")
+        known = [one for one in fields(cls) if one.name != "shuffle_shards" or saved["order_version"] > 1]
+        for field in known:
+            if type(saved.get(field.name)) is not (str if field.type in (str, Mode) else int):
+                raise ConfigError(f"The state's {field.name!r} is missing or of the wrong type. {ADVICE}")
+        return cls(**{field.name: saved[field.name] for field in known})
+
+    def check_resumes(self, saved: "State") -> None:
+        """Refuse a state that counts other rows than these."""
+        if saved.dataset_id != self.dataset_id:
+            raise ConfigError(
+                f"The state is from another dataset (id {saved.dataset_id!r}; this one is "
+                f"{self.dataset_id!r}). Open that dataset with version={saved.version}, or start afresh."
+            )
+        if saved.content != self.content:
+            raise ConfigError(
+                f"The state is from version {saved.version} of this dataset, and version {self.version} "
+                f"holds other rows. Open the dataset with version={saved.version} to resume."
+            )
+        if (saved.view, saved.rows) != (self.view, self.rows):
+            edited = f" If an edit has changed lengths since, open version={saved.version}."
+            raise ConfigError(
+                f"The state is from another view of this dataset ({saved.rows} rows, {saved.view!r}; this "
+                f"one has {self.rows} rows, {self.view!r}). Apply the same select() and filter() to resume, and "
+                f"the same arguments of Packed, Windows or max_tokens.{edited * (saved.version != self.version)}"
+            )
+
+    def require_shuffle(self, saved: "State") -> None:
+        if saved.shuffle != self.shuffle:
+            raise ConfigError(
+                f"The state was saved with shuffle={_ARGUMENT[saved.shuffle]!r}, and this loader has "
+                f"shuffle={_ARGUMENT[self.shuffle]!r}. Use the same to resume."
+            )
+
+
+def require_known_version(saved: object) -> Mapping[str, Any]:
+    if not isinstance(saved, Mapping) or "order_version" not in saved:
+        raise ConfigError(f"This {type(saved).__name__} is not a loader's state. {ADVICE}")
+    if saved["order_version"] not in range(1, ORDER_VERSION + 1):
+        raise FormatError(
+            f"The state has order version {saved['order_version']!r}, and this objds knows "
+            f"up to {ORDER_VERSION}. Upgrade objds to resume from it."
+        )
+    return saved
+
+
+_ARGUMENT: dict[Mode, bool | str] = {"none": False, "lanes": True, "global": "global"}
+
+
+def shuffle_mode(shuffle: object) -> Mode:
+    for mode, argument in _ARGUMENT.items():
+        if not getattr(shuffle, "ndim", 0) and argument == (False if shuffle is None else shuffle):
+            return mode
+    raise ConfigError(f"shuffle must be False, True or 'global', not {shuffle!r}.")

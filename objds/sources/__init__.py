@@ -1,0 +1,1 @@
+"""What loaders draw items from: rows, windows, packs and mixes."""

@@ -1,0 +1,1 @@
+"""Runs of rows around anchors."""

@@ -1,0 +1,94 @@
+"""Some rows' values as parts of a page: cards if they have pictures, and a table if not."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+from xml.etree.ElementTree import Element
+
+import numpy as np
+
+from objds.amounts import size_text
+from objds.fetching.columns import Plan
+from objds.loading.stages.decode import ragged_values
+from objds.summaries.markup import cut, tag
+from objds.summaries.pictures import is_picture, picture, pixels_of
+from objds.summaries.plots import line_plot
+from objds.summaries.summaries import Summary, decoded_images
+from objds.views.view import View
+
+_SHOWN_LETTERS = 280
+_SHOWN_BYTES = 16
+_SHOWN_NUMBERS = 8
+_LEAST_LINE_VALUES = 16
+
+
+def rows_section(rows: View, summaries: Sequence[Summary], pictures: bool) -> Element:
+    names = [summary.attribute.name for summary in summaries]
+    found: list[tuple[int, list[Element]]] = []
+    for global_rows, columns in rows.scan(Plan(rows.storage.shards, [one.attribute for one in summaries])):
+        cells = [_cells(*pair, global_rows, pictures) for pair in zip(summaries, columns, strict=True)]
+        found += [(row, some) for row, *some in zip(global_rows.tolist(), *cells, strict=True)]
+    if pictures:
+        return tag("div.grid", *(_card(row, cells, summaries) for row, cells in found))
+    head = tag("tr", tag("th", "row"), *(tag("th", name) for name in names))
+    lines = [tag("tr", tag("td.quiet", str(row)), *(tag("td", one) for one in cells)) for row, cells in found]
+    return tag("div.table", tag("table", tag("thead", head), tag("tbody", *lines)))
+
+
+def _card(row: int, cells: Sequence[Element], summaries: Sequence[Summary]) -> Element:
+    pictures, labels, others = [], list[Element](), []
+    for cell, summary in zip(cells, summaries, strict=True):
+        if is_picture(summary.attribute):
+            pictures.append(cell)
+        elif summary.names and not labels:
+            labels.append(cell)
+        else:
+            others.append(tag("div.field", tag("span.quiet", summary.attribute.name), cell))
+    heading = tag("div.heading", *labels, tag("span.quiet", f"#{row}"))
+    return tag("figure", tag("div.pictures", *pictures), tag("figcaption", heading, *others))
+
+
+def _cells(summary: Summary, column: Any, rows: np.ndarray, pictures: bool) -> Iterator[Element]:
+    attribute = summary.attribute
+    if attribute.type == "image":
+        for pixels in decoded_images(column, attribute, rows):
+            if pixels is None:
+                yield tag("span.warning", "doesn't decode")
+            else:
+                yield picture(pixels, f"{attribute.name} {pixels.shape}")
+        return
+    for value in ragged_values(column, attribute, rows, decode=False) if attribute.varies else column:
+        if attribute.type == "str":
+            yield tag("span.text", cut(value, _SHOWN_LETTERS), dir="auto")
+        elif attribute.type == "json":
+            yield tag("code", cut(value[: 4 * _SHOWN_LETTERS + 4].decode(errors="replace"), _SHOWN_LETTERS))
+        elif attribute.type == "bytes":
+            start = cut(value[: _SHOWN_BYTES + 1].hex(" "), 3 * _SHOWN_BYTES)
+            yield tag("span", tag("code", start), " ", tag("span.quiet", size_text(len(value))))
+        elif pictures and is_picture(attribute) and value.size:
+            yield picture(pixels_of(value, attribute), f"{attribute.name} {value.shape}")
+        else:
+            yield _array(np.asarray(value), summary)
+
+
+def _array(array: np.ndarray, summary: Summary) -> Element:
+    if array.dtype.name == "bfloat16":
+        array = array.astype(np.float32)
+    shape = tag("span.quiet", f" {array.shape}")
+    is_signal = array.ndim == 1 and len(array) >= _LEAST_LINE_VALUES
+    if is_signal and (array.dtype.kind == "f" or array.dtype == np.int16):  # int16 is usually sound.
+        line = line_plot(array)
+        if line is not None:
+            return tag("span", line, shape)
+    items = [_item(item, summary) for item in array.flat[:_SHOWN_NUMBERS]]
+    if summary.attribute.shape in ((), (1,)):
+        return tag("b" if summary.names else "span", items[0], title=items[0])
+    listed = f"[{', '.join(items)}{', …' * (array.size > _SHOWN_NUMBERS)}]"
+    return tag("span", listed, shape if array.ndim > 1 or array.size > _SHOWN_NUMBERS else None)
+
+
+def _item(item: Any, summary: Summary) -> str:
+    if isinstance(item, bytes):
+        return cut(item.decode(errors="backslashreplace"), _SHOWN_LETTERS)
+    if item.dtype.kind in "fc":
+        return f"{item.item():.6g}"
+    return cut(summary.name_of(item) or str(item), _SHOWN_LETTERS)

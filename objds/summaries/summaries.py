@@ -1,0 +1,161 @@
+"""What is gathered about one attribute as its rows go by."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+
+from objds.errors import DataError
+from objds.format.arrays import Ragged
+from objds.format.columns import ragged_slice
+from objds.loading.stages.decode import ragged_values
+from objds.schema import NUMBER_TYPES, DataAttribute
+from objds.summaries.figures import Figures
+
+MOST_CHANNELS = 1024
+_MOST_CLASSES = 1000
+_LONGEST_CLASS_BYTES = 256
+_LISTED_UNREADABLE = 100
+
+
+def has_channels(attribute: DataAttribute, axis: int) -> bool:
+    if attribute.type == "image":
+        return True
+    shape = attribute.shape
+    in_range = attribute.type in NUMBER_TYPES and -len(shape) <= axis < len(shape)
+    return in_range and 0 < (shape[axis] or 0) <= MOST_CHANNELS
+
+
+def decoded_images(column: Ragged, attribute: DataAttribute, rows: np.ndarray) -> Iterator[np.ndarray | None]:
+    """One at a time, since pixels take far more memory than their files. None where it doesn't decode."""
+    for place in range(len(rows)):
+        one = slice(place, place + 1)
+        try:
+            yield ragged_values(ragged_slice(column, one), attribute, rows[one])[0]
+        except DataError:
+            yield None
+
+
+class Summary:
+    def __init__(
+        self, attribute: DataAttribute, names: Sequence[str], channel_axis: int | None, histograms: bool
+    ) -> None:
+        """`names` are those of its classes, if it has any."""
+        self.attribute, self.names = attribute, names
+        is_image = attribute.type == "image"
+        self.values = Figures(histograms) if is_image or attribute.type in NUMBER_TYPES else None
+        self.lengths = Figures(histograms) if attribute.varies or attribute.type == "string" else None
+        self.sides = {"heights": Figures(), "widths": Figures()} if is_image else {}
+        self.unreadable, self._unreadable_rows = 0, list[int]()
+        self._count, self._in_colour = 0, False
+        self._axis, self._channels = 0, list[Figures]()
+        if channel_axis is not None and has_channels(attribute, channel_axis):
+            self._axis = channel_axis
+            self._channels = [Figures() for _ in range(3 if is_image else attribute.shape[self._axis] or 0)]
+        is_label = attribute.type.startswith(("int", "uint", "bool")) and attribute.shape in ((), (1,))
+        self._classes = Counter[Any]() if names or is_label or attribute.type in ("str", "string") else None
+
+    @property
+    def needs_values(self) -> bool:
+        return self.attribute.type not in ("bytes", "json")
+
+    def add(self, column: Any, rows: np.ndarray) -> None:
+        attribute = self.attribute
+        if attribute.type == "string":
+            self._add_lengths(np.char.str_len(column).reshape(-1))
+            self._count_classes(column)
+        elif not attribute.varies:
+            self._add_numbers(column)
+        elif column.shapes is not None:
+            self._add_lengths(column.shapes[:, attribute.shape.index(None)])
+            arrays = ragged_values(column, attribute, rows)
+            if self._channels:
+                arrays = [np.moveaxis(one, self._axis, -1).reshape(-1, len(self._channels)) for one in arrays]
+            self._add_numbers(np.concatenate(arrays, axis=0 if self._channels else None), axis=-1)
+        else:
+            self._add_lengths(column.stops - column.starts)
+            if attribute.type == "image":
+                self._add_images(column, rows)
+            elif self._classes is not None:
+                self._classes.update(ragged_values(column, attribute, rows))
+                self._limit_classes()
+
+    def classes(self) -> list[dict[str, Any]]:
+        """In the order of their values, with named ones that no row has."""
+        if self._classes is None:
+            return []
+        counts = dict.fromkeys(range(len(self.names)), 0) | self._classes
+        return [
+            {
+                "value": value.decode(errors="backslashreplace") if isinstance(value, bytes) else value,
+                "name": self.name_of(value),
+                "count": count,
+            }
+            for value, count in sorted(counts.items())
+        ]
+
+    def name_of(self, value: Any) -> str | None:
+        return self.names[value] if self.names and 0 <= value < len(self.names) else None
+
+    def to_dict(self) -> dict[str, Any]:
+        found: dict[str, Any] = {"type": self.attribute.type, "shape": list(self.attribute.shape)}
+        found |= self.values.to_dict() if self.values else {"count": self._count}
+        if self._channels:
+            is_grey = self.attribute.type == "image" and not self._in_colour
+            found["channels"] = [one.to_dict() for one in self._channels[: 1 if is_grey else None]]
+        for name, figures in {"lengths": self.lengths, **self.sides}.items():
+            if figures:
+                found[name] = figures.to_dict()
+        if self.attribute.type == "image":
+            found |= {"unreadable": self.unreadable, "unreadable_rows": self._unreadable_rows}
+        if self._classes is not None:
+            found["classes"] = self.classes()
+        return found
+
+    def _add_lengths(self, lengths: np.ndarray) -> None:
+        assert self.lengths
+        self.lengths.add(lengths)
+        self._count += len(lengths)
+        if self.attribute.type in ("str", "string") and lengths.max() > _LONGEST_CLASS_BYTES:
+            self._classes = None
+
+    def _add_numbers(self, values: np.ndarray, axis: int | None = None) -> None:
+        """`axis` is that of the channels in `values`; by default they are a batch of rows."""
+        assert self.values
+        self.values.add(values)
+        self._count_classes(values)
+        if self._channels:
+            axis = self._axis + (self._axis >= 0) if axis is None else axis
+            for figures, channel in zip(self._channels, np.moveaxis(values, axis, 0), strict=True):
+                figures.add(channel)
+
+    def _add_images(self, column: Ragged, rows: np.ndarray) -> None:
+        assert self.values
+        sides = []
+        for row, pixels in zip(rows.tolist(), decoded_images(column, self.attribute, rows), strict=True):
+            if pixels is None:
+                self.unreadable += 1
+                self._unreadable_rows += [row] * (self.unreadable <= _LISTED_UNREADABLE)
+                continue
+            sides.append(pixels.shape[:2])
+            pixels = np.atleast_3d(pixels)
+            in_colour = pixels.shape[2] >= 3
+            self._in_colour |= in_colour
+            self.values.add(pixels[..., : 3 if in_colour else 1])
+            # Grey counts in all three channels, as it does once a loader has made it RGB.
+            for place, figures in enumerate(self._channels):
+                figures.add(pixels[..., place if in_colour else 0])
+        for axis, figures in enumerate(self.sides.values()):
+            figures.add(np.array([side[axis] for side in sides], np.int64))
+
+    def _count_classes(self, values: np.ndarray) -> None:
+        if self._classes is not None:
+            distinct, counts = np.unique(values, return_counts=True)
+            kept = slice(len(self.names) + _MOST_CLASSES + 1)
+            self._classes.update(dict(zip(distinct[kept].tolist(), counts[kept].tolist(), strict=True)))
+            self._limit_classes()
+
+    def _limit_classes(self) -> None:
+        if self._classes is not None and len(self._classes) > len(self.names) + _MOST_CLASSES:
+            self._classes = None

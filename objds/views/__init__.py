@@ -1,0 +1,1 @@
+"""Choices of a version's rows: selections, splits and logs."""

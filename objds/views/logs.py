@@ -1,0 +1,76 @@
+"""A version's logs and anchors, fetched when first asked for, and the part of them that lies in a view."""
+
+import weakref
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+
+from objds.errors import UnknownNameError
+from objds.fetching.storage import RowStorage
+from objds.format.logs import Logs, anchor_names, lie_within, read_anchors, read_logs
+from objds.views.intervals import Ranges
+from objds.views.view import View
+
+_loaded: "weakref.WeakKeyDictionary[RowStorage, tuple[Logs, Logs]]" = weakref.WeakKeyDictionary()
+_named: "weakref.WeakKeyDictionary[View, dict[str, RowRange]]" = weakref.WeakKeyDictionary()
+
+
+class RowRange(NamedTuple):
+    start: int
+    stop: int
+
+
+class LogRanges(dict[str, RowRange]):
+    def __missing__(self, name: str) -> RowRange:
+        raise UnknownNameError(f"None of these {len(self):,} logs is named {name!r:.200}.")
+
+
+def all_logs(storage: RowStorage) -> Logs:
+    """In global rows."""
+    return _logs(storage)[1]
+
+
+def _logs(storage: RowStorage) -> tuple[Logs, Logs]:
+    """As stored, and as deletions leave them."""
+    if storage not in _loaded:
+        stored = read_logs(storage.snapshot.tables, storage.store, storage.side_table)
+        _loaded[storage] = stored, storage.mask.logs_left(stored)
+    return _loaded[storage]
+
+
+def logs_in(view: View) -> dict[str, RowRange]:
+    """The logs that have a row in the view."""
+    if view not in _named:
+        names, starts, stops = all_logs(view.storage)
+        kept = np.arange(len(names))
+        if not _is_whole(view):
+            kept = kept[Ranges.of_rows(view.rows).touch(starts, stops)]
+        ranges = map(RowRange, starts[kept].tolist(), stops[kept].tolist())
+        _named[view] = LogRanges(zip(map(names.__getitem__, kept.tolist()), ranges, strict=True))
+    return _named[view]
+
+
+def view_of_logs(view: View, names: Iterable[str]) -> View:
+    logs = logs_in(view)
+    ranges = sorted({logs[name] for name in names})
+    if not _is_whole(view):
+        stored = view if view.ascends else View(view.storage, np.unique(view.rows))
+        starts, stops = np.array(ranges, np.int64).reshape(-1, 2).T
+        return stored.keeping(rows[lie_within(rows, starts, stops)] for rows in stored.chunks())
+    return view.keeping(np.arange(*one) for one in ranges)
+
+
+def anchors_in(view: View, name: str) -> np.ndarray:
+    storage = view.storage
+    tables = storage.snapshot.tables
+    if name not in (known := anchor_names(tables)):
+        raise UnknownNameError(f"{storage.store.url()} has no anchors {name!r:.200}, only {known!r:.400}.")
+    anchors = storage.mask.left_of(
+        read_anchors(name, tables, _logs(storage)[0], storage.store, storage.side_table)
+    )
+    return anchors if _is_whole(view) else anchors[lie_within(anchors, *Ranges.of_rows(view.rows))]
+
+
+def _is_whole(view: View) -> bool:
+    return isinstance(view.rows, range) and len(view) == view.storage.shards.rows

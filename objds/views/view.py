@@ -1,0 +1,119 @@
+"""A choice of a version's rows. It copies none of them."""
+
+from collections.abc import Iterable, Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from objds.fetching.columns import Plan
+from objds.fetching.storage import RowStorage
+from objds.format.arrays import Ragged, as_bytes
+from objds.format.digest import digest_of
+from objds.views.base import Grouped
+from objds.views.bitset import Bitset, ascending_rows
+from objds.views.indices import as_indices, sliced
+
+_SCAN_BYTES = 32 * 2**20
+_ROWS_AT_ONCE = 2**18
+
+
+class View:
+    def __init__(self, storage: RowStorage, rows: range | np.ndarray | Bitset | None = None) -> None:
+        """`rows` are global; a range must have step 1."""
+        self.storage = storage
+        self.rows = range(storage.shards.rows) if rows is None else rows
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def global_rows(self, key: Any) -> np.ndarray:
+        if isinstance(self.rows, Bitset) and isinstance(key, slice) and key.step is None:
+            return self.rows.between(*sliced(range(len(self)), key)[:2])
+        indices = as_indices(key, len(self.rows))
+        if isinstance(self.rows, range):
+            return indices + self.rows.start if self.rows.start else indices
+        return self.rows.take(indices)
+
+    def select(self, key: Any) -> "View":
+        if isinstance(key, range) and key.step == 1 and 0 <= key.start <= key.stop <= len(self):
+            key = slice(key.start, key.stop)
+        if isinstance(key, slice) and isinstance(self.rows, range):
+            start, stop, step = sliced(self.rows, key)
+            if step == 1:
+                return View(self.storage, range(start, max(start, stop)))
+        if isinstance(key, slice) and isinstance(self.rows, Bitset):
+            start, stop, step = sliced(range(len(self)), key)
+            if step == 1:
+                return View(self.storage, self.rows[start:stop])
+        if isinstance(key, np.ndarray) and key.dtype == bool and key.shape == (len(self),):
+            masks = np.split(key, range(_ROWS_AT_ONCE, len(key), _ROWS_AT_ONCE))
+            return self.keeping(rows[mask] for rows, mask in zip(self.chunks(), masks, strict=False))
+        return View(self.storage, self.global_rows(key).copy())
+
+    def indices_of(self, rows: np.ndarray) -> np.ndarray:
+        """Where each global row first occurs here, or -1."""
+        own = self.rows
+        if isinstance(own, range):
+            return np.where((own.start <= rows) & (rows < own.stop), rows - own.start, -1)
+        own = self.global_rows(slice(None))
+        order = np.append(own.argsort(kind="stable"), -1)
+        found = order[own.searchsorted(rows, sorter=order[:-1])]
+        return np.where(np.append(own, -1)[found] == rows, found, -1)
+
+    def keeping(self, chunks: Iterable[np.ndarray]) -> "View":
+        """A view of some of these global rows, which come in the same order as here."""
+        if self.ascends:
+            return View(self.storage, ascending_rows(chunks, self.storage.shards.rows))
+        return View(self.storage, np.concatenate([np.empty(0, np.int64), *chunks]))
+
+    def chunks(self) -> Iterator[np.ndarray]:
+        """All global rows, a bounded number at a time."""
+        return (self.global_rows(slice(at, at + _ROWS_AT_ONCE)) for at in range(0, len(self), _ROWS_AT_ONCE))
+
+    @cached_property
+    def ascends(self) -> bool:
+        """Whether the rows are in stored order, and none repeats."""
+        return not isinstance(self.rows, np.ndarray) or bool((self.rows[1:] > self.rows[:-1]).all())
+
+    def before(self, row: int) -> "View":
+        if isinstance(self.rows, range):
+            return self.select(slice(max(0, row - self.rows.start)))
+        if isinstance(self.rows, Bitset):
+            return self.select(slice(int(self.rows.searchsorted(np.array([row]))[0])))
+        return View(self.storage, self.rows[: np.append(self.rows >= row, True).argmax()])
+
+    def scan(self, plan: Plan) -> Iterator[tuple[np.ndarray, list[Any]]]:
+        """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads."""
+        storage, varying = self.storage, [one for one in plan.attributes if one.varies and plan.has_values]
+        step = max(1, _SCAN_BYTES // (64 + plan.row_bytes))
+        for start in range(0, len(self), step):
+            rows, cuts = self.global_rows(slice(start, start + step)), np.empty(0, np.int64)
+            if varying:  # Their sizes come first, since earlier rows say nothing of the next ones'.
+                places = storage.read_ranged(Plan(plan.shards, varying, values=False), rows)
+                sizes = plan.row_bytes + sum(
+                    one.stops - one.starts for one in places if isinstance(one, Ragged)
+                )
+                cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _SCAN_BYTES)) + 1
+            for some in np.split(rows, cuts):
+                yield some, storage.read_ranged(plan, some)
+
+    def grouped(self) -> Grouped:
+        shard_ends, order = self.storage.shards.ends, None
+        if isinstance(self.rows, range):
+            ends = np.clip(shard_ends - self.rows.start, 0, len(self.rows))
+        elif isinstance(self.rows, Bitset) or self.ascends:
+            ends = self.rows.searchsorted(shard_ends)
+        else:
+            order = np.argsort(self.rows, kind="stable")
+            ends = self.rows[order].searchsorted(shard_ends)
+        shards = np.flatnonzero(np.diff(ends, prepend=0))
+        return Grouped(shards, ends[shards], order)
+
+    @cached_property
+    def digest(self) -> str:
+        """The same for the same rows in the same order, however they were chosen."""
+        first, last = self.global_rows([0, -1]).tolist() if len(self) else (0, -1)
+        if self.ascends and last - first + 1 == len(self):
+            return digest_of([f"{first}+{len(self)}".encode()])
+        return digest_of(as_bytes(rows.astype("<i8", copy=False)).data for rows in self.chunks())
