@@ -1,5 +1,6 @@
 import os
 import sys
+from functools import partial
 
 import h5py
 import hdf5plugin
@@ -7,6 +8,7 @@ import numpy as np
 import pytest
 import tables
 
+from objds import Reader, import_data, link
 from objds.errors import ConfigError, DataError, MissingExtraError, SchemaError
 from tests.importers.helpers import assert_same, encoded_image, stored_json, write_hdf5
 
@@ -236,3 +238,24 @@ def test_contents_beat_the_name(tmp_path, values, name, block):
     with h5py.File(tmp_path / name, "w", userblock_size=block) as file:
         file["x"] = [1, 2]
     assert values(tmp_path / name) == values(tmp_path / name, format="hdf5") == {"x": [1, 2]}
+
+
+@pytest.mark.parametrize("bits", [1, 8])
+def test_bools_as_newer_and_older_pytables_declare_them(path, config, bits):
+    """h5py can't set a bit field's precision, so it is changed in the encoded type."""
+    flag = h5py.h5t.decode(h5py.h5t.STD_B8LE.encode()[:-2] + bytes([bits, 0]))
+    record = h5py.h5t.create(h5py.h5t.COMPOUND, 3)
+    record.insert(b"n", 0, h5py.h5t.STD_U8LE)
+    record.insert(b"pair", 1, h5py.h5t.array_create(flag, (2,)))
+    stored = np.uint8([[7, 1, 0], [9, 0, 1]])
+    with h5py.File(path, "w") as file:
+        for name, kind, values in ((b"t", record, stored), (b"ok", flag, stored[:, 1].copy())):
+            dataset = h5py.h5d.create(file.id, name, kind, h5py.h5s.create_simple((2,)))
+            dataset.write(h5py.h5s.ALL, h5py.h5s.ALL, values, kind)
+        h5py.h5a.create(dataset, b"checked", flag, h5py.h5s.create_simple(())).write(np.ones((), "u1"), flag)
+    expected = {"ok": stored[:, 1] == 1, "t/n": stored[:, 0], "t/pair": stored[:, 1:] == 1}
+    config = config.replace(allow_sources=[path])
+    for take in (import_data, partial(link, workers=1)):
+        take(path, config, refresh=True)
+        assert_same(Reader(config)[:], expected)
+        assert stored_json(config, "import.json")["sources"][str(path)]["ok"] == {"checked": True}

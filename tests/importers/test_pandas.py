@@ -16,6 +16,7 @@ from tests.importers.test_hdf5 import MakesAFolder
 pytestmark = [
     pytest.mark.usefixtures("small_batches"),
     pytest.mark.filterwarnings("ignore::pandas.errors.PerformanceWarning"),
+    pytest.mark.filterwarnings("ignore:serializing objects with pickle"),
 ]
 
 PLAIN = {
@@ -39,7 +40,7 @@ def save(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"complevel": 1}, {"format": "table"}, {"format": "table", "data_columns": ["n", "s"]}]
+    "options", [{}, {"format": "table"}, {"format": "table", "data_columns": ["n", "s"]}]
 )
 def test_columns_come_by_name(save, values, config, options):
     frame = pd.DataFrame(PLAIN).astype({"s": object, "u": object}).assign(t=TIMES)
@@ -49,6 +50,13 @@ def test_columns_come_by_name(save, values, config, options):
     assert list(found) == [f"df/{name}" for name in frame] and values.types["df/ok"] == "bool"
     assert stored_json(config, "import.json")["meanings"] == {"df/t": {"time": "datetime64[ms]"}}
     assert noted(values.report, "unnamed index")
+
+
+def test_compressed_blocks(save, values):
+    """Without times, which pandas fails to compress under PyTables 3.12."""
+    assert (
+        values(save(pd.DataFrame(PLAIN).astype({"s": object, "u": object}), complevel=1), group="df") == PLAIN
+    )
 
 
 @pytest.mark.parametrize("kind", ["fixed", "table"])

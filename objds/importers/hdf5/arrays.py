@@ -11,6 +11,7 @@ import numpy as np
 from objds.importers.batches import ReadRows
 from objds.importers.fields import Field, FieldPath, add_array, field_for, ragged_value
 from objds.importers.hdf5 import cf, frames
+from objds.importers.hdf5.bit_fields import bit_field_paths
 from objds.importers.hdf5.files import require_readable, text_attribute
 from objds.importers.hdf5.gaps import check_gaps
 from objds.importers.hdf5.trajectories import flat_rows, note_if_field
@@ -35,7 +36,7 @@ def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: S
         return
     special: dict[FieldPath, MakeField] = {
         path: _bools(dtype if dtype.hasobject and not path else np.dtype("uint8"))
-        for path in _bit_fields(dataset.id.get_type(), ())
+        for path in bit_field_paths(dataset.id.get_type())
     }
     if dtype.kind in "iuf" and dtype.name in NUMBER_TYPES and not special:
         special[()] = partial(cf.number_field, dataset, survey)
@@ -67,19 +68,6 @@ def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: S
         check_gaps(dataset, name, table.origin, survey)
         told = frames.block_meanings(dataset, name, survey)
         array.meanings |= {one.name: told[one.name] for one in array.schema if one.name in told}
-
-
-def _bit_fields(stored: Any, path: FieldPath) -> Iterator[FieldPath]:
-    """PyTables stores bools as one-byte bit fields, which h5py reads as uint8."""
-    kind = stored.get_class()
-    if kind == h5py.h5t.BITFIELD and stored.get_size() == 1:
-        yield path
-    elif kind == h5py.h5t.ARRAY or (kind == h5py.h5t.VLEN and not path):
-        yield from _bit_fields(stored.get_super(), path)
-    elif kind == h5py.h5t.COMPOUND:
-        for index in range(stored.get_nmembers()):
-            name = stored.get_member_name(index).decode()
-            yield from _bit_fields(stored.get_member_type(index), (*path, name))
 
 
 def _bools(stored: np.dtype[Any]) -> MakeField:

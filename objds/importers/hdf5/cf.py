@@ -10,6 +10,7 @@ from objds.format.digest import digest_of
 from objds.format.links.decoding import Decoding, as_unsigned
 from objds.importers import cf_units
 from objds.importers.fields import Field, field_for
+from objds.importers.hdf5.bit_fields import attribute
 from objds.importers.hdf5.files import MAX_ATTRIBUTE_BYTES, plain_value, require_readable, text_attribute
 from objds.importers.options import flags
 from objds.importers.survey import Survey, Table, Unreadable
@@ -172,7 +173,7 @@ def _missing(dataset: Any) -> list[Any]:
 
 
 def _numbers(dataset: Any, key: str) -> np.ndarray:
-    value = dataset.attrs.get(key)
+    value = attribute(dataset, key)
     if value is None or isinstance(value, h5py.Empty):
         return np.empty(0)
     values = np.asarray(value).reshape(-1)

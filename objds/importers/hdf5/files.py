@@ -14,6 +14,7 @@ import numpy as np
 
 from objds.errors import DataError, import_extra
 from objds.importers.formats import refuse_lookalike
+from objds.importers.hdf5.bit_fields import attribute, with_bit_fields
 from objds.importers.places import Place
 from objds.importers.survey import Survey, Table, Unreadable, reading
 from objds.schema import MAX_NAME_DEPTH
@@ -82,7 +83,7 @@ def members(group: Any, survey: Survey) -> Iterator[str]:
 def follow(group: Any, key: str) -> Any:
     link = group.get(key, getlink=True)
     if isinstance(link, h5py.HardLink):
-        return group[key]
+        return with_bit_fields(group[key])
     if isinstance(link, h5py.ExternalLink):
         _find_beside(link.filename, group.file)
     try:
@@ -90,7 +91,7 @@ def follow(group: Any, key: str) -> Any:
     except (KeyError, RuntimeError):
         raise Unreadable(f"is a link to {link.path!r}, which does not exist") from None
     _require_from_beside(node, group.file)
-    return node
+    return with_bit_fields(node)
 
 
 def virtual_sources(dataset: Any) -> Iterator[tuple[Any, Any]]:
@@ -124,7 +125,7 @@ def require_readable(dataset: Any) -> None:
 
 
 def text_attribute(node: Any, name: str) -> str | None:
-    value = node.attrs.get(name)
+    value = attribute(node, name)
     if (
         isinstance(value, np.ndarray) and value.size == 1
     ):  # as netCDF stores an attribute of its type `string`
@@ -140,7 +141,7 @@ def keep_attributes(survey: Survey, origin: str, name: str, node: Any) -> None:
         if _BOOKKEEPING.fullmatch(str(key)):
             continue
         try:
-            value = node.attrs[key]
+            value = attribute(node, key)
             if np.asarray(value).nbytes > MAX_ATTRIBUTE_BYTES:
                 raise ValueError(key)
             plain = plain_value(value)

@@ -10,6 +10,7 @@ import h5py
 import numpy as np
 
 from objds.importers.batches import Batch, even_reads
+from objds.importers.hdf5.bit_fields import attribute
 from objds.importers.hdf5.files import follow, require_readable, text_attribute
 from objds.importers.hdf5.pickles import Call, plain_values
 from objds.importers.nulls import MASK_ENDING, nulls_refused
@@ -292,11 +293,13 @@ class _Frame:
         told = text_attribute(dataset, "value_type") or text_attribute(dataset, "kind") or ""
         if "PSEUDOATOM" in dataset.attrs:
             values = self._pickled(key)
-            is_text = all(map(_is_text_or_missing, values[:, position] if values.ndim > 1 else values))
+            if values.ndim > 1 and values.size:  # pandas doesn't transpose an empty block.
+                values = values[:, position]
+            is_text = all(map(_is_text_or_missing, values.flat))
             return _Column(name, key, "str" if is_text else "object", position=position)
         if "shape" in dataset.attrs:  # An empty array, of which pandas stores a stand-in.
             return _Column(name, key, _type_name(told, np.dtype(told if told in NUMBER_TYPES else "S1")))
-        if dataset.ndim > 1 and not dataset.attrs.get("transposed"):
+        if dataset.ndim > 1 and not attribute(dataset, "transposed"):
             raise Unreadable("was written by a very old pandas: read it with pandas, and save it again")
         is_bool = dataset.id.get_type().get_class() == h5py.h5t.BITFIELD
         kind = "bool" if is_bool else _type_name(told, dataset.dtype)
@@ -310,7 +313,7 @@ class _Frame:
 
     def _name(self, node: Any) -> str | None:
         """PyTables stores text and numbers as they are, and pickles the rest, such as None."""
-        name = node.attrs.get("name")
+        name = attribute(node, "name")
         name = text_attribute(node, "name") if isinstance(name, bytes) else name
         return None if name is None or name == "N." or isinstance(name, h5py.Empty) else str(name)
 

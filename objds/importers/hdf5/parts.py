@@ -12,6 +12,7 @@ from objds.errors import ConfigError
 from objds.importers.finding import SourceFile
 from objds.importers.hdf5 import cf, frames, matlab
 from objds.importers.hdf5.arrays import add_dataset
+from objds.importers.hdf5.bit_fields import with_bit_fields
 from objds.importers.hdf5.exported import HDF5Export
 from objds.importers.hdf5.files import follow, keep_attributes, open_hdf5, virtual_sources, walk
 from objds.importers.hdf5.trajectories import fields_of
@@ -112,7 +113,7 @@ class HDF5Files:
                 self._borrowers[os.path.realpath(source.file.filename)] = path
 
     def _reopen(self, path: Place, location: str) -> Any:
-        return self._open(path)[location]
+        return with_bit_fields(self._open(path)[location])
 
 
 def survey_hdf5(files: Sequence[SourceFile], survey: Survey) -> None:

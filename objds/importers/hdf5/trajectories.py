@@ -11,6 +11,7 @@ import numpy as np
 from objds.errors import DataError
 from objds.importers.batches import ReadRows
 from objds.importers.hdf5 import cf
+from objds.importers.hdf5.bit_fields import attribute
 from objds.importers.hdf5.files import require_readable
 from objds.importers.survey import Survey, Table, Unreadable
 from objds.views.constants import EACH, SHARED, constants_file
@@ -72,7 +73,7 @@ def flat_rows(dataset: Any) -> ReadRows:
         while start < stop:
             log, step = divmod(start, length)
             if step or stop - start < length:
-                blocks.append(dataset[log, step : step + stop - start])
+                blocks.append(dataset[log : log + 1, step : step + stop - start][0])
             else:
                 block = dataset[log : stop // length]
                 blocks.append(block.reshape(-1, *block.shape[2:]))
@@ -90,7 +91,7 @@ def note_if_field(dataset: Any, survey: Survey) -> None:
 
 def _varies(node: Any) -> tuple[bool | None, ...]:
     """Whether it has an axis of trajectories and one of time, where it says so as The Well's files do."""
-    told = (node.attrs.get(key) for key in ("sample_varying", "time_varying"))
+    told = (attribute(node, key) for key in ("sample_varying", "time_varying"))
     return tuple(bool(one) if isinstance(one, np.bool_ | np.integer) else None for one in told)
 
 
