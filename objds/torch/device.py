@@ -1,15 +1,15 @@
-"""Moves batches to a device."""
+"""Moves batches to a device, and gives our threads the GPU of the loop that they work for."""
 
 import copy
 import dataclasses
-import threading
 from collections.abc import Callable, MutableMapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
 from typing import Any
 
 import torch
 
 from objds.errors import ConfigError
-from objds.loading.stages.buffers import Reused
 
 
 def checked_device(device: torch.device | str | int) -> torch.device:
@@ -42,42 +42,48 @@ def map_movable(function: Callable[[Any], Any], batch: Any) -> Any:
     return batch
 
 
+def callers_gpu() -> Callable[[], AbstractContextManager[Any]]:
+    """Makes contexts in which another thread has the caller's CUDA device and stream, which are per thread."""
+    if not torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        return nullcontext
+    return partial(torch.cuda.stream, torch.cuda.current_stream())
+
+
+@cache
+def _copy_stream(index: int) -> torch.cuda.Stream:
+    """One for each GPU. torch deals its streams in turn from a pool of 32, so more would share NCCL's."""
+    return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
+
+
 class Transfer:
     """Made on the loop's thread, which also calls `receive`. Any number of threads may `send`."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._own = threading.local()
         if device.type == "cuda":
             # The current device and stream are per thread, so settle here which are meant.
             index = torch.cuda.current_device() if device.index is None else device.index
             self._device = torch.device("cuda", index)
-            self._loop_stream = torch.cuda.current_stream(self._device)
+            self._loop_stream, self._copy_stream = torch.cuda.current_stream(index), _copy_stream(index)
 
     def send(self, batch: Any) -> tuple[Any, list[torch.Tensor]]:
-        """The batch, all on the device by now, and those of its tensors that a side stream made."""
+        """The batch, all on the device by now, and those of its tensors that the copy stream made."""
         if self._device.type != "cuda":
             return map_movable(self._moved, batch), []
-        own, copies = self._own, list[torch.Tensor]()
-        if not hasattr(own, "stream"):
-            own.stream = torch.cuda.Stream(self._device)  # type: ignore[no-untyped-call]
-            own.pinned = Reused(
-                lambda size: torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True).numpy()
-            )
+        copies: list[torch.Tensor] = []
 
         def move(value: Any) -> Any:
             if not _is_dense(value):  # Its tensors are out of reach of record_stream.
                 with torch.cuda.stream(self._loop_stream):
                     return self._moved(value)
-            with torch.cuda.stream(own.stream):
-                copies.append(staged(value, own.pinned, len(copies)).to(self._device, non_blocking=True))
+            with torch.cuda.stream(self._copy_stream):
+                copies.append(_pinned(value).to(self._device, non_blocking=True))
             return copies[-1]
 
-        try:
-            with torch.cuda.device(self._device):
-                return map_movable(move, batch), copies
-        finally:
-            own.stream.synchronize()  # The next batch overwrites the pinned buffers.
+        with torch.cuda.device(self._device):
+            moved = map_movable(move, batch)
+            self._copy_stream.synchronize()
+        return moved, copies
 
     def receive(self, sent: tuple[Any, list[torch.Tensor]]) -> Any:
         batch, copies = sent
@@ -91,10 +97,12 @@ class Transfer:
         return value if moved is None else moved  # Some move in place.
 
 
-def staged(tensor: torch.Tensor, buffers: Reused, name: object) -> torch.Tensor:
-    """A copy in one of the buffers. It keeps its layout, such as channels-last."""
-    memory = torch.from_numpy(buffers.empty(name, (tensor.nbytes,))).view(tensor.dtype)
-    return memory.as_strided(tensor.shape, torch.empty_like(tensor, device="meta").stride()).copy_(tensor)
+def _pinned(tensor: torch.Tensor) -> torch.Tensor:
+    """It keeps its layout, such as channels-last.
+
+    torch's allocator reuses the memory. Keep none of it here: a forked worker that freed it would call CUDA, and die.
+    """
+    return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 
 
 def _is_dense(value: Any) -> bool:

@@ -22,7 +22,7 @@ from objds.loading.stages.functions import Stage
 from objds.ranks import Cluster, decoding_threads
 from objds.sampling.state import State
 from objds.torch.batched import Batched, one_by_one
-from objds.torch.device import Transfer
+from objds.torch.device import Transfer, callers_gpu
 
 STEPS_KEPT = 2
 """With reused buffers, a batch is intact until the loop asks for the one that comes so many steps later."""
@@ -53,6 +53,7 @@ class Stages:
             None if transform is None else Stage(transform, "The batch_transform", Use.BATCH_TRANSFORM)
         )
         self._transfer = None if options.device is None else Transfer(options.device)
+        self._loops_gpu = callers_gpu()
 
         decodes = not self._has_workers and getattr(dataset, "_decodes", False)
         asked = options.num_threads is not None or transform is not None or options.device is not None
@@ -79,7 +80,7 @@ class Stages:
         reuse = self._options.reuse_buffers
         buffers = cycle([Reused() if reuse else None for _ in range(self.depth + STEPS_KEPT)])
         then = _unfinished if self.threads and self._finishes_in_loop else self._finish
-        run = _run_on_one_core if self.threads else _run
+        run = self._run_on_thread if self.threads else _run
         for lines, keys in keyed_blocks(cursor, first):
             contexts = list(map(Context, keys, repeat(self.seeded), buffers))
             if from_workers is not None:
@@ -95,6 +96,15 @@ class Stages:
         if self.threads and self._finishes_in_loop:
             results = starmap(self._finish, results)
         return results if self._transfer is None else map(self._transfer.receive, results)
+
+    def _run_on_thread(
+        self, then: Callable[[Any, Context], Any], read: Callable[[], Any], context: Context
+    ) -> Any:
+        # One core, as in torch's workers. Else each thread would start a team of its own, as large as the model's.
+        if _limit_this_threads_team and torch.get_num_threads() > 1:
+            _limit_this_threads_team(1)
+        with self._loops_gpu():
+            return then(read(), context)
 
     def _finish(self, read: Any, context: Context) -> Any:
         if self._has_workers:
@@ -113,13 +123,6 @@ class Stages:
 
 
 def _run(then: Callable[[Any, Context], Any], read: Callable[[], Any], context: Context) -> Any:
-    return then(read(), context)
-
-
-def _run_on_one_core(then: Callable[[Any, Context], Any], read: Callable[[], Any], context: Context) -> Any:
-    """As in torch's workers. Else each thread would start a team of its own, as large as the model's."""
-    if _limit_this_threads_team and torch.get_num_threads() > 1:
-        _limit_this_threads_team(1)
     return then(read(), context)
 
 

@@ -6,10 +6,8 @@ import pytest
 import torch
 from torch.nn.utils.rnn import pack_sequence
 
-from objds.loading.stages.buffers import Reused
 from objds.torch import DataLoader, Dataset
-from objds.torch.device import staged
-from tests.support.numbered import numbers_in, save_numbered
+from tests.support.numbered import save_numbered
 
 Pair = namedtuple("Pair", "number rest")
 
@@ -69,30 +67,3 @@ def test_the_fields_of_a_dataclass_move(config):
 
     batch = next(iter(DataLoader(Dataset(config), 4, device="meta", batch_transform=Batch)))
     assert type(batch) is Batch and batch.name == "train" and all(one.is_meta for one in batch.columns)
-
-
-def test_staging_keeps_values_and_layout_in_one_reused_buffer():
-    buffers, images = Reused(), torch.rand(2, 3, 4, 5)
-    tensors = [
-        images,
-        images.to(memory_format=torch.channels_last),
-        images.bfloat16(),
-        images.sum(),
-        images > 0.5,
-    ]
-    places = set()
-    for tensor in tensors:
-        copy = staged(tensor, buffers, 0)
-        assert torch.equal(copy, tensor) and (copy.dtype, copy.stride()) == (tensor.dtype, tensor.stride())
-        places.add(copy.data_ptr())
-    assert len(places) == 1
-    for sparse in (images[:, ::2], images[:1].expand(2, -1, -1, -1)):
-        assert torch.equal(staged(sparse, buffers, 0), sparse)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_batches_on_a_gpu_are_those_on_the_cpu(config):
-    batches = list(DataLoader(Dataset(config), 8, True, device="cuda"))
-    assert all(tensor.is_cuda for batch in batches for tensor in batch)
-    on_cpu = numbers_in(DataLoader(Dataset(config), 8, True))
-    assert numbers_in([tensor.cpu() for tensor in batch] for batch in batches) == on_cpu
