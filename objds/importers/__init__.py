@@ -1,6 +1,6 @@
-"""Other people's files in, and ordinary files out."""
+"""Other people's files made into datasets: the shared steps, `formats` and `linking`."""
 
-from objds.importers.export import export_data
+from objds.exporters.run import export_data
 from objds.importers.linking.run import link
 from objds.importers.run import ImportReport, import_data
 

@@ -14,8 +14,8 @@ from objds.format.arrays import Column, Ragged
 from objds.importers.batches import BATCH_BYTES, Batch, Cursor, Packed, length
 from objds.importers.image_checks import ImageChecks
 from objds.importers.merging import conform
-from objds.importers.options import listing
 from objds.importers.survey import Log, Part, Survey, reading
+from objds.names import listing
 from objds.progress import progress_bar
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes

@@ -10,10 +10,11 @@ from typing import NamedTuple
 
 from objds.errors import ConfigError, DataError, NotFoundError
 from objds.format.keys import commit_key
-from objds.importers.formats import choose_format, format_in_folder, format_of_named
-from objds.importers.options import WILDCARD, flags, listing
+from objds.importers.options import WILDCARD, flags
 from objds.importers.places import BucketPath, Place, absolute
+from objds.importers.recognising import choose_format, format_in_folder, format_of_named
 from objds.importers.survey import Survey, reading
+from objds.names import listing
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "_temporary", "_delta_log")
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from objds.errors import ConfigError, DataError, SchemaError
 from objds.importers.batches import Batch, Packed
-from objds.importers.options import flags, listing
+from objds.importers.options import flags
 from objds.importers.survey import Part, Survey
+from objds.names import listing
 from objds.schema import BLOB_TYPES, NUMBER_TYPES, DataAttribute, Schema, parse_schema
 
 _NEVER_IMPLIED = ("time", "enum")

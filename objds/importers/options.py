@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 from objds.errors import ConfigError
+from objds.names import listing
 
 FORMATS = (
     "hdf5",
@@ -112,12 +113,6 @@ def composed(name: str) -> str:
 def check_choice(option: str, given: object, choices: Sequence[object]) -> None:
     if given not in choices:
         raise ConfigError(f"{option} is one of {', '.join(map(repr, choices))}, not {given!r}.")
-
-
-def listing(names: Iterable[object], limit: int = 20) -> str:
-    given = list(names)
-    more = f" and {len(given) - limit:,} more" if len(given) > limit else ""
-    return ", ".join(map(repr, given[:limit])) + more
 
 
 def flags(flag: str, values: Iterable[str], limit: int = 20) -> str:

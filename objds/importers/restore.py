@@ -10,7 +10,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from objds.errors import DataError, FormatError
-from objds.importers import layout
+from objds.exporters import layout
 from objds.importers.batches import BATCH_BYTES, Batch, ReadRows, careful_reads, even_reads
 from objds.importers.npy import opened_rows, read_header
 from objds.importers.survey import Array, Log, Part, Survey, Table, Unreadable, row_bytes

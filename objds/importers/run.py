@@ -16,20 +16,12 @@ from objds.format.digest import digest_of
 from objds.importers.classes import GivenClasses, number_classes, parse_given
 from objds.importers.copying import RowCopy, copy_files, require_distinct_logs, total_size
 from objds.importers.merging import fit_stored, merge_meanings, merge_schemas
-from objds.importers.options import (
-    FORMATS,
-    JOINS,
-    LOG_UNITS,
-    ROW_AXES,
-    Options,
-    Patterns,
-    check_choice,
-    listing,
-)
+from objds.importers.options import FORMATS, JOINS, LOG_UNITS, ROW_AXES, Options, Patterns, check_choice
 from objds.importers.places import state_of
 from objds.importers.sources import Source, resolve_sources, survey_sources
 from objds.importers.stored import METADATA_FILE, Stored
 from objds.importers.survey import Misfit, Survey, other_file_advice, reading, row_bytes
+from objds.names import listing
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.saver import DataSaver

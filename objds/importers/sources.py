@@ -10,15 +10,15 @@ from objds.config import DataConfig, StorageConfig
 from objds.config.location import is_bucket, is_web, split_url, split_web_url, url_text
 from objds.errors import ConfigError, import_extra
 from objds.importers.finding import find_files
-from objds.importers.hdf5.logs import survey_logs
-from objds.importers.hdf5.parts import survey_hdf5
-from objds.importers.images import survey_images
-from objds.importers.matorage import is_matorage, survey_matorage
-from objds.importers.numpy_files import survey_npy, survey_npz
+from objds.importers.formats.hdf5.logs import survey_logs
+from objds.importers.formats.hdf5.parts import survey_hdf5
+from objds.importers.formats.images import survey_images
+from objds.importers.formats.matorage import is_matorage, survey_matorage
+from objds.importers.formats.numpy_files import survey_npy, survey_npz
+from objds.importers.formats.webdataset import survey_webdataset
 from objds.importers.places import BucketPath, Place, state_of
 from objds.importers.splits import choose_split
 from objds.importers.survey import Survey
-from objds.importers.webdataset import survey_webdataset
 from objds.store import FolderStore
 from objds.store.http import HttpStore
 
@@ -85,7 +85,8 @@ def survey_sources(sources: list[Any], wanted: str | None, survey: Survey) -> st
 
 def _tabular(name: str) -> Any:
     import_extra("pyarrow.parquet", "parquet", "Importing Parquet, Arrow, CSV, JSON Lines or a table")
-    return getattr(importlib.import_module(f"objds.importers.tabular.{name}"), f"survey_{name}")
+    module = f"{name}.parts" if name in ("csv", "jsonl") else name
+    return getattr(importlib.import_module(f"objds.importers.formats.{module}"), f"survey_{name}")
 
 
 def _is_table(source: object) -> bool:

@@ -5,8 +5,8 @@ from collections.abc import Collection, Sequence
 
 from objds.errors import ConfigError
 from objds.importers.finding import SourceFile
-from objds.importers.options import listing
 from objds.importers.survey import Survey
+from objds.names import listing
 
 ALL = "all"
 _SPLITS = {

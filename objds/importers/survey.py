@@ -12,9 +12,10 @@ import numpy as np
 from objds.errors import DataError, ObjdsError, SchemaError, StoreError
 from objds.format.digest import digest_of
 from objds.importers.batches import BATCH_BYTES, Batch, side_by_side
-from objds.importers.options import Options, flags, listing
+from objds.importers.options import Options, flags
 from objds.importers.places import Place
 from objds.importers.stored import Stored
+from objds.names import listing
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
 from objds.views.classes import CLASSES_FILE, LABEL

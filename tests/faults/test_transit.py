@@ -6,11 +6,11 @@ from torch.utils.data import DataLoader
 
 from objds import DataConfig, DataSaver, Reader, SampleLog
 from objds.errors import IntegrityError
+from objds.exporters.run import export_data
 from objds.format import keys
 from objds.format.commit import GC, Change
 from objds.format.publish import publish
 from objds.format.refetch import FETCHES
-from objds.importers.export import export_data
 from objds.maintain import copy
 from objds.maintain.gc import find_garbage
 from objds.maintain.verify import verify_dataset

@@ -36,7 +36,7 @@ VARIANTS = {
 
 @pytest.fixture(params=[2**21, 7], ids=["one block", "many blocks"])
 def _blocks(request, monkeypatch):
-    monkeypatch.setattr("objds.importers.tabular.csv._BLOCK_LETTERS", request.param)
+    monkeypatch.setattr("objds.importers.formats.csv.parts._BLOCK_LETTERS", request.param)
 
 
 @pytest.mark.usefixtures("_blocks")

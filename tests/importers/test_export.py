@@ -326,7 +326,7 @@ def test_parquet_marks_images_and_classes(tmp_path, config, recwarn):
 
 
 def test_row_groups_follow_size_and_not_shards(tmp_path, config, monkeypatch):
-    monkeypatch.setattr("objds.importers.export_parquet._ROW_GROUP_BYTES", 3200)
+    monkeypatch.setattr("objds.exporters.parquet._ROW_GROUP_BYTES", 3200)
     saved(config.replace(max_object_size=800), {"y": np.arange(1000)})
     export_data(config, path := tmp_path / "out.parquet")
     metadata = pq.read_metadata(path)

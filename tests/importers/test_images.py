@@ -192,7 +192,7 @@ def encoded(kind, pixels=NOISE, **options):
 
 
 def test_all_bad_images_are_named_at_once_or_skipped(write, tmp_path, refused, values, monkeypatch):
-    monkeypatch.setattr("objds.importers.images._BATCH_ROWS", 2)
+    monkeypatch.setattr("objds.importers.formats.images._BATCH_ROWS", 2)
     write("in/a/good.jpg", encoded("JPEG") + b"what a phone appends")
     write("in/c/good.png", encoded("PNG"))
     cut = [

@@ -28,8 +28,8 @@ def lines(records):
 
 @pytest.fixture(autouse=True, params=[2**17, 1], ids=["one block", "a block a line"])
 def _blocks(request, monkeypatch):
-    monkeypatch.setattr("objds.importers.tabular.jsonl._SAMPLE_BYTES", request.param)
-    monkeypatch.setattr("objds.importers.tabular.jsonl._BLOCK_BYTES", request.param)
+    monkeypatch.setattr("objds.importers.formats.jsonl.parts._SAMPLE_BYTES", request.param)
+    monkeypatch.setattr("objds.importers.formats.jsonl.parts._BLOCK_BYTES", request.param)
 
 
 def test_files_as_people_save_them(write, values):

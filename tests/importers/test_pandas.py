@@ -9,7 +9,7 @@ import pytest
 
 from objds import import_data
 from objds.errors import DataError, SchemaError
-from objds.importers.hdf5.pickles import Call, plain_values
+from objds.importers.formats.hdf5.pickles import Call, plain_values
 from tests.importers.helpers import noted, stored_json
 from tests.importers.test_hdf5 import MakesAFolder
 

@@ -20,14 +20,14 @@ from objds.format.links.sources import LOOKS_AT_ONCE, Sources, pinned, require_u
 from objds.importers.classes import GivenClasses, parse_given
 from objds.importers.copying import anchors_by_log
 from objds.importers.finding import SourceFile, find_files
-from objds.importers.hdf5.logs import survey_logs
-from objds.importers.hdf5.parts import survey_hdf5
+from objds.importers.formats.hdf5.logs import survey_logs
+from objds.importers.formats.hdf5.parts import survey_hdf5
 from objds.importers.linking.addresses import find_addresses
 from objds.importers.linking.cutting import Cutter, LinkedPart
 from objds.importers.linking.jobs import index_all
 from objds.importers.linking.metadata import Scout
 from objds.importers.linking.tasks import Indexer
-from objds.importers.options import check_choice, listing
+from objds.importers.options import check_choice
 from objds.importers.places import BucketPath, Place
 from objds.importers.run import (
     Counted,
@@ -42,6 +42,7 @@ from objds.importers.sources import Source, resolve_sources
 from objds.importers.splits import choose_split
 from objds.importers.stored import Stored
 from objds.importers.survey import Survey, reading
+from objds.names import listing
 from objds.prefetch import PARTING_SECONDS, Prefetch
 from objds.progress import progress_bar
 from objds.ranks import usable_cores

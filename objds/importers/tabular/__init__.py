@@ -1,1 +1,1 @@
-"""The formats that pyarrow reads. Import these modules only once it is known to be there."""
+"""What the formats that pyarrow reads share. Import these modules only once it is known to be there."""

@@ -8,9 +8,9 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from objds.importers.finding import SourceFile
-from objds.importers.options import listing
 from objds.importers.places import Place, absolute
 from objds.importers.survey import Survey
+from objds.names import listing
 
 _PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")

@@ -1,0 +1,162 @@
+"""CSV files as parts. Each is read twice: for its types, then for its rows.
+
+pyarrow splits the blocks that hold no quote. It would let a stray quote swallow rows, so the standard library's
+strict reader splits the others, and names the bad lines.
+"""
+
+import csv
+import io
+from collections.abc import Callable, Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from itertools import chain, islice
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv as pa_csv
+
+from objds.errors import DataError
+from objds.importers.batches import read_ahead
+from objds.importers.finding import SourceFile
+from objds.importers.formats.csv.layout import Layout, csv_reader, find_layout
+from objds.importers.formats.csv.types import CellType, Evidence, choose_types
+from objds.importers.places import Place
+from objds.importers.recognising import refuse_lookalike
+from objds.importers.survey import Survey, reading
+from objds.importers.tabular import text
+from objds.importers.tabular.partitions import constants_of
+from objds.importers.tabular.table import ArrowSource, add_sources
+
+_BLOCK_LETTERS = 2**21
+
+
+def survey_csv(files: Sequence[SourceFile], survey: Survey) -> None:
+    evidence: dict[str, Evidence] = {}
+    opened = []
+    for file, constants in zip(files, constants_of(files, survey), strict=True):
+        refuse_lookalike(file.path)
+        with reading(file.path):
+            if layout := find_layout(file.path, survey):
+                opened.append((_CsvFile(file.path, layout, survey), constants))
+                opened[-1][0].look(evidence)
+            else:
+                survey.tally("are empty", str(file.path), "files")
+    if not opened:
+        raise DataError(f"{files[0].path} is empty, so there is nothing to import.")
+    types = dict(zip(evidence, choose_types(list(evidence.values()), survey), strict=True))
+    sources = []
+    for one, constants in opened:
+        # Spreadsheets add columns that have no name and hold nothing.
+        names = [
+            name
+            for name, given in zip(one.names, one.layout.names, strict=True)
+            if given or evidence[name].filled
+        ]
+        schema = pa.schema([(name, types[name].arrow) for name in names])
+        batches = partial(one.batches, types)
+        sources.append(
+            ArrowSource(
+                str(one.path), schema, one.rows, batches, lambda _: None, constants, locate=one.locate
+            )
+        )
+    add_sources(sources, survey)
+
+
+class _CsvFile:
+    def __init__(self, path: Place, layout: Layout, survey: Survey) -> None:
+        self.path, self.layout, self._survey = path, layout, survey
+        self.names = [name or f"column_{number}" for number, name in enumerate(layout.names, 1)]
+        self.rows = 0
+
+    def look(self, evidence: dict[str, Evidence]) -> None:
+        """Counts the rows, and adds what their cells are."""
+        for name in self.names:
+            evidence.setdefault(name, Evidence(name))
+        with closing(read_ahead(self._blocks())) as blocks:
+            for columns in blocks:
+                for name, cells in zip(self.names, columns, strict=True):
+                    evidence[name].add(cells, self.layout.separator, partial(self._where, self.rows))
+                self.rows += len(columns[0])
+
+    def batches(self, types: dict[str, CellType], names: list[str]) -> Iterator[Any]:
+        with closing(read_ahead(self._blocks())) as blocks:
+            for columns in blocks:
+                cells = dict(zip(self.names, columns, strict=True))
+                yield pa.RecordBatch.from_pydict({name: types[name].convert(cells[name]) for name in names})
+
+    def locate(self, row: int) -> str:
+        with text.opened_text(self.path, self._survey.options.encoding) as file:
+            lines = islice(file, self.layout.lines_before, None)
+            numbered = self._records(lines, self.layout.lines_before, None)
+            with closing(numbered):
+                return f"line {next(islice(numbered, row, None), (0,))[0]:,}"
+
+    def _where(self, first_row: int, row: int) -> Callable[[], str]:
+        return lambda: f"{self.path}, {self.locate(first_row + row)}"
+
+    def _blocks(self) -> Generator[list[Any], None, None]:
+        """The cells of some rows, as an array of text for each column. Empty rows are no rows."""
+        with text.opened_text(self.path, self._survey.options.encoding) as file:
+            self._line = sum(1 for _ in islice(file, self.layout.lines_before))
+            while block := text.whole_lines(file, _BLOCK_LETTERS, self.path):
+                lines = (
+                    block.count("\n") + block.count("\r") - block.count("\r\n") + (block[-1] not in "\r\n")
+                )
+                if (columns := self._split_plain(block)) is not None:
+                    self._line += lines
+                    yield columns
+                    continue
+                # A quoted cell may go on past the block.
+                numbered = self._records(chain(io.StringIO(block, newline=""), file), self._line, lines)
+                if rows := [cells for _, cells in numbered]:
+                    yield [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
+
+    def _split_plain(self, block: str) -> list[Any] | None:
+        if '"' in block or self.layout.spaced:
+            return None
+        encoded, names = block.encode(), list(map(str, range(len(self.names))))
+        with suppress(pa.ArrowInvalid):
+            table = pa_csv.read_csv(
+                pa.BufferReader(encoded),
+                pa_csv.ReadOptions(use_threads=False, block_size=len(encoded) + 1, column_names=names),
+                pa_csv.ParseOptions(delimiter=self.layout.separator, quote_char=False),
+                pa_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
+            )
+            columns = [column.combine_chunks() for column in table.columns]
+            is_empty = pa.repeat(True, table.num_rows)
+            for column in columns:
+                is_empty = pc.and_(is_empty, pc.equal(pc.utf8_trim_whitespace(column), ""))
+                if not is_empty.true_count:
+                    break
+            if is_empty.true_count or (len(names) == 1 and block.count("\n") > table.num_rows):
+                return None
+            return columns
+        return None
+
+    def _records(self, lines: Iterator[str], before: int, enough: int | None) -> Any:
+        """Each row's line and cells, until `enough` lines are read."""
+        width, start = len(self.names), before + 1
+        with csv_reader(lines, self.layout.separator, self.layout.spaced) as reader:
+            try:
+                for cells in reader:
+                    if any(map(str.strip, cells)) or (width == 1 and cells == [""]):
+                        if len(cells) < width or any(map(str.strip, cells[width:])):
+                            raise text.bad_line(self.path, start, self._other_width(len(cells)))
+                        yield start, cells[:width]
+                    elif cells or width == 1:
+                        self._survey.note("Empty rows were left out.")
+                    start = before + reader.line_num + 1
+                    if enough is not None and reader.line_num >= enough:
+                        break
+            except csv.Error as error:
+                cause = f"a quote doesn't end with its cell ({error}). Put the cell in quotes, and double those in it."
+                raise text.bad_line(self.path, start, cause) from None
+        if enough is not None:
+            self._line = start - 1
+
+    def _other_width(self, cells: int) -> str:
+        return (
+            f"it has {cells} cells, and the header on line {self.layout.lines_before} has {len(self.names)}, "
+            f"separated by {self.layout.separator!r}. Correct the line, or pass --separator or --header."
+        )

@@ -1,0 +1,1 @@
+"""JSON Lines: the types of the values, and the rows."""

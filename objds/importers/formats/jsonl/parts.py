@@ -1,0 +1,209 @@
+"""JSON Lines files as parts.
+
+pyarrow parses blocks of lines side by side. The standard library parses the blocks that pyarrow can't read
+exactly, and so finds the types, the bad lines, NaN and the values that stay JSON.
+"""
+
+import base64
+import codecs
+import json
+import os
+from collections.abc import Generator, Iterator, Sequence
+from contextlib import closing, suppress
+from functools import partial
+from itertools import count, islice
+from typing import Any, NamedTuple
+
+import pyarrow as pa
+
+from objds.config.options import distinct_keys
+from objds.errors import DataError
+from objds.importers.batches import read_ahead
+from objds.importers.finding import SourceFile
+from objds.importers.formats.jsonl.blocks import BASE64, Types, parsed
+from objds.importers.formats.jsonl.types import JSON, merged, type_of, wider
+from objds.importers.options import flags
+from objds.importers.places import Place, decompressed
+from objds.importers.recognising import refuse_lookalike
+from objds.importers.survey import Misfit, Survey, reading
+from objds.importers.tabular import text
+from objds.importers.tabular.partitions import constants_of
+from objds.importers.tabular.table import ArrowSource, add_sources
+from objds.schema import MAX_ATTRIBUTES
+
+_SAMPLE_BYTES = 2**17
+_BLOCK_BYTES = 2**22
+_MOST_THREADS = 8
+_DECODE = json.JSONDecoder(object_pairs_hook=distinct_keys).decode
+_ENCODE = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
+
+
+class _Block(NamedTuple):
+    number: int
+    data: bytes
+
+
+def survey_jsonl(files: Sequence[SourceFile], survey: Survey) -> None:
+    opened = [_JsonLines(file.path, survey) for file in files]
+    types: Types = {}
+    for file in opened:
+        refuse_lookalike(file.path)
+        with reading(file.path):
+            types = file.widen(types)
+    for name, kind in types.items():
+        expected = survey.expected_type(name) or ""
+        is_empty_record = pa.types.is_struct(kind) and not kind.num_fields
+        if kind == JSON and expected != "json" and survey.options.wants(name):
+            survey.note(f"{name!r} stays JSON: its values differ in type, or are lists of objects.")
+        if expected == "json" or is_empty_record:
+            types[name] = JSON
+        elif expected.startswith(("float", "bfloat")):
+            types[name] = _with_floats(kind)
+        elif expected in ("bytes", "image") and kind == pa.string():
+            survey.note(f"The text in {name!r} is decoded as base64.")
+            types[name] = BASE64
+    if not types:
+        raise DataError(f"{opened[0].path} holds no values, so there is nothing to import.")
+    schema = pa.schema(types)
+    sources = [
+        ArrowSource(
+            str(file.path),
+            schema,
+            file.rows,
+            partial(file.batches, types),
+            partial(file.sample, types),
+            constants,
+            locate=file.locate,
+            json_columns=[name for name, kind in types.items() if kind == JSON],
+        )
+        for file, constants in zip(opened, constants_of(files, survey), strict=True)
+    ]
+    add_sources(sources, survey)
+
+
+def _with_floats(kind: Any) -> Any:
+    if pa.types.is_list(kind):
+        return pa.list_(_with_floats(kind.value_type))
+    return pa.float64() if kind in (pa.int64(), pa.null()) else kind
+
+
+class _JsonLines:
+    def __init__(self, path: Place, survey: Survey) -> None:
+        self.path, self._survey = path, survey
+        self.rows: int | None = None
+
+    def widen(self, types: Types) -> Types:
+        """Types that also hold this file's first block, or in a thorough survey all of it."""
+        rows = 0
+        with closing(self._blocks()) as blocks:
+            for block in blocks:
+                if rows and types and not self._survey.thorough:
+                    self._survey.sampled = True
+                    return types
+                if rows and (table := parsed(block.data, types, list(types))) is not None:
+                    rows += table.num_rows
+                    continue
+                records = self._records(block)
+                rows += len(records)
+                names = dict.fromkeys(name for record in records for name in record)
+                if len(names.keys() | types.keys()) > MAX_ATTRIBUTES:
+                    raise DataError(f"The lines of {self.path} have over {MAX_ATTRIBUTES:,} different keys.")
+                types = merged(types, {name: type_of([one.get(name) for one in records]) for name in names})
+        self.rows = rows
+        return types
+
+    def sample(self, types: Types, name: str) -> Any:
+        with closing(self._blocks()) as blocks:
+            return self._table(types, [name], next(blocks, _Block(0, b""))).column(name).combine_chunks()
+
+    def batches(self, types: Types, names: list[str]) -> Iterator[Any]:
+        threads = min(os.cpu_count() or 1, _MOST_THREADS)
+        with closing(read_ahead(self._blocks(), partial(self._table, types, names), threads)) as tables:
+            for table in tables:
+                yield from table.to_batches()
+
+    def locate(self, row: int) -> str:
+        with text.opened_text(self.path, self._survey.options.encoding) as file:
+            lines = (number for number, line in enumerate(file, 1) if line.strip())
+            return f"line {next(islice(lines, row, None), 0):,}"
+
+    def _table(self, types: Types, names: list[str], block: _Block) -> Any:
+        if (table := parsed(block.data, types, names)) is not None:
+            return table
+        records = self._records(block)
+        if any(not record.keys() <= types.keys() for record in records):
+            raise Misfit(self.path)
+        return pa.table({name: self._column(name, types[name], records, block) for name in names})
+
+    def _column(self, name: str, kind: Any, records: list[dict[str, Any]], block: _Block) -> Any:
+        values = [record.get(name) for record in records]
+        if kind == JSON:
+            # Half a surrogate pair has no UTF-8, and Python's escape for it is JSON's too.
+            return pa.array([_ENCODE(value).encode(errors="backslashreplace") for value in values], JSON)
+        if kind == BASE64:
+            return pa.array(
+                [self._decoded(name, value, block, row) for row, value in enumerate(values)], kind
+            )
+        if wider(kind, type_of(values)) != kind:
+            raise Misfit(self.path)
+        with suppress(ValueError, OverflowError):
+            return pa.array(values, kind)
+        for row, value in enumerate(values):
+            try:
+                pa.array([value], kind)
+            except (ValueError, OverflowError):
+                cause = f"{name!r} holds {value!r:.60}, which its type {kind} would change."
+                advice = f"To keep it as it is, pass {flags('--type', [f'{name}=json'])}"
+                raise text.bad_line(self.path, self._line(block, row), f"{cause} {advice}") from None
+        raise Misfit(self.path)
+
+    def _decoded(self, name: str, value: Any, block: _Block, row: int) -> bytes | None:
+        try:
+            return None if value is None else base64.b64decode(value, validate=True)
+        except (ValueError, TypeError):
+            cause = f"{name!r} holds {value!r:.60}, and bytes must be in base64."
+            advice = f"To keep it as text, pass {flags('--type', [f'{name}=str'])}"
+            raise text.bad_line(self.path, self._line(block, row), f"{cause} {advice}") from None
+
+    def _records(self, block: _Block) -> list[dict[str, Any]]:
+        records: list[dict[str, Any]] = []
+        for line in filter(bytes.strip, block.data.splitlines()):
+            try:
+                record = _DECODE(line.decode("utf-8-sig"))
+                if isinstance(record, dict):
+                    records.append(record)
+                    continue
+                cause = f"it holds a JSON {type(record).__name__}, and each line must hold one object."
+            except UnicodeError:
+                raise text.not_text(self.path, None, self._line(block, len(records))) from None
+            except RecursionError:
+                cause = "it is nested too deep."
+            except json.JSONDecodeError as error:
+                cause = f"it is not one whole JSON object ({error.msg} at column {error.colno})."
+            except ValueError as error:
+                cause = f"{error}."
+            if not block.number and not records and (line.strip().startswith(b"[") or line.strip() == b"{"):
+                cause += (
+                    " If the file is one JSON document, write a line for each row, as `jq -c '.[]'` does."
+                )
+            raise text.bad_line(self.path, self._line(block, len(records)), cause)
+        return records
+
+    def _line(self, block: _Block, row: int) -> int:
+        """Counting lines takes time, so the file is read again for an error."""
+        with closing(self._blocks()) as blocks:
+            before = sum(len(earlier.data.splitlines()) for earlier in islice(blocks, block.number))
+        lines = (at for at, line in enumerate(block.data.splitlines(), 1) if line.strip())
+        return before + next(islice(lines, row, None))
+
+    def _blocks(self) -> Generator[_Block, None, None]:
+        """Whole lines in UTF-8. The first block is small, as the sample."""
+        encoding = self._survey.options.encoding
+        with text.opened_text(self.path, encoding) if encoding else decompressed(self.path) as file:
+            for number in count():
+                if not (
+                    lines := text.whole_lines(file, _BLOCK_BYTES if number else _SAMPLE_BYTES, self.path)
+                ):
+                    return
+                data = lines.encode() if encoding else lines
+                yield _Block(number, data.removeprefix(codecs.BOM_UTF8))

@@ -1,0 +1,140 @@
+""".npy and .npz files as parts."""
+
+import re
+import zipfile
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+from objds.errors import DataError
+from objds.importers.fields import add_array
+from objds.importers.finding import SourceFile
+from objds.importers.npy import Open, opened_rows, read_header
+from objds.importers.places import Place, file_size
+from objds.importers.recognising import refuse_lookalike
+from objds.importers.restore import NpzExport, add_export
+from objds.importers.splits import ALL, SPLIT_OF, split_of
+from objds.importers.survey import OneOpenFile, Survey, Table, Unreadable, reading
+from objds.names import listing
+
+_NUMBERING = re.compile(r"[-_. ]*[0-9]+(?:[-_]of[-_][0-9]+)?$|^[0-9]+[-_. ]*")
+_UNNAMED = "data"
+
+
+class _Archive(zipfile.ZipFile):
+    """Closes the file that it was given."""
+
+    def __init__(self, place: Place) -> None:
+        self._source = place.open("rb")
+        super().__init__(self._source)
+
+    def close(self) -> None:
+        super().close()
+        if hasattr(self, "_source"):
+            self._source.close()
+
+
+def survey_npz(files: Sequence[SourceFile], survey: Survey) -> None:
+    archive = OneOpenFile(_Archive, survey)
+    for file in files:
+        refuse_lookalike(file.path)
+        with reading(file.path):
+            if NpzExport.wrote(archive(file.path)):
+                add_export(NpzExport(partial(archive, file.path)), str(file.path), survey)
+                continue
+            names = archive(file.path).namelist()
+            if names and not any(name.endswith(".npy") for name in names):
+                is_workbook = "[Content_Types].xml" in names or "content.xml" in names
+                what = (
+                    "a spreadsheet. Save it as CSV"
+                    if is_workbook
+                    else "a zip file with no .npy array. Unpack it"
+                )
+                raise DataError(f"{file.path} is {what}, and import that.")
+            table = Table(str(file.path), survey.options)
+            for member in archive(file.path).infolist():
+                name = member.filename.removesuffix(".npy")
+                if member.is_dir():
+                    continue
+                with table.trying(name):
+                    if name == member.filename:
+                        raise Unreadable("is not a .npy array")
+                    opener = partial(_open_member, archive, file.path, member.filename)
+                    _add(table, name, opener, member.file_size)
+            survey.parts.append(table.part())
+
+
+def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
+    """Files of one name but for a number are joined end to end; different names are different attributes."""
+    columns = _columns([file.path for file in files], survey.options.join, survey.options.split)
+    for name in [name for name in columns if name in survey.options.skip]:
+        survey.options.wants(name)
+        del columns[name]
+    if len({tuple(map(_numbering, paths)) if len(paths) > 1 else () for paths in columns.values()}) > 1:
+        lines = "; ".join(f"{name!r} has {listing(map(str, paths), 5)}" for name, paths in columns.items())
+        raise DataError(
+            f"These .npy files don't pair up: {lines}. Give each attribute files of the same numbers, leave "
+            "some out with --skip, or pass --join columns to make each file an attribute."
+        )
+    for name, paths in columns.items():
+        if len(paths) > 1 and not survey.options.join:
+            survey.note(f"{len(paths):,} files are joined end to end as {name!r}. See --join.")
+    _pair_by_folder(list(columns.values()))
+    for together in zip(*columns.values(), strict=True):
+        table = Table(", ".join(map(str, together)), survey.options)
+        for name, path in zip(columns, together, strict=True):
+            refuse_lookalike(path)
+            with reading(path), table.trying(name):
+                _add(table, name, partial(path.open, "rb"), file_size(path), alone=len(columns) == 1)
+        survey.parts.append(table.part())
+
+
+def _pair_by_folder(columns: list[list[Place]]) -> None:
+    """`a/x.npy` goes with `a/y.npy`, in whatever order they were named."""
+
+    def place(path: Place) -> tuple[Any, ...]:
+        return path.parent, _numbering(path), split_of(path.stem)
+
+    for paths in columns[1:]:
+        by_folder, wanted = {place(path): path for path in paths}, list(map(place, columns[0]))
+        if len(by_folder) == len(paths) and by_folder.keys() == set(wanted):
+            paths[:] = [by_folder[key] for key in wanted]
+
+
+def _columns(paths: list[Place], join: str | None, split: str | None) -> dict[str, list[Place]]:
+    def stem(path: Place) -> str:
+        """Without the split, so that `x_train` and `x_test` both give `x`."""
+        if split is None:
+            return path.stem
+        words = "|".join(map(re.escape, [*SPLIT_OF, *([split] if split != ALL else [])]))
+        return (
+            re.sub(rf"[-_. ](?:{words})(?![a-z])|^(?:{words})(?:[-_. ]|$)", "", path.stem, flags=re.I)
+            or _UNNAMED
+        )
+
+    def series(path: Place) -> str:
+        return _NUMBERING.sub("", stem(path)) or _UNNAMED
+
+    names = {series(path) for path in paths}
+    if join == "rows":
+        return {names.pop() if len(names) == 1 else _UNNAMED: paths}
+    by_stem = join == "columns" or len(names) == len(paths)
+    columns: dict[str, list[Place]] = {}
+    for path in paths:
+        columns.setdefault(stem(path) if by_stem else series(path), []).append(path)
+    return columns
+
+
+def _numbering(path: Place) -> tuple[int, ...]:
+    return tuple(map(int, re.findall("[0-9]+", " ".join(_NUMBERING.findall(path.stem)))))
+
+
+def _open_member(archive: OneOpenFile, path: Place, name: str) -> Any:
+    return archive(path).open(name)
+
+
+def _add(table: Table, name: str, open_stream: Open, size: int, alone: bool = False) -> None:
+    with open_stream() as stream:
+        header = read_header(stream, size)
+    prefix = "" if alone and header.dtype.names else name
+    add_array(table, prefix, header.dtype, header.shape, partial(opened_rows, open_stream, header))
