@@ -112,7 +112,9 @@ class AllowedSources(Sources):
     def _may_follow(self, url: str, target: str) -> None:
         if self._allowing(target) is None:
             server = _split(target)[0]
-            raise self._refusal(f"{url}, which redirects to {server}", [parent_of(url), server])
+            # Another server's path may hold a token.
+            place = parent_of(target) if server == _split(url)[0] else server
+            raise self._refusal(f"{url}, which redirects to {place}", [parent_of(url), place])
 
     @staticmethod
     def _refusal(what: str, prefixes: list[str]) -> AccessError:

@@ -26,7 +26,7 @@ _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-(\d{1,20})|\*)/(\d{1,20})")
 
 
 class HttpStore(Store):
-    """`may_follow` is asked before a redirect to another server, and raises to refuse it."""
+    """`may_follow` is asked before each redirect, and raises to refuse it."""
 
     def __init__(
         self,
@@ -132,8 +132,8 @@ class HttpStore(Store):
             before, at = at, urljoin(at, target)
             if not at.startswith(("https://", "https://" if before.startswith("https") else "http://")):
                 raise StoreError(f"{url} redirects to an address that is not of the web, or is without TLS.")
-            if self._may_follow and not at.startswith(f"{self._server}/"):
-                self._may_follow(url, at.partition("?")[0])
+            if self._may_follow:
+                self._may_follow(url, re.split("[?#]", at)[0])
         raise StoreError(f"{url} redirects more than {_MOST_REDIRECTS} times.")
 
     def _pool_for(self, url: str) -> Any:

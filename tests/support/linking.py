@@ -59,7 +59,8 @@ def web_server(folder):
         def do_GET(self):
             server.requests.append(self.headers)
             path = folder / self.path.lstrip("/")
-            if server.redirect:
+            server.paths.append(self.path)
+            if server.redirect and self.path.startswith(server.redirected):
                 return self.reply(302, b"", Location=server.redirect + self.path)
             if server.failures:
                 server.failures -= 1
@@ -86,6 +87,7 @@ def web_server(folder):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.requests, server.ranges, server.redirect, server.failures = [], True, None, 0
+        server.paths, server.redirected = [], "/"
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

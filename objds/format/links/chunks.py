@@ -1,8 +1,7 @@
 """Gathers a linked shard's values: fetches the chunks that some boxes touch, checks them and decodes them."""
 
-import math
 from bisect import bisect_right
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -10,7 +9,7 @@ import numpy as np
 from objds.errors import DataError, IntegrityError
 from objds.format.casts import Refused
 from objds.format.digest import block_checksum, damaged
-from objds.format.links.filters import unfiltered
+from objds.format.links.filters import most_filtered_bytes, unfiltered
 from objds.format.links.index import LinkIndex
 from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, SKIPPED, Segment, Slices, Source
 from objds.format.links.sources import (
@@ -89,16 +88,22 @@ def crop_of(index: LinkIndex, array: int, row: int, corner: Sequence[int], out: 
     return Box(part, out.reshape(1, *part.row_shape), index.shard.key, index.shard.checked)
 
 
-def in_rounds(stretches: Iterable[Stretch], near: int) -> Iterator[list[tuple[Stretch, list[Stretch]]]]:
-    """Joins stretches that lie near each other into requests, and those into rounds of bounded size."""
+def in_rounds(
+    stretches: Iterable[Stretch], near: int, decoded_size: Callable[[Stretch], int] = lambda _: 0
+) -> Iterator[list[tuple[Stretch, list[Stretch]]]]:
+    """Joins stretches that lie near each other into requests, and those into rounds of bounded size.
+
+    A request's chunks are decoded together, so their `decoded_size` is bounded too.
+    """
     requests: list[list[Stretch]] = []
-    source, start, end, total = None, 0, 0, 0
+    source, start, end, total, decoded = None, 0, 0, 0, 0
 
     def joined(some: list[Stretch]) -> tuple[Stretch, list[Stretch]]:
         return Stretch(*some[0][:2], some[-1].offset + some[-1].length - some[0].offset), some
 
     for one in sorted(stretches):
-        if one.source == source and 0 <= one.offset - end <= near and one.offset - start < _REQUEST_BYTES:
+        has_room = one.offset - start < _REQUEST_BYTES and decoded < _ROUND_BYTES
+        if one.source == source and 0 <= one.offset - end <= near and has_room:
             requests[-1].append(one)
             total += one.offset - end
         else:
@@ -106,7 +111,8 @@ def in_rounds(stretches: Iterable[Stretch], near: int) -> Iterator[list[tuple[St
                 yield list(map(joined, requests))
                 requests, total = [], 0
             requests.append([one])
-            source, start = one.source, one.offset
+            source, start, decoded = one.source, one.offset, 0
+        decoded += decoded_size(one)
         end = one.offset + one.length
         total += one.length
     if requests:
@@ -145,6 +151,8 @@ class ChunkReader:
                     continue
                 stretch = Stretch(source, record[OFFSET], record[SIZE])
                 if stretch not in chunks:
+                    if stretch.length > most_filtered_bytes(encoding.chunk_bytes):
+                        raise self._unreadable(stretch, segment, "it takes far more bytes than it holds")
                     chunks[stretch] = _Chunk(box, record, [])
                 chunks[stretch].uses.append((segment, in_chunk, values[in_box]))
         for stretch, decoded in self._decoded(chunks):
@@ -190,7 +198,9 @@ class ChunkReader:
                 for one in request[1]
             ]
 
-        for requests in in_rounds(absent, self._near):
+        for requests in in_rounds(
+            absent, self._near, lambda one: chunks[one].box.segment.encoding.chunk_bytes
+        ):
             for some in checked_replies(requests, fetch, decode):
                 for stretch, decoded in some:
                     if kept is not None:
@@ -212,7 +222,7 @@ class ChunkReader:
                     source.url, f"the chunk of {segment.name!r} at byte {stretch.offset:,} is another"
                 )
             raise self._unreadable(stretch, segment, "its checksum is wrong")
-        size = math.prod(encoding.chunk) * encoding.item_bytes
+        size = encoding.chunk_bytes
         if encoding.contiguous:
             return stored if len(stored) >= size else bytes(stored).ljust(size, b"\0")
         try:

@@ -24,6 +24,8 @@ _MAGIC = b"OBJDSLX1"
 _HEADER = struct.Struct("<8s4Q")
 _RECORD_BYTES = 32
 _MAX_AXES = 32
+# Parsed, a JSON value takes up to 100 bytes. The most regular index has about 6 to a stored byte.
+_FREE_VALUES, _VALUES_PER_BYTE = 2**19, 12
 _MAX_NUMBER = 2**62
 _DTYPE = re.compile(r"\|b1|\|[iu]1|[<>](?:[iuf][248]|c8|c16)|\|S[1-9][0-9]{0,8}")
 _ZLIB = {"complib": "zlib", "complevel": 6}
@@ -106,7 +108,10 @@ def _parse(raw: memoryview, arrays: int) -> tuple[list[list[Segment]], int]:
     records[:, OFFSET] = (columns[OFFSET] + columns[SIZE]).cumsum() - columns[SIZE]
     if chunks and (records[:, OFFSET].max() > _MAX_NUMBER or records[:, SIZE].max() > 2 * MAX_CHUNK_BYTES):
         raise ValueError("a chunk lies where it can't")
-    document = json.loads(bytes(text))
+    text = bytes(text)
+    if sum(map(text.count, b"[{,")) > _FREE_VALUES + _VALUES_PER_BYTE * packed_size:
+        raise ValueError("it lists far more than an index of its size can")
+    document = json.loads(text.decode("ascii"))
     sources = [
         Source(typed(url, str), count(size, 0, _MAX_NUMBER), typed(tag, str))
         for url, size, tag in document["sources"]
@@ -169,7 +174,7 @@ def _encoding_from_dict(entry: Any) -> Encoding:
     if (
         not encoding.chunk
         or sorted(encoding.axes) != list(range(len(encoding.chunk)))
-        or math.prod(encoding.chunk) * encoding.item_bytes > MAX_CHUNK_BYTES
+        or encoding.chunk_bytes > MAX_CHUNK_BYTES
         or field_end > encoding.item_bytes
         or len(encoding.fill) not in (0, encoding.item_bytes)
         or len(encoding.filters) > 32

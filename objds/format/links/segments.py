@@ -48,6 +48,10 @@ class Encoding(NamedTuple):
     """The item that unwritten chunks are full of."""
     decoding: Decoding | None = None
 
+    @property
+    def chunk_bytes(self) -> int:
+        return math.prod(self.chunk) * self.item_bytes
+
     def values_in(self, chunk: Any, shape: Ints) -> np.ndarray:
         if self.item_bytes == self.dtype.itemsize and not self.field_shape:
             return np.ndarray(shape, self.dtype, chunk)
