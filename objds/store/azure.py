@@ -2,11 +2,12 @@
 
 import os
 import secrets
+import time
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 import requests
-from azure.core.credentials import AzureSasCredential
+from azure.core.credentials import AccessToken, AzureSasCredential
 from azure.core.exceptions import (
     ClientAuthenticationError,
     HttpResponseError,
@@ -37,11 +38,31 @@ _LOGIN_OPTIONS: dict[str, Any] = {"connection_timeout": 10, "read_timeout": 10, 
 _REASONS = {
     "AuthenticationFailed": Reason.WRONG_KEYS,
     "BlobAlreadyExists": Reason.TAKEN,
+    "BlobArchived": Reason.ARCHIVED,
+    "BlobBeingRehydrated": Reason.ARCHIVED,
     "ContainerAlreadyExists": Reason.TAKEN,
     "ContainerNotFound": Reason.NO_BUCKET,
     "Md5Mismatch": Reason.PASSING,
     "PublicAccessNotPermitted": Reason.DENIED,
 }
+_RENEWAL_SECONDS = 300  # before a token's end, as in the SDK
+
+_tokens: dict[Hashable, AccessToken] = {}
+"""The latest bearer token of each sign-in. Workers inherit it, since `az` takes a second to give one."""
+
+
+class _KeptToken:
+    """A credential that asks `issuer` only when the kept token is about to expire."""
+
+    def __init__(self, issuer: Any, sign_in: Hashable) -> None:
+        self._issuer, self._sign_in = issuer, sign_in
+
+    def get_token(self, *scopes: str, **options: Any) -> AccessToken:
+        token = _tokens.get(self._sign_in)
+        is_challenged = options.get("claims") or options.get("tenant_id")  # The server refused that token.
+        if token is None or is_challenged or token.expires_on < time.time() + _RENEWAL_SECONDS:
+            token = _tokens[self._sign_in] = self._issuer.get_token(*scopes, **options)
+        return token
 
 
 class AzureStore(SdkStore[ContainerClient]):
@@ -62,6 +83,22 @@ class AzureStore(SdkStore[ContainerClient]):
             f"An az:// location needs its storage account. Set {_ACCOUNT[0]} or {_CONNECTION_STRING}, or give "
             "the endpoint https://<account>.blob.core.windows.net."
         )
+
+    def __getstate__(self) -> Any:
+        return super().__getstate__(), _tokens.get(self._sign_in)
+
+    def __setstate__(self, state: Any) -> None:
+        super().__setstate__(state[0])
+        if state[1]:
+            _tokens.setdefault(self._sign_in, state[1])
+
+    @property
+    def _sign_in(self) -> Hashable:
+        return self.settings.endpoint, self._login.origin, os.environ.get("AZURE_CLIENT_ID")
+
+    def _forget_keys(self) -> None:
+        super()._forget_keys()
+        _tokens.pop(self._sign_in, None)
 
     def _find_login(self) -> Login:
         """Its source is (account, key), a SAS token, or nothing."""
@@ -116,7 +153,9 @@ class AzureStore(SdkStore[ContainerClient]):
             return None, origin
         if given == IAM:
             client_id = os.environ.get("AZURE_CLIENT_ID")
-            return ManagedIdentityCredential(client_id=client_id, **_LOGIN_OPTIONS), origin
+            return _KeptToken(
+                ManagedIdentityCredential(client_id=client_id, **_LOGIN_OPTIONS), self._sign_in
+            ), origin
         if given is not None:
             made = given() if callable(given) else given
             if not hasattr(made, "get_token"):
@@ -125,7 +164,8 @@ class AzureStore(SdkStore[ContainerClient]):
                     'or "anonymous".'
                 )
             return made, origin
-        signed_in = DefaultAzureCredential(exclude_managed_identity_credential=True, **_LOGIN_OPTIONS)
+        issuer = DefaultAzureCredential(exclude_managed_identity_credential=True, **_LOGIN_OPTIONS)
+        signed_in = _KeptToken(issuer, self._sign_in)
         try:
             signed_in.get_token(_SCOPE)
         except ClientAuthenticationError:

@@ -101,10 +101,7 @@ class GcsStore(SdkStore[Bucket]):
             message = ""
             with suppress(ValueError, LookupError, TypeError):
                 message = str(response.json()["error"]["message"])
-            is_taken = response.status_code == 409 and response.request.path_url.startswith("/storage/v1/b?")
-            return Refusal(
-                response.status_code, response.headers, message, Reason.TAKEN if is_taken else None
-            )
+            return Refusal(response.status_code, response.headers, message, _special_reason(response))
         if not isinstance(error, GoogleAuthError):
             return None
         failure = f"{self._login.origin} gave no keys ({without_secrets(error)})"
@@ -191,6 +188,15 @@ class GcsStore(SdkStore[Bucket]):
                 "GOOGLE_CLOUD_PROJECT."
             )
         self._client.client.create_bucket(self._bucket, **_once(stall))
+
+
+def _special_reason(response: Any) -> Reason | None:
+    status, target = response.status_code, response.request.path_url
+    if status == 409 and target.startswith("/storage/v1/b?"):
+        return Reason.TAKEN
+    # Google has lost the session of a resumable upload. The next attempt starts a new one.
+    is_lost = status == 410 or (status == 404 and "upload_id=" in target)
+    return Reason.PASSING if is_lost and target.startswith("/upload/") else None
 
 
 def _once(stall: float) -> dict[str, Any]:

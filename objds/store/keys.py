@@ -2,7 +2,7 @@
 
 import re
 
-from objds.errors import ConfigError, IntegrityError, NotFoundError
+from objds.errors import ConfigError, IntegrityError, NotFoundError, StoreError
 
 _UNSAFE = re.compile(r"(?:^|/)\.{0,2}(?:/|\Z)|[\x00-\x1f\x7f\\\ud800-\udfff]")
 
@@ -27,6 +27,13 @@ def missing(url: str) -> MissingObject:
     error = MissingObject(f"{url} does not exist.")
     error.url = url
     return error
+
+
+def archived(url: str, code: str) -> StoreError:
+    return StoreError(
+        f"{url} is archived ({code}), and can't be read until it is restored. Restore the dataset's objects "
+        "to a tier that is online, wait for that to end, and keep them out of lifecycle rules that archive."
+    )
 
 
 def too_large(url: str, size: int, limit: int) -> IntegrityError:

@@ -11,10 +11,10 @@ from minio.credentials.providers import Provider
 from objds.errors import AccessError, ConfigError, ObjdsError
 from objds.process import PerProcess
 from objds.store.outages import ProviderAway, ProviderBusy, without_secrets
+from objds.store.retry import THROTTLING_CODES
 
 PROVIDER_TIMEOUT = 10.0
-# STS sends these with the status 400.
-_PASSING_CODES = {"Throttling", "ThrottlingException", "RequestLimitExceeded", "IDPCommunicationError"}
+_PASSING_CODES = THROTTLING_CODES | {"IDPCommunicationError"}
 
 
 def is_throttle(status: int, code: str) -> bool:

@@ -8,6 +8,26 @@ _LONGEST_STALL = 15.0
 _FIRST_PAUSE = 0.04
 _LONGEST_PAUSE = 2.0
 
+THROTTLING_CODES = frozenset(
+    {
+        "BandwidthLimitExceeded",
+        "EC2ThrottledException",
+        "LimitExceededException",
+        "PriorRequestNotComplete",
+        "ProvisionedThroughputExceededException",
+        "RequestLimitExceeded",
+        "RequestThrottled",
+        "RequestThrottledException",
+        "SlowDown",
+        "ThrottledException",
+        "Throttling",
+        "ThrottlingException",
+        "TooManyRequestsException",
+        "TransactionInProgressException",
+    }
+)
+"""How AWS's services, and servers modelled on them, ask for fewer requests. Some send these with 400 or 403."""
+
 _jitter = random.SystemRandom()  # leaves the user's seeded generator alone, and differs between forks
 
 

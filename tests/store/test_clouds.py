@@ -2,6 +2,7 @@
 
 import base64
 import json
+import multiprocessing
 import pickle
 import random
 import sys
@@ -26,6 +27,7 @@ from objds.errors import (
     StoreError,
     UnavailableError,
 )
+from objds.process import PerProcess
 from objds.store import Range
 from objds.torch import Dataset
 from tests.support.children import forked
@@ -359,3 +361,38 @@ def test_a_missing_sdk_names_its_extra(scheme, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(MissingExtraError, match=rf"\[{extra}\] extra"):
         StorageConfig.from_url(f"{scheme}://data")
+
+
+@pytest.mark.slow
+def test_workers_inherit_azures_token(azure_tls, tmp_path, monkeypatch):
+    token, calls = SignedIn().get_token(), tmp_path / "calls"
+    answer = json.dumps({"accessToken": token.token, "expires_on": token.expires_on})
+    (tmp_path / "az").write_text(f"#!/bin/sh\necho >> {calls}\necho '{answer}'\n")
+    (tmp_path / "az").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setattr("objds.store.azure._tokens", {})
+    monkeypatch.setattr("objds.store.sdk.store._clients", PerProcess())
+    store = open_store(without_keys(azure_tls))
+    store.put("key", [b"value"])
+    with multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(store.get, ("key", 9)) == b"value"
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        assert pool.apply(store.get, ("key", 9)) == b"value"
+    assert calls.read_text() == "\n"
+
+
+def test_an_archived_blob_is_called_archived(azure_location):
+    with behind_proxy(azure_location) as proxy:
+        proxy.answer(409, headers=[("x-ms-error-code", "BlobArchived")])
+        with pytest.raises(StoreError, match=r"/key is archived.*Restore"):
+            open_store(proxy.location).get("key", 9)
+
+
+@pytest.mark.parametrize("status", [404, 410])
+def test_an_upload_whose_session_google_lost_starts_again(gcs_location, status):
+    with behind_proxy(gcs_location) as proxy:
+        store, data = open_store(proxy.location), DATA * 30
+        lost = proxy.answer(status, method="PUT", path="upload_id=")
+        store.put("key", [data])
+        assert lost.hits == 1 and len(proxy.requests("POST", "uploadType=resumable")) == 2
+        assert store.get("key", len(data)) == data

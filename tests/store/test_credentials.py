@@ -27,10 +27,9 @@ def profile(heading, user):
 @pytest.mark.slow
 def test_arguments_then_environment_then_profiles(keyless, proxy, users, tmp_path, monkeypatch):
     default, named, variables, argument = users
-    as_windows_saves_it = "\ufeff# keys\n" + profile("default", default).replace("\n", "\r\n")
+    as_windows_saves_it = "# keys\n" + profile("default", default).replace("\n", "\r\n")
     (tmp_path / "credentials").write_bytes(as_windows_saves_it.encode())
-    with_comments = profile("lab", named).replace("\n", " # ours\n")
-    (tmp_path / "config").write_text(with_comments + "s3 =\n  addressing_style = path\n")
+    (tmp_path / "config").write_text(profile("profile lab", named) + "s3 =\n  addressing_style = path\n")
     monkeypatch.setenv("AWS_SHARED_CREDENTIALS_FILE", str(tmp_path / "credentials"))
     monkeypatch.setenv("AWS_CONFIG_FILE", str(tmp_path / "config"))
     stores = [open_store(keyless)]
@@ -50,6 +49,7 @@ def test_arguments_then_environment_then_profiles(keyless, proxy, users, tmp_pat
         ("[lab]\nrole_arn = x\nsource_profile = b\n[b]\nrole_arn = y\nmfa_serial = z\n", "needs an MFA code"),
         ("[lab]\naws_access_key_id = hush\n", "no secret key"),
         ("aws_secret_access_key = hush\n", "not a valid AWS profile file"),
+        ("\ufeff[lab]\naws_secret_access_key = hush\n", "without a byte order mark"),
     ],
 )
 def test_unusable_profiles(keyless, tmp_path, monkeypatch, text, match):

@@ -232,3 +232,22 @@ def test_a_home_made_authority_is_trusted_under_the_strict_checks_of_python_3_13
         ):
             strict(cafile=ca_file).wrap_socket(plain, server_hostname="127.0.0.1")
         assert open_store(server.location(), secure=True, ca_file=ca_file).create("key", b"x")
+
+
+def test_an_archived_object_is_called_archived(faulty, proxy):
+    faulty.put("key", [b"value"])
+    proxy.status(403, "InvalidObjectState", method="GET", path="/key$", times=None)
+    with promptly(StoreError, "/key is archived.*Restore"):
+        faulty.get("key", 9)
+
+
+@pytest.mark.slow
+def test_every_code_that_botocore_retries_is_retried(faulty, proxy):
+    from botocore.retries.standard import ThrottledRetryableChecker, TransientRetryableChecker
+
+    faulty.put("key", [b"value"])
+    for code in (
+        ThrottledRetryableChecker._THROTTLED_ERROR_CODES + TransientRetryableChecker._TRANSIENT_ERROR_CODES
+    ):
+        rule = proxy.status(400, code)
+        assert faulty.get("key", 9) == b"value" and rule.hits == 1

@@ -1,14 +1,10 @@
-"""One profile of `~/.aws/config` and `~/.aws/credentials`, as botocore lays those files out."""
+"""One profile of `~/.aws/config` and `~/.aws/credentials`, which botocore reads."""
 
-import configparser
 import os
-import re
 from contextlib import suppress
 from typing import Any
 
 from objds.errors import ConfigError
-
-_ONE_WORD = ("aws_access_key_id", "aws_secret_access_key", "aws_session_token", "endpoint_url", "region")
 
 
 class Profile:
@@ -28,8 +24,6 @@ class Profile:
 
             found = build_profile_map(config)
         profiles = found["profiles"]
-        if self.name in config:  # `[lab]`, where `[profile lab]` is meant
-            profiles[self.name] = config[self.name] | profiles.get(self.name, {})
         for name, values in credentials.items():
             profiles[name] = profiles.get(name, {}) | values
         return found
@@ -79,23 +73,17 @@ def _path(variable: str, default: str) -> str:
 
 
 def _sections(path: str) -> dict[str, dict[str, Any]]:
-    # botocore's own loader refuses a byte order mark, and takes a comment after a key for part of the key.
-    parser = configparser.RawConfigParser()
+    if not os.path.isfile(path):
+        return {}
+    from botocore.configloader import raw_config_parse  # botocore is slow to import
+    from botocore.exceptions import ConfigParseError
+
     try:
-        parser.read(path, encoding="utf-8-sig")
-    except (configparser.Error, UnicodeError) as error:
-        # The parser's own message quotes the line, which may hold a key.
+        sections: dict[str, dict[str, Any]] = raw_config_parse(path)
+    except ConfigParseError:
+        # Its cause quotes the line, which may hold a key.
         raise ConfigError(
-            f"{path} is not a valid AWS profile file ({type(error).__name__}). It must be UTF-8 text: "
+            f"{path} is not a valid AWS profile file. It must be text without a byte order mark: "
             "[profile] headings, each once, and 'name = value' lines."
         ) from None
-    return {
-        name: {key: _value(key, text) for key, text in parser[name].items()} for name in parser.sections()
-    }
-
-
-def _value(key: str, text: str) -> Any:
-    if text.startswith("\n"):  # indented settings below `s3 =`
-        pairs = (line.partition("=") for line in text.splitlines())
-        return {name.strip(): _value(name.strip(), value.strip()) for name, _, value in pairs if value}
-    return re.split(r"\s+[#;]", text)[0] if key in _ONE_WORD else text
+    return sections

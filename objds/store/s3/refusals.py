@@ -7,21 +7,21 @@ from contextlib import suppress
 from email.utils import parsedate_to_datetime
 
 from objds.errors import AccessError, NotFoundError, ObjdsError, StoreError
-from objds.store.keys import missing
+from objds.store.keys import archived, missing
 from objds.store.outages import BadReply, Route, printable
-from objds.store.retry import asked_wait, is_passing
+from objds.store.retry import THROTTLING_CODES, asked_wait, is_passing
 from objds.store.s3.connection import Connection
 from objds.store.s3.signer import Request, Signer
 
 _BODY_LIMIT = 2**16
-_PASSING_CODES = {
+_PASSING_CODES = THROTTLING_CODES | {
     "BadDigest",
     "ConditionalRequestConflict",
     "IncompleteBody",
     "InternalError",
     "OperationAborted",
     "RequestTimeout",
-    "SlowDown",
+    "RequestTimeoutException",
     "XAmzContentChecksumMismatch",
     "XAmzContentSHA256Mismatch",
 }
@@ -31,6 +31,7 @@ _WRONG_KEYS = {
     "SignatureDoesNotMatch": "refused the secret key",
 }
 _WRONG_REGION = {"AuthorizationHeaderMalformed", "IllegalLocationConstraintException", "InvalidRegion"}
+_ARCHIVED = "InvalidObjectState"
 _ACTIONS = {"GET": "read", "HEAD": "read", "DELETE": "delete"}
 _WANTS_VIRTUAL_HOST = {"PathStyleRequestNotAllowed", "SecondLevelDomainForbidden"}
 _MAY_WANT_CHECKSUM = {"InvalidRequest", "MissingContentMD5"}
@@ -89,7 +90,8 @@ class Refusal(Exception):
 
     @property
     def denied(self) -> bool:
-        return self.status in (401, 403) and not (self.stale_signature or self.wants_virtual_host)
+        has_other_cause = self.stale_signature or self.wants_virtual_host or self.code == _ARCHIVED
+        return self.status in (401, 403) and not has_other_cause
 
 
 def describe(request: Request, bucket: str) -> str:
@@ -105,6 +107,8 @@ def explain(refusal: Refusal, signer: Signer) -> ObjdsError:
     cannot = f"Can't {describe(refusal.request, settings.bucket)}"
     if code == "NoSuchKey":
         return missing(f"s3://{settings.bucket}/{refusal.request.key}")
+    if code == _ARCHIVED:
+        return archived(f"s3://{settings.bucket}/{refusal.request.key}", code)
     if code == "NoSuchBucket":
         return NotFoundError(f"{server} has no bucket {settings.bucket!r}. Check bucket= and the endpoint.")
     if signer.origin.proxy and not refusal.code and refusal.status in (401, 403, 407):

@@ -13,6 +13,7 @@ class Reason(enum.Enum):
     NO_BUCKET = enum.auto()
     TAKEN = enum.auto()
     PAST_THE_END = enum.auto()
+    ARCHIVED = enum.auto()
     WRONG_KEYS = enum.auto()
     DENIED = enum.auto()
     OTHER = enum.auto()

@@ -13,7 +13,7 @@ from objds.errors import AccessError, IntegrityError, NotFoundError, ObjdsError,
 from objds.process import PerProcess
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range
 from objds.store.bucket import BucketStore, as_folder
-from objds.store.keys import check_range, missing, too_large, too_short, wrong_size
+from objds.store.keys import archived, check_range, missing, too_large, too_short, wrong_size
 from objds.store.network import Proxies, chosen_ca_file
 from objds.store.outages import BadReply, Route, without_secrets
 from objds.store.parts import in_parts
@@ -278,6 +278,10 @@ class SdkStore(BucketStore, Generic[C]):
         plain, credentials = replace(self.settings, credentials=None), id(self.settings.credentials)
         return self.kind.scheme, plain, credentials, self._login, self._route, self._ca_file
 
+    def _forget_keys(self) -> None:
+        """The next store looks for keys afresh, as after a new login."""
+        _clients.get(dict).pop(self._client_key, None)
+
     def _call(
         self, verb: str, name: str, attempt: Callable[[float], T], patience: Patience, *expected: Reason
     ) -> T | None:
@@ -302,8 +306,8 @@ class SdkStore(BucketStore, Generic[C]):
                 if reason in expected:
                     return None
                 fault = self._explain(fault, reason, action, name)
-            if isinstance(fault, AccessError):  # The next store looks for keys afresh, as after a new login.
-                _clients.get(dict).pop(self._client_key, None)
+            if isinstance(fault, AccessError):
+                self._forget_keys()
             if isinstance(fault, ObjdsError):
                 raise fault from None
             self._route.outlast(
@@ -314,6 +318,8 @@ class SdkStore(BucketStore, Generic[C]):
         server, keys = self.settings.endpoint, self.connection()["keys"]
         if reason is Reason.NO_OBJECT:
             return missing(self._url(name))
+        if reason is Reason.ARCHIVED:
+            return archived(self._url(name), str(refusal))
         if reason is Reason.NO_BUCKET:
             return NotFoundError(f"{server} has no bucket {self._bucket!r}. Check the name and the endpoint.")
         cannot, proxy = f"Can't {action}", self._route.proxy_advice
