@@ -57,7 +57,9 @@ class Harness:
         self._workloads: dict[str, Workload] = {}
         self._datasets: dict[tuple[str, str], str] = {}
         self._server = stack.enter_context(OwnServer(folder / "server"))
-        self._delayed_endpoint = stack.enter_context(proxy.delayed(self._server.endpoint, LATENCY))
+        self._delayed_endpoint = stack.enter_context(
+            proxy.delayed(self._server.endpoint, proxy.Link(LATENCY))
+        )
         self.buckets = Buckets(self._server)
         self._workers = {"": stack.enter_context(closing(Worker(folder / "new.log")))}
         for name in ("objds", "limit", *self.peers):
@@ -91,9 +93,9 @@ class Harness:
         return self._outcome
 
     @contextmanager
-    def through_link(self, delay: float, rate: float) -> Iterator[None]:
-        """Jobs that start meanwhile reach the server so many seconds late, and share so many bytes a second."""
-        with proxy.delayed(self._server.endpoint, delay, rate) as self.endpoint:
+    def through_link(self, link: proxy.Link) -> Iterator[None]:
+        """Jobs that start meanwhile reach the server over this link."""
+        with proxy.delayed(self._server.endpoint, link) as self.endpoint:
             yield
 
     def generated(self, name: str) -> Workload:

@@ -4,6 +4,7 @@ from functools import partial
 
 from benchmarks.cases import (
     checkpoints,
+    cloud,
     editing,
     features,
     linking,
@@ -63,6 +64,22 @@ CASES = {
             peers=True,
         ),
         Case("slow-link", "A cold epoch at 50 ms and 10 MB/s", shuffling.slow_link, ("tokens", "images")),
+        *(
+            Case(
+                f"cloud-{name}",
+                f"{title}, over a cloud-like link",
+                run,
+                ("tokens",),
+                peers=name in ("cold", "write"),
+            )
+            for name, title, run in (
+                ("ranges", "Plain ranged requests", cloud.ranges),
+                ("cold", "Cold shuffled epoch", cloud.cold),
+                ("steps", "A cold loop whose steps take as long as the download", cloud.steps),
+                ("write", "Writing", cloud.write),
+                ("slow", "Index mode when 1% of requests take 1.5 s", cloud.slow_requests),
+            )
+        ),
         Case("evicted", "A shuffled epoch whose pages keep being evicted", shuffling.evicted, ("tokens",)),
         Case("ten-thousand", "Later epochs over 10,000 shards", shuffling.ten_thousand, ("small",)),
         Case("billion", "Opening a billion rows in 100,000 shards", features.billion, _OWN_DATA),

@@ -2,6 +2,7 @@
 
 from benchmarks.cases.labels import LOADERS, label_of
 from benchmarks.harness import Harness, Job
+from benchmarks.proxy import Link
 
 SLOW_LINK = 0.050, 10e6
 SLOW_LINK_BYTES, SLOW_LINK_SHARDS = 100e6, 25
@@ -31,7 +32,7 @@ def accuracy(bench: Harness) -> None:
 def slow_link(bench: Harness) -> None:
     workload = bench.workload.with_rows(SLOW_LINK_BYTES * bench.scale / bench.workload.row_bytes)
     bucket = bench.write("objds", workload, max_object_size=workload.total_bytes // SLOW_LINK_SHARDS)
-    with bench.through_link(*SLOW_LINK):
+    with bench.through_link(Link(*SLOW_LINK)):
         objects = bench.buckets.downloads(bucket, bench.endpoint)
         jobs = [
             Job(label, "objds", "epochs:cold", {"bucket": bucket, "loader": loader}, workload)

@@ -24,7 +24,8 @@ def _storage(setting):
     return {"endpoint": f"http://{setting.endpoint}", "allow_http": "true"}
 
 
-def write(setting, bucket):
+def write(setting, bucket, shard_bytes=None):
+    files = {"max_rows_per_file": shard_bytes // setting.workload.row_bytes} if shard_bytes else {}
     row_type = pa.binary(setting.workload.row_bytes)
     plain = {"lance-encoding:compression": "none"}
     schema = pa.schema([pa.field("values", row_type, False, plain), pa.field("number", pa.int64(), False)])
@@ -35,7 +36,9 @@ def write(setting, bucket):
         )
         for values, numbers in setting.workload.pieces()
     )
-    lance.write_dataset(batches, f"s3://{bucket}/rows", schema=schema, storage_options=_storage(setting))
+    lance.write_dataset(
+        batches, f"s3://{bucket}/rows", schema=schema, storage_options=_storage(setting), **files
+    )
 
 
 def _open(setting, bucket):

@@ -21,10 +21,10 @@ def _has_large_rows(setting):
     return setting.workload.row_bytes >= 4096
 
 
-def write(setting, bucket):
+def write(setting, bucket, shard_bytes="64MB"):
     # The writer that `optimize` runs, without the seconds that it takes to start its processes.
     folder, client = setting.new_folder(), boto3.client("s3")
-    writer = BinaryWriter(str(folder), chunk_bytes="64MB")
+    writer = BinaryWriter(str(folder), chunk_bytes=shard_bytes)
     convert = torch.from_numpy if _has_large_rows(setting) else lambda row: row.reshape(-1)
 
     def upload(path):
@@ -59,9 +59,9 @@ def count(setting, bucket):
     return len(_dataset(setting, f"s3://{bucket}/rows"))
 
 
-def cold(setting, bucket, objects):
+def cold(setting, bucket, objects, workers=0):
     dataset = _dataset(setting, f"s3://{bucket}/rows")
-    return litdata.StreamingDataLoader(dataset, batch_size=setting.workload.batch)
+    return litdata.StreamingDataLoader(dataset, batch_size=setting.workload.batch, num_workers=workers)
 
 
 def _local(setting, objects):

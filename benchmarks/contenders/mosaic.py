@@ -19,10 +19,10 @@ import streaming  # noqa: E402
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
-def write(setting, bucket):
+def write(setting, bucket, shard_bytes=2**26):
     workload = setting.workload
     columns = {"values": f"ndarray:{workload.dtype}:{','.join(map(str, workload.shape))}", "number": "int"}
-    with streaming.MDSWriter(out=f"s3://{bucket}/rows", columns=columns) as writer:
+    with streaming.MDSWriter(out=f"s3://{bucket}/rows", columns=columns, size_limit=shard_bytes) as writer:
         for values, numbers in workload.pieces():
             for row, number in zip(values, numbers.tolist(), strict=True):
                 writer.write({"values": row, "number": number})
@@ -48,8 +48,8 @@ def count(setting, bucket):
     return _from_bucket(setting, bucket).num_samples
 
 
-def cold(setting, bucket, objects):
-    return Loader(_from_bucket(setting, bucket), setting.workload.batch)
+def cold(setting, bucket, objects, workers=0):
+    return Loader(_from_bucket(setting, bucket), setting.workload.batch, num_workers=workers)
 
 
 def warm(setting, bucket, objects):

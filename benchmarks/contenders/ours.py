@@ -1,5 +1,6 @@
 """objds, with its default settings and so with every check on."""
 
+import itertools
 import os
 from unittest import mock
 
@@ -43,6 +44,15 @@ def cold(setting, bucket, objects=None, index=False, columns=None, **options):
     where = {"index": True} if index else {"cache_folder_path": setting.new_folder()}
     dataset = objds.torch.Dataset(config_for(setting, bucket), columns=columns, **where)
     return loader_for(dataset, setting.workload.batch, **options)
+
+
+def state_in_mid_epoch(setting, bucket):
+    sampler = objds.torch.BatchSampler(
+        objds.torch.Dataset(config_for(setting, bucket), index=True), setting.workload.batch, True
+    )
+    for _ in itertools.islice(sampler, len(sampler) // 2):
+        pass
+    return sampler.state_dict()
 
 
 def cached(setting, bucket):

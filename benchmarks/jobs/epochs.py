@@ -73,10 +73,10 @@ def warm(setting, opener="warm", deleted=(), **options):
         yield {"value": rows / seconds, "seconds": seconds}
 
 
-def cold(setting, bucket, then_warm=False, **options):
+def cold(setting, bucket, then_warm=False, limit=None, **options):
     """Seconds from opening the dataset, with an empty cache, to the end of its first epoch."""
     contender = module_of(setting.contender)
-    limit = setting.seconds if setting.contender in PEERS else math.inf
+    limit = limit or (setting.seconds if setting.contender in PEERS else math.inf)
     contender.count(setting, bucket)  # Loads its S3 client, and fetches no rows.
     while True:
         start = time.perf_counter()

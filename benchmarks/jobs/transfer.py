@@ -17,7 +17,7 @@ def store(setting, bucket, **options):
     yield {}
 
 
-def write(setting, buckets, rehearsal):
+def write(setting, buckets, rehearsal, **options):
     """Seconds until the workload is stored and readable, for each bucket."""
     contender = module_of(setting.contender)
     # Two batches first, so that a single slow run isn't charged for what a library loads on first use.
@@ -25,7 +25,7 @@ def write(setting, buckets, rehearsal):
     _touch(setting.workload.values)
     for bucket in buckets:
         start = time.perf_counter()
-        contender.write(setting, bucket)
+        contender.write(setting, bucket, **options)
         seconds = time.perf_counter() - start
         if (stored := contender.count(setting, bucket)) != setting.workload.rows:
             raise WrongRows(f"{stored:,} rows were stored, of {setting.workload.rows:,}.")
