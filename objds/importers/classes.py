@@ -12,9 +12,8 @@ import numpy as np
 from objds.errors import ConfigError, DataError
 from objds.importers.batches import Batch
 from objds.importers.huggingface import class_names, features_of
-from objds.importers.options import composed
 from objds.importers.survey import Part, Survey, reading
-from objds.names import listing
+from objds.names import composed, listing
 from objds.schema import DataAttribute
 from objds.views.classes import CLASSES_FILE, LABEL, Classes, encode_classes, parse_classes
 

@@ -50,8 +50,9 @@ def add_array(
     `special` replaces the usual reading of some fields.
     """
     fields: dict[FieldPath, Field] = {}
-    for path, leaf, leaf_shape in _leaves((), dtype, shape[1:]):
-        full_name = "/".join(filter(None, (name, *path)))
+    found = {"/".join(filter(None, (name, *leaf[0]))): leaf for leaf in _leaves((), dtype, shape[1:])}
+    table.options.offer(found)
+    for full_name, (path, leaf, leaf_shape) in found.items():
         if table.options.wants(full_name):
             with table.trying(full_name):
                 make = (special or {}).get(path)

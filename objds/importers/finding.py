@@ -11,8 +11,9 @@ from typing import NamedTuple
 from objds.errors import ConfigError, DataError, NotFoundError
 from objds.format.keys import commit_key
 from objds.importers.options import WILDCARD, flags
-from objds.importers.places import BucketPath, Place, absolute
+from objds.importers.places import BucketPath, Place, absolute, entries_if_visible
 from objds.importers.recognising import choose_format, format_in_folder, format_of_named
+from objds.importers.registry import FORMATS
 from objds.importers.survey import Survey, reading
 from objds.names import listing
 
@@ -54,6 +55,9 @@ def find_files(sources: Sequence[Place], wanted: str | None, survey: Survey) -> 
         return skipped
 
     found: list[tuple[SourceFile, str | None]] = []
+    skip = survey.options.skip
+    for source in sources:
+        skip.offer([name for name in skip if WILDCARD.search(name) and _holds(source, name)])
     for source in sources:
         found += _files_of(source, wanted, is_skipped)
     named = {kind for file, kind in found if file.named and kind}
@@ -72,13 +76,23 @@ def find_files(sources: Sequence[Place], wanted: str | None, survey: Survey) -> 
             survey.note(f"The {chosen} files were taken. For the {other} files instead, pass --from {other}.")
     for file in files:
         # A missing image is reported with the other bad ones.
-        if not file.path.is_file() and (chosen != "images" or file.path.exists()):
+        if not file.path.is_file() and (not FORMATS[chosen].row_per_file or file.path.exists()):
             raise DataError(
                 f"{file.path} is a broken link, or is no ordinary file. Replace it, or leave it out with "
                 f"{flags('--skip', [file.name])}"
             )
     _require_each_once(files, chosen, survey)
     return chosen, files
+
+
+def _holds(source: Place, name: str) -> bool:
+    """Whether a source has a file or folder of this very name."""
+    folder = source if source.is_dir() else (_as_glob(source) or [source.parent])[0]
+    for part in name.split("/"):
+        if (entry := next((one for one in entries_if_visible(folder) if one.name == part), None)) is None:
+            return False
+        folder = entry
+    return True
 
 
 def _files_of(
@@ -191,7 +205,7 @@ def _require_each_once(files: Sequence[SourceFile], kind: str, survey: Survey) -
             twice.append((known[os.path.realpath(path)], file))
     if same := [str(one.path) for one, other in twice if absolute(one.path) == absolute(other.path)]:
         raise ConfigError(f"The sources name {listing(same, 3)} more than once. Name each file once.")
-    if twice and kind == "images":  # Links may put an image into several classes.
+    if twice and FORMATS[kind].row_per_file:  # Links may put an image into several classes.
         survey.note(
             f"{len(twice):,} images are links to others, and come again: {listing([twice[0][1].name])}."
         )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from objds.errors import ConfigError, DataError, SchemaError
+from objds.errors import DataError, SchemaError
 from objds.importers.batches import Batch, Packed
 from objds.importers.options import flags
 from objds.importers.survey import Part, Survey
@@ -21,15 +21,17 @@ def merge_schemas(survey: Survey, declared: Schema | None) -> Schema:
     names = [attribute.name for attribute in first.schema]
     for part in survey.parts[1:]:
         _require_same_names(first, part)
-    if unknown := [name for name in options.types if name not in names]:
-        raise ConfigError(f"--type names {listing(unknown)}, but the attributes are {listing(names)}.")
+    # A group or a glob stands for what the sources hold, and not for the masks that are added to it.
+    retyped = [name for name in names if name in options.seen or options.types.names(name)]
+    types = {name: options.types.get(name) for name in retyped if name in options.types}
+    options.types.require_used(names)
     if declared is not None:
         _require_declared_names(declared, names, first.origin)
         return declared
     merged: dict[str, DataAttribute] = {}
     for part in survey.parts:
         for found in part.schema:
-            attribute = _retyped(found, options.types.get(found.name))
+            attribute = _retyped(found, types.get(found.name))
             known = merged.setdefault(found.name, attribute)
             if known != attribute:
                 merged[found.name] = _merge(known, attribute, first, part, survey)

@@ -1,28 +1,14 @@
 """What the user asked an import to take, and how."""
 
+import glob
 import re
 import shlex
-import unicodedata
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from fnmatch import fnmatchcase
 
 from objds.errors import ConfigError
-from objds.names import listing
+from objds.names import closest, composed, covers, listing, with_groups
 
-FORMATS = (
-    "hdf5",
-    "pandas",
-    "npy",
-    "npz",
-    "parquet",
-    "arrow",
-    "csv",
-    "jsonl",
-    "webdataset",
-    "images",
-    "matorage",
-)
 LOG_UNITS = ("file", "group", "axis")
 ROW_AXES = ("first", "last")
 JOINS = ("rows", "columns")
@@ -30,7 +16,7 @@ WILDCARD = re.compile(r"[*?[]")
 
 
 class Patterns:
-    """The values of one option. Each is a name, a group above that name, or a glob."""
+    """The values of one option, under the rule of `objds.names`, for names that come to light one by one."""
 
     def __init__(self, flag: str, given: str | Iterable[str] | None) -> None:
         self.flag = flag
@@ -39,14 +25,32 @@ class Patterns:
         if not all(isinstance(text, str) for text in texts):
             raise ConfigError(f"{flag.lstrip('-')} is a name or a list of names, not {given!r}.")
         self._patterns = [composed(text).strip("/") for text in texts]
+        self._globs = {pattern for pattern in self._patterns if WILDCARD.search(pattern)}
+        """Those that no name has been seen to spell."""
+        self._globbed: dict[str, str] = {}
+        """By glob, a name that it has matched."""
         self._used: set[str] = set()
 
     def __bool__(self) -> bool:
         return bool(self._patterns)
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._patterns)
+
+    def offer(self, names: Iterable[str]) -> None:
+        """Tell of names before asking about their neighbours, so that a pattern which spells one is no glob."""
+        for name in names if self._globs else ():
+            for pattern in self._globs.intersection(with_groups(composed(name))):
+                if pattern in self._globbed:
+                    raise ConfigError(
+                        f"{self.flag} {pattern!r} is a name, but was taken for a glob that matches "
+                        f"{self._globbed[pattern]!r}. For the name, write it as {shlex.quote(glob.escape(pattern))}"
+                    )
+                self._globs.remove(pattern)
+
     def position(self, name: str) -> int | None:
         """Which pattern is the first to match."""
-        matching = [pattern for pattern in self._patterns if _matches(pattern, composed(name))]
+        matching = self._covering(name)
         self._used.update(matching)
         return self._patterns.index(matching[0]) if matching else None
 
@@ -55,7 +59,7 @@ class Patterns:
 
     def matches(self, name: str) -> bool:
         """As `in`, for a name that is not on offer: no pattern counts as used."""
-        return any(_matches(pattern, composed(name)) for pattern in self._patterns)
+        return bool(self._covering(name))
 
     def reaches(self, group: str) -> bool:
         """Whether a pattern could match something in this group."""
@@ -71,6 +75,24 @@ class Patterns:
         if unused := [pattern for pattern in self._patterns if pattern not in self._used]:
             raise ConfigError(f"{self.flag} {listing(unused)} matches nothing. There are: {listing(names)}.")
 
+    def _covering(self, name: str) -> list[str]:
+        self.offer([name])
+        found = [pattern for pattern in self._patterns if covers(pattern, name, pattern not in self._globs)]
+        self._globbed |= dict.fromkeys(self._globs.intersection(found), name)
+        return found
+
+
+class Types(Patterns):
+    """The values of --type."""
+
+    def __init__(self, given: Mapping[str, str]) -> None:
+        super().__init__("--type", given)
+        self._types = dict(zip(self, given.values(), strict=True))
+
+    def get(self, name: str) -> str | None:
+        matching = self._covering(name)
+        return self._types[closest(matching, name)] if matching else None
+
 
 @dataclass
 class Options:
@@ -78,7 +100,7 @@ class Options:
     skip: Patterns
     vary: Patterns
     mask: Patterns
-    types: Mapping[str, str]
+    types: Types
     group: str
     logs: bool | str
     row_axis: str | None
@@ -86,8 +108,8 @@ class Options:
     declared: Mapping[str, str] = field(default_factory=dict)
     """The types of the attributes that the config declares."""
     raw: bool = False
-    pandas: bool = False
-    """Name the columns of pandas' tables, rather than keep their blocks."""
+    format: str | None = None
+    """As it was given, which may be an alias."""
     split: str | None = None
     shuffle: int | None = None
     check: bool = False
@@ -99,15 +121,15 @@ class Options:
     seen: dict[str, None] = field(default_factory=dict)
     """Every name that was offered, in order."""
 
+    def offer(self, names: Collection[str]) -> None:
+        """See `Patterns.offer`."""
+        for patterns in (self.select, self.skip, self.vary, self.mask, self.types):
+            patterns.offer(names)
+
     def wants(self, name: str) -> bool:
         self.seen[name] = None
         selected, skipped = not self.select or name in self.select, name in self.skip
         return selected and not skipped
-
-
-def composed(name: str) -> str:
-    """One spelling for a name: macOS writes é as two characters, and other systems as one."""
-    return unicodedata.normalize("NFC", name)
 
 
 def check_choice(option: str, given: object, choices: Sequence[object]) -> None:
@@ -120,11 +142,3 @@ def flags(flag: str, values: Iterable[str], limit: int = 20) -> str:
     given = list(values)
     quoted = (shlex.quote(value) if value.isprintable() else repr(value) for value in given[:limit])
     return " ".join(f"{flag} {value}" for value in quoted) + (" ..." if len(given) > limit else "")
-
-
-def _matches(pattern: str, name: str) -> bool:
-    while name:
-        if name == pattern or fnmatchcase(name, pattern):
-            return True
-        name = name.rpartition("/")[0]
-    return False

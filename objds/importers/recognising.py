@@ -4,32 +4,13 @@ from collections import Counter
 from collections.abc import Sequence
 
 from objds.errors import ConfigError, DataError, NotFoundError
-from objds.importers.options import FORMATS
 from objds.importers.places import Place, file_size, split_ending
+from objds.importers.registry import FORMAT_OF, FORMATS
 from objds.importers.survey import reading
 
-_EXTENSIONS = {
-    "hdf5": "h5 hdf5 hdf he5 hd5 h5py mat nc nc4 nxs",
-    "npy": "npy",
-    "npz": "npz",
-    "parquet": "parquet parq pq",
-    "images": "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm pnm avif jp2",
-    "arrow": "arrow arrows feather ipc",
-    "csv": "csv tsv tab",
-    "jsonl": "jsonl ndjson",
-    "webdataset": "tar tgz",
-}
-FORMAT_OF = {f".{ending}": name for name, endings in _EXTENSIONS.items() for ending in endings.split()}
-_STREAMED = ("csv", "jsonl", "webdataset")
-_COMPANIONS = ("arrow", *_STREAMED)
-"""Beside files of another format, these are mostly indexes, notes and archives."""
-_MAGIC = {
-    b"\x93NUMPY": "npy",
-    b"PK\x03\x04": "npz",
-    b"PK\x05\x06": "npz",
-    b"PAR1": "parquet",
-    b"ARROW1": "arrow",
-}
+_STREAMED = [name for name, entry in FORMATS.items() if entry.streamed]
+_COMPANIONS = [name for name, entry in FORMATS.items() if entry.companion]
+_MAGIC = {magic: entry.name for entry in FORMATS.values() for magic in entry.magic}
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _LOOKALIKES = {
     (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "netCDF-3, not netCDF-4. Convert it: nccopy -k nc4 OLD.nc NEW.nc",

@@ -99,6 +99,7 @@ def add_export(export: Export, origin: str, survey: Survey) -> None:
     options, table = survey.options, Table(origin, survey.options)
     schema, rows = parse_schema(manifest["attributes"]), manifest["rows"]
     known = {attribute.name for attribute in schema}
+    options.offer(known)
     for name in export.names():
         if name not in known and not name.startswith(f"{layout.RESERVED}/"):
             with table.trying(name):

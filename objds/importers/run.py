@@ -16,8 +16,9 @@ from objds.format.digest import digest_of
 from objds.importers.classes import GivenClasses, number_classes, parse_given
 from objds.importers.copying import RowCopy, copy_files, require_distinct_logs, total_size
 from objds.importers.merging import fit_stored, merge_meanings, merge_schemas
-from objds.importers.options import FORMATS, JOINS, LOG_UNITS, ROW_AXES, Options, Patterns, check_choice
+from objds.importers.options import JOINS, LOG_UNITS, ROW_AXES, Options, Patterns, Types, check_choice
 from objds.importers.places import state_of
+from objds.importers.registry import FORMATS
 from objds.importers.sources import Source, resolve_sources, survey_sources
 from objds.importers.stored import METADATA_FILE, Stored
 from objds.importers.survey import Misfit, Survey, other_file_advice, reading, row_bytes
@@ -142,7 +143,7 @@ def import_data(
         parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split),
         mask=Patterns("--mask", mask),
         join=join,
-        pandas=format == "pandas",
+        format=format,
         shuffle=_seed(shuffle),
         check=bool(check),
         on_error=on_error,
@@ -169,7 +170,7 @@ def import_data(
         with ExitStack() as cleanup:
             survey = Survey(options, cleanup, stored, thorough)
             try:
-                kind = survey_sources(places, format, survey)
+                kind = survey_sources(places, survey)
                 schema = settle(survey, config, given_classes)
             except (ConfigError, SchemaError):
                 if survey.sampled:  # What the user named may be in later rows.
@@ -228,7 +229,7 @@ def parse_options(
         skip=Patterns("--skip", skip),
         vary=Patterns("--vary", vary),
         mask=Patterns("--mask", None),
-        types=dict(types or {}),
+        types=Types(types or {}),
         group=(group or "").strip("/"),
         logs=logs,
         row_axis=row_axis,

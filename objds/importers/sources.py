@@ -1,6 +1,5 @@
 """From the sources that a user names to the reader of their format."""
 
-import importlib
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -8,35 +7,17 @@ from typing import Any
 
 from objds.config import DataConfig, StorageConfig
 from objds.config.location import is_bucket, is_web, split_url, split_web_url, url_text
-from objds.errors import ConfigError, import_extra
-from objds.importers.finding import find_files
-from objds.importers.formats.hdf5.logs import survey_logs
-from objds.importers.formats.hdf5.parts import survey_hdf5
-from objds.importers.formats.images import survey_images
-from objds.importers.formats.matorage import is_matorage, survey_matorage
-from objds.importers.formats.numpy_files import survey_npy, survey_npz
-from objds.importers.formats.webdataset import survey_webdataset
+from objds.errors import ConfigError
+from objds.importers.finding import SourceFile, find_files
 from objds.importers.places import BucketPath, Place, state_of
+from objds.importers.registry import FORMATS, IN_MEMORY, Format
 from objds.importers.splits import choose_split
 from objds.importers.survey import Survey
-from objds.store import FolderStore
 from objds.store.http import HttpStore
 
 Source = str | os.PathLike[str] | StorageConfig | Any
 """Or a table in memory: Arrow's, pandas' or Hugging Face's."""
 
-_TABULAR = ("parquet", "arrow", "csv", "jsonl")
-_ONLY_FOR = {
-    "group": ("hdf5",),
-    "logs": ("hdf5",),
-    "row_axis": ("hdf5",),
-    "join": ("npy",),
-    "mask": (*_TABULAR, "webdataset", "hdf5"),
-    "separator": ("csv",),
-    "header": ("csv",),
-    "decimal": ("csv",),
-    "encoding": ("csv", "jsonl"),
-}
 _TABLE_LIBRARIES = ("pyarrow", "pandas", "datasets")
 
 
@@ -51,42 +32,39 @@ def resolve_sources(sources: Source | Iterable[Source], config: DataConfig, time
     return [source if _is_table(source) else _place(source, config, timeout) for source in given]
 
 
-def survey_sources(sources: list[Any], wanted: str | None, survey: Survey) -> str:
-    """Fill the survey, and return the format."""
+def survey_sources(sources: list[Any], survey: Survey) -> str:
+    """Fill the survey, and return the format's name."""
+    entry, found = recognise(sources, survey)
+    if entry.endings and not entry.row_per_file:
+        survey.states = {file.path: state_of(file.path) for file in found}
+    entry.survey(found, survey)
+    return entry.name
+
+
+def recognise(sources: list[Any], survey: Survey) -> tuple[Format, list[Any]]:
+    """The sources' format, and what its surveyor takes: the wanted split's files, folders, or tables."""
+    survey.sources = sources
+    wanted = FORMATS.get(survey.options.format or "")
     if not isinstance(sources[0], Place):
-        if wanted not in (None, "arrow"):
-            raise ConfigError(f"format={wanted!r} is for files, and the sources are tables in memory.")
-        _require_options_fit("arrow", survey)
-        _tabular("memory")(sources, survey)
-        return "arrow"
-    if wanted == "matorage" or (wanted is None and all(map(is_matorage, sources))):
-        _require_options_fit("matorage", survey)
-        for place in sources:
-            survey_matorage(
-                FolderStore(place) if isinstance(place, Path) else place.store.child(place.key), survey
+        if wanted and wanted.name != IN_MEMORY.name:
+            raise ConfigError(
+                f"format={survey.options.format!r} is for files, and the sources are tables in memory."
             )
-        return "matorage"
-    kind, files = find_files(sources, "hdf5" if wanted == "pandas" else wanted, survey)
-    _require_options_fit(kind, survey)
-    if kind == "images":
-        survey_images(sources, files, survey)
-        return kind
-    files = choose_split(files, kind, survey)
-    survey.states = {file.path: state_of(file.path) for file in files}
-    if kind in _TABULAR:
-        _tabular(kind)(files, survey)
+        entry, found = IN_MEMORY, sources
+    elif whole := _format_of_folders(sources, wanted):
+        entry, found = whole, [SourceFile(folder, folder.name, named=True) for folder in sources]
     else:
-        hdf5 = survey_logs if survey.options.logs else survey_hdf5
-        {"hdf5": hdf5, "npy": survey_npy, "npz": survey_npz, "webdataset": survey_webdataset}[kind](
-            files, survey
-        )
-    return kind
+        kind, files = find_files(sources, wanted.name if wanted else None, survey)
+        entry = FORMATS[kind]
+        found = files if entry.row_per_file else choose_split(files, kind, survey)
+    _require_options_fit(entry, survey)
+    return entry, found
 
 
-def _tabular(name: str) -> Any:
-    import_extra("pyarrow.parquet", "parquet", "Importing Parquet, Arrow, CSV, JSON Lines or a table")
-    module = f"{name}.parts" if name in ("csv", "jsonl") else name
-    return getattr(importlib.import_module(f"objds.importers.formats.{module}"), f"survey_{name}")
+def _format_of_folders(sources: list[Place], wanted: Format | None) -> Format | None:
+    if wanted:
+        return wanted if wanted.folder_test else None
+    return next((entry for entry in FORMATS.values() if all(map(entry.is_dataset, sources))), None)
 
 
 def _is_table(source: object) -> bool:
@@ -113,12 +91,11 @@ def _place(source: object, config: DataConfig, timeout: float) -> Place:
     return BucketPath(source.replace(prefix="").root_store(timeout), source.prefix)
 
 
-def _require_options_fit(kind: str, survey: Survey) -> None:
-    for option, kinds in _ONLY_FOR.items():
+def _require_options_fit(entry: Format, survey: Survey) -> None:
+    for option in dict.fromkeys(name for other in FORMATS.values() for name in other.options):
         value = getattr(survey.options, option)
-        if (value or (option == "header" and value == 0)) and kind not in kinds:
+        if (value or (option == "header" and value == 0)) and option not in entry.options:
+            takers = dict.fromkeys(other.name for other in FORMATS.values() if option in other.options)
             raise ConfigError(
-                f"--{option.replace('_', '-')} is for {', '.join(kinds)} files, and the sources are {kind}."
+                f"--{option.replace('_', '-')} is for {', '.join(takers)} files, and the sources are {entry.name}."
             )
-    if kind == "matorage" and survey.options.split:
-        raise ConfigError("--split is not for matorage, where each split is a dataset of its own.")

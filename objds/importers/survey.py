@@ -98,6 +98,8 @@ class Survey:
     """Infer types from all rows, where a format declares none."""
     sampled: bool = False
     """Whether attributes were inferred from only some rows."""
+    sources: Sequence[Any] = ()
+    """As the user gave them: places, or tables in memory."""
     parts: list[Part] = field(default_factory=list)
     files: dict[str, Callable[[], Iterable[Bytes]]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)

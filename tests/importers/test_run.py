@@ -93,7 +93,7 @@ def test_sources_that_cant_be_used(tmp_path, refused, config):
     refused(ConfigError, "more than once", [path, path.parent])
     refused(ConfigError, "--join is for npy", path, join="rows")
     refused(ConfigError, "format is one of", path, format="xml")
-    refused(ConfigError, "--type names 'z'", path, types={"z": "int8"})
+    refused(ConfigError, "--type 'z' matches nothing", path, types={"z": "int8"})
     np.save(tmp_path / "in" / "b.npy", Y)
     refused(ConfigError, "several formats.*--from", path.parent)
     import_data(path, config)

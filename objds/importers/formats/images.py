@@ -12,10 +12,10 @@ from objds.importers import splits
 from objds.importers.batches import BATCH_BYTES, Batch
 from objds.importers.finding import SourceFile, is_hidden, natural
 from objds.importers.image_checks import Unread
-from objds.importers.options import composed, flags
+from objds.importers.options import flags
 from objds.importers.places import Place, absolute, entries_if_visible, file_size, read_whole
 from objds.importers.survey import Part, Survey
-from objds.names import listing
+from objds.names import composed, listing
 from objds.schema import DataAttribute
 from objds.views.classes import LABEL
 
@@ -23,8 +23,8 @@ _BATCH_ROWS = 1024
 _BESIDE_SPLITS = ("extra", "holdout", "unlabeled", "unlabelled")
 
 
-def survey_images(sources: Sequence[Place], files: Sequence[SourceFile], survey: Survey) -> None:
-    options = survey.options
+def survey_images(files: Sequence[SourceFile], survey: Survey) -> None:
+    options, sources = survey.options, survey.sources
     # A glob's files have the folder above its first wildcard.
     tops = {file.name.rpartition("/")[0]: file for file in files if "/" in file.name}
     folders = list(

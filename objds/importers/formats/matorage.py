@@ -4,7 +4,7 @@ import json
 import math
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -12,13 +12,14 @@ from typing import Any
 
 import h5py
 
-from objds.errors import DataError, NotFoundError, SchemaError
+from objds.errors import ConfigError, DataError, NotFoundError, SchemaError
 from objds.importers.batches import Batch, even_reads
+from objds.importers.finding import SourceFile
 from objds.importers.formats.hdf5.files import open_hdf5, require_readable
 from objds.importers.places import Place, absolute, entries_if_visible
 from objds.importers.survey import Part, Survey, Unreadable, reading, row_bytes
 from objds.schema import DataAttribute, Schema, parse_schema
-from objds.store import Bytes, Store
+from objds.store import Bytes, FolderStore, Store
 
 _METADATA = "metadata"
 _MAX_METADATA_BYTES = 2**28
@@ -38,7 +39,14 @@ def is_matorage(folder: Place) -> bool:
     )
 
 
-def survey_matorage(store: Store, survey: Survey) -> None:
+def survey_matorage(folders: Sequence[SourceFile], survey: Survey) -> None:
+    if survey.options.split:
+        raise ConfigError("--split is not for matorage, where each split is a dataset of its own.")
+    for place in (folder.path for folder in folders):
+        _add_dataset(FolderStore(place) if isinstance(place, Path) else place.store.child(place.key), survey)
+
+
+def _add_dataset(store: Store, survey: Survey) -> None:
     keys = [
         info.key for info in store.objects(_METADATA) if info.key.endswith(".json") and "/." not in info.key
     ]

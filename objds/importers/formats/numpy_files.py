@@ -51,6 +51,7 @@ def survey_npz(files: Sequence[SourceFile], survey: Survey) -> None:
                     else "a zip file with no .npy array. Unpack it"
                 )
                 raise DataError(f"{file.path} is {what}, and import that.")
+            survey.options.offer([name.removesuffix(".npy") for name in names])
             table = Table(str(file.path), survey.options)
             for member in archive(file.path).infolist():
                 name = member.filename.removesuffix(".npy")
@@ -67,6 +68,7 @@ def survey_npz(files: Sequence[SourceFile], survey: Survey) -> None:
 def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
     """Files of one name but for a number are joined end to end; different names are different attributes."""
     columns = _columns([file.path for file in files], survey.options.join, survey.options.split)
+    survey.options.offer(columns)
     for name in [name for name in columns if name in survey.options.skip]:
         survey.options.wants(name)
         del columns[name]

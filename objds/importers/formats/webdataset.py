@@ -20,7 +20,8 @@ from objds.importers.npy import read_header
 from objds.importers.nulls import BLACK_PIXEL, MASK_ENDING, nulls_refused
 from objds.importers.options import flags
 from objds.importers.places import Place, decompressed
-from objds.importers.recognising import FORMAT_OF, refuse_lookalike
+from objds.importers.recognising import refuse_lookalike
+from objds.importers.registry import FORMAT_OF
 from objds.importers.survey import Misfit, Part, Survey, Unreadable, reading
 from objds.schema import MAX_ATTRIBUTES, DataAttribute
 
@@ -68,6 +69,7 @@ class _Members:
     found: dict[str, DataAttribute] = field(default_factory=dict)
 
     def add(self, sample: Sample, path: Place) -> bool:
+        self.survey.options.offer(sample[1])
         for name, data in sample[1].items():
             kind = _type_of(name, self.survey)
             found = DataAttribute(name, kind or "bytes")

@@ -19,9 +19,7 @@ from objds.format.links.segments import Source as Pinned
 from objds.format.links.sources import LOOKS_AT_ONCE, Sources, pinned, require_unchanged
 from objds.importers.classes import GivenClasses, parse_given
 from objds.importers.copying import anchors_by_log
-from objds.importers.finding import SourceFile, find_files
-from objds.importers.formats.hdf5.logs import survey_logs
-from objds.importers.formats.hdf5.parts import survey_hdf5
+from objds.importers.finding import SourceFile
 from objds.importers.linking.addresses import find_addresses
 from objds.importers.linking.cutting import Cutter, LinkedPart
 from objds.importers.linking.jobs import index_all
@@ -29,6 +27,7 @@ from objds.importers.linking.metadata import Scout
 from objds.importers.linking.tasks import Indexer
 from objds.importers.options import check_choice
 from objds.importers.places import BucketPath, Place
+from objds.importers.registry import FORMATS, IN_MEMORY, Format
 from objds.importers.run import (
     Counted,
     ImportReport,
@@ -38,8 +37,7 @@ from objds.importers.run import (
     settle,
     warn_of,
 )
-from objds.importers.sources import Source, resolve_sources
-from objds.importers.splits import choose_split
+from objds.importers.sources import Source, recognise, resolve_sources
 from objds.importers.stored import Stored
 from objds.importers.survey import Survey, reading
 from objds.names import listing
@@ -107,7 +105,9 @@ def link(
         >>> link("s3://lab/runs/*.hdf5", DataConfig.from_url("s3://lab/train"), logs="axis")
     """
     require_config(config)
-    check_choice("format", format, (None, "hdf5"))
+    check_choice(
+        "format", format, (None, *(name for name, one in FORMATS.items() if one.links and name == one.name))
+    )
     check_choice("quick", quick, (False, True))
     check_engine(engine, ray_options)
     if workers is not None:
@@ -115,14 +115,16 @@ def link(
     elif engine != "ray":
         workers = min(2 * usable_cores(), _MOST_WORKERS)  # Each waits for the store about half of its time.
     options = parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split)
+    options.format = format
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
     history = None if dry_run else history_of(config, timeout)
     dry_run = history is None or write_id in history.write_ids
     with ExitStack() as cleanup:
         survey = Survey(options, cleanup, Stored(config, None if refresh or dry_run else history))
         survey.find_addresses = find_addresses
-        files = _Files(_find(places, format, survey), config, timeout)
-        (survey_logs if options.logs else survey_hdf5)(files.scouted(), survey)
+        entry, found = _find(places, survey)
+        files = _Files(found, config, timeout)
+        entry.survey(files.scouted(), survey)
         parts = [LinkedPart(part, survey) for part in survey.parts]
         schema = settle(survey, config, given_classes)
         for part in parts:
@@ -143,18 +145,17 @@ def link(
         _note_copies(survey, parts, cutter)
         _note_access(survey, config, files.pins.values(), quick)
         rows = sum(part.rows or 0 for part in survey.parts)
-        report = report_of("hdf5", schema, survey, Counted(rows, size), not dry_run)
+        report = report_of(entry.name, schema, survey, Counted(rows, size), not dry_run)
     warn_of(report)
     return report
 
 
-def _find(places: list[Any], format: str | None, survey: Survey) -> list[SourceFile]:
-    if not isinstance(places[0], Place):
-        raise ConfigError("Only HDF5 files can be linked, and the sources are tables in memory. Import them.")
-    kind, files = find_files(places, format, survey)
-    if kind != "hdf5":
-        raise ConfigError(f"Only HDF5 files can be linked, and the sources are {kind}. Import them.")
-    return choose_split(files, kind, survey)
+def _find(places: list[Any], survey: Survey) -> tuple[Format, list[SourceFile]]:
+    entry, files = recognise(places, survey)
+    if not entry.links:
+        found = "tables in memory" if entry is IN_MEMORY else entry.name
+        raise ConfigError(f"Only HDF5 files can be linked, and the sources are {found}. Import them.")
+    return entry, files
 
 
 class _Files(Sources):

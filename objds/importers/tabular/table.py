@@ -49,10 +49,17 @@ class ArrowSource:
 
 def add_sources(sources: Sequence[ArrowSource], survey: Survey) -> None:
     types = _known_types(sources, survey)
+    survey.options.offer([name for top, kind in types.items() for name in _leaf_names(top, kind)])
     whole = _whole_files(sources, survey)
     for source in sources:
         with reading(source.origin):
             survey.parts.append(_ArrowTable(source, types, whole, survey).part())
+
+
+def _leaf_names(name: str, kind: Any) -> Iterator[str]:
+    yield name
+    for child in plain_type(kind) if pa.types.is_struct(plain_type(kind)) else ():
+        yield from _leaf_names(f"{name}/{child.name}", child.type)
 
 
 def _known_types(sources: Sequence[ArrowSource], survey: Survey) -> dict[str, Any]:
@@ -87,7 +94,7 @@ def _whole_files(sources: Sequence[ArrowSource], survey: Survey) -> dict[str, st
             parts = (f"{name}/bytes", f"{name}/path")
             given = (options.select, options.skip)
             if any(
-                part in options.types
+                options.types.names(part)
                 or part in survey.stored.types
                 or part in options.declared
                 or any(part in patterns and name not in patterns for patterns in given)
@@ -101,10 +108,11 @@ def _whole_files(sources: Sequence[ArrowSource], survey: Survey) -> dict[str, st
                 whole[name] = "image" if feature["_type"] == "Image" else "bytes"
             elif feature["_type"] == "Image":
                 in_two.add(name)
+    names = [name for one in sources for top in one.schema for name in _leaf_names(top.name, top.type)]
     expected = {
         **{name: one.type for name, one in survey.stored.types.items()},
         **options.declared,
-        **options.types,
+        **{name: options.types.get(name) or "" for name in names if options.types.matches(name)},
     }
     whole |= {name: kind for name, kind in expected.items() if kind in ("image", "bytes")}
     for name in sorted(in_two - whole.keys()):

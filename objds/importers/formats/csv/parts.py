@@ -44,6 +44,7 @@ def survey_csv(files: Sequence[SourceFile], survey: Survey) -> None:
                 survey.tally("are empty", str(file.path), "files")
     if not opened:
         raise DataError(f"{files[0].path} is empty, so there is nothing to import.")
+    survey.options.offer(evidence)
     types = dict(zip(evidence, choose_types(list(evidence.values()), survey), strict=True))
     sources = []
     for one, constants in opened:

@@ -44,7 +44,9 @@ def walk(
 
     def below(parent: Any, prefix: str, above: tuple[Any, ...]) -> Iterator[tuple[str, Any]]:
         nonlocal visited
-        for key in members(parent, survey):
+        keys = list(members(parent, survey))
+        table.options.offer([prefix + key for key in keys])
+        for key in keys:
             name, node = prefix + key, None
             if (visited := visited + 1) > _MAX_OBJECTS or len(above) > MAX_NAME_DEPTH:
                 raise DataError(

@@ -45,7 +45,7 @@ def wants_columns(node: Any, survey: Survey) -> bool:
     kind = text_attribute(node, "pandas_type") if isinstance(node, h5py.Group) else None
     if kind not in ("frame", "series", "frame_table", "series_table") or survey.options.raw:
         return False
-    if survey.options.pandas:
+    if survey.options.format == "pandas":
         return True
     if kind.startswith("frame") and _names_own_datasets(node, survey.options):
         return False
@@ -129,8 +129,9 @@ def add_frame(table: Table, prefix: str, group: Any, reopen: Callable[[], Any], 
         options.seen[prefix] = None
         return
     columns: dict[str, _Column] = {}
-    for column in frame.columns():
-        name = "/".join(filter(None, (prefix, column.name)))
+    found = [("/".join(filter(None, (prefix, column.name))), column) for column in frame.columns()]
+    options.offer([name for name, _ in found])
+    for name, column in found:
         if column.only_counts and not options.select.names(name) and name not in survey.stored.types:
             survey.note(f"pandas' unnamed index of integers was left out. To keep it, --select {name!r} too.")
         elif options.wants(name):

@@ -50,6 +50,7 @@ def survey_jsonl(files: Sequence[SourceFile], survey: Survey) -> None:
         refuse_lookalike(file.path)
         with reading(file.path):
             types = file.widen(types)
+    survey.options.offer(types)
     for name, kind in types.items():
         expected = survey.expected_type(name) or ""
         is_empty_record = pa.types.is_struct(kind) and not kind.num_fields

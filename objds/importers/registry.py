@@ -1,0 +1,117 @@
+"""The formats that can be imported. A new one is an entry here, and a file or folder in `formats`."""
+
+import pkgutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from objds.errors import import_extra
+from objds.importers.places import Place
+from objds.importers.survey import Survey
+
+_PYARROW = ("pyarrow.parquet", "parquet")
+
+
+@dataclass(frozen=True)
+class Format:
+    """How a format's files are recognised, and what surveys them. Its code is loaded on first use."""
+
+    name: str
+    surveyor: str
+    """`module:function` in `formats`. It takes the sources and a `Survey`, and adds a `Part` for each run of rows."""
+    endings: str = ""
+    magic: tuple[bytes, ...] = ()
+    """What its files begin with."""
+    folder_test: str | None = None
+    """`module:function` that says whether a folder is one dataset. Such folders are its sources, not their files."""
+    aliases: tuple[str, ...] = ()
+    """Other values of --from, which the surveyor finds in `Options.format`."""
+    options: tuple[str, ...] = ()
+    """Those that it takes, of the options that only some formats take."""
+    needs: tuple[str, str] | None = None
+    """An optional package, and the extra that has it."""
+    streamed: bool = False
+    """It is read from start to end, so its files may be compressed as a whole."""
+    companion: bool = False
+    """Beside another format's files, its own are mostly indexes, notes or archives."""
+    row_per_file: bool = False
+    """Each file is one row. The surveyor chooses the split, and reports the files that can't be read."""
+    links: bool = False
+    """Its surveyor gives addresses to `Survey.find_addresses`, so its rows can stay where they lie."""
+
+    def survey(self, sources: Sequence[Any], survey: Survey) -> None:
+        if self.needs:
+            import_extra(*self.needs, f"Importing {self.name}")
+        _load(self.surveyor)(sources, survey)
+
+    def is_dataset(self, folder: Place) -> bool:
+        return self.folder_test is not None and bool(_load(self.folder_test)(folder))
+
+
+_ENTRIES = (
+    Format(
+        "hdf5",
+        "hdf5.surveyor:survey_files",
+        "h5 hdf5 hdf he5 hd5 h5py mat nc nc4 nxs",
+        aliases=("pandas",),
+        options=("group", "logs", "row_axis", "mask"),
+        links=True,
+    ),
+    Format("npy", "numpy_files:survey_npy", "npy", (b"\x93NUMPY",), options=("join",)),
+    Format("npz", "numpy_files:survey_npz", "npz", (b"PK\x03\x04", b"PK\x05\x06")),
+    Format(
+        "parquet", "parquet:survey_parquet", "parquet parq pq", (b"PAR1",), options=("mask",), needs=_PYARROW
+    ),
+    Format(
+        "arrow",
+        "arrow:survey_arrow",
+        "arrow arrows feather ipc",
+        (b"ARROW1",),
+        options=("mask",),
+        needs=_PYARROW,
+        companion=True,
+    ),
+    Format(
+        "csv",
+        "csv.parts:survey_csv",
+        "csv tsv tab",
+        options=("mask", "separator", "header", "decimal", "encoding"),
+        needs=_PYARROW,
+        streamed=True,
+        companion=True,
+    ),
+    Format(
+        "jsonl",
+        "jsonl.parts:survey_jsonl",
+        "jsonl ndjson",
+        options=("mask", "encoding"),
+        needs=_PYARROW,
+        streamed=True,
+        companion=True,
+    ),
+    Format(
+        "webdataset",
+        "webdataset:survey_webdataset",
+        "tar tgz",
+        options=("mask",),
+        streamed=True,
+        companion=True,
+    ),
+    Format(
+        "images",
+        "images:survey_images",
+        "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm pnm avif jp2",
+        row_per_file=True,
+    ),
+    Format("matorage", "matorage:survey_matorage", folder_test="matorage:is_matorage"),
+)
+FORMATS = {name: entry for entry in _ENTRIES for name in (entry.name, *entry.aliases)}
+"""By the values of --from."""
+FORMAT_OF = {f".{ending}": entry.name for entry in _ENTRIES for ending in entry.endings.split()}
+"""The format's name for each extension."""
+IN_MEMORY = Format("arrow", "memory:survey_memory", options=FORMATS["arrow"].options, needs=_PYARROW)
+"""Its sources are the caller's tables."""
+
+
+def _load(name: str) -> Any:
+    return pkgutil.resolve_name(f"objds.importers.formats.{name}")
