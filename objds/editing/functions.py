@@ -92,18 +92,8 @@ def compute_column(
     shards = snapshot.shards
     if session.write_id:
         # Work is taken up again only if it was done on the same rows and values.
-        digests = [one.digest for one in (*snapshot.contents.column_files, *snapshot.contents.patches)]
-        schemas = [repr(attribute), repr(snapshot.schema), list(snapshot.contents.attributes)]
-        what = [
-            session.write_id,
-            number,
-            snapshot.content,
-            digests,
-            schemas,
-            job.batched,
-            job.batch_size,
-            job.unsafe,
-        ]
+        values = snapshot.values_digest((one.name for one in snapshot.schema), snapshot.rows)
+        what = [session.write_id, number, values, repr(attribute), job.batched, job.batch_size, job.unsafe]
         attempt = attempt_for(json.dumps(what), session.history)
     # Files about as long as the shards, so that a loader needs few of them at once.
     size = max((shard.values_size for shard in shards), default=1)

@@ -8,9 +8,11 @@ from typing import Any, Literal, NamedTuple
 from objds.config import DataConfig
 from objds.config.data import require_config
 from objds.config.options import whole_number
+from objds.editing.following import MapTarget, RowsChanged
 from objds.editing.functions import default_batch_size, ranges_of, rows_of
 from objds.editing.inference import infer_schema
 from objds.errors import ConfigError, DataError, IngestError, SchemaError
+from objds.loading.stages.images import ImageDecoder
 from objds.schema import Schema
 from objds.sources.reader import Reader
 from objds.store import DEFAULT_TIMEOUT
@@ -19,7 +21,7 @@ from objds.write.ingest.run import EngineName, Workers, ingest_into, require_cas
 from objds.write.ingest.shards import Destination
 from objds.write.ingest.tasks import Died, Failure, Job
 from objds.write.sizes import is_sequence
-from objds.write.target import Target, history_of
+from objds.write.target import history_of
 
 
 @dataclass(frozen=True)
@@ -29,17 +31,23 @@ class _Mapped:
     fn: Callable[[Any], Any]
     reader: Reader
     batched: bool
+    rows_changed: RowsChanged | None = None
 
     def __call__(self, indices: range) -> Iterator[Mapping[str, Any]]:
         batch = self.reader.take(indices)
         if self.batched:
-            yield from filter(_has_rows, _dicts(self.fn(batch)))
-        elif rows := [made for row in rows_of(batch) for made in _dicts(self.fn(row))]:
-            if any(row.keys() != rows[0].keys() for row in rows):
-                raise RefusedRows(
-                    f"The rows that fn returns differ in their attributes: {list(rows[0])} and others."
-                )
-            yield {name: [row[name] for row in rows] for name in rows[0]}
+            returned = 0
+            for made in filter(_has_rows, _dicts(self.fn(batch))):
+                yield made
+                returned += len(next(iter(made.values())))  # It has been checked by now.
+            keeps_rows = returned == len(indices)
+        else:
+            results = [list(_dicts(self.fn(row))) for row in rows_of(batch)]
+            keeps_rows = all(len(result) == 1 for result in results)
+            if rows := [row for result in results for row in result]:
+                yield _batch_of(rows)
+        if self.rows_changed and not keeps_rows:
+            self.rows_changed.set()
 
 
 class _Infer(NamedTuple):
@@ -73,6 +81,8 @@ def map_rows(
 ) -> None:
     """Save what a function makes of a reader's rows, in their order, as one version that records its source.
 
+    If it returns a row for each row, their logs and anchors follow. If not, windows over the result are refused.
+
     Args:
         fn: Takes a dict of columns, and returns one with any number of rows, several such, or None.
         reader: A `Reader`, or a view of one. Its columns and decoders apply.
@@ -102,14 +112,41 @@ def map_rows(
     )
     if config.attributes is None and (refresh or history_of(config, timeout).described_by is None):
         config = config.replace(attributes=_infer(mapped, inputs, config, crew, timeout))
-    target = Target(config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout)
+    target = MapTarget(
+        view, config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout
+    )
+    mapped = replace(mapped, rows_changed=target.rows_changed)
     origin = {"url": view.storage.store.url(), "dataset_id": snapshot.dataset_id, "version": snapshot.version}
-    # A tag or `gc` makes a version too, and is no reason to refuse to resume.
-    written = max(one["version"] for one in snapshot.log if one["op"] not in ("gc", "tag"))
-    settings = snapshot.dataset_id, written, view.digest, reader._names, batched
+    settings = (_what_it_gives(reader), bool(batched)) if write_id else ()
     ingest_into(
         target, mapped, inputs, crew, True, cast, settings, {"source": {**origin, "rows": len(reader)}}
     )
+
+
+def _what_it_gives(reader: Reader) -> tuple[Any, ...]:
+    """All that decides a reader's batches. A function that decodes goes by its name, since it has no value."""
+    view, names, decoding = reader.view, [one.name for one in reader.attributes], reader._decoding
+    rows = max((int(some.max()) + 1 for some in view.chunks()), default=0)
+    decoders = [decoding.given.get(name, True) for name in names]
+    return (
+        view.storage.snapshot.values_digest(names, rows),
+        view.digest,
+        [
+            repr(one) if isinstance(one, ImageDecoder) or not callable(one) else _name_of(one)
+            for one in decoders
+        ],
+        (decoding.on_error, bool(reader._squeeze), bool(reader._with_index)),
+    )
+
+
+def _name_of(function: Any) -> str:
+    return str(getattr(function, "__qualname__", type(function).__qualname__))
+
+
+def _batch_of(rows: list[Mapping[str, Any]]) -> Mapping[str, Any]:
+    if any(row.keys() != rows[0].keys() for row in rows):
+        raise RefusedRows(f"The rows that fn returns differ in their attributes: {list(rows[0])} and others.")
+    return {name: [row[name] for row in rows] for name in rows[0]}
 
 
 def _dicts(result: Any) -> Iterator[Mapping[str, Any]]:

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from objds.fetching.storage import RowStorage
+from objds.format.breaks import Breaks
+from objds.format.imported import read_imported
 from objds.format.logs import Logs, anchor_names, encode_tables
 from objds.format.numbering import IDS, encode_ids
 from objds.views.intervals import Ranges
-from objds.views.logs import all_logs, anchors_in
+from objds.views.logs import all_logs, anchors_in, recorded_breaks
 from objds.views.view import View
 
 _AT_ONCE = 2**20
@@ -41,6 +43,15 @@ class Moves(NamedTuple):
         own = order[self.starts.searchsorted(rows, "right", order) - 1]
         return np.where(rows < ends[-1], rows - self.starts[own] + (ends - self.counts)[own], rows)
 
+    def breaks_after(self, breaks: Breaks) -> Breaks:
+        """Rows that have moved one by one are left in no order, whichever of them met again by chance."""
+        total = int(self.counts.sum())
+        if len(self.starts) == total > 1:
+            return Breaks.union([Breaks.unordered(total), breaks])
+        starts, stops = Ranges(*breaks).cut_at(np.append(np.sort(self.starts), total))
+        moved = self.moved(starts)
+        return Breaks.of(moved, moved + stops - starts)
+
 
 def shuffled_logs(source: RowStorage, seed: int) -> Moves:
     """A stretch of rows between logs moves like a log."""
@@ -65,10 +76,13 @@ def tables_after(source: RowStorage, moves: Moves) -> Iterator[tuple[str, bytes]
 
 
 def log_tables(source: RowStorage, moves: Moves) -> Iterator[tuple[str, bytes]]:
+    """All of those but the ids."""
     logs = all_logs(source)
     starts = moves.moved(logs.starts)
     stops = starts + logs.stops - logs.starts
     order = np.lexsort((stops, starts))
     moved = Logs([logs.names[one] for one in order.tolist()], starts[order], stops[order])
     names = anchor_names(source.snapshot.tables)
-    return encode_tables(moved, ((name, moves.moved(anchors_in(View(source), name))) for name in names))
+    yield from encode_tables(moved, ((name, moves.moved(anchors_in(View(source), name))) for name in names))
+    yield from moves.breaks_after(recorded_breaks(source)).tables()
+    yield from read_imported(source.snapshot, source.store, source.side_table).tables()

@@ -12,7 +12,17 @@ from objds.errors import DataError, FormatError
 from objds.format.arrays import fixed_row_bytes
 from objds.format.digest import damaged, digest_of
 from objds.format.edits import EDITS, TAGS, Compaction, Edit, parse_column, parse_tags, patch_schema
-from objds.format.entries import LINKS, Shard, StoredFile, count, matching, parse_shards, typed
+from objds.format.entries import (
+    BREAKS,
+    LINKS,
+    SOURCES,
+    Shard,
+    StoredFile,
+    count,
+    matching,
+    parse_shards,
+    typed,
+)
 from objds.format.keys import ID, new_id
 from objds.schema import DataAttribute, Schema, parse_schema
 
@@ -24,7 +34,7 @@ KINDS = (DATASET, SAMPLE_LOG, RUN)
 APPEND, REPLACE, GC, REMOVE = "append", "replace", "gc", "remove"
 EDIT, COMPACT = "edit", "compact"
 READER_FEATURES = frozenset({LINKS, EDITS, RUN})
-WRITER_FEATURES = frozenset({TAGS})
+WRITER_FEATURES = frozenset({TAGS, BREAKS, SOURCES})
 
 _WRITES = (APPEND, REPLACE, EDIT, COMPACT)
 _ONLY_IF_USED = ("edit", "compaction", "tags")
@@ -73,6 +83,12 @@ class Change:
         own = {EDITS} if self.op in (EDIT, COMPACT) else set()
         return sorted(own | {feature for shard in self.shards for feature in shard.features})
 
+    @property
+    def writer_features(self) -> list[str]:
+        return sorted(
+            ({TAGS} if self.tags else set()) | {table.name for table in self.tables} & {BREAKS, SOURCES}
+        )
+
     def schema_of(self, shard: Shard) -> Schema:
         """The attributes that one of its shards, column files or patches holds."""
         if self.op != EDIT:
@@ -101,7 +117,7 @@ def encode_commit(change: Change, version: int, parent: str | None, dataset_id: 
     document = {
         "format": FORMAT,
         "reader_features": [RUN] if change.kind == RUN else change.reader_features,
-        "writer_features": [TAGS] if change.tags else [],
+        "writer_features": change.writer_features,
         "version": version,
         "parent": parent,
         "dataset_id": dataset_id,

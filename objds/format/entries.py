@@ -15,6 +15,8 @@ MAX_FILE_BYTES = 5 * 2**40
 SEAL_BYTES = 32
 LINKS = "links"
 """The codec of a linked shard, and the feature that its commit names."""
+BREAKS, SOURCES = "breaks", "sources"
+"""Side tables, and the features of the same names: a writer that didn't know them would lose them."""
 _SHARD_CODECS = (*CODECS, LINKS)
 
 
@@ -117,7 +119,8 @@ def _counts(values: list[Any], least: int = 1) -> list[int]:
 
 def _require_ids(values: list[Any]) -> None:
     are_texts = set(map(type, values)) == {str} and set(map(len, values)) == {32}
-    if not are_texts or "".join(values).encode("ascii", "replace").translate(None, b"0123456789abcdef"):
+    is_ascii = are_texts and (joined := "".join(values)).isascii()
+    if not is_ascii or joined.encode().translate(None, b"0123456789abcdef"):
         for value in values:
             matching(value, ID)
 

@@ -1,5 +1,7 @@
 """What one version of a dataset holds."""
 
+import json
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -8,9 +10,10 @@ import numpy as np
 
 from objds.errors import ConfigError, NotFoundError, SchemaError
 from objds.format import keys
+from objds.format.breaks import Breaks, read_breaks
 from objds.format.commit import APPEND, REPLACE, Change, Commit
 from objds.format.contents import Contents
-from objds.format.digest import damaged
+from objds.format.digest import damaged, digest_of
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History
 from objds.format.logs import Fetch
@@ -60,6 +63,25 @@ class Snapshot:
 
     def row_ids(self, store: Store, fetch: Fetch) -> RowIds:
         return read_ids(self.tables, self.contents.stored_rows, self.contents.next_id, store, fetch)
+
+    def breaks(self, store: Store, fetch: Fetch) -> Breaks:
+        """Those that writers have recorded, in stored rows. Deleted and moved rows leave further ones."""
+        return read_breaks(self.tables, store, fetch)
+
+    def values_digest(self, names: Iterable[str], rows: int) -> str:
+        """Identifies these attributes' values in the first `rows` rows.
+
+        Tags, appends and edits of other attributes keep it.
+        """
+        content = next((one for one, held in self.earlier_rows.items() if held >= rows), self.content)
+        attributes, described = {one.name: one for one in self.schema}, list[Any]([content])
+        for name in names:
+            identity, files, patches = self.contents.storage[name]
+            is_in_shards = any(identity in era.attributes for era in self.contents.eras[:1])
+            column_files = [(file.first, file.shard.digest) for file in files]
+            edits = column_files, [patch.digest for patch in patches]
+            described.append((attributes[name].to_dict(), identity if is_in_shards else None, edits))
+        return digest_of([json.dumps(described).encode()])
 
 
 def snapshot_of(history: History, version: int | str | None = None) -> Snapshot:

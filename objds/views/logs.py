@@ -1,4 +1,4 @@
-"""A version's logs and anchors, fetched when first asked for, and the part of them that lies in a view."""
+"""A version's logs, anchors and breaks, fetched when first asked for, and the part of them that lies in a view."""
 
 import weakref
 from collections.abc import Iterable
@@ -8,11 +8,13 @@ import numpy as np
 
 from objds.errors import UnknownNameError
 from objds.fetching.storage import RowStorage
+from objds.format.breaks import Breaks
 from objds.format.logs import Logs, anchor_names, lie_within, read_anchors, read_logs
 from objds.views.intervals import Ranges
 from objds.views.view import View
 
 _loaded: "weakref.WeakKeyDictionary[RowStorage, tuple[Logs, Logs]]" = weakref.WeakKeyDictionary()
+_breaks: "weakref.WeakKeyDictionary[RowStorage, Breaks]" = weakref.WeakKeyDictionary()
 _named: "weakref.WeakKeyDictionary[View, dict[str, RowRange]]" = weakref.WeakKeyDictionary()
 
 
@@ -70,6 +72,55 @@ def anchors_in(view: View, name: str) -> np.ndarray:
         read_anchors(name, tables, _logs(storage)[0], storage.store, storage.side_table)
     )
     return anchors if _is_whole(view) else anchors[lie_within(anchors, *Ranges.of_rows(view.rows))]
+
+
+def recorded_breaks(storage: RowStorage) -> Breaks:
+    """In global rows, without those that deleted and moved rows leave."""
+    if storage not in _breaks:
+        _breaks[storage] = storage.snapshot.breaks(storage.store, storage.side_table).left_by(storage.mask)
+    return _breaks[storage]
+
+
+def all_breaks(storage: RowStorage) -> Breaks:
+    return Breaks.union([recorded_breaks(storage), Breaks.at(storage.gaps)])
+
+
+def breaks_by_index(view: View, keeps_logs: bool = True) -> Breaks:
+    """The breaks of a copy of the view's rows, after its first. Without its logs, their borders are breaks too."""
+    breaks = all_breaks(view.storage)
+    if not keeps_logs:
+        logs = all_logs(view.storage)
+        breaks = Breaks.union([breaks, Breaks.at(logs.starts), Breaks.at(logs.stops)])
+    if isinstance(view.rows, range):
+        return breaks.shifted(-view.rows.start).within(1, max(1, len(view)))
+    parts, done, previous = [], 0, -1
+    for rows in view.chunks():
+        jumps = np.diff(rows, prepend=previous) != 1
+        parts.append(Breaks.at(done + np.flatnonzero(jumps | breaks.holds(rows))))
+        done, previous = done + len(rows), rows[-1]
+    return Breaks.union(parts).within(1, max(1, len(view)))
+
+
+def logs_by_index(view: View) -> Logs | None:
+    """The logs of a copy of the view's rows. None if its order tears one apart."""
+    logs = all_logs(view.storage)
+    if _is_whole(view) or not logs.names:
+        return logs
+    numbers, firsts = [np.empty(0, np.int64)], [np.empty(0, np.int64)]
+    done, previous, runs = 0, -1, 0
+    for rows in view.chunks():
+        own = np.where(lie_within(rows, logs.starts, logs.stops), logs.stops.searchsorted(rows, "right"), -1)
+        changes = np.flatnonzero(np.diff(own, prepend=previous))
+        if (runs := runs + len(changes)) > 2 * len(logs.names):  # So that a shuffled view takes no memory.
+            return None
+        numbers.append(own[changes])
+        firsts.append(done + changes)
+        done, previous = done + len(rows), own[-1]
+    number, edges = np.concatenate(numbers), np.append(np.concatenate(firsts), done)
+    names = [logs.names[one] for one in number[number >= 0].tolist()]
+    if len(set(names)) < len(names):
+        return None
+    return Logs(names, edges[:-1][number >= 0], edges[1:][number >= 0])
 
 
 def _is_whole(view: View) -> bool:

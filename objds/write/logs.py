@@ -1,6 +1,6 @@
-"""The logs and anchors of one write."""
+"""The side tables of one write: its logs and anchors, and any others."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -32,6 +32,11 @@ class LogWriter:
         self._stored: set[str] = set()
         self._read: set[str] = set()
         self._stored_up_to = 0
+        self.conditions: list[Callable[[History], None]] = []
+        """What those other tables assume of the version that they follow. Each raises if it doesn't hold."""
+
+    def is_free(self, name: str) -> bool:
+        return name not in self._names and name not in self._stored_names(self._history)
 
     def require_free(self, name: Any) -> None:
         _require_name("A log's", name)
@@ -58,6 +63,11 @@ class LogWriter:
                     waiting.clear()
                 waiting += more.data
 
+    def add_tables(self, tables: Iterable[tuple[str, bytes]]) -> None:
+        """Other side tables, such as breaks, by their names and bytes."""
+        for name, data in tables:
+            self._upload(name, data)
+
     def finish(self) -> list[StoredFile]:
         self._upload_logs()
         for label in list(self._anchors):
@@ -65,7 +75,9 @@ class LogWriter:
         return self._tables
 
     def check(self, history: History) -> None:
-        """Refuse to follow a commit that took one of this write's names."""
+        """Refuse to follow a commit that took one of this write's names, or that fails a condition."""
+        for condition in self.conditions:
+            condition(history)
         if self._names and (taken := self._names & self._stored_names(history)):
             raise ConflictError(
                 f"Another writer has published a log named {min(taken)!r:.200} to {history.store.url()}, so "

@@ -187,6 +187,7 @@ class Run:
         self.keys, self.ids, self.counter = itertools.count(), itertools.count(), itertools.count(1)
         self.versions, self.tags, self.oldest, self.edits, self.readers = [], {}, 1, [], []
         self.logs, self.anchors, self.has_logs = {}, set(), seed % 2 == 0
+        self.unordered = set()
 
     def numbers(self, count):
         return [2 * next(self.counter) for _ in range(count)]
@@ -270,6 +271,8 @@ class Run:
                 assert not reader.view.storage.snapshot.contents.is_edited
             assert sorted(order) == sorted(version.rows) if shuffle else order == list(version.rows)
             version.rows = {row: version.rows[row] for row in order}
+            if shuffle and len(order) > 1 and not any(map(self.logs.get, order)):
+                self.unordered.update(order)
             self.versions.append(version)
 
     def tag(self):
@@ -336,6 +339,7 @@ class Run:
                 at
                 for at in range(len(ids) - 2)
                 if ids[at : at + 3] == [ids[at], ids[at] + 1, ids[at] + 2]
+                and not self.unordered.intersection(ids[at : at + 3])
                 and self.logs.get(ids[at]) == self.logs.get(ids[at + 2])
             ]
             if whole:

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 import objds
-from objds import DataAttribute, DataEditor, Reader
-from objds.errors import DataError, IngestError
+from objds import DataAttribute, DataEditor, DataSaver, Reader
+from objds.errors import ConfigError, DataError, IngestError
 from tests.support.editing import ROWS, column, edited
 from tests.support.ingestion import wait_until
 
@@ -98,3 +98,66 @@ def test_map_infers_drops_multiplies_and_records_its_source(config, other):
 def test_map_needs_rows_to_infer_from(config, other):
     with pytest.raises(DataError, match="attributes="):
         objds.map(lambda batch: None, Reader(config), other, workers=1)
+
+
+def test_a_resumed_column_tells_which_attribute_was_updated(config):
+    """The two patches have the same bytes."""
+    edited(config, lambda edit: [edit.add_column((name, "int64"), np.zeros(ROWS, "int64")) for name in "ab"])
+
+    def run(updated, last):
+        def difference(batch):
+            assert batch["number"][0] < last
+            return batch["a"] - batch["b"]
+
+        with DataEditor(config, write_id="job") as edit:
+            edit.update(0, {updated: 1})
+            edit.add_column(("d", "int64"), difference, batch_size=2, workers=1, retries=0)
+
+    with pytest.raises(IngestError):
+        run("a", ROWS - 2)
+    run("b", ROWS)
+    assert column(config, "d")[0] == -1
+
+
+def test_a_resumed_map_goes_by_what_it_reads(config, other, tmp_path):
+    def run(last, **options):
+        def copied(batch):
+            assert batch["number"][0] < last
+            (tmp_path / f"{last}-{batch['number'][0]}").touch()
+            return {"number": batch["number"]}
+
+        reader = Reader(config, columns=["number"], **options).select(range(ROWS))
+        objds.map(copied, reader, other, write_id="job", batch_size=2, workers=1, retries=0)
+
+    with pytest.raises(IngestError):
+        run(ROWS - 2)
+    with pytest.raises(ConfigError, match="had other inputs"):
+        run(ROWS, with_index=True)
+    edited(config, lambda edit: edit.update(0, {"label": 7}))
+    with DataSaver(config) as saver:
+        saver(Reader(config)[:1])
+    edited(config, lambda edit: edit.add_column(("x", "int8"), np.zeros(ROWS + 1, "int8")))
+    before = config.history().version
+    edited(config, lambda edit: edit.update(0, {"number": -1}))
+    with pytest.raises(ConfigError, match="had other inputs"):
+        run(ROWS)
+    run(ROWS, version=before)
+    assert len(list(tmp_path.glob(f"{ROWS}-*"))) < ROWS // 4
+    assert column(other, "number") == list(range(ROWS))
+
+
+def test_a_resumed_map_goes_by_its_decoders(config, other):
+    edited(config, lambda edit: edit.add_column(("text", "str"), ["a"] * ROWS))
+
+    def run(decoder):
+        def failing(batch):
+            assert batch["number"][0] < ROWS - 2
+            return {"number": batch["number"]}
+
+        reader = Reader(config, decode={"text": decoder})
+        objds.map(failing, reader, other, write_id="job", batch_size=2, workers=1, retries=0)
+
+    with pytest.raises(IngestError):
+        run(bytes.upper)
+    with pytest.raises(ConfigError, match="had other inputs"):
+        run(bytes.lower)

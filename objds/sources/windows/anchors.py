@@ -14,8 +14,8 @@ from objds.format.digest import digest_of
 from objds.format.logs import lie_within
 from objds.views.base import Grouped, Items
 from objds.views.indices import as_indices
-from objds.views.intervals import Ranges
-from objds.views.logs import all_logs, anchors_in
+from objds.views.intervals import Ranges, numbers_in
+from objds.views.logs import all_breaks, all_logs, anchors_in, recorded_breaks
 from objds.views.view import View
 
 PADDED = ("pad", "repeat")
@@ -142,10 +142,26 @@ def reach_of(spans: Mapping[str, Span]) -> tuple[int, int]:
     return min(span.start for span in spans.values()), max(span.stop for span in spans.values())
 
 
-def stretches_of(view: View) -> Ranges:
-    """Where a window may lie: consecutive rows of one log, all in the view, with none deleted between them."""
-    logs, runs = all_logs(view.storage), Ranges.of_rows(view.rows).cut_at(view.storage.gaps)
-    return Ranges(logs.starts, logs.stops).intersect(runs)[0] if logs.names else runs
+def stretches_of(view: View, cross_breaks: bool = False) -> Ranges:
+    """Where a window may lie: consecutive rows of one log, all in the view, with no break between them."""
+    logs, runs = all_logs(view.storage), Ranges.of_rows(view.rows)
+    runs = Ranges(logs.starts, logs.stops).intersect(runs)[0] if logs.names else runs
+    if cross_breaks:
+        return runs
+    inside, _ = Ranges(runs.starts + 1, runs.stops).intersect(Ranges(*recorded_breaks(view.storage)))
+    counts = inside.stops - inside.starts
+    if 0 < counts.sum() == (runs.stops - runs.starts - 1).sum():
+        raise _too_broken(view.storage, "No two of these rows follow each other")
+    return runs.cut_at(np.union1d(numbers_in(inside.starts, counts), view.storage.gaps))
+
+
+def _too_broken(storage: RowStorage, cause: str) -> ConfigError:
+    return ConfigError(
+        f"{cause}, so {storage.store.url()} has no windows to give. Rows don't follow each other after a shuffle, "
+        "after a map that changed their number, across a gap in time, or from one file to the next without a time "
+        "axis that runs on. Cut windows from the rows as they were before a shuffle or such a map. If they do "
+        "follow each other as they are stored, pass cross_breaks=True."
+    )
 
 
 def every_position(
@@ -154,6 +170,12 @@ def every_position(
     first, last = reach_of(spans)
     starts, stops = stretches.starts - min(first, 0), stretches.stops - max(last - 1, 0)
     fitting = Ranges(starts[starts < stops], stops[starts < stops])
+    joints = stretches.starts[1:][stretches.starts[1:] == stretches.stops[:-1]]
+    if (
+        not len(fitting.starts)
+        and recorded_breaks(storage).holds(np.setdiff1d(joints, all_logs(storage).starts)).any()
+    ):
+        raise _too_broken(storage, f"No {max(last, 1) - min(first, 0):,} of these rows follow each other")
     distinct = _stretches_read(spans)
     clear = Ranges.outside(
         np.concatenate([invalid.starts - stop + 1 for _, stop in distinct]),
@@ -222,8 +244,9 @@ def _misfit(storage: RowStorage, anchor: int, first: int, last: int, start: int,
     where = (
         f"log {logs.names[logs.stops.searchsorted(anchor, 'right')]!r:.200}" if logs.names else "the dataset"
     )
-    if np.isin([start, stop], storage.gaps).any():
-        where += ", since no window spans a deleted or moved row,"
+    edges = np.setdiff1d([start, stop], [0, storage.snapshot.rows, *logs.starts, *logs.stops])
+    if all_breaks(storage).holds(edges).any():
+        where += ", since no window spans a deleted or moved row or another break unless cross_breaks=True,"
     return ConfigError(
         f"The window at anchor {anchor} needs rows [{anchor + first}, {anchor + last}), and {where} offers rows "
         f'[{start}, {stop}) there. Use shorter spans, edges="drop" to leave such windows out, or edges="pad".'
