@@ -15,6 +15,7 @@ from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.runs import trees
 from objds.format.runs.chunks import by_object, fetch_chunks
+from objds.format.runs.joining import Joined
 from objds.format.runs.manifest import Chunk, Manifest, StoredTensor, read_manifest
 from objds.format.runs.series import Saved, Series, kept
 from objds.store import Store
@@ -55,22 +56,28 @@ def overview(history: History) -> dict[str, Any]:
 def describe_run(history: History, name: str | None) -> dict[str, Any]:
     """All checkpoints in brief, and one in full: that of this name, or the last saved."""
     series = Series(history)
-    saved = series.pick(name)
-    listed = [_brief(one) for one in series.kept()]
-    return {"checkpoints": listed, "checkpoint": saved and describe_checkpoint(history.store, saved)}
+    series.update()
+
+    def describe() -> dict[str, Any]:
+        saved = series.pick(name)
+        listed = [_brief(one) for one in series.kept()]
+        return {"checkpoints": listed, "checkpoint": saved and _describe_checkpoint(history.store, saved)}
+
+    return series.despite_freeing(describe)
 
 
-def describe_checkpoint(store: Store, saved: Saved) -> dict[str, Any]:
+def _describe_checkpoint(store: Store, saved: Saved) -> dict[str, Any]:
     manifest = read_manifest(store, saved.file)
-    tensors = {name: manifest.tensors[node["tensor"]] for name, node in trees.tensors_in(manifest.state())}
+    state = Joined(manifest).tree
+    tensors = {name: manifest.tensors[node["tensor"]] for name, node in trees.tensors_in(state)}
     attempt = saved.commit.change.attempt
     uploaded = [pack.file.size for pack in manifest.objects if keys.attempt_of(pack.key) == attempt]
     return {
         **_brief(saved),
         "world_size": len(manifest.ranks),
         "uploaded": saved.file.size + sum(uploaded),
-        "entries": [str(key) for key, _ in trees.children(manifest.state())],
-        "datasets": trees.datasets_in(manifest.state()),
+        "entries": [str(key) for key, _ in trees.children(state)],
+        "datasets": trees.datasets_in(state),
         "tensors": {
             name: {"dtype": one.dtype, "shape": list(one.shape), "size": one.size}
             for name, one in tensors.items()
@@ -93,7 +100,7 @@ def export_checkpoint(
         if saved is None:
             raise NotFoundError(f"{store.url()} has no checkpoint left.")
         manifest = read_manifest(store, saved.file)
-        part = trees.part_of(manifest.state(), only, f"Checkpoint {saved.name} of {store.url()}")
+        part = Joined(manifest).part(only, f"Checkpoint {saved.name} of {store.url()}")
         tensors = _exportable(manifest, part, only)
         header, starts = _header(tensors, saved.step)
         with open(temporary, "wb") as file:

@@ -4,13 +4,14 @@ import mmap
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import islice
 from typing import NamedTuple
 
 from objds.config import DataConfig
-from objds.errors import CacheError, ConfigError, ConflictError, IntegrityError, ObjdsError
+from objds.errors import CacheError, ConfigError, ConflictError, IntegrityError, ObjdsError, UnavailableError
 from objds.format import keys
+from objds.format.commit import RUN, Commit
 from objds.format.digest import check_stored, checked_bytes
 from objds.format.history import History
 from objds.format.publish import create_commit, require_create_if_absent, require_uploaded, require_writable
@@ -21,6 +22,7 @@ from objds.store import DEFAULT_TIMEOUT, Bytes, Store
 from objds.threads import each
 
 _IN_MEMORY_BYTES = 64 * 2**20
+_TRIES = 20
 
 
 class Copied(NamedTuple):
@@ -46,39 +48,77 @@ def copy_dataset(
     """
     original, store = source.history(timeout), destination.store(timeout)
     store.single_writer = single_writer
-    require_writable(original, original.kind or "")  # Newer features may name objects that we don't see.
+    _require_known_features(original)
     require_fitting_name(original, store)
     store.prepare()
     copy = History(store).update()
     _require_same_past(original, copy)
     if not copy.commits:
         require_unused(store)
-    if not single_writer and copy.version < original.version:
-        require_create_if_absent(store)
 
-    oldest = max(original.retired_before, copy.retired_before)
+    copied: dict[str, Entry] = {}
+    for _ in range(_TRIES):
+        with suppress(_FreedError), inventory.holding(original):
+            _require_known_features(original)  # Both holding and trying again read newer commits.
+            if not single_writer and copy.version < original.version:
+                require_create_if_absent(store)
+            wanted = _copy_objects(original, copy, copied, workers, repair)
+            break
+    else:
+        raise UnavailableError(
+            f"What {original.store.url()} holds is freed faster than it can be copied. Use keys that may write "
+            "there, so that checkpoints can be held, or keep more of them."
+        )
+    commits = _copy_commits(original, copy, [entry.key for entry in wanted])
+    if outdated := copied.keys() - {entry.key for entry in wanted}:  # From an earlier try.
+        store.delete(sorted(outdated))
+    new, present = ([entry for entry in wanted if (entry.key in copied) == was] for was in (True, False))
+    return Copied(copy.version, commits, Amount.of(new), Amount.of(present))
+
+
+class _FreedError(Exception):
+    """The source has moved on, and freed an object that was yet to be copied."""
+
+
+def _copy_objects(
+    original: History, copy: History, copied: dict[str, Entry], workers: int, repair: bool
+) -> list[Entry]:
+    """Gives all that the copy needs, and notes in `copied` what was sent."""
+    store, oldest = copy.store, max(original.retired_before, copy.retired_before)
     newer = max(original, copy, key=lambda history: history.version)
     needed = inventory.needed_objects(newer.store, newer.commits, oldest)
     wanted = [(entry, commit) for entry, commit in needed.values() if commit.version <= original.version]
     sizes = {one.key: one.size for one in inventory.own_objects(store, *inventory.DATA_FOLDERS)}
     trusted_up_to = 0 if repair else copy.version
+    failed: list[str] = []
 
-    def bring(entry: Entry, version: int) -> bool:
-        if sizes.get(entry.key) == entry.size and (version <= trusted_up_to or _is_intact(store, entry)):
-            return False
-        with checked_contents(original.store, entry) as contents:
-            store.put(entry.key, [contents])
-        return True
+    def bring(entry: Entry, commit: Commit) -> int:
+        is_there = sizes.get(entry.key) == entry.size and (
+            commit.version <= trusted_up_to or entry.key in copied or _is_intact(store, entry)
+        )
+        # If a new manifest can't be read at the source, its tensors are not among the wanted.
+        is_new_manifest = (
+            original.kind == RUN and commit.version > copy.version and entry in commit.change.files
+        )
+        if is_new_manifest or not is_there:
+            try:
+                with checked_contents(original.store, entry) as contents:
+                    store.put(entry.key, [contents])
+            except IntegrityError:
+                failed.append(entry.key)
+                raise
+            copied[entry.key] = entry
+        return entry.size
 
-    copied: list[Entry] = []
-    present: list[Entry] = []
-    with progress_bar("Copying", sum(entry.size for entry, _ in wanted), None) as bar:
-        outcomes = each(lambda pair: bring(pair[0], pair[1].version), wanted, workers)
-        for (entry, _), was_copied in zip(wanted, outcomes, strict=True):
-            (copied if was_copied else present).append(entry)
-            bar.update(entry.size)
-    commits = _copy_commits(original, copy, [entry.key for entry, _ in wanted])
-    return Copied(copy.version, commits, Amount.of(copied), Amount.of(present))
+    try:
+        with progress_bar("Copying", sum(entry.size for entry, _ in wanted), None) as bar:
+            for size in each(lambda pair: bring(*pair), wanted, workers):
+                bar.update(size)
+    except IntegrityError as error:
+        if failed and inventory.needed_now(original).isdisjoint(failed):
+            raise _FreedError from error
+        raise
+    return [entry for entry, _ in wanted]
 
 
 def _copy_commits(original: History, copy: History, uploaded: list[str]) -> int:
@@ -101,6 +141,11 @@ def _copy_commits(original: History, copy: History, uploaded: list[str]) -> int:
                 f"{copy.store.url(keys.commit_key(before + 1))} can't be made, yet holds no commit. Look at "
                 "what is there, then copy again."
             )
+
+
+def _require_known_features(original: History) -> None:
+    """Newer ones may name objects that we don't see."""
+    require_writable(original, original.kind or "")
 
 
 def _require_same_past(original: History, copy: History) -> None:

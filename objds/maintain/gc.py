@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import dataclass, field
+from functools import partial
 
 from objds.format import keys
 from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, RUN, Change
@@ -11,6 +12,7 @@ from objds.format.refetch import holds
 from objds.format.runs.series import Series
 from objds.maintain import inventory
 from objds.maintain.holders import Holders, holders_of
+from objds.maintain.room import making_room
 from objds.store import ObjectInfo, Store
 
 DEFAULT_MIN_AGE = 24 * 3600.0
@@ -42,7 +44,7 @@ class Garbage:
 def find_garbage(store: Store, min_age: float = DEFAULT_MIN_AGE, keep_versions: int | None = None) -> Garbage:
     """What `collect_garbage` would do now. Changes nothing."""
     history = _open(store)
-    garbage = _survey(history, min_age, keep_versions)
+    garbage = _steady_survey(history, min_age, keep_versions)
     garbage.checkpoints = _bad_checkpoints(history)
     return garbage
 
@@ -60,7 +62,7 @@ def collect_garbage(
 
     def propose(history: History) -> Change | None:
         # A writer that won the race may have published what was an orphan a moment ago.
-        surveys[:] = [garbage := _survey(history, min_age, keep_versions)]
+        surveys[:] = [garbage := _steady_survey(history, min_age, keep_versions)]
         if not (garbage.attempts or garbage.versions):
             return None
         if not single_writer:
@@ -72,13 +74,19 @@ def collect_garbage(
             retired_before=garbage.versions.stop if garbage.versions else 0,
         )
 
-    publish(history, propose)
+    _, deleted = making_room(
+        store, lambda: publish(history, propose), lambda: [*surveys[0].orphans, *surveys[0].outdated]
+    )
     (garbage,) = surveys
     if history.kind == RUN and garbage.versions:  # A load may have begun just before the commit.
-        garbage.outdated = Series(history).unneeded()
+        series = Series(history)
+        garbage.outdated = series.despite_freeing(series.unneeded)
     doomed = [one.key for one in (*garbage.orphans, *garbage.outdated)]
     for start in range(0, len(doomed), _DELETE_AT_ONCE):
         store.delete(doomed[start : start + _DELETE_AT_ONCE])
+    for one in deleted:
+        is_outdated = keys.attempt_of(one.key) in history.attempts
+        (garbage.outdated if is_outdated else garbage.orphans).append(one)
     garbage.checkpoints = _bad_checkpoints(history)
     for version in garbage.checkpoints:
         store.put(keys.checkpoint_key(version), [_pack(history, version)])
@@ -94,6 +102,11 @@ def _open(store: Store) -> History:
     if not history.commits and not any(inventory.own_objects(store, *inventory.PATTERNS)):
         raise inventory.nothing_at(store)
     return history
+
+
+def _steady_survey(history: History, min_age: float, keep_versions: int | None) -> Garbage:
+    survey = partial(_survey, history, min_age, keep_versions)
+    return Series(history).despite_freeing(survey) if history.kind == RUN else survey()
 
 
 def _survey(history: History, min_age: float, keep_versions: int | None) -> Garbage:

@@ -1,7 +1,8 @@
 """What a dataset's folder holds, and what its versions need."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,8 +11,9 @@ from objds.format import keys
 from objds.format.commit import RUN, Commit
 from objds.format.contents import Contents
 from objds.format.entries import Shard, StoredFile
-from objds.format.history import retagged
+from objds.format.history import History, retagged
 from objds.format.refetch import confirmed_listing
+from objds.format.runs.series import Series
 from objds.maintain import checkpoints
 from objds.store import ObjectInfo, Store
 
@@ -50,8 +52,16 @@ def is_temporary(key: str) -> bool:
 
 def stored_versions(store: Store, folder: str = keys.COMMITS) -> list[int]:
     """The numbers of the commits, or of the checkpoints, in order."""
-    matches = (PATTERNS[folder].fullmatch(one.key) for one in confirmed_listing(store, folder))
-    return [int(match[1]) for match in matches if match]
+
+    def listed() -> list[int]:
+        matches = (PATTERNS[folder].fullmatch(one.key) for one in confirmed_listing(store, folder))
+        return [int(match[1]) for match in matches if match]
+
+    versions = listed()
+    if folder == keys.COMMITS and versions and len(versions) < versions[-1]:
+        # A folder that grows while it is read may show a commit and not the one before.
+        return [version for version in listed() if version <= versions[-1]]
+    return versions
 
 
 def needed_objects(store: Store, commits: Sequence[Commit], oldest: int) -> dict[str, tuple[Entry, Commit]]:
@@ -73,6 +83,18 @@ def needed_objects(store: Store, commits: Sequence[Commit], oldest: int) -> dict
     added = ((entry, commit) for commit in commits for entry in commit.change.objects)
     needed.update(entry.key for entry in contents.objects())
     return {entry.key: (entry, commit) for entry, commit in added if entry.key in needed}
+
+
+def holding(history: History) -> AbstractContextManager[None]:
+    """A running job frees none of a run's checkpoints meanwhile. Updates the history of a run."""
+    return Series(history).holding_all() if history.kind == RUN else nullcontext()
+
+
+def needed_now(history: History) -> Set[str]:
+    """Updates the history. An object that is gone and not among these was freed, and is no damage."""
+    if history.kind == RUN:
+        return Series(history).needed()
+    return needed_objects(history.store, history.update().commits, history.retired_before).keys()
 
 
 def lost_commits(store: Store, checkpoint: int, latest: int) -> IntegrityError:

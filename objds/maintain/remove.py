@@ -10,6 +10,7 @@ from objds.format.commit import DATASET, REMOVE, Change, Commit, encode_commit, 
 from objds.format.history import History, read_commit
 from objds.format.publish import delete_commit, is_stored, publish
 from objds.maintain import inventory
+from objds.maintain.room import making_room
 from objds.store import ObjectInfo, Store
 
 _DELETE_AT_ONCE = 500
@@ -28,7 +29,7 @@ def remove_dataset(store: Store) -> list[ObjectInfo]:
     """Works on a damaged dataset too, and finishes an interrupted removal. Gives what the dataset held."""
     contents = find_contents(store)
     store.single_writer = True  # A server without create-if-absent has one writer, or none.
-    end = _commit_the_end(store)
+    end, _ = making_room(store, lambda: _commit_the_end(store), lambda: _smallest_data(store))
     end_key = keys.commit_key(end.version)
     for folders in ((*inventory.DATA_FOLDERS, keys.CHECKPOINTS), (keys.COMMITS,)):
         doomed = [one.key for one in inventory.own_objects(store, *folders) if one.key != end_key]
@@ -38,6 +39,11 @@ def remove_dataset(store: Store) -> list[ObjectInfo]:
             store.delete(doomed[start : start + _DELETE_AT_ONCE])
     delete_commit(store, end)
     return contents
+
+
+def _smallest_data(store: Store) -> list[ObjectInfo]:
+    stored = inventory.own_objects(store, *inventory.DATA_FOLDERS, keys.CHECKPOINTS)
+    return sorted(stored, key=lambda one: one.size)
 
 
 def _commit_the_end(store: Store) -> Commit:

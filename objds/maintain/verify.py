@@ -1,7 +1,7 @@
 """Reads every commit and object of a dataset, and reports all that is wrong."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from typing import NamedTuple
 
 from objds.errors import IntegrityError, NotFoundError, SchemaError
@@ -57,7 +57,19 @@ class _Check:
         self._check_commits(versions)
         for last in checkpoints:
             self._check_checkpoint(last, max(versions, default=0))
-        commits = list(self._commits.values())
+        is_whole = self._history.version == len(versions) > 0
+        with inventory.holding(self._history) if is_whole else nullcontext():
+            commits = self._history.commits if is_whole else list(self._commits.values())
+            checked = self._check_objects(commits)
+            if is_whole and self._history.kind == RUN:
+                self._check_manifests()
+        if not self._faults and self._history.kind == DATASET:
+            self._check_tables()
+        if is_whole and self._faults:
+            self._forget_what_was_freed()
+        return Verdict(len(versions), checked, sorted(self._faults))
+
+    def _check_objects(self, commits: list[Commit]) -> Amount:
         oldest = max((commit.change.retired_before for commit in commits), default=0)
         needed = inventory.needed_objects(self._store, commits, oldest).values()
         self._sources.require_allowed(entry for entry, _ in needed if isinstance(entry, Shard))
@@ -65,11 +77,7 @@ class _Check:
         with progress_bar("Verifying", checked.size, None) as bar:
             for size in each(lambda pair: self._check_object(*pair), needed, self._workers):
                 bar.update(size)
-        if not self._faults and self._history.kind == DATASET:
-            self._check_tables()
-        if self._history.kind == RUN and self._history.version == len(versions):
-            self._check_run()
-        return Verdict(len(versions), checked, sorted(self._faults))
+        return checked
 
     @contextmanager
     def _noting(self, key: str) -> Iterator[None]:
@@ -136,12 +144,21 @@ class _Check:
                 check_stored(self._store, entry.key, entry.size, entry.digest)
         return entry.size
 
-    def _check_run(self) -> None:
-        """Manifests must make sense, and what a running job has freed meanwhile is no fault."""
-        history = self._history.update()
-        needed = inventory.needed_objects(self._store, history.commits, 0)
-        self._faults = [one for one in self._faults if one.key in needed or not keys.FILE_KEY.match(one.key)]
-        for saved in Series(history).kept():
+    def _forget_what_was_freed(self) -> None:
+        """By `gc`, or by a job whose checkpoints we had no right to hold."""
+        version = self._history.version
+        if self._history.update().version == version:
+            return
+        with suppress(IntegrityError):  # Behind a damaged manifest, nobody can tell.
+            needed = inventory.needed_now(self._history)
+            self._faults = [
+                one
+                for one in self._faults
+                if one.key in needed or not one.key.startswith(inventory.DATA_FOLDERS)
+            ]
+
+    def _check_manifests(self) -> None:
+        for saved in Series(self._history).kept():
             if all(fault.key != saved.file.key for fault in self._faults):
                 with self._noting(saved.file.key):
                     read_manifest(self._store, saved.file)

@@ -21,6 +21,10 @@ _NO_HARD_LINKS_ON_WINDOWS = (1, 50)  # ERROR_INVALID_FUNCTION and ERROR_NOT_SUPP
 _FOLDER_ATTEMPTS = 20
 
 
+class DiskFullError(StoreError):
+    """The disk, or the user's quota on it, has no room."""
+
+
 class FolderStore(Store):
     """Objects are files. The root may be a symbolic link; links below it must stay below it."""
 
@@ -213,7 +217,7 @@ class FolderStore(Store):
         except OSError as error:
             what = f"Can't {action} {self.url(key)}"
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise StoreError(f"{what}: the disk is full. Free some space, then try again.") from error
+                raise DiskFullError(f"{what}: the disk is full. Free some space, then try again.") from error
             if isinstance(error, PermissionError) or error.errno == errno.EROFS:
                 raise AccessError(f"{what}: {error.strerror}. Check the folder's permissions.") from error
             raise StoreError(f"{what}: {error.strerror or error}. Check the path and its disk.") from error

@@ -54,7 +54,9 @@ class CheckpointIO(plugins.CheckpointIO):
             weights_only: ignored, since nothing is unpickled.
         """
         matches = [name for name in self._names() if str(path) in (name, os.path.basename(name))]
-        checkpoint: dict[str, Any] = self._checkpoints._read(matches[-1] if matches else str(path), None)
+        checkpoint: dict[str, Any] = self._checkpoints._use(
+            matches[-1] if matches else str(path), lambda load: load.values([None])[0]
+        )
         if isinstance(map_location, str | torch.device):
             checkpoint = move_data_to_device(checkpoint, map_location)
         return checkpoint

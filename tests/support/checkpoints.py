@@ -62,3 +62,24 @@ def frozen(value):
     if type(value) in (list, tuple):
         return type(value).__name__, list(map(frozen, value))
     return type(value).__name__, value if isinstance(value, set | frozenset) else repr(value)
+
+
+def layers(names):
+    """Layers of one shape, whose weights depend on their names alone."""
+    model = nn.ModuleDict({name: nn.Linear(2, 2, bias=False) for name in names})
+    for name, layer in model.items():
+        layer.weight.data = noise(ord(name), 4).reshape(2, 2)
+    return model
+
+
+def stepped(state):
+    """After a step in which each of `layers` has another gradient."""
+    state["optimizer"].zero_grad()
+    sum(ord(name) * layer.weight.square().sum() for name, layer in state["model"].items()).backward()
+    state["optimizer"].step()
+    return state
+
+
+def moments(state):
+    own = getattr(state["optimizer"], "optim", state["optimizer"]).state
+    return {name: frozen(own[one]) for name, one in state["model"].named_parameters() if one in own}

@@ -13,9 +13,11 @@ from contextlib import contextmanager, suppress
 from objds.errors import ObjdsError, StoreError, UnavailableError
 from objds.format import keys
 from objds.store import ObjectInfo, Store
+from objds.threads import each
 
 _ATTEMPT = "f" * 32
 _PER_VERSION = 10**8
+_WORKERS = 8
 _RENEW_SECONDS = 60.0
 _EXPIRY_SECONDS = 20 * 60.0  # Above the clock skew that S3 accepts.
 
@@ -31,19 +33,23 @@ def has_expired(hold: ObjectInfo) -> bool:
 
 
 @contextmanager
-def hold(store: Store, version: int) -> Iterator[None]:
+def hold(store: Store, *versions: int) -> Iterator[None]:
     """Does nothing for a reader that may not write."""
-    key = keys.file_key(_ATTEMPT, version * _PER_VERSION + secrets.randbelow(_PER_VERSION))
+    own = secrets.randbelow(_PER_VERSION)
+    held = [keys.file_key(_ATTEMPT, version * _PER_VERSION + own) for version in versions]
     ended, renewing = threading.Event(), threading.Lock()
+
+    def put() -> None:
+        list(each(lambda key: store.put(key, [b""]), held, _WORKERS))
 
     def renew() -> None:
         while not ended.wait(_RENEW_SECONDS):
             with renewing, suppress(ObjdsError):
                 if not ended.is_set():
-                    store.put(key, [b""])
+                    put()
 
     try:
-        store.put(key, [b""])
+        put()
     except UnavailableError:
         raise
     except StoreError:
@@ -62,4 +68,4 @@ def hold(store: Store, version: int) -> Iterator[None]:
         ended.set()
         if is_reachable:
             with renewing, suppress(ObjdsError):
-                store.delete([key])
+                store.delete(held)

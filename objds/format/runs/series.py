@@ -1,8 +1,9 @@
 """A run's checkpoints as commits: which there are, what they need, and how one is added or dropped."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from typing import NamedTuple
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import NamedTuple, TypeVar
 
 from objds.errors import ConfigError, ConflictError, IntegrityError, NotFoundError, UnavailableError
 from objds.format import keys
@@ -16,7 +17,9 @@ from objds.format.runs import holds
 from objds.format.runs.manifest import Manifest, Pack, read_manifest
 from objds.store import ObjectInfo, Store
 
-_PICKS = 5
+T = TypeVar("T")
+
+_PICKS = 6
 
 
 class Saved(NamedTuple):
@@ -79,17 +82,48 @@ class Series:
     @contextmanager
     def holding(self, name: str | None) -> Iterator[Saved | None]:
         """As `pick`, and nobody frees it meanwhile."""
-        saved = self.pick(name)
-        for _ in range(_PICKS):
-            if saved is None:
-                yield None
-                return
-            with holds.hold(self.store, saved.commit.version):
-                if saved in self.update():
-                    yield saved
+        with self._holding(lambda: list(filter(None, [self.pick(name)]))) as chosen:
+            yield chosen[0] if chosen else None
+
+    @contextmanager
+    def holding_all(self) -> Iterator[None]:
+        """Updates the history, and nobody frees the checkpoints that it then has."""
+        with self._holding(self.update):
+            yield
+
+    def despite_freeing(self, work: Callable[[], T]) -> T:
+        """Does work that reads manifests, and again if a job has dropped one of them meanwhile."""
+        deadline = time.monotonic() + self.store.timeout
+        while time.monotonic() < deadline:
+            before = {saved.file.key for saved in self.kept()}
+            try:
+                return work()
+            except IntegrityError:
+                if before <= {saved.file.key for saved in self.update()}:
+                    raise
+        raise self._outrun()
+
+    def _outrun(self) -> UnavailableError:
+        return UnavailableError(
+            f"The checkpoints of {self.store.url()} are dropped faster than they can be read. Use keys that may "
+            "write there, so that they can be held, or let the job keep more."
+        )
+
+    @contextmanager
+    def _holding(self, choose: Callable[[], list[Saved]]) -> Iterator[list[Saved]]:
+        """`choose` updates the history. What it chooses again after the holds are stored is safe."""
+        held: set[int] = set()
+        with ExitStack() as stack:
+            for tries in range(_PICKS):
+                chosen = choose()
+                if not (wanted := {saved.commit.version for saved in chosen} - held):
+                    yield chosen
                     return
-            saved = self.pick(name)
-        raise UnavailableError(f"The checkpoints of {self.store.url()} are dropped as fast as they appear.")
+                # A job that saves quickly is met by holds on the versions that it has yet to make.
+                wanted |= set(range(self.history.version + 1, self.history.version + 2**tries)) - held
+                stack.enter_context(holds.hold(self.store, *wanted))
+                held |= wanted
+        raise self._outrun()
 
     def reusable(self, name: str, step: int) -> list[Pack]:
         """The objects of the checkpoint before this one. Not of a later one, so that saving again repairs it."""
@@ -136,7 +170,12 @@ class Series:
     def free(self) -> None:
         """Delete what only dropped checkpoints need."""
         if len(self.kept()) < sum(len(commit.change.files) for commit in self.history.commits):
-            self.store.delete([one.key for one in self.unneeded()])
+            self.store.delete([one.key for one in self.despite_freeing(self.unneeded)])
+
+    def needed(self) -> set[str]:
+        """The keys that the checkpoints need now."""
+        self.update()
+        return self.despite_freeing(lambda: self._needed_by(self.kept()))
 
     def unneeded(self, stored: Sequence[ObjectInfo] | None = None, oldest: int = 0) -> list[ObjectInfo]:
         """Expired holds, and published objects that no checkpoint needs which is kept or held."""

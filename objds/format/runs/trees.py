@@ -27,6 +27,16 @@ def children(node: Node) -> list[tuple[Any, Node]]:
     return list(enumerate(node)) if isinstance(node, list) else []
 
 
+def fields(node: Node) -> dict[str, Node]:
+    """The children whose keys are text."""
+    return {key: child for key, child in children(node) if type(key) is str}
+
+
+def about(node: Node) -> dict[str, Any]:
+    """What was noted of the object whose state this is."""
+    return node["about"] if is_tagged(node, "about") else {}
+
+
 def walk(node: Node, name: str = "") -> Iterator[tuple[str, Node]]:
     """A node and all below it, with their dotted names."""
     yield name, node
@@ -75,7 +85,7 @@ def datasets_in(tree: Node) -> list[dict[str, Any]]:
     """The dataset versions that loaders' states name. A mix's has only the start of each source's id."""
     found = []
     for name, node in walk(tree):
-        state = {key: child for key, child in children(node) if type(key) is str}
+        state = fields(node)
         read = [(name, state.get("dataset_id"), state.get("version"))]
         for source, progress in children(state.get("sources")) if "order_version" in state else ():
             match progress:

@@ -17,11 +17,12 @@ from objds.format.history import History
 from objds.format.publish import require_create_if_absent
 from objds.format.runs.manifest import read_manifest
 from objds.format.runs.series import Series
-from objds.maintain.checkpoints import describe_checkpoint
+from objds.maintain.checkpoints import describe_run
 from objds.process import PerProcess
 from objds.store import DEFAULT_TIMEOUT
 from objds.threads import DaemonPool
 from objds.torch.checkpoints.group import Group
+from objds.torch.checkpoints.optimizers import Models
 
 if TYPE_CHECKING:
     from objds.torch.checkpoints.loading import Load
@@ -71,6 +72,7 @@ class Checkpoints:
         self._distributed, self._single_writer = distributed, single_writer
         self._timeout = seconds("timeout", timeout)
         self._written: PerProcess[Series] = PerProcess()
+        self._models: PerProcess[Models] = PerProcess()
         self._pending: PerProcess[tuple[Future[None], Any]] = PerProcess()
 
     @property
@@ -93,50 +95,38 @@ class Checkpoints:
         step = whole_number("step", step, least=0)
         self._save(str(step), step, state, blocking)
 
-    def load(self, state: MutableMapping[str, Any], step: int | None = None) -> int | None:
+    def load(
+        self, state: MutableMapping[str, Any], step: int | None = None, *, rank: int | None = None
+    ) -> int | None:
         """Load a checkpoint in place, and give its step; or `None`, if there is none at all.
 
         Args:
             state: as for `save`. A key may be a dotted name, and only what the keys name is fetched. If they
                 name all that was saved, the random generators are restored too.
             step: by default the one that was saved last.
+            rank: take what this rank saved, where the ranks differed.
 
         Example:
             >>> checkpoints.load({"model.encoder": encoder}, step=2000)
         """
         if not isinstance(state, Mapping) or not state:
             raise ConfigError(f"state is a dict such as {{'model': model}}, not {state!r:.60}.")
-
-        def load(group: Group, begin: Callable[[], "Load"]) -> None:
-            loads = []
-
-            def match() -> None:
-                loads.append(begin())
-                loads[0].match(state)
-
-            group.agree(match)
-            try:
-                group.agree(loads[0].load_light)
-                group.agree(loads[0].fetch)
-            except BaseException:
-                loads[0].undo()
-                raise
-            group.agree(loads[0].finish)
-
-        found = self._with_checkpoint(_name_of(step), load)
+        models = self._models.get(Models)  # An optimizer may be loaded after its model.
+        found = self._with_checkpoint(_name_of(step), lambda load: load.into(state, models), rank)
         return None if found is None else found[0]
 
-    def read(self, name: str | None = None, step: int | None = None) -> Any:
+    def read(self, name: str | None = None, step: int | None = None, *, rank: int | None = None) -> Any:
         """A saved value by its dotted name, or the whole state. Its tensors are whole, and on the CPU.
 
         Args:
             name: an entry, a submodule or one tensor. Only that is fetched.
             step: by default the one that was saved last.
+            rank: give what this rank saved, rather than the parts of all ranks put together.
 
         Example:
             >>> weight = checkpoints.read("model.head.weight")
         """
-        return self._read(_name_of(step), name)
+        return self._use(_name_of(step), lambda load: load.values([name])[0], rank)
 
     def describe(self, step: int | None = None) -> dict[str, Any]:
         """A checkpoint's time, tensors, bytes uploaded and dataset versions, without fetching any tensor.
@@ -147,10 +137,9 @@ class Checkpoints:
         Example:
             >>> checkpoints.describe()["datasets"][0]["version"]
         """
-        series = self._series()
-        if (saved := series.pick(_name_of(step))) is None:
+        if (described := describe_run(self._series().history, _name_of(step))["checkpoint"]) is None:
             raise self._nothing_saved()
-        return describe_checkpoint(series.store, saved)
+        return dict(described)
 
     def wait(self) -> None:
         """Return once the background save, if there is one, is published; or raise what stopped it.
@@ -196,13 +185,16 @@ class Checkpoints:
 
         return self._written.get(make)
 
-    def _save(self, name: str, step: int, state: Mapping[str, Any], blocking: bool) -> None:
+    def _save(
+        self, name: str, step: int, state: Mapping[str, Any], blocking: bool, models: Models | None = None
+    ) -> None:
+        """`models` name the parameters of optimizers, besides those in the state."""
         from objds.torch.checkpoints.saving import Save  # torch.distributed.checkpoint is slow to import.
 
         self.wait()
         group = Group(self._distributed)
         save = Save(group, name, step, self._threads)
-        group.agree(lambda: save.capture(state, copy=not blocking))
+        group.agree(lambda: save.capture(state, models or {}, copy=not blocking))
 
         def publish() -> None:
             try:
@@ -219,22 +211,18 @@ class Checkpoints:
         atexit.register(at_exit)
         self._pending.value = DaemonPool(1, "checkpoint").submit(publish), at_exit
 
-    def _read(self, checkpoint: str | None, name: str | None) -> Any:
-        def read(group: Group, begin: Callable[[], "Load"]) -> Any:
-            values = []
-            group.agree(lambda: values.append(begin().value(name)))
-            return values[0]
-
-        if (found := self._with_checkpoint(checkpoint, read)) is None:
+    def _use(self, name: str | None, use: Callable[["Load"], T], rank: int | None = None) -> T:
+        if (found := self._with_checkpoint(name, use, rank)) is None:
             raise self._nothing_saved()
         return found[1]
 
     def _with_checkpoint(
-        self, name: str | None, use: Callable[[Group, Callable[[], "Load"]], T]
+        self, name: str | None, use: Callable[["Load"], T], rank: int | None
     ) -> tuple[int, T] | None:
         """Rank 0 picks and holds it for all. One that can't be held may be freed, and is then picked anew."""
         from objds.torch.checkpoints.loading import Load
 
+        rank = None if rank is None else whole_number("rank", rank, least=0)
         self.wait()
         group, series = Group(self._distributed), self._series()
         tried: list[StoredFile] = []
@@ -246,9 +234,10 @@ class Checkpoints:
             saved = held.enter_context(series.holding(name))
             return [saved and saved.file.to_dict()] * len(asked)
 
-        def begin() -> "Load":
-            where = f"Checkpoint {tried[-1].name} of {series.store.url()}"
-            return Load(series.store, read_manifest(series.store, tried[-1]), where, group, self._threads)
+        def begin(file: StoredFile) -> Load:
+            where, manifests = f"Checkpoint {file.name} of {series.store.url()}", []
+            group.agree(lambda: manifests.append(read_manifest(series.store, file)))
+            return Load(series.store, manifests[0], where, group, self._threads, rank)
 
         while True:
             with ExitStack() as held:
@@ -260,7 +249,7 @@ class Checkpoints:
                     return None
                 tried.append(file)
                 try:
-                    return picked["step"], use(group, begin)
+                    return picked["step"], use(begin(file))
                 except IntegrityError as error:
                     error.add_note("Tensors may be partly loaded. Load an earlier one of `steps` with step=.")
                     failure = error

@@ -25,10 +25,11 @@ def fill(
     )
     wanted: dict[str, list[tuple[torch.Tensor, torch.dtype, Chunk, ReadItem]]] = {}
     for item in planner.create_local_plan().items:
-        stored = named[item.storage_index.fqn][1]
+        target, stored = named[item.storage_index.fqn]
         chunk = stored.chunks[item.storage_index.index or 0]
         if all(item.lengths):
-            use = planner.resolve_tensor(item).detach(), dtype_named(stored.dtype), chunk, item
+            box = planner.transform_tensor(item, tensors.local_part(target))
+            use = box, dtype_named(stored.dtype), chunk, item
             wanted.setdefault(chunk.digest, []).append(use)
 
     def bring(digests: list[str]) -> None:

@@ -14,6 +14,7 @@ from objds.ranks import launcher_variable
 from objds.torch.distributed import meet
 
 _LONGEST_PAUSE = 0.05
+_PART_BYTES = 4 * 2**20  # TCPStore drops the connection over a value of 8 MiB.
 
 Outcome = tuple[Any, Exception | None]
 
@@ -91,13 +92,21 @@ class Group:
         return (known or ObjdsError).__name__, f"Rank {self.rank}: {text}"
 
     def _send(self, name: str, message: Any) -> None:
-        self._store.set(self._key(name), zlib.compress(json.dumps(message).encode(), 1))
+        """The first part goes last, and says how many there are."""
+        raw = zlib.compress(json.dumps(message).encode(), 1)
+        first, *others = (raw[at : at + _PART_BYTES] for at in range(0, len(raw), _PART_BYTES))
+        for number, part in enumerate(others):
+            self._store.set(self._key(f"{name}/{number}"), part)
+        self._store.set(self._key(name), b"%d %b" % (len(others), first))
 
     def _receive(self, name: str) -> Any:
         self._wait_for(name, present=True)
-        message = self._store.get(self._key(name))
-        self._store.delete_key(self._key(name))
-        return json.loads(zlib.decompress(message))
+        others, _, first = self._store.get(self._key(name)).partition(b" ")
+        keys = [self._key(f"{name}/{number}") for number in range(int(others))]
+        raw = b"".join([first, *map(self._store.get, keys)])
+        for key in (*keys, self._key(name)):
+            self._store.delete_key(key)
+        return json.loads(zlib.decompress(raw))
 
     def _wait_for(self, name: str, present: bool) -> None:
         # A blocking get would keep the store's one connection from the main thread, and hold up Ctrl-C.

@@ -2,8 +2,9 @@
 
 import json
 import warnings
-from collections.abc import Callable, Mapping
-from operator import add
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from operator import add, itemgetter
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ from objds.ranks import usable_cores
 from objds.torch.checkpoints import tensors
 from objds.torch.checkpoints.group import Group
 from objds.torch.checkpoints.stateful import global_generators
-from objds.torch.checkpoints.values import Encoder
+from objds.torch.checkpoints.values import SHARED_BY, Encoder
 
 _PER_RANK = 10**9  # object numbers
 
@@ -42,21 +43,22 @@ class Save:
         self._by_digest: dict[str, torch.Tensor] = {}
         self._cuts: dict[int, list[tuple[Shape, Shape, Any]]] = {}
 
-    def capture(self, state: Mapping[str, Any], copy: bool) -> None:
+    def capture(self, state: Mapping[str, Any], models: Mapping[str, torch.nn.Module], copy: bool) -> None:
         """Take the state as it is now. Without `copy`, its tensors must stay as they are until `publish` ends."""
         if not isinstance(state, Mapping) or not state:
             raise ConfigError(f"state is a dict such as {{'model': model}}, not {state!r:.60}.")
-        encoder = Encoder()
-        self._trees = [encoder.encode(state), encoder.encode(global_generators())]
+        encoder = Encoder(models, is_alone=self._group.size == 1)
+        self._trees = [encoder.encode_state(state), encoder.encode(global_generators())]
         self._kinds = [
-            (tensors.dtype_name(one.dtype), one.element_size(), tuple(one.shape), _whole_id(name, one))
-            for name, one in encoder.tensors
+            (tensors.dtype_name(one.dtype), one.element_size(), tuple(one.shape), whole)
+            for (_, one), whole in zip(encoder.tensors, _whole_ids(encoder.tensors), strict=True)
         ]
         planner = DefaultSavePlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
         planner.set_up_planner({str(place): one for place, (_, one) in enumerate(encoder.tensors)})
         for item in planner.create_local_plan().items:
             assert item.tensor_data is not None
-            self._cut(int(item.index.fqn), planner.lookup_object(item.index), item.tensor_data.chunk.offsets)
+            number = int(item.index.fqn)
+            self._cut(number, tensors.local_part(encoder.tensors[number][1]), item.tensor_data.chunk.offsets)
         tensors.finish_kernels(self._boxes.values())
         if copy:
             copies = tensors.on_threads(tensors.copied, self._boxes.values(), self._cores)
@@ -79,7 +81,7 @@ class Save:
         return min(self._threads, usable_cores())
 
     def _cut(self, number: int, local: torch.Tensor, origin: torch.Size) -> None:
-        local, cuts = local.detach(), self._cuts.setdefault(number, [])
+        cuts = self._cuts.setdefault(number, [])
         for offsets, sizes in boxes_of(local.shape, local.element_size(), MAX_CHUNK_BYTES):
             box = local
             for axis, (at, size) in enumerate(zip(offsets, sizes, strict=True)):
@@ -153,11 +155,34 @@ def free_or_warn(series: Series) -> None:
         warnings.warn(f"Dropped checkpoints were not freed: {error}", ObjdsWarning, stacklevel=2)
 
 
-def _whole_id(name: str, tensor: Any) -> str | None:
-    """What the shards of one tensor have in common. Two stages of a pipeline may use the same name."""
-    if not tensors.is_sharded(tensor):
-        return None
-    return f"{name}@{digest_of([json.dumps(tensor.device_mesh.mesh.tolist()).encode()])}"
+def _whole_ids(named: list[tuple[str, Any]]) -> Iterator[str | None]:
+    """What the shards of one tensor have in common.
+
+    Two stages of a pipeline may use the same name, and so may {"a.b": x, "a": {"b": y}}.
+    """
+    seen: Counter[str] = Counter()
+    for name, tensor in named:
+        if tensors.is_sharded(tensor):
+            seen[name] += 1
+            yield f"{name}@{digest_of([json.dumps([seen[name], tensor.device_mesh.mesh.tolist()]).encode()])}"
+        else:
+            yield None
+
+
+def _share_items(states: list[trees.Node]) -> None:
+    """Gives each rank all items of the dicts that it shares with others."""
+    wholes: dict[tuple[str, tuple[int, ...]], list[trees.Node]] = {}
+    for tree in states:
+        for name, node in [pair for pair in trees.walk(tree) if trees.is_tagged(pair[1], SHARED_BY)]:
+            wholes.setdefault((name, tuple(node.pop(SHARED_BY))), []).append(node)
+    for (name, ranks), nodes in wholes.items():
+        if len(nodes) != len(ranks):
+            raise DataError(
+                f"Each of the ranks {list(ranks)} has a part of {name!r}. Save it on all of them."
+            )
+        items = sorted((pair for node in nodes for pair in node["dict"]), key=itemgetter(0))
+        for node in nodes:
+            node["dict"] = items
 
 
 def _merge(states: list[list[trees.Node]], parts: list[list[tuple[str | None, StoredTensor]]]) -> Manifest:
@@ -184,11 +209,15 @@ def _merge(states: list[list[trees.Node]], parts: list[list[tuple[str | None, St
             joined[known_as] = stored.setdefault(tensor, len(stored))
         return joined[known_as]
 
-    distinct: dict[str, int] = {}
-    ranks = []
+    numbered = []
     for own_trees, own in zip(states, parts, strict=True):
         numbers = [number_of(*pair) for pair in own]
-        texts = [json.dumps(trees.renumbered(tree, numbers.__getitem__)) for tree in own_trees]
-        state, generators = (distinct.setdefault(text, len(distinct)) for text in texts)
+        numbered.append([trees.renumbered(tree, numbers.__getitem__) for tree in own_trees])
+    if len(states) > 1:
+        _share_items([state for state, _ in numbered])
+    distinct: dict[str, int] = {}
+    ranks = []
+    for own_trees in numbered:
+        state, generators = (distinct.setdefault(json.dumps(tree), len(distinct)) for tree in own_trees)
         ranks.append((state, generators))
     return Manifest(list(map(json.loads, distinct)), ranks, list(stored), ())

@@ -1,5 +1,6 @@
 """Tensors as bytes, whatever their dtype, layout or device."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
@@ -19,13 +20,64 @@ def is_sharded(tensor: object) -> bool:
     return isinstance(tensor, torch.Tensor) and hasattr(tensor, "device_mesh")
 
 
-def is_partial(tensor: Any) -> bool:
-    return is_sharded(tensor) and any(one.is_partial() for one in tensor.placements)
-
-
 def local_part(tensor: Any) -> torch.Tensor:
-    local: torch.Tensor = tensor.to_local() if is_sharded(tensor) else tensor
-    return local
+    """The plain tensor that holds this rank's values, if `obstacle` finds nothing."""
+    local = _shard_of(tensor)
+    while _is_wrapper(local):
+        (inner,) = local.__tensor_flatten__()[0]
+        local = getattr(local, inner)
+    plain: torch.Tensor = local.as_subclass(torch.Tensor)
+    return plain
+
+
+def obstacle(tensor: Any) -> str | None:
+    """Why its values can't be read or written as one box of memory. The text goes on from its name."""
+    if hasattr(type(tensor), "local_shards"):
+        return "is a ShardedTensor, and only DTensors can be sharded"
+    if is_sharded(tensor) and any(one.is_partial() for one in tensor.placements):
+        return "is a partial sum"
+    if is_sharded(tensor) and _is_interleaved(tensor):
+        return "has interleaved shards (redistribute it to Shard or Replicate)"
+    local = _shard_of(tensor)
+    if local.is_nested or local.is_mkldnn or (_is_wrapper(local) and not _shows_inner_values(local)):
+        return (
+            f"is a {type(local).__name__} that is made of other tensors (put its parts or its dequantized "
+            "values into the state, or leave it out)"
+        )
+    return None
+
+
+def _shard_of(tensor: Any) -> Any:
+    tensor = tensor.detach()
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
+def _is_wrapper(tensor: torch.Tensor) -> bool:
+    """Whether its class decides what its values are. Such a tensor has, as a rule, no memory of its own."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+
+
+def _shows_inner_values(wrapper: Any) -> bool:
+    """True of the weights of float8 training, which only change how they are gathered. Not of quantized ones."""
+    try:
+        inner = local_part(wrapper)
+        if (inner.shape, inner.dtype) != (wrapper.shape, wrapper.dtype):
+            return False
+        shown = torch.empty_like(inner)
+        shown.copy_(wrapper)
+        return torch.equal(bits(shown), bits(inner))
+    except Exception:  # It has several tensors, or doesn't tell, or can't be copied; each in its own way.
+        return False
+
+
+def _is_interleaved(tensor: Any) -> bool:
+    """A strided shard is one box only where later dimensions of the mesh split it again, as in FSDP over TP."""
+    axes = [getattr(one, "dim", None) for one in tensor.placements]
+    for place, placement in enumerate(tensor.placements):
+        later = (tensor.device_mesh.size(i) for i in range(place + 1, len(axes)) if axes[i] == axes[place])
+        if getattr(placement, "split_factor", 1) not in (1, math.prod(later)):
+            return True
+    return False
 
 
 def is_dense(value: object) -> bool:
@@ -65,10 +117,10 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """The same for tied weights."""
+    """The same for tied weights, while they live. A device without addresses ties nothing."""
     local = local_part(tensor)
     layout = local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg()
-    return local.device, local.data_ptr(), *layout
+    return local.device, local.data_ptr() or object(), *layout
 
 
 def finish_kernels(tensors: Iterable[torch.Tensor]) -> None:

@@ -12,9 +12,13 @@ import numpy as np
 import torch
 
 from objds.errors import DataError, FormatError
-from objds.format.runs.trees import MAX_DEPTH, Node, joined
-from objds.torch.checkpoints.stateful import stateful
-from objds.torch.checkpoints.tensors import bytes_of, dtype_name, is_dense, is_partial, is_sharded
+from objds.format.runs.trees import MAX_DEPTH, Node, fields, joined
+from objds.torch.checkpoints.optimizers import Names, is_by_position
+from objds.torch.checkpoints.stateful import Stateful, partitioned, stateful
+from objds.torch.checkpoints.tensors import bytes_of, dtype_name, is_dense, obstacle
+
+SHARED_BY = "shared_by"
+"""Tags a dict of which each of these ranks has some items. They are put together before it is stored."""
 
 _MAPPINGS: dict[str, Any] = {"OrderedDict": OrderedDict, "Counter": Counter}
 _SEQUENCES: dict[str, Any] = {"Size": torch.Size, "set": set, "frozenset": frozenset}
@@ -24,8 +28,17 @@ _COMPRESSED_ROWS = (torch.sparse_csr, torch.sparse_bsr)
 class Encoder:
     """Turns values into trees, and collects their tensors."""
 
-    def __init__(self) -> None:
+    def __init__(self, models: Mapping[str, torch.nn.Module], is_alone: bool) -> None:
         self.tensors: list[tuple[str, torch.Tensor]] = []
+        self._owners: dict[str, torch.nn.Module | torch.Tensor] = dict(models)
+        self._optimizers: list[tuple[Any, dict[str, Any]]] = []
+        self._is_alone = is_alone
+
+    def encode_state(self, state: Mapping[str, Any]) -> Node:
+        tree = self.encode(state)
+        for optimizer, about in self._optimizers:  # Its model may come after it.
+            about["names"] = Names.of(optimizer, self._owners).to_save()
+        return tree
 
     def encode(self, value: Any, name: str = "", depth: int = 0) -> Node:
         if depth > MAX_DEPTH:
@@ -45,8 +58,7 @@ class Encoder:
                 form = "array" if isinstance(value, np.ndarray) else "scalar"
                 return {**self._tensor(torch.from_numpy(array), name, below), "as": form}
         elif holder := stateful(value):
-            node = self.encode(holder.get(), name, depth + 1)
-            return {**node, "about": holder.about} if holder.about else node
+            return self._object(value, holder, name, depth + 1)
         elif isinstance(value, Mapping | Namespace):
             return self._mapping(value, name, depth + 1)
         elif kind is list:
@@ -71,6 +83,22 @@ class Encoder:
             "load_state_dict(), or turn it into tensors, numbers, text, lists and dicts."
         )
 
+    def _object(self, value: Any, holder: Stateful, name: str, depth: int) -> Node:
+        zero = partitioned(value)
+        is_part = zero is not None and zero.world_size > 1
+        # A process that saves alone has the whole only after the caller's `consolidate_state_dict()`.
+        state = value.state_dict() if is_part and self._is_alone else holder.get()
+        node = self.encode(state, name, depth)
+        if holder.about is None:
+            return node
+        if is_part and not self._is_alone:
+            fields(node)["state"][SHARED_BY] = torch.distributed.get_process_group_ranks(zero.process_group)
+        if isinstance(value, torch.nn.Module):
+            self._owners[name] = value
+        elif isinstance(value, torch.optim.Optimizer) and is_by_position(state):
+            self._optimizers.append((value, holder.about))
+        return {**node, "about": holder.about}
+
     def _mapping(self, value: Any, name: str, depth: int) -> Node:
         items = vars(value).items() if isinstance(value, Namespace) else value.items()
         node: Node = {
@@ -83,8 +111,11 @@ class Encoder:
         return node
 
     def _tensor(self, tensor: Any, name: str, below: Callable[[Any], list[Node]]) -> Node:
-        if problem := _unstorable(tensor):
+        is_empty = torch.nn.parameter.is_lazy(tensor) or tensor.is_meta
+        if problem := "has no values yet" if is_empty else obstacle(tensor):
             raise DataError(f"{name!r} can't be saved: it {problem}.")
+        if tensor.requires_grad:
+            self._owners[name] = tensor
         tensor = tensor.detach()
         if tensor.is_quantized:
             return {"quantized": below(_quantized_parts(tensor))}
@@ -92,18 +123,6 @@ class Encoder:
             return {"sparse": below(_sparse_parts(tensor))}
         self.tensors.append((name, tensor))
         return {"tensor": len(self.tensors) - 1}
-
-
-def _unstorable(tensor: Any) -> str | None:
-    if hasattr(type(tensor), "local_shards"):
-        return "is a ShardedTensor, and only DTensors can be sharded"
-    if torch.nn.parameter.is_lazy(tensor) or tensor.is_meta:
-        return "has no values yet"
-    if is_sharded(tensor):
-        return "is a partial sum" if is_partial(tensor) else None
-    if hasattr(tensor, "__tensor_flatten__") or tensor.is_nested or tensor.is_mkldnn:
-        return f"is a {type(tensor).__name__} that is made of other tensors"
-    return None
 
 
 def _sparse_parts(tensor: torch.Tensor) -> list[Any]:
