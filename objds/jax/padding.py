@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from objds.errors import ConfigError, DataError
+from objds.labels import MASK, TOKENS
 from objds.schema import DataAttribute
 
 
@@ -42,4 +43,7 @@ class Padding:
                         f"{width:,}. Name the longest attribute as the length."
                     )
                 line[: len(values)] = values
-        return padded, np.arange(width) < np.pad(lengths * real, (0, rows - len(lengths)))[:, None]
+        mask = np.arange(width) < np.pad(lengths * real, (0, rows - len(lengths)))[:, None]
+        if self._length == TOKENS and MASK in self._sequences:  # The rows were stored padded.
+            mask &= padded[MASK] != 0
+        return padded, mask

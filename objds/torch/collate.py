@@ -6,13 +6,18 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import MappingProxyType
 from typing import Any
 
+import torch
 from torch.utils.data import default_collate, get_worker_info
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 
+from objds.errors import ConfigError
+from objds.labels import POSITIONS
+from objds.torch.callers import frames_in
 from objds.torch.tensors import Decoded, Varying, collated, varying_dimensions
 from objds.torch.workers.transport import PipedDict, PipedList
 
 _LISTED = (list, Varying, Decoded)
+_COLLATOR_MODULES = "transformers.data.data_collator", "transformers.trainer_utils"
 
 
 class ListRow(list[Any]):
@@ -75,6 +80,8 @@ class LazyRows(UserList[Any]):
     @property
     def data(self) -> list[Any]:
         if self._rows is None:
+            if self._names is not None and POSITIONS in self._names:
+                _refuse_merging_collators(self._columns[self._names.index(POSITIONS)])
             self._rows = [
                 make_row(self._columns, at, self._names) if at else self[0] for at in range(len(self))
             ]
@@ -103,6 +110,21 @@ class LazyRows(UserList[Any]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return list, (self.data,)
+
+
+def _refuse_merging_collators(positions: Any) -> None:
+    """Transformers' and TRL's collators add a mask of ones to packs, or number their tokens anew."""
+    if not (isinstance(positions, torch.Tensor) and positions.ndim == 2):
+        return
+    for frame in frames_in(*_COLLATOR_MODULES):
+        caller: Any = frame.f_locals.get("self")
+        if type(caller).__name__ == "RemoveColumnsCollator":
+            caller = caller.data_collator
+        if (name := type(caller).__name__).startswith("DataCollator") and (positions[:, 1:] == 0).any():
+            raise ConfigError(
+                f"{name} would let the documents of a pack attend to each other. Use "
+                "objds.torch.transformers.Trainer, or collate packs with transformers.default_data_collator."
+            )
 
 
 def collate_whole(rows: Sequence[Any]) -> Any:

@@ -11,10 +11,10 @@ from torch.utils.data import default_collate, get_worker_info
 from objds.checks import whole_number
 from objds.errors import ConfigError, DataError
 from objds.format.arrays import as_bytes
-from objds.sources.packs.packing import IGNORED, LABELS, TOKENS
+from objds.labels import IGNORED, LABELS, TOKENS
 from objds.torch.collate import DictRow, LazyRows, ListRow, listed_in_all
 from objds.torch.tensors import Varying, collated, to_tensor, varying_dimensions
-from objds.torch.tokens import flattened, require_tokens, with_mask
+from objds.torch.tokens import beside, flattened, token_keys, with_masks
 from objds.torch.workers.transport import piped
 
 Dimensions = tuple[int, ...]
@@ -55,6 +55,7 @@ def pad_collate(
     multiple_of: int = 1,
     attention_mask: bool = False,
     labels: bool = False,
+    tokens: str | Sequence[str] | None = None,
     flat: bool = False,
 ) -> Any:
     """Like the default collate, but each variable-length tensor becomes `(values, lengths)`.
@@ -66,8 +67,11 @@ def pad_collate(
             anew, the first of every tensor.
         side: where the gaps go.
         multiple_of: rounds the padded size up.
-        attention_mask: give a dict of plain tensors and an `attention_mask`, as Transformers takes it.
-        labels: with that, add `input_ids` as the `labels` where the rows have none.
+        attention_mask: give a dict of plain tensors and an `attention_mask`, as Transformers takes it. Packs get
+            no mask, which would let their documents attend to each other.
+        labels: with that, add the tokens as the `labels` where the rows have none. Labels are -100 wherever a row's
+            `attention_mask`, `assistant_masks`, `completion_mask` or `loss_mask` is 0.
+        tokens: with that, the keys that get a mask and labels. By default `input_ids`, or those of a preference pair.
         flat: pad nothing, and give all documents as one sequence with their bounds, as Transformers takes packs.
 
     Example:
@@ -79,25 +83,26 @@ def pad_collate(
         raise ConfigError(f'side is "right" or "left", not {side!r:.80}.')
     style = _Style(value, side == "left", whole_number("multiple_of", multiple_of, 1, _LARGEST_MULTIPLE))
     if flat:
-        if attention_mask or dims is not None or style != (0, False, 1):
+        if attention_mask or dims is not None or tokens is not None or style != (0, False, 1):
             raise ConfigError(
-                "flat=True pads nothing, so it takes no value, dims, side, multiple_of or attention_mask."
+                "flat=True pads nothing, so it takes no value, dims, side, multiple_of, tokens or attention_mask."
             )
-        require_tokens("flat", batch[0])
+        token_keys("flat", batch[0], TOKENS)
         return flattened(batch)
     if not attention_mask:
-        if labels:
-            raise ConfigError("labels=True goes with attention_mask=True.")
+        if labels or tokens is not None:
+            raise ConfigError("labels=True and tokens= go with attention_mask=True.")
         return _collate(batch, style, dims)
-    require_tokens("attention_mask", batch[0])
-    fills = {LABELS: IGNORED, **(value if isinstance(value, Mapping) else {TOKENS: value})}
-    _require_known("value", value, [*batch[0], LABELS])
+    keys = token_keys("attention_mask", batch[0], tokens)
+    fills: dict[str, float] = dict.fromkeys([LABELS, *(beside(key, LABELS) for key in keys)], IGNORED)
+    _require_known("value", value, [*batch[0], *fills])
+    fills |= value if isinstance(value, Mapping) else dict.fromkeys(keys, value)
 
     def fill(key: str, values: torch.Tensor) -> Any:
         _filler(key, fills.get(key, 0), values.dtype)
         return fills.get(key, 0)
 
-    return with_mask(_collate(batch, style._replace(value=0), dims), style.left, labels, fill)
+    return with_masks(_collate(batch, style._replace(value=0), dims), keys, style.left, labels, fill)
 
 
 def multiple_in(collate: Any) -> Any:
