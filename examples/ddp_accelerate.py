@@ -1,4 +1,4 @@
-"""Accelerate on two ranks. `prepare` leaves the loader as it is, so give the loader the device.
+"""Accelerate on two ranks. The script is the same as with torch's loader.
 
 torchrun --nproc-per-node 2 examples/ddp_accelerate.py [URL]
 """
@@ -7,7 +7,7 @@ import sys
 import tempfile
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, DataLoaderConfiguration
 from accelerate.utils import broadcast_object_list
 from ddp import CLASSES, FEATURES, ROWS, URL, points_at, report_counts
 
@@ -15,16 +15,15 @@ from objds.torch import DataLoader
 
 
 def main(accelerator, url, checkpoint):
-    loader = DataLoader(points_at(url), batch_size=16, shuffle=True, device=accelerator.device)
+    loader = DataLoader(points_at(url), batch_size=16, shuffle=True)
     model = torch.nn.Linear(FEATURES, CLASSES)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.05)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
-    accelerator.register_for_checkpointing(loader)
     times_seen = torch.zeros(ROWS, dtype=torch.int64)
 
     def train_on(batch):
         numbers, features, labels = batch
-        times_seen.add_(torch.bincount(numbers, minlength=ROWS))
+        times_seen.add_(torch.bincount(accelerator.gather_for_metrics(numbers), minlength=ROWS))
         optimizer.zero_grad()
         accelerator.backward(torch.nn.functional.cross_entropy(model(features), labels))
         optimizer.step()
@@ -41,11 +40,13 @@ def main(accelerator, url, checkpoint):
     for _ in range(2):
         for batch in loader:
             train_on(batch)
-    report_counts(accelerator.reduce(times_seen, "sum"))
+    report_counts(times_seen)
 
 
 if __name__ == "__main__":
-    accelerator = Accelerator(cpu=True)
+    accelerator = Accelerator(
+        cpu=True, dataloader_config=DataLoaderConfiguration(use_stateful_dataloader=True)
+    )
     with tempfile.TemporaryDirectory() as folder:
         main(accelerator, sys.argv[1] if len(sys.argv) > 1 else URL, *broadcast_object_list([folder]))
     accelerator.end_training()

@@ -15,7 +15,7 @@ from objds.sampling.state import State
 from objds.sampling.steps import Steps
 from objds.views.base import Numbered
 
-Tail: TypeAlias = Literal["short", "pad", "drop", "wrap"]
+Tail: TypeAlias = Literal["short", "quiet", "pad", "fill", "drop", "wrap"]
 """An epoch's incomplete last step is left short, padded alike on all ranks, dropped, or filled from the next."""
 
 
@@ -101,7 +101,15 @@ class Cursor(ABC):
     def steps(self, state: State) -> Steps:
         """The rest of the state's epoch."""
         whole = self.tail in ("drop", "wrap")
-        return Steps(state.rows, state.position, self.batch_size, self.cluster, self._lanes(state), whole)
+        return Steps(
+            state.rows,
+            state.position,
+            self.batch_size,
+            self.cluster,
+            self._lanes(state),
+            whole,
+            self.tail == "fill",
+        )
 
     def blocks(self, state: State) -> Iterator[Block]:
         """This rank's indices for the rest of the state's epoch, several steps at a time."""

@@ -30,8 +30,17 @@ class Steps:
     """
 
     def __init__(
-        self, size: int, start: int, batch_size: int, cluster: Cluster, lanes: int, drop_last: bool
+        self,
+        size: int,
+        start: int,
+        batch_size: int,
+        cluster: Cluster,
+        lanes: int,
+        drop_last: bool,
+        fill: bool = False,
     ) -> None:
+        """With `fill`, the last batch is full on every rank, and the step's real positions come first."""
+        self._fill = fill
         self.start = start
         self.stride = batch_size * cluster.world_size
         self._batch_size = batch_size
@@ -100,6 +109,9 @@ class Steps:
 
     def _last(self, pad: bool) -> Lines:
         start = self.start + self._full * self.stride
+        if self._fill:
+            places = self._cluster.rank * self._batch_size + np.arange(self._batch_size)
+            return Lines(start + places[None] % self._left, int((places < self._left).sum()))
         positions = start + self._by_lane(start, self._left)
         rank, world_size = self._cluster.rank, self._cluster.world_size
         ranks = self._cluster.node_ranks if self._lanes > 1 else range(rank, rank + 1)

@@ -16,13 +16,16 @@ from objds.ranks import Cluster, launcher_variable
 Store = Any  # torch's stubs lack its timeout, and its values as bytes.
 
 
-def agree(plan: dict[str, Any], offer: int | None) -> tuple[Cluster, int | None]:
+def agree(
+    plan: dict[str, Any], offer: int | None, group: dist.ProcessGroup | None = None
+) -> tuple[Cluster, int | None]:
     """Compare `plan` with those of all other ranks, and learn the lowest of their offers. A collective call.
 
     It goes through the group's store: an NCCL collective hangs where no rank has chosen its GPU yet.
     """
-    rank, size = dist.get_rank(), dist.get_world_size()
-    store = dist.distributed_c10d._get_default_store()
+    rank, size = dist.get_rank(group), dist.get_world_size(group)
+    stores = dist.distributed_c10d
+    store = stores._get_default_store() if group is None else stores._get_process_group_store(group)
     answer = json.dumps([plan, offer, socket.gethostname(), launcher_variable("LOCAL_WORLD_SIZE")])
     try:
         turn = _judge(store, size, answer, _ruling) if rank == 0 else _answer(store, rank, answer)

@@ -4,12 +4,14 @@ import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 
 from objds.errors import ClosedError, ConfigError
 from objds.loading.keys import keyed_lines
@@ -18,6 +20,7 @@ from objds.loading.stages.functions import checked_function
 from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
 from objds.process import PerProcess, end_with_parent, forget_tokenizer_threads
 from objds.sampling.state import State
+from objds.torch.accelerate import Accelerated
 from objds.torch.device import checked_device
 from objds.torch.mix import as_mix
 from objds.torch.padding import multiple_in
@@ -26,7 +29,7 @@ from objds.torch.stages import Options, Stages
 from objds.torch.workers.throttle import Throttle
 
 
-class DataLoader(torch.utils.data.DataLoader[Any]):
+class DataLoader(Accelerated):
     """Reads each row of an objds dataset once an epoch, over all ranks, downloading ahead of the loop.
 
     Args:
@@ -45,7 +48,9 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         drop_last: drop the last step if it is incomplete on any rank.
         with_mask: yield `(batch, mask)`. The ranks' last batches are padded to one length, and the mask is
             false for the padding.
-        rank, world_size: by default those of the process group, else of torchrun's variables.
+        rank, world_size: by default the data-parallel ones of Lightning or Accelerate, else those of the process
+            group, else of torchrun's variables.
+        mesh: in their place, the data-parallel dimension of a `DeviceMesh`.
         batch_transform: a function of each collated batch, which runs ahead of the loop.
         num_threads: how many batches are read, decoded and transformed side by side. By default this rank's
             share of the cores where there is decoding to do, else one for a `batch_transform` or a `device`.
@@ -61,8 +66,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         ...     checkpoint = loader.state_dict()
     """
 
-    # Makes Accelerate's prepare() leave the loader as it is, rather than split its rows again.
-    _is_accelerate_prepared = True
+    _order: BatchSampler
     _has_loaded_state = False
 
     def __init__(
@@ -81,6 +85,7 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
         with_mask: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        mesh: DeviceMesh | None = None,
         batch_transform: Callable[..., Any] | None = None,
         num_threads: int | None = None,
         seed_transforms: bool = False,
@@ -116,17 +121,18 @@ class DataLoader(torch.utils.data.DataLoader[Any]):
             drop_last=drop_last,
             rank=rank,
             world_size=world_size,
+            mesh=mesh,
         )
         if with_mask and not drop_last:
-            self._order._epochs.cursor.tail = "pad"
+            self._order._end_with("pad")
         self._latest: PerProcess[weakref.ref[_Pass]] = PerProcess()
         super().__init__(dataset, batch_sampler=self._order, **options)
         # torch blanks these when it is given a batch sampler, and then forbids setting them.
         size = batch_size if max_tokens is None else None
         vars(self).update(batch_size=size, drop_last=drop_last, sampler=AlreadySplit(self._order))
 
-    def __iter__(self) -> "_Pass":  # type: ignore[override]
-        return _Pass(self)
+    def __iter__(self) -> Any:
+        return self._accelerated(partial(_Pass, self))
 
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. Naming the epoch of a state just loaded keeps its position."""
@@ -203,7 +209,20 @@ class _Pass(Pass[Any]):
         super().__init__(loader._order._epochs)
 
     def __len__(self) -> int:
-        return len(self._loader)
+        return len(self._loader._order)
+
+    @property
+    def steps_left(self) -> int:
+        return (self._end - self._position) // self._stride
+
+    @property
+    def is_filled(self) -> bool:
+        return self._epochs.cursor.tail == "fill"
+
+    def last_step(self) -> tuple[int, int]:
+        """The rows of all ranks in the epoch's last step, and this rank's items in it. Repeats don't count."""
+        cursor, last = self._epochs.cursor, replace(self._first, position=self._end - self._stride)
+        return len(cursor.indices_at(last)), cursor.steps(last).last_batch(pad=False)[1]
 
     def _catch_up(self) -> None:
         if self._replaced:

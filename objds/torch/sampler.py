@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from typing import Any, Literal
 
+from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler, Sampler
 
 from objds.checks import whole_number
@@ -17,10 +18,12 @@ from objds.loading.epochs import Epochs
 from objds.loading.keys import keyed_lines
 from objds.loading.passes import Pass
 from objds.process import PerProcess
-from objds.ranks import Placement
 from objds.sampling.state import State, shuffle_mode
+from objds.torch.accelerate import refuse_second_split
+from objds.torch.callers import frames_in
 from objds.torch.distributed import agree
 from objds.torch.mix import as_mix
+from objds.torch.placement import DataParallel
 
 _LINGER_SECONDS = 3.0
 # Another loader takes indices some steps before its workers read them, and doesn't say how many.
@@ -35,7 +38,7 @@ class BatchSampler(Sampler[list[int]]):
 
     Args:
         dataset, batch_size, shuffle, seed, lanes, shuffle_shards, weights, max_tokens, length, drop_last, rank,
-            world_size: as for `objds.torch.DataLoader`.
+            world_size, mesh: as for `objds.torch.DataLoader`.
         multiple_of: with `max_tokens`, what the collate rounds lengths up to.
 
     Example:
@@ -58,6 +61,7 @@ class BatchSampler(Sampler[list[int]]):
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        mesh: DeviceMesh | None = None,
     ) -> None:
         dataset = as_mix(dataset)
         if not hasattr(getattr(dataset, "view", None), "global_rows"):
@@ -75,15 +79,16 @@ class BatchSampler(Sampler[list[int]]):
             cursor = cursor_of(dataset.view, batch_size, tail, weights=weights)
         mode = "lanes" if mode == "none" and weights is not None else mode
         first = cursor.first_state(mode, seed, lanes, shuffle_shards)
-        self._epochs = Epochs(cursor, first, Placement(rank, world_size), may_narrow=shuffle_shards is None)
-        self._agreed = False
+        self._placement = DataParallel(rank, world_size, mesh)
+        self._epochs = Epochs(cursor, first, self._placement, may_narrow=shuffle_shards is None)
+        self._agreed: int | None = None
+        """The number of ranks that have compared their plans."""
         self._handed_over: Iterator[Any] | None = None
         self._finished: PerProcess[_Indices] = PerProcess()
 
     def __len__(self) -> int:
         """The steps of a whole epoch, which are the same on every rank."""
-        cursor = self._epochs.cursor
-        return cursor.count(len(cursor.items), cursor.batch_size * self._epochs.placement.world_size)
+        return self._steps(self._placement.world_size)
 
     def __iter__(self) -> Iterator[list[int]]:
         return self._handed_over or self._batches()
@@ -99,10 +104,24 @@ class BatchSampler(Sampler[list[int]]):
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on with the rest of the saved epoch, on any number of ranks."""
         self._epochs.load(state_dict)
-        self._agreed = False
+        self._agreed = None
+
+    def _steps(self, world_size: int) -> int:
+        cursor = self._epochs.cursor
+        return cursor.count(len(cursor.items), cursor.batch_size * world_size)
+
+    def _steps_left(self) -> int:
+        """The length of the next pass."""
+        cursor, state = self._epochs.cursor, self._epochs.upcoming
+        return cursor.count(state.rows - state.position, cursor.batch_size * self._placement.world_size)
+
+    def _end_with(self, tail: Tail) -> None:
+        self._epochs.cursor.tail = tail
 
     def _batches(self) -> Iterator[list[int]]:
         """A generator, since torch's loader asks for iterators that it never uses."""
+        if self._placement.world_size > 1:
+            refuse_second_split()
         if self._finished.value is not None:
             self._finished.value.close()
         yield from (batches := _Indices(self))
@@ -113,21 +132,29 @@ class BatchSampler(Sampler[list[int]]):
         timer.start()
 
     def _place(self) -> None:
-        epochs, cursor = self._epochs, self._epochs.cursor
-        if not epochs.placement.is_whole_group:
-            if epochs.placement.world_size == 1:
+        epochs, placement = self._epochs, self._placement
+        if not placement.is_whole_group:
+            if placement.world_size == 1:
                 epochs.narrow()
-            epochs.place(epochs.placement.alone())
-        elif self._agreed:
-            epochs.place(cursor.cluster)
+            elif not self._agreed and placement.mesh_group is not None:
+                agree(self._plan(), None, placement.mesh_group)
+                self._agreed = placement.world_size
+            epochs.place(placement.alone())
+        elif self._agreed == placement.world_size:
+            epochs.place(epochs.cursor.cluster)
         else:
             epochs.narrow()
-            plan = epochs.upcoming.to_dict() | {"batch_size": cursor.batch_size}
-            plan |= {"drop_last": cursor.tail == "drop", "with_mask": cursor.tail == "pad"}
+            plan = self._plan()
             cluster, narrowest = agree(plan, plan.pop("shuffle_shards") if epochs.may_narrow else None)
             epochs.narrow(narrowest)
-            epochs.place(cluster)
-            self._agreed = True
+            # Under model parallelism, fewer ranks read than have answered.
+            epochs.place(cluster if cluster.world_size == placement.world_size else placement.alone())
+            self._agreed = placement.world_size
+
+    def _plan(self) -> dict[str, Any]:
+        cursor = self._epochs.cursor
+        plan = self._epochs.upcoming.to_dict() | {"batch_size": cursor.batch_size}
+        return plan | {"drop_last": cursor.tail == "drop", "with_mask": cursor.tail == "pad"}
 
 
 class _Indices(Pass[list[int]]):
@@ -150,7 +177,9 @@ class AlreadySplit(DistributedSampler[int]):
         self.shuffle = batches._epochs.upcoming.shuffle != "none"
 
     def set_epoch(self, epoch: int) -> None:
-        self._batches.set_epoch(epoch)
+        # Fabric counts passes from 0 in each process, which would undo a loaded state. We count them ourselves.
+        if not any(frames_in("lightning.fabric.wrappers", "lightning_fabric.wrappers")):
+            self._batches.set_epoch(epoch)
 
     def __iter__(self) -> Iterator[int]:
         return (index for batch in self._batches for index in batch)
