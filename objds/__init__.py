@@ -10,6 +10,7 @@ from objds.schema import DataAttribute
 from objds.sources.mix.mix import Mix
 from objds.sources.packs.packed import Packed
 from objds.sources.reader import Reader
+from objds.sources.windows.windows import Windows
 from objds.write.saver import DataSaver
 
 if TYPE_CHECKING:
@@ -44,6 +45,7 @@ __all__ = [
     "Reader",
     "SampleLog",
     "StorageConfig",
+    "Windows",
     "compact",
     "import_data",
     "ingest",

@@ -13,7 +13,6 @@ from objds.editing.moving import Moves, shuffled_logs, tables_after
 from objds.editing.session import Session
 from objds.errors import ConfigError, IntegrityError
 from objds.fetching.columns import Plan
-from objds.fetching.patches import Patches
 from objds.fetching.storage import RowStorage
 from objds.format.commit import APPEND, COMPACT, Change
 from objds.format.edits import Compaction
@@ -146,14 +145,9 @@ def _runs_to_rewrite(source: RowStorage, to: Destination) -> list[range]:
 def _edited_shards(source: RowStorage) -> np.ndarray:
     contents = source.snapshot.contents
     sizes = np.array([shard.rows for shard in contents.shards], np.int64)
-    ends = sizes.cumsum()
     edited: np.ndarray = source.shards.ends - source.shards.starts < sizes
     for era, following in zip(contents.eras, [*contents.eras[1:], None], strict=False):
         edited[era.first : following.first if following else None] |= era.attributes != contents.attributes
-    patches = Patches(contents, source.store, source.side_table)
     for attribute in contents.schema:
-        for file in contents.storage[attribute.name].files:
-            edited[ends.searchsorted(file.first, "right") : ends.searchsorted(file.stop) + 1] = True
-        if patch := patches.of(attribute):
-            edited[ends.searchsorted(patch.rows, "right")] = True
+        edited |= source.edits_of(attribute)[1]
     return edited

@@ -97,7 +97,7 @@ def map_rows(
     """
     if not callable(fn):
         raise ConfigError(f"map takes a function of a batch first, not {fn!r:.80}.")
-    if not isinstance(reader, Reader) or reader.transform is not None or not reader._as_dict:
+    if not isinstance(reader, Reader) or reader.transform is not None or not reader.as_dict:
         raise ConfigError(
             f"map reads an objds.Reader that gives dicts and has no transform, not {reader!r:.120}."
         )
@@ -125,7 +125,7 @@ def map_rows(
 
 def _what_it_gives(reader: Reader) -> tuple[Any, ...]:
     """All that decides a reader's batches. A function that decodes goes by its name, since it has no value."""
-    view, names, decoding = reader.view, [one.name for one in reader.attributes], reader._decoding
+    view, names, decoding = reader.view, [one.name for one in reader.attributes], reader.decoding
     rows = max((int(some.max()) + 1 for some in view.chunks()), default=0)
     decoders = [decoding.given.get(name, True) for name in names]
     return (
@@ -135,7 +135,7 @@ def _what_it_gives(reader: Reader) -> tuple[Any, ...]:
             repr(one) if isinstance(one, ImageDecoder) or not callable(one) else _name_of(one)
             for one in decoders
         ],
-        (decoding.on_error, bool(reader._squeeze), bool(reader._with_index)),
+        (decoding.on_error, bool(reader._squeeze), bool(reader.with_index)),
     )
 
 

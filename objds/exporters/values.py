@@ -21,7 +21,7 @@ def binary_strings(reader: Reader) -> set[str]:
     """The `string` attributes with a value that is not UTF-8. A column has one type, so this comes first."""
     names = [attribute.name for attribute in reader.attributes if attribute.type == "string"]
     binary = set()
-    for _, columns in reader.view.scan(reader._plan_for(names)) if names else ():
+    for _, columns in reader.view.scan(reader.plan_for(names)) if names else ():
         for name, column in zip(names, columns, strict=True):
             try:
                 b"\n".join(column.reshape(-1).tolist()).decode()

@@ -1,18 +1,14 @@
 """What a reader asks of the place that it gathers rows from."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Sequence
 from typing import Protocol
 
 import numpy as np
 
 from objds.errors import ClosedError
 from objds.fetching.columns import Buffers, Plan
-from objds.fetching.located import Share
 from objds.fetching.shards import ShardSet
 from objds.format.arrays import Column
-
-Read = Callable[[Buffers], list[Column]]
 
 
 class Backend(Protocol):
@@ -23,16 +19,13 @@ class Backend(Protocol):
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
         """The same, for a few columns of many shards: none is downloaded whole."""
 
-    def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
-        """A call that reads each line of rows. Should later lines go on in order, they stop at row `end`.
+    def read_saved(self, plan: Plan, rows: np.ndarray) -> list[Column]:
+        """As `read_ranged`, but the values that the rows' shards were written with, before any update."""
+        return self.read_ranged(plan, rows)
 
-        The calls may run side by side. A read that must come before the next is done as its call is drawn.
-        """
-        return (partial(self.read, plan, rows) for rows in lines)
-
-    def share(self, plan: Plan, rows: np.ndarray, places: np.ndarray) -> Share | None:
-        """These rows as part of a gather over several readers, if they can be."""
-        return None
+    def foresee(self, plan: Plan, rows: np.ndarray, end: int) -> None:
+        """These rows are read next, a batch at a time. Should later ones go on in order, they stop at row `end`."""
+        return
 
     def cache_limit(self) -> int | None:
         """The smallest limit among the cache's live users."""
@@ -47,10 +40,6 @@ class Backend(Protocol):
         return
 
     def close(self) -> None: ...
-
-
-def already_read(columns: list[Column]) -> Read:
-    return lambda _: columns
 
 
 def closed(shards: ShardSet) -> ClosedError:

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from itertools import chain, zip_longest
 
@@ -10,12 +10,11 @@ import numpy as np
 
 from objds.cache.lease import Item, Lease, Outcome
 from objds.errors import CacheError
-from objds.fetching.backend import Backend, Read, already_read, closed
+from objds.fetching.backend import Backend, closed
 from objds.fetching.blocks import Blocks
 from objds.fetching.columns import Buffers, Plan, merge
 from objds.fetching.downloads import Downloads
 from objds.fetching.local import LocalShards
-from objds.fetching.located import Share, located_reads
 from objds.fetching.mapped import MAX_MAPS
 from objds.fetching.options import Options
 from objds.fetching.shards import ShardSet
@@ -59,20 +58,6 @@ class CachedRows(Backend):
 
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
         return self.read(plan, rows, download=self._options.offline)
-
-    def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
-        reads = super().reads(plan, lines, end) if plan.varies else self._located_reads(plan, lines)
-        if not self._waiting.has_waited:  # A cold first batch is read before the next starts any download.
-            first = next(reads)
-            yield first if self.holds(self._shards.locate(lines[0])) else already_read(first(None))
-        yield from reads
-
-    def _located_reads(self, plan: Plan, lines: np.ndarray) -> Iterator[Read]:
-        share = Share(self.mapped, self._stats, plan, lines.ravel())
-        return located_reads([share], lines.shape, lambda line, out: self.read(plan, lines[line], out))
-
-    def share(self, plan: Plan, rows: np.ndarray, places: np.ndarray) -> Share | None:
-        return Share(self.mapped, self._stats, plan, rows, places)
 
     def cache_limit(self) -> int | None:
         return self.local.lease.smallest_limit()

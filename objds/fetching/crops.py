@@ -1,5 +1,6 @@
 """A plan that gathers a box of each row, and touches only the pieces that hold it."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -19,12 +20,17 @@ class CropPlan(Plan):
         corners: np.ndarray,
         sizes: tuple[int, ...],
     ) -> None:
-        """`corners` has a line for each row that will be asked for, or one for all. Shapes must be fixed."""
+        """`corners` has a line for each row that will be asked for. Shapes must be fixed."""
         super().__init__(shards, attributes, length=1)  # With a length, it is never taken for a scan.
         self._corners, self._sizes = corners, sizes
 
+    def of_rows(self, places: np.ndarray) -> "CropPlan":
+        other = copy.copy(self)
+        other._corners = self._corners[places]
+        return other
+
     def gather(self, source: Any, shards: np.ndarray, rows: np.ndarray, out: Buffers = None) -> list[Column]:
-        corners = np.broadcast_to(self._corners, (len(rows), len(self._sizes))).tolist()
+        corners = self._corners.tolist()
         crops = [
             np.empty((len(rows), *self._sizes, *shape[1 + len(self._sizes) :]), dtype)
             for dtype, shape in self.forms
@@ -33,9 +39,8 @@ class CropPlan(Plan):
         return list(crops)
 
     def overwritten(self, column: Any, attribute: DataAttribute, places: np.ndarray, rows: Any) -> Any:
-        corners = np.broadcast_to(self._corners, (len(column), len(self._sizes)))
         for place, row in zip(places.tolist(), rows, strict=True):
-            column[place] = self.box_of(self.attributes.index(attribute), row, corners[place].tolist())
+            column[place] = self.box_of(self.attributes.index(attribute), row, self._corners[place].tolist())
         return column
 
     def box_of(self, place: int, row: Any, corner: Sequence[int]) -> np.ndarray:

@@ -1,13 +1,12 @@
 """An edited version: finds each column's rows in its files, has another backend read them, and applies patches."""
 
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.fetching.backend import Backend, Read, already_read
+from objds.fetching.backend import Backend
 from objds.fetching.columns import Buffers, Plan, merge
 from objds.fetching.patches import Patch, Patches
 from objds.fetching.placement import EditedShards, Track
@@ -68,25 +67,14 @@ class EditedRows(Backend):
             plan, columns, [(place, patch, *patch.find(stored)) for place, patch in route.patched]
         )
 
-    def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
-        if self._is_scan(plan, lines[0]):  # A scan follows one read to the next.
-            return (already_read(self.read(plan, rows)) for rows in lines)
-        if plan.length > 1:
-            return super().reads(plan, lines, end)
-        route, stored = self._route(plan), self._mask.stored(lines)
-        last, hits = self._mask.stored(np.array([end - 1])), _hits_by_line(route, stored)
-        streams = [
-            self._files.reads(part.plan, part.track.rows(stored), int(part.track.rows(last)[0]) + 1)
-            for part in route.parts
-        ]
-        if len(streams) == 1 and not hits:
-            return streams[0]
-        return (
-            partial(_joined, plan, route.parts, reads, hits.get(line, ()))
-            if line in hits or reads[1:]
-            else reads[0]
-            for line, reads in enumerate(zip(*streams, strict=True))
-        )
+    def read_saved(self, plan: Plan, rows: np.ndarray) -> list[Column]:
+        files = self._shards.placement.files
+        return self._files.read_ranged(plan.narrowed(files, plan.attributes), self._mask.stored(rows))
+
+    def foresee(self, plan: Plan, rows: np.ndarray, end: int) -> None:
+        stored, last = self._mask.stored(rows), self._mask.stored(np.array([end - 1]))
+        for track, part, _ in self._route(plan).parts:
+            self._files.foresee(part, track.rows(stored), int(track.rows(last)[0]) + 1)
 
     def cache_limit(self) -> int | None:
         return self._files.cache_limit()
@@ -131,29 +119,6 @@ class EditedRows(Backend):
         if not cut.all():
             parts.append((np.flatnonzero(~cut), fetch(plan, track.rows(stored[~cut]))))
         return merge(parts)
-
-
-def _hits_by_line(route: _Route, stored: np.ndarray) -> dict[int, list[_Hit]]:
-    hits: dict[int, list[_Hit]] = {}
-    for column, patch in route.patched:
-        places, own = patch.find(stored.ravel())
-        lines, places = np.divmod(places, stored.shape[1])
-        firsts = np.flatnonzero(np.diff(lines, prepend=-1)).tolist()
-        for first, stop in zip(firsts, [*firsts[1:], len(lines)], strict=False):
-            hits.setdefault(lines.item(first), []).append(
-                (column, patch, places[first:stop], own[first:stop])
-            )
-    return hits
-
-
-def _joined(
-    plan: Plan, parts: list[_Part], reads: Sequence[Read], hits: Sequence[_Hit], out: Buffers
-) -> list[Column]:
-    columns: list[Any] = [None] * len(plan.attributes)
-    for (_, _, places), read in zip(parts, reads, strict=True):
-        for place, column in zip(places, read(out and [out[one] for one in places]), strict=True):
-            columns[place] = column
-    return _patched(plan, columns, hits) if hits else columns
 
 
 def _patched(plan: Plan, columns: list[Column], hits: Sequence[_Hit]) -> list[Column]:

@@ -36,11 +36,9 @@ after_fork(_readers.clear)
 
 
 class Gathering:
-    """Keeps maps open under the gathers of a process. One gather may reach into the maps of several readers."""
+    """Keeps maps open under the gathers of a process."""
 
     def __init__(self) -> None:
-        self.closings = object()
-        """Replaced whenever a map is closed, which makes the addresses worked out before it worthless."""
         self._locks: weakref.WeakSet[threading.RLock] = weakref.WeakSet()
         self._joining = reading_lock()
         self._own = threading.local()
@@ -58,8 +56,7 @@ class Gathering:
         return lock
 
     def wait(self) -> None:
-        """For the gathers under way. Whatever starts after this works out its addresses anew."""
-        self.closings = object()
+        """For the gathers under way."""
         with self._joining:
             locks = list(self._locks)
         for lock in locks:
@@ -120,10 +117,9 @@ class MappedShards:
     def entries(
         self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
     ) -> list[np.ndarray]:
-        return self.copy(wanted, self.addresses(wanted, shards, rows), out)
+        return self._copy(wanted, self._addresses(wanted, shards, rows), out)
 
-    def addresses(self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        """Valid where the shard is present, and only while `gathering.closings` stays the same object."""
+    def _addresses(self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
         self._last_used = next(_ticks)
         found = []
         for array, width, after, _ in wanted:
@@ -131,12 +127,12 @@ class MappedShards:
             addresses += self._origins[array][shards]
         return found
 
-    def copy(
+    def _copy(
         self, wanted: Sequence[Entries], addresses: Sequence[np.ndarray], out: Buffers = None
     ) -> list[np.ndarray]:
         gathered, began = [], perf_counter()
         if self.paging.is_on:
-            self.fetch(wanted, addresses)
+            self._fetch(wanted, addresses)
         for place, (_, width, _, length) in enumerate(wanted):
             if out and width >= _WIDE:
                 gathered.append(_copy_each(width, addresses[place], out[place]))
@@ -146,7 +142,7 @@ class MappedShards:
             self.paging.review()
         return gathered
 
-    def fetch(self, wanted: Sequence[Entries], addresses: Sequence[np.ndarray]) -> None:
+    def _fetch(self, wanted: Sequence[Entries], addresses: Sequence[np.ndarray]) -> None:
         """Start reading these entries from the disk."""
         for (_, width, _, length), some in zip(wanted, addresses, strict=True):
             self.paging.fetch(some + _BASE, some + (_BASE + width * length))
@@ -172,7 +168,7 @@ class MappedShards:
         out: list[np.ndarray],
     ) -> None:
         memory = _all_bytes()
-        for place, addresses in enumerate(self.addresses(plan.entries, shards, rows)):
+        for place, addresses in enumerate(self._addresses(plan.entries, shards, rows)):
             for crop, at, corner in zip(out[place], addresses.tolist(), corners, strict=True):
                 crop[...] = plan.box_of(place, memory[at : at + plan.entries[place].width], corner)
 

@@ -1,11 +1,10 @@
 """Index mode: rows straight from the store, read ahead once the reads turn out to be a scan."""
 
 import weakref
-from collections.abc import Iterator
 
 import numpy as np
 
-from objds.fetching.backend import Backend, Read, already_read, closed
+from objds.fetching.backend import Backend, closed
 from objds.fetching.blocks import Blocks
 from objds.fetching.columns import Buffers, Plan
 from objds.fetching.scan import Scan
@@ -49,18 +48,14 @@ class RangedRows(Backend):
             raise closed(self._shards)
         return self._blocks.read(plan, rows)
 
-    def reads(self, plan: Plan, lines: np.ndarray, end: int) -> Iterator[Read]:
-        # One line alone can't tell a scan from one rank's share of it.
-        if len(lines) > 1 and not plan.varies and _in_order(lines.ravel()):
-            scan = self._scans.get((plan, first := int(lines[0, 0])))
+    def foresee(self, plan: Plan, rows: np.ndarray, end: int) -> None:
+        if not plan.varies and _in_order(rows):
+            scan = self._scans.get((plan, first := int(rows[0])))
             end = min(end, self._shards.end_of_run(first))
             if scan is None or scan.end != end:
                 scan = Scan(plan, self._blocks, self._stats, end)
-                scan.rows, scan.bytes = lines.size, lines.size * plan.row_bytes
+                scan.rows, scan.bytes = len(rows), len(rows) * plan.row_bytes
                 self._expect(plan, first, scan)
-        if _in_order(lines[0]):  # A scan follows one read to the next.
-            return (already_read(self.read(plan, rows)) for rows in lines)
-        return super().reads(plan, lines, end)
 
     def close(self) -> None:
         """A read under way keeps its scan, and ends it itself."""

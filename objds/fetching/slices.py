@@ -9,7 +9,7 @@ import numpy as np
 from objds.fetching.columns import Buffers, Plan, ShardBytes, Spans
 from objds.fetching.shards import ShardSet
 from objds.format.arrays import OFFSET, Column, Ragged
-from objds.format.columns import end_to_end, taken
+from objds.format.columns import taken
 from objds.format.digest import damaged
 from objds.schema import DataAttribute
 
@@ -53,52 +53,8 @@ class SequencePlan(Plan):
         return places
 
 
-class PlacesPlan(SequencePlan):
-    """Gives each row's start among its shard's values, its length, and their number. Not for an edited version."""
-
-    def gather(
-        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
-    ) -> list[Column]:
-        found = zip(self._values_arrays, self.attributes, self._places(source, shards, rows), strict=True)
-        return [
-            np.stack([*pair, source.array_sizes(array, shards) // one.dtype.itemsize], axis=1)
-            for array, one, pair in found
-        ]
-
-
-class StretchPlan(SequencePlan):
-    """Gives a stretch of each row whose place `PlacesPlan` has told already."""
-
-    _spans: list[Spans]
-
-    @classmethod
-    def of(cls, plan: SequencePlan, starts: np.ndarray, stops: np.ndarray) -> Self:
-        """The bounds count values, and have a line for each attribute."""
-        other, widths = object.__new__(cls), np.array([[one.dtype.itemsize] for one in plan.attributes])
-        vars(other).update(
-            vars(plan), _spans=list(map(Spans, plan._values_arrays, starts * widths, stops * widths))
-        )
-        return other
-
-    def of_rows(self, places: Any) -> Self:
-        other = object.__new__(type(self))
-        vars(other).update(
-            vars(self), _spans=[Spans(array, a[places], b[places]) for array, a, b in self._spans]
-        )
-        return other
-
-    def gather(
-        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None
-    ) -> list[Column]:
-        sizes = (span.stops - span.starts for span in self._spans)
-        return [
-            end_to_end(data, one, None)
-            for data, one in zip(source.spans(self._spans, shards), sizes, strict=True)
-        ]
-
-
 class TotalsPlan(SequencePlan):
-    """Gives the length of all the sequences in each row's shard together. Not for an edited version."""
+    """Gives the length of all the sequences in each row's shard together, as they were saved."""
 
     def gather(
         self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None

@@ -19,7 +19,7 @@ from objds.errors import CacheError, ConfigError
 from objds.fetching.backend import Backend, closed
 from objds.fetching.blocks import Blocks
 from objds.fetching.cached import CachedRows
-from objds.fetching.columns import Buffers, Plan
+from objds.fetching.columns import Buffers, Plan, merge
 from objds.fetching.edited import EditedRows
 from objds.fetching.options import Options
 from objds.fetching.patches import Patches
@@ -35,6 +35,7 @@ from objds.format.links.sources import Sources
 from objds.format.numbering import RowIds
 from objds.format.snapshot import Snapshot, require_declared, snapshot_of
 from objds.process import PerProcess
+from objds.schema import DataAttribute
 from objds.store import Store
 
 _CLOSE_WAIT_SECONDS = 2.0
@@ -89,15 +90,47 @@ class RowStorage:
         self.shards = EditedShards(placement, self.mask) if placement else self.stored
         """The shards, in global rows."""
 
-    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
-        """The columns of global rows, which must be in range."""
+    @property
+    def cached_sizes(self) -> np.ndarray:
+        """The bytes that each shard takes in this reader's cache."""
+        sizes: np.ndarray = self.shards.cached_sizes * (not self.options.index)
+        return sizes
+
+    @property
+    def cache_limit(self) -> int | None:
+        return self.options.cache_limit
+
+    @property
+    def exceeds_cache(self) -> bool:
+        return self.cache_limit is not None and self.cache_limit < self.cached_sizes.sum()
+
+    def read(
+        self, plan: Plan, rows: np.ndarray, out: Buffers = None, strays: np.ndarray | None = None
+    ) -> list[Column]:
+        """The columns of global rows, which must be in range. No shard is downloaded for the `strays` among them."""
         if not len(rows):
             return plan.gather(Blocks(self.shards, self.stats), rows, rows)
-        return self.backend().read(plan, rows, out)
+        if strays is None or self.options.index or not strays.any():
+            return self.backend().read(plan, rows, out)
+        halves = (np.flatnonzero(strays), self.read_ranged), (np.flatnonzero(~strays), self.read)
+        return merge([(some, read(plan.of_rows(some), rows[some])) for some, read in halves if len(some)])
 
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
         """The same, for a few columns of many shards: none is downloaded whole."""
         return self.backend().read_ranged(plan, rows) if len(rows) else self.read(plan, rows)
+
+    def edits_of(self, attribute: DataAttribute) -> tuple[np.ndarray, np.ndarray]:
+        """For each shard: whether it was written with this attribute, and whether an edit has given it values since."""
+        contents = self.snapshot.contents
+        kept, sizes = contents.storage[attribute.name], [shard.rows for shard in contents.shards]
+        has, edited, ends = np.zeros(len(sizes), bool), np.zeros(len(sizes), bool), np.cumsum(sizes)
+        for era in contents.eras:
+            has[era.first :] = kept.identity in era.attributes
+        for file in kept.files:
+            edited[ends.searchsorted(file.first, "right") : ends.searchsorted(file.stop) + 1] = True
+        if patch := Patches(contents, self.store, self.side_table).of(attribute):
+            edited[ends.searchsorted(patch.rows, "right")] = True
+        return has, edited
 
     def file_path(self, file: StoredFile) -> str:
         """A checked copy, which lasts until `close` or the end of the process."""

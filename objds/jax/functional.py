@@ -29,18 +29,16 @@ class BatchState(NamedTuple):
 
 
 class Functions:
-    def __init__(self, stream: Stream, as_tree: Callable[[Any], Any], rng_seed: int | None) -> None:
+    def __init__(self, stream: Stream, row: Any, as_tree: Callable[[Any], Any], rng_seed: int | None) -> None:
+        """`row` is a pytree with the shape and type of each leaf of one row."""
         self._size = stream.superbatch or 1
-        self._origin, self._as_tree = stream._after(0, self._size), as_tree
+        self._origin, self._as_tree = stream.branch(0), as_tree
+        self._origin.superbatch, self._origin.convert = self._size, None
         self._rng_seed = None if rng_seed is None else whole_number("rng_seed", rng_seed, 0, 2**32 - 1)
         lead = self._size, stream.batch_size
-        empty = {
-            name: np.empty((0, *filter(None, shape)), stream.dtypes[name])
-            for name, shape in stream.shapes.items()
-        }
         self._form = (
             _Form((), np.uint32),
-            jax.tree.map(lambda leaf: _Form((*lead, *leaf.shape[1:]), leaf.dtype), as_tree(empty)),
+            jax.tree.map(lambda leaf: _Form((*lead, *leaf.shape), leaf.dtype), row),
             _Form(lead, np.bool_),
         )
         self._streams: OrderedDict[int, Stream] = OrderedDict()
@@ -89,7 +87,7 @@ class Functions:
         batch = jax.tree.map(lambda leaf: leaf[state.step % self._size], (state.batches, state.masks))
         if self._rng_seed is not None:
             # Numbered over all ranks, so that no two rows of a step share a key.
-            size, rank = self._origin.batch_size, self._origin._cursor.cluster.rank
+            size, rank = self._origin.batch_size, self._origin.cluster.rank
             key = jax.random.fold_in(jax.random.key(np.uint32(self._rng_seed)), state.step)
             places = jnp.arange(rank * size, (rank + 1) * size, dtype=np.uint32)
             batch += (jax.vmap(jax.random.fold_in, (None, 0))(key, places),)
@@ -100,7 +98,7 @@ class Functions:
         with self._lock:
             if self._released:
                 raise ClosedError("These batch functions were released. Call functional() again.")
-            stream = self._streams.pop(number, None) or self._origin._after(number * self._size, self._size)
+            stream = self._streams.pop(number, None) or self._origin.branch(number * self._size)
             batches, masks = next(stream)
             self._streams[number + 1] = stream
             if len(self._streams) > _OPEN_STREAMS:

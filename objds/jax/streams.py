@@ -11,58 +11,71 @@ from objds.errors import ConfigError, UnknownNameError
 from objds.jax.functional import BatchState, Functions
 from objds.jax.padding import Padding, is_sequence
 from objds.jax.trees import flatten, jax_dtypes, narrowed, nested
-from objds.loading.stream import Mode, Streaming
-from objds.loading.streamable import Streamable
+from objds.loading.stages.context import Context, KeyedIndices
+from objds.loading.stream import Mode
+from objds.schema import DataAttribute
+from objds.sources.base import BaseSource
 from objds.sources.reader import Reader
 from objds.views.splits import Split
+
+
+class _Trees:
+    """Makes pytrees of JAX arrays from NumPy's batches."""
+
+    def __init__(self, like: Any, attributes: list[DataAttribute], options: Mapping[str, Any]) -> None:
+        self.structure, self.padding = jax.tree.structure(like), None
+        if options.get("max_tokens") is not None:
+            self.padding = Padding(attributes, options)
+            attributes = [
+                replace(one, shape=one.shape[1:]) if is_sequence(one) else one for one in attributes
+            ]
+        self.dtypes = jax_dtypes(attributes)
+
+    def on_host(self, batch: Mapping[str, np.ndarray]) -> Any:
+        return jax.tree.unflatten(self.structure, [narrowed(batch, *leaf) for leaf in self.dtypes.items()])
+
+    def on_device(self, batch: Mapping[str, Any], mask: Any) -> Any:
+        if self.padding is not None:
+            batch, mask = self.padding.padded(batch, mask)
+        return jax.device_put((self.on_host(batch), mask))
 
 
 class Stream:
     """An endless iterator of `(pytree, mask)`. `batches` makes one."""
 
     def __init__(
-        self, reader: Streamable, batch_size: int | None, like: Any, options: dict[str, Any]
+        self, reader: BaseSource, batch_size: int | None, like: Any, options: dict[str, Any]
     ) -> None:
-        _require(reader, Streaming)
+        _require(reader, BaseSource)
         if "rng_seed" in options:
             raise ConfigError("rng_seed belongs to the functional form: use stream.functional(rng_seed=...).")
         if "batch_transform" in options:
             raise ConfigError("A JAX stream takes no batch_transform. Apply it in the loop's jitted step.")
-        like = nested([one.name for one in reader._outputs]) if like is None else like
-        self._names, self._structure = list(flatten(like)), jax.tree.structure(like)
-        reader = reader._only(self._names)
-        outputs = {one.name: one for one in reader._outputs}
-        if unknown := [name for name in self._names if name not in outputs]:
-            raise UnknownNameError(f"like names {unknown[0]!r}, and batches have only {list(outputs)}.")
-        attributes, self._padding = [outputs[name] for name in self._names], None
-        if options.get("max_tokens") is not None:
-            self._padding = Padding(attributes, options)
-            attributes = [
-                replace(one, shape=one.shape[1:]) if is_sequence(one) else one for one in attributes
-            ]
-        self._dtypes = jax_dtypes(attributes)
+        outputs = reader.output_attributes
+        if reader.changes_rows:
+            outputs = _transformed_attributes(reader, options.get("max_tokens") is not None)
+        like = nested([one.name for one in outputs]) if like is None else like
+        names, by_name = list(flatten(like)), {one.name: one for one in outputs}
+        if not reader.changes_rows:
+            reader = reader.narrowed_to(names)
+            by_name = {one.name: one for one in reader.output_attributes}
+        if unknown := [name for name in names if name not in by_name]:
+            raise UnknownNameError(f"like names {unknown[0]!r}, and batches have only {list(by_name)}.")
+        self._trees = _Trees(like, [by_name[name] for name in names], options)
         if options.get("world_size") is None and jax.process_count() > 1:
             own = {"rank": jax.process_index(), "world_size": jax.process_count(), "ranks_per_node": 1}
             options = own | {name: value for name, value in options.items() if value is not None}
-        self._stream = stream = Streaming.batches(reader, batch_size, **options)
+        self._stream = stream = reader.batches(batch_size, **options)
+        stream.convert = self._trees.on_device
         self.rows, self.batch_size, self.superbatch = stream.rows, stream.batch_size, stream.superbatch
         self.mode, self.steps_per_epoch = stream.mode, stream.steps_per_epoch
-        self.shapes = {name: stream.shapes[name] for name in self._names}
-        self.dtypes = {name: self._dtypes[name] for name in self._names}
+        self.shapes, self.dtypes = {name: by_name[name].shape for name in names}, self._trees.dtypes
 
     def __iter__(self) -> Self:
         return self
 
     def __next__(self) -> tuple[Any, jax.Array]:
-        batch, mask = next(self._stream)
-        try:
-            if self._padding is not None:
-                batch, mask = self._padding.padded(batch, mask)
-            tree, on_device = jax.device_put((self._as_tree(batch), mask))
-        except BaseException:
-            self._stream._step_back()
-            raise
-        return tree, on_device
+        return next(self._stream)
 
     def functional(
         self, rng_seed: int | None = None
@@ -76,9 +89,11 @@ class Stream:
             >>> init, next_batch, release = stream.functional()
             >>> state, (batch, mask) = next_batch(init())
         """
-        if self._padding is not None:
+        if self._trees.padding is not None:
             raise ConfigError("The functional form needs batches of one shape, and max_tokens gives several.")
-        functions = Functions(self._stream, self._as_tree, rng_seed)
+        leaves = [jax.ShapeDtypeStruct(self.shapes[name], dtype) for name, dtype in self.dtypes.items()]  # type: ignore[no-untyped-call]
+        row = jax.tree.unflatten(self._trees.structure, leaves)
+        functions = Functions(self._stream, row, self._trees.on_host, rng_seed)
         return functions.init, functions.next, functions.release
 
     def state_dict(self) -> dict[str, Any]:
@@ -99,13 +114,9 @@ class Stream:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _as_tree(self, batch: Mapping[str, np.ndarray]) -> Any:
-        leaves = [narrowed(batch, name, self._dtypes[name]) for name in self._names]
-        return jax.tree.unflatten(self._structure, leaves)
-
 
 def batches(
-    reader: Streamable,
+    reader: BaseSource,
     batch_size: int | None = None,
     mode: Mode = "shuffle",
     *,
@@ -115,7 +126,7 @@ def batches(
     """`Reader.batches` as pytrees of JAX arrays.
 
     Args:
-        reader: a `Reader` or a view of one, an `objds.Mix` or an `objds.Packed`.
+        reader: a `Reader` or a view of one, or objds's `Windows`, `Packed` or `Mix`.
         like: a sample pytree, whose structure batches take and whose leaves alone are read. By default they
             are nested by the `/` in names.
         batch_size, mode, options: as for `Reader.batches`, but without a `batch_transform`.
@@ -162,6 +173,26 @@ def split_batches(
     )
 
 
+def _transformed_attributes(reader: BaseSource, is_padded: bool) -> list[DataAttribute]:
+    """Those of the first row. In batches that are padded, what varies in length as stored may do so still."""
+    (row,) = reader.__getitems__(KeyedIndices.of(np.zeros(1, np.int64), Context(np.zeros(1, np.uint64))))
+    if not isinstance(row, dict) or any(isinstance(value, Mapping) for value in row.values()):
+        raise ConfigError(
+            f"A transform for a JAX stream returns a flat dict of arrays, with `/` in names to nest them, "
+            f"not {row!r:.80}."
+        )
+    sequences = {one.name for one in reader.output_attributes if is_padded and is_sequence(one)}
+    values = {name: np.asarray(value) for name, value in row.items()}
+    return [
+        DataAttribute(name, "str", ())
+        if one.dtype.kind in "OU"
+        else DataAttribute(
+            name, one.dtype, (None, *one.shape[1:]) if name in sequences and one.ndim else one.shape
+        )
+        for name, one in values.items()
+    ]
+
+
 def _require(reader: Any, kind: type) -> None:
-    if not isinstance(reader, kind):
+    if not isinstance(reader, kind) or reader.framework != "objds":  # type: ignore[attr-defined]
         raise ConfigError(f"Expected an objds.Reader or a view of one, got {type(reader).__name__}.")

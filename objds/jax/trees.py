@@ -79,6 +79,10 @@ def jax_dtypes(attributes: Sequence[DataAttribute]) -> dict[str, np.dtype[Any]]:
 def narrowed(batch: Mapping[str, np.ndarray], name: str, dtype: np.dtype[Any]) -> np.ndarray:
     """JAX would let integers wrap around."""
     stored = batch[name]
+    if isinstance(stored, list):
+        raise DataError(
+            f"The rows of a batch have {name!r} in differing shapes. Give them one in the transform."
+        )
     values = stored.astype(dtype, copy=False)
     if values is not stored and dtype.kind in "iu" and (lost := values != stored).any():
         raise DataError(

@@ -1,26 +1,75 @@
-"""Where a loader is: which epoch comes next, and how far the loop has come in this one."""
+"""Where a loader or a stream is: which epoch comes next, and how far the loop has come in this one."""
 
 import warnings
 from dataclasses import replace
+from functools import partial
+from typing import Any
 
 from objds.checks import whole_number
 from objds.errors import ObjdsWarning, RowIndexError
-from objds.loading.cursor import Cursor
+from objds.fetching.planner import smallest_cache_limit
+from objds.loading.source import Source
+from objds.loading.stages.context import Context
 from objds.prefetch import shielded
 from objds.ranks import Cluster, Placement
+from objds.sampling.cursor import Cursor
 from objds.sampling.permutation import Ints
 from objds.sampling.state import State
 
 
-class Epochs:
-    def __init__(self, cursor: Cursor, first: State, placement: Placement, may_narrow: bool) -> None:
-        """`may_narrow` says that the first state's `shuffle_shards` is only the default."""
-        self.cursor, self.upcoming, self.placement = cursor, first, placement
-        self._is_mix_chosen = not may_narrow
-        self.may_narrow = may_narrow and first.shuffle_shards is not None
-        # A pass's first state and its position. Not the pass itself: a cycle would keep downloads going.
+class Progress:
+    """The state of an endless iteration. An iterator updates it as it hands over each batch."""
+
+    is_endless = True
+
+    def __init__(self, source: Source, cursor: Cursor, first: State) -> None:
+        self.source, self.cursor = source, cursor
+        self.upcoming = first
+        """Where the next pass begins. While one is running, `prepare` brings it up to date."""
+        # Not the iterator itself: a cycle would keep downloads going.
         self.running: tuple[State, int] | None = None
-        self._jump: State | None = None
+        """The first state of the pass that handed over the latest batch, and its position."""
+        self.following = 0
+        """The epoch after that pass."""
+        self.is_jumping = False
+        """Whether `upcoming` was loaded or skipped to, and no pass has gone on from it yet."""
+        self.revision = object()
+        """Replaced with each change that an iterator has to notice."""
+
+    @property
+    def state(self) -> State:
+        return self.upcoming if self.running is None else self.state_at(*self.running)
+
+    def state_at(self, first: State, position: int) -> State:
+        """That of a pass which began at `first`."""
+        return self.cursor.after(first, (position - first.position) // self.cursor.stride)
+
+    def prepare(self) -> None:
+        """Called before a pass takes up `upcoming`."""
+        self.upcoming = self.state
+
+    def jump_to(self, state: State) -> None:
+        self.upcoming, self.running, self.is_jumping, self.revision = state, None, True, object()
+
+    def note_last_step(self, first: State) -> None:
+        """Called as a pass hands over its last batch."""
+
+    def finish(self, first: State, following: int) -> None:
+        """Called when a pass has ended."""
+
+
+class Epochs(Progress):
+    """The progress of a loader, whose every pass is one epoch."""
+
+    is_endless = False
+
+    def __init__(
+        self, source: Source, cursor: Cursor, first: State, placement: Placement, may_narrow: bool
+    ) -> None:
+        """`may_narrow` says that the first state's `shuffle_shards` is only the default."""
+        super().__init__(source, cursor, first)
+        self.placement, self._is_width_chosen = placement, not may_narrow
+        self.may_narrow = may_narrow and first.shuffle_shards is not None
         self._reviewed: object = None
         self._warned: set[str] = set()
         if cluster := placement.guess():
@@ -28,23 +77,33 @@ class Epochs:
                 self.narrow()
             self.place(cluster)
 
-    @property
-    def state(self) -> State:
-        if self.running is None:
-            return self.upcoming
-        first, position = self.running
+    def state_at(self, first: State, position: int) -> State:
         return replace(first, position=min(position, first.rows))
 
-    @property
-    def is_jumping(self) -> bool:
-        """Whether `upcoming` was loaded or skipped to, and no pass has gone on from it yet."""
-        return self.upcoming is self._jump
+    def state_dict(self) -> dict[str, Any]:
+        return self.cursor.sampler.saved(self.state)
+
+    def prepare(self) -> None:
+        if self.running is not None:
+            self.upcoming = self._after(self.state, self.following)
+
+    def note_last_step(self, first: State) -> None:
+        cursor = self.cursor
+        if cursor.tail == "short" and not cursor.steps(first).last_batch(pad=False)[1]:
+            self.warn_once(
+                f"The last step has no row left for rank {cursor.cluster.rank}, which repeats one. "
+                "Use with_mask=True to count each row once, or drop_last=True."
+            )
+
+    def finish(self, first: State, following: int) -> None:
+        self.upcoming, self.running = self._after(first, following, is_finished=True), None
+        self.is_jumping, self.revision = False, object()
 
     def narrow(self, most: int | None = None) -> None:
         """Mix no more shards than this, or than fit beside the cache's other readers. All ranks must do the same."""
-        state, cursor = self.upcoming, self.cursor
+        state = self.upcoming
         if self.may_narrow and state.shuffle_shards and not state.position:
-            most = most or cursor.widest_mix(state, self._cache_limit())
+            most = most or self.cursor.sampler.default_shuffle_shards(state, self._cache_limit())
             if most and most < state.shuffle_shards:
                 self.upcoming = replace(state, shuffle_shards=most)
 
@@ -65,17 +124,20 @@ class Epochs:
             warnings.warn(message, ObjdsWarning, stacklevel=4)
 
     def set_epoch(self, epoch: int) -> None:
-        epoch = whole_number("epoch", epoch, least=0)
-        if epoch != self.upcoming.epoch:
-            chosen = self._sized_cursor().epoch(self.upcoming, epoch)
-            self._jump, self.upcoming = chosen if self.is_jumping else None, chosen
-        self.running = None
+        epoch, state = whole_number("epoch", epoch, least=0), self.state
+        if self.running is not None or epoch != state.epoch:
+            left = self._abandoned(state) if epoch > state.epoch else state
+            self.upcoming, self.running, self.revision = (
+                self._sized_cursor().epoch(left, epoch),
+                None,
+                object(),
+            )
 
     def load(self, state_dict: object) -> None:
         own = self.upcoming
-        saved = self.cursor.loaded(state_dict, own)
+        saved = self.cursor.sampler.loaded(state_dict, own)
         own.require_shuffle(saved)
-        names = ["seed", "lanes"] + ["shuffle_shards"] * (self._is_mix_chosen and own.shuffle == "lanes")
+        names = ["seed", "lanes"] + ["shuffle_shards"] * (self._is_width_chosen and own.shuffle == "lanes")
         theirs, ours = (
             " and ".join(f"{name}={getattr(one, name)}" for name in names) for one in (saved, own)
         )
@@ -84,16 +146,20 @@ class Epochs:
                 f"Resuming with the state's {theirs}, in place of {ours}. To change them, start an epoch with "
                 "set_epoch() instead of loading a state."
             )
-        self._jump_to(saved)
+        self.jump_to(saved)
+
+    def jump_to(self, state: State) -> None:
+        super().jump_to(state)
+        self.may_narrow = False
 
     def skip(self, steps: int) -> None:
-        """To the state that taking so many more batches would give."""
+        """To the state that taking `steps` more batches would give."""
         cursor, state = self._sized_cursor(), self.state
         if whole_number("steps", steps, least=0):
-            if not cursor.count(len(cursor.items), cursor.stride):
+            if not cursor.count(cursor.sampler.length, cursor.stride):
                 raise RowIndexError("The loader has no steps to skip.")
             last = cursor.after(state, steps - 1)
-            self._jump_to(replace(last, position=min(last.position + cursor.stride, last.rows)))
+            self.jump_to(replace(last, position=min(last.position + cursor.stride, last.rows)))
 
     def rows_at(self, step: int, epoch: int | None) -> Ints:
         cursor, state = self._sized_cursor(), self.upcoming if self.running is None else self.running[0]
@@ -104,12 +170,20 @@ class Epochs:
         steps = cursor.count(state.rows - start, cursor.stride)
         if whole_number("step", step, least=0) >= steps:
             raise RowIndexError(f"Step {step:,} is out of range for an epoch of {steps:,} steps.")
-        return cursor.items.global_rows(
-            cursor.indices_at(replace(state, position=start + step * cursor.stride))
-        )
+        block = cursor.whole_step(replace(state, position=start + step * cursor.stride))
+        return self.source.global_rows(block.items, Context(block.keys))
+
+    def _after(self, state: State, following: int, is_finished: bool = False) -> State:
+        """The start of the epoch `following`, which goes on from this one even if its number lies further on."""
+        if following > state.epoch:
+            state = replace(state if is_finished else self._abandoned(state), epoch=following - 1)
+        return self.cursor.epoch(state, following)
+
+    def _abandoned(self, state: State) -> State:
+        return self.cursor.sampler.abandoned(state) if 0 < state.position < state.rows else state
 
     def _cache_limit(self) -> int | None:
-        look_up = self.cursor.cache_limit
+        look_up = partial(smallest_cache_limit, self.source.storages)
         return shielded(look_up) if self.is_jumping else look_up()  # A jump may be taken inside next().
 
     def _sized_cursor(self) -> Cursor:
@@ -117,6 +191,3 @@ class Epochs:
         if self.cursor.cluster.world_size != self.placement.world_size:
             self.cursor.cluster = Cluster(0, (self.placement.world_size,))
         return self.cursor
-
-    def _jump_to(self, state: State) -> None:
-        self._jump, self.upcoming, self.running, self.may_narrow = state, state, None, False

@@ -1,183 +1,104 @@
 """Stream: endless batches of one shape, with a mask and a small exact state."""
 
-import copy
-import itertools
 import warnings
-import weakref
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack
+from itertools import repeat, starmap
 from typing import Any, Literal, Self, TypeAlias, get_args
 
 import numpy as np
 
 from objds.checks import whole_number
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.loading.budget_cursor import Budget, BudgetCursor
-from objds.loading.cursor import Cursor, Tail
-from objds.loading.cursors import cursor_of
-from objds.loading.pins import Pins
-from objds.loading.stages.context import Context, Use
-from objds.loading.stages.functions import Stage, checked_function
-from objds.loading.streamable import Streamable
-from objds.loading.superbatches import Superbatches
-from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
+from objds.fetching.planner import Planner
+from objds.loading.batchers.batcher import MOST_ROWS, Batcher
+from objds.loading.epochs import Progress
+from objds.loading.executor import Executor
+from objds.loading.iterator import Pass
+from objds.loading.source import Source
+from objds.loading.stages.context import Context
+from objds.loading.stages.functions import checked_function
+from objds.prefetch import checked_threads
 from objds.process import PerProcess
-from objds.ranks import Cluster, Placement, decoding_threads
+from objds.ranks import Cluster
+from objds.sampling.cursor import Block, Cursor, Tail
 from objds.sampling.state import State
 
 Mode: TypeAlias = Literal["random", "shuffle", "epochs", "ordered"]
-_Step: TypeAlias = tuple[Any, np.ndarray, Context]
-_Ahead: TypeAlias = "tuple[Prefetch[_Step], weakref.finalize[..., Stream]]"
-
-MAX_ROWS_AT_ONCE = 2**28
+Convert: TypeAlias = Callable[[Any, np.ndarray], Any]
 
 
-class Streaming:
-    """Gives `batches` to what is `Streamable`."""
-
-    def batches(
-        self: Streamable,
-        batch_size: int | None = None,
-        mode: Mode = "shuffle",
-        superbatch: int | None = None,
-        seed: int = 0,
-        *,
-        lanes: int | None = None,
-        shuffle_shards: int | None = None,
-        rank: int | None = None,
-        world_size: int | None = None,
-        ranks_per_node: int | None = None,
-        batch_transform: Callable[..., Any] | None = None,
-        num_threads: int | None = None,
-        max_tokens: int | None = None,
-        length: Any = None,
-        multiple_of: int = 1,
-    ) -> "Stream":
-        """An endless stream of `(batch, mask)`, read ahead in the background. The mask is false for padding.
-
-        Args:
-            batch_size: rows for each rank in a step.
-            mode: "random" draws with replacement, and "shuffle" joins permutations end to end. "epochs" and
-                "ordered" pad the last batch of each permutation, or of each pass in index order.
-            superbatch: give so many batches at once, stacked.
-            seed: the same on every rank.
-            lanes, shuffle_shards: either one chooses the loader's shuffle in place of a full permutation.
-            rank, world_size, ranks_per_node: by default those of torchrun's variables, else one process.
-            batch_transform: a function of each batch or superbatch, without its mask.
-            num_threads: how many batches are decoded and transformed side by side.
-            max_tokens: in place of a `batch_size`, make batches of similar lengths that hold at most so many
-                tokens once they are padded to the longest.
-            length: with that, the name of the attribute whose length counts, or a length for each row.
-            multiple_of: with that, what the padded length is rounded up to.
-
-        Example:
-            >>> with reader.batches(256, seed=1) as stream:
-            ...     batch, mask = next(stream)
-        """
-        cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
-        return Stream(
-            self,
-            batch_size,
-            mode,
-            superbatch,
-            seed,
-            lanes,
-            shuffle_shards,
-            cluster,
-            batch_transform,
-            num_threads,
-            Budget(max_tokens, length, multiple_of),
-        )
+def tail_of(mode: Mode) -> Tail:
+    if mode not in get_args(Mode):
+        raise ConfigError(f"mode is one of {get_args(Mode)}, not {mode!r:.80}.")
+    return "short" if mode in ("epochs", "ordered") else "wrap"
 
 
 class Stream:
-    """An endless iterator of `(batch, mask)`. `Reader.batches` makes one."""
+    """An endless iterator of `(batch, mask)`. A source's `batches` makes one."""
+
+    convert: Convert | None = None
+    """A framework's last step, on the loop's thread. A batch counts as taken only if that succeeds."""
 
     def __init__(
         self,
-        reader: Streamable,
-        batch_size: int | None,
+        source: Source,
+        batcher: Batcher,
         mode: Mode,
         superbatch: int | None,
-        seed: int,
-        lanes: int | None,
-        shuffle_shards: int | None,
         cluster: Cluster,
         batch_transform: Callable[..., Any] | None,
         num_threads: int | None,
-        budget: Budget,
+        **order: Any,
     ) -> None:
-        if mode not in get_args(Mode):
-            raise ConfigError(f"mode is one of {get_args(Mode)}, not {mode!r:.80}.")
-        if reader.transform is not None:
-            raise ConfigError(
-                "A stream gives whole batches, and this reader has a transform of single rows. Open it without "
-                "one, and pass batches() a batch_transform."
-            )
-        if not len(reader.view):
-            raise ConfigError(f"{reader!r} has no rows to draw batches from.")
-        if budget.is_given:
-            budget.refuse(batch_size=batch_size, superbatch=superbatch)
-            batch_size = 1
-        self.batch_size = whole_number("batch_size", batch_size, 1, MAX_ROWS_AT_ONCE)
-        most = MAX_ROWS_AT_ONCE // self.batch_size
+        if not len(source):
+            raise ConfigError(f"{source!r} has no rows to draw batches from.")
+        if superbatch is not None and batcher.full_size is None:
+            raise ConfigError("max_tokens makes batches of several shapes, so it takes no superbatch.")
+        if mode == "ordered" and batcher.weights is not None:
+            raise ConfigError('weights draws rows at random, so it doesn\'t go with mode="ordered".')
+        self.mode, self.rows, self.batch_size, self.cluster = mode, len(source), batcher.batch_size, cluster
+        most = MOST_ROWS // self.batch_size
         self.superbatch = None if superbatch is None else whole_number("superbatch", superbatch, 1, most)
-        self.mode, self.rows = mode, len(reader.view)
-        self._reader, self._transform = reader, None
-        if checked_function("batch_transform", batch_transform, "one batch") is not None:
-            self._transform = Stage(batch_transform, "The batch_transform", Use.BATCH_TRANSFORM)  # type: ignore[arg-type]
-        if (threads := checked_threads(num_threads)) is None:
-            threads = decoding_threads(cluster) if reader._decodes else 1
-        self._threads = max(1, threads)
-        tail: Tail = "short" if mode in ("epochs", "ordered") else "wrap"
-        self._cursor: Cursor = (
-            BudgetCursor(reader.view, budget, tail, mode == "random")
-            if budget.is_given
-            else cursor_of(reader.view, self.batch_size, tail, replacement=mode == "random")
-        )
+        self._source, self._batcher = source, batcher
+        self._transform = checked_function("batch_transform", batch_transform, "one batch")
+        self._threads = None if (threads := checked_threads(num_threads)) is None else max(1, threads)
+        self._cursor = batcher.cursor(source.make_sampler(batcher))
         self._cursor.cluster = cluster
-        self._start = _first_state(self._cursor, mode, seed, lanes, shuffle_shards)
-        self._taken = 0
-        self._ahead: PerProcess[_Ahead] = PerProcess()
+        self._progress = Progress(source, self._cursor, _first_state(self._cursor, mode, **order))
+        self._pass: PerProcess[_Pass] = PerProcess()
         self._closed = False
 
     @property
     def steps_per_epoch(self) -> int:
         """How many batches it takes all ranks together to draw as many rows as there are."""
-        return self._cursor.count(len(self._cursor.items), self._cursor.stride)
+        return self._cursor.count(self._cursor.sampler.length, self._cursor.stride)
 
     @property
     def shapes(self) -> dict[str, tuple[int | None, ...]]:
         """The shape of one row of each attribute."""
-        return {one.name: one.shape for one in self._reader._outputs}
+        return {one.name: one.shape for one in self._source.output_attributes}
 
     @property
     def dtypes(self) -> dict[str, np.dtype[Any]]:
         """The NumPy type of each attribute."""
-        return {one.name: one.dtype for one in self._reader._outputs}
+        return {one.name: one.dtype for one in self._source.output_attributes}
 
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self) -> tuple[Any, np.ndarray]:
+    def __next__(self) -> tuple[Any, Any]:
         if self._closed:
             raise ClosedError("This stream was closed. Make a new one.")
-        # It is put back only with the batch, so after an error or an interrupt the same batch is read anew.
-        ahead, self._ahead.value = self._ahead.value or self._read_ahead(), None
-        try:
-            batch, mask, context = next(ahead[0])
-            if self._transform is not None and self._reader.seed_transforms:
-                # Here, because the global generators are the loop's too.
-                batch = self._transform.whole(batch, Context(context.keys, seeded=True))
-        except BaseException:
-            ahead[1]()
-            raise
-        self._taken, self._ahead.value = self._taken + (self.superbatch or 1), ahead
-        return batch, mask
+        if self._pass.value is None:
+            executor = _Executor(self._source, self.cluster, self._transform, self._threads)
+            executor.stack(self.superbatch, self.batch_size)
+            self._pass.value = _Pass(self._progress, executor, self._batcher.full_size, self.convert)
+        return next(self._pass.value)
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop is, as small JSON. It is the same on every rank."""
-        return {"mode": self.mode, **self._state.to_dict()}
+        return {"mode": self.mode, **self._cursor.sampler.saved(self._cursor.after(self._progress.state, 0))}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on from there, with the state's seed and order."""
@@ -185,11 +106,18 @@ class Stream:
         if marked and state_dict.get("mode") != self.mode:
             theirs = f"a stream with mode={state_dict['mode']!r:.80}" if "mode" in state_dict else "a loader"
             raise ConfigError(f"The state is from {theirs}, and this stream has mode={self.mode!r}.")
-        saved = self._cursor.loaded(state_dict, self._start)
+        saved = self._cursor.sampler.loaded(state_dict, self._progress.upcoming)
         if (saved.shuffle == "none") != (self.mode == "ordered"):
             raise ConfigError(f"The state's shuffle, {saved.shuffle!r}, doesn't go with mode={self.mode!r}.")
         self._stop()
-        self._start, self._taken = saved, 0
+        self._progress.jump_to(saved)
+
+    def branch(self, steps: int) -> Self:
+        """An independent stream that starts `steps` batches further on."""
+        other = object.__new__(type(self))
+        progress = Progress(self._source, self._cursor, self._cursor.after(self._progress.state, steps))
+        vars(other).update(vars(self), _progress=progress, _pass=PerProcess(), _closed=False)
+        return other
 
     def close(self) -> None:
         """Stop reading ahead, and let the cache evict its shards. Dropping the stream does the same."""
@@ -203,63 +131,60 @@ class Stream:
         self.close()
 
     def __copy__(self) -> Self:
-        other = object.__new__(type(self))
-        vars(other).update(vars(self), _ahead=PerProcess())
-        return other
+        return self.branch(0)
 
     def __repr__(self) -> str:
-        cursor = self._cursor
-        size = f"{self.batch_size:,} rows"
-        if isinstance(cursor, BudgetCursor):
-            size = f"up to {cursor.items.max_tokens:,} tokens"
-        return f"<Stream of {size} a batch, mode {self.mode!r}, from {self._reader!r}>"
-
-    @property
-    def _state(self) -> State:
-        return self._cursor.after(self._start, self._taken)
-
-    def _after(self, steps: int, superbatch: int) -> Self:
-        """An independent stream that starts so many batches further on."""
-        other = copy.copy(self)
-        other._taken, other.superbatch, other._closed = self._taken + steps, superbatch, False
-        return other
-
-    def _step_back(self) -> None:
-        """What was just taken never reached the loop."""
-        self._stop()
-        self._taken -= self.superbatch or 1
-
-    def _read_ahead(self) -> _Ahead:
-        reader, transform = self._reader, self._transform
-        keyed = reader._draws or transform is not None
-        batches = Superbatches(reader, self._cursor, self._state, self.superbatch or 1, keyed)
-        names, size = list(self.shapes) if reader._as_dict else None, self.superbatch and self.batch_size
-        finish = partial(_batch, names, size, None if reader.seed_transforms else transform)
-        reads = Prefetch(
-            map(partial, itertools.repeat(finish), batches), self._threads, self._threads + 1, "stream"
-        )
-        runs_libraries = reader._decodes or transform is not None
-        stop: weakref.finalize[..., Stream] = weakref.finalize(
-            self, _stop, reads, batches.pins, PARTING_SECONDS * runs_libraries
-        )
-        stop.atexit = runs_libraries
-        return reads, stop
+        return f"<Stream of {self._batcher} a batch, mode {self.mode!r}, from {self._source!r}>"
 
     def _stop(self) -> None:
-        ahead, self._ahead.value = self._ahead.value, None
-        if ahead is not None:
-            ahead[1]()
+        running, self._pass.value = self._pass.value, None
+        if running is not None:
+            running.close()
 
 
-def _batch(
-    names: list[str] | None, size: int | None, transform: Stage | None, decode: Callable[[], _Step]
-) -> _Step:
-    """With a `size`, a superbatch of batches that long."""
-    values, mask, context = decode()
-    if size is not None:
-        values, mask = [_stacked(column, size) for column in values], _stacked(mask, size)
-    batch = values if names is None else dict(zip(names, values, strict=True))
-    return batch if transform is None else transform.whole(batch, context), mask, context
+class _Executor(Executor):
+    masked = True
+
+    def __init__(
+        self, source: Source, cluster: Cluster, transform: Callable[..., Any] | None, threads: int | None
+    ) -> None:
+        super().__init__(source, cluster, None, transform, threads, seeded=False, runs_ahead=True)
+        if not (source.decodes or source.changes_rows or transform is not None):
+            self.parting_seconds = 0
+
+    def stack(self, superbatch: int | None, batch_size: int) -> None:
+        self.superbatch, self._size = superbatch or 1, superbatch and batch_size
+
+    def _collated(self, read: Any, context: Context) -> Any:
+        batch = super()._collated(read, context)
+        if not self._size:
+            return batch
+        if isinstance(batch, dict):
+            return {name: _stacked(column, self._size) for name, column in batch.items()}
+        is_columns = isinstance(batch, list) and all(
+            len(one) == self._size * self.superbatch for one in batch
+        )
+        return [_stacked(one, self._size) for one in batch] if is_columns else _stacked(batch, self._size)
+
+    def _delivered(self, batch: Any, context: Context) -> Any:
+        return batch, _stacked(context.mask, self._size) if self._size else context.mask
+
+
+class _Pass(Pass[tuple[Any, Any]]):
+    def __init__(
+        self, progress: Progress, executor: Executor, size: int | None, convert: Convert | None
+    ) -> None:
+        self._executor, self._size, self._convert = executor, size, convert
+        self._steps_at_once, self._lag, self._is_keyed = executor.superbatch, executor.lag, executor.is_keyed
+        super().__init__(progress)
+
+    def _open(
+        self, first: State, blocks: Iterator[Block], planner: Planner, cleanup: ExitStack
+    ) -> Iterator[Any]:
+        if self._size is not None:
+            blocks = map(Block.padded_to, blocks, repeat(self._size))
+        batches = self._executor.batches(blocks, planner, self._progress.cursor.stride, cleanup)
+        return batches if self._convert is None else starmap(self._convert, batches)
 
 
 def _stacked(column: Any, size: int) -> Any:
@@ -268,18 +193,14 @@ def _stacked(column: Any, size: int) -> Any:
     return column.reshape(len(column) // size, size, *column.shape[1:])
 
 
-def _stop(reads: Prefetch[Any], pins: Pins, wait: float) -> None:
-    reads.stop(wait)
-    pins.release()
-
-
 def _first_state(
     cursor: Cursor, mode: Mode, seed: int, lanes: int | None, shuffle_shards: int | None
 ) -> State:
+    sampler = cursor.sampler
     if mode == "ordered":
-        return cursor.first_state("none", seed, 1 if lanes is None else lanes, shuffle_shards)
-    state = cursor.endless_shuffle(seed, lanes, shuffle_shards)
-    advice = cursor.review(state, cursor.own_limit)
+        return sampler.first_state("none", seed, 1 if lanes is None else lanes, shuffle_shards)
+    state = sampler.first_stream_state(seed, lanes, shuffle_shards)
+    advice = cursor.review(state, sampler.cache_limit)
     if advice and (lanes is not None or shuffle_shards is not None or len(cursor.cluster.nodes) > 1):
         warnings.warn(advice, ObjdsWarning, stacklevel=4)
     return state

@@ -55,7 +55,7 @@ def measure(loader: Any, given: Ranks | None) -> Measured:
 
 def _lanes(epochs: Epochs) -> Measured:
     cursor, placement = epochs.cursor, epochs.placement
-    ranks, rows = Ranks(placement.rank, placement.world_size), len(cursor.items)
+    ranks, rows = Ranks(placement.rank, placement.world_size), cursor.sampler.length
     layout = _regular(rows, cursor.batch_size * ranks.world_size, cursor.tail == "drop", rows)
     return Measured(layout, ranks, assumed=placement.given_size is None)
 

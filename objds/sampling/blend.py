@@ -16,7 +16,7 @@ import numpy as np
 from objds.sampling.permutation import Ints
 
 _ONE = 2**64
-_NEVER = 2**62
+NEVER = 2**62
 
 Schedule = Sequence[tuple[int, Sequence[Fraction | int]]]
 """From which position on each list of shares holds. The first starts at 0, and each sums to 1."""
@@ -82,14 +82,14 @@ class _Phase:
         node, needed = source, draw - self.before[source] + 1
         while node != self.root:
             if node not in self.parents:
-                return _NEVER
+                return NEVER
             left, _, slope, offset = self.forks[self.parents[node]]
             if node == left:
-                needed = -((offset - needed * _ONE) // slope) if slope else _NEVER
+                needed = -((offset - needed * _ONE) // slope) if slope else NEVER
             else:
                 needed = ((needed - 1) * _ONE + offset) // (_ONE - slope) + 1
             node = self.parents[node]
-        return min(self.start + needed - 1, _NEVER)
+        return min(self.start + needed - 1, NEVER)
 
 
 class Blend:
@@ -97,7 +97,7 @@ class Blend:
 
     def __init__(self, schedule: Schedule, origin: int = 0) -> None:
         self._schedule = schedule[bisect_right([start for start, _ in schedule], origin) - 1 :]
-        self._starts = [max(start, origin) for start, _ in self._schedule] + [_NEVER]
+        self._starts = [max(start, origin) for start, _ in self._schedule] + [NEVER]
         shares = self._schedule[0][1]
         self._phases = {0: _Phase(origin, shares, [0] * len(shares), [Fraction()] * len(shares))}
 
@@ -112,7 +112,7 @@ class Blend:
         return self._starts[bisect_right(self._starts, position)]
 
     def draws(self, start: int, count: int) -> tuple[Ints, Ints]:
-        """For so many positions from `start` on: the source, and how many items that has given before."""
+        """The source of each of `count` positions, and how many items it has given before."""
         sources, draws, done = np.empty(count, np.int64), np.empty(count, np.int64), 0
         while done < count:
             phase, end = self._phase(start + done)

@@ -34,6 +34,15 @@ class Order:
     def rows(self, positions: Ints) -> Ints:
         return positions
 
+    def redrawn(self, positions: Ints, words: Ints, is_global: bool) -> Ints:
+        """With replacement: a row for each random word, from all or from the shard that its position has open."""
+        if is_global:
+            return words % self.size
+        edges = np.append(0, self.ends)
+        shard = self.ends.searchsorted(self.rows(positions), "right")
+        rows: Ints = edges[shard] + words % (edges[shard + 1] - edges[shard])
+        return rows
+
     def spans(self, band: range) -> Spans:
         """The shards read by the lanes in `band`."""
         return Spans(np.arange(len(self.ends)), self.ends - np.diff(self.ends, prepend=0), self.ends - 1)

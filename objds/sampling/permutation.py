@@ -13,6 +13,8 @@ Ints: TypeAlias = NDArray[np.int64]
 Keys: TypeAlias = NDArray[np.uint64]
 _Words: TypeAlias = NDArray[np.uint32]
 
+GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_STAGES = 2**33  # Keeps the keys of rows apart from those of the orders.
 _ROUNDS = np.array(
     [[0x9E3779B1, 0x85EBCA77], [0xC2B2AE3D, 0x27D4EB2F], [0x165667B1, 0xCC9E2D51]], dtype=np.uint32
 )
@@ -25,14 +27,18 @@ def random_keys(count: int, *words: int) -> Keys:
 
 def keys_at(places: np.ndarray, *words: int) -> Keys:
     """Some of the keys that `random_keys` gives."""
-    step = np.uint64(0x9E3779B97F4A7C15)
     state = np.zeros(1, np.uint64)
     for word in words:
-        state = _mix((state + step) ^ np.uint64(word % 2**64))
-    return _mix(state + (places.astype(np.uint64) + np.uint64(1)) * step)
+        state = scrambled((state + GOLDEN) ^ np.uint64(word % 2**64))
+    return scrambled(state + (places.astype(np.uint64) + np.uint64(1)) * GOLDEN)
 
 
-def _mix(x: Keys) -> Keys:
+def row_keys(seed: int, epoch: int, positions: Ints) -> Keys:
+    """The key of the row at each of these positions of an epoch, from which its augmentation draws."""
+    return scrambled(random_keys(1, _STAGES, seed, epoch) + positions.astype(np.uint64) * GOLDEN)
+
+
+def scrambled(x: Keys) -> Keys:
     """The finaliser of SplitMix64."""
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

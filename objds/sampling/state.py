@@ -31,7 +31,7 @@ class State:
     epoch: int = 0
     position: int = 0
     shuffle_shards: int | None = None
-    """None for the orders of version 1, which are index order, "global", and lanes that read one shard each."""
+    """None for index order, "global", and the lanes of order version 1, which read one shard each."""
 
     def __post_init__(self) -> None:
         if not (0 < self.lanes <= MOST_LANES and self.lanes & (self.lanes - 1) == 0):
@@ -59,16 +59,17 @@ class State:
         return LaneOrder(ends, self.seed, self.epoch, self.lanes, self.shuffle_shards)
 
     def to_dict(self) -> dict[str, Any]:
-        """Marked with the oldest version that has this order, so that releases refuse only what they don't know."""
         saved = {name: value for name, value in asdict(self).items() if value is not None}
-        return {"order_version": 1 if self.shuffle_shards is None else 2, **saved}
+        is_first_order = self.shuffle == "lanes" and self.shuffle_shards is None
+        return {"order_version": 1 if is_first_order else ORDER_VERSION, **saved}
 
     @classmethod
     def from_dict(cls, saved: object) -> "State":
         saved = require_known_version(saved)
         if "sources" in saved:
             raise ConfigError("The state is from a mix, and this loader reads one dataset.")
-        known = [one for one in fields(cls) if one.name != "shuffle_shards" or saved["order_version"] > 1]
+        has_width = saved["order_version"] > 1 and saved.get("shuffle") == "lanes"
+        known = [one for one in fields(cls) if one.name != "shuffle_shards" or has_width]
         for field in known:
             if type(saved.get(field.name)) is not (str if field.type in (str, Mode) else int):
                 raise ConfigError(f"The state's {field.name!r} is missing or of the wrong type. {ADVICE}")
@@ -91,7 +92,9 @@ class State:
             raise ConfigError(
                 f"The state is from another view of this dataset ({saved.rows} rows, {saved.view!r}; this "
                 f"one has {self.rows} rows, {self.view!r}). Apply the same select() and filter() to resume, and "
-                f"the same arguments of Packed, Windows or max_tokens.{edited * (saved.version != self.version)}"
+                "the same arguments of Packed, Windows, max_tokens or group_by."
+                + edited
+                * (saved.version != self.version)
             )
 
     def require_shuffle(self, saved: "State") -> None:

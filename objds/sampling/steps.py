@@ -13,6 +13,8 @@ from objds.sampling.permutation import Ints
 # Enough rows to spread NumPy's cost per call, few enough to stay in the processor's cache.
 _ROWS_AT_ONCE = 16384
 _MOST_PHASES = 256
+MOST_POSITIONS = 2**19
+"""Of all ranks in one block of steps, since a blend works out every one of them."""
 
 
 class Lines(NamedTuple):
@@ -43,8 +45,8 @@ class Steps:
         self._fill = fill
         self.start = start
         self.stride = batch_size * cluster.world_size
-        self._batch_size = batch_size
-        self._cluster = cluster
+        self.batch_size = batch_size
+        self.cluster = cluster
         self._lanes = lanes
         self._lane_of_turn = bit_reversal(lanes)
         self._full, left = divmod(size - start, self.stride)
@@ -56,23 +58,23 @@ class Steps:
 
     def blocks(self, pad: bool = False) -> Iterator[Lines]:
         """This rank's positions. With `pad`, the last batch is equally long on every rank."""
-        at_once = max(1, _ROWS_AT_ONCE // self._batch_size)
+        at_once = max(1, min(_ROWS_AT_ONCE // self.batch_size, MOST_POSITIONS // self.stride))
         for first in range(0, self._full, at_once):
             starts = self.start + np.arange(first, min(first + at_once, self._full)) * self.stride
-            yield Lines(starts[:, None] + self._offsets(starts), self._batch_size)
+            yield Lines(starts[:, None] + self._offsets(starts), self.batch_size)
         if self._left:
             yield self._last(pad)
 
     def last_batch(self, pad: bool) -> tuple[int, int]:
         """The length of this rank's last batch, and how many of its rows are no repeats."""
         if not self._left:
-            return self._batch_size, self._batch_size
+            return self.batch_size, self.batch_size
         positions, real = self._last(pad)
         return positions.size, real
 
     def bands(self) -> list[range]:
         """The lanes that each node draws from in full steps."""
-        edges = np.cumsum((0, *self._cluster.nodes)) * self._batch_size
+        edges = np.cumsum((0, *self.cluster.nodes)) * self.batch_size
         low, high = np.full(len(edges) - 1, self._lanes), np.zeros(len(edges) - 1, np.int64)
         rounds, spare = divmod(self.stride, self._lanes)
         for step in range(min(self._lanes // math.gcd(self.stride, self._lanes), _MOST_PHASES)):
@@ -88,12 +90,12 @@ class Steps:
 
     def _offsets(self, starts: Ints) -> Ints:
         if self._lanes == 1:
-            return self._cluster.rank * self._batch_size + np.arange(self._batch_size)
-        ranks = self._cluster.node_ranks
+            return self.cluster.rank * self.batch_size + np.arange(self.batch_size)
+        ranks = self.cluster.node_ranks
         phases, which = np.unique(starts % self._lanes, return_inverse=True)
         shares = np.stack([self._node_share(phase, ranks) for phase in phases.tolist()])
         # The deal moves on by one rank each round, so that every rank gets to see all of its node's lanes.
-        hands = (self._cluster.rank + starts // max(self.stride, self._lanes)) % len(ranks)
+        hands = (self.cluster.rank + starts // max(self.stride, self._lanes)) % len(ranks)
         offsets: Ints = shares[which, hands]
         return offsets
 
@@ -101,8 +103,8 @@ class Steps:
         """A line of offsets for each of the node's ranks. They depend only on the turn a step starts at."""
         share = self._shares.get(phase)
         if share is None:
-            offsets = self._by_lane(phase, self.stride).reshape(-1, self._batch_size)
-            share = offsets[ranks.start : ranks.stop].reshape(self._batch_size, len(ranks)).T.copy()
+            offsets = self._by_lane(phase, self.stride).reshape(-1, self.batch_size)
+            share = offsets[ranks.start : ranks.stop].reshape(self.batch_size, len(ranks)).T.copy()
             if len(self._shares) < _MOST_PHASES:
                 self._shares[phase] = share
         return share
@@ -110,11 +112,11 @@ class Steps:
     def _last(self, pad: bool) -> Lines:
         start = self.start + self._full * self.stride
         if self._fill:
-            places = self._cluster.rank * self._batch_size + np.arange(self._batch_size)
+            places = self.cluster.rank * self.batch_size + np.arange(self.batch_size)
             return Lines(start + places[None] % self._left, int((places < self._left).sum()))
         positions = start + self._by_lane(start, self._left)
-        rank, world_size = self._cluster.rank, self._cluster.world_size
-        ranks = self._cluster.node_ranks if self._lanes > 1 else range(rank, rank + 1)
+        rank, world_size = self.cluster.rank, self.cluster.world_size
+        ranks = self.cluster.node_ranks if self._lanes > 1 else range(rank, rank + 1)
         first, stop = (-(-edge * self._left // world_size) for edge in (ranks.start, ranks.stop))
         own = positions[first:stop][rank - ranks.start :: len(ranks)]
         length = -(-self._left // world_size) if pad else max(len(own), 1)

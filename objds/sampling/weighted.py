@@ -1,4 +1,4 @@
-"""An epoch that draws rows by weight."""
+"""Drawing rows by weight. The rows lie along a line, each as long as its weight, with one unit for each draw."""
 
 from typing import Any
 
@@ -7,15 +7,18 @@ import numpy as np
 from objds.errors import ConfigError
 from objds.format.digest import digest_of
 from objds.sampling.orders import Order, Spans
-from objds.sampling.permutation import Ints, _mix, random_keys
+from objds.sampling.permutation import Ints, keys_at, random_keys, scrambled
 from objds.sampling.state import State
 
-_WEIGHTS = 8  # Keeps these keys apart from those of the other orders. Saved states depend on it.
+# Saved states depend on these. The first two keep their keys apart from those of the other orders.
+_WEIGHTS, _OFFSETS = 8, 9
 _BITS = 22
+DRAW = 1 << _BITS
+"""The length of one draw on the line, which is in fixed point."""
 
 
 class RowWeights:
-    """`marks` says where each row's stretch ends, on a line that has a unit for each draw. In fixed point."""
+    """`marks` has the end of each row on the line."""
 
     def __init__(self, given: Any, rows: int, order: Ints | None) -> None:
         """`order` has the index of each row, as they are grouped by shard."""
@@ -37,6 +40,11 @@ class RowWeights:
         self.marks: Ints = (totals / totals[-1] * (rows << _BITS)).astype("<i8")
         self.digest = digest_of([self.marks.view(np.uint8).data])
 
+    @property
+    def lengths(self) -> Ints:
+        """Each row's length on the line."""
+        return np.diff(self.marks, prepend=0)
+
 
 class WeightedOrder(Order):
     """Draws once at random from each unit of the line, and orders the draws by their shards.
@@ -54,13 +62,58 @@ class WeightedOrder(Order):
         self.lanes = self._order.lanes
 
     def rows(self, positions: Ints) -> Ints:
-        return self._marks.searchsorted(self._points(self._order.rows(positions)), "right")
+        return self._row_of(self._order.rows(positions))
+
+    def redrawn(self, positions: Ints, words: Ints, is_global: bool) -> Ints:
+        return self._row_of(self._order.redrawn(positions, words, is_global))
+
+    def _row_of(self, draws: Ints) -> Ints:
+        return self._marks.searchsorted(self._points(draws), "right")
 
     def spans(self, band: range) -> Spans:
         shard, first, last = self._order.spans(band)
         return Spans(self._drawn_from[shard], first, last)
 
     def _points(self, draws: Ints) -> Ints:
-        within = _mix(_mix(draws.astype(np.uint64)) ^ self._key) >> np.uint64(64 - _BITS)
+        within = scrambled(scrambled(draws.astype(np.uint64)) ^ self._key) >> np.uint64(64 - _BITS)
         points: Ints = (draws << _BITS) + within.astype(np.int64)
         return points
+
+
+class Slots:
+    """Systematic sampling within segments of a list of rows, for batches that are planned once for all epochs.
+
+    A segment has as many slots as its weight rounds to, and at least one unless that is zero. A slot always draws
+    from the same few neighbours, so a plan can bound what it will hold.
+    """
+
+    def __init__(self, lengths: Ints, segments: Ints) -> None:
+        """`lengths` are the rows' on the line, and `segments` the edges of the segments among them."""
+        self._marks = np.append(0, lengths.cumsum())
+        self._starts, self._totals = self._marks[segments[:-1]], np.diff(self._marks[segments])
+        self._counts = np.maximum((self._totals + DRAW // 2) >> _BITS, self._totals > 0)
+        self.edges = np.append(0, self._counts.cumsum())
+        """The edges of the segments among the slots."""
+
+    def first_rows(self) -> Ints:
+        """The first row that each slot can draw."""
+        slots = np.arange(self.edges[-1])
+        return self._row_at(self._start_of(slots, self._segment_of(slots)))
+
+    def draw(self, slots: Ints, seed: int, epoch: int) -> Ints:
+        segment = self._segment_of(slots)
+        starts, stops = self._start_of(slots, segment), self._start_of(slots + 1, segment)
+        offsets = (keys_at(segment, _OFFSETS, seed, epoch) >> np.uint64(64 - _BITS)).astype(np.int64)
+        return self._row_at(starts + ((stops - starts) * offsets >> _BITS))
+
+    def _segment_of(self, slots: Ints) -> Ints:
+        return self.edges.searchsorted(slots, "right") - 1
+
+    def _start_of(self, slots: Ints, segment: Ints) -> Ints:
+        nth, counts = slots - self.edges[segment], self._counts[segment]
+        each, rest = np.divmod(self._totals[segment], counts)
+        starts: Ints = self._starts[segment] + nth * each + nth * rest // counts
+        return starts
+
+    def _row_at(self, points: Ints) -> Ints:
+        return self._marks.searchsorted(points, "right") - 1

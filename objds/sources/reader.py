@@ -1,17 +1,11 @@
 """Reader: rows as NumPy arrays, without torch."""
 
-from collections.abc import Iterator, Sequence
-from itertools import repeat
-from typing import Any, Self
+from typing import Any
 
-from objds.loading.stages.context import Context, context_of, numpy_seed
-from objds.loading.stages.functions import getitem_of
-from objds.loading.stream import Streaming
-from objds.sources.rows import INDEX_NAME, Rows
-from objds.views.indices import is_one_index
+from objds.sources.rows import Rows
 
 
-class Reader(Rows, Streaming):
+class Reader(Rows):
     """A version of a dataset. An index gives a dict of arrays; a slice or a list of indices, a batch of them.
 
     Args:
@@ -39,40 +33,10 @@ class Reader(Rows, Streaming):
         >>> images = reader[[3, 14]]["image"]
     """
 
-    def __getitem__(self, key: Any) -> Any:
-        return self._rows(*self._taken(key))[0] if is_one_index(key) else self.take(key)
-
-    def __iter__(self) -> Iterator[Any]:
-        return map(getitem_of(self).whole, range(len(self)), repeat(Context()))
-
     def take(self, indices: Any, *, decode: bool = True) -> Any:
         """These rows as one batch, or with a `transform` as a list. `decode=False` leaves json and images bytes."""
-        values, context = (self if decode else self._undecoded())._taken(indices)
-        if self.transform is not None:
-            return self._rows(values, context)
-        return dict(zip(self._names, values, strict=True)) if self._as_dict else values
-
-    def _only(self, names: Sequence[str]) -> Self:
-        other = self.with_options(
-            columns=[one for one in names if not (self._with_index and one == INDEX_NAME)]
-        )
-        other._as_dict = True
-        return other
-
-    def _taken(self, key: Any) -> tuple[list[Any], Context]:
-        rows = self.view.global_rows(key)
-        context = context_of(key, len(rows), self.seed_transforms, numpy_seed if self._draws else None)
-        return self._values(self._read(rows), rows, context), context
-
-    def _undecoded(self) -> Self:
-        kept = (one.name for one in self.attributes if one.type in ("json", "image"))
-        return self.with_options(decode=dict.fromkeys(kept, False))
-
-    def _rows(self, values: list[Any], context: Context) -> list[Any]:
-        rows: list[Any] = [
-            [column[place] if isinstance(column, list) else column[place, ...] for column in values]
-            for place in range(len(values[0]))
-        ]
-        if self._as_dict:
-            rows = [dict(zip(self._names, row, strict=True)) for row in rows]
-        return rows if (stage := self._stage) is None else stage.each(rows, context)
+        reader = self
+        if not decode:
+            kept = (one.name for one in self.attributes if one.type in ("json", "image"))
+            reader = self.with_options(decode=dict.fromkeys(kept, False))
+        return reader.items_as_given(*reader.items_at(indices))

@@ -1,4 +1,4 @@
-"""What Reader and the PyTorch Dataset have in common: everything but the form of a row."""
+"""Rows: a version of a dataset, or a view of one, as a source."""
 
 import copy
 import os
@@ -15,22 +15,25 @@ from objds.config.location import path_text
 from objds.config.options import byte_count, seconds, whole_number
 from objds.config.sources import parse_prefixes
 from objds.errors import ConfigError, RowIndexError, UnknownNameError
-from objds.fetching.columns import Buffers, Plan
+from objds.fetching.columns import Plan
 from objds.fetching.options import Options
 from objds.fetching.storage import open_storage
-from objds.format.arrays import Column, Ragged
+from objds.format.arrays import Column
 from objds.format.logs import anchor_names
+from objds.loading.columns import decoded
 from objds.loading.stages.context import Context
-from objds.loading.stages.decode import DecodeError, ragged_values
+from objds.loading.stages.decode import DecodeError
 from objds.loading.stages.decoding import Decoders, Decoding, OnError
-from objds.loading.stages.functions import Transforming, checked_function
+from objds.loading.stages.functions import checked_function
 from objds.schema import DataAttribute
-from objds.sources.labels import labels_in
+from objds.sources.base import DatasetSource
+from objds.sources.predicates import rows_where
 from objds.store import DEFAULT_TIMEOUT
-from objds.views.classes import label_classes
+from objds.views.classes import classes_by_attribute, label_of
 from objds.views.constants import constants_of, log_sets_of
 from objds.views.documents import lengths_of
 from objds.views.indices import as_ids
+from objds.views.labels import attribute_of, labels_in
 from objds.views.logs import RowRange, anchors_in, logs_in, view_of_logs
 from objds.views.splits import Split, split_view
 from objds.views.view import View
@@ -44,7 +47,8 @@ INDEX_NAME = "dataset_sample_index"
 UNCHANGED: Any = ...
 
 
-class Rows(Transforming):
+class Rows(DatasetSource):
+    view: View
     _DICT_BY_DEFAULT = True
     _SQUEEZE_BY_DEFAULT = False
 
@@ -91,15 +95,12 @@ class Rows(Transforming):
         self.view = View(open_storage(config, version, options))
         stored = dict.fromkeys(attribute.name for attribute in self.view.storage.snapshot.schema)
         declared = [one.name for one in config.attributes or () if one.name in stored]
-        self._decoding = Decoding(decode, on_error, self.view.storage.snapshot.schema)
-        self._with_index = with_index
-        self._as_dict = self._DICT_BY_DEFAULT if as_dict is None else as_dict
+        self.decoding = Decoding(decode, on_error, self.view.storage.snapshot.schema)
+        self.with_index = bool(with_index)
+        self.as_dict = self._DICT_BY_DEFAULT if as_dict is None else as_dict
         self._squeeze = self._SQUEEZE_BY_DEFAULT if squeeze is None else squeeze
         self._declared = list(dict.fromkeys([*declared, *stored]))
-        self._choose(columns)
-
-    def __len__(self) -> int:
-        return len(self.view)
+        self.choose_columns(columns)
 
     @property
     def attributes(self) -> list[DataAttribute]:
@@ -141,7 +142,7 @@ class Rows(Transforming):
         Example:
             >>> reader.classes[reader[0]["label"]]
         """
-        return label_classes(self.view.storage, self._names)
+        return label_of(classes_by_attribute(self.view.storage), self.column_names)
 
     @property
     def logs(self) -> dict[str, RowRange]:
@@ -261,13 +262,12 @@ class Rows(Transforming):
             other.transform = checked_function("transform", transform, "one row")
         if seed_transforms is not UNCHANGED:
             other.seed_transforms = bool(seed_transforms)
-        if columns is not UNCHANGED:
-            other._choose(columns)
-        other._decoding = Decoding(
-            self._decoding.given if decode is UNCHANGED else decode,
-            self._decoding.on_error if on_error is UNCHANGED else on_error,
+        other.decoding = Decoding(
+            self.decoding.given if decode is UNCHANGED else decode,
+            self.decoding.on_error if on_error is UNCHANGED else on_error,
             self.view.storage.snapshot.schema,
         )
+        other.choose_columns([one.name for one in self.attributes] if columns is UNCHANGED else columns)
         return other
 
     def filter(
@@ -276,7 +276,8 @@ class Rows(Transforming):
         """A view of the rows for which `predicate`, given NumPy columns of many rows, returns True.
 
         Args:
-            predicate: gets a dict of columns, a part of the rows at a time, and returns a mask.
+            predicate: gets a dict of columns, a part of the rows at a time, and returns a mask. Each column is an
+                array, of objects where rows differ in size, so it compares row by row.
             columns: those that it reads. By default, this view's.
 
         Example:
@@ -286,22 +287,8 @@ class Rows(Transforming):
             raise ConfigError(
                 f"filter takes a function of columns, not {predicate!r:.80}. For a mask use select."
             )
-        plan = self._plan if columns is None else self._plan_for(columns)
-
-        def kept(rows: np.ndarray, values: list[Any]) -> np.ndarray:
-            batch = {
-                one.name: ragged_values(column, one, rows) if isinstance(column, Ragged) else column
-                for one, column in zip(plan.attributes, values, strict=True)
-            }
-            mask = np.asarray(predicate(batch))
-            if mask.dtype != bool or mask.shape[:1] != rows.shape or mask.size != len(rows):
-                raise ConfigError(
-                    f"filter's predicate must return one bool for each of the {len(rows):,} rows it is given, and "
-                    f"returned {mask.dtype} of shape {mask.shape}."
-                )
-            return rows.compress(mask.reshape(-1))
-
-        return self._with_view(self.view.keeping(kept(*piece) for piece in self.view.scan(plan)))
+        plan = self._plan if columns is None else self.plan_for(columns)
+        return self._with_view(self.view.keeping(rows_where(predicate, self.view, plan)))
 
     def split(
         self,
@@ -331,14 +318,16 @@ class Rows(Transforming):
             raise ConfigError(
                 "stable=True places each row by itself, and stratify by the others of its class. Choose one."
             )
-        labels = None if stratify is None else labels_in(self.view, stratify, self._plan_for)
+        labels = None if stratify is None else labels_in(self.view, stratify, "stratify")
         views = split_view(self.view, train_ratio, val_ratio, shuffle, seed, by, labels, bool(stable))
         return Split(*(None if view is None else self._with_view(view) for view in views))
 
     def lengths(self, name: str) -> np.ndarray:
         """Each row's size along the first dimension that varies, or in bytes. Fetches no values."""
-        attribute = self._varying("lengths()", name)
-        lengths = (lengths_of(self.view, attribute, rows) for rows in self.view.chunks())
+        attribute = attribute_of(self.view.storage, name)
+        if not attribute.varies:
+            raise ConfigError(f"lengths() is for variable-length attributes, and {attribute!r} is fixed.")
+        lengths = (lengths_of(self.view.storage, attribute, rows) for rows in self.view.chunks())
         return np.concatenate([np.empty(0, np.int64), *lengths])
 
     def describe(
@@ -390,98 +379,41 @@ class Rows(Transforming):
         self.close()
 
     def __repr__(self) -> str:
-        where = self.view.storage.store.url()
-        return f"<{type(self).__name__} of {where!r}, version {self.version}: {len(self):,} rows of {self._names}>"
+        where, names = self.view.storage.store.url(), self.column_names
+        return f"<{type(self).__name__} of {where!r}, version {self.version}: {len(self):,} rows of {names}>"
 
-    def _read(self, rows: np.ndarray, out: Buffers = None) -> list[Column]:
-        return self._finished(self.view.storage.read(self._plan, rows, out), rows)
+    def gather(self, items: np.ndarray, context: Context) -> tuple[np.ndarray, list[Column]]:
+        rows, plan, out = self.view.global_rows(items), self._plan, None
+        if context.buffers is not None and not plan.varies:
+            out = [context.empty(entries, (entries.width * len(rows),)) for entries in plan.entries]
+        return rows, self.view.storage.read(plan, rows, out, context.strays)
 
-    @property
-    def _outputs(self) -> list[DataAttribute]:
-        outputs = list(map(self._decoding.decoded, self.attributes))
-        for place in self._squeezed:
-            outputs[place] = replace(outputs[place], shape=())
-        return outputs + [DataAttribute(INDEX_NAME, "int64")] * bool(self._with_index)
-
-    @property
-    def _forms(self) -> dict[str, str]:
-        """What the sources of a mix must agree on."""
-        stored = {one.name: one for one in self._plan.attributes if one.varies}
-        return {
-            one.name: repr(one)
-            + (f" from {stored[one.name].type}" if stored.get(one.name, one) != one else "")
-            for one in self._outputs
-        }
-
-    @property
-    def _decodes(self) -> bool:
-        """Whether there is decoding that threads would share."""
-        return self._decoding.is_heavy(self._plan.attributes)
-
-    @property
-    def _draws(self) -> bool:
-        """Whether reading a row needs its key."""
-        return self._transform_draws or self._decoding.draws(self._plan.attributes)
-
-    def _values(self, columns: list[Column], rows: np.ndarray, context: Context) -> list[Any]:
-        """Decodes the columns of global rows to NumPy arrays, and lists where the rows differ in size."""
-        return self._decoded(self._decoding.values, columns, rows, context)
-
-    def _decoded(
-        self,
-        convert: Callable[[Ragged, DataAttribute, np.ndarray, Context], Any],
-        columns: list[Column],
-        rows: np.ndarray,
-        context: Context,
-    ) -> list[Any]:
-        """Converts the variable-length columns. Where that fails, other rows may take a row's place in all."""
-
-        def converted(columns: list[Any], rows: np.ndarray) -> list[Any]:
-            for place, attribute in enumerate(self._plan.attributes):
-                if attribute.varies:
-                    columns[place] = convert(columns[place], attribute, rows, context)
-            return columns
-
+    def assemble(self, gathered: tuple[np.ndarray, list[Column]], context: Context) -> list[Any]:
         try:
-            return converted(columns, rows)
+            return self._columns(*gathered, context)
         except DecodeError as error:
-            return self._decoding.recovered(
-                error, lambda rows: converted(self._read(rows), rows), rows, self.view
-            )
 
-    def _finished(self, columns: list[Any], rows: np.ndarray) -> list[Column]:
-        """The columns of global rows, squeezed and with their indices if asked for."""
-        for place in self._squeezed:
-            columns[place] = columns[place].reshape(-1)
-        if self._with_index:
-            columns.append(rows.copy())
-        return columns
+            def read(rows: np.ndarray) -> list[Any]:
+                return self._columns(rows, self.view.storage.read(self._plan, rows), context)
 
-    def _varying(self, user: str, name: str) -> DataAttribute:
-        (attribute,) = self._plan_for([name]).attributes
-        if not attribute.varies:
-            raise ConfigError(f"{user} is for variable-length attributes, and {attribute!r} is fixed.")
-        return attribute
+            return self.decoding.recovered(error, read, gathered[0], self.view)
 
-    def _with_view(self, view: View) -> Self:
-        other = copy.copy(self)
-        other.view = view
+    def foresee(self, items: np.ndarray) -> None:
+        rows, all_rows = self.view.global_rows(items), self.view.rows
+        end = all_rows.stop if isinstance(all_rows, range) else int(rows[-1]) + 1
+        self.view.storage.backend().foresee(self._plan, rows, end)
+
+    def narrowed_to(self, names: Sequence[str]) -> Self:
+        stored = [one for one in names if not (self.with_index and one == INDEX_NAME)]
+        other = self.with_options(columns=stored)
+        other.as_dict = True
         return other
 
-    def _choose(self, columns: Sequence[str] | None) -> None:
-        self._plan = self._plan_for(self._declared if columns is None else columns)
-        self.view.storage.shards.want(self._plan.attributes)
-        self._names = [attribute.name for attribute in self._plan.attributes]
-        if self._with_index and INDEX_NAME in self._names:
-            raise ConfigError(
-                f"with_index=True adds {INDEX_NAME!r}, and the dataset has an attribute of that name."
-            )
-        self._names += [INDEX_NAME] * bool(self._with_index)
-        self._squeezed = [
-            place for place, one in enumerate(self._plan.attributes) if self._squeeze and one.shape == (1,)
-        ]
+    @property
+    def needs_keys(self) -> bool:
+        return self._transform_draws or self.decoding.draws(self._plan.attributes)
 
-    def _plan_for(self, names: Sequence[str] | None) -> Plan:
+    def plan_for(self, names: Sequence[str] | None) -> Plan:
         storage = self.view.storage
         stored = {attribute.name: attribute for attribute in storage.snapshot.schema}
         # A set's order differs between processes, so ranks would get different columns in one place.
@@ -495,3 +427,50 @@ class Rows(Transforming):
         if len(set(names)) < len(names) or (stored and not names):
             raise ConfigError(f"columns must name at least one attribute, and each only once, not {names}.")
         return Plan(storage.shards, [stored[name] for name in names])
+
+    def _columns(self, rows: np.ndarray, columns: list[Any], context: Context) -> list[Any]:
+        if self._plan.varies:
+            pairs = zip(columns, self._plan.attributes, strict=True)
+            columns = [
+                decoded(self.decoding, column, attribute, rows, context) for column, attribute in pairs
+            ]
+        for place in self._squeezed:
+            columns[place] = columns[place].reshape(-1)
+        return [*columns, rows.copy()] if self.with_index else columns
+
+    def _with_view(self, view: View) -> Self:
+        other = copy.copy(self)
+        other.view = view
+        return other
+
+    def choose_columns(self, columns: Sequence[str] | None) -> None:
+        """Settles all that follows from the columns and their decoders."""
+        self._plan = self.plan_for(self._declared if columns is None else columns)
+        attributes = self._plan.attributes
+        self.view.storage.shards.want(attributes)
+        if self.with_index and any(one.name == INDEX_NAME for one in attributes):
+            raise ConfigError(
+                f"with_index=True adds {INDEX_NAME!r}, and the dataset has an attribute of that name."
+            )
+        self._squeezed = [
+            place for place, one in enumerate(attributes) if self._squeeze and one.shape == (1,)
+        ]
+        outputs = list(map(self.decoding.decoded, attributes))
+        for place in self._squeezed:
+            outputs[place] = replace(outputs[place], shape=())
+        self.set_outputs(outputs + [DataAttribute(INDEX_NAME, "int64")] * self.with_index)
+        self.decodes = self.decoding.is_heavy(attributes)
+        self.has_decoders = any(map(callable, self.decoding.given.values()))
+
+
+def require_stored_rows(dataset: Any, made: str, advice: str) -> None:
+    """Windows and packs are `made` of the stored rows, so they take no dataset that changes its rows."""
+    if not isinstance(dataset, Rows):
+        raise ConfigError(
+            f"{made} from a Dataset, a Reader or a view of one, not a {type(dataset).__name__}."
+        )
+    if dataset.changes_rows:
+        raise ConfigError(
+            f"This dataset changes each row, by a transform or its own __getitem__. {made} from the stored rows: "
+            f"open it plainly, and {advice}."
+        )

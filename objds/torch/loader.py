@@ -1,12 +1,10 @@
 """A DataLoader with one order for any number of ranks, and a state that resumes exactly."""
 
-import operator
 import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import repeat
 from typing import Any, Literal
 
 import numpy as np
@@ -14,18 +12,20 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh
 
 from objds.errors import ClosedError, ConfigError
-from objds.loading.keys import keyed_lines
-from objds.loading.passes import Pass
+from objds.fetching.planner import Planner
+from objds.loading.iterator import Pass
+from objds.loading.reading import indices_in
 from objds.loading.stages.functions import checked_function
-from objds.prefetch import PARTING_SECONDS, Prefetch, checked_threads
+from objds.prefetch import checked_threads
 from objds.process import PerProcess, end_with_parent, forget_tokenizer_threads
+from objds.sampling.cursor import Block
 from objds.sampling.state import State
 from objds.torch.accelerate import Accelerated
 from objds.torch.device import checked_device
-from objds.torch.mix import as_mix
+from objds.torch.executor import LoaderExecutor
 from objds.torch.padding import multiple_in
 from objds.torch.sampler import AlreadySplit, BatchSampler
-from objds.torch.stages import Options, Stages
+from objds.torch.sources import as_mix
 from objds.torch.workers.throttle import Throttle
 
 
@@ -42,9 +42,12 @@ class DataLoader(Accelerated):
             dataset's `cache_limit` holds.
         weights: a number for each row. An epoch then draws as many rows as there are, in these proportions, and
             shuffles them.
-        max_tokens: in place of a `batch_size`, make batches of similar lengths that hold at most so many tokens,
+        group_by: an attribute's name, or a key for each row. Every batch then holds one group. The batches are
+            shuffled unless `shuffle=False`.
+        max_tokens: in place of a `batch_size`, make batches of similar lengths that stay within this budget,
             padding included. They are shuffled unless `shuffle=False`.
-        length: with that, the name of the attribute whose length counts, or a length for each row.
+        length: with that, the attributes whose length or number counts, or a length for each row.
+        max_rows: with that, the most rows in a batch.
         drop_last: drop the last step if it is incomplete on any rank.
         with_mask: yield `(batch, mask)`. The ranks' last batches are padded to one length, and the mask is
             false for the padding.
@@ -79,8 +82,10 @@ class DataLoader(Accelerated):
         lanes: int | None = None,
         shuffle_shards: int | None = None,
         weights: Any = None,
-        max_tokens: int | None = None,
+        group_by: Any = None,
+        max_tokens: float | None = None,
         length: Any = None,
+        max_rows: int | None = None,
         drop_last: bool = False,
         with_mask: bool = False,
         rank: int | None = None,
@@ -115,8 +120,10 @@ class DataLoader(Accelerated):
             lanes=lanes,
             shuffle_shards=shuffle_shards,
             weights=weights,
+            group_by=group_by,
             max_tokens=max_tokens,
             length=length,
+            max_rows=max_rows,
             multiple_of=1 if max_tokens is None else multiple_in(options.get("collate_fn")),
             drop_last=drop_last,
             rank=rank,
@@ -170,9 +177,11 @@ class DataLoader(Accelerated):
         """
         return self._order._epochs.rows_at(step, epoch)
 
-    def _from_workers(self, first: State, seeded: bool, throttle: Throttle) -> Iterator[Any]:
-        """The batches from `first` on, as torch's own machinery gets them."""
-        self._order._handed_over = throttle.admit(keyed_lines(self._order._epochs.cursor, first, seeded))
+    def _from_workers(self, first: State, seeded: bool, throttle: Throttle) -> Callable[[], Any]:
+        """A call that gives the next batch from `first` on, as torch's own machinery gets it."""
+        self._order._handed_over = throttle.admit(
+            indices_in(self._order._epochs.cursor.blocks(first), seeded)
+        )
         # Only for the moment: Lightning seeds the workers of a loader that has no function of its own.
         given, self.worker_init_fn = self.worker_init_fn, partial(_start_worker, self.worker_init_fn)
         # torch draws the workers' seed as they start. A run that was never stopped would not start any here.
@@ -180,7 +189,7 @@ class DataLoader(Accelerated):
         generator = self.generator or torch.default_generator
         before = generator.get_state()
         try:
-            return map(throttle.take, repeat(super().__iter__()))
+            return partial(throttle.take, super().__iter__())
         finally:
             if is_restart:
                 generator.set_state(before)
@@ -199,14 +208,15 @@ class _Pass(Pass[Any]):
         self._loader, self._replaced = loader, False
         if loader.persistent_workers:
             if earlier := loader._latest.value and loader._latest.value():
-                earlier._replaced = not earlier._ended
+                earlier._replaced = not earlier.has_ended
                 earlier.close()
             loader._latest.value = weakref.ref(self)
-        if not loader.num_workers and not loader._order._epochs.upcoming.position:
+        epochs = loader._order._epochs
+        if not loader.num_workers and (epochs.running is not None or not epochs.upcoming.position):
             # torch draws a seed for each pass; do likewise, so that the model's random numbers don't change.
             # The rest of an epoch has had its draw.
             torch.empty((), dtype=torch.int64).random_(generator=loader.generator)
-        super().__init__(loader._order._epochs)
+        super().__init__(epochs)
 
     def __len__(self) -> int:
         return len(self._loader._order)
@@ -217,12 +227,12 @@ class _Pass(Pass[Any]):
 
     @property
     def is_filled(self) -> bool:
-        return self._epochs.cursor.tail == "fill"
+        return self._progress.cursor.tail == "fill"
 
     def last_step(self) -> tuple[int, int]:
         """The rows of all ranks in the epoch's last step, and this rank's items in it. Repeats don't count."""
-        cursor, last = self._epochs.cursor, replace(self._first, position=self._end - self._stride)
-        return len(cursor.indices_at(last)), cursor.steps(last).last_batch(pad=False)[1]
+        cursor, last = self._progress.cursor, replace(self._first, position=self._end - self._stride)
+        return len(cursor.whole_step(last).items), cursor.steps(last).last_batch(pad=False)[1]
 
     def _catch_up(self) -> None:
         if self._replaced:
@@ -232,40 +242,17 @@ class _Pass(Pass[Any]):
     def _prepare(self) -> None:
         loader = self._loader
         loader._order._place()
-        options = Options(*(getattr(loader, name) for name in Options._fields))
-        self._stages = Stages(loader, options, self._epochs.cursor.cluster)
-        self._lead = loader.num_workers * (loader.prefetch_factor or 0) + self._stages.depth
+        self._executor = executor = LoaderExecutor(loader, self._progress.cursor.cluster)
+        self._lead, self._lag, self._is_keyed = executor.lead, executor.lag, executor.is_keyed
 
     def _drop_readers(self) -> None:
         self._loader._iterator = None  # Ctrl-C ends workers, or may have cut a message of theirs in two.
 
-    def _open(self, first: State, readable: int, cleanup: ExitStack) -> Iterator[Any]:
-        loader, stages, self._throttle = self._loader, self._stages, Throttle(readable)
-        from_workers = (
-            loader._from_workers(first, stages.seeded, self._throttle) if loader.num_workers else None
-        )
-        tasks = stages.tasks(self._epochs.cursor, first, from_workers)
-        results: Iterator[Any] = map(operator.call, tasks)
-        if stages.threads:
-            results = ahead = Prefetch(tasks, stages.threads, 0, "loader")
-            self._ahead = weakref.proxy(ahead)  # It holds the workers, which must end with the batches.
-            # Persistent workers go on to the next pass, so this one's threads must be done with them.
-            cleanup.callback(ahead.stop, None if loader.persistent_workers else PARTING_SECONDS)
-            ahead.ask(min(stages.depth, readable))
-        batches = stages.batches(results)
-        if not loader.with_mask:
-            return batches
-        return zip(batches, _masks(self._epochs.cursor.batch_sizes(first), loader.device), strict=False)
-
-    def _allow(self, taken: int, readable: int) -> None:
-        self._throttle.readable = readable
-        if self._stages.threads:
-            self._ahead.depth = min(self._stages.depth, readable - taken - 1)
-
-
-def _masks(sizes: Iterator[tuple[int, int]], device: torch.device | None) -> Iterator[torch.Tensor]:
-    for length, real in sizes:
-        if real == length:
-            yield torch.ones(length, dtype=torch.bool, device=device)
-        else:
-            yield torch.arange(length, device=device) < real
+    def _open(
+        self, first: State, blocks: Iterator[Block], planner: Planner, cleanup: ExitStack
+    ) -> Iterator[Any]:
+        executor = self._executor
+        if executor.has_workers:
+            throttle = Throttle(planner, first.position, self._stride)
+            executor.take_from_workers = self._loader._from_workers(first, executor.seeded, throttle)
+        return executor.batches(blocks, planner, self._stride, cleanup)

@@ -1,4 +1,4 @@
-"""The lane order as a batch sampler, for loaders other than ours."""
+"""The loader's order as a batch sampler, for loaders other than ours."""
 
 import threading
 import weakref
@@ -9,21 +9,20 @@ from typing import Any, Literal
 from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.data import DistributedSampler, Sampler
 
-from objds.checks import whole_number
 from objds.errors import ConfigError
-from objds.loading.budget_cursor import Budget, BudgetCursor
-from objds.loading.cursor import Cursor, Tail
-from objds.loading.cursors import cursor_of
+from objds.fetching.planner import Planner
+from objds.loading.batchers.batcher import batcher_of
 from objds.loading.epochs import Epochs
-from objds.loading.keys import keyed_lines
-from objds.loading.passes import Pass
+from objds.loading.iterator import Pass
+from objds.loading.reading import Reading
 from objds.process import PerProcess
+from objds.sampling.cursor import Block, Tail
 from objds.sampling.state import State, shuffle_mode
 from objds.torch.accelerate import refuse_second_split
 from objds.torch.callers import frames_in
 from objds.torch.distributed import agree
-from objds.torch.mix import as_mix
 from objds.torch.placement import DataParallel
+from objds.torch.sources import as_mix
 
 _LINGER_SECONDS = 3.0
 # Another loader takes indices some steps before its workers read them, and doesn't say how many.
@@ -37,8 +36,8 @@ class BatchSampler(Sampler[list[int]]):
     torchdata's `StatefulDataLoader`, which allows for it, rather than the sampler's.
 
     Args:
-        dataset, batch_size, shuffle, seed, lanes, shuffle_shards, weights, max_tokens, length, drop_last, rank,
-            world_size, mesh: as for `objds.torch.DataLoader`.
+        dataset, batch_size, shuffle, seed, lanes, shuffle_shards, weights, group_by, max_tokens, length, max_rows,
+            drop_last, rank, world_size, mesh: as for `objds.torch.DataLoader`.
         multiple_of: with `max_tokens`, what the collate rounds lengths up to.
 
     Example:
@@ -55,8 +54,10 @@ class BatchSampler(Sampler[list[int]]):
         lanes: int | None = None,
         shuffle_shards: int | None = None,
         weights: Any = None,
-        max_tokens: int | None = None,
+        group_by: Any = None,
+        max_tokens: float | None = None,
         length: Any = None,
+        max_rows: int | None = None,
         multiple_of: int = 1,
         drop_last: bool = False,
         rank: int | None = None,
@@ -64,23 +65,28 @@ class BatchSampler(Sampler[list[int]]):
         mesh: DeviceMesh | None = None,
     ) -> None:
         dataset = as_mix(dataset)
-        if not hasattr(getattr(dataset, "view", None), "global_rows"):
+        if not hasattr(dataset, "make_sampler"):  # A wrapper that forwards unknown names has it too.
             raise ConfigError(
                 f"The order follows the shards of an objds dataset, and a {type(dataset).__name__} is none. "
                 "For a subset use dataset.select(indices); for anything else, torch's own DataLoader."
             )
-        batch_size, mode = whole_number("batch_size", batch_size), shuffle_mode(shuffle)
-        tail: Tail = "drop" if drop_last else "short"
-        if (budget := Budget(max_tokens, length, multiple_of)).is_given:
-            budget.refuse(batch_size=None if batch_size == 1 else batch_size, weights=weights)
-            cursor: Cursor = BudgetCursor(dataset.view, budget, tail)
-            mode = "lanes" if shuffle is None else mode
-        else:
-            cursor = cursor_of(dataset.view, batch_size, tail, weights=weights)
-        mode = "lanes" if mode == "none" and weights is not None else mode
-        first = cursor.first_state(mode, seed, lanes, shuffle_shards)
+        batcher = batcher_of(
+            None if max_tokens is not None and batch_size == 1 else batch_size,
+            "drop" if drop_last else "short",
+            max_tokens=max_tokens,
+            length=length,
+            multiple_of=multiple_of,
+            max_rows=max_rows,
+            weights=weights,
+            group_by=group_by,
+        )
+        mode = shuffle_mode(shuffle)
+        if mode == "none" and (weights is not None or (shuffle is None and batcher.shuffles)):
+            mode = "lanes"
+        cursor = batcher.cursor(dataset.make_sampler(batcher))
+        first = cursor.sampler.first_state(mode, seed, lanes, shuffle_shards)
         self._placement = DataParallel(rank, world_size, mesh)
-        self._epochs = Epochs(cursor, first, self._placement, may_narrow=shuffle_shards is None)
+        self._epochs = Epochs(dataset, cursor, first, self._placement, may_narrow=shuffle_shards is None)
         self._agreed: int | None = None
         """The number of ranks that have compared their plans."""
         self._handed_over: Iterator[Any] | None = None
@@ -99,7 +105,7 @@ class BatchSampler(Sampler[list[int]]):
 
     def state_dict(self) -> dict[str, Any]:
         """How far the batches handed out have come, as small JSON. It is the same on every rank."""
-        return self._epochs.state.to_dict()
+        return self._epochs.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Go on with the rest of the saved epoch, on any number of ranks."""
@@ -108,7 +114,7 @@ class BatchSampler(Sampler[list[int]]):
 
     def _steps(self, world_size: int) -> int:
         cursor = self._epochs.cursor
-        return cursor.count(len(cursor.items), cursor.batch_size * world_size)
+        return cursor.count(cursor.sampler.length, cursor.batch_size * world_size)
 
     def _steps_left(self) -> int:
         """The length of the next pass."""
@@ -153,20 +159,24 @@ class BatchSampler(Sampler[list[int]]):
 
     def _plan(self) -> dict[str, Any]:
         cursor = self._epochs.cursor
-        plan = self._epochs.upcoming.to_dict() | {"batch_size": cursor.batch_size}
+        plan = cursor.sampler.saved(self._epochs.upcoming) | {"batch_size": cursor.batch_size}
         return plan | {"drop_last": cursor.tail == "drop", "with_mask": cursor.tail == "pad"}
 
 
 class _Indices(Pass[list[int]]):
+    _lag, _lingers = _UNKNOWN_PREFETCH, True
+
     def __init__(self, sampler: BatchSampler) -> None:
         self._sampler = weakref.proxy(sampler)  # It keeps its last pass.
-        super().__init__(sampler._epochs, lag=_UNKNOWN_PREFETCH)
+        super().__init__(sampler._epochs)
 
     def _prepare(self) -> None:
         self._sampler._place()
 
-    def _open(self, first: State, readable: int, cleanup: ExitStack) -> Iterator[list[int]]:
-        return keyed_lines(self._epochs.cursor, first)
+    def _open(
+        self, first: State, blocks: Iterator[Block], planner: Planner, cleanup: ExitStack
+    ) -> Iterator[list[int]]:
+        return Reading(blocks, planner, self._stride).indices()
 
 
 class AlreadySplit(DistributedSampler[int]):
@@ -187,6 +197,5 @@ class AlreadySplit(DistributedSampler[int]):
     def __len__(self) -> int:
         """The most rows that a rank reads in an epoch; with `max_tokens`, about as many."""
         cursor, world_size = self._batches._epochs.cursor, self._batches._epochs.placement.world_size
-        if isinstance(cursor, BudgetCursor):
-            return -(-len(cursor.items.documents) // world_size)
-        return min(len(self._batches) * cursor.batch_size, -(-len(cursor.items) // world_size))
+        most = len(self._batches) * cursor.batch_size * cursor.sampler.most_items
+        return min(most, -(-cursor.sampler.item_count // world_size))

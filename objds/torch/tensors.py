@@ -7,10 +7,8 @@ import numpy as np
 import torch
 from torch.utils.data import get_worker_info
 
-from objds.format.arrays import Column, Ragged
-from objds.loading.stages.context import Context
-from objds.loading.stages.decoding import Decoding
-from objds.loading.stages.images import ImageDecoder
+from objds.format.arrays import Ragged
+from objds.loading.columns import Arrays, Clips
 from objds.schema import DataAttribute
 from objds.torch.workers.transport import piped
 
@@ -21,41 +19,35 @@ def to_tensor(array: np.ndarray) -> torch.Tensor:
     return torch.from_numpy(array)
 
 
-def torch_values(
-    decoding: Decoding, column: Column, attribute: DataAttribute, rows: np.ndarray, context: Context
-) -> Any:
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    if tensor.dtype is torch.bfloat16:
+        return tensor.view(torch.int16).numpy().view(DataAttribute("values", "bfloat16").dtype)
+    return tensor.numpy()
+
+
+def torch_column(column: Any, attribute: DataAttribute) -> Any:
     """A tensor; `Varying` or `Decoded` where rows differ in shape; a list for text, bytes and json."""
-    if not isinstance(column, Ragged):
+    kind = type(column)
+    if kind is np.ndarray:
         return column.tolist() if attribute.type == "string" else to_tensor(column)
-    if column.shapes is not None:
+    if kind is Ragged:
         return Varying(column, attribute)
-    values, decoder = decoding.values(column, attribute, rows, context), decoding.decoder_of(attribute)
-    if isinstance(values, np.ndarray):
-        return torch.from_numpy(values)
-    if decoder is None:
-        return Decoded(values, (0, 1)) if attribute.type == "image" else values
-    if not all(map(_is_numbers, values)):
-        return values
-    return Decoded(values, (1, 2) if isinstance(decoder, ImageDecoder) else (0,))
+    if kind is Clips:
+        return [list(map(_as_tensor, one)) if type(one) is list else _as_tensor(one) for one in column]
+    return Decoded(column, column.varying) if kind is Arrays else column
 
 
-def _is_numbers(value: Any) -> bool:
-    numbers = isinstance(value, torch.Tensor) or (
-        isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
-    )
-    return numbers and value.ndim > 0
+def _as_tensor(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return value
+    return to_tensor(np.require(value, value.dtype.newbyteorder("="), ["C", "W"]))
 
 
 class Decoded(list[torch.Tensor]):
     """What a decoder made of each row, and the dimensions that are taken to differ."""
 
     def __init__(self, values: Sequence[Any], varying: tuple[int, ...]) -> None:
-        super().__init__(
-            torch.from_numpy(np.require(one, one.dtype.newbyteorder("="), ["C", "W"]))
-            if isinstance(one, np.ndarray)
-            else one
-            for one in values
-        )
+        super().__init__(map(_as_tensor, values))
         self.varying = varying
 
 

@@ -10,10 +10,10 @@ from torch.utils.data import default_collate, get_worker_info
 
 from objds.errors import ConfigError, DataError
 from objds.labels import IGNORED, LABEL_MASKS, LABELS, MASK, POSITIONS, TOKENS
+from objds.sampling.arrays import numbers_in
 from objds.torch.collate import LazyRows
 from objds.torch.tensors import Varying
 from objds.torch.workers.transport import PipedDict
-from objds.views.intervals import numbers_in
 
 _PAIR = re.compile(r"(prompt|chosen|rejected)(_ids|_tokens)?")
 

@@ -1,79 +1,34 @@
-"""What an order needs to know of the things that it arranges."""
+"""Items: the rows, windows or packs of one dataset, as samplers and batchers see them."""
 
-from typing import Any, NamedTuple, Protocol
+from abc import abstractmethod
+from typing import Any
 
 import numpy as np
 
+from objds.errors import ConfigError
 from objds.fetching.storage import RowStorage
-from objds.sampling.orders import Spans
-from objds.views.intervals import numbers_in
-
-# A shard that goes unread for this share of an epoch may be evicted meanwhile.
-_IDLE_SHARE = 1 / 32
+from objds.sampling.units import Units
+from objds.views.indices import as_indices
 
 
-class Grouped(NamedTuple):
-    """Items in the order of their shards."""
-
-    shards: np.ndarray
-    """The shards that hold some."""
-    ends: np.ndarray
-    """How many lie in those shards, up to and including each."""
-    order: np.ndarray | None
-    """The index of the item at each place; None where they are the same."""
-    runs: np.ndarray | None = None
-    """Where items draw on runs of small shards: all of these. `shards` then has the first of each run.
-
-    An order takes a run for one shard.
-    """
-
-    def members(self, places: Any = slice(None)) -> np.ndarray:
-        """All the shards that these entries of `shards` stand for."""
-        if self.runs is None:
-            return np.asarray(self.shards[places])
-        firsts = self.runs.searchsorted(self.shards)
-        return self.runs.take(numbers_in(firsts[places], np.diff(firsts, append=len(self.runs))[places]))
-
-    def totals(self, of_shards: np.ndarray) -> np.ndarray:
-        """For each entry of `shards`, the sum of these amounts, which are given for all shards."""
-        if self.runs is None:
-            return of_shards.take(self.shards)
-        return np.add.reduceat(of_shards.take(self.runs), self.runs.searchsorted(self.shards))
-
-    def items(self, places: np.ndarray) -> np.ndarray:
-        return places if self.order is None else self.order.take(places)
-
-    def spans_by_index(self) -> Spans:
-        """When each shard is read, if the items are taken by index. A view may return to a shard many times."""
-        sizes = np.diff(self.ends, prepend=0)
-        if self.order is None:
-            return Spans(np.arange(len(sizes)), self.ends - sizes, self.ends - 1)
-        count, shard = len(self.order), np.repeat(np.arange(len(sizes)), sizes)
-        index = np.sort(self.order + shard * count) - shard * count
-        breaks = (np.diff(shard) > 0) | (np.diff(index) > 1 + count * _IDLE_SHARE)
-        first, last = np.append(True, breaks), np.append(breaks, True)
-        return Spans(shard[first], index[first], index[last])
-
-
-class Numbered(Protocol):
-    """Things to read, numbered from 0."""
-
-    def __len__(self) -> int: ...
-
-    def global_rows(self, key: Any) -> np.ndarray:
-        """The row of each item that a user's key chooses."""
-
-
-class Items(Numbered, Protocol):
-    """Each lies in one shard of `source`: that of its row, or of its anchor."""
+class Items(Units):
+    """Each lies in one shard of `storage`: that of its row, of its anchor, or of its first token."""
 
     storage: RowStorage
 
-    @property
-    def digest(self) -> str:
-        """The same for the same items in the same order."""
+    def global_rows(self, key: Any) -> np.ndarray:
+        """The row of each item that a user's key chooses. An item that has no one row goes by its own number."""
+        return as_indices(key, len(self))
 
-    def grouped(self) -> Grouped: ...
+    @abstractmethod
+    def before(self, row: int) -> "Items": ...
 
-    def before(self, row: int) -> "Items":
-        """The items up to the first that needs this global row, or a later one."""
+    def rows_for_budget(self) -> Any:
+        """The view whose rows' lengths count against `max_tokens`."""
+        raise ConfigError("Packs and windows all have one length, so they take a batch_size, not max_tokens.")
+
+    def rows_for_keys(self) -> Any:
+        """The view that has, for each item, the row whose attributes describe it."""
+        raise ConfigError(
+            "A pack holds many rows, so no attribute describes it. Give group_by a key for each pack."
+        )

@@ -27,9 +27,8 @@ def classes_by_attribute(storage: RowStorage) -> Classes:
     )
 
 
-def label_classes(storage: RowStorage, columns: Sequence[str]) -> list[str]:
-    """Those of the one column that has classes; among several, those of `label`."""
-    classes = classes_by_attribute(storage)
+def label_of(classes: Classes, columns: Sequence[str]) -> list[str]:
+    """The classes of the one column that has any; among several, those of `label`."""
     labels = [name for name in classes if name in columns] or list(classes)
     if len(labels) > 1 and LABEL not in labels:
         raise ConfigError(f"Each of {labels} has classes. Open the dataset with one of them in columns=.")

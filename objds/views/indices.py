@@ -38,7 +38,7 @@ def _as_int64(key: Any, length: int) -> np.ndarray:
         return key
     if isinstance(key, list) and key and type(key[0]) is int:
         try:
-            return np.frombuffer(struct.pack(f"{len(key)}q", *key), _INT64)
+            return np.frombuffer(struct.pack(f"{len(key)}q", *list.copy(key)), _INT64)
         except (TypeError, struct.error):
             pass
     if isinstance(key, slice):

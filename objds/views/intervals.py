@@ -9,13 +9,6 @@ from objds.views.bitset import Bitset
 _FAR = 2**62
 
 
-def numbers_in(starts: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """So many numbers from each start on, end to end."""
-    numbers: np.ndarray = (starts + counts - counts.cumsum()).repeat(counts)
-    numbers += np.arange(len(numbers))
-    return numbers
-
-
 class Ranges(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray

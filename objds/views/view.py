@@ -10,7 +10,8 @@ from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
 from objds.format.arrays import Ragged, as_bytes
 from objds.format.digest import digest_of
-from objds.views.base import Grouped
+from objds.sampling.units import Grouped
+from objds.views.base import Items
 from objds.views.bitset import Bitset, ascending_rows
 from objds.views.indices import as_indices, sliced
 
@@ -18,7 +19,7 @@ _SCAN_BYTES = 32 * 2**20
 _ROWS_AT_ONCE = 2**18
 
 
-class View:
+class View(Items):
     def __init__(self, storage: RowStorage, rows: range | np.ndarray | Bitset | None = None) -> None:
         """`rows` are global; a range must have step 1."""
         self.storage = storage
@@ -34,6 +35,12 @@ class View:
         if isinstance(self.rows, range):
             return indices + self.rows.start if self.rows.start else indices
         return self.rows.take(indices)
+
+    def rows_for_budget(self) -> "View":
+        return self
+
+    def rows_for_keys(self) -> "View":
+        return self
 
     def select(self, key: Any) -> "View":
         if isinstance(key, range) and key.step == 1 and 0 <= key.start <= key.stop <= len(self):

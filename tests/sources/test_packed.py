@@ -127,7 +127,7 @@ def test_parallel_attributes_are_packed_alongside(folder_location, method):
                 "id": [1, 2, 3],
             }
         )
-    (item,) = Packed(Reader(config), "tokens", 10, method, eos=70_000)
+    (item,) = Packed(Reader(config), "tokens", 10, method, eos=70_000, overflow="split")
     assert {name: (one.dtype.name, one.tolist()) for name, one in item.items()} == {
         "input_ids": ("int64", [1, 2, 3, 70_000, 4, 5, 70_000, 70_000, 70_000, 70_000]),
         "labels": ("int64", [-100, -100, 3, 70_000, -100, -100, -100, -100, -100, -100]),

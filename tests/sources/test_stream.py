@@ -152,12 +152,12 @@ def test_a_dataset_larger_than_the_cache_is_fetched_about_once_an_epoch(s3_locat
     assert reader.stats["bytes_downloaded"] < 2.6 * total  # Up to one more epoch was read ahead.
 
 
-def test_reads_ahead_and_fetches_a_row_once(reader):
+def test_reads_two_superbatches_ahead(reader):
     stream = reader.select([1, 2, 3]).batches(100, "random", superbatch=4)
     assert set(drawn(stream, 1).ravel()) == {1, 2, 3}
-    eventually(lambda: reader.stats["cache_hits"] + reader.stats["cache_misses"] >= 9)
+    eventually(lambda: reader.stats["cache_hits"] + reader.stats["cache_misses"] >= 1200)
     stream.close()
-    assert reader.stats["cache_hits"] + reader.stats["cache_misses"] == 9
+    assert reader.stats["cache_hits"] + reader.stats["cache_misses"] == 1200
     with pytest.raises(ClosedError):
         next(stream)
 
@@ -210,7 +210,7 @@ def test_bad_arguments_and_foreign_states(reader):
     for options in [{"mode": "x"}, {"superbatch": 0}, {"seed": 0.5}, {"lanes": 3}, {"rank": 1}]:
         with pytest.raises(ConfigError, match=next(iter(options))):
             reader.batches(4, **options)
-    for other, size in [(reader, 0), (reader.select([]), 1), (Reader(reader.config, transform=len), 1)]:
+    for other, size in [(reader, 0), (reader.select([]), 1)]:
         with pytest.raises(ConfigError):
             other.batches(size)
     for state, why in [

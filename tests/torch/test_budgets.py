@@ -165,16 +165,14 @@ def test_bad_input_is_refused_by_name(config):
         ({"max_tokens": None}, "with max_tokens"),
         ({"length": None}, "1,500 rows"),
         ({"length": "text"}, "input_ids"),
-        ({"length": -LENGTHS}, "from 0 up"),
-        ({"length": LENGTHS / 2}, "whole number"),
+        ({"length": -LENGTHS}, "not negative"),
+        ({"length": LENGTHS * np.nan}, "finite"),
         ({"batch_size": 8}, "no batch_size"),
-        ({"weights": np.ones(1500)}, "no weights"),
+        ({"max_rows": 0}, "max_rows"),
     ]:
         with pytest.raises(ConfigError, match=cause):
             DataLoader(dataset, **BUDGET | options)
     with pytest.raises(ConfigError, match="one length already"):
         DataLoader(Packed(dataset, "input_ids", 8), **BUDGET)
-    with pytest.raises(ConfigError, match="pack each source"):
-        DataLoader(dataset + dataset, **BUDGET)
     with pytest.raises(ConfigError, match="no superbatch"):
         Reader(config).batches(superbatch=2, **BUDGET)

@@ -170,7 +170,7 @@ def test_wide_rows(folder_location, width):
         assert sorted(joined(numbers_in(loader))) == list(range(21))
 
 
-def test_addresses_worked_out_ahead_never_outlive_their_maps(dataset):
+def test_a_pass_outlives_the_maps_that_it_began_with(dataset):
     loader = DataLoader(dataset, 10, shuffle=True)
     list(loader)
     batches = iter(loader)
@@ -181,7 +181,7 @@ def test_addresses_worked_out_ahead_never_outlive_their_maps(dataset):
     assert len(set(joined(seen))) == 100
     dataset.close()
     with pytest.raises(ClosedError):
-        next(batches)
+        list(loader)
 
 
 def test_an_index_mode_scan_takes_a_request_a_shard_and_stays_in_its_view(proxy, s3_location):

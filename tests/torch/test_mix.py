@@ -123,10 +123,12 @@ def test_without_weights_each_row_comes_once_an_epoch(sources):
     assert joined(numbers_in(torch.utils.data.DataLoader(Mix(sources), 16))) == EVERY_ROW
 
 
-def test_other_loaders_get_the_shares_too(sources):
+def test_other_loaders_give_each_row_once_or_need_our_sampler(sources):
+    plain = joined(numbers_in(torch.utils.data.DataLoader(Mix(sources), 16, True)))
+    assert sorted(plain) == joined(numbers_in(DataLoader(Mix(sources), 16)))
     mix = Mix(sources, WEIGHTS, length=400)
-    plain = joined(numbers_in(torch.utils.data.DataLoader(mix, 16, True)))
-    assert Counter(number // APART for number in plain) == {0: 200, 1: 120, 2: 80}
+    with pytest.raises(ConfigError, match=r"batch_sampler=objds\.torch\.BatchSampler"):
+        next(iter(torch.utils.data.DataLoader(mix, 16, True)))
     sampled = torch.utils.data.DataLoader(mix, batch_sampler=BatchSampler(mix, 16, True), num_workers=1)
     assert numbers_in(sampled) == numbers_in(DataLoader(mix, 16, True))
 
@@ -254,8 +256,6 @@ def test_bad_sources_are_refused_at_once(sources):
         ([web], "a dict of datasets"),
         ({"web": web, "none": web.select([])}, "'none' is empty"),
         ({"web": web, "part": torch.utils.data.Subset(web, [1])}, "'part' is a .*Subset"),
-        ({"both": web + web}, "'both' is a sum"),
-        ({"inner": Mix(sources)}, "'inner' is a mix itself"),
     ]:
         with pytest.raises(ConfigError, match=cause):
             Mix(bad)

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from objds import DataConfig, DataEditor, DataSaver, ImageDecoder
-from objds.errors import ConfigError, ObjdsWarning, SchemaError
+from objds.errors import ConfigError, SchemaError
 from objds.torch import DataLoader, Dataset, Mix, Packed, Windows, pad_collate
 from tests.support.logs import save_logs
 from tests.support.mixes import APART, opened, save_sources
@@ -122,7 +122,7 @@ def test_differing_attributes_are_refused_by_name(folder_location):
         Mix({"a": first, "b": Dataset(first.config, as_dict=True)})
 
 
-def test_labels_that_mean_other_classes_give_a_warning(folder_location, tmp_path):
+def test_classes_are_joined_by_name(folder_location, tmp_path):
     def labelled(name, classes):
         (tmp_path / "classes.json").write_text(json.dumps(classes))
         config = DataConfig(**folder_location, dataset_name=name, attributes=[("label", "int64", ())])
@@ -131,5 +131,9 @@ def test_labels_that_mean_other_classes_give_a_warning(folder_location, tmp_path
             saver({"classes.json": str(tmp_path / "classes.json")}, filetype=True)
         return Dataset(config)
 
-    with pytest.warns(ObjdsWarning, match="'label' stand for other classes in 'b' than in 'a'"):
-        Mix({"a": labelled("a", ["cat", "dog"]), "b": labelled("b", ["dog", "cat"])})
+    sources = {"a": labelled("a", ["cat", "dog"]), "b": labelled("b", ["dog", "eel"])}
+    for mix in (Mix(sources), Mix({"a": sources["a"], "inner": Mix({"b": sources["b"]})})):
+        ((labels,),) = DataLoader(mix, 4)
+        assert [mix.classes[one] for one in labels] == ["cat", "dog", "dog", "eel"]
+    ((labels,),) = DataLoader(Mix(sources, join_classes=False), 4)
+    assert labels.tolist() == [0, 1, 0, 1]

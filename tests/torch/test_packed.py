@@ -79,9 +79,9 @@ def test_a_small_cache_downloads_about_once(s3_location, tmp_path, method):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("eos", [None, EOS])
-def test_batches_that_are_located_together_equal_those_read_alone(chats, method, eos):
+def test_batches_that_are_gathered_together_equal_those_read_alone(chats, method, eos):
     dataset = Dataset(chats.config, with_index=True).select([0, 1, 1, 3, 4, 5, 6] * 3)
-    packed = Packed(dataset, "input_ids", 7, method, eos)
+    packed = Packed(dataset, "input_ids", 7, method, eos, overflow="split")
     wanted = [packed[at : at + 3] for at in range(0, len(packed), 3)]
     batches = iter(DataLoader(packed, 3))
     first = next(batches)

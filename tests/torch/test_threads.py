@@ -5,13 +5,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import count
 
 import pytest
 import torch
 
 from objds import ImageDecoder
 from objds.errors import ConfigError, TransformError
-from objds.fetching.mapped import MappedShards
+from objds.fetching.columns import Plan
 from objds.ranks import Cluster, decoding_threads, usable_cores
 from objds.torch import DataLoader, Dataset
 from tests.support.numbered import joined, numbers_in, save_numbered
@@ -47,8 +48,8 @@ def test_torch_takes_one_core_on_a_loaders_thread_and_keeps_its_own_elsewhere(co
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize("stage", ["gather", "decode", "transform", "collate_fn", "batch_transform"])
-def test_three_threads_are_inside_each_stage_at_once(folder_location, monkeypatch, stage):
+@pytest.mark.parametrize("stage", ["decode", "transform", "collate_fn", "batch_transform"])
+def test_three_threads_are_inside_each_stage_at_once(folder_location, stage):
     barrier = threading.Barrier(3)
 
     def meet(value):
@@ -56,13 +57,23 @@ def test_three_threads_are_inside_each_stage_at_once(folder_location, monkeypatc
         return 0
 
     dataset = Dataset(save_photos(folder_location, 6), decode={"image": meet if stage == "decode" else False})
-    dataset[:] if stage == "gather" else None
-    if stage == "gather":
-        spans = MappedShards.spans
-        monkeypatch.setattr(MappedShards, "spans", lambda *given: meet(None) or spans(*given))
     dataset.transform = meet if stage == "transform" else None
     options = {stage: meet} if stage in ("collate_fn", "batch_transform") else {}
     assert len(list(DataLoader(dataset, 1, num_threads=3, **options))) == 6
+
+
+def test_three_threads_gather_large_batches_at_once(folder_location, monkeypatch):
+    dataset = Dataset(save_numbered(folder_location, 7, 7, width=2**20), columns=["payload"])
+    barrier, gather, calls = threading.Barrier(3), Plan.gather, count()
+    dataset.prefetch()
+
+    def meet(*given):
+        if next(calls):  # The first batch is gathered alone.
+            barrier.wait(30)
+        return gather(*given)
+
+    monkeypatch.setattr(Plan, "gather", meet)
+    assert len(list(DataLoader(dataset, 1, num_threads=3))) == 7
 
 
 def test_shards_may_be_unmapped_while_threads_gather(folder_location):
@@ -150,7 +161,7 @@ def test_reused_buffers_last_two_steps_and_others_for_ever(folder_location, kind
             save_photos(folder_location, 60), decode={"image": ImageDecoder(8)}, columns=["image"]
         )
     else:
-        dataset = Dataset(save_numbered(folder_location, 60, 20, width=2**15), columns=["payload"])
+        dataset = Dataset(save_numbered(folder_location, 60, 20, width=2**18), columns=["payload"])
     own = [values for (values,) in DataLoader(dataset, 3, num_threads=threads)]
     assert torch.equal(torch.cat(own), dataset[:][0])
     seen = []

@@ -1,6 +1,6 @@
 """What a stage knows of a batch besides its values: a key for each row, from which all its randomness comes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import Any, Self
@@ -8,10 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from objds.loading.stages.buffers import Memory
-from objds.sampling.permutation import Ints, Keys, _mix, random_keys
-
-_STAGES = 2**33  # Keeps these keys apart from those of the orders.
-_STEP = np.uint64(0x9E3779B97F4A7C15)
+from objds.sampling.permutation import GOLDEN, Ints, Keys, random_keys, scrambled
 
 
 class Use(IntEnum):
@@ -22,16 +19,12 @@ class Use(IntEnum):
     BATCH_TRANSFORM = 2
     GETITEM = 3
     CROP = 4
-
-
-def row_keys(seed: int, epoch: int, positions: Ints) -> Keys:
-    """The key of the row at each of these positions in an epoch's global order."""
-    return _mix(random_keys(1, _STAGES, seed, epoch) + positions.astype(np.uint64) * _STEP)
+    ANCHOR = 5
 
 
 def subkeys(keys: Keys, count: int) -> Keys:
     """`count` unrelated keys for each one, as `(keys, count)`."""
-    return _mix(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * _STEP)
+    return scrambled(keys[:, None] + np.arange(1, count + 1, dtype=np.uint64) * GOLDEN)
 
 
 def uniform(keys: Keys, count: int) -> np.ndarray:
@@ -49,13 +42,23 @@ class Context:
     """Whether transforms find the global generators seeded by their key."""
     buffers: Memory | None = None
     """Where the whole batch may be built."""
+    strays: np.ndarray | None = None
+    """Which rows lie outside the shards that are cached for this batch, and are best read by range."""
+    mask: np.ndarray | None = None
+    """For a loop that asked: false for the rows that only pad the batch."""
 
     def __getitem__(self, places: Any) -> "Context":
-        return Context(None if self.keys is None else self.keys[places], self.seeded)
+        keys, strays = self.keys, self.strays
+        return Context(
+            None if keys is None else keys[places],
+            self.seeded,
+            None,
+            None if strays is None else strays[places],
+        )
 
     def keys_for(self, use: Use) -> Keys:
         assert self.keys is not None
-        return _mix(self.keys ^ np.uint64(use))
+        return scrambled(self.keys ^ np.uint64(use))
 
     def empty(self, name: object, shape: tuple[int, ...]) -> np.ndarray:
         """Bytes for the column of this name."""
@@ -73,14 +76,20 @@ class KeyedIndices(list[int]):
         keyed.context = context
         return keyed
 
+    def __iter__(self) -> Iterator[int]:
+        """Each index takes its key along, through a dataset that wraps one of ours."""
+        return (KeyedIndex.of(index, self.context[at : at + 1]) for at, index in enumerate(self.copy()))
+
     def __reduce__(self) -> tuple[Any, ...]:
+        context = self.context
+        assert context.keys is not None
         # As bytes, which pickle several times quicker than arrays do.
-        return _unpickled, (self.copy(), self.context.keys.tobytes(), self.context.seeded)  # type: ignore[union-attr]
+        return _unpickled, (self.copy(), context.keys.tobytes(), context.seeded, context.strays)
 
 
-def _unpickled(indices: list[int], keys: bytes, seeded: bool) -> KeyedIndices:
+def _unpickled(indices: list[int], keys: bytes, seeded: bool, strays: np.ndarray | None) -> KeyedIndices:
     keyed = KeyedIndices(indices)
-    keyed.context = Context(np.frombuffer(keys, np.uint64), seeded)
+    keyed.context = Context(np.frombuffer(keys, np.uint64), seeded, None, strays)
     return keyed
 
 
@@ -100,7 +109,7 @@ def context_of(key: Any, count: int, seeded: bool, draw: Callable[[], int] | Non
     """That which came with these indices. Else they have no place in an order, and `draw` gives a seed instead."""
     context: Context | None = key.context if type(key) in (KeyedIndices, KeyedIndex) else None
     if context is not None and context.keys is not None and len(context.keys) == count:
-        return Context(context.keys, True) if seeded else context
+        return Context(context.keys, True, None, context.strays) if seeded else context
     return Context(None if draw is None else random_keys(count, draw()), seeded)
 
 

@@ -15,8 +15,9 @@ from objds.loading.stages.decode import DecodeError, each_value, ragged_values
 from objds.loading.stages.functions import Stage
 from objds.loading.stages.images import DRAWS, ImageDecoder
 from objds.sampling.permutation import random_keys
+from objds.sampling.units import Grouped
 from objds.schema import DataAttribute
-from objds.views.base import Grouped, Items
+from objds.views.base import Items
 
 T = TypeVar("T")
 Decoders: TypeAlias = Mapping[str, Callable[..., Any] | bool]
@@ -58,6 +59,12 @@ class Decoding:
 
     def decoder_of(self, attribute: DataAttribute) -> ImageDecoder | Stage | None:
         return self._decoders.get(attribute.name)
+
+    def varying_axes(self, attribute: DataAttribute) -> tuple[int, ...] | None:
+        """Those in which its decoded values may differ, if they are arrays. None if they never are."""
+        if (decoder := self.decoder_of(attribute)) is None:
+            return (0, 1) if attribute.type == "image" else None
+        return (1, 2) if isinstance(decoder, ImageDecoder) else (0,)
 
     def decoded(self, attribute: DataAttribute) -> DataAttribute:
         """The attribute as its values come out, where a batch of them is one array."""
@@ -122,7 +129,7 @@ def _stand_in(items: Items, row: int, attempt: int) -> int:
     # In even steps, so that no try is wasted on a row of a small view that failed already.
     step = max(1, (stop - start) // _TRIES)
     place = start + (int(random_keys(1, row)[0]) + attempt * step) % (stop - start)
-    return int(items.global_rows(grouped.items(np.array([place])))[0])
+    return int(items.global_rows(grouped.units(np.array([place])))[0])
 
 
 def _require_decodable(attribute: DataAttribute, decoder: object) -> None:

@@ -53,7 +53,7 @@ class Stage:
 class Transforming:
     """Has a `transform` of rows, which may be replaced at any time."""
 
-    transform: Callable[..., Any] | None
+    transform: Callable[..., Any] | None = None
     seed_transforms = False
     _latest_stage: Stage | None = None
 

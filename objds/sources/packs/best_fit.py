@@ -1,49 +1,71 @@
-"""Packs of whole documents, by best-fit decreasing within runs of shards.
+"""Packs of whole documents, by best-fit decreasing within sections of shards.
 
-A run's plan is two words for each pack, where its documents are listed and, if it is a full piece of a longer one,
-which (from 1); where the list ends; and the list, counted from the run's first document.
+A section's plan is two words for each pack, where its documents are listed and, if it is a full piece of a longer one,
+which (from 1); where the list ends; and the list, counted from the section's first document.
 """
 
 from bisect import bisect_left, insort
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from objds.errors import DataError
 from objds.fetching.slices import SequencePlan
+from objds.sampling.arrays import numbers_in
 from objds.schema import DataAttribute
-from objds.sources.packs.pieces import Pieces, read_pieces
+from objds.sources.packs.pieces import Packs, Pieces, read_pieces
 from objds.views.documents import Documents
-from objds.views.indices import as_indices
-from objds.views.intervals import numbers_in
-from objds.views.runs import Planned, Planner, Runs
+from objds.views.sections import Planned, SectionPlanner, Sections
 
 # Saved states and cached plans depend on these.
 _FORM = "best_fit 1"
 _PADDING_ONE_IN = 200
 
+Overflow: TypeAlias = Literal["split", "truncate", "drop"]
 
-class BestFit(Runs):
-    def __init__(self, documents: Documents, attribute: DataAttribute, length: int, has_eos: bool) -> None:
-        super().__init__(documents, _Planner(length, int(has_eos)), "Planning packs")
-        self._length, self._eos = length, int(has_eos)
+
+class BestFit(Sections, Packs):
+    def __init__(
+        self,
+        documents: Documents,
+        attribute: DataAttribute,
+        length: int,
+        has_eos: bool,
+        overflow: Overflow | None,
+    ) -> None:
+        """Without an `overflow`, a document that is longer than a pack is refused."""
+        super().__init__(documents, _Planner(length, int(has_eos), overflow), "Planning packs")
+        self._length, self._eos, self._splits = length, int(has_eos), overflow == "split"
         self._plan = SequencePlan(documents.storage.shards, [attribute])
+        if overflow is None:
+            self._require_whole_documents()
 
-    def global_rows(self, key: Any) -> np.ndarray:
-        return as_indices(key, len(self))
+    def _require_whole_documents(self) -> None:
+        words, counts = self._cached.words, np.diff(self.edges)
+        for section, (offset, count) in enumerate(zip(self._offsets.tolist(), counts.tolist(), strict=True)):
+            if len(cut := np.flatnonzero(words[offset + 1 : offset + 2 * count : 2])):
+                number = int(self.firsts[section] + words[offset + int(words[offset + 2 * cut[0]])])
+                raise DataError(
+                    f"{self.documents.named_row(number)} is longer{', with its eos,' * self._eos} than a pack of "
+                    f"{self._length:,}, and cutting it could part an answer from its prompt. Use longer packs, or "
+                    'pass overflow="drop" to leave such rows out, "truncate" to keep their start, or "split".'
+                )
 
     def pieces(self, packs: np.ndarray) -> Pieces:
-        words, length, run = self._cached.words, self._length, self.run_of(packs)
-        offsets = self._offsets[run]
-        entries = words[(offsets + 2 * (packs - self.edges[run]))[:, None] + np.arange(3)].astype(np.int64)
+        words, length, section = self._cached.words, self._length, self.section_of(packs)
+        offsets = self._offsets[section]
+        entries = words[(offsets + 2 * (packs - self.edges[section]))[:, None] + np.arange(3)].astype(
+            np.int64
+        )
         listed, nth, counts = entries[:, 0], entries[:, 1], entries[:, 2] - entries[:, 0]
         pack = np.arange(len(packs)).repeat(counts)
         rows = self.documents.view.global_rows(
-            words[numbers_in(offsets + listed, counts)] + self.firsts[run][pack]
+            words[numbers_in(offsets + listed, counts)] + self.firsts[section][pack]
         )
         lengths = np.asarray(read_pieces(self.storage, self._plan, rows)[0])
         sizes, nth = lengths + self._eos, nth[pack]
-        skips = np.where(nth, nth - 1, (sizes - 1) // length) * length
+        skips = np.where(nth, nth - 1, (sizes - 1) // length) * (length * self._splits)
         taken = np.minimum(sizes - skips, length)
         filled = np.add.reduceat(taken, counts.cumsum() - counts)
         gaps = length - filled
@@ -53,18 +75,23 @@ class BestFit(Runs):
 
 
 @dataclass(frozen=True)
-class _Planner(Planner):
+class _Planner(SectionPlanner):
     eos: int
+    overflow: Overflow | None
 
     @property
     def form(self) -> str:
-        return f"{_FORM} {self.room} {self.eos}"
+        return f"{_FORM} {self.room} {self.eos}" + f" {self.overflow}" * (
+            self.overflow in ("truncate", "drop")
+        )
 
     def sizes(self, lengths: np.ndarray, documents: Documents, part: int) -> np.ndarray:
         sizes: np.ndarray = lengths + self.eos
-        return sizes
+        if self.overflow == "truncate":
+            sizes = np.minimum(sizes, self.room)
+        return np.where(sizes > self.room, 0, sizes) if self.overflow == "drop" else sizes
 
-    def plan(self, sizes: np.ndarray, must_end: bool) -> Planned | None:
+    def plan(self, sizes: np.ndarray, first: int, must_end: bool) -> Planned | None:
         rests = _fitted(np.where(sizes, (sizes - 1) % self.room + 1, 0), self.room)
         if not must_end and rests.padding * _PADDING_ONE_IN > sizes.sum():
             return None
@@ -115,7 +142,7 @@ def _fitted(sizes: np.ndarray, length: int) -> _Fitted:
 
 
 def _words(sizes: np.ndarray, rests: _Fitted, length: int) -> np.ndarray:
-    """A run's plan. Its packs follow their largest pieces' order in the store, so no stretch has only long ones."""
+    """A section's plan. Its packs follow their largest pieces' order in the store, so no stretch has only long ones."""
     full = np.maximum(sizes - 1, 0) // length
     of_full = np.arange(len(sizes)).repeat(full)
     listed = np.concatenate([of_full, rests.pieces[rests.packs.argsort(kind="stable")]])

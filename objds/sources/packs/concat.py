@@ -3,19 +3,19 @@
 Opening needs only each shard's total. Where its documents begin is looked up when one of its packs is first read.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
 import numpy as np
 
 from objds.fetching.slices import SequencePlan, TotalsPlan
 from objds.format.digest import damaged, digest_of
 from objds.progress import progress_bar
+from objds.sampling.arrays import numbers_in
+from objds.sampling.units import Grouped
 from objds.schema import DataAttribute
-from objds.sources.packs.pieces import Pieces, read_pieces
-from objds.views.base import Grouped
+from objds.sources.packs.pieces import Packs, Pieces, read_pieces
 from objds.views.documents import Documents
-from objds.views.indices import as_indices
-from objds.views.intervals import numbers_in
 
 # Only every so many documents' places are kept, as *marks*. A read gets the lengths of those in between.
 _MARK_EVERY = 16
@@ -24,12 +24,12 @@ _TABLES_AT_ONCE = 256
 _LONG_SHARD = 8
 
 
-class Concat:
+class Concat(Packs):
     def __init__(self, documents: Documents, attribute: DataAttribute, length: int, has_eos: bool) -> None:
         self.documents, self.storage = documents, documents.storage
         self._attribute, self._length, self._eos = attribute, length, int(has_eos)
         self._plan = SequencePlan(self.storage.shards, [attribute])
-        sizes, shards, options = np.diff(documents.edges), self.storage.shards, self.storage.options
+        sizes = np.diff(documents.edges)
         marks = -(-sizes // _MARK_EVERY)
         self._first_mark = np.append(0, marks.cumsum())
         self._marked = np.append(
@@ -37,29 +37,32 @@ class Concat:
             len(documents),
         )
         """The document of each mark."""
-        totals, found = self._survey()
-        self._edges = np.append(0, totals.cumsum())
+        purpose = f"totals {attribute.name!r} {documents.changes()}"
+        totals = np.frombuffer(
+            documents.cached(purpose, partial(_totals, documents, attribute)).words.tobytes(), "<i8"
+        )
+        self._edges = np.append(0, (totals + sizes * self._eos).cumsum())
         """The first token of each part."""
-        self.tokens = int(self._edges[-1])
         # Until they are known, a part's later marks stand at its end, which keeps them all in order.
         self._marks = np.append(self._edges[1:].repeat(marks), self.tokens)
         self._marks[self._first_mark[:-1]] = self._edges[:-1]
         self._is_known = np.zeros(len(sizes), bool)
-        for part, places in found.items():
-            self._note(part, places)
-        tight = options.cache_limit is not None and options.cache_limit < shards.cached_sizes.sum()
-        self._spills = tight or _LONG_SHARD * length * len(sizes) <= self.tokens
+        self._spills = self.storage.exceeds_cache or _LONG_SHARD * length * len(sizes) <= self.tokens
 
     def __len__(self) -> int:
         return -(-self.tokens // self._length)
 
     @property
-    def digest(self) -> str:
-        form = f"concat {self._attribute.name!r} {self._length} {self._eos} {self.tokens}"
-        return digest_of([f"{self.documents.view.digest} {form}".encode()])
+    def tokens(self) -> int:
+        return int(self._edges[-1])
 
-    def global_rows(self, key: Any) -> np.ndarray:
-        return as_indices(key, len(self))
+    @property
+    def digest(self) -> str:
+        return self.digests(self.storage.snapshot.version)[0]
+
+    def digests(self, version: int) -> list[str]:
+        form = f"concat {self._attribute.name!r} {self._length} {self._eos} {self.tokens}"
+        return self.documents.digests(digest_of([f"{self.documents.view.digest} {form}".encode()]), version)
 
     def grouped(self) -> Grouped:
         """A pack belongs to the shard of its first token."""
@@ -82,10 +85,10 @@ class Concat:
         firsts = self._marked[mark]
         counts = self._marked[self._marks.searchsorted(stops)] - firsts
         numbers, pack = numbers_in(firsts, counts), np.arange(len(packs)).repeat(counts)
-        rows, spilled = self.documents.view.global_rows(numbers), None
+        rows, strays = self.documents.view.global_rows(numbers), None
         if self._spills and np.count_nonzero(parts[0] != parts[1]):
-            spilled = numbers >= self.documents.edges[parts[0] + 1][pack]
-        lengths = np.asarray(read_pieces(self.storage, self._plan, rows, spilled)[0])
+            strays = numbers >= self.documents.edges[parts[0] + 1][pack]
+        lengths = np.asarray(read_pieces(self.storage, self._plan, rows, strays)[0])
 
         # Where each of these documents begins and ends, counted from the start of its pack.
         sizes = lengths + self._eos
@@ -103,28 +106,8 @@ class Concat:
             taken[kept],
             pack[kept] * self._length + within,
             stops - starts,
-            None if spilled is None else spilled[kept],
+            None if strays is None else strays[kept],
         )
-
-    def _survey(self) -> tuple[np.ndarray, dict[int, np.ndarray]]:
-        """The tokens of each part, and the marks of those whose lengths had to be read for that."""
-        documents, storage = self.documents, self.storage
-        sizes, totals, found = np.diff(documents.edges), np.zeros(len(documents.shards), np.int64), {}
-        is_whole = documents.view.ascends & (
-            sizes == (storage.shards.ends - storage.shards.starts)[documents.shards]
-        )
-        is_whole &= storage.shards is storage.stored  # Edits leave the stored totals behind.
-        whole, others = np.flatnonzero(is_whole), np.flatnonzero(~is_whole).tolist()
-        plan = TotalsPlan(storage.shards, [self._attribute])
-        with progress_bar("Counting tokens", len(sizes), storage.options.progress, "shard") as bar:
-            for some in np.split(whole, range(_TABLES_AT_ONCE, len(whole), _TABLES_AT_ONCE)):
-                firsts = storage.shards.starts[documents.shards[some]]
-                totals[some] = np.asarray(storage.read_ranged(plan, firsts)[0])
-                bar.update(len(some))
-            for part, lengths in zip(others, documents.lengths(others), strict=True):
-                totals[part], found[part] = lengths.sum(), self._places(lengths)
-                bar.update()
-        return totals + sizes * self._eos, found
 
     def _look_up(self, parts: np.ndarray) -> None:
         unknown = parts[~self._is_known[parts]].tolist()
@@ -144,3 +127,27 @@ class Concat:
         """Threads may do this side by side: a search for another part's tokens goes the same way meanwhile."""
         self._marks[self._first_mark[part] : self._first_mark[part + 1]] = places + self._edges[part]
         self._is_known[part] = True
+
+
+def _totals(documents: Documents, attribute: DataAttribute) -> Iterator[np.ndarray]:
+    """The stored tokens of each part. A shard's block table has them, if the part is that shard as it was saved."""
+    storage, sizes = documents.storage, np.diff(documents.edges)
+    saved_rows = np.array([shard.rows for shard in storage.snapshot.shards], np.int64)
+    was_saved, edited = storage.edits_of(attribute)
+    is_whole = (
+        documents.view.ascends
+        & (sizes == saved_rows[documents.shards])
+        & (was_saved & ~edited)[documents.shards]
+    )
+    whole, others = np.flatnonzero(is_whole), np.flatnonzero(~is_whole).tolist()
+    plan, totals = TotalsPlan(storage.shards, [attribute]), np.zeros(len(sizes), "<i8")
+    with progress_bar("Counting tokens", len(sizes), storage.options.progress, "shard") as bar:
+        for some in np.split(whole, range(_TABLES_AT_ONCE, len(whole), _TABLES_AT_ONCE)):
+            totals[some] = np.asarray(
+                storage.read_ranged(plan, storage.shards.starts[documents.shards[some]])[0]
+            )
+            bar.update(len(some))
+        for part, lengths in zip(others, documents.lengths(others), strict=True):
+            totals[part] = lengths.sum()
+            bar.update()
+    yield totals.view("<u4")

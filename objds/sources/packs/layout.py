@@ -1,24 +1,20 @@
 """Where everything goes in a batch of packs that are laid end to end."""
 
-from collections.abc import Iterator
 from functools import lru_cache
-from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from objds.sampling.arrays import numbers_in
 from objds.sources.packs.pieces import Pieces
-from objds.views.intervals import numbers_in
 
 
-class Layout(NamedTuple):
+class PackLayout(NamedTuple):
     size: int
-    pieces: slice
-    """Which of all the lines' pieces are its own."""
     rows: np.ndarray
     places: np.ndarray
     starts: np.ndarray
-    """Those of its pieces and its stretches of padding. Each of the latter counts as one more document."""
+    """Those of the pieces and of the stretches of padding. Each of the latter counts as one more document."""
     counts: np.ndarray
     eos: np.ndarray
     padding: np.ndarray
@@ -46,14 +42,18 @@ class Layout(NamedTuple):
         np.subtract(_counting(self.size), positions, out=positions)
         return positions
 
+    def restarting_at(self, places: np.ndarray) -> "PackLayout":
+        """With a new document at each of these places."""
+        starts = np.union1d(self.starts, places)
+        return self._replace(starts=starts, counts=np.diff(starts, append=self.size))
+
     def row_of_each(self) -> np.ndarray:
         rows = np.full(len(self.starts), -1)
         rows[self.starts.searchsorted(self.places)] = self.rows
         return rows.repeat(self.counts)
 
 
-def layouts_of(pieces: Pieces, length: int, lines: int) -> Iterator[Layout]:
-    """For packs that make up so many batches of one size."""
+def layout_of(pieces: Pieces, length: int) -> PackLayout:
     total, stored = len(pieces.filled) * length, pieces.stored
     eos = (pieces.places + stored)[stored < pieces.counts]
     starts, counts, padding = pieces.places, pieces.counts, eos[:0]
@@ -63,19 +63,7 @@ def layouts_of(pieces: Pieces, length: int, lines: int) -> Iterator[Layout]:
         edges = np.concatenate([pieces.places, firsts, [total]])
         edges.sort()
         starts, counts = edges[:-1], edges[1:] - edges[:-1]
-    if lines == 1:
-        yield Layout(total, slice(None), pieces.rows, pieces.places, starts, counts, eos, padding)
-        return
-    size, marks = total // lines, (pieces.places, starts, eos, padding)
-    cuts = (
-        [slice(*pair) for pair in pairwise(one.searchsorted(range(0, total + 1, size)).tolist())]
-        for one in marks
-    )
-    places, starts, eos, padding = (one % size for one in marks)
-    for own, some, ends, gaps in zip(*cuts, strict=True):
-        yield Layout(
-            size, own, pieces.rows[own], places[own], starts[some], counts[some], eos[ends], padding[gaps]
-        )
+    return PackLayout(total, pieces.rows, pieces.places, starts, counts, eos, padding)
 
 
 @lru_cache(maxsize=4)

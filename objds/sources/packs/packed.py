@@ -1,49 +1,209 @@
-"""Packed: documents packed into sequences of one length, as NumPy arrays."""
+"""Packed: documents packed into sequences of one length."""
 
-from collections.abc import Iterator, Sequence
-from typing import Any, Self
+from typing import Any, Literal, get_args
 
 import numpy as np
 
-from objds.format.arrays import Column
+from objds.checks import whole_number
+from objds.errors import ConfigError, DataError, UnknownNameError
+from objds.fetching.slices import SlicePlan
+from objds.labels import IGNORED, LABEL_MASKS, LABELS, MASK, POSITIONS, TOKENS
 from objds.loading.stages.context import Context
-from objds.loading.stream import Streaming
-from objds.sources.packs.packing import Packing
-from objds.views.indices import is_one_index
+from objds.schema import NUMBER_TYPES, DataAttribute
+from objds.sources.base import DatasetSource
+from objds.sources.packs.best_fit import BestFit, Overflow
+from objds.sources.packs.concat import Concat
+from objds.sources.packs.layout import PackLayout, layout_of
+from objds.sources.packs.pieces import Packs, Pieces, read_pieces
+from objds.sources.rows import INDEX_NAME, Rows, require_stored_rows
+from objds.views.documents import Documents
+
+_LONGEST = 2**24
+_MARKING_ANSWERS = {LABELS, *LABEL_MASKS} - {MASK}
 
 
-class Packed(Packing, Streaming):
-    """Sequences of one length, made of a reader's documents. Each has `input_ids`, `labels` and `position_ids`.
+class Packed(DatasetSource):
+    """Sequences of one length, made of a dataset's documents. Each has `input_ids`, `labels` and `position_ids`.
 
-    Positions restart in each document, and its first label is -100. The reader's other sequences of numbers,
-    such as `labels` or a loss mask, are packed alongside.
+    Positions restart in each document, and its first label is -100. The dataset's other sequences of numbers,
+    such as `labels` or a loss mask, are packed alongside, and labels honour the masks.
 
     Args:
-        dataset: a `Reader` or a view of one. Its rows are taken in stored order.
+        dataset: a dataset or a view of one. Its rows are taken in stored order.
         attribute: the tokens, which are integers of the shape `(None,)`.
         length: that of every sequence.
-        method: "concat" joins the documents and cuts them. "best_fit" cuts only those that are longer than a
-            sequence, and pads a little.
+        method: "concat" joins the documents and cuts them anywhere. "best_fit" keeps them whole, and pads a little.
+            The default is "concat" where documents may be split, and else "best_fit".
         eos: a token to put after each document. It pads too; without it, 0 does.
+        overflow: what becomes of a document that doesn't fit: "split", "truncate" or "drop". The default is "split",
+            but rows that have labels or a mask of their answers are refused rather than cut.
+        shift: give each place the label of the next one, for models that don't shift labels themselves.
 
     Example:
         >>> packed = Packed(Reader(config), "input_ids", 2048, eos=0)
         >>> batch, mask = next(packed.batches(8))
     """
 
-    _decodes = _draws = False
+    view: Packs
 
-    def __getitem__(self, key: Any) -> dict[str, Any]:
-        columns = self._read(self.view.global_rows(key))
-        return dict(
-            zip(self._names, (one[0] for one in columns) if is_one_index(key) else columns, strict=True)
+    def __init__(
+        self,
+        dataset: Rows,
+        attribute: str,
+        length: int,
+        method: Literal["concat", "best_fit"] | None = None,
+        eos: int | None = None,
+        *,
+        overflow: Overflow | None = None,
+        shift: bool = False,
+    ) -> None:
+        require_stored_rows(dataset, "Packs are made", "give the loader a batch_transform")
+        self.dataset, self.length, self.shift = (
+            dataset,
+            whole_number("length", length, 1, _LONGEST),
+            bool(shift),
         )
+        self.eos = None if eos is None else whole_number("eos", eos, 0)
+        tokens, *alongside = attributes = _attributes(dataset, attribute)
+        self.method, overflow = _method_and_overflow(method, overflow, [one.name for one in alongside])
+        self._plan, documents = (
+            SlicePlan(dataset.view.storage.shards, attributes),
+            Documents(dataset.view, tokens),
+        )
+        if self.method == "concat":
+            self.view = Concat(documents, tokens, self.length, eos is not None)
+        else:
+            self.view = BestFit(documents, tokens, self.length, eos is not None, overflow)
+        if not len(self.view):
+            fitting = f" that fit {self.length:,}" * (overflow == "drop")
+            raise ConfigError(f"{dataset!r} has no tokens of {attribute!r} to pack{fitting}.")
+        # With an attention mask, Transformers would let the documents of a pack attend to each other.
+        types = dict.fromkeys((TOKENS, LABELS, POSITIONS), "int64")
+        types |= {one.name: one.type for one in alongside if one.name not in (LABELS, MASK)}
+        types |= {INDEX_NAME: "int64"} if dataset.with_index else {}
+        self.set_outputs([DataAttribute(name, kind, (self.length,)) for name, kind in types.items()])
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, range(len(self)))
+    @property
+    def padding(self) -> float:
+        """The share of all places that hold no token."""
+        return 1 - self.view.tokens / (len(self) * self.length)
 
-    def _values(self, columns: list[Column], packs: np.ndarray, context: Context, /) -> list[Any]:
-        return columns
+    def rows(self, key: Any) -> np.ndarray:
+        """The global row of each document in a pack, or in several, in their order there.
 
-    def _only(self, names: Sequence[str], /) -> Self:
-        return self
+        Args:
+            key: one pack's index, or a slice, a list or a mask of them.
+
+        Example:
+            >>> documents = Reader(config)[packed.rows(4711)]
+        """
+        packs = self.view.global_rows(key)
+        return self.view.pieces(packs).rows if len(packs) else packs
+
+    def __repr__(self) -> str:
+        name = self._plan.attributes[0].name
+        return f"<{len(self):,} packs of {self.length:,} {name!r} ({self.method}) from {self.dataset!r}>"
+
+    def gather(self, items: np.ndarray, context: Context) -> tuple[Pieces, list[Any]] | None:
+        if not len(items):
+            return None
+        pieces = self.view.pieces(items)
+        strays = pieces.strays
+        if context.strays is not None:
+            of_pieces = context.strays[pieces.places // self.length]
+            strays = of_pieces if strays is None else strays | of_pieces
+        plan = self._plan.cut(pieces.skips, pieces.skips + pieces.stored)
+        return pieces, read_pieces(self.view.storage, plan, pieces.rows, strays)
+
+    def assemble(self, gathered: tuple[Pieces, list[Any]] | None, context: Context) -> list[Any]:
+        if gathered is None:
+            return [np.empty((0, self.length), one.dtype) for one in self.output_attributes]
+        (pieces, stored), attributes = gathered, self._plan.attributes
+        self._require_parallel(pieces, stored)
+        layout = layout_of(pieces, self.length)
+        values = {
+            one.name: column.data.view(one.dtype) for one, column in zip(attributes, stored, strict=True)
+        }
+        tokens = layout.spread(values.pop(attributes[0].name), np.int64, self.eos or 0)
+        labels = self._labels(layout, tokens, values.pop(LABELS, None))
+        columns = {name: layout.alongside(one) for name, one in values.items()}
+        if self.dataset.with_index:
+            columns[INDEX_NAME] = layout.row_of_each()
+        for name in columns.keys() & LABEL_MASKS:
+            labels[columns[name] == 0] = IGNORED
+        if (
+            MASK in columns and not values[MASK].all()
+        ):  # Stored padding is a document of its own, unseen by the rest.
+            borders = np.flatnonzero(np.diff(columns[MASK] != 0)) + 1
+            layout, labels[borders] = layout.restarting_at(borders), IGNORED
+        columns |= {TOKENS: tokens, LABELS: labels, POSITIONS: layout.positions()}
+        if self.shift:
+            for name in columns.keys() & _MARKING_ANSWERS:
+                columns[name] = _shifted(columns[name], layout, IGNORED if name == LABELS else 0)
+        return [columns[name].reshape(-1, self.length) for name in self.column_names]
+
+    def _labels(self, layout: PackLayout, tokens: np.ndarray, stored: np.ndarray | None) -> np.ndarray:
+        if stored is None:
+            # memcpy is ten times slower on AMD's Zen 3 between two such arrays that malloc lays side by side.
+            labels: np.ndarray = np.positive(tokens)
+        else:
+            labels = layout.spread(stored, np.int64, self.eos or 0)
+            labels[layout.eos[labels[layout.eos - 1] == IGNORED]] = IGNORED
+        labels[layout.places] = labels[layout.padding] = IGNORED
+        return labels
+
+    def _require_parallel(self, pieces: Pieces, stored: list[Any]) -> None:
+        tokens, *others = self._plan.attributes
+        for one, column in zip(others, stored[1:], strict=True):
+            if np.count_nonzero(differs := column.shapes[:, 0] != pieces.lengths):
+                bad = int(differs.argmax())
+                raise DataError(
+                    f"Row {pieces.rows[bad]} has {pieces.lengths[bad]:,} of {tokens.name!r} and "
+                    f"{column.shapes[bad, 0]:,} of {one.name!r}, so they can't be packed side by side. Leave one "
+                    "out, with columns=."
+                )
+
+
+def _shifted(values: np.ndarray, layout: PackLayout, filler: int) -> np.ndarray:
+    """Each place has the value of the next one, and the last place of a document the filler."""
+    shifted = np.roll(values, -1)
+    shifted[layout.starts - 1] = filler
+    return shifted
+
+
+def _method_and_overflow(method: Any, overflow: Any, alongside: list[str]) -> tuple[str, Overflow | None]:
+    if method is not None and (not isinstance(method, str) or method not in ("concat", "best_fit")):
+        raise ConfigError(f'method is "concat" or "best_fit", not {method!r:.80}.')
+    if overflow is not None and (not isinstance(overflow, str) or overflow not in get_args(Overflow)):
+        raise ConfigError(f'overflow is "split", "truncate" or "drop", not {overflow!r:.80}.')
+    marks = [name for name in alongside if name in _MARKING_ANSWERS]
+    overflow = overflow or (None if marks else "split")
+    if method == "concat" and overflow != "split":
+        reason = f"overflow={overflow!r} keeps the others whole" if overflow else f"these have {marks[0]!r}"
+        raise ConfigError(
+            f'method="concat" cuts documents wherever a pack ends, and {reason}. Use method="best_fit", or pass '
+            'overflow="split" to cut them all the same.'
+        )
+    return method or ("concat" if overflow == "split" else "best_fit"), overflow
+
+
+def _attributes(dataset: Rows, name: str) -> list[DataAttribute]:
+    """The tokens, and then the dataset's other sequences of numbers."""
+    held = {one.name: one for one in dataset.attributes}
+    if not isinstance(name, str) or name not in held:
+        raise UnknownNameError(f"{name!r:.80} can't be packed: the dataset has only {list(held)}.")
+    tokens = held.pop(name)
+    others = [one for one in held.values() if one.shape == (None,) and one.type in NUMBER_TYPES]
+    for one in [tokens, *(one for one in others if one.name == LABELS)]:
+        if one.shape != (None,) or one.type not in NUMBER_TYPES or one.dtype.kind not in "iu":
+            raise ConfigError(f"Packs are made of integers of the shape (None,), not of {one!r}.")
+    if taken := [one.name for one in others if one.name in (TOKENS, POSITIONS)]:
+        raise ConfigError(f"Packs have {taken[0]!r} of their own. Leave the dataset's out, with columns=.")
+    if unusable := [
+        one for one in held.values() if one.name in (LABELS, *LABEL_MASKS) and one.shape and one not in others
+    ]:
+        raise ConfigError(
+            f"{unusable[0]!r} says which tokens are trained on, and packs take it only with the shape (None,). "
+            "Store it that way, or leave it out with columns=."
+        )
+    return [tokens, *others]

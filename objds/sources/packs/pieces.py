@@ -1,10 +1,11 @@
 """Packs: sequences of one length, made of pieces of documents."""
 
-from typing import NamedTuple, Protocol
+from abc import abstractmethod
+from typing import NamedTuple
 
 import numpy as np
 
-from objds.fetching.columns import Plan, merge
+from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
 from objds.format.arrays import Column
 from objds.views.base import Items
@@ -25,7 +26,7 @@ class Pieces(NamedTuple):
     """Where it begins, if the packs are laid end to end."""
     filled: np.ndarray
     """For each pack, where its padding begins."""
-    spilled: np.ndarray | None = None
+    strays: np.ndarray | None = None
     """Which lie outside the shards that a loader holds for their pack, and are best read by range."""
 
     @property
@@ -35,22 +36,19 @@ class Pieces(NamedTuple):
         return stored
 
 
-class Packs(Items, Protocol):
-    """Their `global_rows` are their own numbers."""
-
+class Packs(Items):
     @property
+    @abstractmethod
     def tokens(self) -> int:
         """In all packs together, without the padding."""
 
+    @abstractmethod
     def pieces(self, packs: np.ndarray) -> Pieces: ...
 
 
 def read_pieces(
-    storage: RowStorage, plan: Plan, rows: np.ndarray, spilled: np.ndarray | None = None
+    storage: RowStorage, plan: Plan, rows: np.ndarray, strays: np.ndarray | None = None
 ) -> list[Column]:
     if storage.options.index:  # These are no scan, even where the rows follow each other.
         return storage.read_ranged(plan, rows)
-    if spilled is None or not spilled.any():
-        return storage.read(plan, rows)
-    halves = (np.flatnonzero(~spilled), storage.read), (np.flatnonzero(spilled), storage.read_ranged)
-    return merge([(some, read(plan.of_rows(some), rows[some])) for some, read in halves])
+    return storage.read(plan, rows, strays=strays)

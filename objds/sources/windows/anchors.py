@@ -1,43 +1,31 @@
 """Chooses the anchors of a view's windows."""
 
-from collections.abc import Mapping, Sequence
-from fnmatch import fnmatchcase
+from collections.abc import Mapping
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from objds.errors import ConfigError, UnknownNameError
+from objds.errors import ConfigError
 from objds.fetching.storage import RowStorage
 from objds.format.arrays import as_bytes
 from objds.format.digest import digest_of
 from objds.format.logs import lie_within
-from objds.views.base import Grouped, Items
+from objds.loading.stages.context import Context
+from objds.sampling.arrays import numbers_in
+from objds.sampling.units import Grouped
+from objds.sources.windows.spans import Span, reach_of, stretches_read
+from objds.views.base import Items
 from objds.views.indices import as_indices
-from objds.views.intervals import Ranges, numbers_in
+from objds.views.intervals import Ranges
 from objds.views.logs import all_breaks, all_logs, anchors_in, recorded_breaks
 from objds.views.view import View
 
 PADDED = ("pad", "repeat")
-MAX_OFFSET = 2**24
 _ANCHORS_AT_ONCE = 2**20
 
 
-class Span(NamedTuple):
-    start: int
-    stop: int
-    single: bool
-    """Given as one offset, so that its values have no axis of time."""
-    step: int = 1
-    """With one, `stop` follows the last offset that is taken."""
-
-    @property
-    def form(self) -> tuple[int, ...]:
-        """For a state's digest, which must stay what it was for spans without a step."""
-        return tuple(self) if self.step > 1 else self[:3]
-
-
-class Spaced:
+class Spaced(Items):
     """Anchors that are evenly spaced within runs. It takes memory for each run, not for each anchor."""
 
     def __init__(self, storage: RowStorage, firsts: np.ndarray, counts: np.ndarray, stride: int) -> None:
@@ -75,7 +63,7 @@ class Spaced:
         return digest_of([as_bytes(np.concatenate([self._firsts, self._counts, [self._stride]])).data])
 
 
-class Anchors:
+class Anchors(Items):
     """Windows as an order's items: each lies in the shard of its anchor. `form` tells spans and padding apart."""
 
     def __init__(self, chosen: Items, form: str, reach: int) -> None:
@@ -91,6 +79,13 @@ class Anchors:
     def grouped(self) -> Grouped:
         return self._chosen.grouped()
 
+    def at(self, items: np.ndarray, context: Context) -> np.ndarray:
+        """The anchors of these items in one read."""
+        return self.global_rows(items)
+
+    def rows_for_keys(self) -> View:
+        return View(self.storage, self.global_rows(slice(None)))
+
     def select(self, key: Any) -> "Anchors":
         return Anchors(View(self.storage, self.global_rows(key).copy()), self._form, self._reach)
 
@@ -100,46 +95,6 @@ class Anchors:
     @cached_property
     def digest(self) -> str:
         return digest_of([self._chosen.digest.encode(), self._form.encode()])
-
-
-def parse_spans(spans: Any, names: Sequence[str]) -> dict[str, Span]:
-    """A key that is none of the `names` is a glob. A name beats a glob, and an earlier glob a later one."""
-    if not isinstance(spans, Mapping) or not spans:
-        raise ConfigError(f"spans is a dict such as {{'state': (-4, 1), 'meta': 0}}, not {spans!r:.80}.")
-    parsed: dict[str, Span] = {}
-    for key, given in spans.items():
-        span = _parse_span(key, given)
-        matching = [key] if key in names else [name for name in names if fnmatchcase(name, str(key))]
-        if not matching:
-            raise UnknownNameError(f"spans names {key!r}, and the dataset has only {list(names)}.")
-        parsed |= {name: span for name in matching if name == key or not (name in spans or name in parsed)}
-    return parsed
-
-
-def _parse_span(name: str, given: Any) -> Span:
-    bounds: Any = (given.start, given.stop, given.step) if isinstance(given, range) else given
-    if _is_offset(bounds):
-        return Span(int(bounds), int(bounds) + 1, True)
-    if isinstance(bounds, tuple | list) and len(bounds) in (2, 3) and all(map(_is_offset, bounds)):
-        start, stop, step = map(int, (*bounds, 1)[:3])
-        if start < stop and step > 0:
-            return Span(start, range(start, stop, step)[-1] + 1, False, step)
-    raise ConfigError(
-        f"The span of {name!r} is one offset, or (start, stop) with start < stop and perhaps a positive step, in "
-        f"whole numbers within {MAX_OFFSET:,} of the anchor, not {given!r:.80}."
-    )
-
-
-def _stretches_read(spans: Mapping[str, Span]) -> set[tuple[int, int]]:
-    """A span with a step doesn't read the rows between."""
-    whole = {span[:2] for span in spans.values() if span.step == 1}
-    stepped = (range(span.start, span.stop, span.step) for span in spans.values() if span.step > 1)
-    return whole | {(offset, offset + 1) for offsets in stepped for offset in offsets}
-
-
-def reach_of(spans: Mapping[str, Span]) -> tuple[int, int]:
-    """The half-open range of offsets that holds all spans."""
-    return min(span.start for span in spans.values()), max(span.stop for span in spans.values())
 
 
 def stretches_of(view: View, cross_breaks: bool = False) -> Ranges:
@@ -176,7 +131,7 @@ def every_position(
         and recorded_breaks(storage).holds(np.setdiff1d(joints, all_logs(storage).starts)).any()
     ):
         raise _too_broken(storage, f"No {max(last, 1) - min(first, 0):,} of these rows follow each other")
-    distinct = _stretches_read(spans)
+    distinct = stretches_read(spans)
     clear = Ranges.outside(
         np.concatenate([invalid.starts - stop + 1 for _, stop in distinct]),
         np.concatenate([invalid.stops - start for start, _ in distinct]),
@@ -217,7 +172,7 @@ def listed_anchors(
             bad = int(fits.argmin())
             raise _misfit(view.storage, int(some[bad]), first, last, int(starts[bad]), int(stops[bad]))
         kept = fits | (edges in PADDED)
-        for start, stop in _stretches_read(spans) if len(invalid.starts) else ():
+        for start, stop in stretches_read(spans) if len(invalid.starts) else ():
             low, high = np.maximum(some + start, starts), np.minimum(some + stop, stops)
             if edges == "repeat":  # The row at the edge stands in for those beyond it.
                 low, high = np.minimum(low, stops - 1), np.maximum(high, starts + 1)
@@ -250,10 +205,4 @@ def _misfit(storage: RowStorage, anchor: int, first: int, last: int, start: int,
     return ConfigError(
         f"The window at anchor {anchor} needs rows [{anchor + first}, {anchor + last}), and {where} offers rows "
         f'[{start}, {stop}) there. Use shorter spans, edges="drop" to leave such windows out, or edges="pad".'
-    )
-
-
-def _is_offset(value: Any) -> bool:
-    return (
-        isinstance(value, int | np.integer) and not isinstance(value, bool) and abs(int(value)) <= MAX_OFFSET
     )

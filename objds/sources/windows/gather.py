@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.errors import ConfigError
-from objds.fetching.columns import Plan, merge
+from objds.fetching.columns import Plan
 from objds.fetching.crops import CropPlan
 from objds.fetching.storage import RowStorage
-from objds.format.arrays import Column, Ragged
+from objds.format.arrays import Ragged
 from objds.schema import DataAttribute
-from objds.sources.windows.anchors import PADDED, Span, reach_of
+from objds.sources.windows.anchors import PADDED
+from objds.sources.windows.crop import Crop
+from objds.sources.windows.spans import Span, reach_of
 from objds.views.intervals import Ranges
 
 # A shard of this many windows' length is not downloaded for the few rows that its neighbour's windows need.
@@ -26,99 +27,57 @@ class RowByRow(NamedTuple):
     real: np.ndarray
 
 
-class Crop(NamedTuple):
-    sizes: tuple[int, ...]
-    grid: tuple[int, ...]
-    """The first dimensions of the attributes that are cropped."""
-
-    @classmethod
-    def of(cls, given: Any, attributes: Sequence[DataAttribute]) -> "Crop":
-        if (
-            not isinstance(given, tuple | list)
-            or not given
-            or not all(type(one) is int and one > 0 for one in given)
-        ):
-            raise ConfigError(
-                f"crop is a size for each dimension after time, such as (64, 64), not {given!r:.80}."
-            )
-        grids = {
-            tuple(size or 0 for size in one.shape[: len(given)])
-            for one in attributes
-            if len(one.shape) >= len(given)
-            and all(size is None or size >= least for size, least in zip(one.shape, given, strict=False))
-        }
-        if len(grids) != 1 or 0 in min(grids):
-            shapes = {one.name: one.shape for one in attributes}
-            raise ConfigError(
-                f"crop={tuple(given)} needs attributes whose first dimensions are fixed, at least as large, and "
-                f"the same for all that are so large. The spans have {shapes}."
-            )
-        return cls(tuple(given), grids.pop())
-
-    def corners(self, uniform: np.ndarray) -> np.ndarray:
-        """From numbers in [0, 1), one for each window and dimension."""
-        corners: np.ndarray = (uniform * (np.subtract(self.grid, self.sizes) + 1)).astype(np.int64)
-        return corners
-
-
 class _Group(NamedTuple):
-    """Attributes that are read together."""
+    """Columns that are read together."""
 
     names: list[str]
-    start: int
-    stop: int
-    step: int
-    is_cropped: bool
+    offsets: Sequence[int]
+    before_crop: tuple[int, ...] | None
     by_row: Plan
     whole: Plan | None
+    """Reads each window as one stretch."""
 
 
 class WindowReader:
     def __init__(
         self,
         storage: RowStorage,
-        attributes: Sequence[DataAttribute],
+        attributes: Mapping[str, DataAttribute],
         spans: Mapping[str, Span],
         stretches: Ranges,
         edges: str,
         crop: Crop | None = None,
     ) -> None:
+        """`attributes` and `spans` go by column."""
         self._storage, self._stretches, self._crop = storage, stretches, crop
         self._padded, self._repeats = edges in PADDED, edges == "repeat"
         self._first, self._last = reach_of(spans)
-        alike: dict[tuple[int, int, int, bool, bool], list[DataAttribute]] = {}
-        for one in attributes:
-            start, stop, _, step = spans[one.name]
-            is_cropped = crop is not None and one.shape[: len(crop.grid)] == crop.grid and not one.varies
-            alike.setdefault((start, stop, step, is_cropped, one.varies), []).append(one)
-        shards, options = storage.shards, storage.options
-        self._groups = [
-            _Group(
-                [one.name for one in some],
-                start,
-                stop,
-                step,
-                is_cropped,
-                Plan(shards, some),
-                None
-                if varies or options.index or is_cropped or step > 1
-                else Plan(shards, some, length=stop - start),
+        alike: dict[tuple[Any, ...], list[str]] = {}
+        for name, span in spans.items():
+            one = attributes[name]
+            # Two columns of one attribute may have the same span, and a plan takes each attribute once.
+            alias = None if name == span.attribute else name
+            alike.setdefault((span.offsets, crop and crop.leading(one), one.varies, alias), []).append(name)
+        shards, self._groups = storage.shards, []
+        for (offsets, before_crop, varies, _), names in alike.items():
+            some = [attributes[name] for name in names]
+            is_whole = (
+                spans[names[0]].is_dense and not (varies or storage.options.index) and before_crop is None
             )
-            for (start, stop, step, is_cropped, varies), some in alike.items()
-        ]
-        tight = options.cache_limit is not None and options.cache_limit < shards.cached_sizes.sum()
-        short = _LONG_SHARD * (self._last - self._first) * len(shards.entries) <= shards.rows
-        self._spill_by_range = not options.index and (tight or short)
+            whole = Plan(shards, some, length=len(offsets)) if is_whole else None
+            self._groups.append(_Group(names, offsets, before_crop, Plan(shards, some), whole))
+        is_short = _LONG_SHARD * (self._last - self._first) * len(shards.entries) <= shards.rows
+        self._has_strays = storage.exceeds_cache or is_short
 
-    def mask(self, anchors: np.ndarray) -> np.ndarray:
-        """For each offset from the first of any span to the last, whether that row is no padding."""
-        return self._rows(anchors, self._first, self._last)[1]
+    def mask(self, anchors: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
+        """For each anchor and offset, whether that row is no padding."""
+        return self._rows(anchors, offsets)[1]
 
     def read(
-        self, anchors: np.ndarray, corners: np.ndarray | None = None
+        self, anchors: np.ndarray, corners: np.ndarray | None, strays: np.ndarray | None
     ) -> dict[str, np.ndarray | RowByRow]:
-        """Each attribute as `(anchors, rows of its span, *shape)`. `corners` are those of each window's crop."""
-        odd = self._odd(anchors)
+        """Each column as `(anchors, rows of its span, *shape)`. `corners` are those of each window's crop."""
+        odd = self._odd(anchors, strays)
         plain = anchors
         if 0 < len(odd) < len(anchors):  # A plain window stands in for them, which saves copying all again.
             plain = anchors.copy()
@@ -126,17 +85,20 @@ class WindowReader:
         windows: dict[str, Any] = {}
         for group in self._groups:
             if group.whole is None or len(odd) == len(anchors):
-                columns = self._read_by_row(group, anchors, corners)
+                columns = self._read_by_row(group, anchors, corners, strays)
             else:
-                columns = [*self._storage.read(group.whole, plain + group.start if group.start else plain)]
+                columns = [*self._storage.read(group.whole, plain + group.offsets[0])]
                 if len(odd):
-                    for place, rest in enumerate(self._read_by_row(group, anchors[odd])):
+                    rests = self._read_by_row(
+                        group, anchors[odd], None, None if strays is None else strays[odd]
+                    )
+                    for place, rest in enumerate(rests):
                         columns[place][odd] = rest
             windows.update(zip(group.names, columns, strict=True))
         return windows
 
-    def _odd(self, anchors: np.ndarray) -> np.ndarray:
-        """The places of the windows that are padded, or reach beyond the shard of their anchor."""
+    def _odd(self, anchors: np.ndarray, strays: np.ndarray | None) -> np.ndarray:
+        """The places of the windows that are padded, or reach beyond the shards that are cached for them."""
         first = anchors + self._first if self._first < 0 else anchors
         last = anchors + (self._last - 1) if self._last > 1 else anchors
         locate = self._storage.shards.locate
@@ -144,60 +106,37 @@ class WindowReader:
         if self._padded:
             starts, stops = self._stretches.around(anchors)
             odd |= (first < starts) | (last >= stops)
-        places: np.ndarray = odd.nonzero()[0]
+        places: np.ndarray = (odd if strays is None else odd | strays).nonzero()[0]
         return places
 
-    def _rows(
-        self, anchors: np.ndarray, start: int, stop: int, step: int = 1
-    ) -> tuple[np.ndarray, np.ndarray]:
+    def _rows(self, anchors: np.ndarray, offsets: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """The rows to read, and which of them are wanted. For padding, the nearest real row stands in."""
-        wanted = anchors[:, None] + np.arange(start, stop, step)
+        steps = (
+            np.arange(offsets.start, offsets.stop, offsets.step) if isinstance(offsets, range) else offsets
+        )
+        wanted = anchors[:, None] + steps
         starts, stops = self._stretches.around(anchors)
         rows = np.clip(wanted, starts[:, None], stops[:, None] - 1)
         return rows, rows == wanted
 
     def _read_by_row(
-        self, group: _Group, anchors: np.ndarray, corners: np.ndarray | None = None
+        self, group: _Group, anchors: np.ndarray, corners: np.ndarray | None, strays: np.ndarray | None
     ) -> list[Any]:
         storage, plan = self._storage, group.by_row
-        rows, real = self._rows(anchors, group.start, group.stop, group.step)
+        rows, real = self._rows(anchors, group.offsets)
         real |= self._repeats
-        flat, locate = rows.ravel(), storage.shards.locate
-        spilled = (locate(rows) != locate(anchors)[:, None]).ravel()
-        if group.is_cropped and corners is not None:
-            columns = self._read_crops(
-                plan, rows, corners, spilled.reshape(rows.shape) & self._spill_by_range
-            )
-        elif self._spill_by_range and spilled.any():
-            # A loader holds only the anchors' shards, and fetching their neighbours would push those out.
-            parts = [(np.flatnonzero(spilled), storage.read_ranged(plan, flat[spilled]))]
-            if not spilled.all():
-                parts.append((np.flatnonzero(~spilled), storage.read(plan, flat[~spilled])))
-            columns = merge(parts)
-        else:
-            columns = storage.read(plan, flat)
+        if group.before_crop is not None:
+            assert self._crop is not None and corners is not None
+            corners = np.pad(corners, ((0, 0), (len(group.before_crop), 0))).repeat(rows.shape[1], 0)
+            plan = CropPlan(plan.shards, plan.attributes, corners, group.before_crop + self._crop.sizes)
+        # A loader holds only the anchors' shards, and fetching their neighbours would push those out.
+        outside = (storage.shards.locate(rows) != storage.shards.locate(anchors)[:, None]) & self._has_strays
+        outside = outside if strays is None else outside | strays[:, None]
         windows: list[Any] = []
-        for column in columns:
+        for column in storage.read(plan, rows.ravel(), strays=outside.ravel()):
             if isinstance(column, Ragged):
-                windows.append(RowByRow(column, flat, real))
+                windows.append(RowByRow(column, rows.ravel(), real))
             else:
                 windows.append(column.reshape(*rows.shape, *column.shape[1:]))
                 windows[-1][~real] = np.zeros((), column.dtype)
         return windows
-
-    def _read_crops(
-        self, whole: Plan, rows: np.ndarray, corners: np.ndarray, by_range: np.ndarray
-    ) -> list[Column]:
-        assert self._crop is not None
-        storage, sizes = self._storage, self._crop.sizes
-        if storage.options.index or not len(rows):  # One round trip for the whole batch.
-            plan = CropPlan(whole.shards, whole.attributes, corners.repeat(rows.shape[1], 0), sizes)
-            return storage.read_ranged(plan, rows.ravel())
-        parts = []
-        for number, (line, ranged) in enumerate(zip(rows, by_range, strict=True)):
-            # The cache may read some rows one way and some another, so they must share their corner.
-            plan = CropPlan(whole.shards, whole.attributes, corners[number], sizes)
-            for read, chosen in ((storage.read, ~ranged), (storage.read_ranged, ranged)):
-                if chosen.any():
-                    parts.append((np.flatnonzero(chosen) + number * len(line), read(plan, line[chosen])))
-        return merge(parts)

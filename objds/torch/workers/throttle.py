@@ -11,18 +11,20 @@ from contextlib import suppress
 from typing import Any
 
 from objds.errors import RowIndexError, stopped_early
+from objds.fetching.planner import Planner
 
 
 class Throttle:
-    """Lets the first `readable` batches through. That must include the one that `take` is called for."""
+    """Lets through the batches whose shards the planner holds, and always the one that is waited for."""
 
-    def __init__(self, readable: int) -> None:
-        self.readable = readable
+    def __init__(self, planner: Planner, start: int, stride: int) -> None:
+        self._planner, self._start, self._stride = planner, start, stride
+        self._taken = 0
         self._is_blank: deque[bool] = deque()
 
     def admit(self, batches: Iterator[list[int]]) -> Iterator[list[int] | None]:
         for step, indices in enumerate(batches):
-            while step >= self.readable:
+            while step > self._taken and self._start + (step + 1) * self._stride > self._planner.covers:
                 self._is_blank.append(True)
                 yield None
             self._is_blank.append(False)
@@ -32,7 +34,9 @@ class Throttle:
         while self._is_blank.popleft():
             with suppress(RowIndexError, TypeError):
                 _next(results)
-        return _next(results)
+        batch = _next(results)
+        self._taken += 1
+        return batch
 
 
 def _next(results: Iterator[Any]) -> Any:

@@ -1,8 +1,9 @@
-"""The weights of a mix, as users give them."""
+"""The weights of a mix: from what users give to the schedule of a blend."""
 
 import math
 from collections.abc import Mapping, Sequence
 from fractions import Fraction
+from itertools import accumulate, pairwise
 from typing import Any, TypeAlias
 
 from objds.checks import whole_number
@@ -32,6 +33,39 @@ def schedule_of(weights: Weights, names: Sequence[str]) -> Schedule:
     if missing := [name for name in names if name not in named]:
         raise ConfigError(f"The source {missing[0]!r} has no weight. To leave it out for now, give it 0.")
     return [(start, _shares(given, names)) for start, (_, given) in zip(starts, phases, strict=True)]
+
+
+def by_size(sizes: Sequence[int]) -> Schedule:
+    """Shares with which sources of these sizes all end together."""
+    total = sum(sizes)
+    return [(0, [Fraction(size, total) for size in sizes])]
+
+
+def one_after_another(sizes: Sequence[int], origin: int) -> Schedule:
+    starts = accumulate(sizes, initial=origin)
+    return [
+        (start, [0] * source + [1] + [0] * (len(sizes) - source - 1))
+        for source, (start, size) in enumerate(zip(starts, sizes, strict=False))
+        if size
+    ]
+
+
+def in_positions(schedule: Schedule, items: int, rates: Sequence[Fraction]) -> tuple[Schedule, int]:
+    """A schedule and a count of items, in positions, where source i takes `rates[i]` positions for an item.
+
+    A position may be a batch, and a source with short rows has more in each. So it needs fewer of the batches.
+    """
+    phases: list[tuple[int, Sequence[Fraction | int]]] = []
+    position, length = Fraction(), Fraction()
+    for (start, shares), (stop, _) in pairwise([*schedule, (max(items, schedule[-1][0]), ())]):
+        taken = [share * rate for share, rate in zip(shares, rates, strict=True)]
+        total = sum(taken)
+        if phases and phases[-1][0] == round(position):  # The phase before is shorter than a batch.
+            phases.pop()
+        phases.append((round(position), [part / total for part in taken]))
+        position += (stop - start) * total
+        length += max(0, min(stop, items) - start) * total
+    return phases, max(1, round(length))
 
 
 def _is_phase(entry: Any) -> bool:

@@ -1,7 +1,7 @@
-"""Items that are planned once, each from the documents of one run of neighbouring shards.
+"""Units that are planned once, each from the documents of one section: a few neighbouring shards.
 
-A plan is 32-bit words: those of each run, then four 64-bit numbers for each run, as in `_Table`, and the number of
-runs.
+A plan is 32-bit words: those of each section, then four 64-bit numbers for each section, as in `_Table`, and the
+number of sections.
 """
 
 import copy
@@ -13,15 +13,15 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 
-from objds.cache.plans import CachedPlan
 from objds.format.digest import digest_of
 from objds.progress import progress_bar
-from objds.views.base import Grouped
+from objds.sampling.units import Grouped
+from objds.views.base import Items
 from objds.views.documents import Documents
 
-# Saved states and cached plans depend on these. A run starts at the fewest items, and doubles while it pads too much.
+# Saved states and cached plans depend on these. A section starts small, and doubles while it pads too much.
 _FEWEST_ITEMS, _MOST_ITEMS = 64, 4096
-# A run is cached as one, so it must stay small even where a view has few rows in each shard.
+# A section is cached as one, so it must stay small even where a view has few rows in each shard.
 _MOST_BYTES = 64 * 2**20
 
 
@@ -32,14 +32,14 @@ class Planned(NamedTuple):
 
 class _Table(NamedTuple):
     stops: Any
-    """The part after the run's last."""
+    """The part after the section's last."""
     items: Any
     words: Any
     tokens: Any
 
 
 @dataclass(frozen=True)
-class Planner(ABC):
+class SectionPlanner(ABC):
     room: int
     """The tokens that an item holds."""
 
@@ -53,27 +53,24 @@ class Planner(ABC):
         """The room that each document of this part takes."""
 
     @abstractmethod
-    def plan(self, sizes: np.ndarray, must_end: bool) -> Planned | None:
-        """None if the run should have more documents."""
+    def plan(self, sizes: np.ndarray, first: int, must_end: bool) -> Planned | None:
+        """For the documents from number `first` on. None if the section should have more."""
 
 
-class Runs:
-    """The items are numbered run by run."""
+class Sections(Items):
+    """The units are numbered section by section."""
 
-    def __init__(self, documents: Documents, planner: Planner, title: str) -> None:
+    def __init__(self, documents: Documents, planner: SectionPlanner, title: str) -> None:
         self.documents, self.storage, self._view = documents, documents.storage, documents.view
-        self._form, snapshot = f"{planner.form} {documents.measure}", self.storage.snapshot
-        # An edit of values leaves its `content` the same, so its last commit counts too.
-        key = f"{snapshot.content} {snapshot.log[-1]} {documents.view.digest} {self._form}"
-        key = digest_of([key.encode(), documents.edges.astype("<i8").tobytes()])
+        self._form = f"{planner.form} {documents.measure}"
         make: Callable[[], Iterator[np.ndarray]] = partial(_words, documents, planner, title)
-        self._cached = CachedPlan(self.storage.options.cache, snapshot.dataset_id, key, make)
+        self._cached = documents.cached(f"{self._form} {documents.changes()}", make)
         words = self._cached.words
         numbers = np.frombuffer(words[-1 - 8 * int(words[-1]) : -1].tobytes(), "<i8")
         table = _Table(*numbers.reshape(-1, 4).T)
         self.parts, self.edges = np.append(0, table.stops), np.append(0, table.items.cumsum())
         self.firsts = documents.edges[self.parts]
-        """The first document of each run, and the one after the last."""
+        """The first document of each section, and the one after the last."""
         self._offsets, self._tokens = table.words.cumsum() - table.words, np.append(0, table.tokens.cumsum())
 
     def __len__(self) -> int:
@@ -85,32 +82,29 @@ class Runs:
 
     @property
     def digest(self) -> str:
+        return self.digests(self.storage.snapshot.version)[0]
+
+    def digests(self, version: int) -> list[str]:
         bounds = np.stack([self.firsts, self.edges, self._tokens]).astype("<i8")
-        return digest_of([f"{self._view.digest} {self._form}".encode(), bounds.tobytes()])
+        outline = digest_of([f"{self._view.digest} {self._form}".encode(), bounds.tobytes()])
+        return self.documents.digests(outline, version, int(self.parts[-1]))
 
     def grouped(self) -> Grouped:
-        used, shards = np.diff(self.edges) > 0, self.documents.shards[: self.parts[-1]]
-        runs = shards[used.repeat(np.diff(self.parts))]
-        return Grouped(
-            shards[self.parts[:-1][used]],
-            self.edges[1:][used],
-            None,
-            runs if len(runs) > used.sum() else None,
-        )
+        return Grouped.of_sections(self.documents.shards, self.parts, self.edges)
 
     def before(self, row: int) -> Self:
-        """Only whole runs, so rows that were appended to the last one give another digest."""
+        """Only whole sections, so rows that were appended to the last one give another digest."""
         other = copy.copy(self)
         stop = int(self.firsts.searchsorted(len(self._view.before(row)), "right"))
         other.parts, other.edges, other.firsts = self.parts[:stop], self.edges[:stop], self.firsts[:stop]
         other._view, other._tokens = self._view.select(slice(int(other.firsts[-1]))), self._tokens[:stop]
         return other
 
-    def run_of(self, items: np.ndarray) -> np.ndarray:
-        return self.edges[1:].searchsorted(items, "right")
+    def section_of(self, units: np.ndarray) -> np.ndarray:
+        return self.edges[1:].searchsorted(units, "right")
 
 
-def _words(documents: Documents, planner: Planner, title: str) -> Iterator[np.ndarray]:
+def _words(documents: Documents, planner: SectionPlanner, title: str) -> Iterator[np.ndarray]:
     entries, parts, tables = documents.storage.shards.entries, len(documents.shards), []
     held, tokens, cached_bytes, enough = [], 0, 0, _FEWEST_ITEMS * planner.room
     with progress_bar(title, len(documents), documents.storage.options.progress, "doc") as bar:
@@ -124,7 +118,8 @@ def _words(documents: Documents, planner: Planner, title: str) -> Iterator[np.nd
             )
             if must_end or tokens >= enough:
                 enough = 2 * tokens
-                if planned := planner.plan(np.concatenate(held), must_end):
+                sizes = np.concatenate(held)
+                if planned := planner.plan(sizes, int(documents.edges[part + 1]) - len(sizes), must_end):
                     tables.append(_Table(part + 1, planned.items, len(planned.words), tokens))
                     yield planned.words
                     held, tokens, cached_bytes, enough = [], 0, 0, _FEWEST_ITEMS * planner.room

@@ -1,0 +1,155 @@
+"""Executor: what is done to each batch, and on which thread.
+
+A batch's first part needs no code of the user's but decoders: gathering and decoding, or taking it from a worker.
+The rest transforms, collates and delivers it.
+"""
+
+import operator
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from functools import partial
+from itertools import chain, cycle, islice, repeat, starmap
+from typing import Any
+
+import numpy as np
+
+from objds.fetching.planner import Planner
+from objds.loading.reading import Finish, Reading, Task, joined_context
+from objds.loading.source import Source
+from objds.loading.stages.buffers import Reused
+from objds.loading.stages.context import Context, KeyedIndices, Use
+from objds.loading.stages.functions import Stage, getitem_of
+from objds.prefetch import PARTING_SECONDS, Prefetch
+from objds.ranks import Cluster, decoding_threads
+from objds.sampling.cursor import Block
+
+STEPS_KEPT = 2
+"""With reused buffers, a batch is intact until the loop asks for the one that comes this many steps later."""
+
+
+class Executor:
+    _delivers = True
+    """Whether `_delivered` does anything."""
+    superbatch = 1
+    masked = False
+    reuses_buffers = False
+    has_workers = False
+    """Whether other processes read, transform and collate the rows."""
+    lead = 0
+    """How many steps they read beyond the one that the planner was told of."""
+    parting_seconds: float | None = PARTING_SECONDS
+    """How long the end of a pass waits for a running task."""
+
+    def __init__(
+        self,
+        dataset: Any,
+        cluster: Cluster,
+        collate: Callable[..., Any] | None,
+        batch_transform: Callable[..., Any] | None,
+        num_threads: int | None,
+        seeded: bool,
+        runs_ahead: bool,
+    ) -> None:
+        """`dataset` is a source, or a user's wrapper of one. `runs_ahead` asks for a thread in any case."""
+        self._dataset, self._collate = dataset, collate
+        # By the type, so that a wrapper which forwards unknown names still sees its rows.
+        self._is_columnar = issubclass(type(dataset), Source) and dataset.is_columnar
+        self.seeded = seeded or dataset.seed_transforms
+        self._transform = batch_transform and Stage(
+            batch_transform, "The batch_transform", Use.BATCH_TRANSFORM
+        )
+        reads_here = not self.has_workers
+        asked = runs_ahead or num_threads is not None or batch_transform is not None
+        # The global generators are the model's too, so code that may draw from them stays on the loop's thread:
+        # always if they are seeded for it, and else unless something that was asked for runs ahead.
+        if self.seeded:
+            changes_rows = reads_here and (not self._is_columnar or dataset.transform is not None)
+            self._finishes_in_loop = changes_rows or batch_transform is not None
+        else:
+            self._finishes_in_loop = not (asked or dataset.has_decoders)
+        if self._finishes_in_loop and reads_here and not self._is_columnar:
+            self.threads = 0
+        elif num_threads is not None:
+            self.threads = num_threads
+        else:
+            self.threads = decoding_threads(cluster) if reads_here and dataset.decodes else int(asked)
+        self._depth = self.threads + min(self.threads, 4)
+
+    @property
+    def is_keyed(self) -> bool:
+        """Whether any stage needs the items' keys."""
+        takes_rng = self._transform is not None and self._transform.takes_rng
+        return bool(
+            self.seeded or takes_rng or not self._is_columnar or self.has_workers or self._dataset.needs_keys
+        )
+
+    @property
+    def lag(self) -> int:
+        """How many steps may still be read behind the one that the planner was told of."""
+        return 0 if self._is_columnar or self.has_workers else self._depth * self.superbatch
+
+    def batches(
+        self, blocks: Iterator[Block], planner: Planner, stride: int, cleanup: ExitStack
+    ) -> Iterator[Any]:
+        buffers = cycle([Reused() for _ in range(self._depth + STEPS_KEPT)]) if self.reuses_buffers else None
+        reading = Reading(blocks, planner, stride, self.seeded, self.masked, buffers)
+        hands_over = self.threads and self._finishes_in_loop
+        tasks = self._tasks(reading, _unfinished if hands_over else self._finisher())
+        if not self.threads:
+            return map(operator.call, tasks)
+        ahead = Prefetch(
+            map(partial, repeat(self._run_on_thread), tasks), self.threads, self._depth, "loader"
+        )
+        cleanup.callback(ahead.stop, self.parting_seconds)
+        ahead.ask(self._depth)
+        return starmap(self._finish, ahead) if hands_over else ahead
+
+    def _tasks(self, reading: Reading, finish: Finish) -> Iterator[Task]:
+        if self._is_columnar:
+            return reading.tasks(self._dataset, finish, self.superbatch)
+        steps = reading.indices()
+        if self.superbatch > 1:
+            steps = map(_joined, map(islice, repeat(steps), repeat(self.superbatch)))
+        return (partial(finish, indices, indices.context) for indices in steps)
+
+    def _run_on_thread(self, task: Task) -> Any:
+        return task()
+
+    def _finisher(self) -> Finish:
+        """`_finish`, without its empty steps where it is only a conversion: each call shows in small batches."""
+        is_bare = (
+            self._collate is None and self._transform is None and not (self._delivers or self.has_workers)
+        )
+        return self._dataset.batch_from if is_bare and self._is_columnar else self._finish
+
+    def _finish(self, read: Any, context: Context) -> Any:
+        batch = self._collated(read, context)
+        if self._transform is not None:
+            batch = self._transform.whole(batch, context)
+        return self._delivered(batch, context)
+
+    def _collated(self, read: Any, context: Context) -> Any:
+        """From columns, from indices where the dataset makes its own rows, or from a worker."""
+        dataset = self._dataset
+        if self.has_workers:
+            return read
+        if not self._is_columnar:
+            whole = getattr(dataset, "__getitems__", None)  # As torch's loader looks for it.
+            rows = whole(read) if whole else getitem_of(dataset).each(read, context)
+            return (self._collate or dataset.collate_rows)(rows)
+        if self._collate is None:
+            return dataset.batch_from(read, context)
+        return self._collate(dataset.rows_from(read, context))
+
+    def _delivered(self, batch: Any, context: Context) -> Any:
+        return batch
+
+
+def _unfinished(read: Any, context: Context) -> tuple[Any, Context]:
+    return read, context
+
+
+def _joined(steps: Iterator[KeyedIndices]) -> KeyedIndices:
+    parts = list(steps)
+    items = np.fromiter(chain.from_iterable(part.copy() for part in parts), np.int64)
+    return KeyedIndices.of(items, joined_context([part.context for part in parts]))

@@ -1,0 +1,177 @@
+"""Gathers a cursor's batches, in step with the planner.
+
+Each NumPy call is a large share of a small batch. So small batches are gathered several at once, and then cut apart,
+whatever their source and storage are.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from itertools import pairwise, repeat
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from objds.errors import CacheError, ClosedError, ObjdsError, UnavailableError
+from objds.fetching.planner import Planner
+from objds.loading.columns import cut, merged, size_of
+from objds.loading.source import Source
+from objds.loading.stages.buffers import Memory
+from objds.loading.stages.context import Context, KeyedIndices
+from objds.sampling.cursor import Block
+
+Finish: TypeAlias = Callable[[Any, Context], Any]
+"""Makes a batch of its columns, or of its indices."""
+Task: TypeAlias = Callable[[], Any]
+
+# What is gathered at once stays in the processor's cache, and grows from one batch, so that a peek reads no more.
+_BYTES_AT_ONCE = 2**20
+_GROWTH = 4
+
+
+class Reading:
+    def __init__(
+        self,
+        blocks: Iterator[Block],
+        planner: Planner,
+        stride: int,
+        seeded: bool = False,
+        masked: bool = False,
+        buffers: Iterator[Memory | None] | None = None,
+    ) -> None:
+        self._blocks, self._planner, self._stride = blocks, planner, stride
+        self._seeded, self._masked, self._buffers = seeded, masked, buffers or repeat(None)
+        self._at_once, self._is_first = 1, True
+
+    def indices(self) -> Iterator[KeyedIndices]:
+        """Each step's indices, for code that reads them by itself."""
+        for block in self._blocks:
+            for step, (start, stop) in enumerate(pairwise(block.edges)):
+                self._advance(block, step)
+                yield KeyedIndices.of(block.items[start:stop], self._context(block, start, stop))
+
+    def tasks(self, source: Source, finish: Finish, superbatch: int = 1) -> Iterator[Task]:
+        """A task for every `superbatch` steps. They must be drawn in order, and may then run side by side."""
+        is_remote = any(one.options.index for one in source.storages)
+        may_join = not (is_remote or source.decodes)
+        pieces: list[tuple[Task, Context, int]] = []
+        wanted = superbatch
+        for block in self._blocks:
+            # A scan follows one read to the next.
+            is_scan = is_remote and block.epoch.shuffle == "none"
+            if is_scan and block.steps > 1:  # One batch alone can't tell a scan from one rank's share of it.
+                source.foresee(block.items)
+            step = 0
+            while step < block.steps:
+                self._advance(block, step)
+                until_due = -((block.position - self._planner.due) // self._stride) - step
+                count = max(
+                    1, min(block.steps - step, until_due, self._at_once if superbatch == 1 else wanted)
+                )
+                if superbatch == 1 and count > 1:
+                    yield from self._several(source, finish, block, step, count)
+                else:
+                    pieces.append(
+                        self._one(
+                            source, block, step, count, is_scan, may_join, wanted == count == superbatch
+                        )
+                    )
+                    if not (wanted := wanted - count):
+                        yield partial(_finished, finish, pieces)
+                        pieces, wanted = [], superbatch
+                step += count
+
+    def _one(
+        self,
+        source: Source,
+        block: Block,
+        step: int,
+        count: int,
+        is_scan: bool,
+        may_join: bool,
+        is_whole: bool,
+    ) -> tuple[Task, Context, int]:
+        """A call that gives the columns of `count` steps."""
+        start, stop = block.edges[step], block.edges[step + count]
+        items, context = block.items[start:stop], self._context(block, start, stop)
+        context.buffers = next(self._buffers) if is_whole else None
+        # The first batch is read before any download starts, and under a tight cache each before the pins move on.
+        if self._is_first or is_scan or self._planner.is_tight:
+            columns = partial(source.columns_from, source.gather(items, context), context)
+            self._is_first = False
+            self._advance(block, step + count)
+        else:
+            columns = partial(source.read_columns, items, context)
+        return partial(self._measured, columns, 1) if may_join else columns, context, stop - start
+
+    def _several(self, source: Source, finish: Finish, block: Block, step: int, count: int) -> Iterator[Task]:
+        edges = block.edges[step : step + count + 1]
+        context = self._context(block, edges[0], edges[-1])
+        try:
+            columns = self._measured(
+                partial(source.read_columns, block.items[edges[0] : edges[-1]], context), count
+            )
+        except (UnavailableError, CacheError, ClosedError):
+            raise
+        except ObjdsError:  # It belongs to one of the batches, and those before that one must still come.
+            self._at_once = 1
+            for one in range(step, step + count):
+                yield partial(_finished, finish, [self._one(source, block, one, 1, True, False, False)])
+            return
+        self._advance(block, step + count)
+        contexts: Any = repeat(context)
+        if block.keys is not None or self._masked:
+            contexts = [self._context(block, start, stop) for start, stop in pairwise(edges)]
+        yield from map(partial, repeat(finish), cut(columns, [edge - edges[0] for edge in edges]), contexts)
+
+    def _measured(self, read: Task, steps: int) -> Any:
+        columns = read()
+        self._at_once = max(
+            1, min(_GROWTH * self._at_once, steps * _BYTES_AT_ONCE // max(1, size_of(columns)))
+        )
+        return columns
+
+    def _advance(self, block: Block, step: int) -> None:
+        self._planner.advance(block.epoch, block.position + step * self._stride)
+
+    def _context(self, block: Block, start: int, stop: int) -> Context:
+        return _context(block, start, stop, self._seeded, self._masked)
+
+
+def indices_in(blocks: Iterator[Block], seeded: bool) -> Iterator[KeyedIndices]:
+    """Each step's indices, for readers that run ahead of a `Reading` of the same blocks."""
+    for block in blocks:
+        for start, stop in pairwise(block.edges):
+            yield KeyedIndices.of(block.items[start:stop], _context(block, start, stop, seeded, False))
+
+
+def _context(block: Block, start: int, stop: int, seeded: bool, masked: bool) -> Context:
+    keys, strays, mask = block.keys, block.strays, None
+    if masked:
+        mask = np.ones(stop - start, bool) if block.mask is None else block.mask[start:stop]
+    return Context(
+        None if keys is None else keys[start:stop],
+        seeded,
+        None,
+        None if strays is None else strays[start:stop],
+        mask,
+    )
+
+
+def joined_context(contexts: Sequence[Context]) -> Context:
+    keys, masks = _joined([one.keys for one in contexts]), _joined([one.mask for one in contexts])
+    return Context(keys, contexts[0].seeded, mask=masks)
+
+
+def _joined(parts: list[Any]) -> Any:
+    return None if any(one is None for one in parts) else np.concatenate(parts)
+
+
+def _finished(finish: Finish, pieces: list[tuple[Task, Context, int]]) -> Any:
+    if len(pieces) == 1:
+        ((read, context, _),) = pieces
+        return finish(read(), context)
+    reads, contexts, sizes = zip(*pieces, strict=True)
+    places = np.split(np.arange(sum(sizes)), np.cumsum(sizes)[:-1])
+    return finish(
+        merged([(its, read()) for its, read in zip(places, reads, strict=True)]), joined_context(contexts)
+    )

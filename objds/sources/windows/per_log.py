@@ -1,0 +1,68 @@
+"""A fixed number of windows of each log, drawn anew in every epoch."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from objds.format.digest import digest_of
+from objds.loading.stages.context import Context, Use, uniform
+from objds.sources.windows.anchors import Anchors
+from objds.views.base import Items
+from objds.views.indices import as_indices
+from objds.views.logs import all_logs
+from objds.views.view import View
+
+
+class DrawnAnchors(Anchors):
+    """A log's anchors are cut into `per_log` equal parts, and each item draws from one part by its key.
+
+    To samplers, an item lies where the middle of its part does.
+    """
+
+    def __init__(
+        self, candidates: Items, per_log: int, form: str, reach: int, parts: np.ndarray | None = None
+    ) -> None:
+        self._candidates, self._per_log, self._by_row = candidates, per_log, candidates.grouped()
+        logs = all_logs(candidates.storage)
+        ends = self._count_before(logs.stops) if logs.names else np.array([len(candidates)])
+        self._edges = np.unique(np.append(0, ends))
+        self._is_whole = parts is None
+        self._parts = np.arange((len(self._edges) - 1) * per_log) if parts is None else parts
+        super().__init__(View(candidates.storage, self._drawn(self._parts, 0.5)), form, reach)
+
+    def at(self, items: np.ndarray, context: Context) -> np.ndarray:
+        return self._drawn(self._parts[items], uniform(context.keys_for(Use.ANCHOR), 1)[:, 0])
+
+    def select(self, key: Any) -> "DrawnAnchors":
+        parts = self._parts[as_indices(key, len(self))]
+        return DrawnAnchors(self._candidates, self._per_log, self._form, self._reach, parts)
+
+    def before(self, row: int) -> "DrawnAnchors":
+        earlier = DrawnAnchors(
+            self._candidates.before(row - self._reach), self._per_log, self._form, self._reach
+        )
+        return earlier if self._is_whole else earlier.select(self._parts[self._parts < len(earlier)])
+
+    @cached_property
+    def digest(self) -> str:
+        form = f"{self._candidates.digest} {self._form} {self._per_log} a log"
+        return digest_of([form.encode(), self._parts.astype("<i8").data])
+
+    def _drawn(self, parts: np.ndarray, within: Any) -> np.ndarray:
+        log, nth = np.divmod(parts, self._per_log)
+        firsts, counts = self._edges[log], self._edges[log + 1] - self._edges[log]
+        places = np.minimum(((nth + within) * counts / self._per_log).astype(np.int64), counts - 1)
+        return self._row_at(firsts + places)
+
+    def _row_at(self, places: np.ndarray) -> np.ndarray:
+        return self._candidates.global_rows(self._by_row.units(places))
+
+    def _count_before(self, rows: np.ndarray) -> np.ndarray:
+        """How many anchors come before each row. A binary search, since they may be too many to list."""
+        low, high = np.zeros_like(rows), np.full_like(rows, len(self._candidates))
+        while len(open_ := np.flatnonzero(low < high)):
+            middle = (low[open_] + high[open_]) // 2
+            is_before = self._row_at(middle) < rows[open_]
+            low[open_[is_before]], high[open_[~is_before]] = middle[is_before] + 1, middle[~is_before]
+        return low
