@@ -29,6 +29,7 @@ jobs:
       matrix:
         include:
           - { python: "3.11", dependencies: oldest }
+          - { python: "3.12", dependencies: locked }
           - { python: "3.14", dependencies: newest }
     steps:
       - uses: actions/checkout@v4
@@ -44,7 +45,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
-      - run: scripts/make-venv 3.11 newest && echo "$PWD/.venv/bin" >>"$GITHUB_PATH"
+      - run: scripts/make-venv 3.11 locked && echo "$PWD/.venv/bin" >>"$GITHUB_PATH"
       - run: ruff check . && ruff format --check . && lint-imports
       - run: for platform in linux darwin win32; do mypy --platform "$platform"; done
 
@@ -82,7 +83,7 @@ jobs:
       - uses: actions/checkout@v4
       - uses: astral-sh/setup-uv@v6
       - run: docker compose up --detach --wait
-      - run: scripts/make-venv 3.11 newest
+      - run: scripts/make-venv 3.11 locked
       - run: .venv/bin/python -m pytest tests/test_portable.py
       - run: docker compose logs
         if: failure()
