@@ -10,7 +10,8 @@ from objds.cli.looking import columns_option, open_reader
 from objds.cli.options import Access, access_options, version_option
 from objds.cli.output import json_option, print_json, print_table, say
 
-_FIGURES = ("count", "min", "max", "mean", "std", "nans", "infinities")
+_SPREAD = ("min", "max", "mean", "std", "q01", "q10", "q50", "q90", "q99")
+_FIGURES = ("count", *_SPREAD, "nans", "infinities")
 _LISTED_CLASSES = 20
 
 _seed_option = click.option("--seed", type=click.IntRange(0), default=0, help="Chooses the random rows.")
@@ -33,7 +34,7 @@ def describe_command(
     as_json: bool,
     **options: Any,
 ) -> None:
-    """Show each attribute's range, mean, deviation, NaNs, lengths and classes."""
+    """Show each attribute's range, mean, deviation, quantiles, NaNs, lengths and classes."""
     with open_reader(location, columns, version, access) as reader:
         found = reader.describe(**options)
     if as_json:
@@ -61,7 +62,7 @@ def _lines(name: str, figures: dict[str, Any]) -> Iterator[tuple[str, str, dict[
     for key in ("heights", "widths", "lengths"):
         if key in figures:
             label = "bytes" if key == "lengths" and None not in figures["shape"] else key[:-1]
-            yield f"  {label}", "", {name: figures[key][name] for name in ("min", "max", "mean", "std")}
+            yield f"  {label}", "", {name: figures[key][name] for name in _SPREAD}
 
 
 def _print_classes(name: str, classes: list[dict[str, Any]]) -> None:

@@ -14,6 +14,8 @@ from objds.summaries.labels import usable_classes
 from objds.summaries.summaries import MOST_CHANNELS, Summary, has_channels
 from objds.views.view import View
 
+_QUANTILE_VALUES = 2**20
+
 
 def describe_rows(
     rows: View, attributes: Sequence[DataAttribute], sample: int | None, seed: int, channel_axis: int | None
@@ -49,7 +51,10 @@ def summarize(
 ) -> list[Summary]:
     source = rows.storage
     classes = usable_classes(source)
-    summaries = [Summary(one, classes.get(one.name, ()), channel_axis, histograms) for one in attributes]
+    room = _QUANTILE_VALUES // max(len(attributes), 1)
+    summaries = [
+        Summary(one, classes.get(one.name, ()), channel_axis, histograms, room) for one in attributes
+    ]
     for values in (False, True):
         if not (some := [summary for summary in summaries if summary.needs_values == values]):
             continue

@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from objds.summaries.quantiles import LEAST_CAPACITY, SHARES, Quantiles
+
 _CHUNK_VALUES = 2**16  # As float64, this stays in the processor's cache.
 _MOST_BINS = 64
 _SAFE_EXPONENT = 400
@@ -34,13 +36,15 @@ class Histogram:
 
 
 class Figures:
-    """Minimum, maximum, mean and deviation of the finite values, and counts of the others."""
+    """Minimum, maximum, mean, deviation and quantiles of the finite values, and counts of the others."""
 
-    def __init__(self, histogram: bool = False) -> None:
+    def __init__(self, histogram: bool = False, capacity: int = LEAST_CAPACITY) -> None:
+        """The quantiles of up to `capacity` values are exact."""
         self.finite = self.nans = self.infinities = 0
         self.low, self.high = math.inf, -math.inf
         self.mean = self.std = 0.0
         self.histogram = Histogram() if histogram else None
+        self._quantiles = Quantiles(capacity)
 
     def add(self, values: np.ndarray) -> None:
         flat = values.reshape(-1)
@@ -57,7 +61,7 @@ class Figures:
         figures = {"min": self.low, "max": self.high, "mean": self.mean, "std": self.std}
         return {
             "count": self.finite + self.nans + self.infinities,
-            **(figures if self.finite else dict.fromkeys(figures)),
+            **(figures | self._quantiles.to_dict() if self.finite else dict.fromkeys([*figures, *SHARES])),
             "nans": self.nans,
             "infinities": self.infinities,
         }
@@ -76,6 +80,7 @@ class Figures:
     def _add_finite(self, chunk: np.ndarray) -> None:
         low, high = chunk.min().item(), chunk.max().item()
         self.low, self.high = min(self.low, low), max(self.high, high)
+        self._quantiles.add(chunk)
         wide = chunk.astype(float)
         if self.histogram:
             self.histogram.add(wide, self.low, self.high)

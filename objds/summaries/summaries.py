@@ -12,6 +12,7 @@ from objds.format.columns import ragged_slice
 from objds.loading.stages.decode import ragged_values
 from objds.schema import NUMBER_TYPES, DataAttribute
 from objds.summaries.figures import Figures
+from objds.summaries.quantiles import LEAST_CAPACITY, MOST_CAPACITY
 
 MOST_CHANNELS = 1024
 _MOST_CLASSES = 1000
@@ -37,22 +38,36 @@ def decoded_images(column: Ragged, attribute: DataAttribute, rows: np.ndarray) -
             yield None
 
 
+def _capacity(room: int) -> int:
+    return min(max(room, LEAST_CAPACITY), MOST_CAPACITY)
+
+
 class Summary:
     def __init__(
-        self, attribute: DataAttribute, names: Sequence[str], channel_axis: int | None, histograms: bool
+        self,
+        attribute: DataAttribute,
+        names: Sequence[str],
+        channel_axis: int | None,
+        histograms: bool,
+        room: int,
     ) -> None:
-        """`names` are those of its classes, if it has any."""
+        """`names` are those of its classes, if it has any. Its quantiles may keep about `room` values a level."""
         self.attribute, self.names = attribute, names
         is_image = attribute.type == "image"
-        self.values = Figures(histograms) if is_image or attribute.type in NUMBER_TYPES else None
-        self.lengths = Figures(histograms) if attribute.varies or attribute.type == "string" else None
+        self.values = (
+            Figures(histograms, _capacity(room)) if is_image or attribute.type in NUMBER_TYPES else None
+        )
+        self.lengths = (
+            Figures(histograms, _capacity(room)) if attribute.varies or attribute.type == "string" else None
+        )
         self.sides = {"heights": Figures(), "widths": Figures()} if is_image else {}
         self.unreadable, self._unreadable_rows = 0, list[int]()
         self._count, self._in_colour = 0, False
         self._axis, self._channels = 0, list[Figures]()
         if channel_axis is not None and has_channels(attribute, channel_axis):
             self._axis = channel_axis
-            self._channels = [Figures() for _ in range(3 if is_image else attribute.shape[self._axis] or 0)]
+            count = 3 if is_image else attribute.shape[self._axis] or 0
+            self._channels = [Figures(capacity=_capacity(room // count)) for _ in range(count)]
         is_label = attribute.type.startswith(("int", "uint", "bool")) and attribute.shape in ((), (1,))
         self._classes = Counter[Any]() if names or is_label or attribute.type in ("str", "string") else None
 

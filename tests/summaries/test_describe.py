@@ -11,6 +11,7 @@ from objds import Reader
 from objds.errors import ConfigError, ObjdsWarning
 from objds.schema import NUMBER_TYPES, DataAttribute
 from objds.summaries.figures import Figures
+from objds.summaries.quantiles import SHARES, Quantiles
 from tests.support.command import objds, objds_json
 from tests.support.looking import encoded, saved
 
@@ -22,6 +23,7 @@ def figures_of(values):
         {
             "count": len(values),
             **{name: getattr(finite, name)() for name in ("min", "max", "mean", "std")},
+            **{f"q{share:02}": np.percentile(finite, share) for share in (1, 10, 50, 90, 99)},
             "nans": np.isnan(values).sum(),
             "infinities": np.isinf(values).sum(),
         },
@@ -100,6 +102,24 @@ def test_a_histogram_stays_exact_as_its_range_grows(small_pieces, dtype):
     assert 32 <= max(figures.histogram.counts) - min(figures.histogram.counts) <= 64
 
 
+@pytest.mark.parametrize("order", ["random", "ascending", "periodic"])
+@pytest.mark.parametrize(
+    ("count", "step"), [(50_000, 7), pytest.param(9_000_000, 2**16, marks=pytest.mark.slow)]
+)
+def test_quantiles_of_many_values_are_near_in_rank(order, count, step):
+    ranks = {
+        "random": lambda: np.random.default_rng(3).permutation(count),
+        "ascending": lambda: np.arange(count),
+        "periodic": lambda: np.arange(count).reshape(4, -1).T.reshape(-1),
+    }[order]()
+    quantiles = Quantiles()
+    for start in range(0, count, step):
+        quantiles.add(ranks[start : start + step])
+    assert {name: rank / count for name, rank in quantiles.to_dict().items()} == pytest.approx(
+        SHARES, abs=0.002
+    )
+
+
 def test_lengths_and_classes(folder_location):
     attributes = [("label", "int8", (1,)), ("id", "int64"), ("code", "string", (), 3)]
     attributes += [("word", "str"), ("long", "str"), ("blob", "bytes"), ("gone", "float32")]
@@ -127,7 +147,18 @@ def test_lengths_and_classes(folder_location):
         assert (found[name]["count"], found[name]["lengths"]) == (1200, figures_of(lengths))
     assert (found["gone"]["mean"], found["gone"]["nans"]) == (None, 1200)
     lines = [line.split() for line in objds("describe", config).stdout.splitlines()]
-    assert ["id", "int64", "1,200", "0", "1,199", "599.5", "346.4", "0", "0"] in lines
+    assert [
+        "id",
+        "int64",
+        "1,200",
+        "0",
+        "1,199",
+        "599.5",
+        "346.4",
+        *["11.99", "119.9", "599.5", "1079", "1187"],
+        "0",
+        "0",
+    ] in lines
     assert ["2", "crane", "600", "50.0%"] in lines
 
 
