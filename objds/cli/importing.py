@@ -3,12 +3,13 @@
 import dataclasses
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import IO, TYPE_CHECKING, Any
 
 import click
 
 from objds.amounts import counted, size_text
 from objds.cli.checkpoints import export_run
+from objds.cli.looking import columns_option
 from objds.cli.options import Access, access_options, step_option, version_option
 from objds.cli.output import json_option, print_json, print_table, say
 from objds.config.location import is_bucket
@@ -147,9 +148,26 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool, verb: str) ->
         say(f"{verb.title()}ed {what} to {url}.")
 
 
+def _ids(_context: click.Context, _option: click.Parameter, file: IO[bytes] | None) -> list[int] | None:
+    try:
+        return (
+            None
+            if file is None
+            else list(map(int, file.read().decode("utf-8-sig").replace(",", " ").split()))
+        )
+    except ValueError as error:
+        raise click.BadParameter(f"it is a file of integers, one a line ({error!s:.100}).") from None
+
+
 @click.command("export")
 @click.argument("location")
-@click.argument("path", metavar="FILE")
+@click.argument("destination", metavar="FILE")
+@columns_option
+@click.option(
+    "--ids", type=click.File("rb"), callback=_ids, help="Only the rows whose ids it lists; - is stdin."
+)
+@click.option("--with-ids", is_flag=True, help="Add each row's id, as row_id.")
+@click.option("--binary", metavar="NAME", multiple=True, help="This string attribute holds bytes, not text.")
 @version_option
 @step_option
 @click.option("--only", metavar="NAME", help="Of a checkpoint, only the tensors below this name.")
@@ -158,37 +176,41 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool, verb: str) ->
 @access_options
 def export_command(
     location: str,
-    path: str,
-    version: int | str | None,
+    destination: str,
     step: str | None,
     only: str | None,
     overwrite: bool,
     as_json: bool,
     access: Access,
+    **options: Any,
 ) -> None:
     """Write a dataset, a sample log or a checkpoint to one ordinary file.
 
     FILE ends in .h5 or .npz, or for a dataset's rows alone in .parquet, .jsonl or .jsonl.gz. For a
-    checkpoint it ends in .safetensors.
+    checkpoint it ends in .safetensors. A dataset's may be a URL in a bucket.
     """
     config, timeout = access.dataset(location), access.timeout
     history = config.history(timeout)
-    kind = history.kind
-    if kind == RUN and version is None:
-        return export_run(history, path, step, only, overwrite, as_json)
-    if kind == RUN or step is not None or only is not None:
-        raise click.UsageError("--step and --only are for checkpoints, and --version is for datasets.")
+    kind, given = (
+        history.kind,
+        {name: value for name, value in options.items() if value not in (None, (), False)},
+    )
+    if kind != DATASET and given:
+        raise click.UsageError("--version is for datasets, as are --column, --ids, --with-ids and --binary.")
+    if kind == RUN:
+        return export_run(history, destination, step, only, overwrite, as_json)
+    if step is not None or only is not None:
+        raise click.UsageError("--step and --only are for checkpoints.")
     if kind == DATASET:
         from objds.importers import export_data
 
-        rows = export_data(config, path, version=version, overwrite=overwrite, timeout=timeout)
-    elif version is None:
+        path = access.storage(destination) if is_bucket(destination) else destination
+        rows = export_data(config, path, overwrite=overwrite, timeout=timeout, **given)
+    else:
         from objds.samplelog import export_log
 
-        rows = export_log(config, path, overwrite=overwrite, timeout=timeout)
-    else:
-        raise click.UsageError("--version is for datasets: a sample log is exported as it is now.")
+        rows = export_log(config, destination, overwrite=overwrite, timeout=timeout)
     if as_json:
-        print_json({"url": config.url, "path": path, "kind": kind, "rows": rows})
+        print_json({"url": config.url, "path": destination, "kind": kind, "rows": rows})
     else:
-        say(f"Exported {counted(rows, 'row')} of {config.url} to {path}.")
+        say(f"Exported {counted(rows, 'row')} of {config.url} to {destination}.")

@@ -4,32 +4,34 @@ import base64
 import gzip
 import json
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from objds.exporters.values import Batch, portable_numbers
 from objds.schema import DataAttribute, Schema
+from objds.sources.stored_values import as_text, portable_numbers
 
 _GZIP_LEVEL = 4
+_ENCODE = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
 _IN_STRICT_JSON = {"NaN": "null", "Infinity": "1e999"}
 _TEXT_OR_NON_FINITE = re.compile(r'"(?:[^"\\]++|\\.)*+"|NaN|Infinity')
 
 
-def write_jsonl(path: Path, schema: Schema, batches: Iterable[Batch], binary: Collection[str]) -> None:
-    """`binary` names the `string` attributes that are not text."""
-    names = [attribute.name for attribute in schema]
-    encode = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-    # A json value may hold half a surrogate pair, which UTF-8 can't: Python's escape for it is JSON's too.
-    text: dict[str, Any] = {"encoding": "utf-8", "errors": "backslashreplace", "newline": "\n"}
+def write_jsonl(
+    path: Path, schema: Schema, batches: Iterable[Sequence[Any]], binary: Collection[str]
+) -> None:
+    """A batch has an array or a list for each attribute. `binary` names the `string` ones that are not text."""
+    line = "{" + ",".join(f"{_ENCODE(one.name).replace('%', '%%')}:%s" for one in schema) + "}\n"
+    text: dict[str, Any] = {"encoding": "utf-8", "newline": "\n"}
     zipped = path.suffix.lower() == ".gz"
     with gzip.open(path, "wt", _GZIP_LEVEL, **text) if zipped else open(path, "w", **text) as file:
         for batch in batches:
-            columns = [_column(one, batch[one.name], one.name in binary) for one in schema]
-            for row in zip(*columns, strict=True):
-                file.write(_strict(encode(dict(zip(names, row, strict=True)))) + "\n")
+            columns = [
+                _texts(one, values, one.name in binary) for one, values in zip(schema, batch, strict=True)
+            ]
+            file.writelines(_strict(line % row) for row in zip(*columns, strict=True))
 
 
 def _strict(line: str) -> str:
@@ -39,19 +41,20 @@ def _strict(line: str) -> str:
     return _TEXT_OR_NON_FINITE.sub(lambda found: _IN_STRICT_JSON.get(found[0], found[0]), line)
 
 
-def _column(attribute: DataAttribute, values: Any, binary: bool) -> Any:
-    """Arrays become lists a row at a time, since those take many times the memory."""
+def _texts(attribute: DataAttribute, values: Any, binary: bool) -> Iterable[str]:
+    """Each row's JSON. Arrays become lists a row at a time, since those take many times the memory."""
+    if attribute.type == "json":  # In JSON, a bare line break is only ever white space.
+        return (value.decode().replace("\n", " ").replace("\r", " ") for value in values)
     if attribute.type == "str":
-        return values
-    if attribute.type == "json":
-        return map(json.loads, values)
+        return map(_ENCODE, values)
     if attribute.type in ("bytes", "image"):
-        return map(_base64, values)
+        return (f'"{_base64(value)}"' for value in values)
     if attribute.type == "string":
-        values = np.frompyfunc(_base64 if binary else bytes.decode, 1, 1)(values)
-    if attribute.shape:
-        return (portable_numbers(row).tolist() for row in values)
-    return portable_numbers(values).tolist()
+        values = np.frompyfunc(_base64, 1, 1)(values) if binary else as_text(values, attribute.name)
+        return map(_ENCODE, values.tolist())
+    if attribute.shape or attribute.dtype.kind == "c":
+        return (_ENCODE(portable_numbers(row).tolist()) for row in values)
+    return _ENCODE(portable_numbers(values).tolist())[1:-1].split(",")
 
 
 def _base64(value: bytes) -> str:

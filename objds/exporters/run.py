@@ -1,10 +1,7 @@
 """export_data: one version of a dataset as one ordinary HDF5, .npz, Parquet or JSON Lines file."""
 
-import json
-import os
-import tempfile
 import warnings
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 from typing import Any
@@ -12,47 +9,54 @@ from typing import Any
 import numpy as np
 
 from objds.config.data import DataConfig, require_config
-from objds.errors import ConfigError, ObjdsWarning, import_extra
+from objds.errors import ConfigError, ObjdsWarning, RowIndexError, import_extra
 from objds.exporters import layout
+from objds.exporters.arrays import SINKS, write_files, write_manifest, write_rows
+from objds.exporters.destination import Destination, Target
 from objds.exporters.jsonl import write_jsonl
-from objds.exporters.sinks import HDF5Sink, NpzSink
-from objds.exporters.values import BATCH_BYTES, Batch, binary_strings
-from objds.fetching.shards import ShardSet
+from objds.format.arrays import Column, Ragged
+from objds.format.columns import ragged_slice, rows_in
 from objds.format.commit import DATASET
-from objds.format.digest import check_stored
-from objds.format.snapshot import Snapshot, snapshot_of
-from objds.names import listing
+from objds.format.snapshot import snapshot_of
+from objds.loading.stages.decode import ragged_values
+from objds.names import chosen, listing
 from objds.progress import progress_bar
-from objds.schema import BLOB_TYPES, DataAttribute
+from objds.schema import DataAttribute, Schema
 from objds.sources.reader import Reader
-from objds.sources.windows.anchors import stretches_of
-from objds.store import DEFAULT_TIMEOUT, Store
-from objds.store.new_file import new_file
+from objds.sources.stored_values import stored_pieces
+from objds.store import DEFAULT_TIMEOUT
 from objds.summaries.labels import usable_classes
-from objds.views.classes import CLASSES_FILE, Classes
+from objds.views.classes import CLASSES_FILE
 
-Sink = HDF5Sink | NpzSink
-
-_SINKS: dict[str, type[Sink]] = {".h5": HDF5Sink, ".hdf5": HDF5Sink, ".hdf": HDF5Sink, ".npz": NpzSink}
-_ENDINGS = (*_SINKS, ".parquet", ".jsonl", ".jsonl.gz", ".ndjson")
-_MOST_VARYING_ROWS = 16384
+_ENDINGS = (*SINKS, ".parquet", ".jsonl", ".jsonl.gz", ".ndjson")
+_MOST_OBJECTS = 16384
+_ID_NAME = "row_id"
 
 
 def export_data(
     config: DataConfig,
-    path: str | os.PathLike[str],
+    path: Destination,
     *,
+    columns: Sequence[str] | None = None,
+    ids: Any = None,
+    with_ids: bool = False,
+    binary: str | Iterable[str] = (),
     version: int | str | None = None,
     overwrite: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
     progress: bool | None = None,
 ) -> int:
-    """Write a dataset to one local file, which appears whole or not at all.
+    """Write a dataset to one file, which appears whole or not at all.
 
     Args:
         config: The dataset.
-        path: Its ending chooses the format. `.h5` and `.npz` hold everything; `.parquet`, `.jsonl` and
-            `.jsonl.gz` hold the rows, and a warning names what they leave out.
+        path: A local path, or a URL or `StorageConfig` in a bucket. Its ending chooses the format. `.h5` and
+            `.npz` hold everything; `.parquet`, `.jsonl` and `.jsonl.gz` hold the rows, and a warning names what
+            they leave out.
+        columns: Names, groups or globs of the attributes, in their order. By default all.
+        ids: Only the rows with these ids, as `Reader.row_ids` gives them, in this order.
+        with_ids: Add each row's id, as the attribute `row_id`.
+        binary: The `string` attributes that hold bytes and no text, for Parquet and JSON Lines.
         version: An earlier version or a tag, instead of the latest.
         overwrite: Replace `path` if it exists.
         timeout: Seconds without progress before an error.
@@ -65,141 +69,103 @@ def export_data(
         >>> export_data(DataConfig.from_url("s3://bucket/scans"), "scans.parquet")
     """
     require_config(config)
-    ending = next((one for one in _ENDINGS if Path(path).name.lower().endswith(one)), None)
+    target = Target(path, config)
+    ending = next((one for one in _ENDINGS if target.name.lower().endswith(one)), None)
     if ending is None:
         raise ConfigError(
-            f"The name {os.fspath(path)!r} must end in {', '.join(_ENDINGS)}, to choose the format."
+            f"The name {target.name!r} must end in {', '.join(_ENDINGS)}, to choose the format."
         )
     snapshot = snapshot_of(config.history(timeout), version)
     if snapshot.kind != DATASET:
         raise ConfigError(f"{config.url} is a sample log. Export it with objds.samplelog.export_log.")
-    if ending in _SINKS and any(one.name.partition("/")[0] == layout.RESERVED for one in snapshot.schema):
-        raise ConfigError(
-            f"{config.url} can't be exported: exported files reserve the name {layout.RESERVED!r}."
+    config, stored = config.replace(attributes=None), [one.name for one in snapshot.schema]
+    binary = chosen("binary", [binary] if isinstance(binary, str) else binary, stored)
+    with Reader(
+        config, version=snapshot.version, columns=columns, index=True, timeout=timeout, progress=False
+    ) as whole:
+        reader = whole if ids is None else whole.select(_indices(whole, ids))
+        schema = _schema(reader, with_ids, ending in SINKS)
+        left_out = (
+            {}
+            if ids is None and ending in SINKS
+            else {"logs": list(whole.logs), "anchors": whole.anchor_names}
         )
-    config = config.replace(attributes=None)
-    with (
-        new_file(path, overwrite) as temporary,
-        Reader(config, version=snapshot.version, index=True, timeout=timeout, progress=False) as reader,
-        closing(_batches(reader, snapshot, progress)) as batches,
-    ):
-        if ending in _SINKS:
-            with closing(_SINKS[ending](temporary)) as sink:
-                _write_rows(batches, snapshot, sink)
-                _write_rest(reader, snapshot, config.store(timeout), sink, temporary.parent)
-                sink.finish()
-        else:
-            _write_table(reader, snapshot, batches, temporary, ending)
-    return snapshot.rows
+        with (
+            target.written(overwrite, timeout) as temporary,
+            closing(_columns(reader, with_ids, progress)) as pieces,
+        ):
+            if ending in SINKS:
+                with closing(SINKS[ending](temporary)) as sink:
+                    write_rows(_values(schema, pieces), schema, len(reader), sink)
+                    write_files(snapshot, config.store(timeout), sink, temporary.parent)
+                    write_manifest(reader, schema, ids is None, sink)
+                    sink.finish()
+            elif ending == ".parquet":
+                left_out = {"files": _write_parquet(temporary, reader, schema, pieces, binary), **left_out}
+            else:
+                write_jsonl(temporary, schema, _values(schema, pieces), binary)
+                left_out = {"files": list(snapshot.files), **left_out}
+    if named := [f"the {noun} {listing(names, 3)}" for noun, names in left_out.items() if names]:
+        message = f"The file leaves out {'; '.join(named)}. An .h5 file of all rows keeps them."
+        warnings.warn(message, ObjdsWarning, stacklevel=2)
+    return len(reader)
 
 
-def _batches(reader: Reader, snapshot: Snapshot, progress: bool | None) -> Generator[Batch, None, None]:
-    with progress_bar("Exporting", snapshot.rows, progress, unit=" rows") as bar:
-        for start, stop in _runs(reader.view.storage.shards, snapshot):
-            yield reader.take(np.arange(start, stop), decode=False)
-            bar.update(stop - start)
-
-
-def _write_table(
-    reader: Reader, snapshot: Snapshot, batches: Iterator[Batch], path: Path, ending: str
-) -> None:
-    files = list(snapshot.files)
-    if ending == ".parquet":
-        import_extra("pyarrow", "parquet", "Exporting to Parquet")
-        from objds.exporters.parquet import write_parquet
-
-        classes = _class_labels(reader)
-        write_parquet(path, snapshot.schema, batches, binary_strings(reader), classes)
-        if classes and classes == usable_classes(reader.view.storage):
-            files.remove(CLASSES_FILE)
-    else:
-        write_jsonl(path, snapshot.schema, batches, binary_strings(reader))
-    others = {"files": files, "logs": list(reader.logs), "anchors": reader.anchor_names}
-    if left_out := [f"the {noun} {listing(names, 3)}" for noun, names in others.items() if names]:
-        message = (
-            f"A {ending} file holds rows, so it leaves out {'; '.join(left_out)}. An .h5 file keeps them."
+def _indices(reader: Reader, ids: Any) -> np.ndarray:
+    indices = reader.indices_of(ids, missing=-1)
+    if (indices < 0).any():
+        raise RowIndexError(
+            f"Version {reader.version} of {reader.config.url} has no rows with the ids "
+            f"{listing(np.ravel(ids)[indices < 0].tolist(), 5)}. Leave them out, or export a version that has them."
         )
-        warnings.warn(message, ObjdsWarning, stacklevel=3)
+    return indices
 
 
-def _class_labels(reader: Reader) -> Classes:
-    """Those that Hugging Face accepts: one label a row, and no name twice."""
-    single = {attribute.name for attribute in reader.attributes if not attribute.shape}
+def _schema(reader: Reader, with_ids: bool, has_layout: bool) -> Schema:
+    tops = {attribute.name.partition("/")[0] for attribute in reader.attributes}
+    for name in [layout.RESERVED] * has_layout + [_ID_NAME] * bool(with_ids):
+        if name in tops:
+            raise ConfigError(
+                f"{reader.config.url} has an attribute {name!r}, and the exported file reserves that name. Leave "
+                "it out of the columns."
+            )
+    return (*reader.attributes, *[DataAttribute(_ID_NAME, "int64")] * bool(with_ids))
+
+
+def _columns(reader: Reader, with_ids: bool, progress: bool | None) -> Generator[list[Column], None, None]:
+    with progress_bar("Exporting", len(reader), progress, unit=" rows") as bar:
+        for rows, columns in stored_pieces(reader.view, reader.attributes):
+            yield [*columns, reader.view.storage.ids_of(rows)] if with_ids else columns
+            bar.update(len(rows))
+
+
+def _values(schema: Schema, pieces: Iterable[list[Column]]) -> Iterator[list[Any]]:
+    """An array or a list for each attribute, of so few rows that their Python objects take little memory."""
+    for columns in pieces:
+        rows = np.arange(rows_in(columns[0]))
+        for start in range(0, len(rows), _MOST_OBJECTS):
+            run = slice(start, start + _MOST_OBJECTS)
+            yield [
+                ragged_values(ragged_slice(column, run), one, rows[run], decode=False)
+                if isinstance(column, Ragged)
+                else column[run]
+                for one, column in zip(schema, columns, strict=True)
+            ]
+
+
+def _write_parquet(
+    path: Path, reader: Reader, schema: Schema, pieces: Iterable[list[Column]], binary: list[str]
+) -> list[str]:
+    """Returns the dataset's files that it leaves out."""
+    import_extra("pyarrow", "parquet", "Exporting to Parquet")
+    from objds.exporters.parquet import write_parquet
+    from objds.sources.arrow import class_labels, record_batches
+
     classes = usable_classes(reader.view.storage)
-    return {
-        name: names for name, names in classes.items() if name in single and len(set(names)) == len(names)
-    }
-
-
-def _write_rows(batches: Iterator[Batch], snapshot: Snapshot, sink: Sink) -> None:
-    rows = snapshot.rows
-    for attribute in snapshot.schema:
-        if attribute.varies:
-            sink.create_varying(attribute, rows)
-        else:
-            sink.create(attribute.name, layout.plain_dtype(attribute), (rows, *filter(None, attribute.shape)))
-        if shapes := layout.shapes_name(attribute):
-            sink.create(shapes, np.dtype("int64"), (rows, len(attribute.shape)))
-    for batch in batches:
-        for attribute in snapshot.schema:
-            _append(sink, attribute, batch[attribute.name])
-
-
-def _runs(shards: ShardSet, snapshot: Snapshot) -> Iterator[tuple[int, int]]:
-    """Ranges of rows that fit in memory. None crosses a shard, which bounds it however uneven the rows are."""
-    varies = any(attribute.varies for attribute in snapshot.schema)
-    for first, end, size in zip(shards.starts.tolist(), shards.ends.tolist(), shards.row_bytes, strict=True):
-        step = max(1, min(int(BATCH_BYTES // size), _MOST_VARYING_ROWS if varies else 2**18))
-        for start in range(first, end, step):
-            yield start, min(start + step, end)
-
-
-def _append(sink: Sink, attribute: DataAttribute, values: Any) -> None:
-    dtype = layout.plain_dtype(attribute)
-    if not attribute.varies:
-        sink.append(attribute.name, values.view(dtype))
-    elif attribute.type in BLOB_TYPES:
-        encoded = (value.encode() if isinstance(value, str) else value for value in values)
-        sink.append_varying(attribute, [np.frombuffer(value, dtype) for value in encoded])
-    else:
-        sink.append_varying(attribute, [value.reshape(-1).view(dtype) for value in values])
-        if shapes := layout.shapes_name(attribute):
-            sink.append(shapes, np.array([value.shape for value in values], "int64"))
-
-
-def _write_rest(reader: Reader, snapshot: Snapshot, store: Store, sink: Sink, scratch: Path) -> None:
-    stretches = stretches_of(reader.view)
-    if reader.logs and len(stretches.starts) > len(reader.logs):
-        message = (
-            "Rows were deleted from inside logs. The file closes the gaps, so its windows could span them."
-        )
-        warnings.warn(message, ObjdsWarning, stacklevel=3)
-    logs = [[name, rows[0], rows[1]] for name, rows in reader.logs.items()]
-    anchor_sets = list(reader.anchor_names)
-    for index, name in enumerate(anchor_sets):
-        _write_whole(sink, layout.anchors_name(index), np.asarray(reader.anchors(name), "int64"))
-    for index, file in enumerate(snapshot.files.values()):
-        sink.create(layout.file_name(index), np.dtype("uint8"), (file.size,))
-        # A sink can't take back what turns out to be wrong.
-        with tempfile.TemporaryFile(dir=scratch) as copy:
-            check_stored(store, file.key, file.size, file.digest, copy)
-            while piece := copy.read(BATCH_BYTES):
-                sink.append(layout.file_name(index), np.frombuffer(piece, "uint8"))
-    speaks_for_itself = all(
-        not one.varies and one.type != "bfloat16" and "/" not in one.name for one in snapshot.schema
-    )
-    if logs or snapshot.files or not speaks_for_itself or not snapshot.schema:
-        manifest = {
-            "version": layout.VERSION,
-            "rows": snapshot.rows,
-            "attributes": [attribute.to_dict() for attribute in snapshot.schema],
-            "logs": logs,
-            "anchors": anchor_sets,
-            "files": list(snapshot.files),
-        }
-        _write_whole(sink, layout.MANIFEST, np.frombuffer(json.dumps(manifest).encode(), "uint8"))
-
-
-def _write_whole(sink: Sink, name: str, values: np.ndarray) -> None:
-    sink.create(name, values.dtype, values.shape)
-    sink.append(name, values)
+    labels = class_labels(schema, classes)
+    write_parquet(path, record_batches(schema, pieces, labels, binary))
+    return [
+        name
+        for name in reader.get_filetype_list
+        if not (name == CLASSES_FILE and labels and labels == classes)
+    ]

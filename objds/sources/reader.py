@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from objds.errors import import_extra
 from objds.sources.rows import Rows
 
 
@@ -32,6 +33,13 @@ class Reader(Rows):
         >>> reader = Reader(DataConfig.from_url("s3://bucket/digits"), index=True)
         >>> images = reader[[3, 14]]["image"]
     """
+
+    def __arrow_c_stream__(self, requested_schema: Any = None) -> Any:
+        """The stored values as an Arrow stream, for DuckDB, Polars and pyarrow."""
+        import_extra("pyarrow", "parquet", "An Arrow stream")
+        from objds.sources.arrow import arrow_stream
+
+        return arrow_stream(self, self.with_index).__arrow_c_stream__(requested_schema)
 
     def take(self, indices: Any, *, decode: bool = True) -> Any:
         """These rows as one batch, or with a `transform` as a list. `decode=False` leaves json and images bytes."""

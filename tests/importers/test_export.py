@@ -1,7 +1,6 @@
 import base64
 import gzip
 import json
-from pathlib import Path
 
 import h5py
 import numpy as np
@@ -9,8 +8,8 @@ import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
-from objds import DataConfig, DataSaver, Reader, import_data
-from objds.errors import ConfigError, DataError, IntegrityError, ObjdsWarning, StoreError
+from objds import DataConfig, DataEditor, DataSaver, Reader, import_data
+from objds.errors import ConfigError, DataError, IntegrityError, ObjdsWarning, RowIndexError, StoreError
 from objds.importers import export_data
 from objds.schema import NUMBER_TYPES, DataAttribute
 from tests.importers.helpers import assert_same, encoded_image, stored_file
@@ -238,7 +237,10 @@ def test_tables_keep_awkward_text(tmp_path, config, ending):
     }
     with DataSaver(config.replace(attributes=attributes, max_object_size=40)) as saver:
         saver(batch)
-    export_data(config, path := tmp_path / f"out.{ending}")
+    path = tmp_path / f"out.{ending}"
+    with pytest.raises(DataError, match=r"'raw' holds b'.xc3'.*--binary raw"):
+        export_data(config, path)
+    objds("export", config, path, "--binary", "raw")
     found = {name: [row[name] for row in table_rows(path)] for name in batch}
     if ending == "parquet":
         found["json"] = list(map(json.loads, found["json"]))
@@ -282,10 +284,36 @@ def test_bytes_images_and_infinities_come_back_from_json_lines(tmp_path, config,
     refused(DataError, "line 2.*base64.*raw=str", text, types={"raw": "bytes"}, refresh=True)
 
 
-def test_a_url_is_no_file_to_export_to(config):
-    for url in ("s3://bucket/out.h5", Path("s3://bucket/out.h5")):
-        with pytest.raises(ConfigError, match="local file"):
-            export_data(saved(config, {"x": np.arange(2)}), url)
+@pytest.mark.parametrize("ending", ["h5", "npz", "parquet", "jsonl"])
+def test_some_columns_of_some_rows(tmp_path, config, values, write, ending):
+    attributes = [("obs/a", "int64"), ("text", "str"), ("obs/b", "int64", (None,))]
+    original = config.replace(dataset_name="original", attributes=attributes, max_object_size=100)
+    with DataSaver(original) as saver:
+        saver({"obs/a": range(9), "text": list("abcdefghi"), "obs/b": [[n] * (n % 3 + 1) for n in range(9)]})
+    ids = Reader(original).row_ids([7, 2, 5, 0]).tolist()
+    with DataEditor(original) as editor:
+        editor.delete([0])
+    path = tmp_path / f"out.{ending}"
+    with pytest.raises(RowIndexError, match=f"no rows with the ids {ids[3]}"):
+        export_data(original, path, ids=ids)
+    listed = write("ids.txt", "".join(f"{one}\r\n" for one in ids[:3]))
+    objds("export", original, path, "-c", "text", "-c", "obs/b", "--ids", listed, "--with-ids")
+    assert values(path) == {"text": ["h", "c", "f"], "obs/b": [[7, 7], [2] * 3, [5] * 3], "row_id": ids[:3]}
+    assert export_data(original, path, ids=[], overwrite=True) == 0
+
+
+def test_export_to_a_bucket(s3_location, tmp_path, config, values):
+    original = saved(DataConfig(**s3_location, dataset_name="rows"), {"x": np.arange(3)})
+    for name in ("out.parquet", "out.h5", "out.jsonl.gz"):
+        url = f"{original.url}-exports/{name}"
+        assert export_data(original, url) == 3
+        assert values(original.beside(url)) == {"x": [0, 1, 2]}
+    with pytest.raises(ConfigError, match="exists already"):
+        export_data(original, url, ids=[1])
+    export_data(
+        saved(config.replace(dataset_name="local"), {"y": np.arange(2)}), original.beside(url), overwrite=True
+    )
+    assert values(original.beside(url)) == {"y": [0, 1]}
 
 
 def test_pyarrow_reads_json_lines_with_nans(tmp_path, config):
@@ -327,6 +355,7 @@ def test_parquet_marks_images_and_classes(tmp_path, config, recwarn):
 
 def test_row_groups_follow_size_and_not_shards(tmp_path, config, monkeypatch):
     monkeypatch.setattr("objds.exporters.parquet._ROW_GROUP_BYTES", 3200)
+    monkeypatch.setattr("objds.views.view._SCAN_BYTES", 7200)
     saved(config.replace(max_object_size=800), {"y": np.arange(1000)})
     export_data(config, path := tmp_path / "out.parquet")
     metadata = pq.read_metadata(path)
