@@ -86,7 +86,8 @@ def _array(attribute: DataAttribute, column: Column, binary: bool, half: bool) -
         data, sizes = _end_to_end(column), column.stops - column.starts
         if column.shapes is None:
             return _blobs(attribute.type, data, sizes)
-        column, shapes = data.view(attribute.dtype), column.shapes.astype(np.int64)
+        shapes = column.shapes.astype(np.int64)
+        column = data.view(attribute.dtype)
     if attribute.type == "float16" and not half:
         column = column.astype(np.float32)
     array = _leaves(column.reshape(-1), attribute.name, binary)

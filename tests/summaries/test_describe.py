@@ -147,18 +147,7 @@ def test_lengths_and_classes(folder_location):
         assert (found[name]["count"], found[name]["lengths"]) == (1200, figures_of(lengths))
     assert (found["gone"]["mean"], found["gone"]["nans"]) == (None, 1200)
     lines = [line.split() for line in objds("describe", config).stdout.splitlines()]
-    assert [
-        "id",
-        "int64",
-        "1,200",
-        "0",
-        "1,199",
-        "599.5",
-        "346.4",
-        *["11.99", "119.9", "599.5", "1079", "1187"],
-        "0",
-        "0",
-    ] in lines
+    assert "id int64 1,200 0 1,199 599.5 346.4 11.99 119.9 599.5 1,079 1,187 0 0" in map(" ".join, lines)
     assert ["2", "crane", "600", "50.0%"] in lines
 
 
