@@ -5,7 +5,7 @@ is a name or a group is never also a glob.
 """
 
 import unicodedata
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import TypeVar
 
@@ -38,9 +38,9 @@ def closest(patterns: Sequence[str], name: str) -> str:
     return next((spelled[one] for one in with_groups(composed(name)) if one in spelled), patterns[0])
 
 
-def matching(option: str, pattern: str, names: Sequence[str]) -> list[str]:
+def matching(option: str, pattern: str, names: Collection[str]) -> list[str]:
     """The names that one value of an option stands for, in their own order."""
-    if pattern in names:
+    if isinstance(pattern, str) and pattern in names:
         return [pattern]
     for exact in (True, False) if isinstance(pattern, str) else ():
         if found := [name for name in names if covers(pattern, name, exact)]:
@@ -48,12 +48,12 @@ def matching(option: str, pattern: str, names: Sequence[str]) -> list[str]:
     raise UnknownNameError(f"{option} names {pattern!r}, and the dataset has only {list(names)}.")
 
 
-def chosen(option: str, patterns: Iterable[str], names: Sequence[str]) -> list[str]:
+def chosen(option: str, patterns: Iterable[str], names: Collection[str]) -> list[str]:
     """The names that a list such as `columns=` stands for: in the patterns' order, and each once."""
     return list(dict.fromkeys(name for pattern in patterns for name in matching(option, pattern, names)))
 
 
-def assigned(option: str, values: Mapping[str, Value], names: Sequence[str]) -> dict[str, Value]:
+def assigned(option: str, values: Mapping[str, Value], names: Collection[str]) -> dict[str, Value]:
     """By name, its value in a dict of patterns such as `decode=`."""
     covering: dict[str, list[str]] = {}
     for pattern in values:

@@ -1,5 +1,6 @@
 import pytest
 
+from objds import DataConfig, DataEditor, DataSaver, Reader
 from objds.errors import UnknownNameError
 from objds.names import assigned, chosen
 
@@ -29,3 +30,17 @@ def test_the_closest_pattern_decides():
 def test_a_pattern_that_matches_nothing(pattern):
     with pytest.raises(UnknownNameError, match="columns names"):
         chosen("columns", [pattern], NAMES)
+
+
+def test_readers_and_editors_follow_the_rule(tmp_path):
+    names = ["x0", "x[0]", "obs/a", "obs/b"]
+    config = DataConfig(tmp_path, dataset_name="d", attributes=[(name, "json") for name in names])
+    with DataSaver(config) as saver:
+        saver({name: [[number]] for number, name in enumerate(names)})
+    assert Reader(config, columns=["x[0]"])[0] == {"x[0]": [1]}
+    reader = Reader(config, columns=["obs/b", "obs", "x?"], decode={"*": len, "obs": False, "obs/b": True})
+    assert list(reader[0].items()) == [("obs/b", [3]), ("obs/a", b"[2]"), ("x0", 3)]
+    assert reader.with_options(columns=["x*"])[0] == {"x0": 3, "x[0]": 3}
+    with DataEditor(config) as editor:
+        editor.add_column(("seen", "str"), lambda batch: [" ".join(batch)], columns=["obs"])
+    assert Reader(config)[0]["seen"] == "obs/a obs/b"

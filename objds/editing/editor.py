@@ -30,6 +30,7 @@ from objds.fetching.storage import RowStorage
 from objds.format.columns import taken
 from objds.format.commit import Change
 from objds.format.edits import renamed
+from objds.names import chosen
 from objds.progress import progress_bar
 from objds.schema import parse_schema
 from objds.store import DEFAULT_TIMEOUT
@@ -135,8 +136,9 @@ class DataEditor:
                 )
         else:
             crew = Workers.of(workers, engine, retries, ray_options, self._progress)
-            names = [columns] if isinstance(columns, str) else columns
-            inputs = draft.columns if names is None else list(dict.fromkeys(map(self._column, names)))
+            present = {one.attribute.name: one for one in draft.columns}
+            names = present if columns is None else [columns] if isinstance(columns, str) else columns
+            inputs = [present[name] for name in chosen("columns", names, present)]
             if not inputs:
                 raise ConfigError("columns must name at least one attribute for the function to read.")
             session.require_safe_store()

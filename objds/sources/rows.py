@@ -25,6 +25,7 @@ from objds.loading.stages.context import Context
 from objds.loading.stages.decode import DecodeError
 from objds.loading.stages.decoding import Decoders, Decoding, OnError
 from objds.loading.stages.functions import checked_function
+from objds.names import chosen
 from objds.schema import DataAttribute
 from objds.sources.base import DatasetSource
 from objds.sources.predicates import rows_where
@@ -420,13 +421,10 @@ class Rows(DatasetSource):
         if names is not None and (isinstance(names, set | frozenset) or not isinstance(names, Iterable)):
             raise ConfigError(f"columns is a list of names, not {names!r:.80}.")
         names = list(stored) if names is None else [names] if isinstance(names, str) else list(names)
-        if unknown := [name for name in names if not isinstance(name, str) or name not in stored]:
-            raise UnknownNameError(
-                f"{storage.store.url()} has no attribute {unknown[0]!r}, only {list(stored)}."
-            )
+        found = chosen("columns", names, stored)
         if len(set(names)) < len(names) or (stored and not names):
             raise ConfigError(f"columns must name at least one attribute, and each only once, not {names}.")
-        return Plan(storage.shards, [stored[name] for name in names])
+        return Plan(storage.shards, [stored[name] for name in found])
 
     def _columns(self, rows: np.ndarray, columns: list[Any], context: Context) -> list[Any]:
         if self._plan.varies:

@@ -65,7 +65,7 @@ def test_wrong_locations_get_one_line_and_make_nothing(command, tmp_path):
         (["info", "--additional", '{"mode": "train"}'], 1, "Near it: 'numbered'"),
         (["info", "--version", "9"], 1, "latest is 1"),
         (["info", "--timeout", "nan"], 1, "seconds"),
-        (["head", "-c", "label"], 1, "no attribute 'label'"),
+        (["head", "-c", "label"], 1, "names 'label'"),
         (["gc", "--older-than", "7"], 2, "with a unit"),
         (["gc", "--keep-versions", "0"], 2, "--keep-versions"),
     ],

@@ -69,7 +69,9 @@ def test_columns_and_the_form_of_a_row(folder_location, index):
     assert list(Reader(config, index=index, columns=["payload", "number"])[0]) == ["payload", "number"]
     assert Reader(config, index=index, columns=["number"], as_dict=False)[2] == [2]
     assert Reader(config, index=index, transform=lambda row: int(row["number"]) * 2)[1:3] == [2, 4]
-    with pytest.raises(UnknownNameError, match=r"no attribute 'label', only \['number', 'payload'\]"):
+    with pytest.raises(
+        UnknownNameError, match=r"names 'label', and the dataset has only \['number', 'payload'\]"
+    ):
         Reader(config, columns=["label"])
     for options in ({"columns": {"number", "payload"}}, {"columns": 5}, {"cache_folder_path": 5}):
         with pytest.raises(ConfigError, match=next(iter(options))):

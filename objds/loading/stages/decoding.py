@@ -7,13 +7,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from objds.errors import ConfigError, DataError, ObjdsWarning, UnknownNameError
+from objds.errors import ConfigError, DataError, ObjdsWarning
 from objds.fetching.stats import SUBSTITUTED
 from objds.format.arrays import Ragged
 from objds.loading.stages.context import Context, Use, uniform
 from objds.loading.stages.decode import DecodeError, each_value, ragged_values
 from objds.loading.stages.functions import Stage
 from objds.loading.stages.images import DRAWS, ImageDecoder
+from objds.names import assigned
 from objds.sampling.permutation import random_keys
 from objds.sampling.units import Grouped
 from objds.schema import DataAttribute
@@ -35,12 +36,10 @@ class Decoding:
             raise ConfigError(f'on_error is "raise" or "substitute", not {on_error!r:.80}.')
         if not isinstance(decode, Mapping | None):
             raise ConfigError(f"decode is a dict such as {{'image': ImageDecoder(224)}}, not {decode!r:.80}.")
-        self.given, self.on_error = dict(decode or {}), on_error
         stored = {attribute.name: attribute for attribute in schema}
+        self.given, self.on_error = assigned("decode", decode or {}, stored), on_error
         self._decoders: dict[str, ImageDecoder | Stage] = {}
         for name, decoder in self.given.items():
-            if name not in stored:
-                raise UnknownNameError(f"decode names {name!r}, and the dataset has only {list(stored)}.")
             _require_decodable(stored[name], decoder)
             if isinstance(decoder, ImageDecoder) and type(decoder).__call__ is ImageDecoder.__call__:
                 self._decoders[name] = decoder

@@ -257,8 +257,9 @@ def _invalid_rows(dataset: Rows, name: str | None) -> Ranges:
     false = [np.empty(0, np.int64)]
     if name is not None:
         plan = dataset.plan_for([name])
-        (attribute,) = plan.attributes
-        if attribute.varies or attribute.type == "string" or set(attribute.shape) - {1}:
-            raise ConfigError(f"valid names an attribute with one bool or number a row, not {attribute!r}.")
+        attribute, *others = plan.attributes
+        if others or attribute.varies or attribute.type == "string" or set(attribute.shape) - {1}:
+            found = plan.attributes if others else attribute
+            raise ConfigError(f"valid names an attribute with one bool or number a row, not {found!r}.")
         false += [some[column.reshape(-1) == 0] for some, (column,) in dataset.view.scan(plan)]
     return Ranges.of_rows(np.concatenate(false))
