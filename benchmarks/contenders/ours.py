@@ -20,7 +20,7 @@ def write(setting, bucket, **options):
     save(setting.workload, **setting.location(bucket), **options)
 
 
-def save(workload, workers=4, **options):
+def save(workload, workers=None, **options):
     attributes = [("values", workload.dtype, workload.shape), ("number", "int64", ())]
     with objds.DataSaver(
         objds.DataConfig(attributes=attributes, **options), num_worker_threads=workers

@@ -31,7 +31,7 @@ def pull_command(
     location: str,
     version: int | str | None,
     cache_folder: str | None,
-    workers: int,
+    workers: int | None,
     access: Access,
     as_json: bool,
 ) -> None:

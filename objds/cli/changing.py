@@ -46,7 +46,7 @@ def cp_command(
     repair: bool,
     materialize: bool,
     single_writer: bool,
-    workers: int,
+    workers: int | None,
     access: Access,
     as_json: bool,
 ) -> None:

@@ -249,7 +249,7 @@ def head_command(
 @workers_option
 @access_options
 @json_option
-def verify_command(location: str, workers: int, access: Access, as_json: bool) -> None:
+def verify_command(location: str, workers: int | None, access: Access, as_json: bool) -> None:
     """Read every commit, shard, file and linked chunk, and report all faults."""
     config = access.dataset(location)
     store = config.store(access.timeout)

@@ -33,7 +33,10 @@ version_option = click.option(
 )
 step_option = click.option("--step", metavar="STEP", help="Which of a run's checkpoints. [default: the last]")
 workers_option = click.option(
-    "--workers", type=click.IntRange(1, 256), default=4, metavar="N", help="Objects at a time. [default: 4]"
+    "--workers",
+    type=click.IntRange(1, 256),
+    metavar="N",
+    help="Objects at a time. [default: as many as help]",
 )
 
 

@@ -39,7 +39,8 @@ class CachedRows(Backend):
         self.local = LocalShards(shards, lease, stats, options.offline)
         self.mapped = self.local.mapped
         self._blocks = Blocks(shards, stats)
-        self._downloads = Downloads(self.local.ensure, options.workers, options.timeout)
+        transfers = shards.store.traffic.downloads(options.workers)
+        self._downloads = Downloads(self.local.ensure, self.local.download_memory, transfers, options.timeout)
         self._pins: dict[object, Sequence[int]] = {}
         self._planning = reading_lock()
         self._label = f"Fetching {name}"

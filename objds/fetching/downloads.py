@@ -1,26 +1,32 @@
-"""The queue of a process's download workers."""
+"""Which of a reader's shards are downloaded next."""
 
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 
 from objds.cache.lease import Outcome
 from objds.errors import CacheError, UnavailableError
-from objds.process import PerProcess
-from objds.threads import DaemonPool
+from objds.store.transfers import Transfers
 
 _RETRY_SECONDS = 0.01
-# Over all readers, so that a mix of a thousand doesn't open four connections for each.
-_MOST_AT_ONCE = 256
-_turns: PerProcess[threading.Semaphore] = PerProcess()
 
 
 class Downloads:
-    """Runs `ensure(shard, urgent)` on worker threads: what a read needs first, then what is planned."""
+    """Runs `ensure(shard, urgent)` as transfers: what a read needs first, then what is planned.
 
-    def __init__(self, ensure: Callable[[int, bool], Outcome], workers: int, timeout: float) -> None:
-        self._ensure, self._workers, self._timeout = ensure, workers, timeout
-        self._pool = DaemonPool(workers, "download")
+    A plan may be long and is often replaced, so only a few turns wait among the transfers, and each picks its
+    shard when it starts.
+    """
+
+    def __init__(
+        self,
+        ensure: Callable[[int, bool], Outcome],
+        memory: Callable[[int], int],
+        transfers: Transfers,
+        timeout: float,
+    ) -> None:
+        self._ensure, self._memory, self._transfers, self._timeout = ensure, memory, transfers, timeout
         self._changed = threading.Condition()
         self._needed: dict[int, bool] = {}
         self._planned: dict[int, bool] = {}
@@ -30,7 +36,7 @@ class Downloads:
         self._failed: set[int] = set()
         self._asked_again: set[int] = set()
         self._plan: set[int] = set()
-        self._threads = 0
+        self._waiting_turns = {True: 0, False: 0}  # for needed shards, and for planned ones
 
     def need(self, shards: Iterable[int], urgent: bool) -> None:
         with self._changed:
@@ -41,7 +47,7 @@ class Downloads:
                 else:
                     self._planned.pop(shard, None)
                     self._needed[shard] = urgent or self._needed.get(shard, False)
-            self._start_workers()
+            self._ask_for_turns()
 
     def plan(self, shards: Sequence[int]) -> None:
         """Replace the plan. What came into the cache under the last one is pinned, so it is still there."""
@@ -58,7 +64,7 @@ class Downloads:
                 and shard not in self._running
                 and shard not in self._needed
             }
-            self._start_workers()
+            self._ask_for_turns()
 
     def wait(self, shards: Iterable[int], timeout: float) -> dict[int, Outcome]:
         """How those that have ended went, as soon as one has. Raises a worker's error, once."""
@@ -87,43 +93,49 @@ class Downloads:
     def _under_way(self, shard: int) -> bool:
         return shard in self._running or shard in self._needed or shard in self._planned
 
-    def _start_workers(self) -> None:
-        while self._threads < min(self._workers, len(self._running) + len(self._needed) + len(self._planned)):
-            self._threads += 1
-            self._pool.submit(self._work)
+    def _ask_for_turns(self) -> None:
+        for needed, queue in ((True, self._needed), (False, self._planned)):
+            while (waiting := self._waiting_turns[needed]) < min(len(queue), self._transfers.width.now):
+                self._waiting_turns[needed] += 1
+                # Several readers' plans advance together. Shards that others are fetching hold up no plan.
+                is_pressing = needed and not self._needed.keys() <= self._busy_since.keys()
+                priority = 0 if is_pressing else 1 + waiting
+                self._transfers.submit(
+                    partial(self._take_turn, needed), self._memory(next(iter(queue))), priority
+                )
 
-    def _work(self) -> None:
-        while True:
-            with self._changed:
-                # While all that is needed is in other processes' hands, go on with the plan.
-                waiting = self._planned and self._needed.keys() <= self._busy_since.keys()
-                needed = bool(self._needed) and not (waiting and len(self._running) % 2)
-                queue = self._needed if needed else self._planned
-                if not queue:
-                    self._threads -= 1
-                    return
-                shard = next(iter(queue))
-                urgent = queue.pop(shard)
-                self._running.add(shard)
-            result = self._attempt(shard, urgent)
-            with self._changed:
-                self._running.remove(shard)
-                # Room may have been made after this attempt met a full disk, and before the shard was asked for.
-                stale = shard in self._asked_again and isinstance(result, CacheError)
-                self._asked_again.discard(shard)
-                if shard in self._busy_since or stale:
-                    (self._needed if needed or stale else self._planned)[shard] = urgent
-                else:
-                    self._results[shard] = result
-                    self._changed.notify_all()
+    def _take_turn(self, for_needed: bool) -> None:
+        with self._changed:
+            self._waiting_turns[for_needed] -= 1
+            # While all that is needed is in other processes' hands, go on with the plan.
+            waiting = self._planned and self._needed.keys() <= self._busy_since.keys()
+            needed = bool(self._needed) and not (waiting and len(self._running) % 2)
+            queue = self._needed if needed else self._planned
+            if not queue:
+                return
+            shard = next(iter(queue))
+            urgent = queue.pop(shard)
+            self._running.add(shard)
+            self._ask_for_turns()
+        result = self._attempt(shard, urgent)
+        with self._changed:
+            self._running.remove(shard)
+            # Room may have been made after this attempt met a full disk, and before the shard was asked for.
+            stale = shard in self._asked_again and isinstance(result, CacheError)
+            self._asked_again.discard(shard)
+            if shard in self._busy_since or stale:
+                (self._needed if needed or stale else self._planned)[shard] = urgent
+                self._ask_for_turns()
+            else:
+                self._results[shard] = result
+                self._changed.notify_all()
 
     def _attempt(self, shard: int, urgent: bool) -> Outcome | Exception:
         if shard in self._busy_since:
             time.sleep(_RETRY_SECONDS)
         result: Outcome | Exception
         try:
-            with _turns.get(lambda: threading.Semaphore(_MOST_AT_ONCE)):
-                result = self._ensure(shard, urgent)
+            result = self._ensure(shard, urgent)
         except Exception as error:
             result = error
         with self._changed:

@@ -47,6 +47,9 @@ class LocalShards:
         fetch = partial(shards.layout(number).cached_form, fetcher)
         return with_refetch(lambda: self.lease.ensure(item, fetch, urgent))
 
+    def download_memory(self, number: int) -> int:
+        return self._shards.layout(number).download_memory(self._shards.store)
+
     def open(self, number: int) -> bool:
         """Map a shard, if it is cached and checked."""
         item, shard = self.item(number), self._shards.entries[number]

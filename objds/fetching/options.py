@@ -9,7 +9,7 @@ from objds.cache.folder import CacheFolder
 class Options:
     index: bool
     offline: bool
-    workers: int
+    workers: int | None
     timeout: float
     progress: bool | None
     cache: CacheFolder

@@ -17,7 +17,7 @@ from objds.format.links.chunks import ChunkReader, boxes_of
 from objds.format.links.index import LinkIndex, array_sizes
 from objds.format.shard_reader import SEALED, check_with_driver, expand
 from objds.format.table import BlockTable
-from objds.store import Bytes
+from objds.store import Bytes, Store
 
 Table = BlockTable | LinkIndex
 
@@ -48,6 +48,10 @@ class Layout(ABC):
     def cached_form(self, fetcher: Fetcher) -> Iterator[Bytes]:
         """In pieces, and ending with its table. Trust none until the last has come."""
 
+    def download_memory(self, store: Store) -> int:
+        """About the most bytes that `cached_form` holds."""
+        return self.shard.download_size + self.shard.values_size * self.shard.linked
+
     @abstractmethod
     def cached_parts(self) -> list[tuple[int, str]]:
         """The size and digest of each stretch of that."""
@@ -67,6 +71,9 @@ class Plain(Layout):
 
     def cached_form(self, fetcher: Fetcher) -> Iterator[Bytes]:
         return fetcher.download(self.shard)
+
+    def download_memory(self, store: Store) -> int:
+        return min(self.shard.size, store.stream_memory)
 
     def cached_parts(self) -> list[tuple[int, str]]:
         return [(self.shard.size, self.shard.digest)]

@@ -99,7 +99,7 @@ def import_data(
     refresh: bool = False,
     write_id: str | None = None,
     single_writer: bool = False,
-    num_worker_threads: int = 4,
+    num_worker_threads: int | None = None,
     timeout: float = DEFAULT_TIMEOUT,
     progress: bool | None = None,
 ) -> ImportReport:

@@ -20,9 +20,7 @@ from objds.format.runs.manifest import Chunk, Manifest, StoredTensor, read_manif
 from objds.format.runs.series import Saved, Series, kept
 from objds.store import Store
 from objds.store.new_file import new_file
-from objds.threads import each
 
-_WORKERS = 4
 _SAFETENSORS_DTYPES = {
     "bool": "BOOL",
     **{f"{kind}{bits}": f"{kind[0].upper()}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)},
@@ -152,7 +150,11 @@ def _fill(
         for chunk in tensor.chunks:
             wanted.setdefault(chunk.digest, []).append((start, tensor, chunk))
     file, groups = np.memmap(path, np.uint8, "r+"), by_object(wanted, manifest.places)
-    fetched = each(lambda group: fetch_chunks(store, group, manifest.places), groups, _WORKERS)
+    fetched = store.traffic.downloads().each(
+        lambda group: fetch_chunks(store, group, manifest.places),
+        groups,
+        lambda group: sum(manifest.places[digest].size for digest in group),
+    )
     for group, contents in zip(groups, fetched, strict=True):
         for digest, data in zip(group, contents, strict=True):
             for start, tensor, chunk in wanted[digest]:

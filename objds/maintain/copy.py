@@ -19,7 +19,6 @@ from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry
 from objds.progress import progress_bar
 from objds.store import DEFAULT_TIMEOUT, Bytes, Store
-from objds.threads import each
 
 _IN_MEMORY_BYTES = 64 * 2**20
 _TRIES = 20
@@ -37,7 +36,7 @@ def copy_dataset(
     source: DataConfig,
     destination: DataConfig,
     *,
-    workers: int = 4,
+    workers: int | None = None,
     repair: bool = False,
     single_writer: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
@@ -81,7 +80,7 @@ class _FreedError(Exception):
 
 
 def _copy_objects(
-    original: History, copy: History, copied: dict[str, Entry], workers: int, repair: bool
+    original: History, copy: History, copied: dict[str, Entry], workers: int | None, repair: bool
 ) -> list[Entry]:
     """Gives all that the copy needs, and notes in `copied` what was sent."""
     store, oldest = copy.store, max(original.retired_before, copy.retired_before)
@@ -110,9 +109,12 @@ def _copy_objects(
             copied[entry.key] = entry
         return entry.size
 
+    def memory(pair: tuple[Entry, Commit]) -> int:
+        return min(pair[0].size, _IN_MEMORY_BYTES)
+
     try:
         with progress_bar("Copying", sum(entry.size for entry, _ in wanted), None) as bar:
-            for size in each(lambda pair: bring(*pair), wanted, workers):
+            for size in store.traffic.uploads(workers).each(lambda pair: bring(*pair), wanted, memory):
                 bar.update(size)
     except IntegrityError as error:
         if failed and inventory.needed_now(original).isdisjoint(failed):

@@ -24,7 +24,6 @@ from objds.maintain.copy import Copied, checked_contents, require_fitting_name, 
 from objds.maintain.inventory import Amount
 from objds.progress import progress_bar
 from objds.store import DEFAULT_TIMEOUT
-from objds.threads import each
 from objds.views.view import View
 from objds.write.ingest.shards import Destination
 
@@ -33,7 +32,7 @@ def materialize_dataset(
     source: DataConfig,
     destination: DataConfig,
     *,
-    workers: int = 4,
+    workers: int | None = None,
     single_writer: bool = False,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> Copied:
@@ -75,7 +74,8 @@ def materialize_dataset(
                 store, snapshot.schema, snapshot.compressor, destination.max_object_size, attempt
             )
             shards = rewrite([View(rows)], to, bar)
-        for shard in () if is_edited else each(bring, enumerate(snapshot.shards), workers):
+        numbered = enumerate(() if is_edited else snapshot.shards)
+        for shard in store.traffic.uploads(workers).each(bring, numbered, lambda one: one[1].values_size):
             shards.append(shard)
             bar.update(shard.rows)
     # Only a compaction can give rows their ids, and with them the gaps that windows must not span.

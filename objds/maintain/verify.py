@@ -22,7 +22,6 @@ from objds.maintain.structure import check_linked_shard, check_shard
 from objds.progress import progress_bar
 from objds.schema import Schema, parse_schema
 from objds.store import Store
-from objds.threads import each
 
 
 class Fault(NamedTuple):
@@ -36,14 +35,14 @@ class Verdict(NamedTuple):
     faults: list[Fault]
 
 
-def verify_dataset(store: Store, workers: int = 4, sources: Sources = NO_SOURCES) -> Verdict:
+def verify_dataset(store: Store, workers: int | None = None, sources: Sources = NO_SOURCES) -> Verdict:
     """Covers every version that `gc` has not retired, and the chunks that it is linked to."""
     return _Check(store, workers, sources).run()
 
 
 class _Check:
-    def __init__(self, store: Store, workers: int, sources: Sources) -> None:
-        self._store, self._workers, self._sources = store, workers, sources
+    def __init__(self, store: Store, workers: int | None, sources: Sources) -> None:
+        self._store, self._transfers, self._sources = store, store.traffic.downloads(workers), sources
         self._faults: list[Fault] = []
         self._commits: dict[int, Commit] = {}
         self._history = History(store)
@@ -75,7 +74,9 @@ class _Check:
         self._sources.require_allowed(entry for entry, _ in needed if isinstance(entry, Shard))
         checked = Amount.of([entry for entry, _ in needed])
         with progress_bar("Verifying", checked.size, None) as bar:
-            for size in each(lambda pair: self._check_object(*pair), needed, self._workers):
+            for size in self._transfers.each(
+                lambda pair: self._check_object(*pair), needed, lambda pair: _memory_for(pair[0])
+            ):
                 bar.update(size)
         return checked
 
@@ -90,7 +91,7 @@ class _Check:
 
     def _check_commits(self, versions: list[int]) -> None:
         before = 0
-        for version, commit in zip(versions, each(self._read_commit, versions, self._workers), strict=True):
+        for version, commit in zip(versions, self._transfers.each(self._read_commit, versions), strict=True):
             if version > before + 1:
                 key = keys.commit_key(before + 1)
                 others = f", as are those up to {version - 1}" if version > before + 2 else ""
@@ -194,3 +195,7 @@ def _schema_of(shard: Shard, commit: Commit, where: str) -> Schema:
         return parse_schema((shard.extra or {}).get("schema"))
     except SchemaError as error:
         raise damaged(where, f"its commit gives it no valid schema ({error})") from None
+
+
+def _memory_for(entry: inventory.Entry) -> int:
+    return entry.values_size if isinstance(entry, Shard) else 0

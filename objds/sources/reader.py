@@ -11,7 +11,7 @@ class Reader(Rows):
 
     Args:
         config: the dataset.
-        num_worker_threads: download workers in each process.
+        num_worker_threads: downloads at a time in each process. By default as many as help.
         clear: remove its cached shards when its last reader on the node ends.
         cache_folder_path: by default `OBJDS_CACHE`, else the user's cache folder.
         index: fetch only the blocks that are read, into memory, and use no cache.

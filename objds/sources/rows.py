@@ -12,7 +12,7 @@ from objds.cache.folder import CacheFolder
 from objds.config import DataConfig
 from objds.config.data import require_config
 from objds.config.location import path_text
-from objds.config.options import byte_count, seconds, whole_number
+from objds.config.options import byte_count, seconds
 from objds.config.sources import parse_prefixes
 from objds.errors import ConfigError, RowIndexError, UnknownNameError
 from objds.fetching.columns import Plan
@@ -30,6 +30,7 @@ from objds.schema import DataAttribute
 from objds.sources.base import DatasetSource
 from objds.sources.predicates import rows_where
 from objds.store import DEFAULT_TIMEOUT
+from objds.store.transfers import checked_workers
 from objds.views.classes import classes_by_attribute, label_of
 from objds.views.constants import constants_of, log_sets_of
 from objds.views.documents import lengths_of
@@ -56,7 +57,7 @@ class Rows(DatasetSource):
     def __init__(
         self,
         config: DataConfig,
-        num_worker_threads: int = 4,
+        num_worker_threads: int | None = None,
         clear: bool = True,
         cache_folder_path: str | os.PathLike[str] | None = None,
         index: bool = False,
@@ -80,7 +81,7 @@ class Rows(DatasetSource):
         options = Options(
             index=bool(index),
             offline=bool(offline),
-            workers=whole_number("num_worker_threads", num_worker_threads, 1, 256),
+            workers=checked_workers(num_worker_threads),
             timeout=seconds("timeout", timeout),
             progress=progress,
             cache=CacheFolder(

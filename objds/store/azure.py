@@ -3,7 +3,7 @@
 import os
 import secrets
 import time
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from typing import Any
 
 import requests
@@ -200,7 +200,7 @@ class AzureStore(SdkStore[ContainerClient]):
             name, data, overwrite=not only_if_absent, validate_content=True, **_within(stall)
         )
 
-    def _upload_parts(self, name: str, parts: Iterator[bytes]) -> None:
+    def _upload_parts(self, name: str, parts: list[list[memoryview]]) -> None:
         def stage(number: int, data: bytes, stall: float) -> None:
             blob = self._client.get_blob_client(name)
             blob.stage_block(f"{upload}{number:05}", data, validate_content=True, **_within(stall))
@@ -209,7 +209,8 @@ class AzureStore(SdkStore[ContainerClient]):
             self._client.get_blob_client(name).commit_block_list(blocks, **_within(stall))
 
         upload = secrets.token_hex(8)
-        blocks = [BlobBlock(f"{upload}{number:05}") for number in range(self._send_parts(name, parts, stage))]
+        blocks = [BlobBlock(f"{upload}{number:05}") for number in range(len(parts))]
+        self._send_parts(name, parts, stage)
         self._write(name, commit)
 
     def _look(self, name: str, stall: float) -> ObjectInfo:

@@ -5,6 +5,8 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
+from objds.store.transfers import Traffic, traffic_to
+
 Bytes = bytes | bytearray | memoryview
 
 DEFAULT_TIMEOUT = 120.0
@@ -38,6 +40,8 @@ class Store(ABC):
     """Objects are files that can be read where they are: no server, no download and no offline record."""
     atomic_create: ClassVar[bool] = False
     """`create` is known to keep racing writers apart, so it needs no probe."""
+    stream_memory: ClassVar[int] = 2**21
+    """The most bytes that one request of `stream` holds."""
 
     timeout: float
     single_writer = False
@@ -55,6 +59,11 @@ class Store(ABC):
     @abstractmethod
     def identity(self) -> str:
         """Tells this root from any other, on other servers too. Holds no secret."""
+
+    @property
+    def traffic(self) -> Traffic:
+        """This process's transfers to and from its server. Folders count as one server."""
+        return traffic_to("")
 
     def connection(self) -> dict[str, str]:
         """How it reaches its server, as far as its requests so far have shown. Holds no secret."""

@@ -12,6 +12,7 @@ from objds.store.keys import check_key
 from objds.store.outages import answered
 from objds.store.retry import Patience
 from objds.store.settings import BucketSettings
+from objds.store.transfers import Traffic, traffic_to
 
 _CREATE_ATTEMPTS = 3
 
@@ -79,6 +80,10 @@ class BucketStore(Store):
     @property
     def identity(self) -> str:
         return f"{self.settings.endpoint.lower()}/{self._bucket}/{self._root}".rstrip("/")
+
+    @property
+    def traffic(self) -> Traffic:
+        return traffic_to(self.settings.endpoint)
 
     def create(self, key: str, data: bytes) -> bool:
         patience = Patience(self.timeout)

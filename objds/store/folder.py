@@ -13,6 +13,7 @@ from pathlib import Path
 from objds.errors import AccessError, ConflictError, IntegrityError, ObjdsError, StoreError
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
 from objds.store.keys import check_key, check_range, missing, too_large, too_short, wrong_size
+from objds.store.transfers import count_moved
 
 _PIECE = 2**20
 _ABSENT = (FileNotFoundError, NotADirectoryError)
@@ -84,6 +85,7 @@ class FolderStore(Store):
                     if length and offset + length > size:
                         raise too_short(self.url(key), offset + length)
                     found.append(self._read(file, key, offset, length))
+        count_moved(sum(map(len, found)))
         return found
 
     def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
@@ -98,10 +100,12 @@ class FolderStore(Store):
                 if not count:
                     raise too_short(self.url(key), size)
                 done += count
+                count_moved(count)
                 yield buffer[:count]
 
     def put(self, key: str, parts: Sequence[Bytes], part_size: int | None = None) -> None:
         self._write(key, parts, _replace)
+        count_moved(sum(memoryview(part).nbytes for part in parts))
 
     def create(self, key: str, data: bytes) -> bool:
         def link(temporary: Path, path: Path) -> bool:

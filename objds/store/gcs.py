@@ -4,7 +4,7 @@ import base64
 import os
 import secrets
 import sys
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -132,7 +132,7 @@ class GcsStore(SdkStore[Bucket]):
             data, "application/octet-stream", if_generation_match=condition, checksum=None, **_once(stall)
         )
 
-    def _upload_parts(self, name: str, parts: Iterator[bytes]) -> None:
+    def _upload_parts(self, name: str, parts: list[list[memoryview]]) -> None:
         """Parts are objects, named as temporary files so that `objds gc` finds those of a killed writer."""
 
         def temporary(number: int) -> str:
@@ -145,7 +145,8 @@ class GcsStore(SdkStore[Bucket]):
         tidy = self.child("")
         tidy.timeout = _TIDY_SECONDS  # after a failure, so that Ctrl-C stays prompt
         try:
-            sources = [temporary(number) for number in range(self._send_parts(name, parts, send))]
+            self._send_parts(name, parts, send)
+            sources = [temporary(number) for number in range(len(parts))]
             while len(sources) > _MOST_COMPOSED:
                 joined = temporary(len(names))
                 self._write(name, partial(self._compose, joined, sources[:_MOST_COMPOSED]))

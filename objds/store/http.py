@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any, NoReturn
 from urllib.parse import quote, urljoin, urlsplit
 
@@ -14,19 +15,21 @@ from objds.errors import AccessError, StoreError
 from objds.process import PerProcess
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
 from objds.store.keys import check_key, check_range, missing, too_large, too_short, wrong_size
-from objds.store.network import Proxies, chosen_ca_file, tls_context
+from objds.store.network import Proxies, chosen_ca_file, socket_budget, tls_context
 from objds.store.outages import BadReply, Route, answered
-from objds.store.retry import Patience
-from objds.threads import DaemonPool
+from objds.store.pools import spreading
+from objds.store.ranges import WHOLE_BYTES, stream_in_ranges
+from objds.store.retry import Patience, is_throttling
+from objds.store.transfers import Traffic, count_moved, traffic_to
 
-_AT_ONCE = 32
-_PIECE = 4 * 2**20
 _MOST_REDIRECTS = 5
 _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-(\d{1,20})|\*)/(\d{1,20})")
 
 
 class HttpStore(Store):
     """`may_follow` is asked before each redirect, and raises to refuse it."""
+
+    stream_memory = WHOLE_BYTES
 
     def __init__(
         self,
@@ -51,6 +54,10 @@ class HttpStore(Store):
     def identity(self) -> str:
         return self.url()
 
+    @property
+    def traffic(self) -> Traffic:
+        return traffic_to(self._server)
+
     def get_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
         def fetch(wanted: Range) -> bytes:
             key, offset, length = wanted
@@ -62,7 +69,9 @@ class HttpStore(Store):
                 raise too_short(self.url(key), offset + length)
             return data
 
-        return list((DaemonPool(_AT_ONCE, "http").map if len(ranges) > 1 else map)(fetch, ranges))
+        found = self.traffic.on_threads(fetch, ranges)
+        count_moved(sum(map(len, found)))
+        return found
 
     def get_many(self, keys: Sequence[str], limit: int) -> list[bytes]:
         sizes = [self._get(key, 0, 1)[0].size for key in keys]
@@ -72,13 +81,17 @@ class HttpStore(Store):
         return self.get_ranges([Range(key, 0, size) for key, size in zip(keys, sizes, strict=True)])
 
     def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
-        for offset in range(0, size, _PIECE):
-            info, data = self._get(key, offset, min(_PIECE, size - offset))
+        def read(start: int, stop: int, target: memoryview | None) -> Generator[Bytes, None, None]:
+            if start == stop:
+                return
+            info, data = self._get(key, start, stop - start)
             if info.size != size:
                 raise wrong_size(self.url(key), info.size, size)
-            if into:
-                into[offset : offset + len(data)] = data
-            yield into[offset : offset + len(data)] if into else data
+            if target:
+                target[: len(data)] = data
+            yield target[: len(data)] if target else data
+
+        return stream_in_ranges(self.traffic, read, size, into)
 
     def stat(self, key: str) -> ObjectInfo | None:
         try:
@@ -101,13 +114,14 @@ class HttpStore(Store):
         url, patience = self.url(check_key(key)), Patience(self.timeout)
         while True:
             try:
-                reply = self._follow(url, f"bytes={offset}-{offset + length - 1}", patience.stall)
+                ask = partial(self._follow, url, f"bytes={offset}-{offset + length - 1}", patience.stall)
+                reply = self.traffic.lateness.first_reply(ask, _release)
                 try:
+                    if is_throttling(reply.status):
+                        self.traffic.note_throttling()
                     return _read(reply, url, key, offset, length)
                 finally:
-                    if not reply.isclosed():
-                        reply.close()
-                    reply.release_conn()
+                    _release(reply)
             except (urllib3.exceptions.HTTPError, BadReply) as fault:
                 Route(self._server, None).outlast(_plain_fault(fault), f"read {url}", patience)
 
@@ -127,8 +141,7 @@ class HttpStore(Store):
             answered.add(self._server)
             if not (target := reply.get_redirect_location()):
                 return reply
-            reply.close()
-            reply.release_conn()
+            _release(reply)
             before, at = at, urljoin(at, target)
             if not at.startswith(("https://", "https://" if before.startswith("https") else "http://")):
                 raise StoreError(f"{url} redirects to an address that is not of the web, or is without TLS.")
@@ -140,7 +153,7 @@ class HttpStore(Store):
         parts, pools = urlsplit(url), self._pools.get(dict)
         if (name := f"{parts.scheme}://{parts.netloc}") not in pools:
             secure = parts.scheme == "https"
-            options: dict[str, Any] = {"maxsize": _AT_ONCE}
+            options: dict[str, Any] = {"maxsize": socket_budget()}
             if secure:
                 options["ssl_context"] = tls_context(self._ca_file)
             if proxy := self._proxies.for_host(parts.netloc, secure):
@@ -148,8 +161,14 @@ class HttpStore(Store):
                 headers = {header: login} if login else None
                 pools[name] = urllib3.ProxyManager(f"http://{proxy.host}", proxy_headers=headers, **options)
             else:
-                pools[name] = urllib3.PoolManager(**options)
+                pools[name] = spreading(urllib3.PoolManager(**options))
         return pools[name]
+
+
+def _release(reply: Any) -> None:
+    if not reply.isclosed():
+        reply.close()
+    reply.release_conn()
 
 
 def _read(reply: Any, url: str, key: str, offset: int, length: int) -> tuple[ObjectInfo, bytes]:

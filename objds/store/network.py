@@ -2,16 +2,28 @@
 
 import base64
 import ipaddress
+import itertools
 import os
+import socket
 import ssl
+import sys
+import time
 import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import certifi
 
 from objds.errors import AccessError, ConfigError
+
+_MOST_SOCKETS = 256
+_TRIAL_SECONDS = 2.0
+_SHUNNED_SECONDS = 60.0
+
+_turns = itertools.count()
+_failed_at: dict[Any, float] = {}
 
 
 @dataclass(frozen=True)
@@ -85,6 +97,49 @@ def is_loopback(host: str) -> bool:
     if address := ip_address(host):
         return address.is_loopback
     return (urlsplit(f"//{host}").hostname or "").rpartition(".")[2] == "localhost"
+
+
+def socket_budget() -> int:
+    """The most connections that a process keeps: a quarter of its open-file limit."""
+    if sys.platform == "win32":
+        return _MOST_SOCKETS
+    import resource
+
+    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return _MOST_SOCKETS if files == resource.RLIM_INFINITY else min(_MOST_SOCKETS, files // 4)
+
+
+def open_socket(host: str, port: int, timeout: float) -> socket.socket:
+    """Connects to the host's addresses in turn, since each of a cloud's carries only so much."""
+    *others, last = _in_turn(socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM))
+    for entry in others:
+        with suppress(OSError):
+            return _connected(entry, min(timeout / 2, _TRIAL_SECONDS), timeout)
+    return _connected(last, timeout, timeout)
+
+
+def _in_turn(entries: list[Any]) -> list[Any]:
+    """The system's preferred family comes first, and addresses that have just failed last."""
+    preferred = [entry for entry in entries if entry[0] == entries[0][0]]
+    first = next(_turns) % len(preferred)
+    ordered = preferred[first:] + preferred[:first] + [entry for entry in entries if entry not in preferred]
+    since = time.monotonic() - _SHUNNED_SECONDS
+    return sorted(ordered, key=lambda entry: _failed_at.get(entry[4], since) > since)
+
+
+def _connected(entry: Any, connect_timeout: float, timeout: float) -> socket.socket:
+    family, kind, protocol, _, address = entry
+    connection = socket.socket(family, kind, protocol)
+    try:
+        connection.settimeout(connect_timeout)
+        connection.connect(address)
+        connection.settimeout(timeout)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    except BaseException:
+        connection.close()
+        _failed_at[address] = time.monotonic()
+        raise
+    return connection
 
 
 def chosen_ca_file(*candidates: str | None) -> str | None:

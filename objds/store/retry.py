@@ -4,6 +4,8 @@ import random
 import re
 import time
 
+from objds.store.transfers import is_abandoned
+
 _LONGEST_STALL = 15.0
 _FIRST_PAUSE = 0.04
 _LONGEST_PAUSE = 2.0
@@ -36,6 +38,10 @@ def is_passing(status: int) -> bool:
     return status in (408, 429, 499) or (status >= 500 and status not in (501, 505, 507))
 
 
+def is_throttling(status: int, code: str = "") -> bool:
+    return status in (429, 503) or code in THROTTLING_CODES
+
+
 def asked_wait(retry_after: str) -> float:
     """The seconds in a Retry-After header. A date counts as none."""
     return float(retry_after) if re.fullmatch("[0-9]{1,6}", retry_after) else 0.0
@@ -53,7 +59,6 @@ class Patience:
         self._full_stall = self.stall
         self._since: float | None = None
         self._pause = _FIRST_PAUSE
-        self._abandoned = False
         self.renewals = 0
         self.adapted: set[str] = set()
         """The server's demands that this operation has met."""
@@ -63,10 +68,6 @@ class Patience:
         self._pause = _FIRST_PAUSE
         self.stall = self._full_stall
         self.renewals = 0
-
-    def abandon(self) -> None:
-        """Nobody waits for the result any more, so the next fault ends it."""
-        self._abandoned = True
 
     def waited(self) -> float:
         return 0.0 if self._since is None else time.monotonic() - self._since
@@ -82,7 +83,7 @@ class Patience:
         pause = max(pause, min(at_least, self.timeout / 4))
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         left = self.timeout * 0.98 - self.waited() - pause
-        if self._abandoned or left < min(self.timeout / 20, 1.0):
+        if is_abandoned() or left < min(self.timeout / 20, 1.0):
             return False
         time.sleep(pause)
         self.stall = min(self._full_stall, left)

@@ -9,12 +9,13 @@ from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 from objds.config import DataConfig
-from objds.config.options import byte_count, whole_number
+from objds.config.options import byte_count
 from objds.errors import ClosedError, ConfigError, DataError, ObjdsWarning
 from objds.format.entries import Shard, StoredFile
 from objds.progress import progress_bar
 from objds.schema import MAX_NAME_LENGTH
 from objds.store import DEFAULT_TIMEOUT
+from objds.store.transfers import checked_workers
 from objds.write.batch import Batch, convert_batch, require_names
 from objds.write.logs import LogWriter, batches_of, parse_anchors, require_inside
 from objds.write.packer import Packed, Packer
@@ -29,7 +30,7 @@ class DataSaver:
 
     Args:
         config: the dataset. A new one needs its `attributes`.
-        num_worker_threads: upload workers. Memory stays near this many shards plus two.
+        num_worker_threads: shards uploaded at a time. By default as many as help, within 256 MiB.
         inmemory: build shards in memory, not in the temporary folder.
         refresh: replace the dataset's rows, files and attributes, rather than append.
         multipart_upload_size: larger objects are uploaded in parts. By default 64 MiB.
@@ -48,7 +49,7 @@ class DataSaver:
         self,
         config: DataConfig,
         *,
-        num_worker_threads: int = 4,
+        num_worker_threads: int | None = None,
         inmemory: bool = False,
         refresh: bool = False,
         multipart_upload_size: int | str | None = None,
@@ -60,7 +61,7 @@ class DataSaver:
     ) -> None:
         if cast not in ("safe", "unsafe"):
             raise ConfigError(f'cast is "safe" or "unsafe", not {cast!r}.')
-        workers = whole_number("num_worker_threads", num_worker_threads, 1, 256)
+        workers = checked_workers(num_worker_threads)
         part_size = multipart_upload_size
         part_size = (
             None if part_size is None else byte_count("multipart_upload_size", part_size, *_PART_SIZES)

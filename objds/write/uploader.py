@@ -7,6 +7,7 @@ import stat
 from collections.abc import Iterator, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from objds.errors import DataError, NotFoundError
@@ -16,19 +17,18 @@ from objds.format.digest import digest_of
 from objds.format.entries import Shard, StoredFile
 from objds.format.shard_writer import encode_shard
 from objds.store import Bytes, Store
-from objds.threads import DaemonPool
 from objds.write.packer import Packed
 
 
 class Uploader:
-    """Encodes and uploads shards on worker threads. `submit` waits while all of them are busy."""
+    """Encodes and uploads shards as transfers. `submit` waits until there is room for one more."""
 
     def __init__(
         self,
         store: Store,
         compressor: dict[str, Any],
         *,
-        workers: int = 4,
+        workers: int | None = None,
         inmemory: bool = True,
         part_size: int | None = None,
         bar: Any = None,
@@ -42,18 +42,17 @@ class Uploader:
             inmemory,
             part_size,
         )
-        self._workers = workers
         self._bar = bar
-        self._pool = DaemonPool(workers, "upload")
+        self._transfers = store.traffic.uploads(workers)
         self._numbers = iter(keys.random_number, None) if attempt else itertools.count()
         self._shards: list[Future[Shard]] = []
         self._running: set[Future[Shard]] = set()
 
     def submit(self, arrays: Sequence[StoredArray], packed: Packed) -> None:
-        self._wait_until_at_most(self._workers - 1)
-        future = self._pool.submit(
-            self._upload, keys.shard_key(self.attempt, next(self._numbers)), arrays, packed
-        )
+        memory = sum(array.nbytes for array in packed.data)
+        self._wait_until_at_most(self._transfers.at_once(memory) - 1)
+        key = keys.shard_key(self.attempt, next(self._numbers))
+        future = self._transfers.submit(partial(self._upload, key, arrays, packed), memory)
         self._shards.append(future)
         self._running.add(future)
 

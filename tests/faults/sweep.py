@@ -11,6 +11,7 @@ import re
 import secrets
 import signal
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -31,6 +32,8 @@ from tests.support.proxy import Proxy
 
 ATTRIBUTES = [("number", "int64", ()), ("payload", "uint8", (8,))]
 NAMES = ("data", "copy")
+SLOW_SECONDS = 0.7
+"""Longer than a reply may take before it is asked for again."""
 
 
 def rows_of(write_id):
@@ -184,6 +187,26 @@ def _lose_reply(request, step_in, kill):
     request.deliver = lambda client, head, body: step_in()
 
 
+def _slow_reply(request, step_in, kill):
+    def deliver(client, head, body):
+        step_in()
+        time.sleep(SLOW_SECONDS)
+        client.sendall(head + body)
+        return True
+
+    request.deliver = deliver
+
+
+def _double_reply(request, step_in, kill):
+    step_in()
+    request.double_reply()
+
+
+def _double_request(request, step_in, kill):
+    step_in()
+    request.forwards = 2
+
+
 def _kill(request, step_in, kill):
     """The server still gets the request, after the second writer's. A kill before it is one after the last."""
     kill()
@@ -204,6 +227,11 @@ FAULTS = {
     # The second writer's commit is the newest, so only without it can a flip hide an older promise.
     "flipped_name_alone": Fault(_flip(_in_the_last_name), _is_listing, contested=False),
     "lost_reply": Fault(_lose_reply),
+    "slow_reply": Fault(_slow_reply),
+    "doubled_reply": Fault(_double_reply),
+    "doubled_request": Fault(_double_request),
+    # Alone, its commit's second copy is refused because of the first.
+    "doubled_request_alone": Fault(_double_request, lambda request: request.method != "GET", contested=False),
     "reset": Fault(_reset),
     "500": Fault(_fail),
     "kill": Fault(_kill),
@@ -284,6 +312,9 @@ class Sweep:
 
 
 def _outcome(operation, scene):
+    # As after a long job, so that a slow reply is asked for again.
+    for _ in range(100):
+        scene.data.store().traffic.lateness.note_reply(0.001, False)
     try:
         return operation.run(scene), None
     except ObjdsError as error:

@@ -58,6 +58,9 @@ class Request:
     deliver: Callable | None = field(default=None, repr=False)
     """Set by a rule to mishandle the reply. Takes a socket, head and body; true keeps the connection."""
 
+    forwards: int = 1
+    """How often the server gets it, as from a proxy that retries. The last reply counts."""
+
     @property
     def path(self):
         return unquote(self.target.partition("?")[0])
@@ -87,6 +90,15 @@ class Request:
         code = code or _CODES.get(status, "Injected")
         body = f"<Error><Code>{code}</Code><Message>Injected</Message></Error>"
         self.answer(status, body.encode(), [("Content-Type", "application/xml"), *headers])
+
+    def double_reply(self):
+        """Send the reply twice."""
+
+        def deliver(client, head, body):
+            client.sendall(2 * (head + body))
+            return True
+
+        self.deliver = deliver
 
     def reset(self):
         """Reset the connection, without forwarding."""
@@ -315,6 +327,8 @@ class Proxy:
             rules = [rule for rule in self._rules if rule.claims(request)]
         for rule in rules:
             rule.action(request)
+        for _ in range(request.forwards - 1):
+            _forward(request, upstream)
         request.status, headers, body = (
             request.reply(request) if request.reply else _forward(request, upstream)
         )

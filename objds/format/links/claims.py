@@ -91,7 +91,7 @@ def _zfp(_: Bytes, parameters: Parameters) -> int:
     bits = 48 // rank
     for axis in range(rank):
         size *= (meta >> (4 + axis * bits)) % (1 << bits) + 1
-    return size
+    return int(size)
 
 
 def _zstd(stored: Bytes, _: Parameters) -> int:

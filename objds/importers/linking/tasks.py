@@ -20,7 +20,6 @@ from objds.format.links.index import LinkIndex, encode_index
 from objds.format.links.segments import CHECKSUM, OFFSET, OWN, SIZE, Encoding, Segment, segment_bytes
 from objds.format.links.sources import Sources, Stretch, fetch_stretches, plain_ranges
 from objds.importers.linking.cutting import Plan
-from objds.threads import DaemonPool
 from objds.write.ingest.records import Piece, save_record
 from objds.write.ingest.shards import Destination
 from objds.write.ingest.tasks import Job
@@ -35,7 +34,7 @@ class IndexShards(NamedTuple):
     plans: list[Plan]
 
     def run(self, job: Job) -> list[Shard]:
-        shards = list(DaemonPool(len(self.plans), "link").map(job.fn, self.plans))
+        shards = list(job.to.store.traffic.downloads().each(job.fn, self.plans, lambda plan: plan.size))
         save_record(job.to.store, job.to.attempt, job.fingerprint or "", Piece(self.start, self.stop, shards))
         return shards
 

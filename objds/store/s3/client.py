@@ -1,6 +1,5 @@
 """Sends requests to one bucket, many at a time, until they succeed or can't."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -10,18 +9,18 @@ from objds.store.network import is_loopback
 from objds.store.outages import BadReply, ProviderFault, Route, answered
 from objds.store.retry import Patience
 from objds.store.s3.connection import Connection
+from objds.store.s3.flight import Flight
 from objds.store.s3.pool import shared_pool
 from objds.store.s3.refusals import Refusal, describe
 from objds.store.s3.signer import Request, Signer
 from objds.store.settings import BucketSettings
+from objds.store.transfers import traffic_to
 
 T = TypeVar("T")
 
 FAULTS = (OSError, BadReply, Refusal)
 """What an attempt can raise, to be passed to `Client.recover`."""
 
-WINDOW = 128
-_MOMENT = 0.002
 _REPLY_LIMIT = 2**24
 _CHECK_CRC32 = (b"AmazonS3", b"MinIO")
 
@@ -57,16 +56,14 @@ class Client:
 
     def begin(self, request: Request, patience: Patience) -> Connection:
         """One attempt, up to the reply's headers. Pass the result to `end`."""
-        head = self.signer.head(request, patience.stall)
-        [connection] = shared_pool().take(self.signer.origin, 1, patience.stall)
+        self.signer.require_keys(patience.stall)
+        flight, reply = self._flight([request], 1, patience.stall), None
         try:
-            connection.set_timeout(patience.stall)
-            connection.send(head, request.body)
-            self._read_head(connection, request)
-        except BaseException:
-            self.end(connection)
-            raise
-        return connection
+            flight.send(0)
+            reply = self._read_head(flight.next_reply()[1], request, 1)
+            return reply
+        finally:
+            flight.close(but=reply)
 
     def end(self, connection: Connection) -> None:
         shared_pool().give([connection])
@@ -95,60 +92,60 @@ class Client:
         results: list[Any],
         stall: float,
     ) -> tuple[Exception, Request] | None:
-        """Keep one request in flight on each connection, reading the replies oldest first.
+        """Keep one request in flight on each connection, reading the replies as they come.
 
         A connection that fails is out for the round, so a struggling server gets fewer requests at once.
         Failed requests go back to `waiting`, and the gravest fault is returned.
         """
-        pool, head = shared_pool(), self.signer.head
         try:
-            connections = pool.take(self.signer.origin, min(len(waiting), WINDOW), stall)
+            flight = self._flight(requests, len(waiting), stall)
         except OSError as fault:
             return fault, requests[waiting[0]]
-        free = connections.copy()
-        flying: deque[tuple[Connection, int, float]] = deque()
-        failed: list[int] = []
+        width, failed = len(flight.free), list[int]()
         failure: tuple[Exception, Request] | None = None
         try:
-            while flying or (free and waiting):
+            while flight or (flight.free and waiting):
                 try:
-                    if free and waiting:
-                        connection, index = free.pop(), waiting.popleft()
-                        connection.set_timeout(stall)
-                        connection.send(head(requests[index], stall), requests[index].body)
-                        flying.append((connection, index, time.monotonic()))
+                    if flight.free and waiting:
+                        flight.send(index := waiting.popleft())
                         continue
-                    connection, index, sent = flying.popleft()
-                    if failure:
-                        # Requests that stalled together have waited together.
-                        connection.set_timeout(max(sent + stall - time.monotonic(), _MOMENT))
-                    self._read_head(connection, requests[index])
-                    connection.set_timeout(stall)
-                    results[index] = read(connection, requests[index])
-                    if connection.ready:
-                        free.append(connection)
+                    index, connection = flight.next_reply()
+                    reply = self._read_head(connection, requests[index], width)
+                    results[index] = read(reply, requests[index])
+                    if reply.ready:
+                        flight.free.append(reply)
                 except FAULTS as fault:
                     failed.append(index)
                     if isinstance(fault, ObjdsError) or (isinstance(fault, Refusal) and not fault.passing):
                         failure = fault, requests[index]
-                        failed += [index for _, index, _ in flying]
+                        failed += flight.numbers()
                         break
                     if not failure or isinstance(fault, TimeoutError):
                         failure = fault, requests[index]
                     if isinstance(fault, TimeoutError | ProviderFault):
-                        free.clear()
+                        flight.free.clear()
         finally:
-            pool.give(connections)
+            flight.close()
         waiting.extend(failed)
         return failure
 
-    def _read_head(self, connection: Connection, request: Request) -> None:
+    def _flight(self, requests: Sequence[Request], count: int, stall: float) -> Flight:
+        traffic = traffic_to(self._endpoint)
+        return Flight(requests, self.signer, traffic.lateness, min(count, traffic.small_requests.now), stall)
+
+    def _read_head(self, connection: Connection | None, request: Request, in_flight: int) -> Connection:
+        if connection is None:
+            raise TimeoutError("timed out")
         connection.read_head(request.method)
         answered.add(self._endpoint)
         if self.checks_crc32 is None and (server := connection.header(b"server")):
             self.checks_crc32 = server in _CHECK_CRC32
         if connection.status >= 300 and connection.status not in request.expect:
-            raise Refusal(connection, request)
+            refusal = Refusal(connection, request)
+            if refusal.throttling:
+                traffic_to(self._endpoint).note_throttling(in_flight)
+            raise refusal
+        return connection
 
     def recover(self, fault: Exception, request: Request, patience: Patience) -> None:
         """Get ready for another attempt, or raise."""

@@ -4,18 +4,22 @@
 this reads only the headers that are asked for.
 """
 
+import selectors
 import socket
 import ssl
 from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
-from objds.store.network import Proxy
+from objds.store.network import Proxy, open_socket
 from objds.store.outages import BadReply, NotHttp
 
 _HEAD_LIMIT = 2**16
 _RECEIVE = 2**16
 _SEND = 2**18
+
+# Neither takes a file descriptor of its own, which a fork would share.
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class Origin(NamedTuple):
@@ -51,9 +55,8 @@ class Connection:
         proxy = self.origin.proxy
         url = urlsplit(f"//{self.origin.host}")
         peer = urlsplit(f"//{proxy.host}") if proxy else url
-        self._socket = socket.create_connection((peer.hostname, peer.port or (443 if tls else 80)), timeout)
+        self._socket = open_socket(peer.hostname or "", peer.port or (443 if tls else 80), timeout)
         self.connected = True
-        self._socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         if tls:
             if proxy:
                 self._open_tunnel(proxy, self.origin.host if url.port else f"{self.origin.host}:443")
@@ -97,6 +100,24 @@ class Connection:
         except (ConnectionError, ssl.SSLError):
             # A server that refuses an upload answers early and hangs up. Its answer says why.
             self._keep_alive = False
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def has_reply(self) -> bool:
+        """For a readable socket: whether that is the reply or its failure, and not only a message of TLS itself."""
+        if not self.origin.secure:
+            return True
+        self._socket.settimeout(0)
+        try:
+            self._buffer += self._socket.recv(_RECEIVE)
+        except ssl.SSLWantReadError:
+            return False
+        except OSError:
+            pass  # Reading the head meets it again.
+        finally:
+            self._socket.settimeout(self._timeout)
+        return True
 
     def read_head(self, method: str) -> None:
         data = self._buffer or self._receive()
@@ -199,6 +220,14 @@ class Connection:
         if not data:
             raise ConnectionResetError("the server closed the connection")
         return data
+
+
+def with_unasked_bytes(idle: Sequence[Connection]) -> list[Connection]:
+    """Those that the server has closed, or on which a doubled reply would pass for the next request's."""
+    selector = Selector()
+    for connection in idle:
+        selector.register(connection.fileno(), selectors.EVENT_READ, connection)
+    return [key.data for key, _ in selector.select(0) if key.data.has_reply()] if idle else []
 
 
 def _number(text: bytes | None, base: int) -> int | None:

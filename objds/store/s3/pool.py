@@ -1,7 +1,6 @@
 """The connections of this process, shared by all its stores and threads."""
 
 import ssl
-import sys
 import time
 import weakref
 from collections import defaultdict, deque
@@ -10,21 +9,11 @@ from concurrent.futures import wait
 
 from objds.locks import reading_lock
 from objds.process import PerProcess, after_fork
-from objds.store.network import tls_context
-from objds.store.s3.connection import Connection, Origin
+from objds.store.network import socket_budget, tls_context
+from objds.store.s3.connection import Connection, Origin, with_unasked_bytes
 from objds.threads import DaemonPool
 
-_MOST_SOCKETS = 256
 _IDLE_SECONDS = 15.0  # servers drop idle connections soon after this
-
-
-def _socket_budget() -> int:
-    if sys.platform == "win32":
-        return _MOST_SOCKETS
-    import resource
-
-    files = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
-    return _MOST_SOCKETS if files == resource.RLIM_INFINITY else min(_MOST_SOCKETS, files // 4)
 
 
 class Pool:
@@ -37,7 +26,7 @@ class Pool:
         self.open: weakref.WeakSet[Connection] = weakref.WeakSet()
         self._lock = reading_lock()
         self._idle: defaultdict[Origin, deque[tuple[float, Connection]]] = defaultdict(deque)
-        self._budget = _socket_budget()
+        self._budget = socket_budget()
         self._contexts: dict[str | None, ssl.SSLContext] = {}
         self._connectors = DaemonPool(32, "connect")
 
@@ -49,6 +38,9 @@ class Pool:
             while idle and idle[0][0] < stale:
                 self._close(idle.popleft()[1])
             taken = [idle.pop()[1] for _ in range(min(wanted, len(idle)))]
+            for spoilt in with_unasked_bytes(taken):
+                taken.remove(spoilt)
+                self._close(spoilt)
             if len(taken) == wanted:
                 return taken
             room = self._make_room(wanted - len(taken))
@@ -81,7 +73,7 @@ class Pool:
         self.open.discard(connection)
 
     def _make_room(self, wanted: int) -> int:
-        self._budget = _socket_budget()
+        self._budget = socket_budget()
         for idle in list(self._idle.values()):
             while idle and len(self.open) + wanted > self._budget:
                 self._close(idle.popleft()[1])

@@ -9,7 +9,7 @@ from email.utils import parsedate_to_datetime
 from objds.errors import AccessError, NotFoundError, ObjdsError, StoreError
 from objds.store.keys import archived, missing
 from objds.store.outages import BadReply, Route, printable
-from objds.store.retry import THROTTLING_CODES, asked_wait, is_passing
+from objds.store.retry import THROTTLING_CODES, asked_wait, is_passing, is_throttling
 from objds.store.s3.connection import Connection
 from objds.store.s3.signer import Request, Signer
 
@@ -69,6 +69,10 @@ class Refusal(Exception):
     @property
     def passing(self) -> bool:
         return is_passing(self.status) or (self.status < 500 and self.code in _PASSING_CODES)
+
+    @property
+    def throttling(self) -> bool:
+        return is_throttling(self.status, self.code)
 
     @property
     def stale_signature(self) -> bool:

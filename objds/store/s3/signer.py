@@ -104,11 +104,15 @@ class Signer:
         session = self._session.value
         return session is not None and session.keys is None
 
-    def head(self, request: Request, timeout: float) -> bytes:
-        """The request line and headers."""
+    def require_keys(self, timeout: float) -> _Session:
         session = self._session.value
         if session is None or time.time() > session.until:
             session = self._session.value = _Session(self.source.lease(timeout))
+        return session
+
+    def head(self, request: Request, timeout: float) -> bytes:
+        """The request line and headers."""
+        session = self.require_keys(timeout)
         if request.method != "GET" or request.query:
             return b"%b%b\r\n" % (self._sign(request, session.keys), request.headers)
         signed = session.reads.get(request.key)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range
 from objds.store.bucket import BucketStore, as_folder
 from objds.store.keys import MissingObject, check_range, missing, too_large, too_short, wrong_size
 from objds.store.outages import BadReply
+from objds.store.ranges import stream_in_ranges
 from objds.store.registry import S3
 from objds.store.retry import Patience
 from objds.store.s3.client import FAULTS, Client, read_body
@@ -23,6 +25,7 @@ from objds.store.s3.refusals import Refusal, explain
 from objds.store.s3.signer import Request
 from objds.store.s3.upload import upload
 from objds.store.settings import BucketSettings
+from objds.store.transfers import count_moved
 
 _PIECE = 2**21  # a huge page, which the cache writes as it is
 _RANGE = b"Range: bytes=%d-%d\r\n"
@@ -101,6 +104,7 @@ class S3Store(BucketStore):
                 requests.append(Request("GET", names[key], header, None, (), _PAST_THE_END))
         with self._explained():
             found = self._client.call_many(requests, read, Patience(self.timeout))
+        count_moved(sum(map(len, found)))
         if len(found) == len(ranges):
             return found
         pieces = iter(found)
@@ -122,23 +126,27 @@ class S3Store(BucketStore):
         return end - start
 
     def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
-        client, patience, name = self._client, Patience(self.timeout), self._full(key)
-        buffer = into[:_PIECE] if into else memoryview(bytearray(max(1, min(size, _PIECE))))
+        return stream_in_ranges(self.traffic, partial(self._stream_range, key, size, set()), size, into)
+
+    def _stream_range(
+        self, key: str, size: int, tags: set[bytes | None], start: int, stop: int, into: memoryview | None
+    ) -> Generator[Bytes, None, None]:
+        client, patience, name, length = self._client, Patience(self.timeout), self._full(key), stop - start
+        buffer = into[:_PIECE] if into else memoryview(bytearray(max(1, min(length, _PIECE))))
         received = filled = 0
-        tags: set[bytes | None] = set()
         with self._explained():
             while True:
-                header = _RANGE % (received, size - 1) if received else b""
+                header = _RANGE % (start + received, stop - 1) if received or length < size else b""
                 request = Request("GET", name, header, expect=_PAST_THE_END)
                 try:
                     reply = client.begin(request, patience)
                     try:
-                        self._check_stream(reply, key, received, size, tags)
-                        while received < size:
+                        self._check_stream(reply, key, start + received, stop, size, tags)
+                        while received < length:
                             if filled == len(buffer):
                                 yield buffer
                                 buffer, filled = into[received : received + _PIECE] if into else buffer, 0
-                            count = reply.read_into(buffer[filled : filled + size - received])
+                            count = reply.read_into(buffer[filled : filled + length - received])
                             if not count:
                                 raise BadReply("the reply was cut short")
                             filled += count
@@ -152,18 +160,20 @@ class S3Store(BucketStore):
                         client.end(reply)
                 except FAULTS as fault:
                     client.recover(fault, request, patience)
-        if received > size:
-            raise too_large(self.url(key), received, size)
+        if received > length:
+            raise too_large(self.url(key), size + 1, size)
         if filled:
             yield buffer[:filled]
 
-    def _check_stream(self, reply: Connection, key: str, at: int, size: int, tags: set[bytes | None]) -> None:
+    def _check_stream(
+        self, reply: Connection, key: str, at: int, stop: int, size: int, tags: set[bytes | None]
+    ) -> None:
         if reply.status == 416:
             raise too_short(self.url(key), size)
-        start, _, actual = _extent(reply)
+        start, end, actual = _extent(reply)
         if actual not in (None, size):
             raise wrong_size(self.url(key), actual or 0, size)
-        if start != at:
+        if start != at or end not in (None, stop):
             raise BadReply("the server ignored the range")
         tags.add(reply.header(b"etag"))
         if len(tags - {None}) > 1:

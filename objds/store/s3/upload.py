@@ -10,12 +10,13 @@ from isal import isal_zlib
 from objds.errors import ObjdsError
 from objds.store.base import Bytes
 from objds.store.outages import BadReply
-from objds.store.parts import in_parts
+from objds.store.parts import in_parts, send_parts, size_of
 from objds.store.retry import Patience
 from objds.store.s3.client import Client, read_body
 from objds.store.s3.connection import Connection
 from objds.store.s3.refusals import Refusal, xml_text
 from objds.store.s3.signer import CRC32_HEADER, Request
+from objds.store.transfers import count_moved, traffic_to
 
 _ABORT_SECONDS = 1.0
 _LEAST_CRC32_BYTES = 2**20
@@ -25,13 +26,15 @@ def upload(client: Client, key: str, parts: Sequence[Bytes], part_size: int | No
     with in_parts(parts, part_size) as groups:
         if len(groups) > 1:
             _upload_parts(client, key, groups, timeout)
-        elif not _upload_with_crc32(client, key, groups[0], timeout):
+            return
+        if not _upload_with_crc32(client, key, groups[0], timeout):
             client.call(Request("PUT", key, body=groups[0]), read_body, Patience(timeout))
+        count_moved(size_of(groups[0]))
 
 
 def _upload_with_crc32(client: Client, key: str, body: list[memoryview], timeout: float) -> bool:
     """Whether the server confirmed the checksum. SHA-256 takes twenty times as long, at both ends."""
-    if not client.checks_crc32 or sum(map(len, body)) < _LEAST_CRC32_BYTES:
+    if not client.checks_crc32 or size_of(body) < _LEAST_CRC32_BYTES:
         return False
     crc32 = 0
     for view in body:
@@ -45,15 +48,17 @@ def _upload_with_crc32(client: Client, key: str, body: list[memoryview], timeout
 
 
 def _upload_parts(client: Client, key: str, parts: list[list[memoryview]], timeout: float) -> None:
-    size = sum(len(view) for part in parts for view in part)
+    size = sum(map(size_of, parts))
     start = Request("POST", key, query={"uploads": ""})
     this_upload = {"uploadId": client.call(start, _read_upload_id, Patience(timeout))}
+
+    def send(index: int, part: list[memoryview]) -> str:
+        request = Request("PUT", key, query=this_upload | {"partNumber": str(index + 1)}, body=part)
+        tag = client.call(request, _read_tag, Patience(timeout))
+        return f"<Part><PartNumber>{index + 1}</PartNumber><ETag>{escape(tag)}</ETag></Part>"
+
     try:
-        listed = []
-        for number, part in enumerate(parts, 1):
-            request = Request("PUT", key, query=this_upload | {"partNumber": str(number)}, body=part)
-            tag = client.call(request, _read_tag, Patience(timeout))
-            listed.append(f"<Part><PartNumber>{number}</PartNumber><ETag>{escape(tag)}</ETag></Part>")
+        listed = send_parts(traffic_to(client.settings.endpoint), parts, send)
         body = f"<CompleteMultipartUpload>{''.join(listed)}</CompleteMultipartUpload>".encode()
         _complete(client, Request("POST", key, query=this_upload, body=[memoryview(body)]), size, timeout)
     except BaseException:

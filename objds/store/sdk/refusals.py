@@ -4,7 +4,7 @@ import enum
 from collections.abc import Mapping
 
 from objds.store.outages import printable
-from objds.store.retry import asked_wait, is_passing
+from objds.store.retry import asked_wait, is_passing, is_throttling
 
 
 class Reason(enum.Enum):
@@ -37,4 +37,5 @@ class Refusal(Exception):
         self.reason = reason or (
             Reason.PASSING if is_passing(status) else _BY_STATUS.get(status, Reason.OTHER)
         )
+        self.throttling = is_throttling(status)
         self.retry_after = asked_wait(headers.get("Retry-After", ""))

@@ -2,9 +2,7 @@
 
 import os
 from abc import abstractmethod
-from collections import deque
-from collections.abc import Callable, Generator, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Generator, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
@@ -16,12 +14,13 @@ from objds.store.bucket import BucketStore, as_folder
 from objds.store.keys import archived, check_range, missing, too_large, too_short, wrong_size
 from objds.store.network import Proxies, chosen_ca_file
 from objds.store.outages import BadReply, Route, without_secrets
-from objds.store.parts import in_parts
+from objds.store.parts import in_parts, send_parts, size_of
+from objds.store.ranges import WHOLE_BYTES, stream_in_ranges
 from objds.store.retry import Patience
 from objds.store.sdk.refusals import Reason, Refusal
-from objds.store.sdk.transport import WINDOW, Lost
+from objds.store.sdk.transport import Lost
 from objds.store.settings import BucketSettings
-from objds.threads import DaemonPool
+from objds.store.transfers import count_moved
 
 C = TypeVar("C")
 T = TypeVar("T")
@@ -29,9 +28,8 @@ R = TypeVar("R")
 
 PAGE_SIZE = 1000
 NO_KEYS = "none (anonymous)"
-_REQUEST_BYTES = 24 * 2**20  # An SDK holds a reply in memory. A shard of the default size is one request.
+_REQUEST_BYTES = WHOLE_BYTES + 1  # An SDK holds a reply in memory.
 _PIECE = 2**21  # a huge page, which the cache writes as it is
-_PARTS_AT_ONCE = 4
 _MOST_CLIENTS = 64
 _ALREADY_GONE = (Reason.NO_OBJECT, Reason.NO_BUCKET)
 
@@ -57,13 +55,13 @@ class Page(NamedTuple):
 
 
 _clients: PerProcess[dict[Hashable, PerProcess[Connected[Any]]]] = PerProcess()
-_threads: PerProcess[DaemonPool] = PerProcess()
 
 
 class SdkStore(BucketStore, Generic[C]):
     """A subclass makes one attempt at each kind of request, giving up after `stall` silent seconds."""
 
     how_to_log_in: ClassVar[str]
+    stream_memory = WHOLE_BYTES
 
     def __init__(self, settings: BucketSettings, prefix: str, timeout: float = DEFAULT_TIMEOUT) -> None:
         super().__init__(settings, prefix, timeout)
@@ -92,7 +90,7 @@ class SdkStore(BucketStore, Generic[C]):
     def _upload(self, name: str, data: bytes, only_if_absent: bool, stall: float) -> None: ...
 
     @abstractmethod
-    def _upload_parts(self, name: str, parts: Iterator[bytes]) -> None:
+    def _upload_parts(self, name: str, parts: list[list[memoryview]]) -> None:
         """The whole of it, by way of `_send_parts` and `_write`."""
 
     @abstractmethod
@@ -135,26 +133,37 @@ class SdkStore(BucketStore, Generic[C]):
 
         for key, offset, length in ranges:
             check_range(key, offset, length)
-        return self._each(get, [Range(self._full(key), offset, length) for key, offset, length in ranges])
+        found = self._each(get, [Range(self._full(key), offset, length) for key, offset, length in ranges])
+        count_moved(sum(map(len, found)))
+        return found
 
     def stream(self, key: str, size: int, into: memoryview | None = None) -> Generator[Bytes, None, None]:
-        name, done = self._full(key), 0
-        for data in self._up_to(name, size + 1, Patience(self.timeout)):
+        return stream_in_ranges(
+            self.traffic, partial(self._stream_range, self._full(key), size, set()), size, into
+        )
+
+    def _stream_range(
+        self, name: str, size: int, versions: set[Hashable], start: int, stop: int, into: memoryview | None
+    ) -> Generator[Bytes, None, None]:
+        end, done = stop + (stop == size), 0  # One more byte shows an object that is too long.
+        for data in self._up_to(name, end, Patience(self.timeout), start, versions):
             view = memoryview(data)
-            if done + len(view) > size:
+            if start + done + len(view) > size:
                 raise wrong_size(self._url(name), self._size(name, size + 1), size)
             if into:
                 into[done : done + len(view)] = view
                 view = into[done : done + len(view)]
             done += len(view)
-            for start in range(0, len(view), _PIECE):
-                yield view[start : start + _PIECE]
-        if done < size:
-            raise wrong_size(self._url(name), done, size)
+            for first in range(0, len(view), _PIECE):
+                yield view[first : first + _PIECE]
+        if start + done < stop:
+            raise wrong_size(self._url(name), start + done, size)
 
-    def _up_to(self, name: str, end: int, patience: Patience, offset: int = 0) -> Iterator[bytes]:
-        """The object's bytes from `offset` to `end`, or to its own end."""
-        versions = set()
+    def _up_to(
+        self, name: str, end: int, patience: Patience, offset: int = 0, versions: set[Hashable] | None = None
+    ) -> Iterator[bytes]:
+        """The object's bytes from `offset` to `end`, or to its own end. `versions` are those seen so far."""
+        versions = set() if versions is None else versions
         while offset < end:
             length = min(end - offset, _REQUEST_BYTES)
             attempt = partial(self._download, name, offset, length)
@@ -182,8 +191,9 @@ class SdkStore(BucketStore, Generic[C]):
         with in_parts(parts, part_size) as groups:
             if len(groups) == 1:
                 self._write(name, partial(self._upload, name, b"".join(groups[0]), False))
+                count_moved(size_of(groups[0]))
             else:
-                self._upload_parts(name, map(b"".join, groups))
+                self._upload_parts(name, groups)
 
     def _put_if_absent(self, key: str, data: bytes, patience: Patience) -> bool:
         def attempt(stall: float) -> bool:
@@ -199,18 +209,16 @@ class SdkStore(BucketStore, Generic[C]):
 
         return sum(self._each(create, range(racers)))
 
-    def _write(self, name: str, attempt: Callable[[float], object], patience: Patience | None = None) -> None:
-        self._call("write", name, attempt, patience or Patience(self.timeout))
+    def _write(self, name: str, attempt: Callable[[float], object]) -> None:
+        self._call("write", name, attempt, Patience(self.timeout))
 
     def _send_parts(
-        self, name: str, parts: Iterator[bytes], send: Callable[[int, bytes, float], object]
-    ) -> int:
-        """Side by side. Gives their number."""
+        self, name: str, parts: list[list[memoryview]], send: Callable[[int, bytes, float], object]
+    ) -> None:
+        def write(number: int, part: list[memoryview]) -> None:
+            self._write(name, partial(send, number, b"".join(part)))
 
-        def write(part: tuple[int, bytes], patience: Patience) -> None:
-            self._write(name, partial(send, *part), patience)
-
-        return len(self._side_by_side(write, enumerate(parts), _PARTS_AT_ONCE))
+        send_parts(self.traffic, parts, write, copies=True)
 
     def stat(self, key: str) -> ObjectInfo | None:
         name = self._full(key)
@@ -306,6 +314,8 @@ class SdkStore(BucketStore, Generic[C]):
                 if reason in expected:
                     return None
                 fault = self._explain(fault, reason, action, name)
+            if isinstance(fault, Refusal) and fault.throttling:
+                self.traffic.note_throttling()
             if isinstance(fault, AccessError):
                 self._forget_keys()
             if isinstance(fault, ObjdsError):
@@ -341,23 +351,4 @@ class SdkStore(BucketStore, Generic[C]):
         )
 
     def _each(self, task: Callable[[T, Patience], R], items: Sequence[T]) -> list[R]:
-        if len(items) == 1:
-            return [task(items[0], Patience(self.timeout))]
-        return self._side_by_side(task, items, 2 * WINDOW)
-
-    def _side_by_side(self, task: Callable[[T, Patience], R], items: Iterable[T], most: int) -> list[R]:
-        threads = _threads.get(lambda: DaemonPool(WINDOW, "requests"))
-        flying: deque[tuple[Future[R], Patience]] = deque()
-        results = []
-        try:
-            for item in items:
-                patience = Patience(self.timeout)
-                flying.append((threads.submit(task, item, patience), patience))
-                if len(flying) == most:
-                    results.append(flying[0][0].result())
-                    flying.popleft()
-            return results + [future.result() for future, _ in flying]
-        finally:
-            for future, patience in flying:
-                future.cancel()
-                patience.abandon()
+        return self.traffic.on_threads(lambda item: task(item, Patience(self.timeout)), items)

@@ -3,17 +3,17 @@
 import io
 import re
 import sys
+from functools import partial
 from typing import Any, TypeVar
 
 import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from objds.store.network import tls_context
+from objds.store.network import socket_budget, tls_context
 from objds.store.outages import BadReply, Route, answered
-
-WINDOW = 32
-"""Requests in flight for one call. Each takes a thread."""
+from objds.store.pools import spreading
+from objds.store.transfers import traffic_to
 
 _SEND = 2**18
 _NO_TUNNEL = re.compile(r"Tunnel connection failed: (\d+)")  # http.client gives the status only as text.
@@ -44,10 +44,11 @@ class _Adapter(HTTPAdapter):
         self._options: dict[str, Any] = {"blocksize": _SEND}
         if route.endpoint.startswith("https:"):
             self._options["ssl_context"] = tls_context(ca_file)
-        super().__init__(pool_maxsize=2 * WINDOW)
+        super().__init__(pool_maxsize=socket_budget())
 
     def init_poolmanager(self, *args: Any, **options: Any) -> None:
         super().init_poolmanager(*args, **options | self._options)
+        spreading(self.poolmanager)
 
     def proxy_manager_for(self, proxy: str, **options: Any) -> Any:
         return super().proxy_manager_for(proxy, **options | self._options)
@@ -60,10 +61,12 @@ class _Adapter(HTTPAdapter):
         sent = request.copy()
         if isinstance(sent.body, bytes) and len(sent.body) > _SEND:
             sent.body = io.BytesIO(sent.body)  # Sent whole, all of it would have to go within one timeout.
+        ask = partial(
+            super().send, sent, True, options.get("timeout"), proxies={"all": proxy.url} if proxy else {}
+        )
+        lateness = traffic_to(self._route.endpoint).lateness
         try:
-            reply = super().send(
-                sent, True, options.get("timeout"), proxies={"all": proxy.url} if proxy else {}
-            )
+            reply = lateness.first_reply(ask, requests.Response.close) if _asked_range(request) else ask()
             answered.add(self._route.endpoint)
             with reply:
                 _check_range(request, reply)
@@ -80,9 +83,14 @@ class _Adapter(HTTPAdapter):
         return reply
 
 
+def _asked_range(request: requests.PreparedRequest) -> re.Match[str] | None:
+    """Every download names a range."""
+    return _ASKED.fullmatch(str(request.headers.get("x-ms-range") or request.headers.get("range")))
+
+
 def _check_range(request: requests.PreparedRequest, reply: requests.Response) -> None:
     """SDKs take whatever comes for the range that they asked for."""
-    asked = _ASKED.fullmatch(str(request.headers.get("x-ms-range") or request.headers.get("range")))
+    asked = _asked_range(request)
     if not asked or reply.status_code >= 300:
         return
     first, last = map(int, asked.groups())

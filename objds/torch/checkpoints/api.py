@@ -20,6 +20,7 @@ from objds.format.runs.series import Series
 from objds.maintain.checkpoints import describe_run
 from objds.process import PerProcess
 from objds.store import DEFAULT_TIMEOUT
+from objds.store.transfers import checked_workers
 from objds.threads import DaemonPool
 from objds.torch.checkpoints.group import Group
 from objds.torch.checkpoints.optimizers import Models
@@ -41,7 +42,7 @@ class Checkpoints:
         location: a folder, a bucket's URL, or a `DataConfig` for a server that needs settings.
         keep: after each save, free all but the last so many. By default all stay.
         distributed: `False` if only this process uses them, although it is in a process group.
-        num_worker_threads: objects that each rank moves at a time.
+        num_worker_threads: objects that each rank moves at a time. By default as many as help.
         single_writer: allow a store that ignores create-if-absent.
         timeout: seconds that the store may be silent.
 
@@ -58,13 +59,13 @@ class Checkpoints:
         keep: int | None = None,
         *,
         distributed: bool = True,
-        num_worker_threads: int = 8,
+        num_worker_threads: int | None = None,
         single_writer: bool = False,
         timeout: float = DEFAULT_TIMEOUT,
     ) -> None:
         self.config = location if isinstance(location, DataConfig) else DataConfig.from_url(location)
         self.keep = None if keep is None else whole_number("keep", keep)
-        self._threads = whole_number("num_worker_threads", num_worker_threads, 1, 256)
+        self._threads = checked_workers(num_worker_threads)
         if distributed not in (True, False) or single_writer not in (True, False):
             raise ConfigError(
                 f"distributed and single_writer are True or False, not {distributed!r} and {single_writer!r}."

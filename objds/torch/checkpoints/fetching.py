@@ -15,7 +15,10 @@ from objds.torch.checkpoints.values import dtype_named
 
 
 def fill(
-    store: Store, manifest: Manifest, targets: Sequence[tuple[torch.Tensor, StoredTensor]], threads: int
+    store: Store,
+    manifest: Manifest,
+    targets: Sequence[tuple[torch.Tensor, StoredTensor]],
+    threads: int | None,
 ) -> None:
     planner = DefaultLoadPlanner(flatten_state_dict=False, flatten_sharded_tensors=False)
     named = {str(place): pair for place, pair in enumerate(targets) if pair[1].chunks}
@@ -32,16 +35,24 @@ def fill(
             use = box, dtype_named(stored.dtype), chunk, item
             wanted.setdefault(chunk.digest, []).append(use)
 
-    def bring(digests: list[str]) -> None:
+    def own_place(digests: list[str]) -> memoryview | None:
         first, dtype, chunk, _ = wanted[digests[0]][0]
         fits = manifest.places[digests[0]].whole and (first.dtype, first.shape) == (dtype, chunk.sizes)
-        into = tensors.memory_of(first) if fits else None
+        return tensors.memory_of(first) if fits else None
+
+    def buffer_bytes(digests: list[str]) -> int:
+        return sum(manifest.places[digest].size for digest in digests) if own_place(digests) is None else 0
+
+    def bring(digests: list[str]) -> None:
+        into = own_place(digests)
         for digest, data in zip(digests, fetch_chunks(store, digests, manifest.places, into), strict=True):
             for use in wanted[digest][into is not None :]:
                 _copy(data, *use)
 
     tensors.finish_kernels(target for target, _ in targets)
-    tensors.on_threads(bring, by_object(wanted, manifest.places), threads)
+    tensors.on_threads(
+        bring, by_object(wanted, manifest.places), store.traffic.downloads(threads), buffer_bytes
+    )
     tensors.finish_kernels(target for target, _ in targets)
 
 

@@ -45,7 +45,13 @@ class Load:
     """
 
     def __init__(
-        self, store: Store, manifest: Manifest, where: str, group: Group, threads: int, rank: int | None
+        self,
+        store: Store,
+        manifest: Manifest,
+        where: str,
+        group: Group,
+        threads: int | None,
+        rank: int | None,
     ) -> None:
         self._store, self._manifest, self._where = store, manifest, where
         self._group, self._threads = group, threads

@@ -27,16 +27,18 @@ from objds.format.runs.manifest import (
 )
 from objds.format.runs.series import Series
 from objds.ranks import usable_cores
+from objds.store.transfers import Transfers, Width
 from objds.torch.checkpoints import tensors
 from objds.torch.checkpoints.group import Group
 from objds.torch.checkpoints.stateful import global_generators
 from objds.torch.checkpoints.values import SHARED_BY, Encoder
 
+_MOST_HASHING = 8
 _PER_RANK = 10**9  # object numbers
 
 
 class Save:
-    def __init__(self, group: Group, name: str, step: int, threads: int) -> None:
+    def __init__(self, group: Group, name: str, step: int, threads: int | None) -> None:
         self._group, self._name, self._step, self._threads = group, name, step, threads
         self._boxes: dict[Any, torch.Tensor] = {}
         """This rank's chunks, once each however many names they have."""
@@ -77,8 +79,8 @@ class Save:
             self._by_digest.clear()
 
     @property
-    def _cores(self) -> int:
-        return min(self._threads, usable_cores())
+    def _cores(self) -> Transfers:
+        return Transfers("checkpoint", Width(min(self._threads or _MOST_HASHING, usable_cores())))
 
     def _cut(self, number: int, local: torch.Tensor, origin: torch.Size) -> None:
         cuts = self._cuts.setdefault(number, [])
@@ -137,8 +139,16 @@ class Save:
                 )
             return Pack(key, whole, tuple(zip(pack, map(len, parts), strict=True)))
 
+        def copied_bytes(numbered: tuple[int, list[str]]) -> int:
+            boxes = (self._by_digest[digest] for digest in numbered[1])
+            return sum(box.nbytes for box in boxes if tensors.memory_of(box) is None)
+
         packs = packed((digest, self._by_digest[digest].nbytes) for digest in digests)
-        return tensors.on_threads(put, enumerate(packs, 1 + self._group.rank * _PER_RANK), self._threads)
+        numbered, uploads = (
+            enumerate(packs, 1 + self._group.rank * _PER_RANK),
+            self._series.store.traffic.uploads(self._threads),
+        )
+        return tensors.on_threads(put, numbered, uploads, copied_bytes)
 
     def _commit(self, told: list[Any], keep: int | None) -> list[None]:
         merged, uploaded = self._merged, [Pack.from_json(pack) for packs in told for pack in packs]

@@ -1,13 +1,12 @@
 """Tensors as bytes, whatever their dtype, layout or device."""
 
 import math
-import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
 import torch
 
-from objds.threads import each
+from objds.store.transfers import Transfers
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -129,20 +128,14 @@ def finish_kernels(tensors: Iterable[torch.Tensor]) -> None:
         torch.cuda.synchronize(device)
 
 
-def on_threads(task: Callable[[T], R], items: Iterable[T], threads: int) -> list[R]:
+def on_threads(
+    task: Callable[[T], R], items: Iterable[T], queue: Transfers, memory: Callable[[T], int] = lambda _: 0
+) -> list[R]:
     """An error is raised only once no task is running, since tasks read and write the caller's tensors."""
-    failures: list[Exception] = []
-    failed, in_inference = threading.Event(), torch.is_inference_mode_enabled()
+    in_inference = torch.is_inference_mode_enabled()
 
-    def guarded(item: T) -> Any:
-        try:
-            with torch.inference_mode(in_inference), torch.no_grad():
-                return None if failed.is_set() else task(item)
-        except Exception as error:
-            failures.append(error)
-            failed.set()
+    def in_callers_mode(item: T) -> R:
+        with torch.inference_mode(in_inference), torch.no_grad():
+            return task(item)
 
-    results = list(each(guarded, items, threads))
-    if failures:
-        raise failures[0]
-    return results
+    return list(queue.each(in_callers_mode, items, memory))
