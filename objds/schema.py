@@ -9,23 +9,18 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.base import DataType
+from objds.datatypes.numbers import Numbers
+from objds.datatypes.registry import KINDS, TYPES
+from objds.datatypes.shapes import MAX_DIMENSIONS, Shape
 from objds.errors import SchemaError
 
 MAX_ATTRIBUTES = 4096
 MAX_NAME_LENGTH = 512
 MAX_NAME_DEPTH = 32
-MAX_DIMENSIONS = 16
 MAX_FIXED_BYTES = 2**30
 
-NUMBER_TYPES = (
-    "bool",
-    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-)
-BLOB_TYPES = ("str", "bytes", "json", "image")
-_TYPES = (*NUMBER_TYPES, "string", *BLOB_TYPES)
-
-Shape = tuple[int | None, ...]
+NUMBER_TYPES = Numbers.names
 
 
 @dataclass(frozen=True, init=False)
@@ -56,10 +51,6 @@ class DataAttribute:
         object.__setattr__(self, "type", type_name)
         object.__setattr__(self, "shape", _parse_shape(name, shape))
         object.__setattr__(self, "itemsize", _parse_itemsize(name, type_name, itemsize, implied_itemsize))
-        if self.type in BLOB_TYPES and self.shape:
-            raise SchemaError(f"Attribute {name!r}: type {self.type} takes shape (), not {self.shape}.")
-        if self.type == "string" and None in self.shape:
-            raise SchemaError(f"Attribute {name!r}: a string's shape can't vary. Use the type str or json.")
         if self._fixed_bytes > MAX_FIXED_BYTES:
             raise SchemaError(
                 f"Attribute {name!r}: shape {self.shape} takes {self._fixed_bytes:,} bytes a row, and the "
@@ -67,25 +58,23 @@ class DataAttribute:
             )
 
     @cached_property
+    def datatype(self) -> DataType:
+        """What its type does with a value."""
+        return TYPES[self.type](self.name, self.type, self.shape, self.itemsize)
+
+    @cached_property
     def dtype(self) -> np.dtype[Any]:
         """The NumPy type of its values; uint8 for the types that are stored as bytes."""
-        if self.type == "bfloat16":
-            import ml_dtypes
-
-            bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-            return bfloat16
-        if self.type == "string":
-            return np.dtype(f"S{self.itemsize}")
-        return np.dtype("uint8" if self.type in BLOB_TYPES else self.type)
+        return self.datatype.dtype
 
     @cached_property
     def varies(self) -> bool:
         """Whether rows differ in size."""
-        return self.type in BLOB_TYPES or None in self.shape
+        return self.datatype.varies
 
     @property
     def _fixed_bytes(self) -> int:
-        return (self.itemsize or self.dtype.itemsize) * math.prod(size or 1 for size in self.shape)
+        return math.prod(self.datatype.fixed_shape) * (self.itemsize or self.dtype.itemsize)
 
     def to_dict(self) -> dict[str, Any]:
         return {"name": self.name, "type": self.type, "shape": list(self.shape), "itemsize": self.itemsize}
@@ -161,17 +150,16 @@ def _check_name(name: object) -> None:
 
 def _parse_type(name: str, given: Any) -> tuple[str, int]:
     text = given.__name__ if given is str or given is bytes else str(given).removeprefix("torch.")
-    if text in _TYPES:
+    if text in TYPES:
         return text, 0
     try:
         dtype = None if given is None else np.dtype(given)
     except (TypeError, ValueError, SyntaxError):
         dtype = None
-    if dtype is not None and dtype.kind == "S":
-        return "string", dtype.itemsize
-    if dtype is not None and dtype.name in NUMBER_TYPES:
-        return dtype.name, 0
-    raise SchemaError(f"Attribute {name!r}: unknown type {given!r:.80}. Use one of {', '.join(_TYPES)}.")
+    for kind in KINDS:
+        if dtype is not None and (found := kind.name_for(dtype)):
+            return found, dtype.itemsize * kind.takes_itemsize
+    raise SchemaError(f"Attribute {name!r}: unknown type {given!r:.80}. Use one of {', '.join(TYPES)}.")
 
 
 def _parse_shape(name: str, given: Any) -> Shape:
@@ -187,7 +175,7 @@ def _parse_shape(name: str, given: Any) -> Shape:
 def _parse_itemsize(name: str, type_name: str, given: Any, implied: int) -> int:
     if given is None or (isinstance(given, int | np.integer) and not given):
         given = implied
-    if type_name != "string":
+    if not TYPES[type_name].takes_itemsize:
         # matorage takes one beside any number type, and ignores it.
         is_ignored = type_name in NUMBER_TYPES and _is_positive(given)
         if not is_ignored and (not isinstance(given, int) or given):

@@ -13,7 +13,7 @@ from objds.cli.checkpoints import print_run
 from objds.cli.failures import FAILED
 from objds.cli.options import Access, access_options, step_option, version_option, workers_option
 from objds.cli.output import amount_text, json_option, print_json, print_table, say
-from objds.cli.values import brief_value, plain_value
+from objds.cli.values import plain_value
 from objds.config import StorageConfig
 from objds.errors import NotFoundError
 from objds.format.commit import RUN, SAMPLE_LOG
@@ -240,7 +240,7 @@ def head_command(
     if as_json:
         print_json([{a.name: plain_value(batch[a.name][row], a) for a in attributes} for row in range(count)])
     else:
-        lines = [(row, *(brief_value(batch[a.name][row], a) for a in attributes)) for row in range(count)]
+        lines = [(row, *(a.datatype.brief(batch[a.name][row]) for a in attributes)) for row in range(count)]
         print_table([("ROW", *(a.name for a in attributes)), *lines])
 
 

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.sizes import is_sequence
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged, as_bytes, fixed_row_bytes
 from objds.format.columns import joined, part_of, rows_in, taken
 from objds.format.edits import ColumnFile
 from objds.format.entries import Shard
 from objds.format.numbering import Mask
-from objds.schema import BLOB_TYPES, DataAttribute
+from objds.schema import DataAttribute
 from objds.write.batch import Batch, convert_batch
 from objds.write.ingest.shards import Destination
 from objds.write.packer import Packed, Packer
-from objds.write.sizes import is_sequence
 from objds.write.uploader import Uploader
 
 PIECE_BYTES = 16 * 2**20
@@ -149,7 +149,7 @@ def _blanks(attribute: DataAttribute, rows: int) -> Column:
     shape = [size or 0 for size in attribute.shape]
     if not attribute.varies:
         return np.zeros((rows, *shape), attribute.dtype)
-    shapes = None if attribute.type in BLOB_TYPES else np.tile(np.array(shape, np.int64), (rows, 1))
+    shapes = None if attribute.datatype.is_blob else np.tile(np.array(shape, np.int64), (rows, 1))
     return Ragged(np.empty(0, np.uint8), np.zeros(rows, np.int64), np.zeros(rows, np.int64), shapes)
 
 
@@ -178,7 +178,9 @@ def _batches(values: Any, attribute: DataAttribute, rows: int, may_be_whole: boo
         return (_require_batch(one, attribute) for one in values)
     if len(values) != rows:
         # A list is a JSON value too, so too few of those would pass for batches.
-        is_batches = attribute.type != "json" and isinstance(values, list) and all(map(is_sequence, values))
+        is_batches = (
+            not attribute.datatype.takes_lists and isinstance(values, list) and all(map(is_sequence, values))
+        )
         if is_batches and sum(map(len, values)) == rows:
             batches: Iterable[Any] = values
             return batches

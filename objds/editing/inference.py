@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.arrays import to_array
+from objds.datatypes.casts import Refused
+from objds.datatypes.sizes import is_array, is_sequence
 from objds.errors import DataError, SchemaError
-from objds.format.casts import Refused
 from objds.schema import DataAttribute, Schema, parse_schema
 from objds.write.batch import convert_batch
-from objds.write.numbers import to_array
-from objds.write.sizes import is_array, is_sequence
 
 
 def infer_schema(batch: Mapping[str, Any], source: Schema) -> Schema:
@@ -39,13 +39,7 @@ def _attribute(name: str, values: Any, known: DataAttribute | None) -> DataAttri
 
 def _suits(known: DataAttribute, inferred: DataAttribute | None) -> bool:
     """Else a function that changed a column's type would have its values converted back."""
-    if inferred is None or known.type == inferred.type:
-        return True
-    if known.type == "json":
-        return inferred.type != "bytes"
-    if known.type == "image":
-        return inferred.type == "bytes" or len(inferred.shape) > 1
-    return (known.type, inferred.type) == ("string", "bytes")
+    return inferred is None or known.type == inferred.type or known.datatype.suits(inferred.datatype)
 
 
 def _inferred(name: str, values: Any) -> DataAttribute | None:

@@ -8,11 +8,12 @@ from typing import Any, Literal, NamedTuple
 from objds.config import DataConfig
 from objds.config.data import require_config
 from objds.config.options import whole_number
+from objds.datatypes.sizes import is_sequence
 from objds.editing.following import MapTarget, RowsChanged
 from objds.editing.functions import default_batch_size, ranges_of, rows_of
 from objds.editing.inference import infer_schema
 from objds.errors import ConfigError, DataError, IngestError, SchemaError
-from objds.loading.stages.images import ImageDecoder
+from objds.loading.stages.decoders import Decoder
 from objds.schema import Schema
 from objds.sources.reader import Reader
 from objds.store import DEFAULT_TIMEOUT
@@ -20,7 +21,6 @@ from objds.write.ingest.results import RefusedRows, dicts_of
 from objds.write.ingest.run import EngineName, Workers, ingest_into, require_cast
 from objds.write.ingest.shards import Destination
 from objds.write.ingest.tasks import Died, Failure, Job
-from objds.write.sizes import is_sequence
 from objds.write.target import history_of
 
 
@@ -131,10 +131,7 @@ def _what_it_gives(reader: Reader) -> tuple[Any, ...]:
     return (
         view.storage.snapshot.values_digest(names, rows),
         view.digest,
-        [
-            repr(one) if isinstance(one, ImageDecoder) or not callable(one) else _name_of(one)
-            for one in decoders
-        ],
+        [repr(one) if isinstance(one, Decoder) or not callable(one) else _name_of(one) for one in decoders],
         (decoding.on_error, bool(reader._squeeze), bool(reader.with_index)),
     )
 

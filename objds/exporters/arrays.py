@@ -14,7 +14,7 @@ from objds.exporters import layout
 from objds.exporters.sinks import HDF5Sink, NpzSink
 from objds.format.digest import check_stored
 from objds.format.snapshot import Snapshot
-from objds.schema import BLOB_TYPES, DataAttribute, Schema
+from objds.schema import DataAttribute, Schema
 from objds.sources.reader import Reader
 from objds.sources.windows.anchors import stretches_of
 from objds.store import Store
@@ -30,7 +30,9 @@ def write_rows(batches: Iterable[list[Any]], schema: Schema, rows: int, sink: Si
         if attribute.varies:
             sink.create_varying(attribute, rows)
         else:
-            sink.create(attribute.name, layout.plain_dtype(attribute), (rows, *filter(None, attribute.shape)))
+            sink.create(
+                attribute.name, attribute.datatype.exported_dtype, (rows, *filter(None, attribute.shape))
+            )
         if shapes := layout.shapes_name(attribute):
             sink.create(shapes, np.dtype("int64"), (rows, len(attribute.shape)))
     for batch in batches:
@@ -39,10 +41,10 @@ def write_rows(batches: Iterable[list[Any]], schema: Schema, rows: int, sink: Si
 
 
 def _append(sink: Sink, attribute: DataAttribute, values: Any) -> None:
-    dtype = layout.plain_dtype(attribute)
+    dtype = attribute.datatype.exported_dtype
     if not attribute.varies:
         sink.append(attribute.name, values.view(dtype))
-    elif attribute.type in BLOB_TYPES:
+    elif attribute.datatype.is_blob:
         encoded = (value.encode() if isinstance(value, str) else value for value in values)
         sink.append_varying(attribute, [np.frombuffer(value, dtype) for value in encoded])
     else:
@@ -73,7 +75,7 @@ def write_manifest(reader: Reader, schema: Schema, with_logs: bool, sink: Sink) 
         _write_whole(sink, layout.anchors_name(index), np.asarray(reader.anchors(name), "int64"))
     files = reader.get_filetype_list
     speaks_for_itself = all(
-        not one.varies and one.type != "bfloat16" and "/" not in one.name for one in schema
+        not one.varies and one.dtype == one.datatype.exported_dtype and "/" not in one.name for one in schema
     )
     if logs or files or not speaks_for_itself or not schema:
         manifest = {

@@ -1,9 +1,5 @@
 """Where an exported file keeps what plain arrays can't say."""
 
-from typing import Any
-
-import numpy as np
-
 from objds.schema import DataAttribute
 
 VERSION = 1
@@ -26,8 +22,3 @@ def anchors_name(index: int) -> str:
 
 def file_name(index: int) -> str:
     return f"{RESERVED}/files/{index}"
-
-
-def plain_dtype(attribute: DataAttribute) -> np.dtype[Any]:
-    """Neither HDF5 nor NumPy knows bfloat16, so its bits are kept."""
-    return np.dtype("uint16") if attribute.type == "bfloat16" else attribute.dtype

@@ -36,8 +36,8 @@ class HDF5Sink:
             )
 
     def create_varying(self, attribute: DataAttribute, rows: int) -> None:
-        is_text = attribute.type in ("str", "json")
-        dtype = h5py.string_dtype() if is_text else h5py.vlen_dtype(layout.plain_dtype(attribute))
+        is_text = attribute.datatype.is_utf8
+        dtype = h5py.string_dtype() if is_text else h5py.vlen_dtype(attribute.datatype.exported_dtype)
         self.create(attribute.name, dtype, (rows,))
 
     def append_varying(self, attribute: DataAttribute, values: Sequence[np.ndarray]) -> None:
@@ -89,7 +89,7 @@ class NpzSink:
         array.rows += len(values)
 
     def create_varying(self, attribute: DataAttribute, rows: int) -> None:
-        self.create(attribute.name, layout.plain_dtype(attribute), (0,))
+        self.create(attribute.name, attribute.datatype.exported_dtype, (0,))
         self.create(layout.offsets_name(attribute), np.dtype("int64"), (rows + 1,))
         self.append(layout.offsets_name(attribute), np.zeros(1, "int64"))
 

@@ -9,11 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.schema import BLOB_TYPES, DataAttribute, Schema
+from objds.schema import DataAttribute, Schema
 
 OFFSET = np.dtype("<i8")
-# HDF5 has neither type. PyTables' own bool is a bitfield, which h5py can't read if PyTables 3.12 wrote it.
-_STORED_AS: dict[str, np.dtype[Any]] = {"bfloat16": np.dtype("<u2"), "bool": np.dtype("u1")}
 
 
 class Ragged(NamedTuple):
@@ -46,7 +44,7 @@ class StoredArray:
     def dtype(self) -> np.dtype[Any]:
         if self.role in ("offsets", "shapes"):
             return OFFSET
-        return _STORED_AS.get(self.attribute.type, self.attribute.dtype)
+        return self.attribute.datatype.stored_dtype
 
     @cached_property
     def entry_shape(self) -> tuple[int, ...]:
@@ -71,7 +69,7 @@ class StoredArray:
 def arrays_of(attribute: DataAttribute) -> tuple[StoredArray, ...]:
     if not attribute.varies:
         return (StoredArray(attribute, "rows"),)
-    roles = ("offsets", "values") if attribute.type in BLOB_TYPES else ("offsets", "shapes", "values")
+    roles = ("offsets", "values") if attribute.datatype.is_blob else ("offsets", "shapes", "values")
     return tuple(StoredArray(attribute, role) for role in roles)
 
 

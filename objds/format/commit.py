@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.registry import FEATURES as TYPE_FEATURES
 from objds.errors import DataError, FormatError
 from objds.format.arrays import fixed_row_bytes
 from objds.format.digest import damaged, digest_of
@@ -33,7 +34,7 @@ DATASET, SAMPLE_LOG, RUN = "dataset", "sample_log", "checkpoints"
 KINDS = (DATASET, SAMPLE_LOG, RUN)
 APPEND, REPLACE, GC, REMOVE = "append", "replace", "gc", "remove"
 EDIT, COMPACT = "edit", "compact"
-READER_FEATURES = frozenset({LINKS, EDITS, RUN})
+READER_FEATURES = frozenset({LINKS, EDITS, RUN, *TYPE_FEATURES})
 WRITER_FEATURES = frozenset({TAGS, BREAKS, SOURCES})
 
 _WRITES = (APPEND, REPLACE, EDIT, COMPACT)
@@ -81,6 +82,7 @@ class Change:
     def reader_features(self) -> list[str]:
         """Only what it uses, so that older releases go on reading all else."""
         own = {EDITS} if self.op in (EDIT, COMPACT) else set()
+        own |= {one.datatype.feature for one in self.schema if one.datatype.feature}
         return sorted(own | {feature for shard in self.shards for feature in shard.features})
 
     @property

@@ -1,6 +1,5 @@
 """Streams of batches: sizing them, joining them and cutting them."""
 
-import json
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -48,8 +47,7 @@ class Packed:
             return (
                 piece.view(dtype).reshape(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)
             )
-        decoders: dict[str, Callable[[bytes], Any]] = {"str": bytes.decode, "json": json.loads}
-        return map(decoders.get(self.attribute.type, bytes), map(bytes, pieces))
+        return map(self.attribute.datatype.savable, map(bytes, pieces))
 
 
 def length(batch: Batch) -> int:

@@ -49,7 +49,7 @@ def number_classes(survey: Survey, given: list[str] | None) -> None:
     found = {attribute.name: attribute for attribute in survey.parts[0].schema}
     labels = list(dict.fromkeys(name for part in survey.parts for name in part.classes))
     chosen = labels[0] if len(labels) == 1 else LABEL
-    is_text = chosen in found and found[chosen].type == "str"
+    is_text = chosen in found and found[chosen].datatype.is_text
     stored_type = survey.stored.types.get(chosen, found.get(chosen))
     if given is not None or (
         is_text and stored_type != found[chosen] and CLASSES_FILE in survey.stored.files
@@ -128,7 +128,7 @@ def _renumber(part: Part, name: str, classes: list[str], survey: Survey, fixed: 
     spelled, own = _spelled(classes), part.classes.get(name)
     numbers = {one: number for number, one in enumerate(spelled)}
     convert: Callable[[Any], Any]
-    if any(attribute.name == name and attribute.type == "str" for attribute in part.schema):
+    if any(attribute.name == name and attribute.datatype.is_text for attribute in part.schema):
         part.schema = tuple(DataAttribute(name, "int64") if one.name == name else one for one in part.schema)
         convert = partial(_numbers_of, numbers, part.origin)
     elif own is None:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.sizes import MAX_VALUE_BYTES
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged
 from objds.importers.batches import BATCH_BYTES, Batch, Cursor, Packed, length
@@ -23,7 +24,6 @@ from objds.write.batch import Batch as Columns
 from objds.write.batch import convert_batch
 from objds.write.saver import DataSaver
 from objds.write.shuffling import Shuffler
-from objds.write.sizes import MAX_VALUE_BYTES
 
 _SAMPLE_BATCHES = 12
 _SAVERS_WORDS = {
@@ -129,7 +129,7 @@ class RowCopy:
             yield columns
 
     def _converted(self, batch: Batch, part: Part, first_row: int) -> Columns:
-        images = [attribute.name for attribute in self._schema if attribute.type == "image"]
+        images = [attribute.name for attribute in self._schema if attribute.datatype.has_pixels]
         if bad := {
             row for name in images for row in self._images.bad_rows(batch[name], name, part, first_row)
         }:
@@ -175,7 +175,7 @@ def _as_columns(batch: Batch, schema: Schema) -> Columns:
     }
     # Images are checked apart, so they pass as bytes.
     others = tuple(
-        DataAttribute(one.name, "bytes") if one.type == "image" else one
+        DataAttribute(one.name, "bytes") if one.datatype.has_pixels else one
         for one in schema
         if one.name not in packed
     )

@@ -5,10 +5,10 @@ import warnings
 from collections.abc import Iterator
 from typing import Any, Self
 
+from objds.datatypes.image import ORIENTATION
 from objds.errors import DataError, import_extra
 from objds.importers.options import flags
 from objds.importers.survey import Part, Survey
-from objds.loading.stages.decode import ORIENTATION
 
 _SHOWN = 1000
 _BITS_PER_SAMPLE = 258

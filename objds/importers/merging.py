@@ -4,12 +4,13 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.registry import kind_of
 from objds.errors import DataError, SchemaError
 from objds.importers.batches import Batch, Packed
 from objds.importers.options import flags
 from objds.importers.survey import Part, Survey
 from objds.names import listing
-from objds.schema import BLOB_TYPES, NUMBER_TYPES, DataAttribute, Schema, parse_schema
+from objds.schema import NUMBER_TYPES, DataAttribute, Schema, parse_schema
 
 _NEVER_IMPLIED = ("time", "enum")
 """Meanings that all parts must state. A file that states no units is taken to have the others'."""
@@ -78,15 +79,15 @@ def conform(batch: Batch, schema: Schema) -> Batch:
     for attribute in schema:
         if isinstance(values := batch[attribute.name], Packed):
             if (
-                attribute.type != "image"
+                not attribute.datatype.is_media
                 and attribute.type == values.attribute.type
                 and _holds(attribute, values.attribute)
             ):
                 continue
             batch[attribute.name] = list(values)
-        if attribute.type in ("bytes", "image"):
+        if attribute.datatype.is_binary:
             batch[attribute.name] = [_as_bytes(value, attribute) for value in batch[attribute.name]]
-        elif attribute.type == "str":
+        elif attribute.datatype.is_text:
             batch[attribute.name] = [_as_text(value, attribute) for value in batch[attribute.name]]
     return batch
 
@@ -120,7 +121,7 @@ def _position(found: int | None) -> float:
 def _retyped(attribute: DataAttribute, type_name: str | None) -> DataAttribute:
     if type_name is None or type_name == attribute.type:
         return attribute
-    return DataAttribute(attribute.name, type_name, () if type_name in BLOB_TYPES else attribute.shape)
+    return DataAttribute(attribute.name, type_name, () if kind_of(type_name).is_blob else attribute.shape)
 
 
 def _merge(
@@ -145,7 +146,7 @@ def _wider_type(one: DataAttribute, other: DataAttribute) -> str | None:
     types = {one.type, other.type}
     if len(types) == 1:
         return one.type
-    if types == {"string", "str"}:
+    if "string" in types and (one.datatype.is_text or other.datatype.is_text):
         return "str"
     if not types <= set(NUMBER_TYPES) - {"bfloat16"}:
         return None

@@ -1,15 +1,21 @@
 """Rows that lack a value."""
 
-import base64
+from typing import Any
 
+from objds.datatypes.binary import MediaFile
 from objds.errors import DataError
 from objds.importers.options import flags
+from objds.schema import DataAttribute
 
 MASK_ENDING = "_valid"
-BLACK_PIXEL = base64.b64decode(
-    "iVBORw0KGgoAAAANSUhEUgAAAAEAAAABCAIAAACQd1PeAAAADElEQVR4nGNgYGAAAAAEAAH2FzhVAAAAAElFTkSuQmCC"
-)
-"""A PNG, in place of a masked image."""
+
+
+def filler_of(attribute: DataAttribute) -> Any:
+    """What is stored in place of a masked value."""
+    datatype = attribute.datatype
+    if isinstance(datatype, MediaFile):
+        return datatype.filler()
+    return None if datatype.takes_lists else datatype.savable(b"") if datatype.is_blob else 0
 
 
 def nulls_refused(

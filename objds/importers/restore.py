@@ -18,12 +18,6 @@ from objds.schema import DataAttribute, parse_schema
 from objds.store import Bytes
 
 _MAX_MANIFEST_BYTES = 2**30
-_DECODERS: dict[str, Callable[[bytes], Any]] = {
-    "str": bytes,
-    "bytes": bytes,
-    "image": bytes,
-    "json": json.loads,
-}
 
 
 class Export(Protocol):
@@ -144,10 +138,11 @@ def _read(export: Export, attribute: DataAttribute, rows: int, share: float) -> 
     name = attribute.name
 
     def typed(values: np.ndarray) -> np.ndarray:
+        exported = attribute.datatype.exported_dtype
         return (
-            values.astype("uint16", copy=False).view(attribute.dtype)
-            if attribute.type == "bfloat16"
-            else values
+            values
+            if exported == attribute.dtype
+            else values.astype(exported, copy=False).view(attribute.dtype)
         )
 
     with ExitStack() as stack:
@@ -163,8 +158,8 @@ def _read(export: Export, attribute: DataAttribute, rows: int, share: float) -> 
 
         def batch(start: int, stop: int) -> Batch:
             values = varying(start, stop)
-            if decode := _DECODERS.get(attribute.type):
-                return {name: [decode(bytes(value)) for value in values]}
+            if attribute.datatype.is_blob:
+                return {name: [attribute.datatype.savable(bytes(value)) for value in values]}
             sizes = shapes(start, stop).tolist() if shapes else [-1] * len(values)
             return {name: [typed(value).reshape(size) for value, size in zip(values, sizes, strict=True)]}
 

@@ -13,6 +13,7 @@ from objds.fetching.columns import merge
 from objds.format.arrays import Ragged
 from objds.format.columns import part_of
 from objds.loading.stages.context import Context
+from objds.loading.stages.decoders import Stored
 from objds.loading.stages.decoding import Decoding
 from objds.schema import DataAttribute
 
@@ -33,10 +34,9 @@ def decoded(
     decoding: Decoding, column: Any, attribute: DataAttribute, rows: np.ndarray, context: Context
 ) -> Any:
     """A stored column of these global rows. Numbers stay as they are."""
-    if type(column) is not Ragged or column.shapes is not None:
-        return column
-    values, varying = decoding.values(column, attribute, rows, context), decoding.varying_axes(attribute)
-    if varying is None or type(values) is np.ndarray or not all(map(_is_array, values)):
+    decoder = decoding.decoder_of(attribute)
+    values, varying = decoder.decode(Stored(column, rows, context)), decoder.varying_axes
+    if varying is None or type(values) is not list or not all(map(_is_array, values)):
         return values
     return Arrays(values, varying)
 

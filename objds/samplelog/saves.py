@@ -7,12 +7,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from objds.datatypes.arrays import to_array
+from objds.datatypes.casts import Refused
+from objds.datatypes.shapes import MAX_DIMENSIONS
+from objds.datatypes.sizes import MAX_VALUE_BYTES
 from objds.errors import DataError, SchemaError
-from objds.format.casts import Refused
 from objds.samplelog.ranks import Ranks
-from objds.schema import MAX_DIMENSIONS, NUMBER_TYPES, DataAttribute
-from objds.write.numbers import to_array
-from objds.write.sizes import MAX_VALUE_BYTES
+from objds.schema import NUMBER_TYPES, DataAttribute
 
 TRAIN, EVAL = "train", "eval"
 MOST_EMPTY_ROWS = 2**20

@@ -10,13 +10,11 @@ import pyarrow as pa
 from objds.errors import ConfigError
 from objds.format.arrays import Column, Ragged
 from objds.format.columns import taken
-from objds.schema import BLOB_TYPES, DataAttribute
+from objds.schema import DataAttribute
 from objds.sources.rows import INDEX_NAME, Rows
-from objds.sources.stored_values import as_text, portable_numbers, stored_pieces
+from objds.sources.stored_values import stored_pieces
 from objds.summaries.labels import usable_classes
 from objds.views.classes import Classes
-
-_IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])  # as Hugging Face stores one
 
 
 def arrow_stream(rows: Rows, with_index: bool) -> Any:
@@ -67,7 +65,9 @@ def class_labels(attributes: Sequence[DataAttribute], classes: Classes) -> Class
 
 def _metadata(attributes: Sequence[DataAttribute], classes: Classes) -> dict[str, str]:
     """Hugging Face's features are the one common way to say that a column holds images or classes."""
-    features: dict[str, Any] = {one.name: {"_type": "Image"} for one in attributes if one.type == "image"}
+    features: dict[str, Any] = {
+        one.name: {"_type": kind} for one in attributes if (kind := one.datatype.hugging_face)
+    }
     features |= {name: {"_type": "ClassLabel", "names": names} for name, names in classes.items()}
     return {"huggingface": json.dumps({"info": {"features": features}})} if features else {}
 
@@ -76,7 +76,7 @@ def _no_rows(attribute: DataAttribute) -> Column:
     if not attribute.varies:
         return np.empty((0, *filter(None, attribute.shape)), attribute.dtype)
     bounds = np.empty(0, np.int64)
-    shapes = None if attribute.type in BLOB_TYPES else np.empty((0, len(attribute.shape)), np.int64)
+    shapes = None if attribute.datatype.is_blob else np.empty((0, len(attribute.shape)), np.int64)
     return Ragged(np.empty(0, np.uint8), bounds, bounds, shapes)
 
 
@@ -84,13 +84,14 @@ def _array(attribute: DataAttribute, column: Column, binary: bool, half: bool) -
     shapes = np.empty(0)
     if isinstance(column, Ragged):
         data, sizes = _end_to_end(column), column.stops - column.starts
-        if column.shapes is None:
-            return _blobs(attribute.type, data, sizes)
+        if attribute.datatype.is_blob:
+            return attribute.datatype.to_arrow(pa, _binary(data, sizes), binary)
+        assert column.shapes is not None
         shapes = column.shapes.astype(np.int64)
         column = data.view(attribute.dtype)
     if attribute.type == "float16" and not half:
         column = column.astype(np.float32)
-    array = _leaves(column.reshape(-1), attribute.name, binary)
+    array = attribute.datatype.to_arrow(pa, column.reshape(-1), binary)
     for axis, size in reversed(list(enumerate(attribute.shape))):
         if size is None:
             lengths = np.repeat(shapes[:, axis], shapes[:, :axis].prod(axis=1))
@@ -114,21 +115,7 @@ def _offsets(lengths: np.ndarray) -> Any:
     return pa.array(np.append(0, lengths.cumsum()), pa.int32())
 
 
-def _blobs(kind: str, data: np.ndarray, sizes: np.ndarray) -> Any:
-    array = pa.Array.from_buffers(
+def _binary(data: np.ndarray, sizes: np.ndarray) -> Any:
+    return pa.Array.from_buffers(
         pa.binary(), len(sizes), [None, _offsets(sizes).buffers()[1], pa.py_buffer(data)]
     )
-    if kind == "image":
-        return pa.StructArray.from_arrays([array, pa.nulls(len(array), pa.string())], fields=list(_IMAGE))
-    if kind == "bytes":
-        return array
-    text = array.cast(pa.string())
-    marks_json = kind == "json" and hasattr(pa, "json_")  # since pyarrow 19
-    return pa.ExtensionArray.from_storage(pa.json_(), text) if marks_json else text
-
-
-def _leaves(flat: np.ndarray, name: str, binary: bool) -> Any:
-    if flat.dtype.kind == "S":  # Given the array, pyarrow would end each value at its first NUL.
-        return pa.array(flat.tolist(), pa.binary()) if binary else pa.array(as_text(flat, name), pa.string())
-    array = pa.array(portable_numbers(flat).reshape(-1))
-    return pa.FixedSizeListArray.from_arrays(array, 2) if flat.dtype.kind == "c" else array

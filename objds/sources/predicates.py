@@ -31,12 +31,12 @@ class _Compared(np.ndarray[Any, Any]):
     def _operand(self, other: Any) -> Any:
         if self.attribute is None or isinstance(other, np.ndarray):
             return np.asarray(other) if isinstance(other, np.ndarray) else other
-        name, kind = self.attribute.name, self.attribute.type
-        if kind == "json":  # A list is one value, not one for each row.
+        name, kind, datatype = self.attribute.name, self.attribute.type, self.attribute.datatype
+        if datatype.takes_lists:  # A list is one value, not one for each row.
             return _objects([other])
-        if kind in ("string", "bytes") and isinstance(other, str):
+        wanted = str if datatype.is_text else bytes if datatype.is_label or datatype.takes_itemsize else None
+        if wanted is bytes and isinstance(other, str):
             other = other.encode()
-        wanted = {"str": str, "string": bytes, "bytes": bytes}.get(kind)
         if np.isscalar(other) and not isinstance(
             other, wanted or int | float | complex | np.number | np.bool_
         ):

@@ -42,9 +42,9 @@ class Reader(Rows):
         return arrow_stream(self, self.with_index).__arrow_c_stream__(requested_schema)
 
     def take(self, indices: Any, *, decode: bool = True) -> Any:
-        """These rows as one batch, or with a `transform` as a list. `decode=False` leaves json and images bytes."""
+        """These rows as one batch, or with a `transform` as a list. `decode=False` leaves json and media as bytes."""
         reader = self
         if not decode:
-            kept = (one.name for one in self.attributes if one.type in ("json", "image"))
+            kept = (one.name for one in self.attributes if one.datatype.is_blob and not one.datatype.is_label)
             reader = self.with_options(decode=dict.fromkeys(kept, False))
         return reader.items_as_given(*reader.items_at(indices))

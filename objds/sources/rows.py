@@ -454,7 +454,7 @@ class Rows(DatasetSource):
         self._squeezed = [
             place for place, one in enumerate(attributes) if self._squeeze and one.shape == (1,)
         ]
-        outputs = list(map(self.decoding.decoded, attributes))
+        outputs = [self.decoding.decoder_of(one).output for one in attributes]
         for place in self._squeezed:
             outputs[place] = replace(outputs[place], shape=())
         self.set_outputs(outputs + [DataAttribute(INDEX_NAME, "int64")] * self.with_index)

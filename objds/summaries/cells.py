@@ -6,17 +6,15 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from objds.amounts import size_text
+from objds.datatypes.previews import SHOWN_LETTERS, Code, Pixels, Preview, Prose
 from objds.fetching.columns import Plan
 from objds.loading.stages.decode import ragged_values
 from objds.summaries.markup import cut, tag
-from objds.summaries.pictures import is_picture, picture, pixels_of
+from objds.summaries.pictures import picture
 from objds.summaries.plots import line_plot
-from objds.summaries.summaries import Summary, decoded_images
+from objds.summaries.summaries import Summary
 from objds.views.view import View
 
-_SHOWN_LETTERS = 280
-_SHOWN_BYTES = 16
 _SHOWN_NUMBERS = 8
 _LEAST_LINE_VALUES = 16
 
@@ -37,7 +35,7 @@ def rows_section(rows: View, summaries: Sequence[Summary], pictures: bool) -> El
 def _card(row: int, cells: Sequence[Element], summaries: Sequence[Summary]) -> Element:
     pictures, labels, others = [], list[Element](), []
     for cell, summary in zip(cells, summaries, strict=True):
-        if is_picture(summary.attribute):
+        if summary.attribute.datatype.looks_like_picture:
             pictures.append(cell)
         elif summary.names and not labels:
             labels.append(cell)
@@ -49,25 +47,27 @@ def _card(row: int, cells: Sequence[Element], summaries: Sequence[Summary]) -> E
 
 def _cells(summary: Summary, column: Any, rows: np.ndarray, pictures: bool) -> Iterator[Element]:
     attribute = summary.attribute
-    if attribute.type == "image":
-        for pixels in decoded_images(column, attribute, rows):
-            if pixels is None:
-                yield tag("span.warning", "doesn't decode")
-            else:
-                yield picture(pixels, f"{attribute.name} {pixels.shape}")
-        return
-    for value in ragged_values(column, attribute, rows, decode=False) if attribute.varies else column:
-        if attribute.type == "str":
-            yield tag("span.text", cut(value, _SHOWN_LETTERS), dir="auto")
-        elif attribute.type == "json":
-            yield tag("code", cut(value[: 4 * _SHOWN_LETTERS + 4].decode(errors="replace"), _SHOWN_LETTERS))
-        elif attribute.type == "bytes":
-            start = cut(value[: _SHOWN_BYTES + 1].hex(" "), 3 * _SHOWN_BYTES)
-            yield tag("span", tag("code", start), " ", tag("span.quiet", size_text(len(value))))
-        elif pictures and is_picture(attribute) and value.size:
-            yield picture(pixels_of(value, attribute), f"{attribute.name} {value.shape}")
+    for raw in ragged_values(column, attribute, rows, decode=False) if attribute.varies else column:
+        try:
+            preview = attribute.datatype.preview(raw)
+        except (MemoryError, ImportError):
+            raise
+        except Exception:  # Decoders raise many kinds.
+            yield tag("span.warning", "doesn't decode")
         else:
-            yield _array(np.asarray(value), summary)
+            yield _cell(np.asarray(raw) if isinstance(preview, Pixels) and not pictures else preview, summary)
+
+
+def _cell(preview: Preview, summary: Summary) -> Element:
+    match preview:
+        case Prose(text):
+            return tag("span.text", cut(text, SHOWN_LETTERS), dir="auto")
+        case Code(text, note):
+            code = tag("code", cut(text, SHOWN_LETTERS))
+            return tag("span", code, " ", tag("span.quiet", note)) if note else code
+        case Pixels(pixels, shape):
+            return picture(pixels, f"{summary.attribute.name} {shape}")
+    return _array(preview, summary)
 
 
 def _array(array: np.ndarray, summary: Summary) -> Element:
@@ -88,7 +88,7 @@ def _array(array: np.ndarray, summary: Summary) -> Element:
 
 def _item(item: Any, summary: Summary) -> str:
     if isinstance(item, bytes):
-        return cut(item.decode(errors="backslashreplace"), _SHOWN_LETTERS)
+        return cut(item.decode(errors="backslashreplace"), SHOWN_LETTERS)
     if item.dtype.kind in "fc":
         return f"{item.item():.6g}"
-    return cut(summary.name_of(item) or str(item), _SHOWN_LETTERS)
+    return cut(summary.name_of(item) or str(item), SHOWN_LETTERS)

@@ -6,10 +6,11 @@ from typing import Any
 import numpy as np
 
 from objds.checks import whole_number
+from objds.datatypes.shapes import MAX_DIMENSIONS
 from objds.errors import ConfigError
 from objds.fetching.columns import Plan
 from objds.progress import progress_bar
-from objds.schema import MAX_DIMENSIONS, DataAttribute
+from objds.schema import DataAttribute
 from objds.summaries.labels import usable_classes
 from objds.summaries.summaries import MOST_CHANNELS, Summary, has_channels
 from objds.views.view import View

@@ -15,7 +15,6 @@ from objds.store.new_file import new_file
 from objds.summaries.cells import rows_section
 from objds.summaries.description import sampled, summarize
 from objds.summaries.markup import tag
-from objds.summaries.pictures import is_picture
 from objds.summaries.plots import MOST_BARS, class_plot, histogram_plot
 from objds.summaries.summaries import Summary
 from objds.views.view import View
@@ -63,7 +62,7 @@ def page_of(
     notes = []
     if len(attributes) < len(every):
         notes.append(f"These are the first {len(attributes)} attributes. Choose others with -c or columns=.")
-    pictures = any(map(is_picture, attributes))
+    pictures = any(one.datatype.looks_like_picture for one in attributes)
     if pictures and not util.find_spec("PIL"):
         pictures = False
         notes.append("To see arrays as pictures, install objds with its [image] extra.")
@@ -91,7 +90,7 @@ def _affordable_rows(rows: View, attributes: Sequence[DataAttribute]) -> int:
     snapshot = rows.storage.snapshot
     shards = rows.storage.shards
     size = int(shards.row_bytes @ (shards.ends - shards.starts))
-    if any(attribute.type == "image" for attribute in attributes):
+    if any(attribute.datatype.is_media for attribute in attributes):
         size *= _DECODED_PER_STORED_BYTE
     elif size <= _SAMPLE_BYTES:
         return len(rows)

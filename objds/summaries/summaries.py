@@ -21,7 +21,7 @@ _LISTED_UNREADABLE = 100
 
 
 def has_channels(attribute: DataAttribute, axis: int) -> bool:
-    if attribute.type == "image":
+    if attribute.datatype.has_pixels:
         return True
     shape = attribute.shape
     in_range = attribute.type in NUMBER_TYPES and -len(shape) <= axis < len(shape)
@@ -53,7 +53,8 @@ class Summary:
     ) -> None:
         """`names` are those of its classes, if it has any. Its quantiles may keep about `room` values a level."""
         self.attribute, self.names = attribute, names
-        is_image = attribute.type == "image"
+        self._is_text = attribute.datatype.is_text or attribute.datatype.takes_itemsize
+        is_image = attribute.datatype.has_pixels
         self.values = (
             Figures(histograms, _capacity(room)) if is_image or attribute.type in NUMBER_TYPES else None
         )
@@ -69,11 +70,11 @@ class Summary:
             count = 3 if is_image else attribute.shape[self._axis] or 0
             self._channels = [Figures(capacity=_capacity(room // count)) for _ in range(count)]
         is_label = attribute.type.startswith(("int", "uint", "bool")) and attribute.shape in ((), (1,))
-        self._classes = Counter[Any]() if names or is_label or attribute.type in ("str", "string") else None
+        self._classes = Counter[Any]() if names or is_label or self._is_text else None
 
     @property
     def needs_values(self) -> bool:
-        return self.attribute.type not in ("bytes", "json")
+        return self.values is not None or self._is_text
 
     def add(self, column: Any, rows: np.ndarray) -> None:
         attribute = self.attribute
@@ -82,7 +83,7 @@ class Summary:
             self._count_classes(column)
         elif not attribute.varies:
             self._add_numbers(column)
-        elif column.shapes is not None:
+        elif not attribute.datatype.is_blob:
             self._add_lengths(column.shapes[:, attribute.shape.index(None)])
             arrays = ragged_values(column, attribute, rows)
             if self._channels:
@@ -90,7 +91,7 @@ class Summary:
             self._add_numbers(np.concatenate(arrays, axis=0 if self._channels else None), axis=-1)
         else:
             self._add_lengths(column.stops - column.starts)
-            if attribute.type == "image":
+            if attribute.datatype.has_pixels:
                 self._add_images(column, rows)
             elif self._classes is not None:
                 self._classes.update(ragged_values(column, attribute, rows))
@@ -117,12 +118,12 @@ class Summary:
         found: dict[str, Any] = {"type": self.attribute.type, "shape": list(self.attribute.shape)}
         found |= self.values.to_dict() if self.values else {"count": self._count}
         if self._channels:
-            is_grey = self.attribute.type == "image" and not self._in_colour
+            is_grey = self.attribute.datatype.has_pixels and not self._in_colour
             found["channels"] = [one.to_dict() for one in self._channels[: 1 if is_grey else None]]
         for name, figures in {"lengths": self.lengths, **self.sides}.items():
             if figures:
                 found[name] = figures.to_dict()
-        if self.attribute.type == "image":
+        if self.attribute.datatype.has_pixels:
             found |= {"unreadable": self.unreadable, "unreadable_rows": self._unreadable_rows}
         if self._classes is not None:
             found["classes"] = self.classes()
@@ -132,7 +133,7 @@ class Summary:
         assert self.lengths
         self.lengths.add(lengths)
         self._count += len(lengths)
-        if self.attribute.type in ("str", "string") and lengths.max() > _LONGEST_CLASS_BYTES:
+        if self._is_text and lengths.max() > _LONGEST_CLASS_BYTES:
             self._classes = None
 
     def _add_numbers(self, values: np.ndarray, axis: int | None = None) -> None:

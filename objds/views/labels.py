@@ -40,7 +40,7 @@ def attribute_of(storage: RowStorage, name: object) -> DataAttribute:
 
 
 def _stored(view: View, attribute: DataAttribute, option: str) -> np.ndarray:
-    is_text = attribute.type in ("str", "bytes")
+    is_text = attribute.datatype.is_label
     if not is_text and (attribute.varies or any(size != 1 for size in attribute.shape)):
         raise ConfigError(f"{option} needs one number or text for each row, and not {attribute!r}.")
     numbers: dict[Any, int] = {}

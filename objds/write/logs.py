@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.arrays import to_array
+from objds.datatypes.casts import Refused
 from objds.errors import ConflictError, DataError
-from objds.format.casts import Refused
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.logs import ANCHORS, ANCHORS_PER_TABLE, LOGS, MAX_LOG_NAME, NUMBER, encode_logs, read_logs
 from objds.format.snapshot import snapshot_of
-from objds.write.numbers import to_array
 from objds.write.uploader import Uploader
 
 _LOG_BYTES_PER_TABLE = 2**25

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
+from objds.datatypes.casts import Refused
 from objds.errors import DataError, IntegrityError
-from objds.format.casts import Refused
 from objds.format.digest import block_checksum, damaged
 from objds.format.links.filters import most_filtered_bytes, unfiltered
 from objds.format.links.index import LinkIndex

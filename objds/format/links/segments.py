@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.format.casts import cast
+from objds.datatypes.casts import cast
 from objds.format.links.decoding import Decoding
 from objds.format.links.filters import Filter
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers import splits
 from objds.importers.batches import BATCH_BYTES, Batch
@@ -40,7 +41,7 @@ def survey_images(files: Sequence[SourceFile], survey: Survey) -> None:
     labels = np.array([classes[name] for name in names], "int64")
     sizes = [file_size(file.path) if file.path.is_file() else 0 for file in files]
 
-    is_checked = survey.expected_type("image") in (None, "image")
+    is_checked = kind_of(survey.expected_type("image") or "image").is_media
 
     def batch(run: slice) -> Batch:
         values: dict[str, Callable[[], Any]] = {

@@ -13,11 +13,12 @@ from typing import Any, Self
 
 import numpy as np
 
+from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.batches import BATCH_BYTES, Batch
 from objds.importers.finding import SourceFile, is_hidden
 from objds.importers.npy import read_header
-from objds.importers.nulls import BLACK_PIXEL, MASK_ENDING, nulls_refused
+from objds.importers.nulls import MASK_ENDING, filler_of, nulls_refused
 from objds.importers.options import flags
 from objds.importers.places import Place, decompressed
 from objds.importers.recognising import refuse_lookalike
@@ -33,7 +34,6 @@ _TYPES = {
     **dict.fromkeys(("json", "jsn"), "json"),
     **{ending[1:]: "image" for ending, kind in FORMAT_OF.items() if kind == "images"},
 }
-_FILLERS = {"int64": 0, "str": "", "json": None, "bytes": b"", "image": BLACK_PIXEL}
 _SAMPLE_ROWS = 64
 _BATCH_ROWS = 1024
 _MAX_MEMBER_BYTES = 2**32
@@ -132,7 +132,7 @@ class _Members:
                 row[name] = key
             elif name not in contents:
                 shape = [size or 0 for size in attribute.shape]
-                row[name] = _FILLERS[kind] if kind else np.zeros(shape, attribute.dtype)
+                row[name] = filler_of(attribute) if kind else np.zeros(shape, attribute.dtype)
             else:
                 value = row[name] = _decoded(contents[name], kind, f"{path}: {key}.{name}", name)
                 if kind is None and not _fits(value, attribute):
@@ -143,7 +143,7 @@ class _Members:
 def _type_of(name: str, survey: Survey) -> str | None:
     """None for an array, whose file tells. What isn't known stays bytes, pickles too."""
     ending, expected = name.rpartition(".")[2].lower(), survey.expected_type(name)
-    if expected in ("bytes", "str", "image", "json"):
+    if kind_of(expected).is_blob:
         return expected
     if survey.options.raw or name in survey.options.skip:
         return "bytes"
@@ -164,7 +164,7 @@ def _decoded(data: bytes, kind: str | None, origin: str, name: str) -> Any:
                 raise Unreadable(f"holds {header.dtype}, not numbers")
             values = np.frombuffer(data, header.dtype, offset=stream.tell())
             return values.reshape(header.shape, order="F" if header.fortran else "C")
-        if kind in ("bytes", "image"):
+        if kind_of(kind).is_binary:
             return data
         text = data.decode("utf-8-sig")
         return int(text) if kind == "int64" else json.loads(text) if kind == "json" else text

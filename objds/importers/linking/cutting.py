@@ -17,7 +17,7 @@ from objds.importers.copying import converted_batch, read_part
 from objds.importers.linking.addresses import Address
 from objds.importers.options import flags
 from objds.importers.survey import Array, Part, Survey
-from objds.schema import BLOB_TYPES, DataAttribute, Schema
+from objds.schema import DataAttribute, Schema
 
 MAX_BAND_BYTES = 2**30
 _LARGE_BAND = 8
@@ -129,9 +129,9 @@ def _fitted(
     """What doesn't fit is copied, so that the saver's checks say what is wrong with it."""
     whole = replace(address.whole, source=source)
     shape = tuple(size or 0 for size in found.shape)
-    if wanted.type in BLOB_TYPES:
+    if wanted.datatype.is_blob:
         is_bytes = found.type == "bytes" or (found.type in ("uint8", "int8") and len(shape) == 1)
-        if wanted.type not in ("bytes", "image") or not is_bytes or whole.encoding.decoding:
+        if not wanted.datatype.is_binary or not is_bytes or whole.encoding.decoding:
             return "converted"
         whole = replace(whole, encoding=whole.encoding._replace(dtype=np.dtype("u1")))
         size = math.prod(whole.row_shape) // (logs or 1)

@@ -207,7 +207,7 @@ def _blobs(attribute: DataAttribute) -> Field:
     """Arrow lays text and bytes out as a shard does."""
 
     def convert(array: Any) -> Packed:
-        if attribute.type == "str":
+        if attribute.datatype.is_text:
             array.validate(full=True)  # Parquet's reader takes any bytes for text.
         array = array.cast(pa.large_string() if _is_text(array.type) else pa.large_binary())
         if array.null_count:

@@ -7,6 +7,7 @@ from urllib.parse import unquote
 
 import pyarrow as pa
 
+from objds.datatypes.registry import kind_of
 from objds.importers.finding import SourceFile
 from objds.importers.places import Place, absolute
 from objds.importers.survey import Survey
@@ -39,7 +40,7 @@ def constants_of(
         key
         for found in partitions
         for key, text in found.items()
-        if survey.expected_type(key) == "str" or (text is not None and not _INTEGER.fullmatch(text))
+        if kind_of(survey.expected_type(key)).is_text or (text is not None and not _INTEGER.fullmatch(text))
     }
     return [
         {

@@ -11,11 +11,12 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.batches import BATCH_BYTES, Batch
 from objds.importers.fields import Field, FieldPath
 from objds.importers.huggingface import class_names, features_of
-from objds.importers.nulls import BLACK_PIXEL, MASK_ENDING, nulls_refused
+from objds.importers.nulls import MASK_ENDING, filler_of, nulls_refused
 from objds.importers.options import flags
 from objds.importers.survey import Part, Survey, Table, Unreadable, reading, row_bytes
 from objds.importers.tabular import columns
@@ -114,7 +115,7 @@ def _whole_files(sources: Sequence[ArrowSource], survey: Survey) -> dict[str, st
         **options.declared,
         **{name: options.types.get(name) or "" for name in names if options.types.matches(name)},
     }
-    whole |= {name: kind for name, kind in expected.items() if kind in ("image", "bytes")}
+    whole |= {name: kind for name, kind in expected.items() if kind_of(kind).is_binary}
     for name in sorted(in_two - whole.keys()):
         survey.note(
             f"{name!r} holds images. To read them as pictures, pass {flags('--type', [f'{name}=image'])}"
@@ -208,7 +209,7 @@ class _ArrowTable:
 
         def contents(file: Any) -> bytes:
             if file is None:
-                return BLACK_PIXEL if attribute.type == "image" else b""
+                return bytes(filler_of(attribute))
             if file["bytes"] is not None:
                 if file["path"]:
                     self._survey.note(
@@ -261,7 +262,9 @@ class _ArrowTable:
     def _accept_nulls(self, names: list[str], where: str) -> None:
         if refused := [name for name in names if not self._columns[name].holds_nulls]:
             images = [
-                f"{name}=image" for name in refused if self._columns[name].field.attribute.type == "image"
+                f"{name}={one.type}"
+                for name in refused
+                if (one := self._columns[name].field.attribute).datatype.is_media
             ]
             raise nulls_refused(
                 self._source.origin, refused, where, f" {flags('--type', images)}".rstrip(), True

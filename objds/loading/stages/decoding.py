@@ -7,13 +7,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from objds.datatypes.registry import TYPES
 from objds.errors import ConfigError, DataError, ObjdsWarning
 from objds.fetching.stats import SUBSTITUTED
-from objds.format.arrays import Ragged
-from objds.loading.stages.context import Context, Use, uniform
-from objds.loading.stages.decode import DecodeError, each_value, ragged_values
-from objds.loading.stages.functions import Stage
-from objds.loading.stages.images import DRAWS, ImageDecoder
+from objds.loading.stages.decode import DecodeError
+from objds.loading.stages.decoders import ColumnDecoder, Decoder, FunctionDecoder, Undecoded, require_type
 from objds.names import assigned
 from objds.sampling.permutation import random_keys
 from objds.sampling.units import Grouped
@@ -38,55 +36,21 @@ class Decoding:
             raise ConfigError(f"decode is a dict such as {{'image': ImageDecoder(224)}}, not {decode!r:.80}.")
         stored = {attribute.name: attribute for attribute in schema}
         self.given, self.on_error = assigned("decode", decode or {}, stored), on_error
-        self._decoders: dict[str, ImageDecoder | Stage] = {}
-        for name, decoder in self.given.items():
-            _require_decodable(stored[name], decoder)
-            if isinstance(decoder, ImageDecoder) and type(decoder).__call__ is ImageDecoder.__call__:
-                self._decoders[name] = decoder
-            elif decoder is not True:
-                self._decoders[name] = Stage(decoder or bytes, "The decoder", Use.DECODE)
+        self._decoders: dict[str, ColumnDecoder] = {}
+        for name in self.given:
+            for decoder in _column_decoders(stored[name], stored, self.given):
+                self._decoders[decoder.attribute.name] = decoder
+
+    def decoder_of(self, attribute: DataAttribute) -> ColumnDecoder:
+        return self._decoders.get(attribute.name) or ColumnDecoder(attribute)
 
     def is_heavy(self, attributes: Sequence[DataAttribute]) -> bool:
         """Whether these attributes take work that threads would share."""
-        ways = ((self.given.get(one.name, True), one.type) for one in attributes)
-        return any(callable(decoder) or (decoder and kind == "image") for decoder, kind in ways)
+        return any(self.decoder_of(one).is_heavy for one in attributes)
 
     def draws(self, attributes: Sequence[DataAttribute]) -> bool:
         """Whether they need their rows' keys."""
-        used = (self._decoders.get(one.name) for one in attributes) if self._decoders else ()
-        return any(one.takes_rng if isinstance(one, Stage) else one and one._is_random for one in used)
-
-    def decoder_of(self, attribute: DataAttribute) -> ImageDecoder | Stage | None:
-        return self._decoders.get(attribute.name)
-
-    def varying_axes(self, attribute: DataAttribute) -> tuple[int, ...] | None:
-        """Those in which its decoded values may differ, if they are arrays. None if they never are."""
-        if (decoder := self.decoder_of(attribute)) is None:
-            return (0, 1) if attribute.type == "image" else None
-        return (1, 2) if isinstance(decoder, ImageDecoder) else (0,)
-
-    def decoded(self, attribute: DataAttribute) -> DataAttribute:
-        """The attribute as its values come out, where a batch of them is one array."""
-        decoder = self.decoder_of(attribute)
-        shape = decoder._shape if isinstance(decoder, ImageDecoder) else None
-        return attribute if shape is None else DataAttribute(attribute.name, "uint8", shape)
-
-    def values(self, column: Ragged, attribute: DataAttribute, rows: np.ndarray, context: Context) -> Any:
-        """One array from an `ImageDecoder` that has a size, else a list."""
-        decoder, count = self.decoder_of(attribute), len(rows)
-        if decoder is None:
-            return ragged_values(column, attribute, rows)
-        if isinstance(decoder, Stage):
-            keys = context.keys_for(Use.DECODE).tolist() if decoder.takes_rng else [0] * count
-            return each_value(lambda data, at: decoder.call(bytes(data), keys[at]), column, attribute, rows)
-        draws = uniform(context.keys_for(Use.DECODE), DRAWS).tolist() if decoder._is_random else [[]] * count
-        out: Any = (
-            context.empty(attribute.name, (count, *decoder._shape)) if decoder._shape else [None] * count
-        )
-        images = each_value(
-            lambda data, at: decoder._decode(data, draws[at], out[at]), column, attribute, rows
-        )
-        return out if decoder._shape else images
+        return bool(self._decoders) and any(self.decoder_of(one).is_random for one in attributes)
 
     def recovered(
         self, error: DecodeError, read: Callable[[np.ndarray], T], rows: np.ndarray, items: Items
@@ -131,15 +95,19 @@ def _stand_in(items: Items, row: int, attempt: int) -> int:
     return int(items.global_rows(grouped.units(np.array([place])))[0])
 
 
-def _require_decodable(attribute: DataAttribute, decoder: object) -> None:
-    if not (callable(decoder) or isinstance(decoder, bool)) or decoder is ImageDecoder:
+def _column_decoders(
+    attribute: DataAttribute, schema: Mapping[str, DataAttribute], decode: Decoders
+) -> list[ColumnDecoder]:
+    given = decode[attribute.name]
+    is_decoder = isinstance(given, Decoder)
+    if not (callable(given) or isinstance(given, bool)) or (is_decoder and isinstance(given, type)):
         raise ConfigError(
             f"decode[{attribute.name!r}] is an ImageDecoder(...), a function of bytes, or False for the bytes, "
-            f"not {decoder!r:.80}."
+            f"not {given!r:.80}."
         )
-    kinds = ("image", "bytes") if isinstance(decoder, ImageDecoder) else ("image", "bytes", "str", "json")
-    if attribute.type not in kinds:
-        raise ConfigError(
-            f"That decoder is for attributes of the types {kinds}, and {attribute.name!r} is {attribute.type}. "
-            "Use a transform or a batch_transform."
-        )
+    if isinstance(given, Decoder):
+        return given.column_decoders(attribute, schema, decode)
+    require_type(attribute, tuple(name for name, kind in TYPES.items() if kind.is_blob))
+    if isinstance(given, bool):
+        return [] if given else [Undecoded(attribute)]
+    return [FunctionDecoder(attribute, given)]

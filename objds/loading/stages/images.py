@@ -1,6 +1,7 @@
 """ImageDecoder: decodes, crops and resizes images into one batch."""
 
 import math
+from collections.abc import Mapping
 from numbers import Real
 from typing import Any, Literal
 
@@ -8,7 +9,11 @@ import numpy as np
 
 from objds.checks import whole_number
 from objds.errors import ConfigError, DataError, ObjdsError
+from objds.loading.stages.context import Use, uniform
+from objds.loading.stages.decode import each_value
+from objds.loading.stages.decoders import ColumnDecoder, FunctionDecoder, Stored, require_type
 from objds.loading.stages.pixels import CHANNELS, Box, Picture, libraries
+from objds.schema import DataAttribute
 
 MAX_SIDE = 2**14
 _TRIES = 10
@@ -84,6 +89,14 @@ class ImageDecoder:
         except Exception as error:
             raise DataError(f"This is no valid image: {error}.") from error
 
+    def column_decoders(
+        self, attribute: DataAttribute, schema: Mapping[str, DataAttribute], decode: Mapping[str, Any]
+    ) -> list[ColumnDecoder]:
+        require_type(attribute, ("image", "bytes"))
+        if type(self).__call__ is not ImageDecoder.__call__:
+            return [FunctionDecoder(attribute, self)]
+        return [_Images(attribute, self)]
+
     def __repr__(self) -> str:
         options = [
             "size",
@@ -123,6 +136,34 @@ class ImageDecoder:
                     int(draws[1] * (width - across + 1)), int(draws[2] * (height - down + 1)), across, down
                 )
         return _middle(width, height, min(width, height * widest), min(height, width / narrowest))
+
+
+class _Images(ColumnDecoder):
+    varying_axes, is_heavy = (1, 2), True
+
+    def __init__(self, attribute: DataAttribute, decoder: ImageDecoder) -> None:
+        super().__init__(attribute)
+        self._decoder = decoder
+
+    @property
+    def output(self) -> DataAttribute:
+        shape = self._decoder._shape
+        return self.attribute if shape is None else DataAttribute(self.attribute.name, "uint8", shape)
+
+    @property
+    def is_random(self) -> bool:
+        return self._decoder._is_random
+
+    def decode(self, stored: Stored) -> Any:
+        (column, rows, context), decoder, count = stored, self._decoder, len(stored.rows)
+        draws = uniform(context.keys_for(Use.DECODE), DRAWS).tolist() if self.is_random else [[]] * count
+        out: Any = (
+            context.empty(self.attribute.name, (count, *decoder._shape)) if decoder._shape else [None] * count
+        )
+        images = each_value(
+            lambda data, at: decoder._decode(data, draws[at], out[at]), column, self.attribute, rows
+        )
+        return out if decoder._shape else images
 
 
 def _middle(width: int, height: int, across: float, down: float) -> Box:

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from objds.datatypes.image import ORIENTATION
 from objds.errors import import_extra
-from objds.loading.stages.decode import ORIENTATION
 from objds.loading.stages.jpeg import may_have_exif, top_of
 
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}

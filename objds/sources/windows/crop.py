@@ -34,11 +34,11 @@ class Crop(NamedTuple):
             if preferred[name] in matching or len(matching) == 1:
                 axes[name] = preferred[name] if preferred[name] in matching else matching[0]
         is_left_out = (
-            (one.name not in axes or one.varies) and (places[one.name] or one.type == "image")
+            (one.name not in axes or one.varies) and (places[one.name] or one.datatype.has_pixels)
             for one in attributes
         )
         if len(grids) != 1 or any(is_left_out):
-            shapes = {one.name: one.type if one.type == "image" else one.shape for one in attributes}
+            shapes = {one.name: one.type if one.datatype.has_pixels else one.shape for one in attributes}
             raise ConfigError(
                 f"crop={tuple(given)} needs attributes whose {'last' if is_last else 'first'} dimensions are fixed, "
                 f"at least as large, and the same in all that could hold the box. The spans have {shapes}. For the "

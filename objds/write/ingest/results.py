@@ -4,10 +4,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from objds.datatypes.sizes import is_array, is_sequence, shape_of
 from objds.errors import DataError
-from objds.schema import BLOB_TYPES, DataAttribute, Schema
+from objds.schema import DataAttribute, Schema
 from objds.write.batch import Batch, convert_batch, require_names
-from objds.write.sizes import is_array, is_sequence, shape_of
 
 
 class RefusedRows(DataError):
@@ -57,9 +57,9 @@ def _is_batch(given: Mapping[str, Any], schema: Schema) -> bool:
 
 def _readings(value: Any, attribute: DataAttribute) -> tuple[bool, bool]:
     """Whether a value can be one row, and whether it can be a batch."""
-    if attribute.type in BLOB_TYPES:
+    if attribute.datatype.is_blob:
         several = is_sequence(value)
-        return attribute.type == "json" or not several, several
+        return attribute.datatype.takes_lists or not several, several
     shape = shape_of(value)
     # An empty list has lost its other dimensions. An empty array still says what it is.
     no_rows = shape == (0,) and not (attribute.varies and is_array(value))

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.options import flags
 from objds.importers.survey import Survey
@@ -108,7 +109,9 @@ class Evidence:
 
 def choose_types(columns: list[Evidence], survey: Survey) -> list[CellType]:
     clear = {
-        one.marks[0] for one in columns if len(one.marks) == 1 and survey.expected_type(one.name) != "str"
+        one.marks[0]
+        for one in columns
+        if len(one.marks) == 1 and not kind_of(survey.expected_type(one.name)).is_text
     }
     return [_choose(column, clear, survey) for column in columns]
 
@@ -121,7 +124,7 @@ def _choose(column: Evidence, clear: set[str], survey: Survey) -> CellType:
     is_wanted = name not in survey.options.skip and (
         not survey.options.select or name in survey.options.select
     )
-    if expected in ("str", "string", "bytes") or not is_wanted or not (present or wants_number):
+    if kind_of(expected).is_label or expected == "string" or not is_wanted or not (present or wants_number):
         return CellType(pa.string())
     if present and counts["bool"] == present:
         return CellType(pa.bool_())

@@ -9,6 +9,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from objds.datatypes.registry import kind_of
 from objds.importers.batches import Batch, even_reads
 from objds.importers.formats.hdf5.bit_fields import attribute
 from objds.importers.formats.hdf5.files import follow, require_readable, text_attribute
@@ -219,7 +220,7 @@ class _Frame:
             return known[values], present[values]
         if values.dtype.kind == "S":
             values = np.array([text.decode(self._encoding) for text in values.tolist()], object)
-        if column.type == "str":
+        if kind_of(column.type).is_text:
             present = np.array(
                 [isinstance(text, str) and text != column.missing_text for text in values], bool
             )

@@ -7,6 +7,7 @@ from typing import Any
 import h5py
 import numpy as np
 
+from objds.datatypes.registry import kind_of
 from objds.importers.batches import Batch, careful_reads, even_reads
 from objds.importers.fields import AsType
 from objds.importers.formats.hdf5.arrays import Reopen
@@ -102,12 +103,12 @@ def _matrix(name: str, node: Any, reopen: Reopen, chosen_axis: str) -> Array:
     type_name = _type_of(node)
     if _is_empty(node) or not node.shape:
         raise Unreadable("is empty")
-    if type_name == "str" and node.ndim > 2:
+    if kind_of(type_name).is_text and node.ndim > 2:
         raise Unreadable("is a char array of more than two dimensions")
     axis = _row_axis(node, chosen_axis)
     rows = node.shape[axis]
     shape = (node.shape[1:] if axis == 0 else node.shape[:-1])[::-1]
-    if type_name == "str" or _is_vector(node.shape):
+    if kind_of(type_name).is_text or _is_vector(node.shape):
         shape = ()
     row_bytes = node.nbytes // rows
     chunk_rows = node.chunks[axis] if node.chunks else 1
@@ -117,15 +118,15 @@ def _matrix(name: str, node: Any, reopen: Reopen, chosen_axis: str) -> Array:
 
         def batch(start: int, stop: int) -> Batch:
             block = np.moveaxis(again[start:stop].T, -1, 0) if axis == 0 else again[..., start:stop].T
-            if type_name == "str":  # MATLAB pads the rows of a char matrix with spaces
+            if kind_of(type_name).is_text:  # MATLAB pads the rows of a char matrix with spaces
                 return {name: [_text(codes).rstrip(" ") for codes in block]}
             return {name: _numbers(block, type_name).reshape(-1, *shape)}
 
         return even_reads(batch, rows, row_bytes, share, chunk_rows)
 
-    size = None if type_name == "str" else node.nbytes
+    size = None if kind_of(type_name).is_text else node.nbytes
     array = Array(name, (DataAttribute(name, type_name, shape),), rows, size, read)
-    if type_name != "str":
+    if not kind_of(type_name).is_text:
         others = range(node.ndim)[::-1]
         array.axes = (0, *others[:-1]) if axis == 0 else tuple(others)
         array.leaves, array.complex_pairs = {name: ((), AsType(type_name))}, bool(node.dtype.names)
@@ -147,9 +148,11 @@ def _cells(name: str, node: Any, reopen: Reopen) -> Array:
     if len(types) != 1:
         raise Unreadable(f"has cells of {len(types)} types {sorted(types)}, and needs exactly one")
     type_name = types.pop()
-    if type_name == "str" and any(shape[0] != 1 or len(shape) > 2 for shape in shapes):
+    if kind_of(type_name).is_text and any(shape[0] != 1 or len(shape) > 2 for shape in shapes):
         raise Unreadable("has cells with several lines of text")
-    attribute = DataAttribute(name, type_name, () if type_name == "str" else _cell_shape(shapes, has_empty))
+    attribute = DataAttribute(
+        name, type_name, () if kind_of(type_name).is_text else _cell_shape(shapes, has_empty)
+    )
     value_of = _cell_reader(attribute)
 
     def read(share: float) -> Iterator[Batch]:
@@ -177,7 +180,7 @@ def _cell_shape(shapes: set[tuple[int, ...]], has_empty: bool) -> tuple[int | No
 
 
 def _cell_reader(attribute: DataAttribute) -> Callable[[Any], Any]:
-    if attribute.type == "str":
+    if attribute.datatype.is_text:
         return lambda cell: "" if _is_empty(cell) else _text(cell[()])
     rank = len(attribute.shape)
 

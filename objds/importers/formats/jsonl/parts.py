@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import pyarrow as pa
 
 from objds.config.options import distinct_keys
+from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.batches import read_ahead
 from objds.importers.finding import SourceFile
@@ -60,7 +61,7 @@ def survey_jsonl(files: Sequence[SourceFile], survey: Survey) -> None:
             types[name] = JSON
         elif expected.startswith(("float", "bfloat")):
             types[name] = _with_floats(kind)
-        elif expected in ("bytes", "image") and kind == pa.string():
+        elif kind_of(expected).is_binary and kind == pa.string():
             survey.note(f"The text in {name!r} is decoded as base64.")
             types[name] = BASE64
     if not types:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from objds.format.casts import Refused
-from objds.schema import MAX_DIMENSIONS
+from objds.datatypes.casts import Refused
+from objds.datatypes.shapes import MAX_DIMENSIONS
 
 LISTS = (list, tuple, deque)
 _EXACT_IN_FLOAT64 = 2**53

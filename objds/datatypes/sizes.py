@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from objds.format.casts import Refused
-from objds.schema import MAX_DIMENSIONS
+from objds.datatypes.casts import Refused
+from objds.datatypes.shapes import MAX_DIMENSIONS
 
 MAX_VALUE_BYTES = 2**32
 

@@ -1,0 +1,154 @@
+"""DataType: all that differs between the types of attributes."""
+
+import base64
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+
+from objds.datatypes.previews import Preview, listed_briefly
+from objds.datatypes.rows import each_row
+from objds.datatypes.shapes import Shape
+from objds.errors import SchemaError
+
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+
+
+class DataType(ABC):
+    """The type of one attribute. A *raw* value is what `take(decode=False)` gives: an array, text or bytes."""
+
+    names: ClassVar[tuple[str, ...]] = ()
+    """The type names that it answers to."""
+    feature: ClassVar[str | None] = None
+    """The format's reader feature, for each type that the first release lacked."""
+    is_blob: ClassVar[bool] = False
+    """Stored as bytes of any size."""
+    is_text: ClassVar[bool] = False
+    """Reads as a `str`."""
+    is_utf8: ClassVar[bool] = False
+    """Its stored bytes are text."""
+    is_binary: ClassVar[bool] = False
+    """Stored as the bytes that were given, such as a file's."""
+    is_media: ClassVar[bool] = False
+    """Decodes to an array, which is work for threads."""
+    has_pixels: ClassVar[bool] = False
+    """Decodes to an array whose first axes are height and width."""
+    is_label: ClassVar[bool] = False
+    """A blob whose equal values have equal bytes, and may name a class."""
+    takes_itemsize: ClassVar[bool] = False
+    takes_lists: ClassVar[bool] = False
+    """A blob for which a list can be one value."""
+    varying_axes: ClassVar[tuple[int, ...] | None] = None
+    """Those in which decoded blobs may differ. None if they are not arrays."""
+    hugging_face: ClassVar[str | None] = None
+    """The feature that marks it in exported Arrow and Parquet."""
+
+    def __init__(self, attribute: str, name: str, shape: Shape, itemsize: int) -> None:
+        """Raises `SchemaError` for a shape that the type doesn't take."""
+        self.attribute, self.name, self.shape, self.itemsize = attribute, name, shape, itemsize
+
+    @classmethod
+    def name_for(cls, dtype: np.dtype[Any]) -> str | None:
+        """Its name for a NumPy type, if that is one of its own."""
+        return dtype.name if dtype.name in cls.names else None
+
+    # Storing
+
+    @cached_property
+    @abstractmethod
+    def dtype(self) -> np.dtype[Any]:
+        """Of its values in memory; uint8 for a blob."""
+
+    @property
+    def stored_dtype(self) -> np.dtype[Any]:
+        """The same bits, as a type that HDF5 has."""
+        return self.dtype
+
+    @property
+    def varies(self) -> bool:
+        return self.is_blob or None in self.shape
+
+    @property
+    def fixed_shape(self) -> tuple[int, ...]:
+        return tuple(size for size in self.shape if size is not None)
+
+    @abstractmethod
+    def encode_rows(self, given: Any, unsafe: bool) -> Any:
+        """A user's column, checked: one array, or where rows vary a list of arrays or of bytes. Raises `Refused`."""
+
+    def suits(self, inferred: "DataType") -> bool:
+        """Whether a function's results that look like that other type are still of this one."""
+        return False
+
+    # Decoding
+
+    def decode(self, stored: memoryview) -> Any:
+        """A blob's value, as readers get it."""
+        return self.raw(stored)
+
+    def raw(self, stored: memoryview) -> Any:
+        return bytes(stored)
+
+    def savable(self, stored: bytes) -> Any:
+        """A value that `encode_rows` stores as these bytes again."""
+        return stored
+
+    # Previewing
+
+    @property
+    def looks_like_picture(self) -> bool:
+        return self.has_pixels
+
+    def preview(self, raw: Any) -> Preview:
+        """For a page. It may raise for a value that doesn't decode."""
+        return np.asarray(raw)
+
+    def brief(self, raw: Any) -> str:
+        """A few words, for a terminal."""
+        return listed_briefly(np.asarray(raw))
+
+    def plain(self, raw: Any) -> Any:
+        """In Python's own types, for `--json`."""
+        return np.asarray(raw).tolist()
+
+    # Exporting. `binary` says that the user wants strings as bytes.
+
+    @property
+    def exported_dtype(self) -> np.dtype[Any]:
+        """The same bits, as a type that both h5py and .npy files have."""
+        return self.dtype
+
+    @abstractmethod
+    def json_texts(self, raws: Any, binary: bool) -> Iterable[str]:
+        """The JSON of each row."""
+
+    @abstractmethod
+    def to_arrow(self, pa: Any, values: Any, binary: bool) -> Any:
+        """An Arrow array: of a flat NumPy array's items, or for a blob of an Arrow array of its bytes."""
+
+
+class Blob(DataType):
+    is_blob = True
+
+    def __init__(self, attribute: str, name: str, shape: Shape, itemsize: int) -> None:
+        if shape:
+            raise SchemaError(f"Attribute {attribute!r}: type {name} takes shape (), not {shape}.")
+        super().__init__(attribute, name, shape, itemsize)
+
+    @cached_property
+    def dtype(self) -> np.dtype[Any]:
+        return np.dtype("uint8")
+
+    @abstractmethod
+    def encode(self, value: Any) -> bytes:
+        """Raises `Refused`."""
+
+    def encode_rows(self, given: Any, unsafe: bool) -> Any:
+        return each_row(self.encode, given)
+
+
+def base64_text(value: bytes) -> str:
+    return base64.b64encode(value).decode()

@@ -1,0 +1,5 @@
+"""The shape of a row."""
+
+MAX_DIMENSIONS = 16
+
+Shape = tuple[int | None, ...]

@@ -1,0 +1,100 @@
+"""The Decoder protocol, and the decoders that any blob can have."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+
+from objds.errors import ConfigError
+from objds.loading.stages.context import Context, Use
+from objds.loading.stages.decode import each_value, ragged_values
+from objds.loading.stages.functions import Stage
+from objds.schema import DataAttribute
+
+
+class Stored(NamedTuple):
+    """One attribute's values in a batch, as they were gathered."""
+
+    column: Any
+    rows: np.ndarray
+    """Global ones."""
+    context: Context
+    """With a key for each row."""
+
+
+@dataclass
+class ColumnDecoder:
+    """Decodes one attribute. This one does so as its data type says."""
+
+    attribute: DataAttribute
+
+    @property
+    def output(self) -> DataAttribute:
+        """The attribute as its values come out. It has a fixed shape where a batch of them is one array."""
+        return self.attribute
+
+    @property
+    def varying_axes(self) -> tuple[int, ...] | None:
+        """Those in which its values may differ, if they are arrays. None if they never are."""
+        return self.attribute.datatype.varying_axes
+
+    @property
+    def is_heavy(self) -> bool:
+        """Whether it takes work that threads would share."""
+        return self.attribute.datatype.is_media
+
+    @property
+    def is_random(self) -> bool:
+        """Whether it needs its rows' keys."""
+        return False
+
+    def decode(self, stored: Stored) -> Any:
+        """An array, or a list with a value for each row. Numbers stay as they are. Raises `DecodeError`."""
+        if not self.attribute.datatype.is_blob:
+            return stored.column
+        return ragged_values(stored.column, self.attribute, stored.rows)
+
+
+@runtime_checkable
+class Decoder(Protocol):
+    """What users give for an attribute in `decode=`, other than a function."""
+
+    def column_decoders(
+        self, attribute: DataAttribute, schema: Mapping[str, DataAttribute], decode: Mapping[str, Any]
+    ) -> list[ColumnDecoder]:
+        """For that attribute, and for any other that it changes. Raises `ConfigError` if the type doesn't suit it."""
+
+
+class Undecoded(ColumnDecoder):
+    varying_axes, is_heavy = None, False
+
+    def decode(self, stored: Stored) -> Any:
+        return each_value(lambda data, _: bytes(data), stored.column, self.attribute, stored.rows)
+
+
+class FunctionDecoder(ColumnDecoder):
+    varying_axes, is_heavy = (0,), True
+
+    def __init__(self, attribute: DataAttribute, function: Callable[..., Any]) -> None:
+        super().__init__(attribute)
+        self._stage = Stage(function, "The decoder", Use.DECODE)
+
+    @property
+    def is_random(self) -> bool:
+        return self._stage.takes_rng
+
+    def decode(self, stored: Stored) -> Any:
+        column, rows, context = stored
+        keys = context.keys_for(Use.DECODE).tolist() if self.is_random else [0] * len(rows)
+        return each_value(
+            lambda data, at: self._stage.call(bytes(data), keys[at]), column, self.attribute, rows
+        )
+
+
+def require_type(attribute: DataAttribute, types: tuple[str, ...]) -> None:
+    if attribute.type not in types:
+        raise ConfigError(
+            f"That decoder is for attributes of the types {types}, and {attribute.name!r} is {attribute.type}. "
+            "Use a transform or a batch_transform."
+        )
