@@ -172,7 +172,7 @@ def test_bad_input_is_refused_by_name(config):
     ]:
         with pytest.raises(ConfigError, match=cause):
             DataLoader(dataset, **BUDGET | options)
-    with pytest.raises(ConfigError, match="one length already"):
+    with pytest.raises(ConfigError, match="all have one length"):
         DataLoader(Packed(dataset, "input_ids", 8), **BUDGET)
     with pytest.raises(ConfigError, match="no superbatch"):
         Reader(config).batches(superbatch=2, **BUDGET)
