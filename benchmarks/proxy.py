@@ -19,6 +19,7 @@ from typing import NamedTuple
 from benchmarks import ROOT
 
 _REQUEST_STARTS = (b"GET /", b"PUT /", b"HEAD /", b"POST /", b"DELETE /")
+_TLS_DATA = b"\x17\x03\x03"
 _COUNT = b"COUNT"
 _PIPE_BYTES = 2**20
 _PIECE_BYTES = 2**16
@@ -51,10 +52,22 @@ def delayed(endpoint: str, link: Link) -> Iterator[str]:
                 relay.kill()
 
 
-def requests_so_far(endpoint: str) -> int:
+class Carried(NamedTuple):
+    requests: int
+    reply_bytes: int
+
+
+def carried_so_far(endpoint: str) -> Carried:
     with socket.create_connection(("127.0.0.1", int(endpoint.rpartition(":")[2])), timeout=60) as relay:
         relay.sendall(_COUNT)
-        return int(relay.recv(32))
+        return Carried(*map(int, relay.recv(64).split()))
+
+
+def _starts_request(start: bytes) -> bool:
+    """Under TLS, a request's head is the only record of a few hundred bytes."""
+    if start.startswith(_TLS_DATA):
+        return 200 < int.from_bytes(start[3:5]) < 2000
+    return start.startswith(_REQUEST_STARTS)
 
 
 class _Pace:
@@ -62,11 +75,13 @@ class _Pace:
 
     def __init__(self, rate: float) -> None:
         self._rate, self._free_at, self._lock = rate, 0.0, threading.Lock()
+        self.carried = 0
 
     def arrival(self, size: int) -> float:
         if not self._rate:
             return 0.0
         with self._lock:
+            self.carried += size
             self._free_at = max(self._free_at, time.monotonic() - _CREDIT_SECONDS) + size / self._rate
             return self._free_at
 
@@ -102,10 +117,10 @@ class _Relay:
                 # Clients wait for a reply before they ask again, so a request starts a read of its own.
                 start = source.recv(8, socket.MSG_PEEK) if shared is self._up else b""
                 if start == _COUNT:
-                    source.sendall(b"%d" % len(self._delays))
+                    source.sendall(b"%d %d" % (len(self._delays), self._down.carried))
                     source.recv(8)
                     break
-                if start.startswith(_REQUEST_STARTS):
+                if _starts_request(start):
                     delay = link.slow_delay if self._random.random() < link.slow_share else link.delay
                     self._delays.append(delay)
                     time.sleep(delay)

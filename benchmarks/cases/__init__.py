@@ -78,6 +78,11 @@ CASES = {
                 ("steps", "A cold loop whose steps take as long as the download", cloud.steps),
                 ("write", "Writing", cloud.write),
                 ("slow", "Index mode when 1% of requests take 1.5 s", cloud.slow_requests),
+                ("column", "One column of 0.1%", partial(cloud.fetched, "column", 2)),
+                ("view", "A view of 5% in runs of 20 rows", partial(cloud.fetched, "view", 8)),
+                ("busy", "A download over TLS beside Python", partial(cloud.beside_python, "download")),
+                ("busy-index", "Index mode over TLS beside Python", partial(cloud.beside_python, "index")),
+                ("busy-write", "Writing over TLS beside Python", partial(cloud.beside_python, "write")),
             )
         ),
         Case("evicted", "A shuffled epoch whose pages keep being evicted", shuffling.evicted, ("tokens",)),

@@ -1,9 +1,12 @@
 """Cases over a link like a cloud bucket's, at an eighth of the scale so that two cores can carry it."""
 
+from benchmarks import proxy
 from benchmarks.cases.labels import LOADERS, label_of
 from benchmarks.harness import Harness, Job
 from benchmarks.proxy import Link
 from benchmarks.workloads import Workload
+from tests.support.minio import OwnServer
+from tests.support.tls import make_certificates
 
 LINK = Link(delay=0.060, rate=80e6, connection_rate=10e6)
 LINK_WITH_STALLS = LINK._replace(slow_share=0.01, slow_delay=1.5)
@@ -118,3 +121,29 @@ def slow_requests(bench: Harness) -> None:
         bench.target(f"{label}: time against none", stalling.median / steady.median, "≤", 1.4)
         more = 100 * (stalling.median_of("requests") / steady.median_of("requests") - 1)
         bench.target(f"{label}: more requests", more, "≤", 10, "%")
+
+
+def fetched(part: str, most_percent: float, bench: Harness) -> None:
+    workload, bucket = _stored(bench)
+    for loader, label in LOADERS.items():
+        with bench.through_link(LINK):
+            options = {"bucket": bucket, "loader": loader, "part": part}
+            (one,) = bench.measure("%", Job(label, "objds", "cloud:fetched", options, workload), at_most=1)
+        bench.target(f"{label}: bytes fetched", one.median, "<", most_percent, "%")
+
+
+def beside_python(work: str, bench: Harness) -> None:
+    workload, folder = _workload(bench), bench.scratch / "tls"
+    with OwnServer(folder, make_certificates(folder)) as server:
+        direct = server.location() | {"endpoint": server.url, "ca_file": str(server.ca_file)}
+        if work != "write":
+            options = {"bucket": direct, **_shard_size("objds")}
+            bench.prepare(Job("", "objds", "transfer:store", options, workload))
+        with proxy.delayed(server.endpoint, LINK) as endpoint:
+            options = {"bucket": direct | {"endpoint": f"https://{endpoint}"}, "work": work}
+            jobs = (
+                Job(f"objds, main thread {name}", "objds", "cloud:beside_python", options | busy, workload)
+                for name, busy in (("idle", {"busy": False}), ("busy", {"busy": True}))
+            )
+            idle, busy = bench.measure("s", *jobs, at_least=1)
+    bench.target("objds: speed beside a busy main thread", 100 * idle.median / busy.median, "≥", 60, "%")

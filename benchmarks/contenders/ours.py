@@ -40,10 +40,10 @@ def loader_for(dataset, batch, loader="stock", workers=0, shuffle=True, **option
     )
 
 
-def cold(setting, bucket, objects=None, index=False, columns=None, **options):
+def cold(setting, bucket, objects=None, index=False, columns=None, rows=None, **options):
     where = {"index": True} if index else {"cache_folder_path": setting.new_folder()}
     dataset = objds.torch.Dataset(config_for(setting, bucket), columns=columns, **where)
-    return loader_for(dataset, setting.workload.batch, **options)
+    return loader_for(dataset if rows is None else dataset.select(rows), setting.workload.batch, **options)
 
 
 def state_in_mid_epoch(setting, bucket):

@@ -6,13 +6,17 @@ import random
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
+
 from benchmarks import bare, proxy
 from benchmarks.contenders import module_of
 from benchmarks.jobs.epochs import Epochs
+from benchmarks.workloads import WrongRows
 
 CONNECTIONS = 96
 RANGE_BYTES = 2**17
 EARLY_SHARE = 0.05
+VIEW_SHARE, VIEW_RUN = 0.05, 20
 
 
 def bare_ranges(setting, objects):
@@ -80,7 +84,7 @@ def index_batches(setting, bucket, loader, batches):
     """Seconds for the first shuffled batches in index mode, and the requests that reached the relay."""
     contender = module_of(setting.contender)
     while True:
-        before, start = proxy.requests_so_far(setting.endpoint), time.perf_counter()
+        before, start = proxy.carried_so_far(setting.endpoint).requests, time.perf_counter()
         opened = contender.cold(setting, bucket, index=True, loader=loader)
         for batch in itertools.islice(opened, batches):
             setting.workload.check(*batch)
@@ -89,5 +93,55 @@ def index_batches(setting, bucket, loader, batches):
         yield {
             "value": seconds,
             "seconds": seconds,
-            "requests": proxy.requests_so_far(setting.endpoint) - before,
+            "requests": proxy.carried_so_far(setting.endpoint).requests - before,
         }
+
+
+def fetched(setting, bucket, loader, part):
+    """The bytes that a cold shuffled epoch of one column, or of a view, fetches, in percent of all rows'."""
+    contender, workload = module_of(setting.contender), setting.workload
+    rows = np.arange(workload.rows)
+    if part == "view":
+        runs = rows[: len(rows) // VIEW_RUN * VIEW_RUN].reshape(-1, VIEW_RUN)
+        chosen = np.random.default_rng(0).choice(len(runs), math.ceil(VIEW_SHARE * len(runs)), replace=False)
+        rows = runs[np.sort(chosen)].ravel()
+    narrowed = {"rows": rows} if part == "view" else {"columns": ["number"]}
+    while True:
+        before, start, numbers = proxy.carried_so_far(setting.endpoint), time.perf_counter(), []
+        opened = contender.cold(setting, bucket, loader=loader, **narrowed)
+        for batch in opened:
+            if part == "view":
+                workload.check(*batch)
+            numbers += np.ravel(batch[-1] if isinstance(batch, list | tuple) else batch).tolist()
+        seconds = time.perf_counter() - start
+        opened.dataset.close()
+        if sorted(numbers) != rows.tolist():
+            raise WrongRows(f"The {part} gave other rows than its {len(rows):,}.")
+        requests, size = np.subtract(proxy.carried_so_far(setting.endpoint), before).tolist()
+        yield {"value": 100 * size / workload.total_bytes, "seconds": seconds, "requests": requests}
+
+
+def beside_python(setting, bucket, work, busy):
+    """Seconds for `work` on a thread, while the main thread waits, or is `busy` running Python."""
+    contender, workload = module_of(setting.contender), setting.workload
+
+    def download():
+        contender.cold(setting, bucket).dataset.prefetch()
+
+    def index():
+        for batch in itertools.islice(contender.cold(setting, bucket, index=True), 40):
+            workload.check(*batch)
+
+    def write():
+        contender.write(setting, bucket | {"prefix": f"copy-{time.time_ns()}"}, max_object_size=2**21)
+
+    with ThreadPoolExecutor(1) as pool:
+        while True:
+            start = time.perf_counter()
+            done = pool.submit({"download": download, "index": index, "write": write}[work])
+            while busy and not done.done():
+                for _ in range(10_000):
+                    pass
+            done.result()
+            seconds = time.perf_counter() - start
+            yield {"value": seconds, "seconds": seconds}
