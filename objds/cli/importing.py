@@ -71,10 +71,12 @@ class _ImportCommand(click.Command):
 @click.option(
     "--log-per", type=click.Choice(["file", "group", "axis"]), help="What one log is. Implies --logs."
 )
+@click.option("--log-by", metavar="COLUMN", help="Each run of equal values in it is one log.")
 @click.option("--row-axis", type=click.Choice(["first", "last"]), help="MATLAB: the dimension of rows.")
 @click.option("--join", type=click.Choice(["rows", "columns"]), help="How several .npy files combine.")
 @click.option("--compress", metavar="LIB[:LEVEL]", callback=_compressor, help="Such as blosc:zstd:5.")
 @click.option("--max-object-size", metavar="SIZE", help="The size of a shard, such as 16MiB.")
+@click.option("--again", is_flag=True, help="Add files that the dataset has already.")
 @click.option("--refresh", is_flag=True, help="Replace the dataset's contents instead of appending.")
 @click.option("--write-id", metavar="ID", help="A second import with this id adds nothing.")
 @click.option("--single-writer", is_flag=True, help="Write to a store that lacks create-if-absent.")
@@ -140,6 +142,8 @@ def _print_report(report: "ImportReport", url: str, dry_run: bool, verb: str) ->
     )
     if dry_run:
         say(f"Would {verb} {what} to {url}.")
+    elif not report.published and report.rows_before:
+        say(f"Nothing was added: {url} has these sources already.")
     elif not report.published:
         say(f"Nothing was added: {url} has a write with this id already.")
     elif report.rows_before:

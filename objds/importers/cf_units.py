@@ -1,17 +1,31 @@
 """CF's units, which have many spellings, and its times, whose epoch writers choose anew for each file."""
 
-import datetime
+import math
 import re
-from contextlib import suppress
+from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
 _UNITS = re.compile(
-    r"(\w+?)s? since (\d+)-(\d+)-(\d+)(?:[ T](\d+)(?::(\d+))?(?::(\d+)(?:\.0*)?)?)? ?(?:Z|UTC|\+00:?00)?"
+    r"(\w+?)s? since (\d+)-(\d+)-(\d+)(?:[ T](\d+)(?::(\d+))?(?::(\d+)(?:\.(?P<fraction>\d*))?)?)?"
+    r" ?(?:Z|UTC|(?P<sign>[-+ ])(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?)?"
 )
-_SECONDS = {"day": 86400, "hour": 3600, "minute": 60, "second": 1}
+_SECONDS = {
+    name: seconds
+    for names, seconds in {
+        "day d": Fraction(86400),
+        "hour hr h": Fraction(3600),
+        "minute min": Fraction(60),
+        "second sec s": Fraction(1),
+        "millisecond msec": Fraction(1, 10**3),
+        "microsecond": Fraction(1, 10**6),
+        "nanosecond": Fraction(1, 10**9),
+    }.items()
+    for name in names.split()
+}
+_MONTH_DAYS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
+_FIRST_GREGORIAN_DAY = (1582, 10, 15)
 _SAME_CALENDARS = {"gregorian": "standard", "365_day": "noleap", "366_day": "all_leap"}
-_FIRST_GREGORIAN_YEAR = 1583
 _FACTOR = re.compile(r"([^\W\d]+)(-?[0-9]{1,2})?")
 _NAMES = {
     "K": "kelvin degk deg_k degrees_k",
@@ -29,8 +43,27 @@ _SYMBOLS = {name: symbol for symbol, names in _NAMES.items() for name in names.s
 
 
 class Shift(NamedTuple):
+    """Turns counts of one unit since an epoch into counts of another."""
+
     scale: Fraction
     offset: Fraction
+    seconds: Fraction = Fraction(1)
+    """Of that other unit."""
+
+    @property
+    def is_whole(self) -> bool:
+        return self.scale.denominator == self.offset.denominator == 1
+
+    @property
+    def changes_nothing(self) -> bool:
+        return self.scale == 1 and self.offset == 0
+
+    def of_floats(self, counts: Any) -> Any:
+        """It divides last, so that 54 hours are exactly 2.25 days."""
+        divisor = math.lcm(self.scale.denominator, self.offset.denominator)
+        return (
+            counts.astype("float64") * float(self.scale * divisor) + float(self.offset * divisor)
+        ) / float(divisor)
 
 
 def spelled(units: str | None, calendar: str | None) -> dict[str, Any]:
@@ -40,9 +73,10 @@ def spelled(units: str | None, calendar: str | None) -> dict[str, Any]:
         return {"units": _product(units) or units} if units else {}
     calendar = (calendar or "standard").lower()
     if time := _UNITS.fullmatch(units):
-        numbers = [int(number or 0) for number in time.groups()[1:]]
-        units = "{}s since {:04}-{:02}-{:02} {:02}:{:02}:{:02}".format(time[1].lower(), *numbers)
-        if calendar == "proleptic_gregorian" and numbers[0] >= _FIRST_GREGORIAN_YEAR:
+        numbers = [int(number or 0) for number in time.groups()[1:7]]
+        if not _seconds_beyond(time):
+            units = "{}s since {:04}-{:02}-{:02} {:02}:{:02}:{:02}".format(time[1].lower(), *numbers)
+        if calendar == "proleptic_gregorian" and numbers[0] > _FIRST_GREGORIAN_DAY[0]:
             calendar = "standard"
     return {"units": units, "calendar": _SAME_CALENDARS.get(calendar, calendar)}
 
@@ -62,25 +96,46 @@ def _product(units: str) -> str | None:
     return " ".join(factors)
 
 
-def shift_between(units: str, target: str, calendar: str) -> Shift | None:
-    """What turns counts of `units` into counts of `target`; None if that is not plain."""
-    ours, theirs = _in_seconds(units, calendar), _in_seconds(target, calendar)
-    if ours is None or theirs is None:
+def shift_between(found: Mapping[str, Any], target: Mapping[str, Any]) -> Shift | None:
+    """Each is the `units` and `calendar` of some times. None if the one can't be turned into the other."""
+    if (calendar := found["calendar"]) != target.get("calendar"):
         return None
-    return Shift(Fraction(ours[0], theirs[0]), Fraction(ours[1] - theirs[1], theirs[0]))
+    ours, theirs = _in_seconds(found["units"], calendar), _in_seconds(target["units"], calendar)
+    if ours is None or theirs is None:  # Months have no fixed length.
+        return Shift(Fraction(1), Fraction(0)) if found["units"] == target["units"] else None
+    return Shift(ours[0] / theirs[0], (ours[1] - theirs[1]) / theirs[0], theirs[0])
 
 
-def _in_seconds(units: str, calendar: str) -> tuple[int, int] | None:
+def _in_seconds(units: str, calendar: str) -> tuple[Fraction, Fraction] | None:
     """The unit and the epoch."""
-    if not (time := _UNITS.fullmatch(units)) or time[1] not in _SECONDS:
+    if not (time := _UNITS.fullmatch(units)) or time[1].lower() not in _SECONDS:
         return None
-    year, month, day, hour, minute, second = (int(number or 0) for number in time.groups()[1:])
-    days = None
-    with suppress(ValueError):
-        if calendar == "360_day":
-            days = 360 * year + 30 * month + day
-        elif calendar == "noleap":
-            days = 365 * year + datetime.date(2001, month, day).toordinal()
-        elif calendar == "proleptic_gregorian" or (calendar == "standard" and year >= _FIRST_GREGORIAN_YEAR):
-            days = datetime.date(year, month, day).toordinal()
-    return None if days is None else (_SECONDS[time[1]], 86400 * days + 3600 * hour + 60 * minute + second)
+    year, month, day, hour, minute, second = (int(number or 0) for number in time.groups()[1:7])
+    if (days := _day_number(year, month, day, calendar)) is None:
+        return None
+    return _SECONDS[time[1].lower()], 86400 * days + 3600 * hour + 60 * minute + second + _seconds_beyond(
+        time
+    )
+
+
+def _seconds_beyond(time: re.Match[str]) -> Fraction:
+    """What an epoch's fraction of a second and its zone add to its date and time."""
+    zone = 3600 * int(time["hours"] or 0) + 60 * int(time["minutes"] or 0)
+    return Fraction(f"0.{time['fraction'] or 0}") + (zone if time["sign"] == "-" else -zone)
+
+
+def _day_number(year: int, month: int, day: int, calendar: str) -> int | None:
+    if not 1 <= month <= 12 or (calendar in ("standard", "julian") and not year):
+        return None
+    if calendar == "standard":
+        calendar = "julian" if (year, month, day) < _FIRST_GREGORIAN_DAY else "proleptic_gregorian"
+    if calendar == "360_day":
+        return 360 * year + 30 * month + day
+    past = year - (month <= 2)  # The last year whose February is over.
+    leap_days = {
+        "noleap": 0,
+        "all_leap": past,
+        "julian": past // 4 - 2,  # So that its 4 October 1582 is the day before the Gregorian 15th.
+        "proleptic_gregorian": past // 4 - past // 100 + past // 400,
+    }.get(calendar)
+    return None if leap_days is None else 365 * year + sum(_MONTH_DAYS[: month - 1]) + day + leap_days

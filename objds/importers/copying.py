@@ -15,6 +15,7 @@ from objds.format.arrays import Column, Ragged
 from objds.importers.batches import BATCH_BYTES, Batch, Cursor, Packed, length
 from objds.importers.image_checks import ImageChecks
 from objds.importers.merging import conform
+from objds.importers.neighbours import ImportSaver, Neighbours
 from objds.importers.survey import Log, Part, Survey, reading
 from objds.names import listing
 from objds.progress import progress_bar
@@ -68,10 +69,11 @@ class _BadImage(Exception):
 class RowCopy:
     """Without a saver it only checks and counts."""
 
-    def __init__(self, survey: Survey, schema: Schema, saver: DataSaver | None) -> None:
+    def __init__(self, survey: Survey, schema: Schema, saver: ImportSaver | None) -> None:
         self._survey, self._schema = survey, schema
         self._saver: Any = saver
         self._images = ImageChecks(survey)
+        self._neighbours = Neighbours(survey, schema, saver.side_tables if saver else None)
         seed = survey.options.shuffle
         self._shuffler = None if seed is None or saver is None else Shuffler(seed, survey.cleanup)
         self.rows = self.size = 0
@@ -86,6 +88,7 @@ class RowCopy:
                 with closing(read_part(part)) as batches:
                     self._copy(part, Cursor(batches))
         self._images.require_none()
+        self._neighbours.finish()
         if self._shuffler is not None:
             with progress_bar("Shuffling", self.rows, progress, unit=" rows") as bar:
                 for columns in self._shuffler.batches():
@@ -122,20 +125,21 @@ class RowCopy:
             rows = length(batch)
             first_row = cursor.taken - rows
             with _naming(part, first_row):
-                columns = self._converted(conform(batch, self._schema), part, first_row)
+                columns, left_out = self._converted(conform(batch, self._schema), part, first_row)
+            self._neighbours.add(part, columns, left_out)
             self.rows += columns.rows
             self.size += sum(map(_column_bytes, columns.columns.values()))
             self._bar.update(rows)
             yield columns
 
-    def _converted(self, batch: Batch, part: Part, first_row: int) -> Columns:
+    def _converted(self, batch: Batch, part: Part, first_row: int) -> tuple[Columns, set[int]]:
         images = [attribute.name for attribute in self._schema if attribute.datatype.has_pixels]
         if bad := {
             row for name in images for row in self._images.bad_rows(batch[name], name, part, first_row)
         }:
             kept = [row for row in range(length(batch)) if row not in bad]
             batch = {name: _taken(values, kept) for name, values in batch.items()}
-        return _as_columns(batch, self._schema)
+        return _as_columns(batch, self._schema), bad
 
 
 def converted_batch(batch: Batch, schema: Schema, part: Part, first_row: int) -> Columns:

@@ -112,6 +112,9 @@ class Options:
     """As it was given, which may be an alias."""
     split: str | None = None
     shuffle: int | None = None
+    again: bool = False
+    log_by: str | None = None
+    log_by_file: bool = False
     check: bool = False
     on_error: str = "refuse"
     separator: str | None = None

@@ -14,8 +14,10 @@ from objds.config.options import whole_number
 from objds.errors import ConfigError, DataError, ObjdsWarning, SchemaError
 from objds.format.digest import digest_of
 from objds.importers.classes import GivenClasses, number_classes, parse_given
+from objds.importers.column_logs import with_log_by
 from objds.importers.copying import RowCopy, copy_files, require_distinct_logs, total_size
 from objds.importers.merging import fit_stored, merge_meanings, merge_schemas
+from objds.importers.neighbours import ImportSaver
 from objds.importers.options import JOINS, LOG_UNITS, ROW_AXES, Options, Patterns, Types, check_choice
 from objds.importers.places import state_of
 from objds.importers.registry import FORMATS
@@ -25,7 +27,6 @@ from objds.importers.survey import Misfit, Survey, other_file_advice, reading, r
 from objds.names import listing
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT
-from objds.write.saver import DataSaver
 from objds.write.target import history_of
 
 Names = str | Iterable[str] | None
@@ -39,7 +40,7 @@ class ImportReport:
         format, attributes: What the sources are, and the attributes that they give.
         rows, logs: How many of each they hold.
         size_is_estimate: Whether `size` goes by the first rows only.
-        published: False after a dry run, or if the `write_id` was there already.
+        published: False after a dry run, or if the `write_id` or all of the sources were there already.
 
     Example:
         >>> report = import_data("scans.h5", config, dry_run=True)
@@ -83,6 +84,7 @@ def import_data(
     vary: Names = None,
     mask: Names = None,
     logs: bool | str = False,
+    log_by: str | None = None,
     row_axis: str | None = None,
     join: str | None = None,
     raw: bool = False,
@@ -96,6 +98,7 @@ def import_data(
     decimal: str | None = None,
     encoding: str | None = None,
     dry_run: bool = False,
+    again: bool = False,
     refresh: bool = False,
     write_id: str | None = None,
     single_writer: bool = False,
@@ -115,6 +118,7 @@ def import_data(
         vary: Attributes whose shape may differ between sources.
         mask: Attributes whose nulls are filled, each with a bool attribute `NAME_valid` beside it.
         logs: Import HDF5 as logs: one for each "file", "group" or trajectory ("axis"), or True to find out.
+        log_by: An attribute whose runs of equal values become logs, such as an episode's number.
         row_axis: "first" or "last": the dimension that counts rows in MATLAB's arrays.
         join: "rows" joins `.npy` files end to end, and "columns" makes each an attribute.
         raw: Take values and files as they are stored, without the conventions of CF, pandas and the like.
@@ -126,6 +130,7 @@ def import_data(
         separator, header, decimal, encoding: How to read CSV, where that is ambiguous. `header` is a line's
             number, or 0 for none.
         dry_run: Only report.
+        again: Add files that the dataset has already. Otherwise they are skipped, or refused if they have changed.
         refresh, write_id, single_writer, num_worker_threads, timeout, progress: As for `DataSaver`.
 
     Returns:
@@ -151,13 +156,15 @@ def import_data(
         header=None if header is None else whole_number("header", header, 0),
         decimal=decimal,
         encoding=_encoding(encoding),
+        again=bool(again),
     )
+    options = with_log_by(options, log_by)
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
     history = None if dry_run else history_of(config, timeout)
     dry_run = history is None or write_id in history.write_ids
     stored = Stored(config, None if refresh or dry_run else history)
     new_saver = partial(
-        DataSaver,
+        ImportSaver,
         num_worker_threads=num_worker_threads,
         refresh=refresh,
         write_id=write_id,
@@ -171,6 +178,8 @@ def import_data(
             survey = Survey(options, cleanup, stored, thorough)
             try:
                 kind = survey_sources(places, survey)
+                if not survey.parts:
+                    return report_of(kind, stored.schema, survey, None)
                 schema = settle(survey, config, given_classes)
             except (ConfigError, SchemaError):
                 if survey.sampled:  # What the user named may be in later rows.
@@ -184,7 +193,7 @@ def import_data(
                     copy_files(survey.files, saver)
                     _require_unchanged(survey)
                 return report_of(kind, schema, survey, copied, published=True)
-            if check or any(part.rows is None for part in survey.parts):
+            if check or log_by or any(part.rows is None for part in survey.parts):
                 (copied := RowCopy(survey, schema, None)).run(progress)
                 return report_of(kind, schema, survey, copied)
             return report_of(kind, schema, survey, None)
@@ -331,7 +340,7 @@ def report_of(
         rows=rows,
         size=copied.size if copied else total_size(survey.parts) if fixed is None else rows * fixed,
         size_is_estimate=not copied and fixed is None and any(part.size is None for part in survey.parts),
-        logs=sum(len(part.logs) for part in survey.parts),
+        logs=sum(len(part.logs) for part in survey.parts) + survey.taken.logs,
         files=tuple(survey.files),
         skipped=tuple(survey.skipped),
         notes=survey.all_notes(),

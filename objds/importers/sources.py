@@ -11,6 +11,7 @@ from objds.errors import ConfigError
 from objds.importers.finding import SourceFile, find_files
 from objds.importers.places import BucketPath, Place, state_of
 from objds.importers.registry import FORMATS, IN_MEMORY, Format
+from objds.importers.repeats import drop_known_rows, new_sources
 from objds.importers.splits import choose_split
 from objds.importers.survey import Survey
 from objds.store.http import HttpStore
@@ -33,11 +34,15 @@ def resolve_sources(sources: Source | Iterable[Source], config: DataConfig, time
 
 
 def survey_sources(sources: list[Any], survey: Survey) -> str:
-    """Fill the survey, and return the format's name."""
+    """Fill the survey, and return the format's name. It gets no parts if the dataset has all sources already."""
     entry, found = recognise(sources, survey)
+    if entry is not IN_MEMORY and not entry.row_per_file and not (found := new_sources(found, survey)):
+        return entry.name
     if entry.endings and not entry.row_per_file:
         survey.states = {file.path: state_of(file.path) for file in found}
     entry.survey(found, survey)
+    if entry.row_per_file:
+        drop_known_rows(survey)
     return entry.name
 
 

@@ -12,6 +12,7 @@ from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.snapshot import snapshot_of
 from objds.importers import cf_units
+from objds.importers.taken import Past
 from objds.schema import Schema
 
 METADATA_FILE = "import.json"
@@ -24,6 +25,7 @@ class Stored:
         self.url, self._history = config.url, history
         snapshot = snapshot_of(history) if history and history.described_by else None
         self.exists = snapshot is not None
+        self.past = Past(None if history is None else history.store, snapshot)
         self.rows = snapshot.rows if snapshot else 0
         self.schema: Schema = snapshot.schema if snapshot else ()
         self.types = {attribute.name: attribute for attribute in self.schema}

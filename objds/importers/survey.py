@@ -10,11 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.errors import DataError, ObjdsError, SchemaError, StoreError
+from objds.format.breaks import Breaks
 from objds.format.digest import digest_of
 from objds.importers.batches import BATCH_BYTES, Batch, side_by_side
 from objds.importers.options import Options, flags
 from objds.importers.places import Place
 from objds.importers.stored import Stored
+from objds.importers.taken import Taken
 from objds.names import listing
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
@@ -86,6 +88,10 @@ class Part:
     arrays: Sequence[Array] = ()
     place: Place | None = None
     """The HDF5 file that holds its arrays."""
+    breaks: Breaks = field(default_factory=lambda: Breaks.at(()))
+    """Among its own rows."""
+    continues: bool = False
+    """Whether its first row is known to follow the row before."""
 
 
 @dataclass
@@ -113,8 +119,7 @@ class Survey:
     """Files that go on from the stored ones, and so may replace them."""
     class_order: dict[str, list[str]] = field(default_factory=dict)
     """By attribute, classes in the order that all splits share."""
-    time_units: dict[str, str] = field(default_factory=dict)
-    """By attribute, the CF units that all of its times are converted to."""
+    taken: Taken = field(default_factory=Taken)
     states: dict[Place, tuple[int, int]] = field(default_factory=dict)
     """Each file's size and time of change, from before it was read."""
     constant_bytes: int = 0

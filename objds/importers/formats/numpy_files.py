@@ -67,7 +67,8 @@ def survey_npz(files: Sequence[SourceFile], survey: Survey) -> None:
 
 def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
     """Files of one name but for a number are joined end to end; different names are different attributes."""
-    columns = _columns([file.path for file in files], survey.options.join, survey.options.split)
+    known = dict.fromkeys(survey.taken.known)  # It takes all files to tell the attributes' names.
+    columns = _columns([*known, *(file.path for file in files)], survey.options.join, survey.options.split)
     survey.options.offer(columns)
     for name in [name for name in columns if name in survey.options.skip]:
         survey.options.wants(name)
@@ -84,6 +85,13 @@ def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
     _pair_by_folder(list(columns.values()))
     for together in zip(*columns.values(), strict=True):
         table = Table(", ".join(map(str, together)), survey.options)
+        if all(path in known for path in together):
+            continue
+        if any(path in known for path in together):
+            raise DataError(
+                f"The dataset has only some of {table.origin}, which hold the same rows. To replace its rows, "
+                "pass --refresh. To add these beside them, pass --again."
+            )
         for name, path in zip(columns, together, strict=True):
             refuse_lookalike(path)
             with reading(path), table.trying(name):

@@ -1,9 +1,11 @@
 """link: survey the sources as an import does, index their chunks, and publish the index once."""
 
+import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Literal
@@ -18,16 +20,19 @@ from objds.format.entries import Shard, StoredFile
 from objds.format.links.segments import Source as Pinned
 from objds.format.links.sources import LOOKS_AT_ONCE, Sources, pinned, require_unchanged
 from objds.importers.classes import GivenClasses, parse_given
-from objds.importers.copying import anchors_by_log
+from objds.importers.column_logs import with_log_by
+from objds.importers.copying import anchors_by_log, converted_batch
 from objds.importers.finding import SourceFile
 from objds.importers.linking.addresses import find_addresses
 from objds.importers.linking.cutting import Cutter, LinkedPart
 from objds.importers.linking.jobs import index_all
 from objds.importers.linking.metadata import Scout
 from objds.importers.linking.tasks import Indexer
+from objds.importers.neighbours import Neighbours
 from objds.importers.options import check_choice
 from objds.importers.places import BucketPath, Place
 from objds.importers.registry import FORMATS, IN_MEMORY, Format
+from objds.importers.repeats import new_sources
 from objds.importers.run import (
     Counted,
     ImportReport,
@@ -48,6 +53,7 @@ from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
 from objds.threads import DaemonPool
 from objds.views.classes import CLASSES_FILE, LABEL
+from objds.write.batch import Batch
 from objds.write.ingest import records
 from objds.write.ingest.run import check_engine, require_present, start_engine, tidy
 from objds.write.ingest.shards import Destination
@@ -72,11 +78,13 @@ def link(
     types: Mapping[str, str] | None = None,
     vary: Names = None,
     logs: bool | str = False,
+    log_by: str | None = None,
     row_axis: str | None = None,
     raw: bool = False,
     split: str | None = None,
     classes: GivenClasses = None,
     dry_run: bool = False,
+    again: bool = False,
     refresh: bool = False,
     write_id: str | None = None,
     workers: int | None = None,
@@ -94,8 +102,8 @@ def link(
         sources: Files, folders, globs, bucket URLs or web addresses.
         config: The dataset, which gets an index of the sources' chunks.
         quick: Read only metadata. Files are then pinned by size and ETag, and no chunk is checked.
-        format, group, select, skip, types, vary, logs, row_axis, raw, split, classes, dry_run, refresh,
-            write_id, single_writer, timeout, progress: As for `import_data`.
+        format, group, select, skip, types, vary, logs, log_by, row_axis, raw, split, classes, dry_run, again,
+            refresh, write_id, single_writer, timeout, progress: As for `import_data`.
         workers, engine, ray_options: As for `ingest`, but with two local workers a core, up to 32.
 
     Returns:
@@ -115,7 +123,7 @@ def link(
     elif engine != "ray":
         workers = min(2 * usable_cores(), _MOST_WORKERS)  # Each waits for the store about half of its time.
     options = parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split)
-    options.format = format
+    options = with_log_by(replace(options, format=format, again=bool(again)), log_by)
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
     history = None if dry_run else history_of(config, timeout)
     dry_run = history is None or write_id in history.write_ids
@@ -123,6 +131,8 @@ def link(
         survey = Survey(options, cleanup, Stored(config, None if refresh or dry_run else history))
         survey.find_addresses = find_addresses
         entry, found = _find(places, survey)
+        if not (found := new_sources(found, survey)):
+            return report_of(entry.name, survey.stored.schema, survey, Counted(0, 0))
         files = _Files(found, config, timeout)
         entry.survey(files.scouted(), survey)
         parts = [LinkedPart(part, survey) for part in survey.parts]
@@ -131,6 +141,7 @@ def link(
             part.settle(schema, files.pins[part.part.place], [LABEL])
         cutter = Cutter(schema, config.max_object_size)
         if dry_run:
+            _note_neighbours(survey, schema, None)
             size = sum(plan.size for plan in cutter.plans(parts))
         else:
             target = Target(
@@ -248,6 +259,7 @@ class _Job:
             part.borders(to.max_object_size)
             for log in part.part.logs:
                 self._logs.require_free(log.name)
+        _note_neighbours(self._survey, target.schema, self._logs)
         finished = records.finished_pieces(to.store, to.attempt, self._fingerprint, sys.maxsize, self._name)
         shards: list[Shard] = []
         try:
@@ -307,8 +319,28 @@ def _fingerprint(
         (part.part.origin, part.part.rows, part.copied, [one.described() for one in part.linked.values()])
         for part in parts
     ]
-    settings = repr(schema), config.max_object_size, config.compressor, quick, classes
+    meanings = json.dumps([part.part.meanings for part in parts])  # Such as the epoch of copied times.
+    settings = repr(schema), meanings, config.max_object_size, config.compressor, quick, classes
     return records.fingerprint_of([*map(tuple, files.pins.values()), *taken], settings)
+
+
+def _note_neighbours(survey: Survey, schema: Schema, writer: LogWriter | None) -> None:
+    """It reads no values but those of --log-by."""
+    neighbours = Neighbours(survey, schema, writer)
+    wanted = tuple(one for one in schema if one.name == survey.options.log_by)
+    for part in survey.parts:
+        if not wanted:
+            neighbours.add(part, Batch(part.rows or 0, {}))
+            continue
+        array = next(
+            array for array in part.arrays if any(one.name == wanted[0].name for one in array.schema)
+        )
+        with reading(part.origin):
+            done = 0
+            for batch in array.read(1):
+                neighbours.add(part, columns := converted_batch(batch, wanted, part, done))
+                done += columns.rows
+    neighbours.finish()
 
 
 def _note_copies(survey: Survey, parts: list[LinkedPart], cutter: Cutter) -> None:

@@ -23,10 +23,18 @@ Reopen = Callable[[], Any]
 MakeField = Callable[[str, tuple[int, ...]], Field]
 
 
-def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: Survey, logs: int = 0) -> None:
+def add_dataset(
+    table: Table,
+    name: str,
+    dataset: Any,
+    reopen: Reopen,
+    survey: Survey,
+    logs: int = 0,
+    axes: tuple[int, ...] = (),
+) -> None:
     """`reopen` gives the dataset again when its rows are read, since its file is closed in between.
 
-    With `logs`, that many lie along its first axis, and their rows along the second.
+    With `logs`, that many lie along its first axis, and their rows along the second. `axes` transposes it first.
     """
     try:
         dtype, shape = dataset.dtype, tuple(dataset.shape or ())
@@ -53,21 +61,40 @@ def add_dataset(table: Table, name: str, dataset: Any, reopen: Reopen, survey: S
         again = reopen()
         if (again.shape, again.dtype) != (shape, dtype):
             raise ValueError(f"{name!r} changed during the import")
+        again = _Transposed(again, axes) if axes else again
         yield flat_rows(again) if logs else lambda start, stop: again[start:stop]
 
-    chunk, as_rows = dataset.chunks or (1, 1), shape
+    order = axes or tuple(range(len(shape)))
+    as_rows = tuple(shape[axis] for axis in order)
+    chunk = tuple(dataset.chunks[axis] for axis in order) if dataset.chunks else (1, 1)
     if logs:
-        chunk, as_rows = (chunk[0] * shape[1] if chunk[0] > 1 else chunk[1],), (logs * shape[1], *shape[2:])
+        chunk, as_rows = (chunk[0] * shape[1] if chunk[0] > 1 else chunk[1],), (logs * shape[1], *as_rows[2:])
     add_array(table, name, dtype, as_rows, opened, chunk_rows=chunk[0], special=special)
     if (array := table.arrays[-1]).schema:
         if logs:
-            array.logs, array.axes = logs, (1, 0, *range(2, len(shape)))
+            array.logs, array.axes = logs, (1, 0, *order[2:])
         else:
+            array.axes = axes
             note_if_field(dataset, survey)
         require_readable(dataset)
         check_gaps(dataset, name, table.origin, survey)
         told = frames.block_meanings(dataset, name, survey)
         array.meanings |= {one.name: told[one.name] for one in array.schema if one.name in told}
+
+
+class _Transposed:
+    """A dataset with its axes in another order, for reading by slices."""
+
+    def __init__(self, dataset: Any, axes: tuple[int, ...]) -> None:
+        self._dataset, self._axes = dataset, axes
+        self.shape = tuple(dataset.shape[axis] for axis in axes)
+
+    def __getitem__(self, key: slice | tuple[slice, ...]) -> np.ndarray:
+        slices = dict(zip(self._axes, key if isinstance(key, tuple) else (key,), strict=False))
+        block: np.ndarray = self._dataset[
+            tuple(slices.get(axis, slice(None)) for axis in range(len(self._axes)))
+        ]
+        return block.transpose(*self._axes, *range(len(self._axes), block.ndim))
 
 
 def _bools(stored: np.dtype[Any]) -> MakeField:

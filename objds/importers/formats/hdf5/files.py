@@ -1,6 +1,5 @@
 """Opening users' HDF5 files and walking them. Only h5py is used: PyTables would unpickle their attributes."""
 
-import base64
 import math
 import os
 import re
@@ -25,6 +24,10 @@ _BOOKKEEPING = re.compile(
     r"CLASS|VERSION|FLAVOR|EXTDIM|NROWS|PSEUDOATOM|FILTERS|AUTO_INDEX|PYTABLES_FORMAT_VERSION"
     r"|FIELD_\d+_(NAME|FILL)|MATLAB_\w+|H5PATH|DIMENSION_LIST|REFERENCE_LIST|_Netcdf4\w+|_NCProperties"
 )
+
+
+class NotText(DataError):
+    """An HDF5 attribute that has to be read is in another encoding."""
 
 
 def open_hdf5(path: Place, origin: object = None) -> Any:
@@ -119,7 +122,7 @@ def require_readable(dataset: Any) -> None:
     settings = dataset.id.get_create_plist()
     for index in range(settings.get_nfilters()):
         code, _, _, label = settings.get_filter(index)
-        described = f"the HDF5 filter {code} {label.decode(errors='replace')[:30]!r}"
+        described = f"the HDF5 filter {code} {repr(label[:30]).removeprefix('b')}"
         if not h5py.h5z.filter_avail(code):
             import_extra("hdf5plugin", "hdf5plugin", f"Reading {dataset.name!r}, which uses {described},")
         if not h5py.h5z.filter_avail(code):
@@ -133,7 +136,13 @@ def text_attribute(node: Any, name: str) -> str | None:
     ):  # as netCDF stores an attribute of its type `string`
         value = value.item()
     if isinstance(value, bytes):
-        return value.decode(errors="replace")
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise NotText(
+                f"The HDF5 attribute {name!r} of {node.name!r} is {bytes(value)!r:.60}, which is not UTF-8. "
+                "Save it as UTF-8, or take the stored numbers with --raw"
+            ) from None
     return value if isinstance(value, str) else None
 
 
@@ -148,7 +157,9 @@ def keep_attributes(survey: Survey, origin: str, name: str, node: Any) -> None:
                 raise ValueError(key)
             plain = plain_value(value)
         except (OSError, TypeError, ValueError, KeyError):
-            survey.note(f"The HDF5 attribute {key!r} of {name!r} was left out: JSON can't hold it.")
+            survey.note(
+                f"The HDF5 attribute {key!r} of {name!r} was left out: JSON can't hold it, or it is not UTF-8."
+            )
             continue
         if key != "TITLE" or plain:
             kept[str(key)] = plain
@@ -162,10 +173,7 @@ def plain_value(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [plain_value(item) for item in value]
     if isinstance(value, bytes):
-        try:
-            return value.decode()
-        except UnicodeDecodeError:
-            return {"base64": base64.b64encode(value).decode()}
+        return value.decode()
     if isinstance(value, complex) or (isinstance(value, float) and not math.isfinite(value)):
         return str(value)
     if isinstance(value, h5py.Empty):

@@ -41,7 +41,7 @@ class LogSets:
         for key, node in lists.items():
             with table.trying(group, always=True):
                 require_readable(node)
-                names = [prefix + name.decode(errors="replace") for name in (node[()] if node.size else ())]
+                names = [prefix + name.decode() for name in (node[()] if node.size else ())]
                 self._sets.setdefault(key, []).extend(name for name in names if name in logs)
                 for name in (name for name in names if name not in logs):
                     self._survey.tally(

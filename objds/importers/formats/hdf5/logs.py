@@ -28,7 +28,7 @@ _MAX_LOGS = 10**6
 def survey_logs(files: Sequence[SourceFile], survey: Survey) -> None:
     opened = HDF5Files(survey)
     _LogFiles(files, opened, survey).add_all()
-    opened.require_each_once(files)
+    opened.finish(files)
 
 
 class _LogFiles:
@@ -45,7 +45,7 @@ class _LogFiles:
             with reading(path):
                 if self._opened.add_if_exported(path):
                     continue
-                prefix = f"{name}/" if len(self._names) > 1 else ""
+                prefix = f"{name}/" if len(self._names) + len(self._survey.taken.known) > 1 else ""
                 first = len(self._survey.parts)
                 unit = self._add_file(path, name, prefix, unit)
                 taken = self._sets.add(path, prefix, self._survey.parts[first:]) if unit == "group" else []

@@ -10,11 +10,15 @@ import h5py
 
 from objds.errors import ConfigError
 from objds.importers.finding import SourceFile
-from objds.importers.formats.hdf5 import cf, frames, matlab
+from objds.importers.formats.hdf5 import anndata, cf, frames, matlab
 from objds.importers.formats.hdf5.arrays import add_dataset
 from objds.importers.formats.hdf5.bit_fields import with_bit_fields
+from objds.importers.formats.hdf5.dimensions import Dimensions, Names
 from objds.importers.formats.hdf5.exported import HDF5Export
 from objds.importers.formats.hdf5.files import follow, keep_attributes, open_hdf5, virtual_sources, walk
+from objds.importers.formats.hdf5.padded_images import refuse_untyped_images
+from objds.importers.formats.hdf5.time_axis import TimeAxis, follow_times, time_dataset
+from objds.importers.formats.hdf5.times import settle_times
 from objds.importers.formats.hdf5.trajectories import fields_of
 from objds.importers.options import flags
 from objds.importers.places import Place
@@ -29,6 +33,8 @@ class HDF5Files:
         self._open = OneOpenFile(open_hdf5, survey)
         self._borrowers: dict[str, Place] = {}
         """By the real path of a file, a source that gets rows from it through a link."""
+        self._orders: dict[str, Names] = {}
+        self._time_axes: dict[str, TimeAxis] = {}
 
     def node(self, path: Place, name: str) -> Any:
         """The group or dataset of that name, whose links may not lead out of the file's folder."""
@@ -53,33 +59,18 @@ class HDF5Files:
         """With a `stem`, which names their logs, the fields are shaped (trajectory, time, ...)."""
         top = self.node(path, group)
         table = Table(f"{path}:/{group}" if group else str(path), self._survey.options, path)
-        is_frame = partial(frames.wants_columns, survey=self._survey)
-        if isinstance(top, h5py.Group) and not is_frame(top):
-            below = walk(top, table, self._survey, is_frame)
-            found = [(name, node, posixpath.join(group, name)) for name, node in below]
-        else:  # a table's fields then go by their own names
-            is_table = is_frame(top) or top.id.get_type().get_class() == h5py.h5t.COMPOUND
-            found = [("" if is_table else posixpath.basename(group), top, group)]
-        for name, node, _ in found:
-            keep_attributes(self._survey, table.origin, name, node)
-        variables, logs = [], 0
+        found = self._find(top, group, table)
+        listed, logs, is_raw = found, 0, table.options.raw
         if stem is not None:
             found, logs = fields_of(found, stem, partial(self._reopen, path), table, self._survey)
-        elif not table.options.raw:
-            found = cf.variables(found, table, self._survey)
-        for name, node, location in found:
-            reopen = partial(self._reopen, path, location)
-            if is_frame(node):
-                with table.trying(name or group, always=True):
-                    frames.add_frame(table, name, node, reopen, self._survey)
-            elif matlab.is_matlab(node) and not logs:
-                variables.append((name, node, reopen))
-            else:
-                with table.trying(name):
-                    add_dataset(table, name, node, reopen, self._survey, logs)
-                    if table.arrays and table.arrays[-1].name == name and table.arrays[-1].schema:
-                        self._remember_lenders(path, node)
-        matlab.add_variables(table, variables, self._survey)
+        elif not is_raw:
+            found = anndata.of_cells(top, cf.with_values(found, table, self._survey), table, self._survey)
+        dimensions = Dimensions(() if is_raw else found, self._orders, table, self._survey)
+        found = found if logs else dimensions.with_rows(found)
+        self._add_arrays(found, dimensions, logs, table)
+        if not is_raw and not logs:
+            anndata.note_genes(top, table, self._survey)
+            self._find_time_axis(listed, dimensions, table)
         if find := self._survey.find_addresses:
             nodes = {name: node for name, node, _ in found}
             for array in table.arrays:
@@ -87,6 +78,69 @@ class HDF5Files:
                     with table.trying(array.name, always=True):
                         array.addresses = find(array, node, self._open(path))
         return table
+
+    def finish(self, files: Sequence[SourceFile]) -> None:
+        """What takes all parts to decide."""
+        self._require_each_once(files)
+        refuse_untyped_images(self._survey)
+        if not self._survey.options.raw:
+            follow_times(self._time_axes, self._survey)
+            settle_times(self._survey)
+
+    def _find(self, top: Any, group: str, table: Table) -> list[cf.Found]:
+        if isinstance(top, h5py.Group) and not self._is_frame(top):
+            below = walk(
+                top, table, self._survey, lambda node: self._is_frame(node) or self._is_element(node)
+            )
+            found = [(name, node, posixpath.join(group, name)) for name, node in below]
+        else:  # a table's fields then go by their own names
+            is_table = self._is_frame(top) or top.id.get_type().get_class() == h5py.h5t.COMPOUND
+            found = [("" if is_table else posixpath.basename(group), top, group)]
+        for name, node, _ in found:
+            keep_attributes(self._survey, table.origin, name, node)
+        return found
+
+    def _is_frame(self, node: Any) -> bool:
+        return frames.wants_columns(node, self._survey)
+
+    def _is_element(self, node: Any) -> bool:
+        return not self._survey.options.raw and anndata.is_element(node)
+
+    def _add_arrays(self, found: Sequence[cf.Found], dimensions: Dimensions, logs: int, table: Table) -> None:
+        assert table.place is not None
+        variables = []
+        for name, node, location in found:
+            reopen = partial(self._reopen, table.place, location)
+            if self._is_frame(node):
+                with table.trying(name or location, always=True):
+                    frames.add_frame(table, name, node, reopen, self._survey)
+            elif self._is_element(node):
+                with table.trying(name):
+                    anndata.add_element(table, name, node, reopen, self._survey)
+            elif matlab.is_matlab(node) and not logs:
+                variables.append((name, node, reopen))
+            else:
+                with table.trying(name):
+                    axes = dimensions.axes(name, leading=2 if logs else 0)
+                    add_dataset(table, name, node, reopen, self._survey, logs, axes)
+                    if table.arrays and (array := table.arrays[-1]).name == name and array.schema:
+                        self._remember_lenders(table.place, node)
+                        if order := dimensions.meaning(name):
+                            array.meanings[name] = array.meanings.get(name, {}) | order
+        matlab.add_variables(table, variables, self._survey)
+
+    def _find_time_axis(self, listed: Sequence[cf.Found], dimensions: Dimensions, table: Table) -> None:
+        """It counts whether or not it is taken as an attribute."""
+        assert table.place is not None
+        rows = next((array.rows for array in table.arrays if array.schema), None)
+        if (dataset := time_dataset(dimensions.row_coordinate, listed, rows)) is not None:
+            location = (
+                next((location for _, node, location in listed if node == dataset), None) or dataset.name
+            )
+            with table.trying(location):
+                self._time_axes[table.origin] = TimeAxis.of(
+                    dataset, partial(self._reopen, table.place, location)
+                )
 
     def note_outside_group(self, path: Place, taken: Sequence[str] = ()) -> None:
         keys = self._survey.options.group.split("/")
@@ -97,7 +151,7 @@ class HDF5Files:
             if others := [name for name in others if not posixpath.basename(name).startswith(("_i_", "#"))]:
                 self._survey.note(f"What lies outside --group was left out: {listing(others, 10)}.")
 
-    def require_each_once(self, files: Sequence[SourceFile]) -> None:
+    def _require_each_once(self, files: Sequence[SourceFile]) -> None:
         """A file whose rows come through another must not be a source too."""
         lenders = [file for file in files if os.path.realpath(str(file.path)) in self._borrowers]
         if lenders:
@@ -124,4 +178,4 @@ def survey_hdf5(files: Sequence[SourceFile], survey: Survey) -> None:
             if not opened.add_if_exported(file.path):
                 survey.parts.append(opened.table(file.path, survey.options.group).part())
                 opened.note_outside_group(file.path)
-    opened.require_each_once(files)
+    opened.finish(files)

@@ -1,0 +1,171 @@
+"""The time axis of netCDF files: it puts them in order, and tells which of their rows follow each other."""
+
+import posixpath
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import h5py
+import numpy as np
+
+from objds.format.breaks import Breaks
+from objds.format.imported import TimeEnd
+from objds.importers.cf_units import Shift, shift_between
+from objds.importers.formats.hdf5 import cf
+from objds.importers.formats.hdf5.files import require_readable, text_attribute
+from objds.importers.formats.hdf5.times import missing_times
+from objds.importers.survey import Part, Survey, reading
+
+_KEPT_TIMES = 1024
+"""Of each file. Most have no more, and so need not be opened again."""
+_TIMES_AT_ONCE = 2**20
+_GAP = 1.5
+"""In usual steps. Months and years vary by less, and one missing row makes two."""
+
+
+@dataclass(frozen=True)
+class TimeAxis:
+    """Its times are float64, with NaN for missing ones."""
+
+    meaning: Mapping[str, Any]
+    rows: int
+    head: np.ndarray
+    last: float
+    reopen: Callable[[], Any]
+
+    @classmethod
+    def of(cls, dataset: Any, reopen: Callable[[], Any]) -> "TimeAxis":
+        require_readable(dataset)
+        rows, head = len(dataset), _times(dataset, 0, _KEPT_TIMES)
+        last = head[-1] if rows == len(head) else _times(dataset, rows - 1, rows)[0]
+        return cls(cf.time_units(dataset), rows, head, float(last), reopen)
+
+    def blocks(self) -> Iterator[np.ndarray]:
+        yield self.head
+        for start in range(len(self.head), self.rows, _TIMES_AT_ONCE):
+            yield _times(self.reopen(), start, start + _TIMES_AT_ONCE)
+
+
+def time_dataset(row_coordinate: Any, found: Sequence[cf.Found], rows: int | None) -> Any:
+    """The coordinate of the rows if it is a time, or else a variable that calls itself their time."""
+
+    def is_called_time(name: str, node: Any) -> bool:
+        told = text_attribute(node, "standard_name") == "time" or text_attribute(node, "axis") == "T"
+        return told or posixpath.basename(name).lower() == "time"
+
+    def has_times(node: Any) -> bool:
+        is_column = isinstance(node, h5py.Dataset) and bool(rows) and node.shape == (rows,)
+        return is_column and node.dtype.kind in "iuf" and bool(cf.time_units(node))
+
+    if has_times(row_coordinate):
+        return row_coordinate
+    others = (node for name, node, _ in found if has_times(node) and is_called_time(name, node))
+    return next((node for node in others if row_coordinate is None or not node.is_scale), None)
+
+
+def _times(dataset: Any, start: int, stop: int) -> np.ndarray:
+    values = cf.decoded(dataset, dataset[start:stop])
+    return np.where(missing_times(values, cf.missing_values(dataset)), np.nan, values.astype(np.float64))
+
+
+@dataclass(frozen=True)
+class _Timed:
+    """A part with its times in the units that all share."""
+
+    part: Part
+    axis: TimeAxis
+    shift: Shift
+
+    @property
+    def first(self) -> float:
+        """The earliest of its first few; NaN if those are all missing."""
+        return float(self.shift.of_floats(np.fmin.reduce(self.axis.head)))
+
+    @property
+    def last(self) -> float:
+        return float(self.shift.of_floats(np.float64(self.axis.last)))
+
+
+def follow_times(axes: Mapping[str, TimeAxis], survey: Survey) -> None:
+    """Sorts the parts by time, and gives each its breaks. `axes` go by the parts' origins."""
+    parts = [part for part in survey.parts if part.rows]
+    with_axis = [(part, axes[part.origin]) for part in parts if part.origin in axes]
+    if not with_axis:
+        return
+    end, units = survey.stored.past.imported.time_end, with_axis[0][1].meaning
+    if end and shift_between(units, end._asdict()):
+        units = end._asdict()
+    else:
+        end = None
+    timed = []
+    for part, axis in with_axis:
+        if shift := shift_between(axis.meaning, units):
+            timed.append(_Timed(part, axis, shift))
+    in_order = sorted(timed, key=lambda one: one.first)
+    is_one_axis = len(timed) == len(parts) and not survey.options.logs and _are_apart(in_order, survey)
+    if is_one_axis and [one.part.origin for one in in_order] != [one.part.origin for one in timed]:
+        survey.note("The files were put in the order of their times.")
+        survey.parts[:] = [*(one.part for one in in_order), *(part for part in survey.parts if not part.rows)]
+        timed = in_order
+    step = _usual_step(timed, end) if is_one_axis else _usual_step(timed, None, across=False)
+    before = end.last if end and step and end.step else np.nan
+    for one in timed:
+        with reading(one.part.origin):
+            breaks = _breaks(one, before if is_one_axis else np.nan, step)
+        one.part.continues = not breaks.holds(np.zeros(1, np.int64))[0]
+        one.part.breaks, before = breaks.within(1, one.axis.rows), one.last
+        if is_one_axis and not one.part.continues and (end or one is not timed[0]):
+            survey.tally(
+                "don't go on from the time before them, so no window spans their start",
+                one.part.origin,
+                "files",
+            )
+        if len(one.part.breaks.starts):
+            survey.tally(
+                "have gaps or steps back in time, which no window spans",
+                f"{one.part.origin} at row {one.part.breaks.starts[0]:,}",
+                "sources",
+            )
+    # Rows that cover stored times again may be another run, and nothing tells which run the next rows continue.
+    if is_one_axis and np.isfinite(before) and not (end and timed[0].first < end.last):
+        survey.taken.time_end = TimeEnd(units["units"], units["calendar"], before, step)
+
+
+def _are_apart(in_order: list[_Timed], survey: Survey) -> bool:
+    """Files that overlap are several runs, such as an ensemble's, and no time tells which of them goes on in which."""
+    if any(np.isnan(one.first) for one in in_order):
+        return False
+    for one, following in pairwise(in_order):
+        if following.first < one.last or following.first == one.first:
+            survey.note(
+                f"{one.part.origin} and {following.part.origin} overlap in time, so the files stay in their order, "
+                "and no window spans two of them."
+            )
+            return False
+    return True
+
+
+def _usual_step(timed: list[_Timed], end: TimeEnd | None, across: bool = True) -> float | None:
+    """The median of the steps forward, or the stored rows' step if that is shorter."""
+    steps = [np.diff(one.shift.of_floats(one.axis.head)) for one in timed]
+    if across:
+        steps.append(np.array([following.first - one.last for one, following in pairwise(timed)]))
+    joined = np.concatenate([np.empty(0), *steps])
+    forward = joined[np.isfinite(joined) & (joined > 0)]
+    medians = [float(np.quantile(forward, 0.5, method="lower"))] if len(forward) else []
+    if end and end.step:
+        medians.append(end.step)
+    elif end and not medians and timed[0].first > end.last:
+        medians.append(timed[0].first - end.last)
+    return min(medians, default=None)
+
+
+def _breaks(timed: _Timed, before: float, step: float | None) -> Breaks:
+    found, done = [], 0
+    for block in map(timed.shift.of_floats, timed.axis.blocks()):
+        steps = np.diff(block, prepend=before)
+        follows = (steps > 0) & (steps < _GAP * (step or np.inf))
+        found.append(Breaks.at(done + np.flatnonzero(~follows)))
+        before, done = block[-1], done + len(block)
+    return Breaks.union(found)

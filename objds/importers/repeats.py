@@ -1,0 +1,107 @@
+"""A source that the dataset has already is skipped, and one that has changed since is refused."""
+
+import os
+from collections.abc import Iterator, Sequence
+from itertools import compress
+from pathlib import Path
+
+import numpy as np
+
+from objds.errors import DataError
+from objds.format.digest import digest_of
+from objds.importers.batches import Batch, length
+from objds.importers.finding import SourceFile
+from objds.importers.options import flags
+from objds.importers.places import Place, state_of
+from objds.importers.survey import Part, Survey, reading
+from objds.importers.taken import address_of
+from objds.names import listing
+
+
+def new_sources(found: Sequence[SourceFile], survey: Survey) -> list[SourceFile]:
+    """Those of these files or folders that are to be taken. They are noted in `survey.taken`."""
+    return list(compress(found, _are_new(found, survey)))
+
+
+def drop_known_rows(survey: Survey) -> None:
+    """Where each row is a file. It takes all of them to tell their classes and splits, so these go only now."""
+    for part in survey.parts:
+        if not all(is_new := _are_new(part.files, survey)):
+            _keep_rows(part, np.array(is_new))
+    survey.parts[:] = [part for part in survey.parts if part.rows or not survey.taken.known]
+
+
+def _are_new(found: Sequence[SourceFile], survey: Survey) -> list[bool]:
+    options, taken = survey.options, survey.taken
+    past = survey.stored.past
+    known = {} if options.again else past.imported.files or past.unlisted_links
+    real_folders: dict[Path, str] = {}
+    are_new, changed = [], []
+    for file in found:
+        with reading(file.path):
+            is_folder = not file.path.is_file() and file.path.is_dir()
+            state = _folder_state(file.path) if is_folder else _file_state(file.path)
+        inside = (options.split or "") if is_folder else options.group
+        address = address_of(_real(file.path, real_folders), inside)
+        are_new.append(address not in known)
+        if address not in known:
+            taken.files[address], taken.sources[str(file.path)] = state, (file.name, address)
+        elif state == known[address] or (known[address].endswith(":") and state.startswith(known[address])):
+            taken.known.append(file.path)
+            survey.tally(
+                "are in the dataset already, and were skipped (--again adds them)", file.name, "sources"
+            )
+        else:
+            changed.append(file)
+    if changed:
+        raise DataError(
+            f"{listing((str(file.path) for file in changed), 3)} changed after {survey.stored.url} took its rows. "
+            "To replace all rows, give all sources and --refresh. To add these beside their earlier rows, give only "
+            f"these and --again. To keep the earlier rows, pass {flags('--skip', [one.name for one in changed], 200)}"
+        )
+    return are_new
+
+
+def _real(place: Place, real_folders: dict[Path, str]) -> str:
+    if not isinstance(place, Path):
+        return str(place)
+    if place.is_symlink() or place.name in ("", ".."):
+        return os.path.realpath(place)
+    if place.parent not in real_folders:
+        real_folders[place.parent] = os.path.realpath(place.parent)
+    return os.path.join(real_folders[place.parent], place.name)
+
+
+def _file_state(place: Place) -> str:
+    """A missing image is reported with the other bad ones."""
+    return "{}:{}".format(*state_of(place)) if place.is_file() else "missing"
+
+
+def _folder_state(folder: Place) -> str:
+    def below(parent: Place) -> Iterator[str]:
+        for entry in sorted(list[Place](parent.iterdir()), key=lambda entry: entry.name):
+            if entry.name.startswith("."):
+                continue
+            yield entry.name
+            is_followed = entry.is_dir() and not (isinstance(entry, Path) and entry.is_symlink())
+            yield from below(entry) if is_followed else [_file_state(entry)]
+
+    return digest_of(os.fsencode(f"{text}\0") for text in below(folder))
+
+
+def _keep_rows(part: Part, kept: np.ndarray) -> None:
+    read, locate, rows = part.read, part.locate, np.flatnonzero(kept)
+
+    def read_kept() -> Iterator[Batch]:
+        start = 0
+        for batch in read():
+            own = kept[start : start + length(batch)]
+            start += len(own)
+            if own.any():
+                yield {
+                    name: values[own] if isinstance(values, np.ndarray) else list(compress(values, own))
+                    for name, values in batch.items()
+                }
+
+    part.read, part.locate = read_kept, lambda row: locate(int(rows[row]))
+    part.files, part.rows, part.size = list(compress(part.files, kept)), len(rows), None
