@@ -29,12 +29,12 @@ def imported(config):
 
 @pytest.fixture
 def refused(config):
-    """Checks the error, and that nothing was published."""
+    """Checks the error, and that nothing was published. The dataset may have the sources already."""
 
     def run(kind, pattern, sources, **options):
         before = config.get_length
         with pytest.raises(kind, match=pattern):
-            import_data(sources, config, **options)
+            import_data(sources, config, **{"again": True, **options})
         assert config.get_length == before
 
     return run

@@ -165,7 +165,7 @@ def test_columns_that_are_all_null_in_one_file(save, values, config):
         "in/s": ["", "a"],
         "in/s_valid": [False, True],
     }
-    import_data(nulls, config, mask=["n", "in"])
+    import_data(nulls, config, mask=["n", "in"], again=True)
     assert values_of(config) == {name: [*column, column[0]] for name, column in found.items()}
 
 
@@ -187,7 +187,7 @@ def test_int96_times_past_2262(save, values, config):
     near, far = times("a.parquet", 1971), times("b.parquet", 9999)
     assert values(near) == {"t": [365 * 86400 * 10**9]}
     values([near, far])
-    import_data(near, config)
+    import_data(near, config, again=True)
     assert Reader(config)[:]["t"].astype("M8[us]").astype("M8[Y]").astype(str).tolist() == [
         "1971",
         "9999",

@@ -38,8 +38,8 @@ def test_dry_run_import_append_and_export(objds, tmp_path):
     assert (report["rows"], report["published"], report["attributes"][1]["type"]) == (4, True, "uint8")
     assert DataConfig.from_url("out").history().described_by.compressor["complib"] == "blosc:zstd"
     assert len(list((tmp_path / "out" / "shards").iterdir())) == 2
-    assert "Appended 4 rows" in objds("import", "in", "out", *options, "--write-id", "b")
-    assert "Nothing was added" in objds("import", "in", "out", *options, "--write-id", "b")
+    assert "Appended 4 rows" in objds("import", "in", "out", *options, "--again", "--write-id", "b")
+    assert "Nothing was added" in objds("import", "in", "out", *options, "--again", "--write-id", "b")
     assert json.loads(objds("export", "out", "a.npz", "--version", "1", "--json"))["rows"] == 4
     with np.load("a.npz") as archive:
         assert_same(dict(archive), DATA | {"y": np.uint8(DATA["y"])})

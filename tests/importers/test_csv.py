@@ -129,7 +129,7 @@ def test_files_and_appends_share_their_types(write, values, config, tmp_path, re
     write("in/2.csv.gz", gzip.compress(b"b;a\nx;0,5\n"))
     write("in/3.csv", "")
     assert values(tmp_path / "in") == {"a": [1, 0.5], "b": ["2", "x"]}
-    import_data(tmp_path / "in" / "1.csv", config)
+    import_data(tmp_path / "in" / "1.csv", config, again=True)
     assert values_of(config) == {"a": [1, 0.5, 1], "b": ["2", "x", "2"]}
     refused(DataError, "Can't read .*cut.csv.gz", write("cut.csv.gz", gzip.compress(CLEAN.encode())[:-9]))
     refused(DataError, "Can't read .*cut.csv.zst", write("cut.csv.zst", VARIANTS["zstd"][:-3]))

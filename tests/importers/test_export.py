@@ -155,7 +155,7 @@ def test_one_file_never_replaces_another(tmp_path, config, refused):
     cat, dog = tmp_path / "cat.h5", tmp_path / "dog.h5"
     refused(DataError, "'vocab' of .*dog.h5 differs", [cat, dog])
     import_data(cat, config)
-    import_data(cat, config)
+    import_data(cat, config, again=True)
     refused(DataError, "'vocab' differs.*--skip vocab", dog)
     import_data(dog, config, skip="vocab")
     assert (config.get_length, stored_file(config, "vocab")) == (6, b"cat")

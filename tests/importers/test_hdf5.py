@@ -10,7 +10,7 @@ import tables
 
 from objds import Reader, import_data, link
 from objds.errors import ConfigError, DataError, MissingExtraError, SchemaError
-from tests.importers.helpers import assert_same, encoded_image, stored_json, write_hdf5
+from tests.importers.helpers import assert_same, encoded_image, noted, stored_json, write_hdf5
 
 pytestmark = pytest.mark.usefixtures("small_batches")
 
@@ -93,6 +93,15 @@ def test_compound_fields_become_attributes(path, imported):
     assert list(imported(path, select=["t/pos", "t/id"])) == ["t/pos", "t/id"]
 
 
+def test_the_advice_for_padded_images_gives_images(tmp_path, advised):
+    """ALOHA pads each episode's JPEGs to its longest."""
+    for episode, width in enumerate((700, 800)):
+        padded = [np.frombuffer(encoded_image(shade, "JPEG").ljust(width, b"\0"), "u1") for shade in (0, 250)]
+        write_hdf5(tmp_path / "in" / f"episode_{episode}.hdf5", {"images/top": padded})
+    images = advised("--type images/top=image", "in", "--log-per", "file")["images/top"]
+    assert [image[0][0][0] > 200 for image in images] == [False, True] * 2
+
+
 def test_enum_names_and_hdf5_attributes_are_kept(path, imported, config):
     with h5py.File(path, "w") as file:
         file.attrs["rate"] = np.array([1.5, np.nan])
@@ -103,8 +112,9 @@ def test_enum_names_and_hdf5_attributes_are_kept(path, imported, config):
     assert_same(imported(path), {"colour": np.array([0, 7], "u1")})
     assert stored_json(config, "import.json") == {
         "meanings": {"colour": {"enum": {"red": 0, "blue": 7}}},
-        "sources": {str(path): {"/": {"rate": [1.5, "nan"]}, "colour": {"unit": {"base64": "tW0="}}}},
+        "sources": {str(path): {"/": {"rate": [1.5, "nan"]}}},
     }
+    assert noted(imported.report, "'unit' of 'colour' was left out")
 
 
 def test_enums_that_disagree_are_refused(tmp_path, refused):

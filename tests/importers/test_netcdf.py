@@ -33,7 +33,7 @@ def test_each_file_is_unpacked_by_its_own_numbers(variable, values, config, refu
     assert values([one, other]) == {"t": [280, None, 280, None]} and values.types == {"t": "float64"}
     assert noted(values.report, "--raw")
     refused(SchemaError, "--raw to all imports", one, raw=True)
-    import_data(other, config)
+    import_data(other, config, again=True)
     assert values_of(config)["t"][4:] == [280, None]
     assert values(other) == {"t": [280, None]} and values.types == {"t": "float32"}
     assert values([one, other], raw=True) == {"t": [8, -99, -4, 7]}

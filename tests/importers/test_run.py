@@ -66,7 +66,10 @@ def test_appending_refreshing_and_write_ids(tmp_path, config, refused):
     path = write_hdf5(tmp_path / "a.h5", {"y": Y})
     import_data(path, config)
     assert import_data(write_hdf5(tmp_path / "b.h5", {"y": np.int8([5])}), config).rows_before == 12
-    assert [import_data(path, config, write_id="once").published for _ in range(2)] == [True, False]
+    assert [import_data(path, config, write_id="once", again=True).published for _ in range(2)] == [
+        True,
+        False,
+    ]
     assert Reader(config)[:]["y"].tolist() == [*Y, 5, *Y]
     other = write_hdf5(tmp_path / "c.h5", {"y": [0.5]})
     refused(SchemaError, "can't be appended.*--refresh", other)
@@ -79,7 +82,7 @@ def test_declared_attributes_are_used(tmp_path, config):
     import_data(path, config.replace(attributes=[("x", "uint8", (2, 2))]))
     assert_same(Reader(config)[:], {"x": np.ones((2, 2, 2), "uint8")})
     with pytest.raises(SchemaError, match="declares 'y'"):
-        import_data(path, config.replace(attributes=[("y", "uint8")]))
+        import_data(path, config.replace(attributes=[("y", "uint8")]), again=True)
 
 
 def test_sources_that_cant_be_used(tmp_path, refused, config):

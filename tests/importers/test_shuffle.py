@@ -54,7 +54,7 @@ def test_memory_is_bounded(tmp_path, config, monkeypatch):
     assert size == 2**25 and peak < size / 4
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "absent"))
     with pytest.raises(StoreError, match="TMPDIR"):
-        import_data(path, config, shuffle=True)
+        import_data(path, config, shuffle=True, again=True)
 
 
 def test_the_seed_is_optional_and_logs_are_refused(tmp_path, monkeypatch, refused):

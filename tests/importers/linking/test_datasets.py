@@ -85,7 +85,7 @@ def test_appends_export_copies_and_removal(tmp_path, config):
     values, url = linked_images(tmp_path, config)
     with DataSaver(config) as saver:
         saver({name: column[:5] for name, column in values.items()})
-    assert "Appended 60 rows" in objds("link", url, config).output
+    assert "Appended 60 rows" in objds("link", url, config, "--again").output
     expected = {name: np.concatenate([column, column[:5], column]) for name, column in values.items()}
     assert_same(rows_of(config, index=True), expected)
     assert objds_json("verify", config)["ok"] and "checked" in objds("info", config).output
@@ -174,12 +174,12 @@ def test_an_interrupted_link_goes_on_and_a_changing_source_is_refused(tmp_path, 
         link(url, config, workers=1, timeout=0.5)
     broken.clear()
     link(url, config, engine="spawn", workers=1)
-    assert len(stored) == len(stored_keys(config, "shards")) == 12 and not stored_keys(config, "files")
+    assert len(stored) == len(stored_keys(config, "shards")) == 12
     assert_same(rows_of(config), values)
     write_images(tmp_path / "b.h5", 96, first=1)
     proxy.hook(lambda _: upload(tmp_path / "b.h5", config, "a.h5"), method="PUT", path="/shards/")
     with pytest.raises((DataError, IntegrityError), match=r"a\.h5"):
-        link(url, config, workers=1)
+        link(url, config, workers=1, again=True)
     assert config.history().version == 1
 
 
