@@ -25,12 +25,12 @@ from objds.format.keys import identity_in
 from objds.format.snapshot import Snapshot, snapshot_of
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
 from objds.store.registry import KINDS, S3
+from objds.store.secrecy import KEYS, is_being_sent, with_keys, without_keys
 from objds.store.settings import ANONYMOUS, IAM, BucketSettings, portable_credentials
 
-_KEYS = ("access_key", "secret_key", "session_token")
 _SERVER_OPTIONS = ("endpoint", "bucket", "access_key", "credentials", "profile")
 _BUCKET_OPTIONS = (
-    *_KEYS,
+    *KEYS,
     "credentials",
     "profile",
     "region",
@@ -39,13 +39,6 @@ _BUCKET_OPTIONS = (
     "requester_pays",
     "kms_key",
 )
-_UNSAID: list[tuple[str, Any]] = [
-    ("scheme", S3.scheme),
-    ("addressing", None),
-    ("requester_pays", False),
-    ("kms_key", None),
-    ("allow_sources", []),
-]
 _MAX_JSON_BYTES = 2**24
 
 
@@ -90,7 +83,7 @@ class StorageConfig:
         requester_pays: bool = False,
         kms_key: str | None = None,
     ) -> None:
-        texts = dict(zip(_KEYS, (access_key, secret_key, session_token), strict=True))
+        texts = dict(zip(KEYS, (access_key, secret_key, session_token), strict=True))
         texts.update(profile=profile, region=region, kms_key=kms_key)
         for name, text in texts.items():
             if text is not None and not (isinstance(text, str) and text.isprintable()):
@@ -174,7 +167,7 @@ class StorageConfig:
 
     def to_json_file(self, path: str | os.PathLike[str], *, include_secrets: bool = False) -> None:
         """Write the settings. The keys are left out unless asked for; then only the owner can read the file."""
-        settings = self._said(self._settings()) if include_secrets else self._public_settings()
+        settings = self._settings() if include_secrets else self._public_settings()
         if not isinstance(settings.get("credentials"), str):
             settings.pop("credentials", None)
         if not all(isinstance(one, str) for one in settings.get("allow_sources", ())):
@@ -251,16 +244,15 @@ class StorageConfig:
     def _public_settings(self) -> dict[str, Any]:
         return {
             name: value
-            for name, value in self._said(self._settings()).items()
-            if name not in _KEYS
-            and value is not None
-            and (name != "credentials" or value in (IAM, ANONYMOUS))
+            for name, value in self._settings().items()
+            if name not in KEYS and value is not None and (name != "credentials" or value in (IAM, ANONYMOUS))
         }
 
-    @staticmethod
-    def _said(settings: dict[str, Any]) -> dict[str, Any]:
-        """Without the defaults that the first release had no name for, so that it can read the rest."""
-        return {name: value for name, value in settings.items() if (name, value) not in _UNSAID}
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) if is_being_sent() else without_keys(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(with_keys(state))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, StorageConfig) and self._settings() == other._settings()

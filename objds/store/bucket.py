@@ -4,13 +4,14 @@ import copy
 import importlib
 import re
 from abc import abstractmethod
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, SupportsIndex
 
 from objds.errors import ConfigError, IntegrityError, NotFoundError, import_extra
 from objds.store.base import DEFAULT_TIMEOUT, Store
 from objds.store.keys import check_key
 from objds.store.outages import answered
 from objds.store.retry import Patience
+from objds.store.secrecy import is_being_sent
 from objds.store.settings import BucketSettings
 from objds.store.transfers import Traffic, traffic_to
 
@@ -59,6 +60,12 @@ class BucketStore(Store):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.identity!r})"
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """Only a worker gets the keys and tokens that the store has found. A file gets its settings."""
+        if is_being_sent():
+            return super().__reduce_ex__(protocol)
+        return type(self), (self.settings, self._root, self.timeout)
 
     def __getstate__(self) -> tuple[dict[str, Any], bool]:
         # A worker that starts during an outage should wait as its parent would.

@@ -11,12 +11,13 @@ import time
 import urllib.request
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, SupportsIndex
 from urllib.parse import unquote, urlsplit
 
 import certifi
 
 from objds.errors import AccessError, ConfigError
+from objds.store.secrecy import is_being_sent
 
 _MOST_SOCKETS = 256
 _TRIAL_SECONDS = 2.0
@@ -58,6 +59,10 @@ class Proxies:
     def __init__(self) -> None:
         # Not the system's settings too: on macOS, asking for them can crash a forked process.
         self._variables = urllib.request.getproxies_environment()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Any:
+        """A proxy's URL may hold a password."""
+        return super().__reduce_ex__(protocol) if is_being_sent() else (Proxies, ())
 
     def for_host(self, host: str, secure: bool) -> Proxy | None:
         scheme = "https" if secure else "http"

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
+from objds.store.secrecy import is_being_sent, with_keys, without_keys
+
 IAM, ANONYMOUS = "iam", "anonymous"
 
 
@@ -29,7 +31,12 @@ class BucketSettings:
         return f"{'https' if self.secure else 'http'}://{self.host}"
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"credentials": portable_credentials(self.credentials)}
+        if is_being_sent():
+            return vars(self) | {"credentials": portable_credentials(self.credentials)}
+        return without_keys(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(with_keys(state))
 
 
 def portable_credentials(credentials: Any) -> Any:

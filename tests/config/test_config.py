@@ -244,14 +244,6 @@ def test_a_url_of_each_scheme_survives_a_path_a_file_and_a_pickle(url, endpoint,
     assert [(copy.url, copy) for copy in copies] == [(url, config)] * 3
 
 
-def test_a_file_names_no_newer_setting_that_is_at_its_default(tmp_path):
-    StorageConfig("host:1").to_json_file(tmp_path / "c.json", include_secrets=True)
-    assert (
-        not {"scheme", "addressing", "requester_pays", "kms_key"}
-        & json.loads((tmp_path / "c.json").read_text()).keys()
-    )
-
-
 def test_keys_go_only_to_a_location_of_their_own_kind():
     config = DataConfig("host:1", "key", "secret", dataset_name="d", prefix="p")
     same, other = config.beside("s3://source/q"), config.beside("gs://source/q")

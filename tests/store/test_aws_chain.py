@@ -8,6 +8,7 @@ import sys
 import threading
 from datetime import UTC, datetime, timedelta
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from multiprocessing.reduction import ForkingPickler
 
 import pytest
 
@@ -158,7 +159,7 @@ def test_threads_share_one_fetch_and_workers_inherit_its_keys(keyless, proxy, ro
     worker = multiprocessing.get_context("fork").Process(target=store.get, args=("key", 9))
     worker.start()
     worker.join(60)
-    pickle.loads(pickle.dumps(store)).get("key", 9)
+    pickle.loads(ForkingPickler.dumps(store)).get("key", 9)
     reads = proxy.requests("GET")
     assert (len(proxy.requests("POST")), len(reads), len(access_keys(reads))) == (1, 6, 1)
 

@@ -145,8 +145,9 @@ def explain(refusal: Refusal, signer: Signer) -> ObjdsError:
     if refusal.denied and signer.anonymous:
         return AccessError(
             f"{cannot}: no keys were found, and {server} denies anonymous access. Pass access_key= and "
-            "secret_key=, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE. An EC2 "
-            'instance\'s role is used only with credentials="iam" or --iam.'
+            "secret_key=, or set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or AWS_PROFILE. A config that "
+            "was saved or pickled to a file holds no keys. An EC2 instance's role is used only with "
+            'credentials="iam" or --iam.'
         )
     if refusal.denied:
         return AccessError(

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import xxhash
 
+from objds.config import StorageConfig
 from objds.errors import ConfigError
 from objds.format import entries, keys
 from objds.format.commit import MAX_COMMIT_BYTES, seal
@@ -106,6 +107,8 @@ class _ByValue(pickle.Pickler):
             return sorted(map(_digest, value))
         if isinstance(value, os.PathLike):
             return os.fspath(value)
+        if isinstance(value, StorageConfig):
+            return repr(value)
         torch = sys.modules.get("torch")
         if torch is not None and isinstance(value, torch.Tensor):
             flat = value.detach().cpu().contiguous().view(-1)

@@ -116,6 +116,26 @@ def run_jobs(location, folder):
         objds.ingest(mended, [1], config, engine="ray", ray_options={"num_gpus": 1}, timeout=1)
 
 
+def run_own_tasks(ray, location):
+    """Keys reach the user's tasks and actors however they are sent, but not a file that those write."""
+    config = objds.DataConfig(**location, dataset_name="mapped")
+    reader = objds.Reader(config, index=True)
+
+    @ray.remote
+    def task(given, kept):
+        return [len(objds.Reader(one)) for one in (given, kept, config)], len(reader[:]["sum"])
+
+    @ray.remote
+    class Trainer:
+        def checkpoint(self):
+            return len(objds.Reader(config)), ray.cloudpickle.dumps(config)
+
+    rows = len(reader)
+    assert ray.get(task.remote(config, ray.put(config)), timeout=60) == ([rows] * 3, rows)
+    counted, dumped = ray.get(Trainer.remote().checkpoint.remote(), timeout=60)
+    assert counted == rows and config.secret_key.encode() not in dumped
+
+
 if __name__ == "__main__":
     warnings.simplefilter("ignore", objds.ObjdsWarning)
     place = json.loads(sys.argv[1])
@@ -123,6 +143,7 @@ if __name__ == "__main__":
         ray = start_private_ray(sockets)
         try:
             run_jobs(place, Path(sys.argv[2]))
+            run_own_tasks(ray, place)
             assert_only_loopback()
         finally:
             ray.shutdown()
