@@ -57,12 +57,14 @@ class _ImportCommand(click.Command):
 @click.option("--vary", metavar="NAME", multiple=True, help="Its shape may differ between sources.")
 @click.option("--mask", metavar="NAME", multiple=True, help="Fill nulls, and add NAME_valid.")
 @click.option("--split", metavar="NAME", help="Import this split, such as train, or merge them: all.")
+@click.option("--subset", metavar="NAME", help="Hugging Face: import this config of its card.")
 @click.option("--classes", metavar="A,B|FILE", help="The classes, in the order of their numbers.")
 @click.option("--shuffle", type=click.IntRange(0), metavar="[SEED]", help="Write the rows in random order.")
 @click.option("--raw", is_flag=True, help="Take the stored values, without the format's conventions.")
 @click.option("--check", is_flag=True, help="Decode every image. With --dry-run, check every value.")
 @click.option("--on-error", type=click.Choice(["refuse", "skip"]), default="refuse", help="For bad images.")
 @click.option("--separator", metavar="CHAR", help="CSV: what stands between columns.")
+@click.option("--quote", type=click.Choice(["double", "none"]), help="CSV: whether quotes enclose cells.")
 @click.option("--header", type=click.IntRange(0), metavar="LINE", help="CSV: the line of names; 0 for none.")
 @click.option("--decimal", type=click.Choice([".", ","]), metavar="MARK", help="CSV: '.' or ','.")
 @click.option("--encoding", metavar="NAME", help="CSV and JSON Lines: such as cp1252. [default: utf-8]")
@@ -111,11 +113,10 @@ def run_and_report(
     size = {} if max_object_size is None else {"max_object_size": max_object_size}
     config = access.dataset(destination, compressor=compress, **size)
     places = [access.storage(one) if is_bucket(one) else one for one in sources]
-    with warnings.catch_warnings():
-        warnings.filterwarnings(
-            "ignore", "Skipped .* stray|Left out .* bad", ObjdsWarning
-        )  # the report lists them
-        report = add(places, config, logs=log_per or logs, timeout=access.timeout, **options)
+    warnings.filterwarnings(
+        "ignore", "Skipped .* stray|Left out .* bad", ObjdsWarning
+    )  # The report lists them.
+    report = add(places, config, logs=log_per or logs, timeout=access.timeout, **options)
     if as_json:
         attributes = [attribute.to_dict() for attribute in report.attributes]
         print_json({"url": config.url, **dataclasses.asdict(report), "attributes": attributes})

@@ -6,34 +6,18 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import NamedTuple
 
 from objds.errors import ConfigError, DataError, NotFoundError
 from objds.format.keys import commit_key
+from objds.importers.manifests.cards import declared_files
 from objds.importers.options import WILDCARD, flags
-from objds.importers.places import BucketPath, Place, absolute, entries_if_visible
-from objds.importers.recognising import choose_format, format_in_folder, format_of_named
+from objds.importers.places import BucketPath, Place, SourceFile, absolute, entries_if_visible, left_of_globs
+from objds.importers.recognising import choose_format, format_in_folder, format_of_named, media_tables
 from objds.importers.registry import FORMATS
 from objds.importers.survey import Survey, reading
 from objds.names import listing
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "_temporary", "_delta_log")
-
-
-class SourceFile(NamedTuple):
-    path: Place
-    name: str
-    """Its path below the folder that was given, or below a glob's first wildcard; else its own name."""
-    named: bool = False
-    """Whether it was given by itself."""
-
-    @property
-    def top(self) -> Place:
-        """The folder that its name starts from."""
-        folder = absolute(self.path)
-        for _ in self.name.split("/"):
-            folder = folder.parent
-        return folder
 
 
 def natural(name: str) -> tuple[list[list[str | int]], str]:
@@ -59,7 +43,14 @@ def find_files(sources: Sequence[Place], wanted: str | None, survey: Survey) -> 
     for source in sources:
         skip.offer([name for name in skip if WILDCARD.search(name) and _holds(source, name)])
     for source in sources:
-        found += _files_of(source, wanted, is_skipped)
+        found += _files_of(source, wanted, is_skipped, survey)
+    if survey.options.subset is not None and not survey.subsets:
+        raise ConfigError("--subset is for a folder whose README.md declares subsets, and no source is one.")
+    may_be_media = wanted == "media" or (wanted is None and not survey.options.raw)
+    if may_be_media and (tables := media_tables(found)):
+        survey.beside = [file for file, _ in found if file not in tables]
+        _require_each_once(tables, "media", survey)
+        return "media", tables
     named = {kind for file, kind in found if file.named and kind}
     if len(named) > 1:
         raise ConfigError(f"The sources mix {listing(sorted(named))} files. Import one format at a time.")
@@ -96,11 +87,12 @@ def _holds(source: Place, name: str) -> bool:
 
 
 def _files_of(
-    source: Place, wanted: str | None, is_skipped: Callable[[str], bool]
+    source: Place, wanted: str | None, is_skipped: Callable[[str], bool], survey: Survey
 ) -> list[tuple[SourceFile, str | None]]:
     if source.is_dir():
         _refuse_special_folder(source)
         files = list(_walk(source, "", (), is_skipped, None))
+        files = files if survey.options.raw else declared_files(source, files, survey)
     elif source.exists() or not (globbed := _as_glob(source)):
         if is_skipped(source.name):
             return []
@@ -114,7 +106,14 @@ def _files_of(
             kinds = [format_in_folder(file.path, wanted) for file in files]
             if not any(kinds):  # such as *.txt, which means those very files
                 return [(file, format_of_named(file.path, wanted)) for file in files]
-    return [(file, None if is_hidden(file.name) else format_in_folder(file.path, wanted)) for file in files]
+    return [
+        # Where a card names .json files, they hold rows.
+        (
+            file,
+            None if is_hidden(file.name) else format_in_folder(file.path, wanted or (file.split and "jsonl")),
+        )
+        for file in files
+    ]
 
 
 def _as_glob(source: Place) -> tuple[Place, tuple[str, ...]] | None:
@@ -130,17 +129,6 @@ def _as_glob(source: Place) -> tuple[Place, tuple[str, ...]] | None:
         if found and source.is_dir():
             break
     return found
-
-
-def _after(name: str, patterns: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
-    """What is left of each pattern below an entry. An empty one has matched."""
-    left: list[tuple[str, ...]] = []
-    for first, *rest in patterns:
-        if first == "**":
-            left += [(first, *rest), *(_after(name, [tuple(rest)]) if rest else [()])]
-        elif fnmatchcase(name, first):
-            left.append(tuple(rest))
-    return list(dict.fromkeys(left))
 
 
 def _is_dataset(folder: Place, names: Sequence[str]) -> bool:
@@ -176,7 +164,7 @@ def _walk(
             f"{folder} is an objds dataset among the sources. Leave it out with {flags('--skip', [prefix[:-1]])}"
         )
     for entry in entries:
-        left = None if patterns is None else _after(entry.name, patterns)
+        left = None if patterns is None else left_of_globs(entry.name, patterns)
         if left == [] or is_skipped(prefix + entry.name):
             continue
         if left and () in left:

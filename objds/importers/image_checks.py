@@ -1,7 +1,6 @@
 """Finds the images that are damaged, and those that readers would get only a part of."""
 
 import io
-import warnings
 from collections.abc import Iterator
 from typing import Any, Self
 
@@ -124,8 +123,7 @@ def _is_turned(pillow: Any, image: Any) -> bool:
     if "exif" not in image.info:
         return False
     try:
-        with warnings.catch_warnings(action="ignore"):
-            (tags := pillow.Exif()).load(image.info["exif"])
-            return tags.get(ORIENTATION, 1) in range(2, 9)
+        (tags := pillow.Exif()).load(image.info["exif"])
+        return tags.get(ORIENTATION, 1) in range(2, 9)
     except Exception:  # Broken tags harm no pixel.
         return False

@@ -18,11 +18,9 @@ def filler_of(attribute: DataAttribute) -> Any:
     return None if datatype.takes_lists else datatype.savable(b"") if datatype.is_blob else 0
 
 
-def nulls_refused(
-    origin: str, names: list[str], where: str, with_mask: str = "", or_json: bool = False
-) -> DataError:
+def nulls_refused(origin: str, names: list[str], where: str, or_json: bool = False) -> DataError:
     return DataError(
-        f"{origin} has nulls in {names}{where}. Pass {flags('--mask', names, 200)}{with_mask} to store zeros or "
+        f"{origin} has nulls in {names}{where}. Pass {flags('--mask', names, 200)} to store zeros or "
         f"empty values there, with a bool attribute NAME{MASK_ENDING}; {'or --type NAME=json; ' * or_json}or leave "
         "them out with --skip."
     )

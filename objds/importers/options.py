@@ -111,6 +111,7 @@ class Options:
     format: str | None = None
     """As it was given, which may be an alias."""
     split: str | None = None
+    subset: str | None = None
     shuffle: int | None = None
     again: bool = False
     log_by: str | None = None
@@ -118,6 +119,7 @@ class Options:
     check: bool = False
     on_error: str = "refuse"
     separator: str | None = None
+    quote: str | None = None
     header: int | None = None
     decimal: str | None = None
     encoding: str | None = None

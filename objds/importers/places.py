@@ -6,9 +6,10 @@ import os
 import posixpath
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from fnmatch import fnmatchcase
 from functools import cached_property
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from objds.errors import AccessError, NotFoundError, import_extra
 from objds.importers.ranged_file import RangedFile
@@ -85,9 +86,46 @@ class BucketPath:
 Place = Path | BucketPath
 
 
+class SourceFile(NamedTuple):
+    path: Place
+    name: str
+    """Its path below the folder that was given, or below a glob's first wildcard; else its own name."""
+    named: bool = False
+    """Whether it was given by itself."""
+    split: str = ""
+    """The split that a manifest gives it, which is then the wanted one."""
+
+    @property
+    def top(self) -> Place:
+        """The folder that its name starts from."""
+        folder = absolute(self.path)
+        for _ in self.name.split("/"):
+            folder = folder.parent
+        return folder
+
+
 def absolute(place: Place) -> Place:
     """With links left as they are."""
     return Path(os.path.abspath(place)) if isinstance(place, Path) else place
+
+
+def left_of_globs(name: str, patterns: list[tuple[str, ...]]) -> list[tuple[str, ...]]:
+    """What is left of each pattern below an entry. An empty one has matched."""
+    left: list[tuple[str, ...]] = []
+    for first, *rest in patterns:
+        if first == "**":
+            left += [(first, *rest), *(left_of_globs(name, [tuple(rest)]) if rest else [()])]
+        elif fnmatchcase(name, first):
+            left.append(tuple(rest))
+    return list(dict.fromkeys(left))
+
+
+def glob_matches(pattern: str, name: str) -> bool:
+    """As in a shell: `*` stays within a folder's name, and `**` is any number of them."""
+    left = [tuple(pattern.split("/"))]
+    for part in name.split("/"):
+        left = left_of_globs(part, list(filter(None, left)))
+    return () in left
 
 
 def entries_if_visible(folder: Place) -> list[Place]:

@@ -4,7 +4,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from objds.errors import ConfigError, DataError, NotFoundError
-from objds.importers.places import Place, file_size, split_ending
+from objds.importers.media import KIND_OF
+from objds.importers.places import Place, SourceFile, file_size, split_ending
 from objds.importers.registry import FORMAT_OF, FORMATS
 from objds.importers.survey import reading
 
@@ -12,6 +13,8 @@ _STREAMED = [name for name, entry in FORMATS.items() if entry.streamed]
 _COMPANIONS = [name for name, entry in FORMATS.items() if entry.companion]
 _MAGIC = {magic: entry.name for entry in FORMATS.values() for magic in entry.magic}
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
+_METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
+_NAMES_BYTES = 2**20
 _LOOKALIKES = {
     (b"CDF\x01", b"CDF\x02", b"CDF\x05"): "netCDF-3, not netCDF-4. Convert it: nccopy -k nc4 OLD.nc NEW.nc",
     (b"\x0e\x03\x13\x01",): "HDF4, not HDF5. Convert it with h4toh5.",
@@ -34,6 +37,25 @@ def format_in_folder(path: Place, wanted: str | None) -> str | None:
         return None
     kind = FORMAT_OF.get(ending)
     return kind if kind in _STREAMED or not is_compressed else None
+
+
+def media_tables(found: Sequence[tuple[SourceFile, str | None]]) -> list[SourceFile]:
+    """The `metadata.*` files with a column of file names, if what lies beside them is media."""
+    tables = [file for file, kind in found if kind and file.path.name in _METADATA]
+    others = [(file, kind) for file, kind in found if file.path.name not in _METADATA] if tables else []
+    if any(kind not in (None, "images", *_COMPANIONS) for _, kind in others):
+        return []
+    if not any(split_ending(file.name)[0] in KIND_OF for file, _ in others):
+        return []
+    return [file for file in tables if _names_files(file.path)]
+
+
+def _names_files(table: Place) -> bool:
+    """Columns are named at the start of text, and at the end of Parquet."""
+    with reading(table), table.open("rb") as file:
+        if table.suffix == ".parquet":
+            file.seek(max(0, file_size(table) - _NAMES_BYTES))
+        return b"file_name" in file.read(_NAMES_BYTES)
 
 
 def format_of_named(path: Place, wanted: str | None) -> str:
@@ -72,7 +94,8 @@ def choose_format(found: Sequence[tuple[str, str | None]], where: str) -> str:
     if not counts:
         raise DataError(
             f"Found nothing to import among the {len(found):,} files in {where}. The formats are "
-            f"{', '.join(FORMATS)}. Name a file with another extension by itself."
+            f"{', '.join(FORMATS)}. Name a file with another extension by itself, or pass --from jsonl for "
+            ".json files."
         )
     companions = Counter({kind: counts.pop(kind) for kind in _COMPANIONS if kind in counts})
     in_subfolders = sum(kind == "images" and "/" in name for name, kind in found)

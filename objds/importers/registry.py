@@ -6,10 +6,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from objds.errors import import_extra
-from objds.importers.places import Place
+from objds.importers.media import IMAGE_ENDINGS
+from objds.importers.places import Place, SourceFile
 from objds.importers.survey import Survey
 
 _PYARROW = ("pyarrow.parquet", "parquet")
+_CSV_OPTIONS = ("mask", "separator", "quote", "header", "decimal", "encoding")
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,8 @@ class Format:
     """What its files begin with."""
     folder_test: str | None = None
     """`module:function` that says whether a folder is one dataset. Such folders are its sources, not their files."""
+    manifest: str | None = None
+    """`module:function` in `importers`. It takes the files and a `Survey`, and gives those that hold current rows."""
     aliases: tuple[str, ...] = ()
     """Other values of --from, which the surveyor finds in `Options.format`."""
     options: tuple[str, ...] = ()
@@ -39,13 +43,23 @@ class Format:
     links: bool = False
     """Its surveyor gives addresses to `Survey.find_addresses`, so its rows can stay where they lie."""
 
+    def current(self, files: list[SourceFile], survey: Survey) -> list[SourceFile]:
+        """Those that their manifests count."""
+        if self.manifest is None or survey.options.raw:
+            return files
+        self._require_package()
+        return list(pkgutil.resolve_name(f"objds.importers.{self.manifest}")(files, survey))
+
     def survey(self, sources: Sequence[Any], survey: Survey) -> None:
-        if self.needs:
-            import_extra(*self.needs, f"Importing {self.name}")
+        self._require_package()
         _load(self.surveyor)(sources, survey)
 
     def is_dataset(self, folder: Place) -> bool:
         return self.folder_test is not None and bool(_load(self.folder_test)(folder))
+
+    def _require_package(self) -> None:
+        if self.needs:
+            import_extra(*self.needs, f"Importing {self.name}")
 
 
 _ENTRIES = (
@@ -60,13 +74,20 @@ _ENTRIES = (
     Format("npy", "numpy_files:survey_npy", "npy", (b"\x93NUMPY",), options=("join",)),
     Format("npz", "numpy_files:survey_npz", "npz", (b"PK\x03\x04", b"PK\x05\x06")),
     Format(
-        "parquet", "parquet:survey_parquet", "parquet parq pq", (b"PAR1",), options=("mask",), needs=_PYARROW
+        "parquet",
+        "parquet:survey_parquet",
+        "parquet parq pq",
+        (b"PAR1",),
+        manifest="manifests.delta:live_files",
+        options=("mask",),
+        needs=_PYARROW,
     ),
     Format(
         "arrow",
         "arrow:survey_arrow",
         "arrow arrows feather ipc",
         (b"ARROW1",),
+        manifest="manifests.saved:listed_files",
         options=("mask",),
         needs=_PYARROW,
         companion=True,
@@ -75,7 +96,7 @@ _ENTRIES = (
         "csv",
         "csv.parts:survey_csv",
         "csv tsv tab",
-        options=("mask", "separator", "header", "decimal", "encoding"),
+        options=_CSV_OPTIONS,
         needs=_PYARROW,
         streamed=True,
         companion=True,
@@ -100,8 +121,15 @@ _ENTRIES = (
     Format(
         "images",
         "images:survey_images",
-        "jpg jpeg jpe jfif png bmp gif webp tif tiff ppm pgm pbm pnm avif jp2",
+        IMAGE_ENDINGS,
         row_per_file=True,
+    ),
+    Format(
+        "media",
+        "media:survey_media",
+        manifest="formats.media:split_later",
+        options=_CSV_OPTIONS,
+        needs=_PYARROW,
     ),
     Format("matorage", "matorage:survey_matorage", folder_test="matorage:is_matorage"),
 )

@@ -10,9 +10,8 @@ import numpy as np
 from objds.errors import DataError
 from objds.format.digest import digest_of
 from objds.importers.batches import Batch, length
-from objds.importers.finding import SourceFile
 from objds.importers.options import flags
-from objds.importers.places import Place, state_of
+from objds.importers.places import Place, SourceFile, state_of
 from objds.importers.survey import Part, Survey, reading
 from objds.importers.taken import address_of
 from objds.names import listing

@@ -89,11 +89,13 @@ def import_data(
     join: str | None = None,
     raw: bool = False,
     split: str | None = None,
+    subset: str | None = None,
     classes: GivenClasses = None,
     shuffle: bool | int = False,
     check: bool = False,
     on_error: str = "refuse",
     separator: str | None = None,
+    quote: str | None = None,
     header: int | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
@@ -123,12 +125,13 @@ def import_data(
         join: "rows" joins `.npy` files end to end, and "columns" makes each an attribute.
         raw: Take values and files as they are stored, without the conventions of CF, pandas and the like.
         split: The split to take, such as "train", or "all".
+        subset: Which of the configs that a Hugging Face card declares. By default the card's default.
         classes: The names of the labels in their order, or a file of them.
         shuffle: Write the rows in random order. A number is the seed.
         check: Decode every image.
         on_error: "skip" leaves out the rows of bad images.
-        separator, header, decimal, encoding: How to read CSV, where that is ambiguous. `header` is a line's
-            number, or 0 for none.
+        separator, quote, header, decimal, encoding: How to read CSV, where that is ambiguous. `quote` is
+            "double" or "none". `header` is a line's number, or 0 for none.
         dry_run: Only report.
         again: Add files that the dataset has already. Otherwise they are skipped, or refused if they have changed.
         refresh, write_id, single_writer, num_worker_threads, timeout, progress: As for `DataSaver`.
@@ -143,16 +146,19 @@ def import_data(
     check_choice("format", format, (None, *FORMATS))
     check_choice("join", join, (None, *JOINS))
     check_choice("on_error", on_error, ("refuse", "skip"))
+    check_choice("quote", quote, (None, "double", "none"))
     check_choice("decimal", decimal, (None, ".", ","))
     options = replace(
         parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split),
         mask=Patterns("--mask", mask),
         join=join,
         format=format,
+        subset=subset,
         shuffle=_seed(shuffle),
         check=bool(check),
         on_error=on_error,
         separator=_separator(separator),
+        quote=quote,
         header=None if header is None else whole_number("header", header, 0),
         decimal=decimal,
         encoding=_encoding(encoding),

@@ -8,8 +8,8 @@ from typing import Any
 from objds.config import DataConfig, StorageConfig
 from objds.config.location import is_bucket, is_web, split_url, split_web_url, url_text
 from objds.errors import ConfigError
-from objds.importers.finding import SourceFile, find_files
-from objds.importers.places import BucketPath, Place, state_of
+from objds.importers.finding import find_files
+from objds.importers.places import BucketPath, Place, SourceFile, state_of
 from objds.importers.registry import FORMATS, IN_MEMORY, Format
 from objds.importers.repeats import drop_known_rows, new_sources
 from objds.importers.splits import choose_split
@@ -61,6 +61,7 @@ def recognise(sources: list[Any], survey: Survey) -> tuple[Format, list[Any]]:
     else:
         kind, files = find_files(sources, wanted.name if wanted else None, survey)
         entry = FORMATS[kind]
+        files = entry.current(files, survey)
         found = files if entry.row_per_file else choose_split(files, kind, survey)
     _require_options_fit(entry, survey)
     return entry, found

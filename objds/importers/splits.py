@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 
 from objds.errors import ConfigError
-from objds.importers.finding import SourceFile
+from objds.importers.places import SourceFile
 from objds.importers.survey import Survey
 from objds.names import listing
 
@@ -20,6 +20,12 @@ _WORDS = re.compile(r"[^\W\d_]+")
 
 def choose_split(files: Sequence[SourceFile], kind: str, survey: Survey) -> list[SourceFile]:
     """The files to import. Several splits are merged only where the user asked for that."""
+    undeclared = [file for file in files if not file.split]
+    chosen = set(_by_names(undeclared, kind, survey) if undeclared else ())
+    return [file for file in files if file.split or file in chosen]
+
+
+def _by_names(files: Sequence[SourceFile], kind: str, survey: Survey) -> list[SourceFile]:
     wanted = survey.options.split
     if wanted == ALL or (wanted is None and survey.options.raw):
         return list(files)

@@ -13,8 +13,9 @@ from objds.errors import DataError, ObjdsError, SchemaError, StoreError
 from objds.format.breaks import Breaks
 from objds.format.digest import digest_of
 from objds.importers.batches import BATCH_BYTES, Batch, side_by_side
+from objds.importers.huggingface import Features
 from objds.importers.options import Options, flags
-from objds.importers.places import Place
+from objds.importers.places import Place, SourceFile
 from objds.importers.stored import Stored
 from objds.importers.taken import Taken
 from objds.names import listing
@@ -94,6 +95,16 @@ class Part:
     """Whether its first row is known to follow the row before."""
 
 
+class Declared(NamedTuple):
+    """What a manifest says of one file."""
+
+    features: Features
+    schema: Any = None
+    """An Arrow schema, to which the file's columns are cast."""
+    partition: Mapping[str, Any] | None = None
+    """Arrow scalars, for the columns that the file doesn't hold."""
+
+
 @dataclass
 class Survey:
     options: Options
@@ -106,6 +117,16 @@ class Survey:
     """Whether attributes were inferred from only some rows."""
     sources: Sequence[Any] = ()
     """As the user gave them: places, or tables in memory."""
+    declared: dict[str, Declared] = field(default_factory=dict)
+    """By a file's path."""
+    declared_types: dict[str, str] = field(default_factory=dict)
+    """By attribute, the type that a manifest gives it."""
+    tables: dict[Place, list[Place]] = field(default_factory=dict)
+    """By the folder of a manifest, all files that it lists."""
+    subsets: list[str] = field(default_factory=list)
+    """Those that cards declare."""
+    beside: Sequence[SourceFile] = ()
+    """The files that a table of metadata may name."""
     parts: list[Part] = field(default_factory=list)
     files: dict[str, Callable[[], Iterable[Bytes]]] = field(default_factory=dict)
     metadata: dict[str, Any] = field(default_factory=dict)
@@ -128,14 +149,14 @@ class Survey:
     _tallies: dict[tuple[str, str], tuple[int, list[str]]] = field(default_factory=dict)
 
     def expected_type(self, name: str) -> str | None:
-        """What the user or the stored rows say, for formats that leave a type open."""
+        """What the user, the stored rows or a manifest says, for formats that leave a type open."""
         stored = self.stored.types.get(name)
         if name == LABEL and CLASSES_FILE in self.stored.files:
             stored = None  # It may come as the classes' names.
         return (
             self.options.declared.get(name)
             or self.options.types.get(name)
-            or (stored.type if stored else None)
+            or (stored.type if stored else self.declared_types.get(name))
         )
 
     def tally(self, text: str, example: str, noun: str = "images") -> None:

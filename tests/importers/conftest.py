@@ -85,3 +85,14 @@ def write(tmp_path):
         return path
 
     return run
+
+
+@pytest.fixture
+def datasets(monkeypatch):
+    """Hugging Face's library, which must ask no server."""
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
+    import datasets
+
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+    return datasets

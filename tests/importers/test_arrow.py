@@ -1,9 +1,8 @@
-"""Arrow's files and tables, and the conventions of Hugging Face, Hive, Spark and Delta Lake."""
+"""Arrow's files and tables, and the conventions of Hugging Face, Hive and Spark."""
 
 import datetime
 import json
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.dataset
 import pyarrow.feather
@@ -63,8 +62,9 @@ def test_hugging_face_images(save, values, refused):
     nameless = images("a.parquet", {"bytes": encoded_image(9)})
     named = images("b.parquet", {"bytes": encoded_image(9), "path": "b.png"})
     assert values([named, nameless]) == {"im": [RED, RED]}
-    assert values(named) == {"im/bytes": [encoded_image(9)], "im/path": ["b.png"]}
-    assert noted(values.report, "--type im=image") and values(named, types={"im": "image"}) == {"im": [RED]}
+    assert values(named) == {"im": [RED]} and noted(values.report, "--raw keeps bytes and path")
+    apart = {"im/bytes": [encoded_image(9)], "im/path": ["b.png"]}
+    assert values(named, select=list(apart)) == values(named, raw=True) == apart
     assert values(nameless, skip="im/path") == {"im/bytes": [encoded_image(9)]}
     absent = images("c.arrow", {"bytes": encoded_image(9), "path": "b.png"}, None)
     assert values(absent, mask="im") == {"im": [RED, [[[0, 0, 0]]]], "im_valid": [True, False]}
@@ -99,11 +99,7 @@ def test_hugging_face_arrays_have_their_declared_shape(save, values):
 
 
 @pytest.mark.slow
-def test_a_hugging_face_dataset_in_memory(values, config, write, refused, monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    import datasets
-
+def test_a_hugging_face_dataset_in_memory(values, config, write, refused, datasets):
     features = datasets.Features(
         im=datasets.Image(),
         label=datasets.ClassLabel(names=["a", "b", "c"]),
@@ -193,43 +189,3 @@ def test_int96_times_past_2262(save, values, config):
         "9999",
         "1971",
     ]
-
-
-@pytest.fixture
-def delta(save, write):
-    """Version 1 is a checkpoint, and only it tells of the file `kept`."""
-
-    def commit(version, *actions):
-        return write(f"t/_delta_log/{version:020}.json", "\n".join(map(json.dumps, actions)))
-
-    for number, name in enumerate(["kept", "old", "new one", "never committed"]):
-        save(f"t/k={number}/{name}.parquet", {"x": [number]})
-    add = pa.struct([("path", pa.string()), ("partitionValues", pa.map_(pa.string(), pa.string()))])
-    adds = [
-        {"path": f"k={k}/{name}.parquet", "partitionValues": {"k": str(k)}}
-        for k, name in enumerate(["kept", "old"])
-    ]
-    save(f"t/_delta_log/{1:020}.checkpoint.parquet", {"add": pa.array(adds, add)})
-    commit(2, {"add": {"path": "k=2/new%20one.parquet", "partitionValues": {"k": "2"}}}, {"remove": adds[1]})
-    return commit
-
-
-def test_a_delta_table_gives_its_current_rows(delta, tmp_path, values):
-    for sources in (tmp_path / "t", tmp_path / "t/*/*.parquet", sorted(tmp_path.glob("t/k*/*"))):
-        assert values(sources) == {"x": [0, 2], "k": [0, 2]}
-        assert noted(values.report, "2 of the files are no part")
-    assert values(tmp_path / "t", raw=True)["x"] == [0, 1, 2, 3]
-
-
-def test_tables_that_cant_be_read_exactly_are_refused(delta, tmp_path, refused, save, write):
-    for version, action, cause in [
-        (3, {"add": {"path": "k=0/kept.parquet", "deletionVector": {"cardinality": 1}}}, "deletion vectors"),
-        (3, {"metaData": {"configuration": {"delta.columnMapping.mode": "name"}}}, "column mapping"),
-        (3, {"add": {"path": "gone.parquet"}}, "lacks its files"),
-        (3, {"add": {"path": "../other.parquet"}}, "outside its folder"),
-        (5, {}, "lacks version 4"),
-    ]:
-        delta(version, action)
-        refused(DataError, cause, tmp_path / "t")
-    write("ice/metadata/v1.metadata.json", "{}")
-    refused(DataError, "Iceberg", save("ice/data/a.parquet", {"x": np.arange(2)}))

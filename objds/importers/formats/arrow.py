@@ -7,8 +7,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from objds.importers.finding import SourceFile
-from objds.importers.places import Place
+from objds.importers.places import Place, SourceFile
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.survey import Survey, reading
 from objds.importers.tabular.partitions import constants_of

@@ -11,10 +11,10 @@ from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers import splits
 from objds.importers.batches import BATCH_BYTES, Batch
-from objds.importers.finding import SourceFile, is_hidden, natural
+from objds.importers.finding import is_hidden, natural
 from objds.importers.image_checks import Unread
 from objds.importers.options import flags
-from objds.importers.places import Place, absolute, entries_if_visible, file_size, read_whole
+from objds.importers.places import Place, SourceFile, absolute, entries_if_visible, file_size, read_whole
 from objds.importers.survey import Part, Survey
 from objds.names import composed, listing
 from objds.schema import DataAttribute
@@ -31,8 +31,15 @@ def survey_images(files: Sequence[SourceFile], survey: Survey) -> None:
     folders = list(
         dict.fromkeys([*(one for one in sources if one.is_dir()), *(one.top for one in tops.values())])
     )
-    depth = _split_depth(files, survey)
-    files, names = _chosen_with_classes(files, depth, survey)
+    if all(
+        file.split for file in files
+    ):  # A card has chosen them, and a class is the folder around an image.
+        depth, folders = None, list(dict.fromkeys(file.path.parent.parent for file in files))
+        names = [composed(file.path.parent.name) for file in files]
+        names = [] if set(names) <= {file.split for file in files} or len(set(names)) < 2 else names
+    else:
+        depth = _split_depth(files, survey)
+        files, names = _chosen_with_classes(files, depth, survey)
     schema = [DataAttribute("image", "image"), *([DataAttribute(LABEL, "int64")] if names else [])]
     if options.select:  # most people want (image, label), so the path comes only when asked for
         schema.append(DataAttribute("path", "str"))

@@ -14,9 +14,8 @@ import h5py
 
 from objds.errors import ConfigError, DataError, NotFoundError, SchemaError
 from objds.importers.batches import Batch, even_reads
-from objds.importers.finding import SourceFile
 from objds.importers.formats.hdf5.files import open_hdf5, require_readable
-from objds.importers.places import Place, absolute, entries_if_visible
+from objds.importers.places import Place, SourceFile, absolute, entries_if_visible
 from objds.importers.survey import Part, Survey, Unreadable, reading, row_bytes
 from objds.schema import DataAttribute, Schema, parse_schema
 from objds.store import Bytes, FolderStore, Store

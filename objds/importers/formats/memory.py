@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
@@ -11,7 +12,7 @@ from objds.errors import ConfigError, DataError, ObjdsError
 from objds.importers import splits
 from objds.importers.batches import BATCH_BYTES
 from objds.importers.survey import Survey
-from objds.importers.tabular.table import ArrowSource, add_sources
+from objds.importers.tabular.table import ArrowSource, add_sources, refuse_paths
 from objds.names import listing
 
 _SAMPLE_ROWS = 64
@@ -72,7 +73,14 @@ def _source(table: Any, origin: str) -> ArrowSource:
         return None if first is None else first.column(name)[:_SAMPLE_ROWS]
 
     # A dry run counts the rows itself rather than sampling them, which would use some up.
-    return ArrowSource(origin, schema, None, batches, sample, trusted=True)
+    return ArrowSource(origin, schema, None, batches, sample, read_files=_read_files)
+
+
+def _read_files(name: str, paths: list[str]) -> list[bytes]:
+    """The caller's own table may name any file."""
+    if absent := [path for path in paths if not Path(path).is_file()]:
+        refuse_paths(name, absent)
+    return [Path(path).read_bytes() for path in paths]
 
 
 def _opened(table: Any) -> tuple[Any, Iterator[Any]]:

@@ -8,9 +8,8 @@ from typing import Any
 
 from objds.errors import DataError
 from objds.importers.fields import add_array
-from objds.importers.finding import SourceFile
 from objds.importers.npy import Open, opened_rows, read_header
-from objds.importers.places import Place, file_size
+from objds.importers.places import Place, SourceFile, file_size
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.restore import NpzExport, add_export
 from objds.importers.splits import ALL, SPLIT_OF, split_of

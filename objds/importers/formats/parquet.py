@@ -1,7 +1,8 @@
 """Parquet files as parts."""
 
-from collections.abc import Generator, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from objds.importers.batches import BATCH_BYTES, read_ahead
-from objds.importers.finding import SourceFile
-from objds.importers.formats.delta import live_files
-from objds.importers.places import Place
+from objds.importers.manifests.delta import stored_field
+from objds.importers.places import Place, SourceFile
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.survey import Survey, reading
 from objds.importers.tabular.columns import leaves
@@ -25,19 +25,64 @@ _NANOSECOND_LIMIT = 2**63 // 10**6  # in milliseconds
 
 
 def survey_parquet(files: Sequence[SourceFile], survey: Survey) -> None:
-    declared = None
-    if not survey.options.raw:
-        files, declared = live_files(files, survey)
-    opened = [_ParquetFile(file.path) for file in files]
+    add_sources(parquet_sources(files, survey), survey)
+
+
+def parquet_sources(files: Sequence[SourceFile], survey: Survey) -> list[ArrowSource]:
+    schemas = [one.schema if (one := survey.declared.get(str(file.path))) else None for file in files]
+    opened = [
+        _ParquetFile(file.path, "ns" if schema is None else "us")
+        for file, schema in zip(files, schemas, strict=True)
+    ]
     stored = survey.stored.meanings
     is_stored_so = any(
         stored.get(name, {}).get("time") == "timestamp[us]" for file in opened for name in file.int96
     )
-    if is_stored_so or any(file.overflows_nanoseconds() for file in opened):
+    if any(file.is_in_nanoseconds for file in opened) and (
+        is_stored_so or any(file.overflows_nanoseconds() for file in opened)
+    ):
         survey.note("Some INT96 times lie outside the years 1677 to 2262, so all come in whole microseconds.")
         opened = [_ParquetFile(file.path, "us") for file in files]
-    constants = constants_of(files, survey, declared)
-    add_sources([file.source(found) for file, found in zip(opened, constants, strict=True)], survey)
+    sources = map(_ParquetFile.source, opened, constants_of(files, survey))
+    return [
+        one if schema is None else _with_schema(one, schema)
+        for one, schema in zip(sources, schemas, strict=True)
+    ]
+
+
+def _with_schema(source: ArrowSource, schema: Any) -> ArrowSource:
+    """A Delta table's columns, of which an older file may lack some, or hold narrower types."""
+    stored = {column.name: stored_field(column) for column in schema}
+
+    def conformed(name: str, array: Any) -> Any:
+        return array.cast(stored[name].type).view(schema.field(name).type)
+
+    def batches(names: list[str]) -> Iterator[Any]:
+        held = [stored[name].name for name in names if stored[name].name in source.schema.names]
+        with closing(source.batches(held or source.schema.names[:1])) as found:
+            for records in found:
+                columns = [
+                    records.column(stored[name].name)
+                    if stored[name].name in held
+                    else pa.nulls(len(records), stored[name].type)
+                    for name in names
+                ]
+                yield pa.record_batch(list(map(conformed, names, columns)), names)
+
+    def sample(name: str) -> Any:
+        array = source.sample(stored[name].name) if stored[name].name in source.schema.names else None
+        return None if array is None else conformed(name, array)
+
+    absent = [name for name in stored if stored[name].name not in source.schema.names] if source.rows else []
+    renamed = any(name != column.name for name, column in stored.items())
+    nulls = [*absent, *(() if renamed else source.nulls)]
+    return replace(
+        source,
+        schema=schema.with_metadata(source.schema.metadata or {}),
+        batches=batches,
+        sample=sample,
+        nulls=nulls,
+    )
 
 
 class _ParquetFile:
@@ -54,7 +99,11 @@ class _ParquetFile:
         self._int96_paths = [leaf.path for leaf in stored if leaf.physical_type == "INT96"]
         self.int96 = [path.split(".list.")[0].replace(".", "/") for path in self._int96_paths]
 
-    def source(self, constants: dict[str, Any]) -> ArrowSource:
+    @property
+    def is_in_nanoseconds(self) -> bool:
+        return self._int96_unit == "ns"
+
+    def source(self, constants: Mapping[str, Any]) -> ArrowSource:
         return ArrowSource(
             str(self._path),
             self._schema,
@@ -63,7 +112,6 @@ class _ParquetFile:
             self._sample,
             constants,
             self._nulls,
-            is_parquet=True,
         )
 
     def overflows_nanoseconds(self) -> bool:

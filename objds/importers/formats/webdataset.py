@@ -16,11 +16,11 @@ import numpy as np
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.batches import BATCH_BYTES, Batch
-from objds.importers.finding import SourceFile, is_hidden
+from objds.importers.finding import is_hidden
 from objds.importers.npy import read_header
 from objds.importers.nulls import MASK_ENDING, filler_of, nulls_refused
 from objds.importers.options import flags
-from objds.importers.places import Place, decompressed
+from objds.importers.places import Place, SourceFile, decompressed
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.registry import FORMAT_OF
 from objds.importers.survey import Misfit, Part, Survey, Unreadable, reading

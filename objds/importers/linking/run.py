@@ -22,7 +22,6 @@ from objds.format.links.sources import LOOKS_AT_ONCE, Sources, pinned, require_u
 from objds.importers.classes import GivenClasses, parse_given
 from objds.importers.column_logs import with_log_by
 from objds.importers.copying import anchors_by_log, converted_batch
-from objds.importers.finding import SourceFile
 from objds.importers.linking.addresses import find_addresses
 from objds.importers.linking.cutting import Cutter, LinkedPart
 from objds.importers.linking.jobs import index_all
@@ -30,7 +29,7 @@ from objds.importers.linking.metadata import Scout
 from objds.importers.linking.tasks import Indexer
 from objds.importers.neighbours import Neighbours
 from objds.importers.options import check_choice
-from objds.importers.places import BucketPath, Place
+from objds.importers.places import BucketPath, Place, SourceFile
 from objds.importers.registry import FORMATS, IN_MEMORY, Format
 from objds.importers.repeats import new_sources
 from objds.importers.run import (

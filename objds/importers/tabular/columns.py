@@ -1,8 +1,7 @@
-"""Arrow types turned into attributes, and Arrow arrays into their values."""
+"""Plain Arrow types turned into attributes, and their arrays into values."""
 
 import json
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -10,59 +9,54 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from objds.datatypes.registry import kind_of
 from objds.format.arrays import Ragged, as_bytes
 from objds.importers.batches import Packed
 from objds.importers.fields import Field
 from objds.importers.options import flags
 from objds.importers.survey import Unreadable
+from objds.importers.tabular.json_values import json_values, leaf_types
+from objds.importers.tabular.kinds import (
+    is_binary,
+    is_list,
+    is_number,
+    is_text,
+    is_time,
+    list_lengths,
+    storage,
+    storage_type,
+)
+from objds.importers.tabular.plain import JsonText
 from objds.schema import NUMBER_TYPES, DataAttribute
 
 
-def field_for(
-    name: str, kind: Any, as_json: bool, sample: Callable[[], Any], shape: Sequence[int | None] | None = None
-) -> Field:
+def field_for(name: str, kind: Any, wanted: str | None, sample: Callable[[], Any]) -> Field:
     """The field's `convert` takes an Arrow array. It turns missing rows into NaN, zeros or empty values.
 
-    `shape` is the one that the source declares for lists whose type fixes none.
+    `wanted` is the type that the user or the stored rows give it.
     """
-    if isinstance(kind, pa.FixedShapeTensorType):
-        if kind.permutation and kind.permutation != sorted(kind.permutation):
-            raise Unreadable("holds tensors whose dimensions are permuted")
-        found = _numbers(name, kind.value_type, [math.prod(kind.shape)], tuple(kind.shape))
-        return found._replace(meaning={"dimensions": kind.dim_names}) if kind.dim_names else found
-    kind = plain_type(kind)
     sizes, leaf = [], kind
-    while _is_list(leaf):
+    while is_list(leaf):
         sizes.append(leaf.list_size if pa.types.is_fixed_size_list(leaf) else None)
-        leaf = plain_type(leaf.value_type)
-    if not as_json and _is_number(leaf) and shape and len(shape) == len(sizes):
-        fixed = leaf
-        for size in reversed(shape):
-            fixed = pa.list_(fixed, size or -1)
-        found = _numbers(name, leaf, list(shape), tuple(shape))
-        return found._replace(convert=lambda array: found.convert(array.cast(fixed)))
-    if not as_json and _is_number(leaf) and (sizes.count(None) < 2 or _is_rectangular(sample(), len(sizes))):
-        return _numbers(name, leaf, sizes, tuple(sizes))
-    if not as_json and pa.types.is_decimal(kind):
-        return Field(DataAttribute(name, "str"), _decimals)
-    if not as_json and (_is_text(kind) or _is_binary(kind)):
-        return _blobs(DataAttribute(name, "str" if _is_text(kind) else "bytes"))
-    if not _fits_json(kind):
-        raise Unreadable(f"has the type {kind}, which neither an array nor JSON can hold")
-    return Field(DataAttribute(name, "json"), lambda array: _json(array.to_pylist(), kind))
-
-
-def json_field(name: str, checked: bool) -> Field:
-    """For a column of JSON text."""
-    attribute = DataAttribute(name, "json")
-    if checked:
-        return _blobs(attribute)
-    return Field(attribute, lambda array: [json.loads(text or "null") for text in array.to_pylist()])
+        leaf = leaf.value_type
+    if isinstance(kind, JsonText) and kind_of(wanted).is_label:
+        return blobs(DataAttribute(name, "str"))
+    if wanted != "json":
+        if is_number(leaf) and (sizes.count(None) < 2 or _is_rectangular(sample(), len(sizes))):
+            return _numbers(name, leaf, tuple(sizes))
+        if pa.types.is_decimal(kind):
+            return Field(DataAttribute(name, "str"), lambda array: [one or "" for one in json_values(array)])
+        if is_text(kind) or is_binary(kind):
+            return blobs(DataAttribute(name, "str" if is_text(kind) else "bytes"))
+    times = {path: str(one) for path, one in leaf_types(name, kind) if is_time(one)}
+    return Field(DataAttribute(name, "json"), json_values, {"time": times} if times else None)
 
 
 def extension_meaning(column: Any) -> dict[str, Any]:
-    """pandas stores a period as a count of its frequency. pyarrow knows the type only once pandas told it."""
+    """The names of a tensor's axes, or a period's frequency. pyarrow knows periods only once pandas told it."""
     metadata = column.metadata or {}
+    if isinstance(column.type, pa.FixedShapeTensorType) and (names := column.type.dim_names):
+        return {"dimensions": [names[axis] for axis in column.type.permutation or range(len(names))]}
     if metadata.get(b"ARROW:extension:name") == b"pandas.period":
         return {"period": json.loads(metadata[b"ARROW:extension:metadata"])["freq"]}
     return (
@@ -75,8 +69,8 @@ def with_nulls_typed(kind: Any, other: Any) -> Any:
     if other is None or kind == other:
         return kind
     if pa.types.is_null(kind):
-        return plain_type(other)
-    if pa.types.is_list(kind) and _is_list(other):
+        return storage_type(other)
+    if pa.types.is_list(kind) and is_list(other):
         return pa.list_(kind.value_field.with_type(with_nulls_typed(kind.value_type, other.value_type)))
     if pa.types.is_struct(kind) and pa.types.is_struct(other):
         known = {child.name: child.type for child in other}
@@ -106,39 +100,26 @@ def leaves(array: Any) -> Iterator[Any]:
         yield array
 
 
-def plain_type(kind: Any) -> Any:
-    if isinstance(kind, pa.BaseExtensionType):
-        return plain_type(kind.storage_type)
-    return kind.value_type if pa.types.is_dictionary(kind) else kind
-
-
-def plain_array(array: Any) -> Any:
-    if isinstance(array, pa.ExtensionArray):
-        return plain_array(array.storage)
-    return array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-
-
 def first_null(array: Any) -> int:
     return int(pc.index(array.is_null(), True).as_py())
 
 
-def _numbers(name: str, leaf: Any, sizes: list[int | None], shape: tuple[int | None, ...]) -> Field:
-    is_time = pa.types.is_temporal(leaf)
-    dtype = np.dtype(f"int{leaf.bit_width}" if is_time else _numpy_name(leaf))
+def _numbers(name: str, leaf: Any, shape: tuple[int | None, ...]) -> Field:
+    dtype = np.dtype(f"int{leaf.bit_width}" if is_time(leaf) else _numpy_name(leaf))
     attribute = DataAttribute(name, dtype.name, shape)
 
     def convert(array: Any) -> Any:
         flat, levels = array, []
-        for _ in sizes:
-            levels.append(_lengths(flat))
-            flat = plain_array(flat.flatten())
-            if flat.null_count and (len(levels) < len(sizes) or dtype.kind != "f"):
+        for _ in shape:
+            levels.append(list_lengths(flat))
+            flat = flat.flatten()
+            if flat.null_count and (len(levels) < len(shape) or dtype.kind != "f"):
                 raise _needs_json(name, "has nulls inside its lists")
-        flat = flat.view(pa.from_numpy_dtype(dtype)) if is_time else flat
+        flat = flat.view(pa.from_numpy_dtype(dtype)) if is_time(leaf) else flat
         if dtype.kind != "f" and flat.null_count:
             flat = flat.fill_null(dtype.type(0).item())
         values = flat.to_numpy(zero_copy_only=False)
-        if not sizes:
+        if not shape:
             return values
         if attribute.varies:
             return _split(attribute, values, levels)
@@ -148,11 +129,7 @@ def _numbers(name: str, leaf: Any, sizes: list[int | None], shape: tuple[int | N
         rows[np.asarray(array.is_valid())] = values.reshape(-1, *rows.shape[1:])
         return rows
 
-    return Field(attribute, convert, {"time": str(leaf)} if is_time else None)
-
-
-def _lengths(lists: Any) -> np.ndarray:
-    return np.asarray(pc.list_value_length(lists).fill_null(0), "int64")
+    return Field(attribute, convert, {"time": str(leaf)} if is_time(leaf) else None)
 
 
 def _numpy_name(leaf: Any) -> str:
@@ -190,8 +167,8 @@ def _row_shapes(levels: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | Non
 def _is_rectangular(array: Any, depth: int) -> bool:
     levels = []
     for _ in range(depth):
-        levels.append(_lengths(array))
-        array = plain_array(array.flatten())
+        levels.append(list_lengths(array))
+        array = array.flatten()
     return _row_shapes(levels) is not None
 
 
@@ -199,58 +176,18 @@ def _needs_json(name: str, why: str) -> Unreadable:
     return Unreadable(f"{why}. To keep it as it is, pass {flags('--type', [f'{name}=json'])}")
 
 
-def _decimals(array: Any) -> list[str]:
-    return ["" if value is None else f"{value:f}" for value in array.to_pylist()]
-
-
-def _blobs(attribute: DataAttribute) -> Field:
+def blobs(attribute: DataAttribute) -> Field:
     """Arrow lays text and bytes out as a shard does."""
 
     def convert(array: Any) -> Packed:
+        array = storage(array)
         if attribute.datatype.is_text:
             array.validate(full=True)  # Parquet's reader takes any bytes for text.
-        array = array.cast(pa.large_string() if _is_text(array.type) else pa.large_binary())
+        array = array.cast(pa.large_string() if is_text(array.type) else pa.large_binary())
         if array.null_count:
-            array = array.fill_null("" if _is_text(array.type) else b"")
+            array = array.fill_null("" if is_text(array.type) else b"")
         _, offsets, data = array.buffers()
         bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
         return Packed(attribute, Ragged(np.frombuffer(data or b"", np.uint8), bounds[:-1], bounds[1:], None))
 
     return Field(attribute, convert)
-
-
-def _json(values: list[Any], kind: Any) -> list[Any]:
-    if not (pa.types.is_map(kind) and _is_text(kind.key_type)):
-        return values
-    if any(pairs and len(dict(pairs)) != len(pairs) for pairs in values):
-        raise Unreadable("has a map that repeats a key")
-    return [None if pairs is None else dict(pairs) for pairs in values]
-
-
-def _fits_json(kind: Any) -> bool:
-    if isinstance(kind, pa.BaseExtensionType) and not pa.types.is_nested(kind.storage_type):
-        return _is_text(kind.storage_type)
-    kind = plain_type(kind)
-    if pa.types.is_nested(kind):
-        return all(_fits_json(kind.field(index).type) for index in range(kind.num_fields))
-    return _is_text(kind) or pa.types.is_null(kind) or (_is_number(kind) and not pa.types.is_temporal(kind))
-
-
-def _is_any(kind: Any, *names: str) -> bool:
-    return any(getattr(pa.types, f"is_{name}", lambda _: False)(kind) for name in names)
-
-
-def _is_list(kind: Any) -> bool:
-    return _is_any(kind, "list", "large_list", "fixed_size_list")
-
-
-def _is_text(kind: Any) -> bool:
-    return _is_any(kind, "string", "large_string", "string_view")
-
-
-def _is_binary(kind: Any) -> bool:
-    return _is_any(kind, "binary", "large_binary", "fixed_size_binary", "binary_view")
-
-
-def _is_number(kind: Any) -> bool:
-    return _is_any(kind, "boolean", "integer", "floating", "timestamp", "date", "time", "duration")

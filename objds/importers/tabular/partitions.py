@@ -8,8 +8,7 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from objds.datatypes.registry import kind_of
-from objds.importers.finding import SourceFile
-from objds.importers.places import Place, absolute
+from objds.importers.places import Place, SourceFile, absolute
 from objds.importers.survey import Survey
 from objds.names import listing
 
@@ -20,13 +19,18 @@ _NULL = "__HIVE_DEFAULT_PARTITION__"
 Partition = Mapping[str, str | None]
 
 
-def constants_of(
-    files: Sequence[SourceFile], survey: Survey, declared: Mapping[Place, Partition] | None = None
-) -> list[dict[str, Any]]:
-    """Each file's partition as Arrow scalars. A table's log may have `declared` some."""
-    declared = declared or {}
-    inside = [declared.get(file.path, _parsed(file.name.split("/")[:-1])) for file in files]
-    above = [{} if file.path in declared else _above(file) for file in files]
+def constants_of(files: Sequence[SourceFile], survey: Survey) -> list[Mapping[str, Any]]:
+    """Each file's partition as Arrow scalars: as a table's log declares it, or else by its folders."""
+    declared = [one.partition if (one := survey.declared.get(str(file.path))) else None for file in files]
+    guessed = iter(
+        _by_folders([file for file, one in zip(files, declared, strict=True) if one is None], survey)
+    )
+    return [next(guessed) if one is None else one for one in declared]
+
+
+def _by_folders(files: Sequence[SourceFile], survey: Survey) -> list[dict[str, Any]]:
+    inside = [_parsed(file.name.split("/")[:-1]) for file in files]
+    above = list(map(_above, files))
     # Above the folder that was named, a key is a column only if it tells the files apart, and the dataset can take it.
     fixed = survey.options.declared or survey.stored.types
     for key in dict.fromkeys(key for found in above for key in found):

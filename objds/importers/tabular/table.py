@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import pyarrow as pa
@@ -15,16 +14,27 @@ from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.batches import BATCH_BYTES, Batch
 from objds.importers.fields import Field, FieldPath
-from objds.importers.huggingface import class_names, features_of
+from objds.importers.huggingface import FILE_TYPES, Features, class_names, features_of
 from objds.importers.nulls import MASK_ENDING, filler_of, nulls_refused
 from objds.importers.options import flags
 from objds.importers.survey import Part, Survey, Table, Unreadable, reading, row_bytes
 from objds.importers.tabular import columns
-from objds.importers.tabular.columns import first_null, plain_array, plain_type
+from objds.importers.tabular.columns import first_null
+from objds.importers.tabular.json_values import leaf_types
+from objds.importers.tabular.kinds import is_binary, is_file, is_number, is_text, storage, storage_type
+from objds.importers.tabular.plain import Plain, ReadFiles, extension_of
+from objds.names import with_groups
 from objds.schema import DataAttribute
 
 _MOST_JSON_ROWS = 16384  # They become Python objects.
-_FILE_FEATURES = ("Image", "Audio", "Video", "Pdf")
+
+
+def refuse_paths(name: str, paths: list[str]) -> NoReturn:
+    """A stranger's file must not make the import upload other files of this machine."""
+    raise Unreadable(
+        f"holds the path {paths[0]!r} and no bytes. Save the dataset with its files embedded, or keep only the "
+        "paths: a single file's with " + flags("--skip", [f"{name}/bytes"]) + ", those in a list with --raw."
+    )
 
 
 @dataclass
@@ -43,23 +53,22 @@ class ArrowSource:
     locate: Callable[[int], str] | None = None
     json_columns: Collection[str] = ()
     """Those whose text is known to be valid JSON."""
-    is_parquet: bool = False
-    trusted: bool = False
-    """The caller's own table, whose paths may be opened."""
+    features: Features = field(default_factory=dict)
+    """Those that go before a manifest's and the schema's own."""
+    read_files: ReadFiles = refuse_paths
 
 
 def add_sources(sources: Sequence[ArrowSource], survey: Survey) -> None:
     types = _known_types(sources, survey)
     survey.options.offer([name for top, kind in types.items() for name in _leaf_names(top, kind)])
-    whole = _whole_files(sources, survey)
     for source in sources:
         with reading(source.origin):
-            survey.parts.append(_ArrowTable(source, types, whole, survey).part())
+            survey.parts.append(_ArrowTable(source, types, survey).part())
 
 
 def _leaf_names(name: str, kind: Any) -> Iterator[str]:
     yield name
-    for child in plain_type(kind) if pa.types.is_struct(plain_type(kind)) else ():
+    for child in storage_type(kind) if pa.types.is_struct(storage_type(kind)) else ():
         yield from _leaf_names(f"{name}/{child.name}", child.type)
 
 
@@ -78,54 +87,21 @@ def _known_types(sources: Sequence[ArrowSource], survey: Survey) -> dict[str, An
     return {name: stored(name, kind) for name, kind in known.items()}
 
 
-def _features(source: ArrowSource, survey: Survey) -> dict[str, dict[str, Any]]:
-    return {} if survey.options.raw else features_of((source.schema.metadata or {}).get(b"huggingface"))
-
-
-def _whole_files(sources: Sequence[ArrowSource], survey: Survey) -> dict[str, str]:
-    """The type of each of Hugging Face's `{bytes, path}` columns that becomes one attribute.
-
-    Parquet keeps its two attributes wherever they import as they are: programs rely on those.
-    """
-    options, whole, in_two = survey.options, {}, set()
-    for source in sources:
-        for name, feature in _features(source, survey).items():
-            if feature["_type"] not in _FILE_FEATURES:
-                continue
-            parts = (f"{name}/bytes", f"{name}/path")
-            given = (options.select, options.skip)
-            if any(
-                options.types.names(part)
-                or part in survey.stored.types
-                or part in options.declared
-                or any(part in patterns and name not in patterns for patterns in given)
-                for part in parts
-            ):
-                continue
-            # A slash may be in a column's own name, or lead into a struct.
-            nulls = {path.replace("/", ".") for path in source.nulls}
-            lacks_paths = parts[1].replace("/", ".") in nulls and parts[1] not in options.mask
-            if lacks_paths or not source.is_parquet:
-                whole[name] = "image" if feature["_type"] == "Image" else "bytes"
-            elif feature["_type"] == "Image":
-                in_two.add(name)
-    names = [name for one in sources for top in one.schema for name in _leaf_names(top.name, top.type)]
-    expected = {
-        **{name: one.type for name, one in survey.stored.types.items()},
-        **options.declared,
-        **{name: options.types.get(name) or "" for name in names if options.types.matches(name)},
-    }
-    whole |= {name: kind for name, kind in expected.items() if kind_of(kind).is_binary}
-    for name in sorted(in_two - whole.keys()):
-        survey.note(
-            f"{name!r} holds images. To read them as pictures, pass {flags('--type', [f'{name}=image'])}"
-        )
-    return whole
+def _features(source: ArrowSource, survey: Survey) -> Features:
+    if survey.options.raw:
+        return {}
+    own, declared = (
+        features_of((source.schema.metadata or {}).get(b"huggingface")),
+        survey.declared.get(source.origin),
+    )
+    return own | (declared.features if declared else {}) | source.features
 
 
 @dataclass
 class _Column:
     path: FieldPath
+    stored: Any
+    """Its Arrow field."""
     field: Field
     masked: bool
 
@@ -138,11 +114,10 @@ class _Column:
 
 
 class _ArrowTable:
-    def __init__(
-        self, source: ArrowSource, types: dict[str, Any], whole: dict[str, str], survey: Survey
-    ) -> None:
-        self._source, self._whole, self._survey = source, whole, survey
+    def __init__(self, source: ArrowSource, types: dict[str, Any], survey: Survey) -> None:
+        self._source, self._survey = source, survey
         self._features = _features(source, survey)
+        self._plain = Plain(self._features, source.read_files, survey)
         self._table = Table(source.origin, survey.options)
         self._columns: dict[str, _Column] = {}
         self._types: dict[str, Any] = {}
@@ -150,7 +125,9 @@ class _ArrowTable:
             name: one for name, one in source.constants.items() if name not in source.schema.names
         }
         for column in source.schema:
-            self._types[column.name] = columns.with_nulls_typed(column.type, types[column.name])
+            self._types[column.name] = columns.with_nulls_typed(
+                self._declared_type(column), types[column.name]
+            )
             self._add((column.name,), column.with_type(self._types[column.name]))
         for name, value in self._constants.items():
             self._add((name,), pa.field(name, value.type))
@@ -169,74 +146,100 @@ class _ArrowTable:
             source.origin, attributes, source.rows, size and source.rows and size * source.rows, self._read
         )
         part.meanings = {name: one.field.meaning for name, one in self._columns.items() if one.field.meaning}
-        part.classes = {
-            name: names
-            for name, names in class_names(self._features).items()
-            if name in self._columns and self._columns[name].field.attribute.type.startswith(("int", "uint"))
-        }
+        for path, names in class_names(self._features).items():
+            name = next((one for one in with_groups(path) if one in self._columns), None)
+            kind = self._columns[name].field.attribute.type if name else ""
+            if name == path and kind.startswith(("int", "uint", "str")):
+                part.classes[path] = names
+            elif name and kind == "json":  # Nothing renumbers these, so all sources must agree.
+                part.meanings.setdefault(name, {})[f"classes of {path}"] = names
         self._locate = part.locate = source.locate or part.locate
         return part
 
+    def _declared_type(self, column: Any) -> Any:
+        """A manifest's type for a column of numbers or text, unless the user or the stored rows give another."""
+        declared = self._survey.declared_types.get(column.name)
+        is_single = is_number(column.type) or is_text(column.type)
+        if (
+            not declared
+            or declared != self._survey.expected_type(column.name)
+            or not is_single
+            or column.name in self._source.json_columns
+        ):
+            return column.type
+        return (
+            column.type
+            if kind_of(declared).is_text and is_text(column.type)
+            else columns.arrow_type(DataAttribute(column.name, declared))
+        )
+
     def _add(self, path: FieldPath, column: Any) -> None:
-        name, kind, options = "/".join(path), plain_type(column.type), self._survey.options
-        as_json = options.types.get(name) == "json"
-        is_struct = pa.types.is_struct(kind) and kind.num_fields and not as_json
-        is_file = is_struct and name in self._whole and {child.name for child in kind} == {"bytes", "path"}
-        if is_struct and not is_file:
+        name, kind, options = "/".join(path), storage_type(column.type), self._survey.options
+        file_type = self._file_type(name, kind)
+        is_whole = file_type or self._survey.expected_type(name) == "json" or "tensor" in extension_of(column)
+        if pa.types.is_struct(kind) and kind.num_fields and not is_whole:
+            self._plain.note_unknown(name, column)
             for child in kind:
                 self._add((*path, child.name), child)
         elif options.wants(name):
             with self._table.trying(name):
                 if name in self._columns:
                     raise Unreadable("is the name of two columns")
-                found = self._file_field(name) if is_file else self._field(path, column, as_json)
-                self._columns[name] = _Column(path, found, name in options.mask)
+                found = self._file_field(name, file_type) if file_type else self._field(path, column)
+                self._columns[name] = _Column(path, column, found, name in options.mask)
 
-    def _field(self, path: FieldPath, column: Any, as_json: bool) -> Field:
+    def _file_type(self, name: str, kind: Any) -> str | None:
+        """Unless the user or the stored rows want a file's bytes and path apart, or as JSON."""
+        options, expected = self._survey.options, self._survey.expected_type(name)
+        if is_file(kind) and kind_of(expected).is_binary:
+            self._features[name] = {"_type": "Image"}  # Any feature of files has their bytes read.
+            return expected
+        found = FILE_TYPES.get(self._features.get(name, {}).get("_type", ""))
+        is_apart = any(
+            options.types.names(part)
+            or part in self._survey.stored.types
+            or part in options.declared
+            or any(part in patterns and name not in patterns for patterns in (options.select, options.skip))
+            for part in ((f"{name}/bytes", f"{name}/path") if found else ())
+        )
+        if found and (is_apart or kind_of(expected).is_utf8):
+            del self._features[name]
+            return None
+        return found if is_file(kind) or is_text(kind) or is_binary(kind) else None
+
+    def _field(self, path: FieldPath, column: Any) -> Field:
         name = "/".join(path)
         if name in self._source.json_columns:
-            return columns.json_field(name, checked=True)
-        # From Parquet, programs expect JSON as text, and Hugging Face's arrays with shapes that may vary.
-        is_json = getattr(column.type, "extension_name", "") == "arrow.json"
-        if is_json and (self._survey.expected_type(name) == "json" or not self._source.is_parquet):
-            return columns.json_field(name, checked=False)
-        shape = None if self._source.is_parquet else self._features.get(name, {}).get("shape")
-        found = columns.field_for(name, column.type, as_json, partial(self._sample, path, column.type), shape)
+            return columns.blobs(DataAttribute(name, "json"))
+        kind, wanted = self._plain.type_of(name, column), self._survey.expected_type(name)
+        found = columns.field_for(name, kind, wanted, partial(self._sample, path, column))
+        if found.attribute.type == "json" and any(is_binary(one) for _, one in leaf_types(name, kind)):
+            self._survey.note(f"{name!r} is JSON, so the bytes in it are base64.")
         return found._replace(meaning={**(found.meaning or {}), **columns.extension_meaning(column)})
 
-    def _file_field(self, name: str) -> Field:
-        attribute = DataAttribute(name, self._whole[name])
+    def _file_field(self, name: str, type_name: str) -> Field:
+        found = columns.blobs(DataAttribute(name, type_name))
 
-        def contents(file: Any) -> bytes:
-            if file is None:
-                return bytes(filler_of(attribute))
-            if file["bytes"] is not None:
-                if file["path"]:
-                    self._survey.note(
-                        f"The file names in {name!r} were left out. --raw keeps bytes and path."
-                    )
-                return bytes(file["bytes"])
-            # A stranger's file must not make the import upload other files of this machine.
-            if not self._source.trusted or not Path(file["path"] or "").is_file():
-                raise Unreadable(
-                    f"holds the path {file['path']!r} and no bytes. Save the dataset with its files embedded, or "
-                    f"keep only the paths with {flags('--skip', [f'{name}/bytes'])}"
-                )
-            return Path(file["path"]).read_bytes()
+        def contents(files: Any) -> Any:
+            data, paths = files.flatten()
+            if paths.null_count < len(paths) and not self._source.features:
+                self._survey.note(f"The file names in {name!r} were left out. --raw keeps bytes and path.")
+            return found.convert(data.fill_null(filler_of(found.attribute)) if data.null_count else data)
 
-        return Field(attribute, lambda array: list(map(contents, array.to_pylist())))
+        return found._replace(convert=contents)
 
-    def _sample(self, path: FieldPath, kind: Any) -> Any:
+    def _sample(self, path: FieldPath, column: Any) -> Any:
         array = self._source.sample(path[0])
-        return pa.array([], plain_type(kind)) if array is None else self._pick(array, path)
+        array = pa.nulls(0, column.type) if array is None else self._pick(array, path)
+        return self._plain("/".join(path), column, array)
 
     def _pick(self, array: Any, path: FieldPath) -> Any:
         if array.type != (kind := self._types.get(path[0], array.type)):
             array = array.cast(kind)
-        array = plain_array(array)
         for name in path[1:]:
+            array = storage(array)
             # flatten, unlike field, carries a struct's own nulls down to its fields.
-            array = plain_array(array.flatten()[array.type.get_field_index(name)])
+            array = array.flatten()[array.type.get_field_index(name)]
         return array
 
     def _attributes(self) -> Iterator[DataAttribute]:
@@ -248,10 +251,12 @@ class _ArrowTable:
     def _keep_metadata(self) -> None:
         metadata = self._source.schema.metadata or {}
         if kept := {key: text for key, text in metadata.items() if key != b"ARROW:schema"}:
-            self._survey.metadata[self._source.origin] = {
-                key.decode(errors="backslashreplace"): text.decode(errors="backslashreplace")
-                for key, text in kept.items()
-            }
+            texts = self._survey.metadata[self._source.origin] = {}
+            for key, text in kept.items():
+                try:
+                    texts[key.decode()] = text.decode()
+                except UnicodeError:
+                    self._survey.note(f"The schema's metadata {key!r} is not UTF-8 text, and was left out.")
         with suppress(ValueError, KeyError, TypeError, RecursionError):
             for index in json.loads(metadata[b"pandas"])["index_columns"]:
                 if isinstance(index, dict) and index["name"]:
@@ -261,14 +266,7 @@ class _ArrowTable:
 
     def _accept_nulls(self, names: list[str], where: str) -> None:
         if refused := [name for name in names if not self._columns[name].holds_nulls]:
-            images = [
-                f"{name}={one.type}"
-                for name in refused
-                if (one := self._columns[name].field.attribute).datatype.is_media
-            ]
-            raise nulls_refused(
-                self._source.origin, refused, where, f" {flags('--type', images)}".rstrip(), True
-            )
+            raise nulls_refused(self._source.origin, refused, where, or_json=True)
         for name in names:
             if not self._columns[name].masked and self._columns[name].field.attribute.type != "json":
                 self._survey.note(f"Nulls in {name!r} become NaN. --mask also records where they were.")
@@ -291,9 +289,10 @@ class _ArrowTable:
             constant = self._constants.get(name)
             return records.column(name) if constant is None else pa.repeat(constant, records.num_rows)
 
-        arrays = {
-            name: self._pick(top(column.path[0]), column.path) for name, column in self._columns.items()
-        }
+        arrays = {}
+        for name, column in self._columns.items():
+            with self._naming(name):
+                arrays[name] = self._plain(name, column.stored, self._pick(top(column.path[0]), column.path))
         with_nulls = [name for name, array in arrays.items() if array.null_count]
         refused = [first_null(arrays[name]) for name in with_nulls if not self._columns[name].holds_nulls]
         self._accept_nulls(
@@ -301,10 +300,15 @@ class _ArrowTable:
         )
         batch: Batch = {}
         for name, column in self._columns.items():
-            try:
+            with self._naming(name):
                 batch[name] = column.field.convert(arrays[name])
-            except Unreadable as problem:
-                raise DataError(f"{self._source.origin}: {name!r} {problem}") from None
             if column.masked:
                 batch[name + MASK_ENDING] = np.asarray(arrays[name].is_valid())
         return batch
+
+    @contextmanager
+    def _naming(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except Unreadable as problem:
+            raise DataError(f"{self._source.origin}: {name!r} {problem}") from None

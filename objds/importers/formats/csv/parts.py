@@ -18,10 +18,9 @@ import pyarrow.csv as pa_csv
 
 from objds.errors import DataError
 from objds.importers.batches import read_ahead
-from objds.importers.finding import SourceFile
 from objds.importers.formats.csv.layout import Layout, csv_reader, find_layout
 from objds.importers.formats.csv.types import CellType, Evidence, choose_types
-from objds.importers.places import Place
+from objds.importers.places import Place, SourceFile
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.survey import Survey, reading
 from objds.importers.tabular import text
@@ -32,6 +31,10 @@ _BLOCK_LETTERS = 2**21
 
 
 def survey_csv(files: Sequence[SourceFile], survey: Survey) -> None:
+    add_sources(csv_sources(files, survey), survey)
+
+
+def csv_sources(files: Sequence[SourceFile], survey: Survey) -> list[ArrowSource]:
     evidence: dict[str, Evidence] = {}
     opened = []
     for file, constants in zip(files, constants_of(files, survey), strict=True):
@@ -61,7 +64,7 @@ def survey_csv(files: Sequence[SourceFile], survey: Survey) -> None:
                 str(one.path), schema, one.rows, batches, lambda _: None, constants, locate=one.locate
             )
         )
-    add_sources(sources, survey)
+    return sources
 
 
 class _CsvFile:

@@ -12,11 +12,11 @@ import h5py
 import numpy as np
 
 from objds.errors import ConfigError, DataError
-from objds.importers.finding import SourceFile, natural
+from objds.importers.finding import natural
 from objds.importers.formats.hdf5.files import keep_attributes, members, require_readable
 from objds.importers.formats.hdf5.log_sets import LogSets
 from objds.importers.formats.hdf5.parts import HDF5Files
-from objds.importers.places import Place, absolute
+from objds.importers.places import Place, SourceFile, absolute
 from objds.importers.survey import Log, Part, Survey, Table, Unreadable, reading
 from objds.names import listing
 from objds.schema import MAX_NAME_DEPTH

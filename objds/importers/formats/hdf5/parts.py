@@ -9,7 +9,6 @@ from typing import Any
 import h5py
 
 from objds.errors import ConfigError
-from objds.importers.finding import SourceFile
 from objds.importers.formats.hdf5 import anndata, cf, frames, matlab
 from objds.importers.formats.hdf5.arrays import add_dataset
 from objds.importers.formats.hdf5.bit_fields import with_bit_fields
@@ -21,7 +20,7 @@ from objds.importers.formats.hdf5.time_axis import TimeAxis, follow_times, time_
 from objds.importers.formats.hdf5.times import settle_times
 from objds.importers.formats.hdf5.trajectories import fields_of
 from objds.importers.options import flags
-from objds.importers.places import Place
+from objds.importers.places import Place, SourceFile
 from objds.importers.restore import add_export
 from objds.importers.survey import OneOpenFile, Survey, Table, reading
 from objds.names import listing

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from objds.importers.finding import SourceFile
 from objds.importers.formats.hdf5.logs import survey_logs
 from objds.importers.formats.hdf5.parts import survey_hdf5
+from objds.importers.places import SourceFile
 from objds.importers.survey import Survey
 
 

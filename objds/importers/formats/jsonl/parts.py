@@ -20,11 +20,10 @@ from objds.config.options import distinct_keys
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.batches import read_ahead
-from objds.importers.finding import SourceFile
 from objds.importers.formats.jsonl.blocks import BASE64, Types, parsed
 from objds.importers.formats.jsonl.types import JSON, merged, type_of, wider
 from objds.importers.options import flags
-from objds.importers.places import Place, decompressed
+from objds.importers.places import Place, SourceFile, decompressed
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.survey import Misfit, Survey, reading
 from objds.importers.tabular import text
@@ -45,6 +44,10 @@ class _Block(NamedTuple):
 
 
 def survey_jsonl(files: Sequence[SourceFile], survey: Survey) -> None:
+    add_sources(jsonl_sources(files, survey), survey)
+
+
+def jsonl_sources(files: Sequence[SourceFile], survey: Survey) -> list[ArrowSource]:
     opened = [_JsonLines(file.path, survey) for file in files]
     types: Types = {}
     for file in opened:
@@ -80,7 +83,7 @@ def survey_jsonl(files: Sequence[SourceFile], survey: Survey) -> None:
         )
         for file, constants in zip(opened, constants_of(files, survey), strict=True)
     ]
-    add_sources(sources, survey)
+    return sources
 
 
 def _with_floats(kind: Any) -> Any:
