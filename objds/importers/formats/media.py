@@ -78,7 +78,7 @@ class _Folder:
             )
         self.listed: set[Place] = set()
         self._kinds: dict[str, set[str | None]] = {name: set() for name in self._columns}
-        sizes, folders = [], []
+        sizes, folders = list[int](), list[str | None]()
         with reading(rows.origin), closing(rows.batches(self._columns)) as batches:
             for records in batches:
                 for row in records.select(self._columns).to_pylist():
