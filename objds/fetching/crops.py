@@ -25,7 +25,7 @@ class CropPlan(Plan):
         self._corners, self._sizes = corners, sizes
 
     def of_rows(self, places: np.ndarray) -> "CropPlan":
-        other = copy.copy(self)
+        other: CropPlan = copy.copy(self)
         other._corners = self._corners[places]
         return other
 

@@ -10,7 +10,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from functools import cache, partial
-from itertools import count
+from itertools import count, islice
 from time import perf_counter
 from types import SimpleNamespace
 
@@ -78,7 +78,7 @@ class MappedShards:
         # Where each array would start if it began with the dataset's first row.
         self._origins = [np.zeros(len(shards.entries), np.int64) for _ in shards.arrays]
         self._sizes = [np.zeros(len(shards.entries), np.int64) for _ in shards.arrays]
-        self._last_used = next(_ticks)
+        self.last_used = next(_ticks)
         with no_fork:
             _readers.add(self)
 
@@ -88,7 +88,7 @@ class MappedShards:
     def add(self, number: int, mapping: Mapping, offsets: Sequence[int], sizes: Sequence[int]) -> None:
         with self._changing:
             self.drop(number)
-            self._last_used = next(_ticks)
+            self.last_used = next(_ticks)
             self._make_room()
             first_row = int(self._shards.starts[number])
             for index, place in self._shards.run_of(number).places.items():
@@ -120,7 +120,7 @@ class MappedShards:
         return self._copy(wanted, self._addresses(wanted, shards, rows), out)
 
     def _addresses(self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray) -> list[np.ndarray]:
-        self._last_used = next(_ticks)
+        self.last_used = next(_ticks)
         found = []
         for array, width, after, _ in wanted:
             found.append(addresses := (rows + after if after else rows) * width)
@@ -179,17 +179,27 @@ class MappedShards:
         """Keep the process within its budget, at the cost of the reader that has been idle longest."""
         with no_fork:
             readers = list(_readers)
-        excess = sum(len(reader._maps) for reader in readers) + 1 - MAX_MAPS
+        excess = sum(reader.map_count for reader in readers) + 1 - MAX_MAPS
         if excess <= 0:
             return
-        for reader in sorted(readers, key=lambda reader: reader._last_used):
-            if reader._changing.acquire(blocking=False):  # Waiting for a busy reader's lock could deadlock.
-                try:
-                    while excess > 0 and reader._maps:
-                        reader.drop(next(iter(reader._maps)))
-                        excess -= 1
-                finally:
-                    reader._changing.release()
+        for reader in sorted(readers, key=lambda reader: reader.last_used):
+            excess -= reader.drop_oldest(excess)
+
+    @property
+    def map_count(self) -> int:
+        return len(self._maps)
+
+    def drop_oldest(self, most: int) -> int:
+        """Gives how many maps it closed. None if the reader is busy, since waiting for its lock could deadlock."""
+        if not self._changing.acquire(blocking=False):
+            return 0
+        try:
+            numbers = list(islice(self._maps, most))
+            for number in numbers:
+                self.drop(number)
+            return len(numbers)
+        finally:
+            self._changing.release()
 
 
 @cache

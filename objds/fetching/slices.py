@@ -79,7 +79,7 @@ class SlicePlan(SequencePlan):
         return self.cut(self._skips[places], self._ends[places])
 
     def overwritten(self, column: Any, attribute: DataAttribute, places: np.ndarray, rows: Any) -> Any:
-        skips, ends = self.of_rows(places)._within(rows.shapes[:, 0])
+        skips, ends = self._within(rows.shapes[:, 0], places)
         width = attribute.dtype.itemsize
         stretches = rows._replace(starts=rows.starts + skips * width, stops=rows.starts + ends * width)
         return Plan.overwritten(self, column, attribute, places, taken(stretches, np.arange(len(places))))
@@ -97,5 +97,5 @@ class SlicePlan(SequencePlan):
             forms.append((stops - sizes, stops, lengths[:, None]))
         return [Ragged(data, *form) for data, form in zip(source.spans(spans, shards), forms, strict=True)]
 
-    def _within(self, lengths: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        return np.minimum(self._skips, lengths), np.minimum(self._ends, lengths)
+    def _within(self, lengths: np.ndarray, places: Any = ...) -> tuple[np.ndarray, np.ndarray]:
+        return np.minimum(self._skips[places], lengths), np.minimum(self._ends[places], lengths)

@@ -1,6 +1,6 @@
 """Runs the predicate of a filter, on columns that compare row by row."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,8 @@ class _Compared(np.ndarray[Any, Any]):
     """A column. NumPy finds text unequal to all bytes and numbers, which would keep or drop every row in silence."""
 
     attribute: DataAttribute | None = None
+    is_whole = False
+    """Whether it is the column itself, and not a row or another part of it."""
 
     def __array_finalize__(self, source: Any) -> None:
         is_alike = getattr(source, "dtype", None) == self.dtype
@@ -28,22 +30,52 @@ class _Compared(np.ndarray[Any, Any]):
     def __ne__(self, other: object) -> Any:
         return np.asarray(self) != self._operand(other)
 
+    def __contains__(self, other: object) -> bool:
+        if self.attribute is None or not self.is_whole:
+            return super().__contains__(other)
+        raise ConfigError(
+            f"`in` would give one answer for all rows of {self.attribute.name!r}. For an answer a row, use ==, "
+            "np.isin, or np.array([value in one for one in column])."
+        )
+
+    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        attribute = self.attribute
+        if function is not np.isin or attribute is None or len(arguments) != 2 or arguments[0] is not self:
+            return super().__array_function__(function, types, arguments, options)
+        given = list(arguments[1]) if isinstance(arguments[1], Set) else arguments[1]  # NumPy's is one value.
+        if _text_type(attribute) is None:
+            for one in np.ravel(given)[:1].tolist():
+                self._operand(one)
+            return np.isin(np.asarray(self), np.asarray(given), **options)
+        wanted = {_comparable(one, attribute) for one in np.asarray(given, object).ravel().tolist()}
+        found = np.fromiter((one in wanted for one in self.ravel().tolist()), bool, self.size)
+        return found.reshape(self.shape) != options.get("invert", False)
+
     def _operand(self, other: Any) -> Any:
         if self.attribute is None or isinstance(other, np.ndarray):
             return np.asarray(other) if isinstance(other, np.ndarray) else other
-        name, kind, datatype = self.attribute.name, self.attribute.type, self.attribute.datatype
-        if datatype.takes_lists:  # A list is one value, not one for each row.
+        if self.attribute.datatype.takes_lists:  # A list is one value, not one for each row.
             return _objects([other])
-        wanted = str if datatype.is_text else bytes if datatype.is_label or datatype.takes_itemsize else None
-        if wanted is bytes and isinstance(other, str):
-            other = other.encode()
-        if np.isscalar(other) and not isinstance(
-            other, wanted or int | float | complex | np.number | np.bool_
-        ):
-            advice = " For a class, compare with classes.index(name)." * (wanted is None)
-            raise ConfigError(f"{name!r} holds {kind} values, which never equal {other!r:.80}.{advice}")
+        other = _comparable(other, self.attribute)
         # NumPy's own text types drop trailing NULs.
         return _objects([other]) if self.dtype == object and np.isscalar(other) else other
+
+
+def _text_type(attribute: DataAttribute) -> type | None:
+    datatype = attribute.datatype
+    return str if datatype.is_text else bytes if datatype.is_label or datatype.takes_itemsize else None
+
+
+def _comparable(value: Any, attribute: DataAttribute) -> Any:
+    wanted = _text_type(attribute)
+    if wanted is bytes and isinstance(value, str):
+        return value.encode()
+    if np.isscalar(value) and not isinstance(value, wanted or int | float | complex | np.number | np.bool_):
+        advice = " For a class, compare with classes.index(name)." * (wanted is None)
+        raise ConfigError(
+            f"{attribute.name!r} holds {attribute.type} values, which never equal {value!r:.80}.{advice}"
+        )
+    return value
 
 
 def rows_where(predicate: Callable[[dict[str, Any]], Any], view: View, plan: Plan) -> Iterator[np.ndarray]:
@@ -64,7 +96,7 @@ def rows_where(predicate: Callable[[dict[str, Any]], Any], view: View, plan: Pla
 def _compared(column: Column, attribute: DataAttribute, rows: np.ndarray) -> _Compared:
     values = _objects(ragged_values(column, attribute, rows)) if isinstance(column, Ragged) else column
     compared = values.view(_Compared)
-    compared.attribute = attribute
+    compared.attribute, compared.is_whole = attribute, True
     return compared
 
 

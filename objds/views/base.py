@@ -1,6 +1,7 @@
 """Items: the rows, windows or packs of one dataset, as samplers and batchers see them."""
 
 from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -27,8 +28,8 @@ class Items(Units):
         """The view whose rows' lengths count against `max_tokens`."""
         raise ConfigError("Packs and windows all have one length, so they take a batch_size, not max_tokens.")
 
-    def rows_for_keys(self) -> Any:
-        """The view that has, for each item, the row whose attributes describe it."""
+    def stored_labels(self, labels_of: Callable[[Any], np.ndarray]) -> np.ndarray:
+        """A label for each item, given a function that reads those of a view's rows."""
         raise ConfigError(
             "A pack holds many rows, so no attribute describes it. Give group_by a key for each pack."
         )

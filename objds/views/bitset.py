@@ -31,7 +31,7 @@ class Bitset:
         return len(self._range)
 
     def __getitem__(self, key: slice) -> "Bitset":
-        other = copy.copy(self)
+        other: Bitset = copy.copy(self)
         other._range = self._range[key]
         return other
 

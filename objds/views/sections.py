@@ -94,7 +94,7 @@ class Sections(Items):
 
     def before(self, row: int) -> Self:
         """Only whole sections, so rows that were appended to the last one give another digest."""
-        other = copy.copy(self)
+        other: Self = copy.copy(self)
         stop = int(self.firsts.searchsorted(len(self._view.before(row)), "right"))
         other.parts, other.edges, other.firsts = self.parts[:stop], self.edges[:stop], self.firsts[:stop]
         other._view, other._tokens = self._view.select(slice(int(other.firsts[-1]))), self._tokens[:stop]

@@ -1,6 +1,6 @@
 """A choice of a version's rows. It copies none of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -39,8 +39,8 @@ class View(Items):
     def rows_for_budget(self) -> "View":
         return self
 
-    def rows_for_keys(self) -> "View":
-        return self
+    def stored_labels(self, labels_of: Callable[["View"], np.ndarray]) -> np.ndarray:
+        return labels_of(self)
 
     def select(self, key: Any) -> "View":
         if isinstance(key, range) and key.step == 1 and 0 <= key.start <= key.stop <= len(self):

@@ -72,18 +72,18 @@ class ImageDecoder:
         libraries()
 
     @property
-    def _is_random(self) -> bool:
+    def is_random(self) -> bool:
         return self.flip or self.crop == "random"
 
     @property
-    def _shape(self) -> tuple[int, int, int] | None:
+    def output_shape(self) -> tuple[int, int, int] | None:
         return None if self.size is None else (CHANNELS[self.mode], *self.size)
 
     def __call__(self, data: bytes, rng: np.random.Generator | None = None) -> np.ndarray:
         """One image file as `(C, H, W)`. `rng` chooses the box and the flip."""
-        draws = np.random.default_rng(rng).random(DRAWS).tolist() if self._is_random else []
+        draws = np.random.default_rng(rng).random(DRAWS).tolist() if self.is_random else []
         try:
-            return self._decode(data, draws, None)
+            return self.decode_into(data, draws, None)
         except (ObjdsError, MemoryError):
             raise
         except Exception as error:
@@ -107,7 +107,7 @@ class ImageDecoder:
         shown = (f"{name}={getattr(self, name)!r}" for name in [*options, "mode", "antialias"])
         return f"ImageDecoder({', '.join(shown)})"
 
-    def _decode(self, data: bytes | memoryview, draws: list[float], out: np.ndarray | None) -> np.ndarray:
+    def decode_into(self, data: bytes | memoryview, draws: list[float], out: np.ndarray | None) -> np.ndarray:
         picture = Picture(data, self.mode)
         width, height = picture.width, picture.height
         if self.crop == "random":
@@ -120,7 +120,7 @@ class ImageDecoder:
         if self.flip and draws[0] < 0.5:
             box = Box(box.left + box.width, box.top, -box.width, box.height)
         if out is None:
-            out = np.empty(self._shape or (CHANNELS[self.mode], height, width), np.uint8)
+            out = np.empty(self.output_shape or (CHANNELS[self.mode], height, width), np.uint8)
         picture.resize(box, out, self.antialias)
         return out
 
@@ -147,23 +147,25 @@ class _Images(ColumnDecoder):
 
     @property
     def output(self) -> DataAttribute:
-        shape = self._decoder._shape
+        shape = self._decoder.output_shape
         return self.attribute if shape is None else DataAttribute(self.attribute.name, "uint8", shape)
 
     @property
     def is_random(self) -> bool:
-        return self._decoder._is_random
+        return self._decoder.is_random
 
     def decode(self, stored: Stored) -> Any:
         (column, rows, context), decoder, count = stored, self._decoder, len(stored.rows)
         draws = uniform(context.keys_for(Use.DECODE), DRAWS).tolist() if self.is_random else [[]] * count
         out: Any = (
-            context.empty(self.attribute.name, (count, *decoder._shape)) if decoder._shape else [None] * count
+            context.empty(self.attribute.name, (count, *decoder.output_shape))
+            if decoder.output_shape
+            else [None] * count
         )
         images = each_value(
-            lambda data, at: decoder._decode(data, draws[at], out[at]), column, self.attribute, rows
+            lambda data, at: decoder.decode_into(data, draws[at], out[at]), column, self.attribute, rows
         )
-        return out if decoder._shape else images
+        return out if decoder.output_shape else images
 
 
 def _middle(width: int, height: int, across: float, down: float) -> Box:

@@ -17,9 +17,10 @@ def common_attributes(sources: Mapping[str, Source], pad: bool) -> tuple[list[Da
     """
     plain = {name: one for name, one in sources.items() if not one.changes_rows}
     first_name, first = next(iter((plain or sources).items()))
-    common, padded = {one.name: one for one in first.output_attributes}, set()
+    absorbed = _absorbed_masks(sources) if pad else set()
+    common, padded = {one.name: one for one in first.output_attributes if one.name not in absorbed}, set()
     for name, source in sources.items():
-        own = {one.name: one for one in source.output_attributes}
+        own = {one.name: one for one in source.output_attributes if one.name not in absorbed}
         differing = [one for one in common | own if common.get(one) != own.get(one)]
         fitted = [one for one in differing if _can_pad(common.get(one), own.get(one))]
         if pad:
@@ -30,6 +31,11 @@ def common_attributes(sources: Mapping[str, Source], pad: bool) -> tuple[list[Da
                 )
             differing, fitted = [one for one in differing if one not in fitted], []
         if name not in plain:
+            if not source.as_dict and len(own) < len(source.output_attributes):
+                raise ConfigError(
+                    f"pad=True must find the masks in the rows of the transform of {name!r}. Open its dataset with "
+                    "as_dict=True."
+                )
             # A function of a row may pass its values on in the order that they have.
             if not (source.as_dict or differing or list(own) == list(common)):
                 raise SchemaError(
@@ -50,14 +56,38 @@ def common_attributes(sources: Mapping[str, Source], pad: bool) -> tuple[list[Da
     return list(common.values()), [name for name in common if name in padded]
 
 
+def mask_name(name: str) -> str:
+    return f"{name}_mask"
+
+
+def _absorbed_masks(sources: Mapping[str, Source]) -> set[str]:
+    """The masks that windows or an inner mix give for attributes that are padded. They become part of the mix's."""
+    shapes: dict[str, set[tuple[int | None, ...]]] = {}
+    fits: dict[str, bool] = {}
+    for source in sources.values():
+        own = {one.name: one for one in source.output_attributes}
+        for name, one in own.items():
+            shapes.setdefault(name, set()).add(one.shape)
+            if (mask := own.get(mask_name(name))) is not None:
+                is_mask = mask.type == "bool" and mask.shape == one.shape[: len(mask.shape)]
+                fits[name] = fits.get(name, True) and is_mask
+    return {mask_name(name) for name, is_mask in fits.items() if is_mask and len(shapes[name]) > 1}
+
+
 def _can_pad(one: DataAttribute | None, other: DataAttribute | None) -> bool:
     if one is None or other is None or one.varies or other.varies:
         return False
     return (one.type, one.itemsize, len(one.shape)) == (other.type, other.itemsize, len(other.shape))
 
 
-def padded_to(values: np.ndarray, shape: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Filled with zeros at the end of each dimension, and a mask that is true for the real values."""
+def padded_to(
+    values: np.ndarray, shape: tuple[int, ...], own_mask: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Filled with zeros at the end of each dimension, and a mask that is true for the real values.
+
+    `own_mask` goes by the first dimensions of the values, and is false for those that are padding already.
+    """
     padded, mask, real = np.zeros(shape, values.dtype), np.zeros(shape, bool), tuple(map(slice, values.shape))
-    padded[real], mask[real] = values, True
+    padded[real] = values
+    mask[real] = True if own_mask is None else own_mask[(..., *[None] * (values.ndim - own_mask.ndim))]
     return padded, mask

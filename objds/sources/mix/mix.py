@@ -22,7 +22,7 @@ from objds.sampling.schedules import Weights, by_size, schedule_of
 from objds.schema import DataAttribute
 from objds.sources.base import BaseSource
 from objds.sources.mix.classes import joined_classes
-from objds.sources.mix.columns import common_attributes, padded_to
+from objds.sources.mix.columns import common_attributes, mask_name, padded_to
 from objds.views.classes import Classes, label_of
 from objds.views.indices import as_indices
 
@@ -47,7 +47,8 @@ class Mix(BaseSource):
             at 0. By default every item comes once an epoch.
         length: the items in an epoch. By default, as many as the sources have together.
         with_source: add `mix_source`, the place of each item's source in `sources`.
-        pad: pad the attributes whose sizes differ between sources with zeros, and add `NAME_mask` for each.
+        pad: pad the attributes whose sizes differ between sources with zeros, and add `NAME_mask` for each. It
+            takes in a mask of that name that a source has.
         join_classes: renumber labels, so that a class has one number in all sources. By default that is done where
             it is sure to be right, and refused elsewhere.
 
@@ -156,7 +157,9 @@ class Mix(BaseSource):
         self._parts, self._common = parts, common
         self._padded = [one.name for one in common if one.name in self._padded]
         masks = [
-            DataAttribute(f"{one.name}_mask", "bool", one.shape) for one in common if one.name in self._padded
+            DataAttribute(mask_name(one.name), "bool", one.shape)
+            for one in common
+            if one.name in self._padded
         ]
         self.set_outputs([*common, *masks, *[DataAttribute(SOURCE_NAME, "int64")] * self._with_source])
         self._are_alike = [not masks and one.output_attributes == common for one in parts]
@@ -201,9 +204,13 @@ class Mix(BaseSource):
     def narrowed_to(self, names: Sequence[str]) -> Self:
         other = super().narrowed_to(names)
         common = [
-            one for one in self._common if one.name in names or f"{one.name}_mask" in names
+            one for one in self._common if one.name in names or mask_name(one.name) in names
         ] or self._common
-        other.use_parts([part.narrowed_to([one.name for one in common]) for part in self._parts], common)
+        wanted = [*(one.name for one in common), *map(mask_name, self._padded)]
+        parts = [
+            part.narrowed_to([one for one in wanted if one in part.column_names]) for part in self._parts
+        ]
+        other.use_parts(parts, common)
         return other
 
     def with_class_numbers(self, numbers: Mapping[str, np.ndarray]) -> Self:
@@ -282,9 +289,8 @@ class Mix(BaseSource):
         named, masks = dict(zip(part.column_names, columns, strict=True)), []
         for one in self._common:
             if one.name in self._padded:
-                named[one.name], mask = padded_to(
-                    named[one.name], (len(named[one.name]), *filter(None, one.shape))
-                )
+                shape = len(named[one.name]), *filter(None, one.shape)
+                named[one.name], mask = padded_to(named[one.name], shape, named.get(mask_name(one.name)))
                 masks.append(mask)
         return [*(named[one.name] for one in self._common), *masks]
 
@@ -305,7 +311,9 @@ class Mix(BaseSource):
                         f"pad=True pads {one.name!r} to {shape}, and the transform of the source "
                         f"{self._names[number]!r} gave it the shape {values.shape}. Pad it in the transforms instead."
                     )
-                row[key], added[f"{one.name}_mask"] = map(self.from_numpy, padded_to(values, shape))
+                own_mask = row.pop(mask_name(key), None) if isinstance(row, MutableMapping) else None
+                padded = padded_to(values, shape, None if own_mask is None else self.to_numpy(own_mask))
+                row[key], added[mask_name(one.name)] = map(self.from_numpy, padded)
         if self._with_source:
             added[SOURCE_NAME] = self.from_numpy(np.array(number))
         row.update(added) if isinstance(row, MutableMapping) else row.extend(added.values())

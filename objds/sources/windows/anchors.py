@@ -1,6 +1,6 @@
 """Chooses the anchors of a view's windows."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
@@ -83,8 +83,8 @@ class Anchors(Items):
         """The anchors of these items in one read."""
         return self.global_rows(items)
 
-    def rows_for_keys(self) -> View:
-        return View(self.storage, self.global_rows(slice(None)))
+    def stored_labels(self, labels_of: Callable[[View], np.ndarray]) -> np.ndarray:
+        return labels_of(View(self.storage, self.global_rows(slice(None))))
 
     def select(self, key: Any) -> "Anchors":
         return Anchors(View(self.storage, self.global_rows(key).copy()), self._form, self._reach)

@@ -1,10 +1,12 @@
 """A fixed number of windows of each log, drawn anew in every epoch."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from objds.errors import ConfigError
 from objds.format.digest import digest_of
 from objds.loading.stages.context import Context, Use, uniform
 from objds.sources.windows.anchors import Anchors
@@ -12,6 +14,8 @@ from objds.views.base import Items
 from objds.views.indices import as_indices
 from objds.views.logs import all_logs
 from objds.views.view import View
+
+_ALMOST_ONE = 1 - 2.0**-53
 
 
 class DrawnAnchors(Anchors):
@@ -34,6 +38,18 @@ class DrawnAnchors(Anchors):
     def at(self, items: np.ndarray, context: Context) -> np.ndarray:
         return self._drawn(self._parts[items], uniform(context.keys_for(Use.ANCHOR), 1)[:, 0])
 
+    def stored_labels(self, labels_of: Callable[[View], np.ndarray]) -> np.ndarray:
+        labels = labels_of(View(self.storage, self._row_at(np.arange(len(self._candidates)))))
+        changes = np.append(0, np.diff(np.unique(labels, return_inverse=True)[1]) != 0).cumsum()
+        first, last = self._places(self._parts, 0.0), self._places(self._parts, _ALMOST_ONE)
+        if (changes[first] != changes[last]).any():
+            raise ConfigError(
+                "per_log draws each window's anchor anew, and the attribute in group_by differs between the rows that "
+                "one window draws from. Group by an attribute that is constant in each log, or leave per_log out."
+            )
+        found: np.ndarray = labels[first]
+        return found
+
     def select(self, key: Any) -> "DrawnAnchors":
         parts = self._parts[as_indices(key, len(self))]
         return DrawnAnchors(self._candidates, self._per_log, self._form, self._reach, parts)
@@ -50,10 +66,13 @@ class DrawnAnchors(Anchors):
         return digest_of([form.encode(), self._parts.astype("<i8").data])
 
     def _drawn(self, parts: np.ndarray, within: Any) -> np.ndarray:
+        return self._row_at(self._places(parts, within))
+
+    def _places(self, parts: np.ndarray, within: Any) -> np.ndarray:
         log, nth = np.divmod(parts, self._per_log)
         firsts, counts = self._edges[log], self._edges[log + 1] - self._edges[log]
-        places = np.minimum(((nth + within) * counts / self._per_log).astype(np.int64), counts - 1)
-        return self._row_at(firsts + places)
+        places: np.ndarray = firsts + (nth * counts + (within * counts).astype(np.int64)) // self._per_log
+        return places
 
     def _row_at(self, places: np.ndarray) -> np.ndarray:
         return self._candidates.global_rows(self._by_row.units(places))
