@@ -1,7 +1,7 @@
 """Pads a batch under `max_tokens` to a shape that its width alone decides, since JAX compiles for each shape."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -21,7 +21,7 @@ class Padding:
         self._max_tokens, self._multiple = options["max_tokens"], options.get("multiple_of", 1)
         self._max_rows, length = options.get("max_rows") or self._max_tokens, options.get("length")
         self._has_one_length = isinstance(length, str)
-        self._lengths: Any = [length] if self._has_one_length else length
+        self._lengths = cast(Any, [length] if self._has_one_length else length)
         if not (names_attributes(self._lengths) and set(self._lengths) <= set(self._sequences)):
             raise ConfigError(
                 f"In a JAX stream, length names some of the batch's sequences, {self._sequences}, and not "

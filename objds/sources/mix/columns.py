@@ -26,9 +26,8 @@ def common_attributes(sources: Mapping[str, Source], pad: bool) -> tuple[list[Da
         if pad:
             padded.update(fitted)
             for one in fitted:
-                common[one] = replace(
-                    own[one], shape=tuple(np.max([own[one].shape, common[one].shape], axis=0))
-                )
+                pairs = zip(own[one].shape, common[one].shape, strict=True)
+                common[one] = replace(own[one], shape=tuple(max(a or 0, b or 0) for a, b in pairs))
             differing, fitted = [one for one in differing if one not in fitted], []
         if name not in plain:
             if not source.as_dict and len(own) < len(source.output_attributes):
