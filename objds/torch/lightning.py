@@ -1,16 +1,19 @@
 """Lightning's checkpoints in an objds store."""
 
 import os
-from typing import Any
+import sys
+import tempfile
+from collections.abc import Collection
+from typing import IO, Any
 
 import torch
 from lightning.fabric import plugins
 from lightning.fabric.utilities.apply_func import move_data_to_device
 
 from objds.config import DataConfig
-from objds.errors import ConfigError
-from objds.torch.checkpoints.api import Checkpoints
-from objds.torch.checkpoints.saving import free_or_warn
+from objds.errors import NotFoundError
+from objds.torch.checkpoints.lightning.hooks import attach
+from objds.torch.checkpoints.lightning.run import Run
 
 
 class CheckpointIO(plugins.CheckpointIO):
@@ -29,20 +32,55 @@ class CheckpointIO(plugins.CheckpointIO):
     def __init__(
         self, location: str | os.PathLike[str] | DataConfig, *, blocking: bool = True, **options: Any
     ) -> None:
-        # Lightning gathers the state, and calls this on one rank.
-        self._checkpoints, self._blocking = Checkpoints(location, distributed=False, **options), blocking
+        self._run = Run(location, blocking, options)
+
+    def __bool__(self) -> bool:
+        # Lightning shows a plugin neither its trainer nor its strategy, and sharded strategies never call it.
+        # This test, which its connector makes once the strategy is chosen, is the only call that comes in time.
+        connector = sys._getframe(1).f_locals.get("self")
+        if getattr(connector, "checkpoint_io", None) is self and hasattr(connector, "strategy"):
+            attach(connector.strategy, self._run)  # type: ignore[union-attr]
+        return True
 
     @property
     def latest(self) -> str | None:
-        """The path that was saved last, for `ckpt_path=`; or `None`."""
-        return next(reversed(self._names()), None)
+        """The path saved last that training can resume from, for `ckpt_path=`; or `None`."""
+        names = self._run.names()[::-1]
+        whole = (name for name in names if "optimizer_states" in self._run.entries(name))
+        return next(whole, names[0] if names else None)
+
+    @property
+    def best(self) -> str:
+        """The best path so far, of the first `ModelCheckpoint` that has a `monitor`.
+
+        Example:
+            >>> trainer.test(model, loader, ckpt_path=io.best)
+        """
+        names = self._run.names()
+        for name in reversed(names):
+            for state in self._run.read(name, only=["callbacks"]).get("callbacks", {}).values():
+                if isinstance(state, dict) and state.get("monitor") and state.get("best_model_path") in names:
+                    return str(state["best_model_path"])
+        raise NotFoundError(
+            f"{self._run.url} has no best checkpoint. Train with ModelCheckpoint(monitor=...), or use `latest`."
+        )
+
+    def open(self, path: Any) -> IO[bytes]:
+        """A temporary file with the checkpoint named `path`, less its optimizers, for `load_from_checkpoint`.
+
+        Example:
+            >>> with io.open(io.best) as file:
+            ...     model = Model.load_from_checkpoint(file)
+        """
+        checkpoint = self._read(path, without=["optimizer_states"])
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        torch.save(checkpoint, file)
+        file.seek(0)
+        return file
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        """Store `checkpoint` under the name `path`. `storage_options` are refused."""
-        if storage_options is not None:
-            raise ConfigError("objds takes no storage_options. Give a DataConfig as the location instead.")
-        step = checkpoint.get("global_step")
-        self._checkpoints._save(str(path), step if type(step) is int else 0, checkpoint, self._blocking)
+        """Store `checkpoint` under the name `path`, from this process alone. `storage_options` are refused."""
+        self._run.save(str(path), checkpoint, storage_options)
 
     def load_checkpoint(
         self, path: Any, map_location: Any = None, weights_only: bool | None = None
@@ -53,25 +91,18 @@ class CheckpointIO(plugins.CheckpointIO):
             map_location: a device to move its tensors to.
             weights_only: ignored, since nothing is unpickled.
         """
-        matches = [name for name in self._names() if str(path) in (name, os.path.basename(name))]
-        checkpoint: dict[str, Any] = self._checkpoints._use(
-            matches[-1] if matches else str(path), lambda load: load.values([None])[0]
-        )
+        checkpoint = self._read(path)
         if isinstance(map_location, str | torch.device):
             checkpoint = move_data_to_device(checkpoint, map_location)
         return checkpoint
 
     def remove_checkpoint(self, path: Any) -> None:
         """Drop the checkpoint named `path`, and free what no other shares."""
-        self._checkpoints.wait()  # The one that replaces it must be there first.
-        series = self._checkpoints._series()
-        series.drop(str(path))
-        free_or_warn(series)
+        self._run.remove(str(path))
 
     def teardown(self) -> None:
         """Wait for a background save."""
-        self._checkpoints.wait()
+        self._run.wait()
 
-    def _names(self) -> list[str]:
-        self._checkpoints.wait()
-        return [saved.name for saved in self._checkpoints._series().update()]
+    def _read(self, path: Any, without: Collection[str] = ()) -> dict[str, Any]:
+        return self._run.read(self._run.name_of(path), without=without)

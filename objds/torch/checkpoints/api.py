@@ -187,7 +187,12 @@ class Checkpoints:
         return self._written.get(make)
 
     def _save(
-        self, name: str, step: int, state: Mapping[str, Any], blocking: bool, models: Models | None = None
+        self,
+        name: str,
+        step: int,
+        state: Mapping[str, Any],
+        blocking: bool,
+        models: Mapping[str, Any] | None = None,
     ) -> None:
         """`models` name the parameters of optimizers, besides those in the state."""
         from objds.torch.checkpoints.saving import Save  # torch.distributed.checkpoint is slow to import.

@@ -1,7 +1,7 @@
 """One load: match a checkpoint to the caller's objects, refuse all that differs, and only then change them."""
 
 import copy
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from contextlib import suppress
 from functools import cached_property, partial
 from itertools import chain
@@ -76,7 +76,10 @@ class Load:
     def entries(self) -> list[str]:
         return [str(key) for key, _ in trees.children(self._tree(None))]
 
-    def values(self, names: list[str | None]) -> list[Any]:
+    def keys_of(self, name: str) -> set[str]:
+        return set(trees.fields(trees.part_of(self._tree(name), name, self._where)))
+
+    def values(self, names: Sequence[str | None]) -> list[Any]:
         """New values, with their tensors on the CPU."""
         made: list[Callable[[], Any]] = []
 

@@ -1,0 +1,1 @@
+"""What `objds.torch.lightning.CheckpointIO` does inside a trainer."""
