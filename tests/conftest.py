@@ -10,6 +10,9 @@ from tests.support.minio import ENVIRONMENT, OwnServer, Server, find_minio
 from tests.support.proxy import Proxy
 from tests.support.servers import find_program
 
+# These libraries read their settings as they are imported.
+os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", NO_ALBUMENTATIONS_UPDATE="1")
+
 NO_MINIO = "NO MINIO: put `minio` on PATH, set OBJDS_TEST_ENDPOINT, or run `make test`"
 NO_PROGRAM = {
     "minio": NO_MINIO,

@@ -62,6 +62,8 @@ class Epochs(Progress):
     """The progress of a loader, whose every pass is one epoch."""
 
     is_endless = False
+    counts_repeats = True
+    """Whether the loop takes a row that only fills a rank's last step for a real one."""
 
     def __init__(
         self, source: Source, cursor: Cursor, first: State, placement: Placement, may_narrow: bool
@@ -89,7 +91,11 @@ class Epochs(Progress):
 
     def note_last_step(self, first: State) -> None:
         cursor = self.cursor
-        if cursor.tail == "short" and not cursor.steps(first).last_batch(pad=False)[1]:
+        if (
+            self.counts_repeats
+            and cursor.tail == "short"
+            and not cursor.steps(first).last_batch(pad=False)[1]
+        ):
             self.warn_once(
                 f"The last step has no row left for rank {cursor.cluster.rank}, which repeats one. "
                 "Use with_mask=True to count each row once, or drop_last=True."

@@ -123,7 +123,7 @@ def _shown_to(caller: FrameType, loader: Accelerated, name: str) -> Any:
 
 
 def _prepare(loader: Accelerated, accelerator: Any, device_placement: bool | None) -> None:
-    from accelerate.utils import send_to_device  # type: ignore[import-untyped]
+    from accelerate.utils import send_to_device
 
     preparation, world_size = _preparation(loader), loader._order._placement.world_size
     if preparation.move is None and preparation.gave_split_length():
@@ -186,7 +186,7 @@ class EpochEnd:
     """How many rows of the last step, gathered from all ranks, are no repeats. 0 keeps all."""
 
     def __init__(self, owner: object) -> None:
-        from accelerate.state import GradientState  # type: ignore[import-untyped]
+        from accelerate.state import GradientState
 
         GradientState()._add_dataloader(self)
         self.close = weakref.finalize(owner, lambda: GradientState()._remove_dataloader(self))

@@ -123,7 +123,8 @@ def _refuse_merging_collators(positions: Any) -> None:
         if (name := type(caller).__name__).startswith("DataCollator") and (positions[:, 1:] == 0).any():
             raise ConfigError(
                 f"{name} would let the documents of a pack attend to each other. Use "
-                "objds.torch.transformers.Trainer, or collate packs with transformers.default_data_collator."
+                "objds.torch.transformers.Trainer without a data_collator, or collate packs with "
+                "transformers.default_data_collator."
             )
 
 

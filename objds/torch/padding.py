@@ -105,8 +105,16 @@ def pad_collate(
     return with_masks(_collate(batch, style._replace(value=0), dims), keys, style.left, labels, fill)
 
 
+class Rounding:
+    """A `collate_fn` that says what it rounds lengths up to."""
+
+    multiple_of: int
+
+
 def multiple_in(collate: Any) -> Any:
     """What this `collate_fn` rounds lengths up to, as far as that can be seen."""
+    if isinstance(collate, Rounding):
+        return collate.multiple_of
     is_ours = isinstance(collate, partial) and collate.func is pad_collate
     return collate.keywords.get("multiple_of", 1) if is_ours else 1
 

@@ -8,12 +8,10 @@ import torch
 from tests.support.children import Child, results
 from tests.support.minio import free_port
 
-OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "NO_ALBUMENTATIONS_UPDATE": "1"}
-
 
 def start(size, function):
     """Each rank is a forked child that runs `function(rank)`."""
-    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OMP_NUM_THREADS": 1, **OFFLINE}
+    variables = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OMP_NUM_THREADS": 1}
     if sys.platform == "linux":
         variables["GLOO_SOCKET_IFNAME"] = "lo"
 
