@@ -15,6 +15,7 @@ from objds.format.digest import damaged, digest_of
 from objds.format.edits import EDITS, TAGS, Compaction, Edit, parse_column, parse_tags, patch_schema
 from objds.format.entries import (
     BREAKS,
+    LINK_FEATURES,
     LINKS,
     SOURCES,
     Shard,
@@ -34,7 +35,7 @@ DATASET, SAMPLE_LOG, RUN = "dataset", "sample_log", "checkpoints"
 KINDS = (DATASET, SAMPLE_LOG, RUN)
 APPEND, REPLACE, GC, REMOVE = "append", "replace", "gc", "remove"
 EDIT, COMPACT = "edit", "compact"
-READER_FEATURES = frozenset({LINKS, EDITS, RUN, *TYPE_FEATURES})
+READER_FEATURES = frozenset({LINKS, *LINK_FEATURES, EDITS, RUN, *TYPE_FEATURES})
 WRITER_FEATURES = frozenset({TAGS, BREAKS, SOURCES})
 
 _WRITES = (APPEND, REPLACE, EDIT, COMPACT)

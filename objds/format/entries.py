@@ -15,6 +15,9 @@ MAX_FILE_BYTES = 5 * 2**40
 SEAL_BYTES = 32
 LINKS = "links"
 """The codec of a linked shard, and the feature that its commit names."""
+LINKED_ZARR, LINKED_PICKS = "linked_zarr", "linked_picks"
+LINK_FEATURES = (LINKED_ZARR, LINKED_PICKS)
+"""Those that only some linked shards need."""
 BREAKS, SOURCES = "breaks", "sources"
 """Side tables, and the features of the same names: a writer that didn't know them would lose them."""
 _SHARD_CODECS = (*CODECS, LINKS)
@@ -28,6 +31,7 @@ class Link(NamedTuple):
     checked: bool
     under: list[str]
     """For each server or disk, the folder that holds them all."""
+    features: tuple[str, ...] = ()
 
 
 class Shard(NamedTuple):
@@ -64,7 +68,7 @@ class Shard(NamedTuple):
     @property
     def features(self) -> tuple[str, ...]:
         """What a reader must know to read it."""
-        return (LINKS,) if self.link else ()
+        return (LINKS, *self.link.features) if self.link else ()
 
     @property
     def download_size(self) -> int:
@@ -156,7 +160,8 @@ class StoredFile(NamedTuple):
 
 def _parse_link(entry: Any) -> Link:
     under = [typed(folder, str) for folder in typed(entry["under"], list)]
-    return Link(count(entry["size"], 0, MAX_FILE_BYTES), typed(entry["checked"], bool), under)
+    features = tuple(typed(name, str) for name in typed(entry.get("features", []), list))
+    return Link(count(entry["size"], 0, MAX_FILE_BYTES), typed(entry["checked"], bool), under, features)
 
 
 def count(value: Any, least: int, most: int) -> int:

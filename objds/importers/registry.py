@@ -41,7 +41,7 @@ class Format:
     row_per_file: bool = False
     """Each file is one row. The surveyor chooses the split, and reports the files that can't be read."""
     links: bool = False
-    """Its surveyor gives addresses to `Survey.find_addresses`, so its rows can stay where they lie."""
+    """Its surveyor fills `Array.addresses`, so its rows can stay where they lie."""
 
     def current(self, files: list[SourceFile], survey: Survey) -> list[SourceFile]:
         """Those that their manifests count."""

@@ -57,7 +57,9 @@ class Array:
     """How many logs lie along the first stored axis, if the rows lie along the second."""
     complex_pairs: bool = False
     addresses: Mapping[str, Any] = field(default_factory=dict)
-    """By attribute, what `Survey.find_addresses` gave."""
+    """For a link: by attribute its `Address`, or the reason why it is copied."""
+    place: Place | None = None
+    """The file that those lie in, where that is not its part's."""
 
 
 class Log(NamedTuple):
@@ -88,7 +90,7 @@ class Part:
     """Where a user finds a row, for messages."""
     arrays: Sequence[Array] = ()
     place: Place | None = None
-    """The HDF5 file that holds its arrays."""
+    """The file or store that holds its arrays."""
     breaks: Breaks = field(default_factory=lambda: Breaks.at(()))
     """Among its own rows."""
     continues: bool = False
@@ -144,8 +146,8 @@ class Survey:
     states: dict[Place, tuple[int, int]] = field(default_factory=dict)
     """Each file's size and time of change, from before it was read."""
     constant_bytes: int = 0
-    find_addresses: Callable[[Array, Any, Any], Mapping[str, Any]] | None = None
-    """For a link. It gets each array with its HDF5 dataset and file, while those are open."""
+    is_link: bool = False
+    """Surveyors then give each array its `addresses`."""
     _tallies: dict[tuple[str, str], tuple[int, list[str]]] = field(default_factory=dict)
 
     def expected_type(self, name: str) -> str | None:

@@ -9,7 +9,7 @@ import numpy as np
 from objds.datatypes.casts import Refused
 from objds.errors import DataError, IntegrityError
 from objds.format.digest import block_checksum, damaged
-from objds.format.links.filters import most_filtered_bytes, unfiltered
+from objds.format.links.filters import most_filtered_bytes
 from objds.format.links.index import LinkIndex
 from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, SKIPPED, Segment, Slices, Source
 from objds.format.links.sources import (
@@ -79,6 +79,7 @@ def crop_of(index: LinkIndex, array: int, row: int, corner: Sequence[int], out: 
     extra = len(segment.row_shape) - len(stored.entry_shape)  # The axis of logs, of which it has one.
     if (
         not segment.source.url
+        or segment.encoding.picks
         or segment.row_shape != (*[1] * extra, *stored.entry_shape)
         or 1 + extra + len(corner) > len(segment.extent)
     ):
@@ -138,18 +139,18 @@ class ChunkReader:
         for box in boxes:
             segment, values = box.segment, box.out
             encoding = segment.encoding
-            if encoding.decoding or not encoding.keeps_values(values.dtype):
-                values = np.empty(values.shape, encoding.dtype)
+            if encoding.decoding or encoding.picks or not encoding.keeps_values(values.dtype):
+                values = np.empty(segment.box_shape, encoding.dtype)
                 to_convert.append((box, values))
             back = sorted(range(len(encoding.axes)), key=encoding.axes.__getitem__)
             values = values.transpose(*back, *range(len(back), values.ndim))
             # Copied values are told apart by their shard, which stands where a source has its tag.
-            source = segment.source if segment.source.url else Source("", 0, box.shard_key)
+            own = None if segment.source.url else Source("", 0, box.shard_key)
             for record, in_chunk, in_box in segment.overlaps():
                 if not record[SIZE]:
                     values[in_box] = encoding.values_in(encoding.fill or bytes(encoding.item_bytes), ())
                     continue
-                stretch = Stretch(source, record[OFFSET], record[SIZE])
+                stretch = Stretch(own or segment.source_of(record, box.checked), record[OFFSET], record[SIZE])
                 if stretch not in chunks:
                     if stretch.length > most_filtered_bytes(encoding.chunk_bytes):
                         raise self._unreadable(stretch, segment, "it takes far more bytes than it holds")
@@ -215,18 +216,14 @@ class ChunkReader:
 
     def _decode(self, stretch: Stretch, chunk: _Chunk, stored: Bytes) -> Bytes:
         segment, source = chunk.box.segment, stretch.source
-        encoding = segment.encoding
         if (chunk.box.checked or not source.url) and block_checksum(stored) != chunk.record[CHECKSUM]:
             if source.url:
                 raise changed(
                     source.url, f"the chunk of {segment.name!r} at byte {stretch.offset:,} is another"
                 )
             raise self._unreadable(stretch, segment, "its checksum is wrong")
-        size = encoding.chunk_bytes
-        if encoding.contiguous:
-            return stored if len(stored) >= size else bytes(stored).ljust(size, b"\0")
         try:
-            return unfiltered(stored, encoding.filters, chunk.record[SKIPPED], size)
+            return segment.encoding.decoded(stored, chunk.record[SKIPPED])
         except ValueError as error:
             if type(error) is not ValueError:
                 raise

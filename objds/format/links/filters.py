@@ -36,9 +36,9 @@ def unfiltered(stored: Bytes, filters: tuple[Filter, ...], skipped: int, size: i
 def _undone(code: int, parameters: Parameters, stored: Bytes, limit: int) -> Bytes:
     # The usual ones do without HDF5, whose lock would keep threads from working side by side.
     if code == DEFLATE:
-        return _inflated(isal_zlib.decompressobj(), "gzip", stored, limit)  # about twice as fast as zlib
+        return inflated(isal_zlib.decompressobj(), "gzip", stored, limit)  # about twice as fast as zlib
     if code == BZIP2:
-        return _inflated(bz2.BZ2Decompressor(), "bzip2", stored, limit)
+        return inflated(bz2.BZ2Decompressor(), "bzip2", stored, limit)
     if code == SHUFFLE:
         return _unshuffled(stored, parameters)
     if code == NBIT and parameters[1:2] == (1,):  # It found no bits to leave out.
@@ -56,14 +56,14 @@ def _undone(code: int, parameters: Parameters, stored: Bytes, limit: int) -> Byt
     return first
 
 
-def _inflated(inflater: Any, name: str, stored: Bytes, limit: int) -> bytes:
+def inflated(inflater: Any, name: str, stored: Bytes, limit: int) -> bytes:
     try:
-        inflated: bytes = inflater.decompress(stored, limit)
+        data: bytes = inflater.decompress(stored, limit)
     except (isal_zlib.error, OSError) as error:  # type: ignore[misc]  # Its stub calls the class an instance.
         raise ValueError(f"it is not valid {name} data") from error
     if not inflater.eof:
         raise ValueError("it is cut short, or inflates to more than its stated size")
-    return inflated
+    return data
 
 
 def _unshuffled(shuffled: Bytes, parameters: Parameters) -> Bytes:

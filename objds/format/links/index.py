@@ -17,6 +17,7 @@ from objds.format.digest import damaged, digest_of
 from objds.format.entries import MAX_TABLE_BYTES, Shard, count, matching, typed
 from objds.format.links.decoding import Decoding
 from objds.format.links.segments import OFFSET, SIZE, Encoding, Segment, Source, grid_of, segment_bytes
+from objds.format.links.zarr import ZarrChunks
 from objds.store import Bytes
 
 MAX_CHUNK_BYTES = 2**30
@@ -140,6 +141,8 @@ def _require_fitting(segment: Segment, array: StoredArray) -> None:
         fits = array.role == "values"
     if segment.source.url and "S" in (encoding.dtype.kind, dtype.kind):
         fits &= encoding.dtype.kind == dtype.kind and encoding.dtype.itemsize <= dtype.itemsize
+    for axis, indices in encoding.picks:
+        fits &= bool(segment.source.url) and axis in encoding.axes[1:] and max(indices) < segment.extent[axis]
     if not fits or (encoding.decoding and encoding.dtype.kind not in "iuf"):
         raise ValueError(f"{segment.name!r} can't give rows of {array.path}")
 
@@ -151,6 +154,7 @@ def _encoding_to_dict(encoding: Encoding) -> dict[str, Any]:
         "dtype": encoding.dtype.str,
         "fill": encoding.fill.hex(),
         "decoding": decoding,
+        "zarr": encoding.zarr and encoding.zarr._asdict(),
     }
 
 
@@ -169,6 +173,13 @@ def _encoding_from_dict(entry: Any) -> Encoding:
         _numbers(entry["axes"], 0),
         bytes.fromhex(entry["fill"]),
         None if entry["decoding"] is None else Decoding.from_dict(entry["decoding"]),
+        ZarrChunks.from_dict(entry["zarr"]) if entry.get("zarr") else None,
+        tuple(
+            {
+                count(axis, 0, _MAX_AXES): tuple(count(one, 0, _MAX_NUMBER) for one in indices)
+                for axis, indices in entry.get("picks", ())
+            }.items()
+        ),
     )
     field_end = encoding.field_offset + encoding.dtype.itemsize * math.prod(encoding.field_shape)
     if (

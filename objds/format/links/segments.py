@@ -1,6 +1,7 @@
-"""A segment: a box in one HDF5 dataset, whose values are consecutive rows of a shard's array."""
+"""A segment: a box in one array of a source, whose values are consecutive rows of a shard's array."""
 
 import math
+import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,12 +11,19 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.datatypes.casts import cast
+from objds.format.entries import LINKED_PICKS, LINKED_ZARR
 from objds.format.links.decoding import Decoding
-from objds.format.links.filters import Filter
+from objds.format.links.filters import Filter, unfiltered
+from objds.format.links.zarr import ZarrChunks, decoded_chunk
+from objds.store import Bytes
 
 Ints = tuple[int, ...]
 Slices = tuple[slice, ...]
 OFFSET, SIZE, SKIPPED, CHECKSUM = range(4)
+FILE = SKIPPED
+"""A Zarr chunk skips no filter, so there this column numbers its file."""
+UNSIZED = -1
+"""The size of a Zarr chunk's file, whose tag is then the `pin_of` both."""
 
 
 class Source(NamedTuple):
@@ -47,10 +55,27 @@ class Encoding(NamedTuple):
     fill: bytes = b""
     """The item that unwritten chunks are full of."""
     decoding: Decoding | None = None
+    zarr: ZarrChunks | None = None
+    picks: tuple[tuple[int, Ints], ...] = ()
+    """For some stored axes, the indices within the box that are taken, in their order."""
+
+    @property
+    def features(self) -> list[str]:
+        """What a reader must know, besides links."""
+        return [LINKED_ZARR] * bool(self.zarr) + [LINKED_PICKS] * bool(self.picks)
 
     @property
     def chunk_bytes(self) -> int:
         return math.prod(self.chunk) * self.item_bytes
+
+    def decoded(self, stored: Bytes, skipped: int) -> Bytes:
+        """A whole chunk's items, or a ValueError."""
+        size = self.chunk_bytes
+        if self.contiguous:
+            return stored if len(stored) >= size else bytes(stored).ljust(size, b"\0")
+        if self.zarr:
+            return decoded_chunk(stored, self.zarr.codecs, size)
+        return unfiltered(stored, self.filters, skipped, size)
 
     def values_in(self, chunk: Any, shape: Ints) -> np.ndarray:
         if self.item_bytes == self.dtype.itemsize and not self.field_shape:
@@ -76,6 +101,9 @@ class Encoding(NamedTuple):
         return found.kind == dtype.kind == "S" or (np.can_cast(found, dtype) and not is_rounded)
 
     def converted(self, values: np.ndarray, dtype: np.dtype[Any]) -> np.ndarray:
+        """The rows, from the stored values of a box."""
+        for axis, indices in self.picks:
+            values = values.take(indices, self.axes.index(axis))
         values = self.decoding(values) if self.decoding else values
         return values if dtype.kind == "S" else cast(values, dtype, False)
 
@@ -100,7 +128,25 @@ class Segment:
 
     @cached_property
     def row_shape(self) -> Ints:
-        return (*(self.extent[axis] for axis in self.encoding.axes[1:]), *self.encoding.field_shape)
+        sizes = dict(enumerate(self.extent)) | {axis: len(some) for axis, some in self.encoding.picks}
+        return (*(sizes[axis] for axis in self.encoding.axes[1:]), *self.encoding.field_shape)
+
+    @property
+    def box_shape(self) -> Ints:
+        """Of its rows before any are picked from them."""
+        return (*(self.extent[axis] for axis in self.encoding.axes), *self.encoding.field_shape)
+
+    def file_url(self, number: int) -> str:
+        """One of the files of a Zarr array, whose metadata is the source."""
+        assert self.encoding.zarr is not None
+        url = self.source.url
+        return url[: max(url.rfind("/"), url.rfind(os.sep)) + 1] + self.encoding.zarr.key(number)
+
+    def source_of(self, record: Sequence[int], checked: bool) -> Source:
+        """The file that holds a chunk."""
+        if self.encoding.zarr is None:
+            return self.source
+        return Source(self.file_url(record[FILE]), UNSIZED, "" if checked else str(record[CHECKSUM]))
 
     def part(self, corner: Sequence[int], sizes: Sequence[int]) -> "Segment":
         """A smaller box, given for the first few of the array's axes."""

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from objds.errors import AccessError, IntegrityError, NotFoundError
+from objds.format.digest import block_checksum
 from objds.format.entries import Shard
-from objds.format.links.segments import Source
+from objds.format.links.segments import UNSIZED, Source
 from objds.format.refetch import with_refetch
 from objds.store import Bytes, MissingObject, Range, Store
 from objds.threads import DaemonPool
@@ -65,9 +66,15 @@ def pinned(url: str, store: Store, key: str) -> Source:
     return Source(url, info.size, info.tag)
 
 
+def pin_of(size: int, tag: str) -> int:
+    return block_checksum(f"{size}:{tag}".encode())
+
+
 def require_unchanged(files: Iterable[Source], sources: Sources, by_tag: bool = True) -> None:
     def check(source: Source) -> None:
         now = pinned(source.url, *sources.open(source.url))
+        if source.size == UNSIZED:
+            now = Source(now.url, UNSIZED, str(pin_of(now.size, now.tag)))
         if now.size != source.size:
             raise changed(source.url, f"it has {now.size:,} bytes, and had {source.size:,}")
         if by_tag and now.tag != source.tag:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -32,6 +32,23 @@ class Plan(NamedTuple):
     """For each stored array its linked and its copied stretches."""
 
 
+class _Band(NamedTuple):
+    rows: int
+    """How many share their chunks."""
+    period: int
+    """After how many rows that count starts anew."""
+    skipped: int = 0
+    """How many rows of the first chunks come before the part's."""
+
+    def border_near(self, start: int, wanted: int) -> int:
+        """A row after `start` at which chunks begin."""
+        step, period, start = self.rows, self.period, start + self.skipped
+        base, inside = divmod(wanted + self.skipped, period)
+        near = base * period + min(round(inside / step) * step, period)
+        base, inside = divmod(start, period)
+        return max(near, base * period + min((inside // step + 1) * step, period)) - self.skipped
+
+
 class _Linked(NamedTuple):
     address: Address
     logs: int
@@ -50,18 +67,21 @@ class _Linked(NamedTuple):
             start += rows
 
     def described(self) -> str:
-        return repr((self.address.whole.name, self.address.whole.encoding, self.logs))
+        whole = self.address.whole
+        return repr((whole.name, whole.encoding, whole.origin, whole.extent, self.logs))
 
-    def band(self, target: int) -> tuple[int, int]:
-        """How many rows share their chunks, and after how many rows that count starts anew."""
-        encoding, length = self.address.whole.encoding, self.address.whole.rows
-        rows = min(encoding.chunk[encoding.axes[0]], length)
-        if encoding.contiguous and (self.logs or not encoding.axes[0]):
-            return 1, length
-        across = min(encoding.chunk[0], self.logs) * length
+    def band(self, target: int) -> _Band:
+        whole = self.address.whole
+        encoding, length, axis = whole.encoding, whole.rows, whole.encoding.axes[0]
+        if encoding.contiguous and (self.logs or not axis):
+            return _Band(1, length)
+        across = min(encoding.chunk[encoding.axes[1]], self.logs) * length if self.logs else 0
         if across > length and across * self.row_bytes <= _LARGE_BAND * target:
-            return across, self.logs * length
-        return rows, length
+            return _Band(across, self.logs * length)
+        skipped = (
+            whole.origin[axis] % encoding.chunk[axis] * (not self.logs and length > encoding.chunk[axis])
+        )
+        return _Band(min(encoding.chunk[axis], length), length + skipped, skipped)
 
 
 class LinkedPart:
@@ -76,7 +96,7 @@ class LinkedPart:
         """Each with the reason."""
         self._plain_read = part.read = self._read_copied
 
-    def settle(self, schema: Schema, source: Source, labels: Sequence[str]) -> None:
+    def settle(self, schema: Schema, pins: Mapping[Any, Source], labels: Sequence[str]) -> None:
         """`labels` are the attributes whose values may be renumbered as they are read."""
         wanted = {attribute.name: attribute for attribute in schema}
         for array in self.part.arrays:
@@ -85,24 +105,25 @@ class LinkedPart:
                 if found.name in labels and self.part.read != self._plain_read:
                     address = "numbered classes"
                 if isinstance(address, Address):
+                    source = pins[array.place or self.part.place]
                     address = _fitted(address, found, wanted[found.name], source, array.logs)
                 if isinstance(address, str):
                     self.copied[found.name] = address
                 else:
                     self.linked[found.name] = address
 
-    def borders(self, target: int) -> tuple[int, int]:
+    def borders(self, target: int) -> _Band:
         """Those of the attribute with the most bytes, unless another's chunks are too large to fetch twice."""
         if not self.linked:
-            return 1, self.part.rows or 1
+            return _Band(1, self.part.rows or 1)
 
         def weight(name: str) -> tuple[int, int]:
             one = self.linked[name]
-            rows = one.band(target)[0]
+            rows = one.band(target).rows
             return rows * (4 * rows * one.row_bytes > target), one.row_bytes
 
         name = max(self.linked, key=weight)
-        rows, period = self.linked[name].band(target)
+        rows = (band := self.linked[name].band(target)).rows
         size = rows * sum(one.row_bytes for one in self.linked.values())
         if rows > 1 and size > max(MAX_BAND_BYTES, target):
             raise DataError(
@@ -114,7 +135,7 @@ class LinkedPart:
             self._survey.note(
                 f"The chunks of {name!r} span many rows, so shards are larger than max_object_size."
             )
-        return rows, period
+        return band
 
     def _read_copied(self) -> Iterator[Batch]:
         arrays: list[Array] = [
@@ -174,19 +195,17 @@ class Cutter:
             yield self._flush()
 
     def _add(self, part: LinkedPart, cursor: Cursor | None) -> Iterator[Plan]:
-        step, period = part.borders(self._target)
+        band = part.borders(self._target)
         start, rows, target = 0, part.part.rows or 0, self._target
         copied = tuple(one for one in self._schema if one.name in part.copied)
         row_bytes = linked_bytes = sum(one.row_bytes for one in part.linked.values())
         while start < rows:
-            if self._runs and self._size + min(step, rows - start) * row_bytes // 2 >= target:
+            if self._runs and self._size + min(band.rows, rows - start) * row_bytes // 2 >= target:
                 yield self._flush()
             count = (target - self._size) // max(row_bytes, 1)
             if cursor is not None:  # The sizes of copied values show only once they are read.
                 count = min(count, cursor.ready(), max(1, start))
-            base, inside = divmod(start + count, period)
-            stop = base * period + min(round(inside / step) * step, period)
-            stop = min(rows, max(stop, min(start + step, (start // period + 1) * period)))
+            stop = min(rows, band.border_near(start, start + count))
             batches = [] if cursor is None else list(self._copy(part.part, cursor, stop, copied))
             size = (stop - start) * linked_bytes + sum(
                 _size(one) for some in batches for one in some.values()

@@ -22,7 +22,6 @@ from objds.format.links.sources import LOOKS_AT_ONCE, Sources, pinned, require_u
 from objds.importers.classes import GivenClasses, parse_given
 from objds.importers.column_logs import with_log_by
 from objds.importers.copying import anchors_by_log, converted_batch
-from objds.importers.linking.addresses import find_addresses
 from objds.importers.linking.cutting import Cutter, LinkedPart
 from objds.importers.linking.jobs import index_all
 from objds.importers.linking.metadata import Scout
@@ -128,16 +127,19 @@ def link(
     dry_run = history is None or write_id in history.write_ids
     with ExitStack() as cleanup:
         survey = Survey(options, cleanup, Stored(config, None if refresh or dry_run else history))
-        survey.find_addresses = find_addresses
+        survey.is_link = True
         entry, found = _find(places, survey)
         if not (found := new_sources(found, survey)):
             return report_of(entry.name, survey.stored.schema, survey, Counted(0, 0))
-        files = _Files(found, config, timeout)
-        entry.survey(files.scouted(), survey)
+        files = _Files(config, timeout)
+        if not entry.folder_test:
+            files.pin(file.path for file in found)
+        entry.survey(found if entry.folder_test else _scouted(found), survey)
+        files.pin(array.place for part in survey.parts for array in part.arrays if array.place)
         parts = [LinkedPart(part, survey) for part in survey.parts]
         schema = settle(survey, config, given_classes)
         for part in parts:
-            part.settle(schema, files.pins[part.part.place], [LABEL])
+            part.settle(schema, files.pins, [LABEL])
         cutter = Cutter(schema, config.max_object_size)
         if dry_run:
             _note_neighbours(survey, schema, None)
@@ -168,37 +170,48 @@ def _find(places: list[Any], survey: Survey) -> tuple[Format, list[SourceFile]]:
     return entry, files
 
 
-class _Files(Sources):
-    """The files that the user has named, each pinned before anything of it is read."""
+def _scouted(files: Sequence[SourceFile]) -> list[SourceFile]:
+    scout = Scout()
+    return [
+        file._replace(path=scout.path_for(file.path)) if isinstance(file.path, BucketPath) else file
+        for file in files
+    ]
 
-    def __init__(self, files: Sequence[SourceFile], config: DataConfig, timeout: float) -> None:
-        self._files = files
+
+class _Files(Sources):
+    """The files that the user has named, and the chunks beside a Zarr array's metadata."""
+
+    def __init__(self, config: DataConfig, timeout: float) -> None:
+        self._own, self._timeout = config.store(timeout), timeout
         self._places: dict[str, tuple[Store, str]] = {}
-        urls = [self._add(file.path, timeout) for file in files]
-        own = config.store(timeout)
-        for url, (store, key) in self._places.items():
-            if any(
-                f"{store.identity}/{key}".startswith(f"{own.identity}/{one}/")
-                for one in (keys.SHARDS, keys.FILES)
-            ):
-                raise ConfigError(f"{url} is one of the dataset's own objects, which `objds gc` may delete.")
-        found = DaemonPool(LOOKS_AT_ONCE, "sources").map(lambda url: pinned(url, *self.open(url)), urls)
-        self.pins: dict[Place | None, Pinned] = {
-            file.path: pin for file, pin in zip(files, found, strict=True)
-        }
+        self._folders: dict[str, tuple[Store, str]] = {}
+        self.pins: dict[Place | None, Pinned] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"_places": self._places}
+        return {"_places": self._places, "_folders": self._folders}
+
+    def pin(self, places: Iterable[Place]) -> None:
+        urls = {place: self._add(place, self._timeout) for place in places if place not in self.pins}
+        for url in urls.values():
+            store, key = self._places[url]
+            self._folders[parent_of(url)] = store, key[: key.rfind("/") + 1]
+            if f"{store.identity}/{key}".startswith(
+                tuple(f"{self._own.identity}/{one}/" for one in (keys.SHARDS, keys.FILES))
+            ):
+                raise ConfigError(f"{url} is one of the dataset's own objects, which `objds gc` may delete.")
+        found = DaemonPool(LOOKS_AT_ONCE, "sources").map(
+            lambda url: pinned(url, *self.open(url)), urls.values()
+        )
+        self.pins.update(zip(urls, found, strict=True))
 
     def open(self, url: str) -> tuple[Store, str]:
-        return self._places[url]
-
-    def scouted(self) -> list[SourceFile]:
-        scout = Scout()
-        return [
-            file._replace(path=scout.path_for(file.path)) if isinstance(file.path, BucketPath) else file
-            for file in self._files
-        ]
+        if url in self._places:
+            return self._places[url]
+        folder = parent_of(url)
+        while folder not in self._folders and folder != parent_of(folder):
+            folder = parent_of(folder)
+        store, lead = self._folders[folder]
+        return store, lead + url[len(folder) + 1 :]
 
     def _add(self, place: Place, timeout: float) -> str:
         if isinstance(place, Path):

@@ -20,6 +20,7 @@ from objds.format.links.index import LinkIndex, encode_index
 from objds.format.links.segments import CHECKSUM, OFFSET, OWN, SIZE, Encoding, Segment, segment_bytes
 from objds.format.links.sources import Sources, Stretch, fetch_stretches, plain_ranges
 from objds.importers.linking.cutting import Plan
+from objds.importers.linking.zarr_chunks import find_chunks
 from objds.write.ingest.records import Piece, save_record
 from objds.write.ingest.shards import Destination
 from objds.write.ingest.tasks import Job
@@ -61,20 +62,15 @@ class Indexer:
             for one in some
             if one.source.url
         ]
-        stretches = {
-            Stretch(one.source, offset, size): 0
-            for one, _ in linked
-            for offset, size in one.chunks[..., :2].reshape(-1, 2).tolist()
-            if size
-        }
-        if cut := next((one for one in stretches if one.offset + one.length > one.source.size), None):
+        unhashed = [
+            one for one, _ in linked if not (one.encoding.zarr and find_chunks(one, self.sources, self.quick))
+        ]
+        stretches = {stretch for one, _ in linked for stretch in _stretches(one) if stretch.length}
+        if cut := next((one for one in stretches if 0 <= one.source.size < one.offset + one.length), None):
             raise DataError(f"{cut.source.url} ends before its chunks do. Check that the file is whole.")
         if not self.quick:
-            self._hash(stretches)
+            self._hash(unhashed)
             for one, array in linked:
-                records = one.chunks.reshape(-1, 4)
-                found = [stretches.get((one.source, *place), 0) for place in records[:, :2].tolist()]  # type: ignore[call-overload]
-                records[:, CHECKSUM] = np.array(found, np.uint64)
                 if not one.encoding.keeps_values(
                     dtype := array.attribute.dtype
                 ):  # Refused now, as by an import.
@@ -82,6 +78,7 @@ class Indexer:
                     ChunkReader(self.to.store, self.sources).fill([box])
         table = encode_index(arrays, segments)
         under = folders_above({parent_of(one.source.url): None for one, _ in linked})
+        features = tuple(sorted({name for one, _ in linked for name in one.encoding.features}))
         shard = Shard(
             rows=plan.rows,
             key=keys.link_key(self.to.attempt, keys.random_number()),
@@ -96,7 +93,7 @@ class Indexer:
             values_digest="",
             table_offset=len(copied),
             table_digest=digest_of([table]),
-            link=Link(sum(one.length for one in stretches), not self.quick, under),
+            link=Link(sum(one.length for one in stretches), not self.quick, under, features),
         )
         try:  # An index that readers would refuse must not be published.
             LinkIndex(table, shard, arrays, "")
@@ -135,7 +132,10 @@ class Indexer:
         )
         return Segment(OWN, name, encoding, (0,), (len(data),), records)
 
-    def _hash(self, checksums: dict[Stretch, int]) -> None:
+    def _hash(self, segments: Sequence[Segment]) -> None:
+        """Gives their records checksums."""
+        listed = list(map(_stretches, segments))
+        checksums = {one: 0 for some in listed for one in some if one.length}
         for requests in in_rounds(checksums, NEAR_BYTES_IN_BULK):
             wholes = [whole for whole, _ in requests]
             bodies = fetch_stretches(wholes, lambda source: self.sources.open(source.url), plain_ranges)
@@ -143,3 +143,11 @@ class Indexer:
                 for one in chunks:
                     start = one.offset - whole.offset
                     checksums[one] = block_checksum(memoryview(body)[start : start + one.length])
+        for segment, some in zip(segments, listed, strict=True):
+            found = [checksums.get(one, 0) for one in some]
+            segment.chunks.reshape(-1, 4)[:, CHECKSUM] = np.array(found, np.uint64)
+
+
+def _stretches(segment: Segment) -> list[Stretch]:
+    records = segment.chunks.reshape(-1, 4).tolist()
+    return [Stretch(segment.source_of(one, True), one[OFFSET], one[SIZE]) for one in records]

@@ -10,6 +10,7 @@ import h5py
 
 from objds.errors import ConfigError
 from objds.importers.formats.hdf5 import anndata, cf, frames, matlab
+from objds.importers.formats.hdf5.addresses import find_addresses
 from objds.importers.formats.hdf5.arrays import add_dataset
 from objds.importers.formats.hdf5.bit_fields import with_bit_fields
 from objds.importers.formats.hdf5.dimensions import Dimensions, Names
@@ -70,12 +71,12 @@ class HDF5Files:
         if not is_raw and not logs:
             anndata.note_genes(top, table, self._survey)
             self._find_time_axis(listed, dimensions, table)
-        if find := self._survey.find_addresses:
+        if self._survey.is_link:
             nodes = {name: node for name, node, _ in found}
             for array in table.arrays:
                 if array.schema and isinstance(node := nodes.get(array.name), h5py.Dataset):
                     with table.trying(array.name, always=True):
-                        array.addresses = find(array, node, self._open(path))
+                        array.addresses = find_addresses(array, node, self._open(path))
         return table
 
     def finish(self, files: Sequence[SourceFile]) -> None:
