@@ -2,22 +2,20 @@
 
 import json
 import tempfile
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from objds.errors import ObjdsWarning
 from objds.exporters import layout
 from objds.exporters.sinks import HDF5Sink, NpzSink
 from objds.format.digest import check_stored
 from objds.format.snapshot import Snapshot
 from objds.schema import DataAttribute, Schema
 from objds.sources.reader import Reader
-from objds.sources.windows.anchors import stretches_of
 from objds.store import Store
+from objds.views.logs import breaks_by_index
 
 Sink = HDF5Sink | NpzSink
 
@@ -65,11 +63,7 @@ def write_files(snapshot: Snapshot, store: Store, sink: Sink, scratch: Path) -> 
 
 def write_manifest(reader: Reader, schema: Schema, with_logs: bool, sink: Sink) -> None:
     logs = [[name, rows[0], rows[1]] for name, rows in reader.logs.items()] if with_logs else []
-    if logs and len(stretches_of(reader.view).starts) > len(logs):
-        message = (
-            "Rows were deleted from inside logs. The file closes the gaps, so its windows could span them."
-        )
-        warnings.warn(message, ObjdsWarning, stacklevel=3)
+    breaks = breaks_by_index(reader.view, with_logs)
     anchor_sets = list(reader.anchor_names) if with_logs else []
     for index, name in enumerate(anchor_sets):
         _write_whole(sink, layout.anchors_name(index), np.asarray(reader.anchors(name), "int64"))
@@ -77,12 +71,13 @@ def write_manifest(reader: Reader, schema: Schema, with_logs: bool, sink: Sink) 
     speaks_for_itself = all(
         not one.varies and one.dtype == one.datatype.exported_dtype and "/" not in one.name for one in schema
     )
-    if logs or files or not speaks_for_itself or not schema:
+    if logs or len(breaks.starts) or files or not speaks_for_itself or not schema:
         manifest = {
             "version": layout.VERSION,
             "rows": len(reader),
             "attributes": [attribute.to_dict() for attribute in schema],
             "logs": logs,
+            "breaks": layout.listed(breaks),
             "anchors": anchor_sets,
             "files": files,
         }

@@ -1,10 +1,27 @@
 """Where an exported file keeps what plain arrays can't say."""
 
+from typing import Any
+
+import numpy as np
+
+from objds.format.breaks import Breaks
 from objds.schema import DataAttribute
 
 VERSION = 1
 RESERVED = "__objds__"
 MANIFEST = f"{RESERVED}/manifest"
+PARQUET_KEY = b"objds"
+"""In a Parquet file's metadata: its number of rows, and its breaks."""
+
+
+def listed(breaks: Breaks) -> list[list[int]]:
+    return list(np.stack(breaks, 1).tolist())
+
+
+def breaks_in(manifest: Any) -> Breaks:
+    """Earlier releases listed none."""
+    ranges = np.array(manifest.get("breaks", ()), np.int64).reshape(-1, 2)
+    return Breaks.of(*ranges.T).within(0, manifest["rows"])
 
 
 def shapes_name(attribute: DataAttribute) -> str | None:

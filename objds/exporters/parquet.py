@@ -9,9 +9,10 @@ import pyarrow.parquet as pq
 _ROW_GROUP_BYTES = 16 * 2**20
 
 
-def write_parquet(path: Path, batches: Any) -> None:
+def write_parquet(path: Path, batches: Any, metadata: dict[bytes, str]) -> None:
     """`batches` is a `RecordBatchReader`."""
-    with pq.ParquetWriter(path, batches.schema, compression="zstd", write_page_checksum=True) as writer:
+    schema = batches.schema.with_metadata({**(batches.schema.metadata or {}), **metadata})
+    with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
         pending, size = [], 0
         for batch in batches:
             pending.append(batch)

@@ -1,5 +1,6 @@
 """export_data: one version of a dataset as one ordinary HDF5, .npz, Parquet or JSON Lines file."""
 
+import json
 import warnings
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -27,10 +28,13 @@ from objds.sources.stored_values import stored_pieces
 from objds.store import DEFAULT_TIMEOUT
 from objds.summaries.labels import usable_classes
 from objds.views.classes import CLASSES_FILE
+from objds.views.logs import breaks_by_index
 
 _ENDINGS = (*SINKS, ".parquet", ".jsonl", ".jsonl.gz", ".ndjson")
 _MOST_OBJECTS = 16384
 _ID_NAME = "row_id"
+_BREAKS = "breaks, which no window spans, before the rows"
+_MOST_PARQUET_BREAKS = 2**17
 
 
 def export_data(
@@ -101,10 +105,14 @@ def export_data(
                     write_manifest(reader, schema, ids is None, sink)
                     sink.finish()
             elif ending == ".parquet":
-                left_out = {"files": _write_parquet(temporary, reader, schema, pieces, binary), **left_out}
+                left_out = _write_parquet(temporary, reader, schema, pieces, binary) | left_out
             else:
                 write_jsonl(temporary, schema, _values(schema, pieces), binary)
-                left_out = {"files": list(snapshot.files), **left_out}
+                left_out = {
+                    "files": list(snapshot.files),
+                    _BREAKS: breaks_by_index(reader.view).starts.tolist(),
+                    **left_out,
+                }
     if named := [f"the {noun} {listing(names, 3)}" for noun, names in left_out.items() if names]:
         message = f"The file leaves out {'; '.join(named)}. An .h5 file of all rows keeps them."
         warnings.warn(message, ObjdsWarning, stacklevel=2)
@@ -155,17 +163,19 @@ def _values(schema: Schema, pieces: Iterable[list[Column]]) -> Iterator[list[Any
 
 def _write_parquet(
     path: Path, reader: Reader, schema: Schema, pieces: Iterable[list[Column]], binary: list[str]
-) -> list[str]:
-    """Returns the dataset's files that it leaves out."""
+) -> dict[str, list[Any]]:
+    """Returns the files and breaks that it leaves out."""
     import_extra("pyarrow", "parquet", "Exporting to Parquet")
     from objds.exporters.parquet import write_parquet
     from objds.sources.arrow import class_labels, record_batches
 
     classes = usable_classes(reader.view.storage)
     labels = class_labels(schema, classes)
-    write_parquet(path, record_batches(schema, pieces, labels, binary))
-    return [
-        name
-        for name in reader.get_filetype_list
-        if not (name == CLASSES_FILE and labels and labels == classes)
-    ]
+    breaks = breaks_by_index(reader.view, keeps_logs=False)
+    fit = len(breaks.starts) <= _MOST_PARQUET_BREAKS  # Readers limit the size of a footer.
+    manifest = {"rows": len(reader), "breaks": layout.listed(breaks)} if fit and len(breaks.starts) else None
+    metadata = {layout.PARQUET_KEY: json.dumps(manifest)} if manifest else {}
+    write_parquet(path, record_batches(schema, pieces, labels, binary), metadata)
+    kept = [CLASSES_FILE] if labels and labels == classes else []
+    files = [name for name in reader.get_filetype_list if name not in kept]
+    return {"files": files, _BREAKS: [] if fit else breaks.starts.tolist()}

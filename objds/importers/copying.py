@@ -226,6 +226,6 @@ def _stored_bytes(values: Any) -> int:
     return sum(
         value.nbytes
         if isinstance(value, np.ndarray)
-        else len(value if isinstance(value, bytes) else str(value).encode(errors="replace"))
+        else len(value if isinstance(value, bytes) else str(value))
         for value in values
     )

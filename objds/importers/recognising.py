@@ -94,7 +94,7 @@ def choose_format(found: Sequence[tuple[str, str | None]], where: str) -> str:
     if not counts:
         raise DataError(
             f"Found nothing to import among the {len(found):,} files in {where}. The formats are "
-            f"{', '.join(FORMATS)}. Name a file with another extension by itself, or pass --from jsonl for "
+            f"{', '.join(FORMATS)}. Name a file with another extension by itself, or pass --from json for "
             ".json files."
         )
     companions = Counter({kind: counts.pop(kind) for kind in _COMPANIONS if kind in counts})

@@ -105,6 +105,7 @@ _ENTRIES = (
         "jsonl",
         "jsonl.parts:survey_jsonl",
         "jsonl ndjson",
+        aliases=("json",),
         options=("mask", "encoding"),
         needs=_PYARROW,
         streamed=True,

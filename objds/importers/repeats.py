@@ -12,6 +12,7 @@ from objds.format.digest import digest_of
 from objds.importers.batches import Batch, length
 from objds.importers.options import flags
 from objds.importers.places import Place, SourceFile, state_of
+from objds.importers.splits import ALL
 from objds.importers.survey import Part, Survey, reading
 from objds.importers.taken import address_of
 from objds.names import listing
@@ -19,7 +20,25 @@ from objds.names import listing
 
 def new_sources(found: Sequence[SourceFile], survey: Survey) -> list[SourceFile]:
     """Those of these files or folders that are to be taken. They are noted in `survey.taken`."""
-    return list(compress(found, _are_new(found, survey)))
+    new = list(compress(found, _are_new(found, survey)))
+    for folder, listed in survey.tables.items():
+        _require_only_grown(folder, listed, survey)
+    return new
+
+
+def _require_only_grown(folder: Place, listed: Sequence[Place], survey: Survey) -> None:
+    """A manifest that has dropped a file may hold its rows again in a new one, as after Delta's OPTIMIZE."""
+    known = {} if survey.options.again else survey.stored.past.imported.files
+    real_folders: dict[Path, str] = {}
+    addresses = {address_of(_real(place, real_folders), "") for place in listed}
+    counter = address_of(_real(folder, real_folders), "files taken")
+    still_listed = len(addresses & known.keys())
+    if still_listed < int(known.get(counter, 0)):
+        raise DataError(
+            f"{folder} was rewritten after {survey.stored.url} took its rows, so its new files may hold those "
+            "again. To replace all rows, give all sources and --refresh"
+        )
+    survey.taken.files[counter] = str(still_listed + len(addresses & survey.taken.files.keys()))
 
 
 def drop_known_rows(survey: Survey) -> None:
@@ -40,7 +59,7 @@ def _are_new(found: Sequence[SourceFile], survey: Survey) -> list[bool]:
         with reading(file.path):
             is_folder = not file.path.is_file() and file.path.is_dir()
             state = _folder_state(file.path) if is_folder else _file_state(file.path)
-        inside = (options.split or "") if is_folder else options.group
+        inside = (options.split or "") if is_folder or file.split == ALL else options.group
         address = address_of(_real(file.path, real_folders), inside)
         are_new.append(address not in known)
         if address not in known:

@@ -108,6 +108,7 @@ def add_export(export: Export, origin: str, survey: Survey) -> None:
         table.arrays.append(Array(attribute.name, (attribute,), rows, size and size * rows, read))
     part = table.part() if schema else Part(origin, (), 0, 0, lambda: iter(()))
     part.logs = [Log(*log) for log in manifest["logs"]]
+    part.breaks = layout.breaks_in(manifest)
     bounds = [0, *(bound for log in part.logs for bound in log[1:]), rows]
     if bounds != sorted(bounds):
         raise ValueError("its logs overlap, or lie outside its rows")

@@ -1,11 +1,16 @@
 import bz2
+import csv
 import gzip
+import io
+import random
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 
 from objds import import_data
 from objds.errors import ConfigError, DataError
+from objds.importers.formats.csv.records import BadQuote, Dialect
 from tests.importers.helpers import noted, values_of
 
 CLEAN = "id,name,price,ok\n1,Zoë,1.5,true\n2,b c,1234.25,false\n3,,,true\n"
@@ -78,7 +83,6 @@ def test_no_value_changes(write, values):
         (b'1,"x"y', "a quote doesn't end"),
         (b"1O,x", "'a' holds '1O', among numbers"),
         (b"a,b", "the header comes again"),
-        (b"1,\xe9", "it is not UTF-8.*--encoding"),
     ],
 )
 def test_a_bad_line_is_named(write, refused, line, cause):
@@ -133,3 +137,68 @@ def test_files_and_appends_share_their_types(write, values, config, tmp_path, re
     assert values_of(config) == {"a": [1, 0.5, 1], "b": ["2", "x", "2"]}
     refused(DataError, "Can't read .*cut.csv.gz", write("cut.csv.gz", gzip.compress(CLEAN.encode())[:-9]))
     refused(DataError, "Can't read .*cut.csv.zst", write("cut.csv.zst", VARIANTS["zstd"][:-3]))
+
+
+@pytest.mark.parametrize("spaced", [False, True])
+def test_cells_are_those_of_the_csv_module(spaced):
+    generator, dialect = random.Random(0), Dialect(",", spaced=spaced)
+    for _ in range(3000):
+        text = "".join(generator.choices(['"', '"', ",", "a", " ", "\n", "\r\n"], k=generator.randrange(12)))
+        file = io.StringIO(text, newline="")
+        block, sound = dialect.whole_records(file.readline(), file)
+        ours = (cells for cells, _ in dialect.records(io.StringIO(block, newline="")))
+        try:
+            theirs = list(csv.reader(io.StringIO(block, newline=""), skipinitialspace=spaced, strict=True))
+        except csv.Error:
+            assert sound < len(block), text
+            with pytest.raises(BadQuote):
+                list(ours)
+        else:
+            assert (list(ours), sound) == (theirs, len(block)), text
+
+
+@pytest.mark.usefixtures("_blocks")
+@pytest.mark.parametrize("separator", [",", "\t"])
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_what_pandas_writes(tmp_path, values, separator, quoting):
+    for texts in (["a", '"b"', 'c "d'], ["a\nb", "c\r\n\r\nd", ""], ["a,b", "c\td", " e "]):
+        columns = {"n": [1, 2, 3], "text": texts, "m": [4, 5, 6]}
+        pd.DataFrame(columns).to_csv(tmp_path / "a.csv", sep=separator, quoting=quoting, index=False)
+        assert values(tmp_path / "a.csv") == columns
+
+
+@pytest.mark.usefixtures("_blocks")
+def test_quotes_that_are_text(write, values, advised):
+    def saved(texts, separator="\t"):
+        rows = [("n", "text", "m"), *((str(n), text, "1") for n, text in enumerate(texts))]
+        return write("a.csv", "".join(separator.join(row) + "\n" for row in rows))
+
+    for texts in (["fine", '"Dune" was long', 'a 27" screen'], ['"Yes"', '"no end', "b"]):
+        assert values(saved(texts))["text"] == texts and noted(values.report, "enclose no cell")
+        assert advised("--quote none", saved(texts, ","))["text"] == texts
+    speech = ["Well.", '"It was late.', "Nobody came.", 'We left."']
+    for separator in "\t,":
+        assert advised("--quote none", saved(speech, separator))["text"] == speech
+        assert len(advised("--quote double", saved(speech, separator))["text"]) == 2
+    assert advised("--quote none", saved(['"Yes"']))["text"] == ['"Yes"']
+    assert advised("--quote none", write("a.tsv", "text\n" + "\n".join(speech)))["text"] == speech
+    assert values(saved(['"Yes"'], ","))["text"] == ["Yes"]
+
+
+def test_a_header_with_an_empty_cell_may_be_a_title(write, advised):
+    for cells, column in (["pos", "neg"], ["pos", "neg"]), (["1", "0"], [1, 0]):
+        path = write("a.csv", "text,\ngood,{}\nbad,{}\n".format(*cells))
+        assert advised("--header 1", path) == {"text": ["good", "bad"], "column_2": column}
+    assert advised("--header 2", write("a.csv", "Films,\ntext,mood\ngood,pos\n")) == {
+        "text": ["good"],
+        "mood": ["pos"],
+    }
+
+
+def test_bytes_that_are_no_text_are_shown(write, refused):
+    refused(
+        DataError,
+        r"a.csv is not UTF-8 text, at b'.*Zo.xeb.*--encoding",
+        write("a.csv", CLEAN.encode("cp1252")),
+    )
+    refused(DataError, "a.csv", write("a.csv", CLEAN.encode("utf-16-le").replace(b"\xeb", b"e")))

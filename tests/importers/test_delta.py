@@ -121,3 +121,14 @@ def test_tables_that_cant_be_read_exactly_are_refused(tmp_path, refused, write):
         refused(DataError, cause, path)
     write("ice/metadata/v1.metadata.json", "{}")
     refused(DataError, "Iceberg", write("ice/data/a.parquet", next(path.glob("*.parquet")).read_bytes()))
+
+
+def test_a_table_again_gives_what_was_appended_and_never_old_rows(tmp_path, config, refused):
+    for number in range(2):
+        write_deltalake(tmp_path / "t", pa.table({"k": [number]}), mode="append")
+        assert import_data(tmp_path / "t", config).rows == 1
+    DeltaTable(tmp_path / "t").optimize.compact()
+    DeltaTable(tmp_path / "t").vacuum(0, dry_run=False, enforce_retention_duration=False)
+    refused(DataError, "was rewritten.*--refresh", tmp_path / "t", again=False)
+    import_data(tmp_path / "t", config, refresh=True)
+    assert by_key(values_of(config)) == theirs(tmp_path / "t")

@@ -8,7 +8,7 @@ import pyarrow.json
 import pyarrow.parquet as pq
 import pytest
 
-from objds import DataConfig, DataEditor, DataSaver, Reader, import_data
+from objds import DataConfig, DataEditor, DataSaver, Reader, Windows, import_data
 from objds.errors import ConfigError, DataError, IntegrityError, ObjdsWarning, RowIndexError, StoreError
 from objds.importers import export_data
 from objds.schema import NUMBER_TYPES, DataAttribute
@@ -361,3 +361,23 @@ def test_row_groups_follow_size_and_not_shards(tmp_path, config, monkeypatch):
     metadata = pq.read_metadata(path)
     assert [metadata.row_group(n).num_rows for n in range(metadata.num_row_groups)] == [400, 400, 200]
     assert pq.read_table(path)["y"].to_pylist() == list(range(1000))
+
+
+@pytest.mark.parametrize("ending", ["h5", "npz", "parquet"])
+def test_windows_span_no_more_after_an_export(tmp_path, config, ending):
+    def windows(config):
+        return Windows(Reader(config), {"x": (0, 2)}, edges="drop")[:]["x"].tolist()
+
+    for start in (0, 10):
+        np.savez(tmp_path / f"{start}.npz", x=np.arange(start, start + 5))
+    import_data(sorted(tmp_path.glob("*.npz")), config)
+    with DataEditor(config) as editor:
+        editor.delete([2])
+    copy = config.replace(dataset_name="copy")
+    for ids, expected in ((None, windows(config)), ([5, 6, 0, 1, 3], [[10, 11], [0, 1]])):
+        export_data(config, path := tmp_path / f"out.{ending}", ids=ids, overwrite=True)
+        import_data(path, copy, refresh=True)
+        assert windows(copy) == expected
+    assert [1, 3] not in windows(config) and [4, 10] not in windows(config)
+    with pytest.warns(match="breaks.*rows 2, 4"):
+        export_data(config, tmp_path / "out.jsonl")

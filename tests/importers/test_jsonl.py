@@ -1,6 +1,7 @@
 import gzip
 import json
 
+import pandas as pd
 import pyarrow as pa
 import pytest
 
@@ -30,6 +31,8 @@ def lines(records):
 def _blocks(request, monkeypatch):
     monkeypatch.setattr("objds.importers.formats.jsonl.parts._SAMPLE_BYTES", request.param)
     monkeypatch.setattr("objds.importers.formats.jsonl.parts._BLOCK_BYTES", request.param)
+    monkeypatch.setattr("objds.importers.formats.jsonl.parts._START_LETTERS", 4)
+    monkeypatch.setattr("objds.importers.formats.jsonl.documents._READ_LETTERS", request.param)
 
 
 def test_files_as_people_save_them(write, values):
@@ -87,15 +90,13 @@ def test_a_key_that_comes_late_or_in_one_file(write, advised, refused):
         (b"[1]", "holds a JSON list"),
         (b"null", "holds a JSON"),
         (b'{"a": 1, "a": 2}', "the key 'a' twice"),
-        (b'{"a": 1, "s": "\xe9"}', "not UTF-8"),
-        (b'{"a": 1, "s": "\\ud800"}', "--type s=json"),
+        (b'{"a": 1, "s": "\\ud800"}', "surrogate.*--skip s"),
         (b'{"a": ' + b"[" * 10**5, "nested too deep"),
         (b'{"new": ' + b"[" * 10**5 + b"]" * 10**5 + b"}", "nested too deep"),
         (b'{"new": ' + b'[{"k": ' * 10**5 + b"1" + b"}]" * 10**5 + b"}", "nested too deep"),
         (b" null", "holds a JSON"),
-        (b'{"a": 1, "\xe9": ""}', "not UTF-8"),
     ],
-    ids=range(12),
+    ids=range(10),
 )
 def test_a_bad_line_is_named(write, refused, line, cause):
     good = b'{"a": 1, "s": ""}\r\n'
@@ -104,9 +105,48 @@ def test_a_bad_line_is_named(write, refused, line, cause):
     )
 
 
-def test_one_json_document_is_named_as_such(write, refused):
-    for indent in (None, 2):
-        refused(DataError, "line 1: .*one JSON document", write("a.json", json.dumps(RECORDS, indent=indent)))
+@pytest.mark.parametrize("indent", [None, 2])
+def test_arrays_and_objects_that_span_lines(write, values, indent):
+    assert (
+        values(write("a.json", "\ufeff" + json.dumps(RECORDS, indent=indent).replace("\n", "\r\n"))) == ROWS
+    )
+    assert values(write("a.json", "\n".join(json.dumps(one, indent=indent) for one in RECORDS))) == ROWS
+    assert (
+        values(write("in/a.json.gz", gzip.compress(json.dumps(RECORDS).encode())).parent, format="json")
+        == ROWS
+    )
+
+
+@pytest.mark.parametrize(
+    ("rest", "cause"),
+    [
+        ('{"a": 2}', "line 3: it is cut short"),
+        ('{"a": "2', "line 3: .*cut short"),
+        ('{"a": 2} {"a": 3}]', "line 3: a comma"),
+        ('{"a":\nno}]', "line 4: it is no valid JSON"),
+        ("[2]]", "line 3: it holds a JSON list"),
+        ('{"a": 2}]\n[]', "line 4: more follows"),
+        ('{"a": 1, "a": 2}]', "line 3: .*twice"),
+        ("\n{}]", "nulls in .*line 4"),
+        ("[" * 10**5, "nested too deep"),
+    ],
+    ids=range(9),
+)
+def test_a_bad_item_is_named(write, refused, rest, cause):
+    refused(DataError, cause, write("a.json", '[\n{"a": 1},\n' + rest))
+
+
+def test_one_object_may_be_a_table(tmp_path, refused, values, advised, write):
+    frame = pd.DataFrame(columns := {"a": [1, 2], "b": ["x", "y"]})
+    for orient in ("columns", "index", "split", "table"):
+        for indent in (0, 2):
+            frame.to_json(tmp_path / "a.json", orient=orient, indent=indent)
+            refused(DataError, 'one row or a whole table.*orient="records"', tmp_path / "a.json")
+    frame.to_json(tmp_path / "a.json", orient="records")
+    assert values(tmp_path / "a.json") == columns
+    refused(DataError, "whole table", write("a.jsonl", frame.to_json()))
+    assert advised("--from jsonl", write("a.json", '{"v": [1, 2]}')) == {"v": [[1, 2]]}
+    refused(DataError, "not UTF-8", write("a.jsonl", b'{"s": "\xe9"}'))
 
 
 def test_an_append_takes_the_stored_types(write, values, config):

@@ -58,3 +58,14 @@ def test_damage_is_refused(tmp_path, write, refused):
     refused(DataError, "a.cls is no valid int64", write_tar(tmp_path / "a.tar", [("a.cls", b"cat")]))
     refused(DataError, "'a.cls' twice", write_tar(tmp_path / "a.tar", [("a.cls", b"1")] * 2))
     refused(DataError, "pickled", write_tar(tmp_path / "a.tar", [("a.npy", npy(np.array([{}])))]))
+
+
+def test_files_of_one_row_that_are_apart_are_never_two_rows(tmp_path, refused, advised):
+    texts, classes = ([(f"{n}.{ending}", b"%d" % n) for n in range(70)] for ending in ("txt", "cls"))
+    one = write_tar(tmp_path / "a.tar", texts + classes)
+    two = [write_tar(tmp_path / "txt.tar", texts), write_tar(tmp_path / "cls.tar", classes)]
+    for sources in (one, two):
+        for options in ({}, {"mask": "*"}, {"mask": "txt", "skip": "cls"}):
+            refused(DataError, r"0.cls is apart from 0.txt((?!--mask).)*$", sources, **options)
+    either = write_tar(tmp_path / "b.tar", [("a.txt", b"x"), ("b.cls", b"1")])
+    assert advised("--mask cls", either, "--mask", "txt")["cls_valid"] == [False, True]

@@ -4,7 +4,7 @@ import io
 import json
 import re
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -42,7 +42,7 @@ Sample = tuple[str, dict[str, bytes]]
 
 
 def survey_webdataset(files: Sequence[SourceFile], survey: Survey) -> None:
-    members = _Members(survey)
+    members = _Members(survey, [file.path for file in files])
     counts: dict[Place, int | None] = {}
     for file in files:
         if counts and members.found and not survey.thorough:
@@ -66,10 +66,14 @@ def survey_webdataset(files: Sequence[SourceFile], survey: Survey) -> None:
 @dataclass
 class _Members:
     survey: Survey
+    paths: Sequence[Place]
     found: dict[str, DataAttribute] = field(default_factory=dict)
+    _in_every_row: set[str] | None = None
+    _are_neighbours: bool = False
 
     def add(self, sample: Sample, path: Place) -> bool:
         self.survey.options.offer(sample[1])
+        self._require_whole_row(sample[1])
         for name, data in sample[1].items():
             kind = _type_of(name, self.survey)
             found = DataAttribute(name, kind or "bytes")
@@ -116,15 +120,22 @@ class _Members:
         if rows:
             yield {name: [row[name] for row in rows] for name in rows[0]}
 
+    def _require_whole_row(self, endings: Collection[str]) -> None:
+        """While all rows share an extension, none is the half of another, and no keys need be remembered."""
+        if self._in_every_row is None:
+            self._in_every_row = set(endings)
+        self._in_every_row.intersection_update(endings)
+        if not self._in_every_row and not self._are_neighbours:
+            _require_neighbours(self.paths, self.survey)
+            self._are_neighbours = True
+
     def _row(self, sample: Sample, path: Place) -> dict[str, Any]:
         key, contents = sample
         if not contents.keys() <= self.found.keys():
             raise Misfit(path)
+        self._require_whole_row(contents)
         if absent := [name for name in self._wanted if name not in (*contents, *self._masked, _KEY)]:
-            where = (
-                f", first at the key {key!r}: a row's files must be neighbours, as after `tar --sort=name`"
-            )
-            raise nulls_refused(str(path), absent, where)
+            raise nulls_refused(str(path), absent, f", first at the key {key!r}")
         row: dict[str, Any] = {name + MASK_ENDING: name in contents or name == _KEY for name in self._masked}
         for name, attribute in self._wanted.items():
             kind = _type_of(name, self.survey)
@@ -138,6 +149,25 @@ class _Members:
                 if kind is None and not _fits(value, attribute):
                     raise Misfit(path)
         return row
+
+
+def _require_neighbours(paths: Sequence[Place], survey: Survey) -> None:
+    """Refuses a key that comes again with other extensions only, in one tar or in two."""
+
+    def rows() -> Iterator[tuple[Place, str, frozenset[str]]]:
+        for path in paths:
+            with reading(path), closing(_samples(path, survey)) as samples:
+                yield from ((path, key, frozenset(contents)) for key, contents in samples)
+
+    hashes = np.sort(np.fromiter((hash(key) for _, key, _ in rows()), np.int64))
+    repeated = set(hashes[1:][hashes[1:] == hashes[:-1]].tolist())
+    firsts: dict[str, frozenset[str]] = {}
+    for path, key, endings in rows() if repeated else ():
+        if hash(key) in repeated and firsts.setdefault(key, endings).isdisjoint(endings):
+            raise DataError(
+                f"{path}: {key}.{min(endings)} is apart from {key}.{min(firsts[key])}, and a row's files must be "
+                "neighbours. Unpack them into one folder, and pack that with `tar --sort=name`."
+            )
 
 
 def _type_of(name: str, survey: Survey) -> str | None:

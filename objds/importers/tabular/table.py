@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
+from objds.exporters import layout
 from objds.importers.batches import BATCH_BYTES, Batch
 from objds.importers.fields import Field, FieldPath
 from objds.importers.huggingface import FILE_TYPES, Features, class_names, features_of
@@ -153,6 +154,9 @@ class _ArrowTable:
                 part.classes[path] = names
             elif name and kind == "json":  # Nothing renumbers these, so all sources must agree.
                 part.meanings.setdefault(name, {})[f"classes of {path}"] = names
+        manifest = json.loads((source.schema.metadata or {}).get(layout.PARQUET_KEY, b"null"))
+        if manifest and manifest["rows"] == source.rows:  # Other tools keep metadata when they drop rows.
+            part.breaks = layout.breaks_in(manifest)
         self._locate = part.locate = source.locate or part.locate
         return part
 
@@ -250,7 +254,9 @@ class _ArrowTable:
 
     def _keep_metadata(self) -> None:
         metadata = self._source.schema.metadata or {}
-        if kept := {key: text for key, text in metadata.items() if key != b"ARROW:schema"}:
+        if kept := {
+            key: text for key, text in metadata.items() if key not in (b"ARROW:schema", layout.PARQUET_KEY)
+        }:
             texts = self._survey.metadata[self._source.origin] = {}
             for key, text in kept.items():
                 try:

@@ -17,8 +17,14 @@ def opened_text(path: Place, encoding: str | None) -> Iterator[io.TextIOWrapper]
     try:
         with decompressed(path) as file:
             yield io.TextIOWrapper(file, encoding or "utf-8-sig", newline="")
-    except UnicodeError:
-        raise not_text(path, encoding, _first_bad_line(path, encoding)) from None
+    except UnicodeError as error:
+        near = ""
+        if isinstance(error, UnicodeDecodeError):
+            near = f", at {bytes(error.object[max(0, error.start - 30) : error.end + 10])!r}"
+        raise DataError(
+            f"{path} is not {encoding or 'UTF-8'} text{near}. Name the file's encoding: Windows mostly writes "
+            "--encoding cp1252, or --encoding utf-16 for what it calls Unicode."
+        ) from None
 
 
 def bad_line(path: Place, line: int, cause: str) -> DataError:
@@ -26,30 +32,8 @@ def bad_line(path: Place, line: int, cause: str) -> DataError:
 
 
 def whole_lines(file: Any, size: int, path: Place) -> Any:
-    """So many letters or bytes, and the rest of the line that they end in."""
+    """So many letters, and the rest of the line that they end in."""
     start, rest = file.read(size), file.readline(MAX_LINE_BYTES)
     if len(rest) == MAX_LINE_BYTES:
         raise DataError(f"{path} has a line of over {MAX_LINE_BYTES:,} bytes, which is the limit.")
     return start + rest
-
-
-def not_text(path: Place, encoding: str | None, line: int) -> DataError:
-    return bad_line(
-        path,
-        line,
-        f"it is not {encoding or 'UTF-8'} text. Name the file's encoding: Windows mostly writes --encoding "
-        "cp1252, or --encoding utf-16 for what it calls Unicode.",
-    )
-
-
-def _first_bad_line(path: Place, encoding: str | None) -> int:
-    number = 1
-    try:
-        with decompressed(path) as file:
-            for line in io.TextIOWrapper(file, encoding or "utf-8-sig", "replace"):
-                if "\ufffd" in line:
-                    break
-                number += 1
-    except UnicodeError:  # UTF-16 without its byte-order mark
-        pass
-    return number

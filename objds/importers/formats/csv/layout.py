@@ -1,13 +1,13 @@
 """A CSV file's separator and header, from its first lines."""
 
-import csv
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
 from objds.errors import DataError
+from objds.importers.formats.csv.records import Dialect
+from objds.importers.formats.csv.types import MISSING
 from objds.importers.places import Place
 from objds.importers.survey import Survey
 from objds.importers.tabular import text
@@ -19,31 +19,19 @@ _NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9][0-9.,]*([eE][+-]?[0-9]+)?")
 
 
 class Layout(NamedTuple):
-    separator: str
+    dialect: Dialect
     names: list[str]
     """Empty for a column that the header doesn't name."""
     lines_before: int
     """The lines above the first row."""
-    spaced: bool
-    """Whether a space follows each separator."""
+    quoting_is_known: bool
+    """By the user's word, or since the header has quotes."""
 
 
 class _Record(NamedTuple):
     cells: list[str]
     first_line: int
     last_line: int
-
-
-@contextmanager
-def csv_reader(
-    lines: Iterable[str], separator: str, spaced: bool = False, strict: bool = True
-) -> Iterator[Any]:
-    """The module's limit of 128 KiB a field holds for the whole process, so it is raised only meanwhile."""
-    before = csv.field_size_limit(text.MAX_LINE_BYTES)
-    try:
-        yield csv.reader(lines, delimiter=separator, skipinitialspace=spaced, strict=strict)
-    finally:
-        csv.field_size_limit(before)
 
 
 def find_layout(path: Place, survey: Survey) -> Layout | None:
@@ -55,12 +43,13 @@ def find_layout(path: Place, survey: Survey) -> Layout | None:
         head[0], separator = "\n", separator or declared[1]
     for number in range(min(len(head), (options.header or 1) - 1)):
         head[number] = "\n"
-    separator = separator or _separator(head, path)
-    if not (records := _records(head, separator)):
+    quoted = options.quote != "none"
+    dialect = Dialect(separator := separator or _separator(head, quoted, path), quoted)
+    if not (records := _records(head, dialect)):
         return None
     if options.header == 0:
         names = [f"column_{number}" for number in range(1, len(records[0].cells) + 1)]
-        return Layout(separator, names, records[0].first_line - 1, False)
+        return Layout(dialect, names, records[0].first_line - 1, bool(options.quote))
     at = 0 if options.header else _header_among(records)
     header, rows = records[at], records[at + 1 :]
     is_one_column = at and all(len(record.cells) == 1 for record in records[:at]) and not options.separator
@@ -71,6 +60,15 @@ def find_layout(path: Place, survey: Survey) -> Layout | None:
             f"this could be the header below a title, or a cell of one column that holds {separator!r}. Pass "
             f"--header {header.first_line} for the first, or a --separator that the file lacks for the second.",
         )
+    above = records[at - 1] if at else None
+    is_padded = above and len(above.cells) == len(header.cells) and above.last_line + 1 == header.first_line
+    if above and is_padded and not _names_numbers(header.cells, rows):
+        raise text.bad_line(
+            path,
+            above.first_line,
+            f"{listing(above.cells, 5)} could be a header with empty cells, or a title above one. Pass "
+            f"--header {above.first_line} for the first, or --header {header.first_line} for the second.",
+        )
     if at:
         survey.tally(
             "have lines above the header, which were left out",
@@ -78,7 +76,8 @@ def find_layout(path: Place, survey: Survey) -> Layout | None:
             "files",
         )
     spaced = len(header.cells) > 1 and all(cell.startswith(" ") for cell in header.cells[1:])
-    cells = _records(head, separator, spaced)[at].cells if spaced else header.cells
+    dialect = replace(dialect, spaced=spaced)
+    cells = _records(head, dialect)[at].cells if spaced else header.cells
     names = [" ".join(cell.split()) for cell in cells]
     if not options.header and any(map(_NUMBER.fullmatch, names)) and not _names_numbers(names, rows):
         raise text.bad_line(
@@ -91,7 +90,12 @@ def find_layout(path: Place, survey: Survey) -> Layout | None:
         raise text.bad_line(
             path, header.first_line, f"several columns are named {listing(twice)}. Rename them."
         )
-    return Layout(separator, names, header.last_line, spaced)
+    return Layout(
+        dialect,
+        names,
+        header.last_line,
+        bool(options.quote) or dialect.opens_a_cell(head[header.first_line - 1]),
+    )
 
 
 def _head(path: Place, encoding: str | None, at_least: int) -> list[str]:
@@ -101,21 +105,18 @@ def _head(path: Place, encoding: str | None, at_least: int) -> list[str]:
         while len(lines) < at_least + _HEAD_LINES and (letters < _HEAD_LETTERS or len(lines) < at_least + 10):
             if not (line := text.whole_lines(file, 0, path)):
                 break
-            if not lines and "\0" in line:
-                raise text.not_text(path, encoding, 1)
             lines.append(line)
             letters += len(line)
     return lines
 
 
-def _records(lines: list[str], separator: str, spaced: bool = False) -> list[_Record]:
+def _records(lines: list[str], dialect: Dialect) -> list[_Record]:
     """Those that hold anything."""
     records, last = [], 0
-    with suppress(csv.Error), csv_reader(lines, separator, spaced, strict=False) as reader:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                records.append(_Record(cells, last + 1, reader.line_num))
-            last = reader.line_num
+    for cells, line in dialect.records(lines, strict=False):
+        if any(map(str.strip, cells)):
+            records.append(_Record(cells, last + 1, line))
+        last = line
     return records
 
 
@@ -125,11 +126,11 @@ def _usual_width(records: list[_Record]) -> tuple[int, int]:
     return max(counts.items(), key=lambda item: (item[0] > 1, item[1], item[0]), default=(0, 0))
 
 
-def _separator(head: list[str], path: Place) -> str:
+def _separator(head: list[str], quoted: bool, path: Place) -> str:
     """The one that gives the most records one width."""
     scores = {}
     for separator in _SEPARATORS:
-        records = _records(head, separator)
+        records = _records(head, Dialect(separator, quoted))
         width, count = _usual_width(records)
         # Once a table has begun, no line is a single cell; text with commas in one column gives such lines.
         first = next((at for at, record in enumerate(records) if len(record.cells) > 1), 0)
@@ -163,8 +164,8 @@ def _names_numbers(names: list[str], rows: list[_Record]) -> bool:
     """Whether a word stands above a column of numbers, as only a header's does."""
     columns = zip(names, *(row.cells for row in rows if len(row.cells) == len(names)), strict=True)
     for name, *cells in columns:
-        filled = list(filter(None, map(str.strip, cells)))
+        filled = [cell for cell in map(str.strip, cells) if cell not in MISSING]
         numbers = sum(bool(_NUMBER.fullmatch(cell)) for cell in filled)
-        if name.strip() and not _NUMBER.fullmatch(name.strip()) and 2 * numbers > len(filled):
+        if name.strip() not in MISSING and not _NUMBER.fullmatch(name.strip()) and 2 * numbers > len(filled):
             return True
     return False

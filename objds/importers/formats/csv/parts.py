@@ -1,15 +1,15 @@
 """CSV files as parts. Each is read twice: for its types, then for its rows.
 
-pyarrow splits the blocks that hold no quote. It would let a stray quote swallow rows, so the standard library's
-strict reader splits the others, and names the bad lines.
+pyarrow would let a stray quote swallow rows, so it splits only the blocks whose quotes are sound. `records` splits
+the others, and those with empty or uneven rows, and names the bad lines.
 """
 
-import csv
 import io
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing, suppress
+from dataclasses import replace
 from functools import partial
-from itertools import chain, islice
+from itertools import islice
 from typing import Any
 
 import pyarrow as pa
@@ -18,7 +18,9 @@ import pyarrow.csv as pa_csv
 
 from objds.errors import DataError
 from objds.importers.batches import read_ahead
-from objds.importers.formats.csv.layout import Layout, csv_reader, find_layout
+from objds.importers.formats.csv.layout import Layout, find_layout
+from objds.importers.formats.csv.quoting import has_quoted_cells
+from objds.importers.formats.csv.records import BadQuote
 from objds.importers.formats.csv.types import CellType, Evidence, choose_types
 from objds.importers.places import Place, SourceFile
 from objds.importers.recognising import refuse_lookalike
@@ -80,7 +82,7 @@ class _CsvFile:
         with closing(read_ahead(self._blocks())) as blocks:
             for columns in blocks:
                 for name, cells in zip(self.names, columns, strict=True):
-                    evidence[name].add(cells, self.layout.separator, partial(self._where, self.rows))
+                    evidence[name].add(cells, self.layout.dialect.separator, partial(self._where, self.rows))
                 self.rows += len(columns[0])
 
     def batches(self, types: dict[str, CellType], names: list[str]) -> Iterator[Any]:
@@ -92,7 +94,7 @@ class _CsvFile:
     def locate(self, row: int) -> str:
         with text.opened_text(self.path, self._survey.options.encoding) as file:
             lines = islice(file, self.layout.lines_before, None)
-            numbered = self._records(lines, self.layout.lines_before, None)
+            numbered = self._records(lines, self.layout.lines_before)
             with closing(numbered):
                 return f"line {next(islice(numbered, row, None), (0,))[0]:,}"
 
@@ -102,29 +104,33 @@ class _CsvFile:
     def _blocks(self) -> Generator[list[Any], None, None]:
         """The cells of some rows, as an array of text for each column. Empty rows are no rows."""
         with text.opened_text(self.path, self._survey.options.encoding) as file:
-            self._line = sum(1 for _ in islice(file, self.layout.lines_before))
+            line = sum(1 for _ in islice(file, self.layout.lines_before))
             while block := text.whole_lines(file, _BLOCK_LETTERS, self.path):
-                lines = (
-                    block.count("\n") + block.count("\r") - block.count("\r\n") + (block[-1] not in "\r\n")
-                )
-                if (columns := self._split_plain(block)) is not None:
-                    self._line += lines
+                if not self.layout.quoting_is_known and self.layout.dialect.opens_a_cell(block):
+                    dialect = replace(
+                        self.layout.dialect, quoted=has_quoted_cells(self.path, self.layout, self._survey)
+                    )
+                    self.layout = self.layout._replace(dialect=dialect, quoting_is_known=True)
+                block, sound = self.layout.dialect.whole_records(block, file)
+                if sound == len(block) and (columns := self._split(block)) is not None:
                     yield columns
-                    continue
-                # A quoted cell may go on past the block.
-                numbered = self._records(chain(io.StringIO(block, newline=""), file), self._line, lines)
-                if rows := [cells for _, cells in numbered]:
+                elif rows := [cells for _, cells in self._records(io.StringIO(block, newline=""), line)]:
                     yield [pa.array(column, pa.string()) for column in zip(*rows, strict=True)]
+                line += block.count("\n") + ("\r" in block and block.count("\r") - block.count("\r\n"))
 
-    def _split_plain(self, block: str) -> list[Any] | None:
-        if '"' in block or self.layout.spaced:
+    def _split(self, block: str) -> list[Any] | None:
+        if (dialect := self.layout.dialect).spaced:
             return None
         encoded, names = block.encode(), list(map(str, range(len(self.names))))
         with suppress(pa.ArrowInvalid):
             table = pa_csv.read_csv(
                 pa.BufferReader(encoded),
                 pa_csv.ReadOptions(use_threads=False, block_size=len(encoded) + 1, column_names=names),
-                pa_csv.ParseOptions(delimiter=self.layout.separator, quote_char=False),
+                pa_csv.ParseOptions(
+                    delimiter=dialect.separator,
+                    quote_char=dialect.quoted and '"',
+                    newlines_in_values=dialect.quoted,
+                ),
                 pa_csv.ConvertOptions(column_types=dict.fromkeys(names, pa.string()), check_utf8=False),
             )
             columns = [column.combine_chunks() for column in table.columns]
@@ -138,29 +144,27 @@ class _CsvFile:
             return columns
         return None
 
-    def _records(self, lines: Iterator[str], before: int, enough: int | None) -> Any:
-        """Each row's line and cells, until `enough` lines are read."""
+    def _records(self, lines: Iterator[str], before: int) -> Any:
+        """Each row's line and cells."""
         width, start = len(self.names), before + 1
-        with csv_reader(lines, self.layout.separator, self.layout.spaced) as reader:
-            try:
-                for cells in reader:
-                    if any(map(str.strip, cells)) or (width == 1 and cells == [""]):
-                        if len(cells) < width or any(map(str.strip, cells[width:])):
-                            raise text.bad_line(self.path, start, self._other_width(len(cells)))
-                        yield start, cells[:width]
-                    elif cells or width == 1:
-                        self._survey.note("Empty rows were left out.")
-                    start = before + reader.line_num + 1
-                    if enough is not None and reader.line_num >= enough:
-                        break
-            except csv.Error as error:
-                cause = f"a quote doesn't end with its cell ({error}). Put the cell in quotes, and double those in it."
-                raise text.bad_line(self.path, start, cause) from None
-        if enough is not None:
-            self._line = start - 1
+        try:
+            for cells, count in self.layout.dialect.records(lines):
+                if any(map(str.strip, cells)) or (width == 1 and cells == [""]):
+                    if len(cells) < width or any(map(str.strip, cells[width:])):
+                        raise text.bad_line(self.path, start, self._other_width(len(cells)))
+                    yield start, cells[:width]
+                elif cells or width == 1:
+                    self._survey.note("Empty rows were left out.")
+                start = before + count + 1
+        except BadQuote:
+            cause = (
+                "a quote doesn't end with its cell. Put the cell in quotes, and double those in it. If all quotes "
+                "in the file are part of the text, pass --quote none"
+            )
+            raise text.bad_line(self.path, start, cause) from None
 
     def _other_width(self, cells: int) -> str:
         return (
             f"it has {cells} cells, and the header on line {self.layout.lines_before} has {len(self.names)}, "
-            f"separated by {self.layout.separator!r}. Correct the line, or pass --separator or --header."
+            f"separated by {self.layout.dialect.separator!r}. Correct the line, or pass --separator, --header or --quote."
         )

@@ -14,7 +14,8 @@ from objds.errors import DataError
 from objds.importers.options import flags
 from objds.importers.survey import Survey
 
-_MISSING = pa.array(["", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N"])
+MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
+_MISSING = pa.array(MISSING)
 _SPACERS = "'\u2019\u00a0\u202f"  # between thousands, in Switzerland and France
 _MINUS = "\u2212"
 _SIGN = f"[-+{_MINUS}]?"

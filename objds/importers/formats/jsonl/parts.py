@@ -1,13 +1,13 @@
-"""JSON Lines files as parts.
+"""JSON Lines files and JSON arrays as parts.
 
 pyarrow parses blocks of lines side by side. The standard library parses the blocks that pyarrow can't read
 exactly, and so finds the types, the bad lines, NaN and the values that stay JSON.
 """
 
 import base64
-import codecs
 import json
 import os
+import re
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, suppress
 from functools import partial
@@ -21,9 +21,10 @@ from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.batches import read_ahead
 from objds.importers.formats.jsonl.blocks import BASE64, Types, parsed
+from objds.importers.formats.jsonl.documents import refuse_document, values_in
 from objds.importers.formats.jsonl.types import JSON, merged, type_of, wider
 from objds.importers.options import flags
-from objds.importers.places import Place, SourceFile, decompressed
+from objds.importers.places import Place, SourceFile, split_ending
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.survey import Misfit, Survey, reading
 from objds.importers.tabular import text
@@ -31,9 +32,11 @@ from objds.importers.tabular.partitions import constants_of
 from objds.importers.tabular.table import ArrowSource, add_sources
 from objds.schema import MAX_ATTRIBUTES
 
+_START_LETTERS = 64
 _SAMPLE_BYTES = 2**17
 _BLOCK_BYTES = 2**22
 _MOST_THREADS = 8
+_DOCUMENT = re.compile(r"\s*(\[|\{[ \t]*[\r\n])")
 _DECODE = json.JSONDecoder(object_pairs_hook=distinct_keys).decode
 _ENCODE = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 
@@ -41,6 +44,8 @@ _ENCODE = json.JSONEncoder(separators=(",", ":"), ensure_ascii=False).encode
 class _Block(NamedTuple):
     number: int
     data: bytes
+    lines: Sequence[int] = ()
+    """Where each row begins in the file, if that isn't a line for each row."""
 
 
 def survey_jsonl(files: Sequence[SourceFile], survey: Survey) -> None:
@@ -99,22 +104,24 @@ class _JsonLines:
 
     def widen(self, types: Types) -> Types:
         """Types that also hold this file's first block, or in a thorough survey all of it."""
-        rows = 0
+        rows, first = 0, list[dict[str, Any]]()
         with closing(self._blocks()) as blocks:
             for block in blocks:
-                if rows and types and not self._survey.thorough:
+                if rows > 1 and types and not self._survey.thorough:
                     self._survey.sampled = True
                     return types
-                if rows and (table := parsed(block.data, types, list(types))) is not None:
+                if rows > 1 and (table := parsed(block.data, types, list(types))) is not None:
                     rows += table.num_rows
                     continue
                 records = self._records(block)
-                rows += len(records)
+                rows, first = rows + len(records), first or records[:1]
                 names = dict.fromkeys(name for record in records for name in record)
                 if len(names.keys() | types.keys()) > MAX_ATTRIBUTES:
                     raise DataError(f"The lines of {self.path} have over {MAX_ATTRIBUTES:,} different keys.")
                 types = merged(types, {name: type_of([one.get(name) for one in records]) for name in names})
         self.rows = rows
+        if rows == 1 and self._survey.options.format != "jsonl" and self.path.name != "metadata.jsonl":
+            refuse_document(first[0], self.path, split_ending(self.path.name)[0] == ".json")
         return types
 
     def sample(self, types: Types, name: str) -> Any:
@@ -128,9 +135,12 @@ class _JsonLines:
                 yield from table.to_batches()
 
     def locate(self, row: int) -> str:
-        with text.opened_text(self.path, self._survey.options.encoding) as file:
-            lines = (number for number, line in enumerate(file, 1) if line.strip())
-            return f"line {next(islice(lines, row, None), 0):,}"
+        with closing(self._blocks()) as blocks:
+            for block in blocks:
+                if row < (rows := sum(1 for _ in filter(bytes.strip, block.data.splitlines()))):
+                    return f"line {self._line(block, row):,}"
+                row -= rows
+        return "its end"
 
     def _table(self, types: Types, names: list[str], block: _Block) -> Any:
         if (table := parsed(block.data, types, names)) is not None:
@@ -143,19 +153,23 @@ class _JsonLines:
     def _column(self, name: str, kind: Any, records: list[dict[str, Any]], block: _Block) -> Any:
         values = [record.get(name) for record in records]
         if kind == JSON:
-            # Half a surrogate pair has no UTF-8, and Python's escape for it is JSON's too.
-            return pa.array([_ENCODE(value).encode(errors="backslashreplace") for value in values], JSON)
-        if kind == BASE64:
+            values = list(map(_ENCODE, values))
+        elif kind == BASE64:
             return pa.array(
                 [self._decoded(name, value, block, row) for row, value in enumerate(values)], kind
             )
-        if wider(kind, type_of(values)) != kind:
+        elif wider(kind, type_of(values)) != kind:
             raise Misfit(self.path)
         with suppress(ValueError, OverflowError):
             return pa.array(values, kind)
         for row, value in enumerate(values):
             try:
                 pa.array([value], kind)
+            except UnicodeError:
+                cause = f"{name!r} holds half of a surrogate pair, which is no text. Correct it, or pass "
+                raise text.bad_line(
+                    self.path, self._line(block, row), cause + flags("--skip", [name])
+                ) from None
             except (ValueError, OverflowError):
                 cause = f"{name!r} holds {value!r:.60}, which its type {kind} would change."
                 advice = f"To keep it as it is, pass {flags('--type', [f'{name}=json'])}"
@@ -174,28 +188,24 @@ class _JsonLines:
         records: list[dict[str, Any]] = []
         for line in filter(bytes.strip, block.data.splitlines()):
             try:
-                record = _DECODE(line.decode("utf-8-sig"))
+                record = _DECODE(line.decode())
                 if isinstance(record, dict):
                     records.append(record)
                     continue
-                cause = f"it holds a JSON {type(record).__name__}, and each line must hold one object."
-            except UnicodeError:
-                raise text.not_text(self.path, None, self._line(block, len(records))) from None
+                cause = f"it holds a JSON {type(record).__name__}, and a row must be an object."
             except RecursionError:
                 cause = "it is nested too deep."
             except json.JSONDecodeError as error:
                 cause = f"it is not one whole JSON object ({error.msg} at column {error.colno})."
             except ValueError as error:
                 cause = f"{error}."
-            if not block.number and not records and (line.strip().startswith(b"[") or line.strip() == b"{"):
-                cause += (
-                    " If the file is one JSON document, write a line for each row, as `jq -c '.[]'` does."
-                )
             raise text.bad_line(self.path, self._line(block, len(records)), cause)
         return records
 
     def _line(self, block: _Block, row: int) -> int:
         """Counting lines takes time, so the file is read again for an error."""
+        if block.lines:
+            return block.lines[row]
         with closing(self._blocks()) as blocks:
             before = sum(len(earlier.data.splitlines()) for earlier in islice(blocks, block.number))
         lines = (at for at, line in enumerate(block.data.splitlines(), 1) if line.strip())
@@ -203,12 +213,27 @@ class _JsonLines:
 
     def _blocks(self) -> Generator[_Block, None, None]:
         """Whole lines in UTF-8. The first block is small, as the sample."""
-        encoding = self._survey.options.encoding
-        with text.opened_text(self.path, encoding) if encoding else decompressed(self.path) as file:
+        with text.opened_text(self.path, self._survey.options.encoding) as file:
+            start = file.read(_START_LETTERS)
+            if _DOCUMENT.match(start):
+                yield from _as_lines(values_in(file, start, self.path))
+                return
             for number in count():
-                if not (
-                    lines := text.whole_lines(file, _BLOCK_BYTES if number else _SAMPLE_BYTES, self.path)
-                ):
+                size = max(0, (_BLOCK_BYTES if number else _SAMPLE_BYTES) - len(start))
+                if not (lines := start + text.whole_lines(file, size, self.path)):
                     return
-                data = lines.encode() if encoding else lines
-                yield _Block(number, data.removeprefix(codecs.BOM_UTF8))
+                yield _Block(number, lines.encode())
+                start = ""
+
+
+def _as_lines(values: Iterator[tuple[int, str]]) -> Iterator[_Block]:
+    for number in count():
+        lines, texts, room = [], [], _BLOCK_BYTES if number else _SAMPLE_BYTES
+        for line, value in values:
+            lines.append(line)
+            texts.append(value)
+            if (room := room - len(value)) <= 0:
+                break
+        if not lines:
+            return
+        yield _Block(number, "\n".join(texts).encode(), lines)
