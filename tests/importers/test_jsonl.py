@@ -146,7 +146,11 @@ def test_one_object_may_be_a_table(tmp_path, refused, values, advised, write):
     assert values(tmp_path / "a.json") == columns
     refused(DataError, "whole table", write("a.jsonl", frame.to_json()))
     assert advised("--from jsonl", write("a.json", '{"v": [1, 2]}')) == {"v": [[1, 2]]}
-    refused(DataError, "not UTF-8", write("a.jsonl", b'{"s": "\xe9"}'))
+
+
+def test_bytes_that_are_no_text(write, refused):
+    for before in (0, 2000):
+        refused(DataError, "not UTF-8", write("a.jsonl", b'{"s": "a"}\n' * before + b'{"s": "\xe9"}'))
 
 
 def test_an_append_takes_the_stored_types(write, values, config):

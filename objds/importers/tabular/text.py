@@ -32,7 +32,7 @@ def bad_line(path: Place, line: int, cause: str) -> DataError:
 
 
 def whole_lines(file: Any, size: int, path: Place) -> Any:
-    """So many letters, and the rest of the line that they end in."""
+    """So many letters or bytes, and the rest of the line that they end in."""
     start, rest = file.read(size), file.readline(MAX_LINE_BYTES)
     if len(rest) == MAX_LINE_BYTES:
         raise DataError(f"{path} has a line of over {MAX_LINE_BYTES:,} bytes, which is the limit.")

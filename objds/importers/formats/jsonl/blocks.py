@@ -45,7 +45,12 @@ def parsed(block: bytes, types: Types, names: list[str]) -> Any:
 
 
 def _is_safe(block: bytes) -> bool:
-    """Before version 27, pyarrow crashes on deep nesting and on a line `null`."""
+    """Before version 27, pyarrow takes any bytes for text, and crashes on deep nesting and on a line `null`."""
+    try:
+        bounds = pa.py_buffer(np.array([0, len(block)], np.int64))
+        pa.Array.from_buffers(pa.large_string(), 1, [None, bounds, pa.py_buffer(block)]).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
     codes = np.frombuffer(block, np.uint8)
     firsts = np.append(codes[:1], codes[np.flatnonzero(codes[:-1] < ord(" ")) + 1])
     if np.any((firsts >= ord(" ")) & (firsts != ord("{"))):

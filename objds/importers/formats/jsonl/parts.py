@@ -5,6 +5,7 @@ exactly, and so finds the types, the bad lines, NaN and the values that stay JSO
 """
 
 import base64
+import codecs
 import json
 import os
 import re
@@ -24,7 +25,7 @@ from objds.importers.formats.jsonl.blocks import BASE64, Types, parsed
 from objds.importers.formats.jsonl.documents import refuse_document, values_in
 from objds.importers.formats.jsonl.types import JSON, merged, type_of, wider
 from objds.importers.options import flags
-from objds.importers.places import Place, SourceFile, split_ending
+from objds.importers.places import Place, SourceFile, decompressed, split_ending
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.survey import Misfit, Survey, reading
 from objds.importers.tabular import text
@@ -193,6 +194,8 @@ class _JsonLines:
                     records.append(record)
                     continue
                 cause = f"it holds a JSON {type(record).__name__}, and a row must be an object."
+            except UnicodeError:
+                cause = "it is not UTF-8 text. Name the file's encoding with --encoding."
             except RecursionError:
                 cause = "it is nested too deep."
             except json.JSONDecodeError as error:
@@ -213,17 +216,20 @@ class _JsonLines:
 
     def _blocks(self) -> Generator[_Block, None, None]:
         """Whole lines in UTF-8. The first block is small, as the sample."""
-        with text.opened_text(self.path, self._survey.options.encoding) as file:
-            start = file.read(_START_LETTERS)
-            if _DOCUMENT.match(start):
+        encoding = self._survey.options.encoding
+        with text.opened_text(self.path, encoding) as file:
+            if _DOCUMENT.match(start := file.read(_START_LETTERS)):
                 yield from _as_lines(values_in(file, start, self.path))
                 return
+        # pyarrow takes UTF-8 as it is, and decoding it on the way would cost a third of the speed.
+        with text.opened_text(self.path, encoding) if encoding else decompressed(self.path) as file:
             for number in count():
-                size = max(0, (_BLOCK_BYTES if number else _SAMPLE_BYTES) - len(start))
-                if not (lines := start + text.whole_lines(file, size, self.path)):
+                if not (
+                    lines := text.whole_lines(file, _BLOCK_BYTES if number else _SAMPLE_BYTES, self.path)
+                ):
                     return
-                yield _Block(number, lines.encode())
-                start = ""
+                data = lines.encode() if encoding else lines
+                yield _Block(number, data if number else data.removeprefix(codecs.BOM_UTF8))
 
 
 def _as_lines(values: Iterator[tuple[int, str]]) -> Iterator[_Block]:
