@@ -4,8 +4,10 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from objds.config import DataConfig, StorageConfig
+from objds.datatypes.video import video_frames
 from objds.errors import ObjdsError, ObjdsWarning
 from objds.loading.stages.images import ImageDecoder
+from objds.loading.stages.sounds import AudioDecoder
 from objds.schema import DataAttribute
 from objds.sources.mix.mix import Mix
 from objds.sources.packs.packed import Packed
@@ -33,6 +35,7 @@ _LAZY: dict[str, str] = {
 
 # Without `map`, or `from objds import *` would hide the built-in one.
 __all__ = [
+    "AudioDecoder",
     "DataAttribute",
     "DataConfig",
     "DataEditor",
@@ -51,6 +54,7 @@ __all__ = [
     "ingest",
     "link",
     "tag",
+    "video_frames",
 ]
 
 

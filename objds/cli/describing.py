@@ -9,6 +9,7 @@ from objds.amounts import counted, number_text, share_text
 from objds.cli.looking import columns_option, open_reader
 from objds.cli.options import Access, access_options, version_option
 from objds.cli.output import json_option, print_json, print_table, say
+from objds.datatypes.registry import kind_of
 
 _SPREAD = ("min", "max", "mean", "std", "q01", "q10", "q50", "q90", "q99")
 _FIGURES = ("count", *_SPREAD, "nans", "infinities")
@@ -61,8 +62,12 @@ def _lines(name: str, figures: dict[str, Any]) -> Iterator[tuple[str, str, dict[
         yield f"  channel {place}", "", channel
     for key in ("heights", "widths", "lengths"):
         if key in figures:
-            label = "bytes" if key == "lengths" and None not in figures["shape"] else key[:-1]
+            label = _unit(figures) if key == "lengths" else key[:-1]
             yield f"  {label}", "", {name: figures[key][name] for name in _SPREAD}
+
+
+def _unit(figures: dict[str, Any]) -> str:
+    return kind_of(figures["type"]).length_unit if None not in figures["shape"] else "length"
 
 
 def _print_classes(name: str, classes: list[dict[str, Any]]) -> None:

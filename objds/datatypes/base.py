@@ -3,7 +3,7 @@
 import base64
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -36,11 +36,19 @@ class DataType(ABC):
     """Decodes to an array, which is work for threads."""
     has_pixels: ClassVar[bool] = False
     """Decodes to an array whose first axes are height and width."""
+    holds_classes: ClassVar[bool] = False
+    """Its pixels are class numbers, not colours."""
+    needs_earlier_rows: ClassVar[bool] = False
+    """A stored value refers to the rows before it, so it is read and moved only as a raw value."""
+    takes_file_as_column: ClassVar[bool] = False
+    """One file stands for many rows."""
     is_label: ClassVar[bool] = False
     """A blob whose equal values have equal bytes, and may name a class."""
     takes_itemsize: ClassVar[bool] = False
     takes_lists: ClassVar[bool] = False
     """A blob for which a list can be one value."""
+    length_unit: ClassVar[str] = "bytes"
+    """What `lengths` counts, unless its shape varies."""
     varying_axes: ClassVar[tuple[int, ...] | None] = None
     """Those in which decoded blobs may differ. None if they are not arrays."""
     hugging_face: ClassVar[str | None] = None
@@ -75,6 +83,23 @@ class DataType(ABC):
     def fixed_shape(self) -> tuple[int, ...]:
         return tuple(size for size in self.shape if size is not None)
 
+    @cached_property
+    def shape_width(self) -> int:
+        """How many integers a row has in the stored array `shapes`, where rows vary."""
+        return len(self.shape)
+
+    def shapes_of(self, stored: Sequence[Any]) -> list[tuple[int, ...]]:
+        """Those integers, for what `encode_rows` gave."""
+        return [value.shape for value in stored]
+
+    def lengths(self, sizes: np.ndarray, shapes: Any) -> np.ndarray:
+        """Of rows that vary, from their stored sizes and shapes."""
+        return sizes if self.is_blob else np.asarray(shapes[:, self.shape.index(None)])
+
+    def first_needed(self, sizes: np.ndarray) -> np.ndarray:
+        """For consecutive stored rows of these sizes, the first that each may need; -1 if it lies before them."""
+        return np.arange(len(sizes))
+
     @abstractmethod
     def encode_rows(self, given: Any, unsafe: bool) -> Any:
         """A user's column, checked: one array, or where rows vary a list of arrays or of bytes. Raises `Refused`."""
@@ -88,6 +113,10 @@ class DataType(ABC):
     def decode(self, stored: memoryview) -> Any:
         """A blob's value, as readers get it."""
         return self.raw(stored)
+
+    def decode_each(self, raws: Any) -> Iterator[tuple[int, Any]]:
+        """Each place in a list of stored values, with what it decodes to or with its error, in any order."""
+        return attempts(self.decode, raws)
 
     def raw(self, stored: memoryview) -> Any:
         return bytes(stored)
@@ -148,6 +177,16 @@ class Blob(DataType):
 
     def encode_rows(self, given: Any, unsafe: bool) -> Any:
         return each_row(self.encode, given)
+
+
+def attempts(convert: Callable[[Any], Any], values: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    for place, value in enumerate(values):
+        try:
+            yield place, convert(value)
+        except (MemoryError, ImportError):  # No fault of the value's.
+            raise
+        except Exception as error:
+            yield place, error
 
 
 def base64_text(value: bytes) -> str:

@@ -22,9 +22,17 @@ class Pixels(NamedTuple):
     """`(height, width)`, or with channels last."""
     shape: tuple[int, ...]
     """That of the whole value."""
+    is_flat: bool = False
+    """Areas of one colour, which must not be blended."""
 
 
-Preview = Prose | Code | Pixels | np.ndarray
+class Sound(NamedTuple):
+    samples: np.ndarray
+    mp3: bytes
+    note: str
+
+
+Preview = Prose | Code | Pixels | Sound | np.ndarray
 
 
 def briefly(text: str) -> str:

@@ -149,7 +149,8 @@ def _blanks(attribute: DataAttribute, rows: int) -> Column:
     shape = [size or 0 for size in attribute.shape]
     if not attribute.varies:
         return np.zeros((rows, *shape), attribute.dtype)
-    shapes = None if attribute.datatype.is_blob else np.tile(np.array(shape, np.int64), (rows, 1))
+    shape = shape or [0] * attribute.datatype.shape_width
+    shapes = np.tile(np.array(shape, np.int64), (rows, 1)) if shape else None
     return Ragged(np.empty(0, np.uint8), np.zeros(rows, np.int64), np.zeros(rows, np.int64), shapes)
 
 

@@ -19,9 +19,10 @@ from objds.format.edits import Compaction
 from objds.format.entries import Shard
 from objds.progress import progress_bar
 from objds.store import DEFAULT_TIMEOUT
+from objds.views.frames import shards_near_deleted_frames
 from objds.views.logs import all_logs
 from objds.views.view import View
-from objds.write.batch import Batch
+from objds.write.batch import Batch, convert_batch
 from objds.write.ingest.shards import Destination, ShardWriter
 from objds.write.shuffling import Shuffler
 from objds.write.uploader import Uploader
@@ -111,14 +112,22 @@ def rewrite(views: Iterable[View], to: Destination, bar: Any) -> list[Shard]:
 
 def _batches(view: View) -> Iterator[tuple[np.ndarray, Batch]]:
     schema = view.storage.snapshot.schema
-    for rows, columns in view.scan(Plan(view.storage.shards, schema)):
-        yield rows, Batch(len(rows), {one.name: column for one, column in zip(schema, columns, strict=True)})
+    videos = tuple(one for one in schema if one.datatype.needs_earlier_rows)
+    for rows, columns in view.scan(Plan(view.storage.shards, schema), to_decode=False):
+        named = {one.name: column for one, column in zip(schema, columns, strict=True)}
+        named |= convert_batch({one.name: named[one.name] for one in videos}, videos).columns
+        yield rows, Batch(len(rows), named)
 
 
 def _shuffled(source: RowStorage, to: Destination, seed: int, bar: Any) -> tuple[list[Shard], Moves]:
     if all_logs(source).names:
         moves = shuffled_logs(source, seed)
         return rewrite((View(source, rows) for rows in moves.rows()), to, bar), moves
+    if any(one.datatype.needs_earlier_rows for one in source.snapshot.schema):
+        raise ConfigError(
+            "Video frames are stored in their order, so only whole logs can be shuffled, and this dataset has none. "
+            "Compact it without shuffle: loaders shuffle as they read."
+        )
     writer, order, done = ShardWriter(to), np.empty(source.snapshot.rows, np.int64), 0
     with ExitStack() as cleanup:
         shuffler = Shuffler(seed, cleanup)
@@ -135,7 +144,7 @@ def _shuffled(source: RowStorage, to: Destination, seed: int, bar: Any) -> tuple
 
 def _runs_to_rewrite(source: RowStorage, to: Destination) -> list[range]:
     """Stretches of shards that are edited or small. One small shard between two others has none to join."""
-    shards, edited = source.snapshot.shards, _edited_shards(source)
+    shards, edited = source.snapshot.shards, shards_near_deleted_frames(source, _edited_shards(source))
     small = [to.is_small(shard.values_size) and not shard.linked for shard in shards]
     groups = groupby(range(len(shards)), lambda number: bool(edited[number] or small[number]))
     runs = (list(numbers) for is_chosen, numbers in groups if is_chosen)

@@ -122,6 +122,10 @@ class DataEditor:
             return
         session, draft = self._session, self._draft
         *_, new = parse_schema([*(one.attribute for one in draft.columns), attribute])
+        if new.datatype.needs_earlier_rows and draft.source.mask.count:
+            raise ConfigError(
+                f"Rows have been deleted, and {new.name!r} is a video. Run objds.compact first."
+            )
         if not callable(values):
             options = columns, batch_size, workers, ray_options
             if any(one is not None for one in options) or not batched or engine != "processes":
@@ -168,6 +172,11 @@ class DataEditor:
         if not isinstance(values, Mapping) or not values:
             raise DataError(f"update takes a dict such as {{'label': labels}}, not {values!r:.80}.")
         columns = [self._column(name) for name in values]
+        if videos := [one.attribute.name for one in columns if one.attribute.datatype.needs_earlier_rows]:
+            raise ConfigError(
+                f"The frames of {videos[0]!r} depend on each other, so they can't be updated. Delete those rows and "
+                "append new ones, or add a whole new column."
+            )
         given = {name: [value] for name, value in values.items()} if is_one_index(rows) else values
         batch = convert_batch(given, tuple(one.attribute for one in columns), self._unsafe)
         if batch.rows != len(stored):

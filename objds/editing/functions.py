@@ -14,7 +14,7 @@ from objds.errors import DataError
 from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
 from objds.format import keys
-from objds.format.arrays import Column, Ragged, fixed_row_bytes
+from objds.format.arrays import Column, fixed_row_bytes
 from objds.format.columns import part_of, rows_in
 from objds.format.edits import ColumnFile
 from objds.loading.stages.decode import ragged_values
@@ -51,7 +51,7 @@ class Computation:
                 some = rows[start : start + self.batch_size]
                 parts = (part_of(column, start, start + len(some)) for column in columns)
                 batch = {
-                    one.name: ragged_values(part, one, some) if isinstance(part, Ragged) else part
+                    one.name: ragged_values(part, one, some) if one.varies else part
                     for one, part in zip(schema, parts, strict=True)
                 }
                 values = self.fn(batch) if self.batched else [self.fn(row) for row in rows_of(batch)]

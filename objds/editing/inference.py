@@ -9,6 +9,7 @@ import numpy as np
 
 from objds.datatypes.arrays import to_array
 from objds.datatypes.casts import Refused
+from objds.datatypes.frames.groups import Frame
 from objds.datatypes.sizes import is_array, is_sequence
 from objds.errors import DataError, SchemaError
 from objds.schema import DataAttribute, Schema, parse_schema
@@ -52,6 +53,7 @@ def _inferred(name: str, values: Any) -> DataAttribute | None:
     for kind, type_name in (
         (str, "str"),
         (bytes | bytearray, "bytes"),
+        (Frame, "video"),
         (pillow.Image if pillow else (), "image"),
     ):
         if all(isinstance(row, kind) for row in rows):

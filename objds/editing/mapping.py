@@ -12,6 +12,7 @@ from objds.datatypes.sizes import is_sequence
 from objds.editing.following import MapTarget, RowsChanged
 from objds.editing.functions import default_batch_size, ranges_of, rows_of
 from objds.editing.inference import infer_schema
+from objds.editing.unchanged import UnchangedFrames, decoded_videos
 from objds.errors import ConfigError, DataError, IngestError, SchemaError
 from objds.loading.stages.decoders import Decoder
 from objds.schema import Schema
@@ -23,6 +24,8 @@ from objds.write.ingest.shards import Destination
 from objds.write.ingest.tasks import Died, Failure, Job
 from objds.write.target import history_of
 
+_DECODED_FRAMES = 256
+
 
 @dataclass(frozen=True)
 class _Mapped:
@@ -32,20 +35,22 @@ class _Mapped:
     reader: Reader
     batched: bool
     rows_changed: RowsChanged | None = None
+    schema: Schema | None = None
 
     def __call__(self, indices: range) -> Iterator[Mapping[str, Any]]:
         batch = self.reader.take(indices)
+        unchanged = UnchangedFrames(self.reader, indices, batch, self.schema)
         if self.batched:
             returned = 0
             for made in filter(_has_rows, _dicts(self.fn(batch))):
-                yield made
+                yield (made := unchanged.compressed(made))
                 returned += len(next(iter(made.values())))  # It has been checked by now.
             keeps_rows = returned == len(indices)
         else:
             results = [list(_dicts(self.fn(row))) for row in rows_of(batch)]
             keeps_rows = all(len(result) == 1 for result in results)
             if rows := [row for result in results for row in result]:
-                yield _batch_of(rows)
+                yield unchanged.compressed(_batch_of(rows))
         if self.rows_changed and not keeps_rows:
             self.rows_changed.set()
 
@@ -104,7 +109,10 @@ def map_rows(
     require_config(config)
     require_cast(cast)
     crew, view = Workers.of(workers, engine, retries, ray_options, progress), reader.view
-    size = default_batch_size(view.storage) if batch_size is None else whole_number("batch_size", batch_size)
+    usual = min(
+        default_batch_size(view.storage), _DECODED_FRAMES if decoded_videos(reader) else len(view) + 1
+    )
+    size = usual if batch_size is None else whole_number("batch_size", batch_size)
     mapped, inputs, snapshot = (
         _Mapped(fn, reader, bool(batched)),
         ranges_of(len(reader), size),
@@ -115,7 +123,7 @@ def map_rows(
     target = MapTarget(
         view, config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout
     )
-    mapped = replace(mapped, rows_changed=target.rows_changed)
+    mapped = replace(mapped, rows_changed=target.rows_changed, schema=target.schema)
     origin = {"url": view.storage.store.url(), "dataset_id": snapshot.dataset_id, "version": snapshot.version}
     settings = (_what_it_gives(reader), bool(batched)) if write_id else ()
     ingest_into(

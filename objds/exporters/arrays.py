@@ -43,6 +43,8 @@ def _append(sink: Sink, attribute: DataAttribute, values: Any) -> None:
     if not attribute.varies:
         sink.append(attribute.name, values.view(dtype))
     elif attribute.datatype.is_blob:
+        if attribute.datatype.needs_earlier_rows:
+            values = attribute.datatype.encode_rows(values, False)
         encoded = (value.encode() if isinstance(value, str) else value for value in values)
         sink.append_varying(attribute, [np.frombuffer(value, dtype) for value in encoded])
     else:

@@ -96,7 +96,7 @@ def export_data(
         )
         with (
             target.written(overwrite, timeout) as temporary,
-            closing(_columns(reader, with_ids, progress)) as pieces,
+            closing(_columns(reader, with_ids, ending not in SINKS, progress)) as pieces,
         ):
             if ending in SINKS:
                 with closing(SINKS[ending](temporary)) as sink:
@@ -140,9 +140,11 @@ def _schema(reader: Reader, with_ids: bool, has_layout: bool) -> Schema:
     return (*reader.attributes, *[DataAttribute(_ID_NAME, "int64")] * bool(with_ids))
 
 
-def _columns(reader: Reader, with_ids: bool, progress: bool | None) -> Generator[list[Column], None, None]:
+def _columns(
+    reader: Reader, with_ids: bool, to_decode: bool, progress: bool | None
+) -> Generator[list[Column], None, None]:
     with progress_bar("Exporting", len(reader), progress, unit=" rows") as bar:
-        for rows, columns in stored_pieces(reader.view, reader.attributes):
+        for rows, columns in stored_pieces(reader.view, reader.attributes, to_decode):
             yield [*columns, reader.view.storage.ids_of(rows)] if with_ids else columns
             bar.update(len(rows))
 

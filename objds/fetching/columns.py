@@ -120,7 +120,8 @@ class Plan:
                 columns.append(np.ndarray((len(rows), *shape), dtype, next(fetched)))
                 continue
             starts, stops = next(fetched).view(OFFSET), next(fetched).view(OFFSET)
-            shapes = next(fetched).view(OFFSET).reshape(-1, len(attribute.shape)) if attribute.shape else None
+            sizes = attribute.datatype.shape_width
+            shapes = next(fetched).view(OFFSET).reshape(-1, sizes) if sizes else None
             array = next(values_arrays)
             counts, width = stops - starts, dtype.itemsize
             sound = _sound(
@@ -172,6 +173,8 @@ def _sound(
 ) -> np.ndarray:
     """Offsets are stored data too, and become addresses."""
     sound: np.ndarray = ((starts | stops | counts) >= 0) & (stops <= available)
+    if attribute.datatype.is_blob:
+        return sound
     if shapes is not None and len(attribute.shape) == 1:
         sound &= shapes[:, 0] == counts
     elif shapes is not None:

@@ -21,7 +21,7 @@ class Ragged(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
     shapes: np.ndarray | None
-    """Each row's shape; None for the types stored as bytes."""
+    """Each row's shape; None for most types that are stored as bytes."""
 
 
 Column = np.ndarray | Ragged
@@ -51,7 +51,7 @@ class StoredArray:
         """The shape of one entry along the first axis."""
         if self.role == "rows":
             return tuple(size or 0 for size in self.attribute.shape)
-        return (len(self.attribute.shape),) if self.role == "shapes" else ()
+        return (self.attribute.datatype.shape_width,) if self.role == "shapes" else ()
 
     @cached_property
     def entry_bytes(self) -> int:
@@ -69,7 +69,7 @@ class StoredArray:
 def arrays_of(attribute: DataAttribute) -> tuple[StoredArray, ...]:
     if not attribute.varies:
         return (StoredArray(attribute, "rows"),)
-    roles = ("offsets", "values") if attribute.datatype.is_blob else ("offsets", "shapes", "values")
+    roles = ("offsets", "shapes", "values") if attribute.datatype.shape_width else ("offsets", "values")
     return tuple(StoredArray(attribute, role) for role in roles)
 
 
@@ -97,7 +97,7 @@ def columns_of(data: Sequence[np.ndarray], rows: int, schema: Schema) -> dict[st
             columns[name] = flat[name, "rows"].view(attribute.dtype).reshape(rows, *shape)
             continue
         bounds = flat[name, "offsets"].view(OFFSET) * attribute.dtype.itemsize
-        shapes = flat[name, "shapes"].view(OFFSET).reshape(rows, -1) if attribute.shape else None
+        shapes = flat[name, "shapes"].view(OFFSET).reshape(rows, -1) if (name, "shapes") in flat else None
         columns[name] = Ragged(flat[name, "values"], bounds[:-1], bounds[1:], shapes)
     return columns
 

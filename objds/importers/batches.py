@@ -42,7 +42,7 @@ class Packed:
     def __iter__(self) -> Iterator[Any]:
         data, starts, stops, shapes = self.column
         pieces = (data[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True))
-        if shapes is not None:
+        if shapes is not None and not self.attribute.datatype.is_blob:
             dtype = self.attribute.dtype
             return (
                 piece.view(dtype).reshape(shape) for piece, shape in zip(pieces, shapes.tolist(), strict=True)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.image import Image
 from objds.datatypes.sizes import MAX_VALUE_BYTES
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged
@@ -133,7 +134,7 @@ class RowCopy:
             yield columns
 
     def _converted(self, batch: Batch, part: Part, first_row: int) -> tuple[Columns, set[int]]:
-        images = [attribute.name for attribute in self._schema if attribute.datatype.has_pixels]
+        images = [attribute.name for attribute in self._schema if isinstance(attribute.datatype, Image)]
         if bad := {
             row for name in images for row in self._images.bad_rows(batch[name], name, part, first_row)
         }:
@@ -179,7 +180,7 @@ def _as_columns(batch: Batch, schema: Schema) -> Columns:
     }
     # Images are checked apart, so they pass as bytes.
     others = tuple(
-        DataAttribute(one.name, "bytes") if one.datatype.has_pixels else one
+        DataAttribute(one.name, "bytes") if isinstance(one.datatype, Image) else one
         for one in schema
         if one.name not in packed
     )

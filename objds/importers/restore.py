@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from objds.datatypes.frames.groups import RowReader
 from objds.errors import DataError, FormatError
 from objds.exporters import layout
 from objds.importers.batches import BATCH_BYTES, Batch, ReadRows, careful_reads, even_reads
@@ -157,10 +158,12 @@ def _read(export: Export, attribute: DataAttribute, rows: int, share: float) -> 
         shapes_name = layout.shapes_name(attribute)
         shapes = stack.enter_context(export.open(shapes_name)) if shapes_name else None
 
+        savable = RowReader().read if attribute.datatype.needs_earlier_rows else attribute.datatype.savable
+
         def batch(start: int, stop: int) -> Batch:
             values = varying(start, stop)
             if attribute.datatype.is_blob:
-                return {name: [attribute.datatype.savable(bytes(value)) for value in values]}
+                return {name: [savable(bytes(value)) for value in values]}
             sizes = shapes(start, stop).tolist() if shapes else [-1] * len(values)
             return {name: [typed(value).reshape(size) for value, size in zip(values, sizes, strict=True)]}
 

@@ -12,7 +12,6 @@ import numpy as np
 from objds.fetching.columns import merge
 from objds.format.arrays import Ragged
 from objds.format.columns import part_of
-from objds.loading.stages.context import Context
 from objds.loading.stages.decoders import Stored
 from objds.loading.stages.decoding import Decoding
 from objds.schema import DataAttribute
@@ -30,12 +29,10 @@ class Clips(list[Any]):
     """Windows over arrays that differ in shape: for each item a list of them, or a lone one. Padding is None."""
 
 
-def decoded(
-    decoding: Decoding, column: Any, attribute: DataAttribute, rows: np.ndarray, context: Context
-) -> Any:
-    """A stored column of these global rows. Numbers stay as they are."""
+def decoded(decoding: Decoding, attribute: DataAttribute, stored: Stored) -> Any:
+    """A gathered column. Numbers stay as they are."""
     decoder = decoding.decoder_of(attribute)
-    values, varying = decoder.decode(Stored(column, rows, context)), decoder.varying_axes
+    values, varying = decoder.decode(stored), decoder.varying_axes
     if varying is None or type(values) is not list or not all(map(_is_array, values)):
         return values
     return Arrays(values, varying)

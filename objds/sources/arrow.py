@@ -80,7 +80,9 @@ def _no_rows(attribute: DataAttribute) -> Column:
     return Ragged(np.empty(0, np.uint8), bounds, bounds, shapes)
 
 
-def _array(attribute: DataAttribute, column: Column, binary: bool, half: bool) -> Any:
+def _array(attribute: DataAttribute, column: Column | list[Any], binary: bool, half: bool) -> Any:
+    if isinstance(column, list):
+        return attribute.datatype.to_arrow(pa, column, binary)
     shapes = np.empty(0)
     if isinstance(column, Ragged):
         data, sizes = _end_to_end(column), column.stops - column.starts

@@ -7,7 +7,6 @@ import numpy as np
 
 from objds.errors import ConfigError
 from objds.fetching.columns import Plan
-from objds.format.arrays import Column, Ragged
 from objds.loading.stages.decode import ragged_values
 from objds.schema import DataAttribute
 from objds.views.view import View
@@ -93,8 +92,8 @@ def rows_where(predicate: Callable[[dict[str, Any]], Any], view: View, plan: Pla
         yield rows.compress(mask.reshape(-1))
 
 
-def _compared(column: Column, attribute: DataAttribute, rows: np.ndarray) -> _Compared:
-    values = _objects(ragged_values(column, attribute, rows)) if isinstance(column, Ragged) else column
+def _compared(column: Any, attribute: DataAttribute, rows: np.ndarray) -> _Compared:
+    values = _objects(ragged_values(column, attribute, rows)) if attribute.varies else column
     compared = values.view(_Compared)
     compared.attribute, compared.is_whole = attribute, True
     return compared

@@ -15,7 +15,7 @@ from objds.config.location import path_text
 from objds.config.options import byte_count, seconds
 from objds.config.sources import parse_prefixes
 from objds.errors import ConfigError, RowIndexError, UnknownNameError
-from objds.fetching.columns import Plan
+from objds.fetching.columns import Buffers, Plan
 from objds.fetching.options import Options
 from objds.fetching.storage import open_storage
 from objds.format.arrays import Column
@@ -23,6 +23,7 @@ from objds.format.logs import anchor_names
 from objds.loading.columns import decoded
 from objds.loading.stages.context import Context
 from objds.loading.stages.decode import DecodeError
+from objds.loading.stages.decoders import Stored
 from objds.loading.stages.decoding import Decoders, Decoding, OnError
 from objds.loading.stages.functions import checked_function
 from objds.names import chosen
@@ -34,6 +35,7 @@ from objds.store.transfers import checked_workers
 from objds.views.classes import classes_by_attribute, label_of
 from objds.views.constants import constants_of, log_sets_of
 from objds.views.documents import lengths_of
+from objds.views.frames import completed
 from objds.views.indices import as_ids
 from objds.views.labels import attribute_of, labels_in
 from objds.views.logs import RowRange, anchors_in, logs_in, view_of_logs
@@ -325,7 +327,7 @@ class Rows(DatasetSource):
         return Split(*(None if view is None else self._with_view(view) for view in views))
 
     def lengths(self, name: str) -> np.ndarray:
-        """Each row's size along the first dimension that varies, or in bytes. Fetches no values."""
+        """Each row's size along the first dimension that varies; seconds for audio, else bytes. Fetches no values."""
         attribute = attribute_of(self.view.storage, name)
         if not attribute.varies:
             raise ConfigError(f"lengths() is for variable-length attributes, and {attribute!r} is fixed.")
@@ -388,7 +390,7 @@ class Rows(DatasetSource):
         rows, plan, out = self.view.global_rows(items), self._plan, None
         if context.buffers is not None and not plan.varies:
             out = [context.empty(entries, (entries.width * len(rows),)) for entries in plan.entries]
-        return rows, self.view.storage.read(plan, rows, out, context.strays)
+        return rows, self._read(rows, out, context.strays)
 
     def assemble(self, gathered: tuple[np.ndarray, list[Column]], context: Context) -> list[Any]:
         try:
@@ -396,7 +398,7 @@ class Rows(DatasetSource):
         except DecodeError as error:
 
             def read(rows: np.ndarray) -> list[Any]:
-                return self._columns(rows, self.view.storage.read(self._plan, rows), context)
+                return self._columns(rows, self._read(rows), context)
 
             return self.decoding.recovered(error, read, gathered[0], self.view)
 
@@ -427,12 +429,17 @@ class Rows(DatasetSource):
             raise ConfigError(f"columns must name at least one attribute, and each only once, not {names}.")
         return Plan(storage.shards, [stored[name] for name in found])
 
+    def _read(self, rows: np.ndarray, out: Buffers = None, strays: np.ndarray | None = None) -> list[Any]:
+        storage, plan = self.view.storage, self._plan
+        columns = storage.read(plan, rows, out, strays)
+        return completed(storage, plan, rows, columns, strays) if plan.varies else columns
+
     def _columns(self, rows: np.ndarray, columns: list[Any], context: Context) -> list[Any]:
-        if self._plan.varies:
-            pairs = zip(columns, self._plan.attributes, strict=True)
-            columns = [
-                decoded(self.decoding, column, attribute, rows, context) for column, attribute in pairs
-            ]
+        if self._decoded:
+            columns, shared = list(columns), dict[str, Any]()
+            for place in self._decoded:
+                stored = Stored(columns[place], rows, context, shared)
+                columns[place] = decoded(self.decoding, self._plan.attributes[place], stored)
         for place in self._squeezed:
             columns[place] = columns[place].reshape(-1)
         return [*columns, rows.copy()] if self.with_index else columns
@@ -454,7 +461,8 @@ class Rows(DatasetSource):
         self._squeezed = [
             place for place, one in enumerate(attributes) if self._squeeze and one.shape == (1,)
         ]
-        outputs = [self.decoding.decoder_of(one).output for one in attributes]
+        outputs = self.decoding.outputs(attributes)
+        self._decoded = self.decoding.order_of(attributes)
         for place in self._squeezed:
             outputs[place] = replace(outputs[place], shape=())
         self.set_outputs(outputs + [DataAttribute(INDEX_NAME, "int64")] * self.with_index)

@@ -13,6 +13,6 @@ Piece = tuple[np.ndarray, list[Column]]
 """Some global rows, and their columns."""
 
 
-def stored_pieces(view: View, attributes: Sequence[DataAttribute]) -> Iterator[Piece]:
+def stored_pieces(view: View, attributes: Sequence[DataAttribute], to_decode: bool = True) -> Iterator[Piece]:
     """All rows in their order, in pieces of bounded size. Only these attributes are fetched, and none is cached."""
-    return view.scan(Plan(view.storage.shards, attributes))
+    return view.scan(Plan(view.storage.shards, attributes), to_decode)

@@ -6,11 +6,12 @@ from xml.etree.ElementTree import Element
 
 import numpy as np
 
-from objds.datatypes.previews import SHOWN_LETTERS, Code, Pixels, Preview, Prose
+from objds.datatypes.previews import SHOWN_LETTERS, Code, Pixels, Preview, Prose, Sound
 from objds.fetching.columns import Plan
 from objds.loading.stages.decode import ragged_values
+from objds.summaries.clips import clip
 from objds.summaries.markup import cut, tag
-from objds.summaries.pictures import picture
+from objds.summaries.pictures import data_url, picture
 from objds.summaries.plots import line_plot
 from objds.summaries.summaries import Summary
 from objds.views.view import View
@@ -19,11 +20,12 @@ _SHOWN_NUMBERS = 8
 _LEAST_LINE_VALUES = 16
 
 
-def rows_section(rows: View, summaries: Sequence[Summary], pictures: bool) -> Element:
+def rows_section(rows: View, among: View, summaries: Sequence[Summary], pictures: bool) -> Element:
+    """`rows` are some of those in `among`."""
     names = [summary.attribute.name for summary in summaries]
     found: list[tuple[int, list[Element]]] = []
     for global_rows, columns in rows.scan(Plan(rows.storage.shards, [one.attribute for one in summaries])):
-        cells = [_cells(*pair, global_rows, pictures) for pair in zip(summaries, columns, strict=True)]
+        cells = [_cells(*pair, global_rows, among, pictures) for pair in zip(summaries, columns, strict=True)]
         found += [(row, some) for row, *some in zip(global_rows.tolist(), *cells, strict=True)]
     if pictures:
         return tag("div.grid", *(_card(row, cells, summaries) for row, cells in found))
@@ -45,8 +47,11 @@ def _card(row: int, cells: Sequence[Element], summaries: Sequence[Summary]) -> E
     return tag("figure", tag("div.pictures", *pictures), tag("figcaption", heading, *others))
 
 
-def _cells(summary: Summary, column: Any, rows: np.ndarray, pictures: bool) -> Iterator[Element]:
+def _cells(summary: Summary, column: Any, rows: np.ndarray, among: View, pictures: bool) -> Iterator[Element]:
     attribute = summary.attribute
+    if attribute.datatype.needs_earlier_rows:
+        yield from (clip(among, attribute, row) for row in rows.tolist())
+        return
     for raw in ragged_values(column, attribute, rows, decode=False) if attribute.varies else column:
         try:
             preview = attribute.datatype.preview(raw)
@@ -65,8 +70,13 @@ def _cell(preview: Preview, summary: Summary) -> Element:
         case Code(text, note):
             code = tag("code", cut(text, SHOWN_LETTERS))
             return tag("span", code, " ", tag("span.quiet", note)) if note else code
-        case Pixels(pixels, shape):
-            return picture(pixels, f"{summary.attribute.name} {shape}")
+        case Pixels(pixels, shape, is_flat):
+            return picture(pixels, f"{summary.attribute.name} {shape}", is_flat)
+        case Sound(samples, mp3, note):
+            player = tag("audio", src=data_url("audio/mpeg", mp3), controls="")
+            return tag(
+                "div.sound", player, line_plot(samples) if len(samples) else None, tag("span.quiet", note)
+            )
     return _array(preview, summary)
 
 

@@ -20,13 +20,14 @@ from objds.summaries.summaries import Summary
 from objds.views.view import View
 
 MOST_ROWS = 1000
-_DEFAULT_ROWS = 48
+_DEFAULT_ROWS, _DEFAULT_CLIPS = 48, 12
 _MOST_ATTRIBUTES = 64
 _SAMPLE_ROWS = 2000
+_SAMPLE_FRAMES = 200
 _SAMPLE_BYTES = 64 * 2**20
 _SAMPLE_VALUES = 8000  # Each costs a request.
 _DECODED_PER_STORED_BYTE = 4
-_POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
+_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 
 
 class Page:
@@ -55,8 +56,9 @@ def page_of(
     rows: View, every: Sequence[DataAttribute], shown: int | None, sample: int | None, seed: int
 ) -> Page:
     attributes = every[:_MOST_ATTRIBUTES]
+    usual = _DEFAULT_CLIPS if any(one.datatype.needs_earlier_rows for one in attributes) else _DEFAULT_ROWS
     affordable = _affordable_rows(rows, attributes)
-    shown = min(_DEFAULT_ROWS, affordable) if shown is None else whole_number("rows", shown, 0, MOST_ROWS)
+    shown = min(usual, affordable) if shown is None else whole_number("rows", shown, 0, MOST_ROWS)
     measured = sampled(rows, affordable if sample is None else whole_number("sample", sample), seed)
     summaries = summarize(measured, attributes, histograms=True)
     notes = []
@@ -73,7 +75,7 @@ def page_of(
         tag("div.attributes", *map(_attribute, summaries)),
     ]
     if len(chosen := sampled(rows, shown, seed)):
-        body += [_heading("Rows", chosen, rows), rows_section(chosen, summaries, pictures)]
+        body += [_heading("Rows", chosen, rows), rows_section(chosen, rows, summaries, pictures)]
     head = tag(
         "head",
         tag("meta", charset="utf-8"),
@@ -90,6 +92,8 @@ def _affordable_rows(rows: View, attributes: Sequence[DataAttribute]) -> int:
     snapshot = rows.storage.snapshot
     shards = rows.storage.shards
     size = int(shards.row_bytes @ (shards.ends - shards.starts))
+    if any(attribute.datatype.needs_earlier_rows for attribute in attributes):
+        return min(len(rows), _SAMPLE_FRAMES)
     if any(attribute.datatype.is_media for attribute in attributes):
         size *= _DECODED_PER_STORED_BYTE
     elif size <= _SAMPLE_BYTES:
@@ -135,15 +139,18 @@ def _attribute(summary: Summary) -> Element:
             _facts({name: number_text(found[name]) for name in ("min", "max", "mean", "std")}),
             histogram_plot(values, subject),
         ]
+    unit = "length" if None in attribute.shape else attribute.datatype.length_unit
+    ranges = {name[:-1]: one for name, one in summary.sides.items()} | {unit: lengths}
+    facts = {
+        name: " to ".join(dict.fromkeys(map(number_text, (one.low, one.high))))
+        for name, one in ranges.items()
+        if one and one.finite
+    }
     if lengths and lengths.finite:
-        unit = "length" if None in attribute.shape else "bytes"
-        ranges = {name[:-1]: one for name, one in summary.sides.items() if one.finite} | {unit: lengths}
-        facts = {
-            name: " to ".join(dict.fromkeys(map(number_text, (one.low, one.high))))
-            for name, one in ranges.items()
-        }
         parts.append(_facts(facts | {f"mean {unit}": number_text(lengths.mean)}))
         parts.append(None if summary.sides else histogram_plot(lengths, unit))
+    elif facts:
+        parts.append(_facts(facts))
     faults = {"NaN": values and values.nans, "infinite": values and values.infinities}
     for fault, count in (faults | {"unreadable": summary.unreadable}).items():
         parts.append(tag("span.warning", f"{count:,} {fault}") if count else None)

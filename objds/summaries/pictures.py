@@ -2,6 +2,7 @@
 
 import base64
 import io
+from typing import Any
 from xml.etree.ElementTree import Element
 
 import numpy as np
@@ -14,18 +15,27 @@ _THUMBNAIL_SIDE = 224
 _LOSSLESS_SIDE = 96
 
 
-def picture(pixels: np.ndarray, label: str) -> Element:
+def picture(pixels: np.ndarray, label: str, is_flat: bool = False, side: int = _THUMBNAIL_SIDE) -> Element:
     """Always encoded anew: stored bytes never reach the browser."""
+    image = thumbnail(pixels, side, is_flat)
+    is_small = max(pixels.shape[:2]) <= _LOSSLESS_SIDE
+    kind = "png" if is_small or is_flat or "A" in image.mode else "jpeg"
+    image.save(encoded := io.BytesIO(), kind, quality=85)
+    source = data_url(f"image/{kind}", encoded.getvalue())
+    return tag("img.pixelated" if is_small or is_flat else "img", src=source, alt=label, title=label)
+
+
+def thumbnail(pixels: np.ndarray, side: int = _THUMBNAIL_SIDE, is_flat: bool = False) -> Any:
     pillow = import_extra("PIL.Image", "image", "Showing pictures")
-    step = max(1, max(pixels.shape[:2]) // (4 * _THUMBNAIL_SIDE))
+    step = max(1, max(pixels.shape[:2]) // (4 * side))
     pixels = _as_bytes(np.atleast_3d(pixels)[::step, ::step])
     image = pillow.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
-    image.thumbnail((_THUMBNAIL_SIDE, _THUMBNAIL_SIDE))
-    is_small = max(image.size) <= _LOSSLESS_SIDE
-    kind = "png" if is_small or "A" in image.mode else "jpeg"
-    image.save(encoded := io.BytesIO(), kind, quality=85)
-    source = f"data:image/{kind};base64,{base64.b64encode(encoded.getvalue()).decode()}"
-    return tag("img.pixelated" if is_small else "img", src=source, alt=label, title=label)
+    image.thumbnail((side, side), pillow.Resampling.NEAREST if is_flat else pillow.Resampling.BICUBIC)
+    return image
+
+
+def data_url(kind: str, data: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 def _as_bytes(pixels: np.ndarray) -> np.ndarray:

@@ -1,15 +1,13 @@
 """What is gathered about one attribute as its rows go by."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from objds.errors import DataError
 from objds.format.arrays import Ragged
-from objds.format.columns import ragged_slice
-from objds.loading.stages.decode import ragged_values
+from objds.loading.stages.decode import blobs_in, ragged_values
 from objds.schema import NUMBER_TYPES, DataAttribute
 from objds.summaries.figures import Figures
 from objds.summaries.quantiles import LEAST_CAPACITY, MOST_CAPACITY
@@ -22,20 +20,10 @@ _LISTED_UNREADABLE = 100
 
 def has_channels(attribute: DataAttribute, axis: int) -> bool:
     if attribute.datatype.has_pixels:
-        return True
+        return not attribute.datatype.holds_classes
     shape = attribute.shape
     in_range = attribute.type in NUMBER_TYPES and -len(shape) <= axis < len(shape)
     return in_range and 0 < (shape[axis] or 0) <= MOST_CHANNELS
-
-
-def decoded_images(column: Ragged, attribute: DataAttribute, rows: np.ndarray) -> Iterator[np.ndarray | None]:
-    """One at a time, since pixels take far more memory than their files. None where it doesn't decode."""
-    for place in range(len(rows)):
-        one = slice(place, place + 1)
-        try:
-            yield ragged_values(ragged_slice(column, one), attribute, rows[one])[0]
-        except DataError:
-            yield None
 
 
 def _capacity(room: int) -> int:
@@ -58,9 +46,10 @@ class Summary:
         self.values = (
             Figures(histograms, _capacity(room)) if is_image or attribute.type in NUMBER_TYPES else None
         )
-        self.lengths = (
-            Figures(histograms, _capacity(room)) if attribute.varies or attribute.type == "string" else None
-        )
+        has_lengths = (
+            attribute.varies or attribute.type == "string"
+        ) and not attribute.datatype.needs_earlier_rows
+        self.lengths = Figures(histograms, _capacity(room)) if has_lengths else None
         self.sides = {"heights": Figures(), "widths": Figures()} if is_image else {}
         self.unreadable, self._unreadable_rows = 0, list[int]()
         self._count, self._in_colour = 0, False
@@ -70,7 +59,9 @@ class Summary:
             count = 3 if is_image else attribute.shape[self._axis] or 0
             self._channels = [Figures(capacity=_capacity(room // count)) for _ in range(count)]
         is_label = attribute.type.startswith(("int", "uint", "bool")) and attribute.shape in ((), (1,))
-        self._classes = Counter[Any]() if names or is_label or self._is_text else None
+        self._classes = (
+            Counter[Any]() if names or is_label or self._is_text or attribute.datatype.holds_classes else None
+        )
 
     @property
     def needs_values(self) -> bool:
@@ -90,7 +81,8 @@ class Summary:
                 arrays = [np.moveaxis(one, self._axis, -1).reshape(-1, len(self._channels)) for one in arrays]
             self._add_numbers(np.concatenate(arrays, axis=0 if self._channels else None), axis=-1)
         else:
-            self._add_lengths(column.stops - column.starts)
+            if isinstance(column, Ragged):
+                self._add_lengths(attribute.datatype.lengths(column.stops - column.starts, column.shapes))
             if attribute.datatype.has_pixels:
                 self._add_images(column, rows)
             elif self._classes is not None:
@@ -146,15 +138,17 @@ class Summary:
             for figures, channel in zip(self._channels, np.moveaxis(values, axis, 0), strict=True):
                 figures.add(channel)
 
-    def _add_images(self, column: Ragged, rows: np.ndarray) -> None:
+    def _add_images(self, column: Any, rows: np.ndarray) -> None:
         assert self.values
         sides = []
-        for row, pixels in zip(rows.tolist(), decoded_images(column, self.attribute, rows), strict=True):
-            if pixels is None:
+        # One at a time, since pixels take far more memory than their files.
+        for at, pixels in self.attribute.datatype.decode_each(blobs_in(column)):
+            if isinstance(pixels, Exception):
                 self.unreadable += 1
-                self._unreadable_rows += [row] * (self.unreadable <= _LISTED_UNREADABLE)
+                self._unreadable_rows += [int(rows[at])] * (self.unreadable <= _LISTED_UNREADABLE)
                 continue
             sides.append(pixels.shape[:2])
+            self._count_classes(pixels)
             pixels = np.atleast_3d(pixels)
             in_colour = pixels.shape[2] >= 3
             self._in_colour |= in_colour

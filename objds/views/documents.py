@@ -124,10 +124,9 @@ def _hash_changes(documents: Documents, attribute: DataAttribute) -> Iterator[np
 def lengths_of(
     storage: RowStorage, attribute: DataAttribute, rows: np.ndarray, as_saved: bool = False
 ) -> np.ndarray:
-    """The size of global rows along the first dimension that varies, or in bytes. Downloads no shard."""
+    """The size of global rows along the first dimension that varies, in seconds or in bytes. Downloads no shard."""
     read = storage.backend().read_saved if as_saved else storage.read_ranged
     if attribute.shape == (None,):
         return np.asarray(read(SequencePlan(storage.shards, [attribute]), rows)[0])
     ((_, starts, stops, shapes),) = read(Plan(storage.shards, [attribute], values=False), rows)
-    lengths: np.ndarray = stops - starts if shapes is None else shapes[:, attribute.shape.index(None)]
-    return lengths
+    return attribute.datatype.lengths(stops - starts, shapes)

@@ -9,14 +9,17 @@ import numpy as np
 from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
 from objds.format.arrays import Ragged, as_bytes
+from objds.format.columns import part_of
 from objds.format.digest import digest_of
 from objds.sampling.units import Grouped
 from objds.views.base import Items
 from objds.views.bitset import Bitset, ascending_rows
+from objds.views.frames import completed
 from objds.views.indices import as_indices, sliced
 
 _SCAN_BYTES = 32 * 2**20
 _ROWS_AT_ONCE = 2**18
+_FRAMES_AT_ONCE = 128
 
 
 class View(Items):
@@ -90,8 +93,11 @@ class View(Items):
             return self.select(slice(int(self.rows.searchsorted(np.array([row]))[0])))
         return View(self.storage, self.rows[: np.append(self.rows >= row, True).argmax()])
 
-    def scan(self, plan: Plan) -> Iterator[tuple[np.ndarray, list[Any]]]:
-        """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads."""
+    def scan(self, plan: Plan, to_decode: bool = True) -> Iterator[tuple[np.ndarray, list[Any]]]:
+        """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads.
+
+        With `to_decode`, a piece has only so many video frames as fit in memory once they are decoded.
+        """
         storage, varying = self.storage, [one for one in plan.attributes if one.varies and plan.has_values]
         step = max(1, _SCAN_BYTES // (64 + plan.row_bytes))
         for start in range(0, len(self), step):
@@ -103,7 +109,16 @@ class View(Items):
                 )
                 cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _SCAN_BYTES)) + 1
             for some in np.split(rows, cuts):
-                yield some, storage.read_ranged(plan, some)
+                columns = completed(
+                    storage, plan, some, storage.read_ranged(plan, some), np.ones(len(some), bool)
+                )
+                most = _FRAMES_AT_ONCE if to_decode and list in map(type, columns) else len(some)
+                for at in range(0, len(some), most):
+                    stop = min(at + most, len(some))
+                    yield (
+                        some[at:stop],
+                        columns if most >= len(some) else [part_of(one, at, stop) for one in columns],
+                    )
 
     def grouped(self) -> Grouped:
         shard_ends, order = self.storage.shards.ends, None

@@ -64,8 +64,8 @@ def column_of(values: Any, attribute: DataAttribute) -> Column:
     if not attribute.varies:
         fixed: np.ndarray = values
         return fixed
-    shapes = None
-    if attribute.datatype.is_blob:
+    datatype, shapes = attribute.datatype, None
+    if datatype.is_blob:
         sizes = list(map(len, values))
         if sizes:  # Encoding can make a value larger.
             require_storable(max(sizes), sizes.index(max(sizes)))
@@ -73,6 +73,7 @@ def column_of(values: Any, attribute: DataAttribute) -> Column:
     else:
         sizes = [array.nbytes for array in values]
         data = as_bytes(np.concatenate(values, axis=None)) if values else np.empty(0, np.uint8)
-        shapes = np.array([array.shape for array in values], np.int64).reshape(-1, len(attribute.shape))
+    if datatype.shape_width:
+        shapes = np.array(datatype.shapes_of(values), np.int64).reshape(-1, datatype.shape_width)
     bounds = np.cumsum([0, *sizes], dtype=np.int64)
     return Ragged(data, bounds[:-1], bounds[1:], shapes)

@@ -51,7 +51,7 @@ def measured(
     # Several columns are each as wide as the longest, which bounds them padded together or apart.
     budget = Budget(max_tokens, max(1, int(max_tokens // columns)), multiple_of, max_rows, columns=columns)
     attributes = [_measurable(view, name) for name in names]
-    if len(attributes) == 1 and attributes[0].varies:
+    if len(attributes) == 1 and attributes[0].varies and attributes[0].datatype.length_unit != "seconds":
         return budget, attributes[0]
     lengths = np.max([_stored(view, one) for one in attributes], axis=0) if names else _given(view, length)
     if len(bad := np.flatnonzero(~((lengths >= 0) & (lengths < math.inf)))):

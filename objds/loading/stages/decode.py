@@ -1,11 +1,12 @@
 """From stored bytes to the values that users get."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import CancelledError
 from typing import Any
 
 import numpy as np
 
+from objds.datatypes.base import attempts
 from objds.errors import DataError
 from objds.format.arrays import Ragged
 from objds.prefetch import wanted
@@ -19,43 +20,56 @@ class DecodeError(DataError):
     """For each place in the batch that failed."""
 
 
-def ragged_values(
-    column: Ragged, attribute: DataAttribute, rows: np.ndarray, decode: bool = True
-) -> list[Any]:
-    """One value a row. Without `decode`, the raw values."""
-    if not attribute.datatype.is_blob:
-        assert column.shapes is not None
+def ragged_values(column: Any, attribute: DataAttribute, rows: np.ndarray, decode: bool = True) -> list[Any]:
+    """One value a row, of a column whose rows vary. Without `decode`, the raw values."""
+    datatype = attribute.datatype
+    if not datatype.is_blob:
         data, dtype = column.data, attribute.dtype
         return [
             np.ndarray(shape, dtype, data, start)
             for start, shape in zip(column.starts.tolist(), column.shapes.tolist(), strict=True)
         ]
-    convert = attribute.datatype.decode if decode else attribute.datatype.raw
-    return each_value(lambda stored, _: convert(stored), column, attribute, rows)
+    blobs = blobs_in(column)
+    return collected(
+        datatype.decode_each(blobs) if decode else attempts(datatype.raw, blobs), attribute, rows
+    )
+
+
+def blobs_in(column: Ragged | list[Any]) -> list[Any]:
+    """Each row's stored bytes. A video's frames are listed already."""
+    if isinstance(column, list):
+        return column
+    view = column.data.data
+    return [
+        view[start:stop] for start, stop in zip(column.starts.tolist(), column.stops.tolist(), strict=True)
+    ]
 
 
 def each_value(
-    convert: Callable[[memoryview, int], Any], column: Ragged, attribute: DataAttribute, rows: np.ndarray
+    convert: Callable[[Any, int], Any], column: Any, attribute: DataAttribute, rows: np.ndarray
 ) -> list[Any]:
-    """`convert(bytes, place)` for each row. The error names the first row that failed, and knows all."""
-    view, values, causes = column.data.data, [], dict[int, str]()
-    first: Exception | None = None
-    is_wanted = wanted()
-    for place, (start, stop) in enumerate(zip(column.starts.tolist(), column.stops.tolist(), strict=True)):
+    """`convert(bytes, place)` for each row."""
+    blobs = blobs_in(column)
+    return collected(attempts(lambda place: convert(blobs[place], place), range(len(blobs))), attribute, rows)
+
+
+def collected(results: Iterable[tuple[int, Any]], attribute: DataAttribute, rows: np.ndarray) -> list[Any]:
+    """The results in the order of their places. The error names the first row that failed, and knows all."""
+    values: list[Any] = [None] * len(rows)
+    errors, is_wanted = dict[int, Exception](), wanted()
+    for place, result in results:
         if not is_wanted:
             raise CancelledError
-        try:
-            values.append(convert(view[start:stop], place))
-        except (MemoryError, ImportError):  # No fault of the row's.
-            raise
-        except Exception as error:
-            first = first or error
-            causes[place] = (
-                f"Row {rows[place]} of attribute {attribute.name!r} is as it was saved, but can't be decoded: "
-                f"{type(error).__name__}: {str(error).strip().rstrip('.'):.300}"
-            )
-    if not causes:
+        if isinstance(result, Exception):
+            errors[place] = result
+        values[place] = result
+    if not errors:
         return values
+    causes = {
+        place: f"Row {rows[place]} of attribute {attribute.name!r} is as it was saved, but can't be decoded: "
+        f"{type(error).__name__}: {str(error).strip().rstrip('.'):.300}"
+        for place, error in sorted(errors.items())
+    }
     failure = DecodeError(f'{causes[min(causes)]}. Leave it out with select, or pass on_error="substitute".')
     failure.causes = causes
-    raise failure from first
+    raise failure from errors[min(errors)]

@@ -1,6 +1,6 @@
 """The Decoder protocol, and the decoders that any blob can have."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, runtime_checkable
 
@@ -21,6 +21,15 @@ class Stored(NamedTuple):
     """Global ones."""
     context: Context
     """With a key for each row."""
+    shared: dict[str, Any]
+    """By attribute, what its decoder leaves for those that follow it in this batch."""
+    offsets: Sequence[int] = (0,)
+    """Those of each item's rows in their window."""
+
+    def slot(self, place: int) -> tuple[int, int]:
+        """A row's item and offset, which it has in common with the other attributes' values."""
+        item, step = divmod(place, len(self.offsets))
+        return item, self.offsets[step]
 
 
 @dataclass
@@ -28,6 +37,11 @@ class ColumnDecoder:
     """Decodes one attribute. This one does so as its data type says."""
 
     attribute: DataAttribute
+    follows: str | None = None
+    """An attribute that must be decoded first, if it is read."""
+
+    def require_among(self, names: Collection[str]) -> None:
+        """Raises `ConfigError` if it needs an attribute that is not read."""
 
     @property
     def output(self) -> DataAttribute:
@@ -70,6 +84,8 @@ class Undecoded(ColumnDecoder):
     varying_axes, is_heavy = None, False
 
     def decode(self, stored: Stored) -> Any:
+        if self.attribute.datatype.needs_earlier_rows:
+            return stored.column
         return each_value(lambda data, _: bytes(data), stored.column, self.attribute, stored.rows)
 
 
@@ -77,6 +93,11 @@ class FunctionDecoder(ColumnDecoder):
     varying_axes, is_heavy = (0,), True
 
     def __init__(self, attribute: DataAttribute, function: Callable[..., Any]) -> None:
+        if attribute.datatype.needs_earlier_rows:
+            raise ConfigError(
+                f"A frame of {attribute.name!r} has no bytes of its own for a function to decode. Use a plain "
+                "ImageDecoder, and a transform for the rest."
+            )
         super().__init__(attribute)
         self._stage = Stage(function, "The decoder", Use.DECODE)
 
@@ -85,7 +106,7 @@ class FunctionDecoder(ColumnDecoder):
         return self._stage.takes_rng
 
     def decode(self, stored: Stored) -> Any:
-        column, rows, context = stored
+        column, rows, context, *_ = stored
         keys = context.keys_for(Use.DECODE).tolist() if self.is_random else [0] * len(rows)
         return each_value(
             lambda data, at: self._stage.call(bytes(data), keys[at]), column, self.attribute, rows

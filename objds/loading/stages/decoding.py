@@ -39,10 +39,24 @@ class Decoding:
         self._decoders: dict[str, ColumnDecoder] = {}
         for name in self.given:
             for decoder in _column_decoders(stored[name], stored, self.given):
-                self._decoders[decoder.attribute.name] = decoder
+                if self._decoders.setdefault(changed := decoder.attribute.name, decoder) is not decoder:
+                    raise ConfigError(f"Two decoders would both change {changed!r}. Name it in only one.")
 
     def decoder_of(self, attribute: DataAttribute) -> ColumnDecoder:
         return self._decoders.get(attribute.name) or ColumnDecoder(attribute)
+
+    def outputs(self, attributes: Sequence[DataAttribute]) -> list[DataAttribute]:
+        """These attributes as they come out when they are read together."""
+        decoders, names = list(map(self.decoder_of, attributes)), {one.name for one in attributes}
+        for decoder in decoders:
+            decoder.require_among(names)
+        return [decoder.output for decoder in decoders]
+
+    def order_of(self, attributes: Sequence[DataAttribute]) -> list[int]:
+        """The places of those that need decoding, in the order in which to do it."""
+        follows = [self.decoder_of(one).follows is not None for one in attributes]
+        places = (at for at, one in enumerate(attributes) if one.varies or follows[at])
+        return sorted(places, key=follows.__getitem__)
 
     def is_heavy(self, attributes: Sequence[DataAttribute]) -> bool:
         """Whether these attributes take work that threads would share."""
@@ -102,8 +116,8 @@ def _column_decoders(
     is_decoder = isinstance(given, Decoder)
     if not (callable(given) or isinstance(given, bool)) or (is_decoder and isinstance(given, type)):
         raise ConfigError(
-            f"decode[{attribute.name!r}] is an ImageDecoder(...), a function of bytes, or False for the bytes, "
-            f"not {given!r:.80}."
+            f"decode[{attribute.name!r}] is an ImageDecoder(...), an AudioDecoder(...), a function of bytes, or "
+            f"False for the bytes, not {given!r:.80}."
         )
     if isinstance(given, Decoder):
         return given.column_decoders(attribute, schema, decode)

@@ -1,7 +1,8 @@
 """ImageDecoder: decodes, crops and resizes images into one batch."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from difflib import SequenceMatcher
 from numbers import Real
 from typing import Any, Literal
 
@@ -9,20 +10,20 @@ import numpy as np
 
 from objds.checks import whole_number
 from objds.errors import ConfigError, DataError, ObjdsError
-from objds.loading.stages.context import Use, uniform
-from objds.loading.stages.decode import each_value
-from objds.loading.stages.decoders import ColumnDecoder, FunctionDecoder, Stored, require_type
+from objds.loading.stages.decoders import ColumnDecoder, FunctionDecoder, require_type
 from objds.loading.stages.pixels import CHANNELS, Box, Picture, libraries
+from objds.loading.stages.placed import DRAWS, Boxes, Images, Masks, Placement, resized
+from objds.names import chosen
 from objds.schema import DataAttribute
 
 MAX_SIDE = 2**14
-_TRIES = 10
-DRAWS = 3 + 2 * _TRIES
-"""The random numbers that one image takes: for the flip, the place, and each try's area and shape."""
+_MOST_VIEWS = 64
 
 
 class ImageDecoder:
     """Decodes the images of an attribute to `uint8`, channels first, upright and all in one mode.
+
+    Video frames are treated alike. A mask gives `int64` of shape `(H, W)`, cut by its image's box.
 
     Args:
         size: `(height, width)`, or one number for a square. A batch is then one array, `(B, C, H, W)`. Without
@@ -35,6 +36,9 @@ class ImageDecoder:
         ratio: the range of a random box's width over its height, by default `(3 / 4, 4 / 3)`.
         mode: `"RGB"`, `"L"` for grey, or `"RGBA"`.
         antialias: filter before shrinking, as Pillow does.
+        views: cut each image so many times, from one decoding. A row is then `(views, C, H, W)`.
+        boxes: attributes of shape `(n, 4)`, in the image's pixels, that are moved with the crop and clipped to it.
+        box_format: whether those hold two corners, or as COCO's do a corner, a width and a height.
 
     Example:
         >>> decoder = ImageDecoder(size=(224, 224), crop="random", flip=True)
@@ -51,6 +55,9 @@ class ImageDecoder:
         ratio: float | tuple[float, float] | None = None,
         mode: Literal["RGB", "L", "RGBA"] = "RGB",
         antialias: bool = True,
+        views: int = 1,
+        boxes: str | Sequence[str] = (),
+        box_format: Literal["xyxy", "xywh"] = "xyxy",
     ) -> None:
         if crop not in ("random", "center", None):
             raise ConfigError(f'crop is "random", "center" or None, not {crop!r:.80}.')
@@ -69,21 +76,26 @@ class ImageDecoder:
         self.ratio = _checked_range("ratio", (3 / 4, 4 / 3) if ratio is None else ratio, MAX_SIDE)
         if crop == "center" and self.scale[0] != self.scale[1]:
             raise ConfigError(f'With crop="center", scale is one number, not {scale!r:.80}.')
+        self.views = whole_number("views", views, 1, _MOST_VIEWS)
+        if self.views > 1 and not self.is_random:
+            raise ConfigError('The views would all be the same. Pass crop="random" or flip=True.')
+        if box_format not in ("xyxy", "xywh"):
+            raise ConfigError(f'box_format is "xyxy" or "xywh", not {box_format!r:.80}.')
+        if not isinstance(boxes, str | list | tuple):
+            raise ConfigError(f"boxes names an attribute, or several, not {boxes!r:.80}.")
+        self.boxes, self.box_format = [boxes] if isinstance(boxes, str) else list(boxes), box_format
         libraries()
 
     @property
     def is_random(self) -> bool:
         return self.flip or self.crop == "random"
 
-    @property
-    def output_shape(self) -> tuple[int, int, int] | None:
-        return None if self.size is None else (CHANNELS[self.mode], *self.size)
-
     def __call__(self, data: bytes, rng: np.random.Generator | None = None) -> np.ndarray:
-        """One image file as `(C, H, W)`. `rng` chooses the box and the flip."""
-        draws = np.random.default_rng(rng).random(DRAWS).tolist() if self.is_random else []
+        """One image file as `(C, H, W)`, or its views. `rng` chooses the box and the flip."""
+        draws = np.random.default_rng(rng).random(DRAWS * self.views).tolist() if self.is_random else []
         try:
-            return self.decode_into(data, draws, None)
+            picture = Picture(data, self.mode)
+            return resized(picture, self.placement(picture.width, picture.height, draws), self, None)
         except (ObjdsError, MemoryError):
             raise
         except Exception as error:
@@ -92,10 +104,44 @@ class ImageDecoder:
     def column_decoders(
         self, attribute: DataAttribute, schema: Mapping[str, DataAttribute], decode: Mapping[str, Any]
     ) -> list[ColumnDecoder]:
-        require_type(attribute, ("image", "bytes"))
-        if type(self).__call__ is not ImageDecoder.__call__:
+        require_type(attribute, ("image", "video", "mask", "bytes"))
+        is_own_code, is_mask = (
+            type(self).__call__ is not ImageDecoder.__call__,
+            attribute.datatype.holds_classes,
+        )
+        if self.boxes and (is_own_code or is_mask):
+            raise ConfigError("boxes= belongs to the plain ImageDecoder of an image or a video.")
+        if is_own_code:
             return [FunctionDecoder(attribute, self)]
-        return [_Images(attribute, self)]
+        if is_mask:
+            return [Masks(attribute, self, self._image_of(attribute, schema, decode))]
+        boxes = [
+            Boxes(schema[name], self, attribute.name) for name in chosen("boxes", self.boxes, list(schema))
+        ]
+        return [Images(attribute, self), *boxes]
+
+    def _image_of(
+        self, mask: DataAttribute, schema: Mapping[str, DataAttribute], decode: Mapping[str, Any]
+    ) -> str | None:
+        """The image whose box a mask takes: of those that are cut alike, the one with the likest name."""
+        images = {
+            name: one
+            for name, one in decode.items()
+            if type(one).__call__ is ImageDecoder.__call__ and not schema[name].datatype.holds_classes
+        }
+        alike = [name for name, one in images.items() if one.cut == self.cut]
+        if images and not alike:
+            raise ConfigError(
+                f"The mask {mask.name!r} would be cut elsewhere than {next(iter(images))!r}. Give both decoders the "
+                "same crop, flip, scale, ratio and views; the size may differ."
+            )
+        return max(alike, key=lambda name: SequenceMatcher(None, name, mask.name).ratio(), default=None)
+
+    @property
+    def cut(self) -> tuple[Any, ...]:
+        """All that decides a box."""
+        shape = self.size[0] / self.size[1] if self.size and self.crop == "center" else None
+        return self.crop, self.flip, self.scale, self.ratio, self.views, shape
 
     def __repr__(self) -> str:
         options = [
@@ -104,12 +150,18 @@ class ImageDecoder:
             "flip",
             *{"random": ["scale", "ratio"], "center": ["scale"], None: []}[self.crop],
         ]
-        shown = (f"{name}={getattr(self, name)!r}" for name in [*options, "mode", "antialias"])
+        extras = ["views"] * (self.views > 1) + ["boxes", "box_format"] * bool(self.boxes)
+        shown = (f"{name}={getattr(self, name)!r}" for name in [*options, "mode", "antialias", *extras])
         return f"ImageDecoder({', '.join(shown)})"
 
-    def decode_into(self, data: bytes | memoryview, draws: list[float], out: np.ndarray | None) -> np.ndarray:
-        picture = Picture(data, self.mode)
-        width, height = picture.width, picture.height
+    def placement(self, width: int, height: int, draws: list[float]) -> Placement:
+        """Where the views lie in an image of this size."""
+        boxes = [
+            self._box(width, height, draws[view * DRAWS : (view + 1) * DRAWS]) for view in range(self.views)
+        ]
+        return Placement(boxes, width, height)
+
+    def _box(self, width: int, height: int, draws: list[float]) -> Box:
         if self.crop == "random":
             box = self._random_box(width, height, draws)
         elif self.crop == "center" and self.size:
@@ -119,10 +171,7 @@ class ImageDecoder:
             box = Box(0, 0, width, height)
         if self.flip and draws[0] < 0.5:
             box = Box(box.left + box.width, box.top, -box.width, box.height)
-        if out is None:
-            out = np.empty(self.output_shape or (CHANNELS[self.mode], height, width), np.uint8)
-        picture.resize(box, out, self.antialias)
-        return out
+        return box
 
     def _random_box(self, width: int, height: int, draws: list[float]) -> Box:
         """The usual recipe of ImageNet training: a uniform area, a log-uniform shape, and ten tries to fit."""
@@ -136,36 +185,6 @@ class ImageDecoder:
                     int(draws[1] * (width - across + 1)), int(draws[2] * (height - down + 1)), across, down
                 )
         return _middle(width, height, min(width, height * widest), min(height, width / narrowest))
-
-
-class _Images(ColumnDecoder):
-    varying_axes, is_heavy = (1, 2), True
-
-    def __init__(self, attribute: DataAttribute, decoder: ImageDecoder) -> None:
-        super().__init__(attribute)
-        self._decoder = decoder
-
-    @property
-    def output(self) -> DataAttribute:
-        shape = self._decoder.output_shape
-        return self.attribute if shape is None else DataAttribute(self.attribute.name, "uint8", shape)
-
-    @property
-    def is_random(self) -> bool:
-        return self._decoder.is_random
-
-    def decode(self, stored: Stored) -> Any:
-        (column, rows, context), decoder, count = stored, self._decoder, len(stored.rows)
-        draws = uniform(context.keys_for(Use.DECODE), DRAWS).tolist() if self.is_random else [[]] * count
-        out: Any = (
-            context.empty(self.attribute.name, (count, *decoder.output_shape))
-            if decoder.output_shape
-            else [None] * count
-        )
-        images = each_value(
-            lambda data, at: decoder.decode_into(data, draws[at], out[at]), column, self.attribute, rows
-        )
-        return out if decoder.output_shape else images
 
 
 def _middle(width: int, height: int, across: float, down: float) -> Box:

@@ -2,6 +2,7 @@
 
 import io
 import math
+from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
 
@@ -62,17 +63,26 @@ class Picture:
         size: tuple[int, int] = self._stored or self._opened.size
         self.width, self.height = size[::-1] if self._orientation in _TRANSPOSED else size
 
-    def resize(self, box: Box, out: np.ndarray, antialias: bool) -> None:
-        """Fill `out`, which is `(channels, height, width)`."""
+    def resize(self, boxes: Sequence[Box], outs: Sequence[np.ndarray], antialias: bool) -> None:
+        """Fill each of `outs`, which are `(channels, height, width)`, from one decoding."""
+        axes = list(map(self._axes, boxes, outs))
+        shrink = min(abs(axis.step) for pair in axes for axis in pair)
+        pixels, factor = self._pixels(shrink, [y for _, y in axes], antialias)
+        for (x, y), out in zip(axes, outs, strict=True):
+            self._warp(pixels, factor, x, y, out, antialias)
+
+    def _axes(self, box: Box, out: np.ndarray) -> tuple[_Axis, _Axis]:
         across = _Axis(box.left, box.width / out.shape[2], out.shape[2])
         down = _Axis(box.top, box.height / out.shape[1], out.shape[1])
         if self._orientation in _MIRRORED_X:
             across = _Axis(self.width - across.start, -across.step, across.pixels)
         if self._orientation in _MIRRORED_Y:
             down = _Axis(self.height - down.start, -down.step, down.pixels)
-        transposed = self._orientation in _TRANSPOSED
-        x, y = (down, across) if transposed else (across, down)
-        pixels, factor = self._pixels(min(abs(x.step), abs(y.step)), y, antialias)
+        return (down, across) if self._orientation in _TRANSPOSED else (across, down)
+
+    def _warp(
+        self, pixels: np.ndarray, factor: int, x: _Axis, y: _Axis, out: np.ndarray, antialias: bool
+    ) -> None:
         (columns, x_start, x_step), (lines, y_start, y_step) = _reach(x, factor), _reach(y, factor)
 
         opencv, pixels = self._opencv, pixels[lines, columns]
@@ -81,14 +91,14 @@ class Picture:
         filters = [_filter(round(abs(step) * _FILTER_STEPS)) for step in (x_step, y_step)]
         if antialias and max(map(len, filters)) > 1:
             pixels = opencv.sepFilter2D(pixels, -1, *filters, borderType=opencv.BORDER_REPLICATE)
-        if transposed:
+        if self._orientation in _TRANSPOSED:
             matrix = [[0, x_step, x_start], [y_step, 0, y_start]]
         else:
             matrix = [[x_step, 0, x_start], [0, y_step, y_start]]
         resized = opencv.warpAffine(
             pixels,
             np.array(matrix),
-            (across.pixels, down.pixels),
+            (out.shape[2], out.shape[1]),
             flags=opencv.INTER_LINEAR | opencv.WARP_INVERSE_MAP,
             borderMode=opencv.BORDER_REPLICATE,
         )
@@ -105,8 +115,8 @@ class Picture:
         too_large = height * width > (self._pillow.MAX_IMAGE_PIXELS or math.inf)
         return None if colours in ("CMYK", "YCCK") or too_large else (width, height)
 
-    def _pixels(self, shrink: float, y: _Axis, antialias: bool) -> tuple[np.ndarray, int]:
-        """The stored image, at least as far down as `y` reaches, and by what factor, at most `shrink`, it shrank."""
+    def _pixels(self, shrink: float, ys: Sequence[_Axis], antialias: bool) -> tuple[np.ndarray, int]:
+        """The stored image, at least as far down as `ys` reach, and by what factor, at most `shrink`, it shrank."""
         if self._stored is not None:
             # libjpeg-turbo has other scales too, but they are slower than decoding in full.
             factor = 8 if shrink >= 8 else 4 if shrink >= 4 else 2 if shrink >= 2 else 1
@@ -114,7 +124,7 @@ class Picture:
             least = {"min_width": width, "min_height": height} if factor > 1 else {}
             decode = partial(self._jpeg.decode_jpeg, colorspace=_COLOUR_SPACES[self._mode])
             try:
-                shape = _reach(y, factor)[0].stop, width, CHANNELS[self._mode]
+                shape = max(_reach(y, factor)[0].stop for y in ys), width, CHANNELS[self._mode]
                 top = top_of(self._data, decode, shape, factor)
                 return decode(self._data, **least) if top is None else top, factor
             except ValueError:  # Stray bytes, say, which many cameras write. Pillow tells those from damage.
@@ -133,6 +143,21 @@ class Picture:
         image = self._open()
         image.load()  # Which turns a TIFF upright, and finds a PNG's EXIF.
         return image
+
+
+class DecodedPicture(Picture):
+    """An upright RGB frame."""
+
+    def __init__(self, pixels: np.ndarray, mode: str) -> None:
+        self._frame, self._mode, self._opencv, self._orientation = pixels, mode, libraries()[2], 1
+        self.height, self.width, _ = pixels.shape
+
+    def _pixels(self, shrink: float, ys: Sequence[_Axis], antialias: bool) -> tuple[np.ndarray, int]:
+        if self._mode == "RGB":
+            return self._frame, 1
+        return self._opencv.cvtColor(
+            self._frame, getattr(self._opencv, f"COLOR_RGB2{_COLOUR_SPACES[self._mode]}")
+        ), 1
 
 
 def _orientation_of(image: Any) -> Any:

@@ -8,11 +8,11 @@ import numpy as np
 from objds.fetching.columns import Plan
 from objds.fetching.crops import CropPlan
 from objds.fetching.storage import RowStorage
-from objds.format.arrays import Ragged
 from objds.schema import DataAttribute
 from objds.sources.windows.anchors import PADDED
 from objds.sources.windows.crop import Crop
 from objds.sources.windows.spans import Span, reach_of
+from objds.views.frames import completed
 from objds.views.intervals import Ranges
 
 # A shard of this many windows' length is not downloaded for the few rows that its neighbour's windows need.
@@ -22,7 +22,7 @@ _LONG_SHARD = 8
 class RowByRow(NamedTuple):
     """The windows of a variable-length attribute: the values of all their rows, end to end."""
 
-    values: Ragged
+    values: Any
     rows: np.ndarray
     real: np.ndarray
 
@@ -72,6 +72,11 @@ class WindowReader:
     def mask(self, anchors: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
         """For each anchor and offset, whether that row is no padding."""
         return self._rows(anchors, offsets)[1]
+
+    def row_by_row(self, windows: np.ndarray, anchors: np.ndarray, offsets: Sequence[int]) -> RowByRow:
+        """Windows of fixed size, for a decoder."""
+        rows, real = self._rows(anchors, offsets)
+        return RowByRow(windows.reshape(-1, *windows.shape[2:]), rows.ravel(), real | self._repeats)
 
     def read(
         self, anchors: np.ndarray, corners: np.ndarray | None, strays: np.ndarray | None
@@ -133,8 +138,9 @@ class WindowReader:
         outside = (storage.shards.locate(rows) != storage.shards.locate(anchors)[:, None]) & self._has_strays
         outside = outside if strays is None else outside | strays[:, None]
         windows: list[Any] = []
-        for column in storage.read(plan, rows.ravel(), strays=outside.ravel()):
-            if isinstance(column, Ragged):
+        columns = storage.read(plan, rows.ravel(), strays=outside.ravel())
+        for column in completed(storage, plan, rows.ravel(), columns, outside.ravel()):
+            if not isinstance(column, np.ndarray):
                 windows.append(RowByRow(column, rows.ravel(), real))
             else:
                 windows.append(column.reshape(*rows.shape, *column.shape[1:]))

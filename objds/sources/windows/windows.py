@@ -12,6 +12,7 @@ from objds.errors import ConfigError
 from objds.loading.columns import Arrays, Clips, decoded, listed
 from objds.loading.stages.context import Context, Use, uniform
 from objds.loading.stages.decode import DecodeError
+from objds.loading.stages.decoders import Stored
 from objds.loading.stages.decoding import Decoders, OnError
 from objds.loading.stages.functions import checked_function
 from objds.schema import DataAttribute
@@ -170,6 +171,8 @@ class Windows(DatasetSource):
     def read_from(self, dataset: Rows) -> None:
         """Settles all that follows from the dataset's decoders."""
         self.dataset, rows, outputs = dataset, {one.name: one for one in dataset.output_attributes}, []
+        dataset.decoding.outputs(list(self._attributes.values()))  # Refuses boxes without their image.
+        self._decoded_columns = dataset.decoding.order_of(list(self._attributes.values()))
         for name, span in self._spans.items():
             row, time = rows[span.attribute], () if span.single else (len(span.offsets),)
             shape = self._crop.shape_of(row) if self._crop and row.shape else row.shape
@@ -216,18 +219,22 @@ class Windows(DatasetSource):
         return anchors, self._reader.read(anchors, corners, context.strays)
 
     def _columns(self, anchors: np.ndarray, windows: Mapping[str, Any], context: Context) -> list[Any]:
-        columns = [
-            self._decoded(windows[name], name, context)
-            if isinstance(windows[name], RowByRow)
-            else windows[name].reshape(len(anchors), *output.shape)
-            for name, output in zip(self._spans, self.output_attributes, strict=False)
-        ]
+        names, shared = list(self._spans), dict[str, Any]()
+        columns = [windows[name] for name in names]
+        for place in self._decoded_columns:
+            name, column = names[place], columns[place]
+            if not isinstance(column, RowByRow):
+                column = self._reader.row_by_row(column, anchors, self._spans[name].offsets)
+            columns[place] = self._decoded(column, name, context, shared)
+        for place, output in enumerate(self.output_attributes[: len(names)]):
+            if place not in self._decoded_columns:
+                columns[place] = columns[place].reshape(len(anchors), *output.shape)
         for offsets, single in self._masks.values():
             mask = self._reader.mask(anchors, offsets)
             columns.append(mask[:, 0] if single else mask)
         return [*columns, anchors.copy()] if self.dataset.with_index else columns
 
-    def _decoded(self, windows: RowByRow, name: str, context: Context) -> Any:
+    def _decoded(self, windows: RowByRow, name: str, context: Context, shared: dict[str, Any]) -> Any:
         (count, length), attribute, single = (
             windows.real.shape,
             self._attributes[name],
@@ -237,7 +244,8 @@ class Windows(DatasetSource):
         of_rows = context[np.arange(count).repeat(length)]
         of_rows.buffers = context.buffers if name == attribute.name else None
         try:
-            values = decoded(self.dataset.decoding, windows.values, attribute, windows.rows, of_rows)
+            stored = Stored(windows.values, windows.rows, of_rows, shared, self._spans[name].offsets)
+            values = decoded(self.dataset.decoding, attribute, stored)
         except DecodeError as error:
             error.causes = {place // length: cause for place, cause in error.causes.items()}
             raise

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from objds.datatypes.frames.groups import Frame
 from objds.datatypes.sizes import is_array, is_sequence, shape_of
 from objds.errors import DataError
 from objds.schema import DataAttribute, Schema
@@ -57,6 +58,9 @@ def _is_batch(given: Mapping[str, Any], schema: Schema) -> bool:
 
 def _readings(value: Any, attribute: DataAttribute) -> tuple[bool, bool]:
     """Whether a value can be one row, and whether it can be a batch."""
+    if attribute.datatype.takes_file_as_column:
+        is_frame = isinstance(value, Frame) or (is_array(value) and len(value.shape) == 3)
+        return is_frame, not is_frame
     if attribute.datatype.is_blob:
         several = is_sequence(value)
         return attribute.datatype.takes_lists or not several, several
