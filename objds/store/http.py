@@ -15,11 +15,12 @@ from objds.errors import AccessError, StoreError
 from objds.process import PerProcess
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
 from objds.store.keys import check_key, check_range, missing, too_large, too_short, wrong_size
-from objds.store.network import Proxies, chosen_ca_file, socket_budget, tls_context
+from objds.store.network import Proxies, chosen_ca_file, socket_budget
 from objds.store.outages import BadReply, Route, answered
 from objds.store.pools import spreading
 from objds.store.ranges import WHOLE_BYTES, stream_in_ranges
 from objds.store.retry import Patience, is_throttling
+from objds.store.tls import TlsContext
 from objds.store.transfers import Traffic, count_moved, traffic_to
 
 _MOST_REDIRECTS = 5
@@ -155,7 +156,7 @@ class HttpStore(Store):
             secure = parts.scheme == "https"
             options: dict[str, Any] = {"maxsize": socket_budget()}
             if secure:
-                options["ssl_context"] = tls_context(self._ca_file)
+                options["ssl_context"] = TlsContext(self._ca_file)
             if proxy := self._proxies.for_host(parts.netloc, secure):
                 header, _, login = proxy.authorization.strip().partition(": ")
                 headers = {header: login} if login else None

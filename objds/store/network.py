@@ -5,7 +5,6 @@ import ipaddress
 import itertools
 import os
 import socket
-import ssl
 import sys
 import time
 import urllib.request
@@ -13,8 +12,6 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, SupportsIndex
 from urllib.parse import unquote, urlsplit
-
-import certifi
 
 from objds.errors import AccessError, ConfigError
 from objds.store.secrecy import is_being_sent
@@ -151,19 +148,3 @@ def chosen_ca_file(*candidates: str | None) -> str | None:
     """The first of these that is set, or else `SSL_CERT_FILE`."""
     chosen = next(filter(None, candidates), os.environ.get("SSL_CERT_FILE"))
     return os.path.abspath(os.path.expanduser(chosen)) if chosen else None
-
-
-def tls_context(ca_file: str | None) -> ssl.SSLContext:
-    try:
-        context = ssl.create_default_context(cafile=ca_file)
-    except OSError as error:
-        raise ConfigError(
-            f"Can't load certificates from {ca_file} ({error.strerror}). ca_file=, or the variable or "
-            "profile that stands in for it, must name a PEM file."
-        ) from None
-    if ca_file is None:
-        context.load_verify_locations(certifi.where())
-    else:
-        # From 3.13, Python asks for extensions that `openssl req -x509` leaves out of a home-made authority.
-        context.verify_flags &= ~ssl.VERIFY_X509_STRICT
-    return context

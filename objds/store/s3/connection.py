@@ -4,22 +4,20 @@
 this reads only the headers that are asked for.
 """
 
-import selectors
-import socket
 import ssl
 from collections.abc import Sequence
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
+import numpy as np
+
 from objds.store.network import Proxy, open_socket
 from objds.store.outages import BadReply, NotHttp
+from objds.store.s3.wire import Wire, wire_for
+from objds.store.tls import TlsContext
 
 _HEAD_LIMIT = 2**16
 _RECEIVE = 2**16
-_SEND = 2**18
-
-# Neither takes a file descriptor of its own, which a fork would share.
-Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class Origin(NamedTuple):
@@ -38,7 +36,7 @@ class TooLarge(BadReply):
 class Connection:
     """Carries one request at a time, and describes the latest reply."""
 
-    _socket: socket.socket
+    _wire: Wire
     status: int
     length: int | None
     """The body's size, if the reply states it."""
@@ -48,20 +46,19 @@ class Connection:
         self.connected = False
         self.ready = False
         """Whether the last reply was read to its very end, so that another request may follow."""
-        self._timeout = 0.0
         self._buffer = b""
 
-    def connect(self, timeout: float, tls: ssl.SSLContext | None) -> None:
+    def connect(self, timeout: float, tls: TlsContext | None) -> None:
         proxy = self.origin.proxy
         url = urlsplit(f"//{self.origin.host}")
         peer = urlsplit(f"//{proxy.host}") if proxy else url
-        self._socket = open_socket(peer.hostname or "", peer.port or (443 if tls else 80), timeout)
-        self.connected = True
+        link = open_socket(peer.hostname or "", peer.port or (443 if tls else 80), timeout)
+        self._wire, self.connected = Wire(link), True
         if tls:
             if proxy:
                 self._open_tunnel(proxy, self.origin.host if url.port else f"{self.origin.host}:443")
-            self._socket = tls.wrap_socket(self._socket, server_hostname=url.hostname)
-        self.ready = True
+            link = tls.wrap_socket(link, url.hostname)
+        self._wire, self.ready = wire_for(link), True
 
     def _open_tunnel(self, proxy: Proxy, target: str) -> None:
         self.send(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{proxy.authorization}\r\n".encode(), ())
@@ -77,46 +74,35 @@ class Connection:
         self.ready = False
         if self.connected:
             self.connected = False
-            self._socket.close()
+            self._wire.close()
 
     __del__ = close
 
     def set_timeout(self, seconds: float) -> None:
-        if seconds != self._timeout:
-            self._socket.settimeout(seconds)
-            self._timeout = seconds
+        self._wire.timeout = seconds
 
     def send(self, head: bytes, body: Sequence[memoryview]) -> None:
         self.ready = False
         self._keep_alive = True
-        self._socket.sendall(head)
+        self._wire.send(head)
         try:
             for view in body:
-                sent = 0
-                while sent < len(view):
-                    # Released at once: a view kept by a traceback would stop its owner closing a memory map.
-                    with view[sent : sent + _SEND] as piece:
-                        sent += self._socket.send(piece)
+                self._wire.send(view)
         except (ConnectionError, ssl.SSLError):
             # A server that refuses an upload answers early and hangs up. Its answer says why.
             self._keep_alive = False
 
     def fileno(self) -> int:
-        return self._socket.fileno()
+        return self._wire.fileno()
 
     def has_reply(self) -> bool:
-        """For a readable socket: whether that is the reply or its failure, and not only a message of TLS itself."""
-        if not self.origin.secure:
-            return True
-        self._socket.settimeout(0)
+        """Whether a reply, or the connection's end, has come. Doesn't wait."""
         try:
-            self._buffer += self._socket.recv(_RECEIVE)
-        except ssl.SSLWantReadError:
-            return False
+            if (data := self._wire.receive_now()) is None:
+                return False
         except OSError:
-            pass  # Reading the head meets it again.
-        finally:
-            self._socket.settimeout(self._timeout)
+            return True  # Reading the head meets it again.
+        self._buffer += data
         return True
 
     def read_head(self, method: str) -> None:
@@ -157,15 +143,17 @@ class Connection:
         if left > limit:
             raise TooLarge(left)
         data, self._buffer = self._buffer, b""
-        if len(data) != left:
-            pieces = [data]
-            left -= len(data)
-            while left > 0:
-                pieces.append(piece := self._receive(min(left, 2**20)))
-                left -= len(piece)
-            if left:
-                raise BadReply("the reply is longer than it says")
-            data = b"".join(pieces)
+        if len(data) > left:
+            raise BadReply("the reply is longer than it says")
+        if len(data) < left:
+            # Uninitialised, so that a reply that only claims to be large takes no memory.
+            body, filled = np.empty(left, np.uint8).data, len(data)
+            body[:filled] = data
+            while filled < left:
+                if not (count := self._wire.receive_into(body[filled:])):
+                    raise ConnectionResetError("the server closed the connection")
+                filled += count
+            data = body.tobytes()
         self._left = 0
         self.ready = self._keep_alive
         return data
@@ -183,7 +171,7 @@ class Connection:
             count = min(count, len(self._buffer))
             view[:count], self._buffer = self._buffer[:count], self._buffer[count:]
         else:
-            count = self._socket.recv_into(view, count)
+            count = self._wire.receive_into(view[:count])
         if left is not None:
             if not count:
                 raise BadReply("the reply was cut short")
@@ -215,19 +203,11 @@ class Connection:
         line, _, self._buffer = self._buffer.partition(b"\r\n")
         return line
 
-    def _receive(self, count: int = _RECEIVE) -> bytes:
-        data = self._socket.recv(count)
+    def _receive(self) -> bytes:
+        data = self._wire.receive()
         if not data:
             raise ConnectionResetError("the server closed the connection")
         return data
-
-
-def with_unasked_bytes(idle: Sequence[Connection]) -> list[Connection]:
-    """Those that the server has closed, or on which a doubled reply would pass for the next request's."""
-    selector = Selector()
-    for connection in idle:
-        selector.register(connection.fileno(), selectors.EVENT_READ, connection)
-    return [key.data for key, _ in selector.select(0) if key.data.has_reply()] if idle else []
 
 
 def _number(text: bytes | None, base: int) -> int | None:

@@ -8,10 +8,13 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
-from objds.store.s3.connection import Connection, Selector
+from objds.store.s3.connection import Connection
 from objds.store.s3.pool import shared_pool
 from objds.store.s3.signer import Request, Signer
 from objds.store.transfers.lateness import Lateness
+
+# Neither takes a file descriptor of its own, which a fork would share.
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class _Sent(NamedTuple):
@@ -33,7 +36,7 @@ class Flight:
         self._repeatable: deque[tuple[Connection, _Sent]] = deque()
         self._twins: dict[Connection, Connection] = {}
         self._begun: deque[tuple[Connection, float]] = deque()
-        self._selector = Selector()
+        self._selector = _Selector()
 
     def __len__(self) -> int:
         return len(self._flying)

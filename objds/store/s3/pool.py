@@ -1,6 +1,5 @@
 """The connections of this process, shared by all its stores and threads."""
 
-import ssl
 import time
 import weakref
 from collections import defaultdict, deque
@@ -9,8 +8,9 @@ from concurrent.futures import wait
 
 from objds.locks import reading_lock
 from objds.process import PerProcess, after_fork
-from objds.store.network import socket_budget, tls_context
-from objds.store.s3.connection import Connection, Origin, with_unasked_bytes
+from objds.store.network import socket_budget
+from objds.store.s3.connection import Connection, Origin
+from objds.store.tls import TlsContext
 from objds.threads import DaemonPool
 
 _IDLE_SECONDS = 15.0  # servers drop idle connections soon after this
@@ -27,7 +27,7 @@ class Pool:
         self._lock = reading_lock()
         self._idle: defaultdict[Origin, deque[tuple[float, Connection]]] = defaultdict(deque)
         self._budget = socket_budget()
-        self._contexts: dict[str | None, ssl.SSLContext] = {}
+        self._contexts: dict[str | None, TlsContext] = {}
         self._connectors = DaemonPool(32, "connect")
 
     def take(self, origin: Origin, wanted: int, timeout: float) -> list[Connection]:
@@ -38,7 +38,8 @@ class Pool:
             while idle and idle[0][0] < stale:
                 self._close(idle.popleft()[1])
             taken = [idle.pop()[1] for _ in range(min(wanted, len(idle)))]
-            for spoilt in with_unasked_bytes(taken):
+            # The server has closed these, or a doubled reply on them would pass for the next request's.
+            for spoilt in [connection for connection in taken if connection.has_reply()]:
                 taken.remove(spoilt)
                 self._close(spoilt)
             if len(taken) == wanted:
@@ -86,7 +87,7 @@ class Pool:
         origin = fresh[0].origin
         tls = self._context(origin.ca_file) if origin.secure else None
         try:
-            if origin.host.partition(":")[0] == "127.0.0.1" and not origin.proxy:
+            if origin.host.partition(":")[0] == "127.0.0.1" and not (origin.proxy or tls):
                 for connection in fresh:
                     connection.connect(timeout, tls)
                 return fresh
@@ -98,7 +99,7 @@ class Pool:
             raise
 
     def _connect_far(
-        self, fresh: list[Connection], timeout: float, tls: ssl.SSLContext | None
+        self, fresh: list[Connection], timeout: float, tls: TlsContext | None
     ) -> list[Connection]:
         # On threads, since handshakes take round trips, and a name lookup heeds neither deadline nor Ctrl-C.
         futures = {self._connectors.submit(each.connect, timeout, tls): each for each in fresh}
@@ -115,9 +116,9 @@ class Pool:
         self.give(futures[future] for future in done if future.exception())
         return connected
 
-    def _context(self, ca_file: str | None) -> ssl.SSLContext:
+    def _context(self, ca_file: str | None) -> TlsContext:
         if ca_file not in self._contexts:
-            self._contexts[ca_file] = tls_context(ca_file)
+            self._contexts[ca_file] = TlsContext(ca_file)
         return self._contexts[ca_file]
 
 

@@ -10,9 +10,10 @@ import requests
 import urllib3
 from requests.adapters import HTTPAdapter
 
-from objds.store.network import socket_budget, tls_context
+from objds.store.network import socket_budget
 from objds.store.outages import BadReply, Route, answered
 from objds.store.pools import spreading
+from objds.store.tls import TlsContext
 from objds.store.transfers import traffic_to
 
 _SEND = 2**18
@@ -43,7 +44,7 @@ class _Adapter(HTTPAdapter):
         self._route = route
         self._options: dict[str, Any] = {"blocksize": _SEND}
         if route.endpoint.startswith("https:"):
-            self._options["ssl_context"] = tls_context(ca_file)
+            self._options["ssl_context"] = TlsContext(ca_file)
         super().__init__(pool_maxsize=socket_budget())
 
     def init_poolmanager(self, *args: Any, **options: Any) -> None:

@@ -80,7 +80,7 @@ class Transfers:
 
     def at_once(self, memory: int = 0) -> int:
         """How many transfers of this size can run now."""
-        return int(min(self.width.now, max(_ALWAYS_AT_ONCE, self._memory_limit / max(memory, 1))))
+        return int(min(self.width.for_size(memory), max(_ALWAYS_AT_ONCE, self._memory_limit / max(memory, 1))))
 
     def submit(self, task: Callable[[], R], memory: int = 0, priority: float = 0) -> Future[R]:
         """The lowest `priority` starts first, and equals in turn. Cancel the future to take it back."""
@@ -130,7 +130,7 @@ class Transfers:
 
     def _most_pending(self, memory: int) -> float:
         """More than the width, so that one slow transfer leaves no place idle."""
-        return min(4 * self.width.now, max(_ALWAYS_AT_ONCE, self._memory_limit / max(memory, 1)))
+        return min(4 * self.width.for_size(memory), max(_ALWAYS_AT_ONCE, self._memory_limit / max(memory, 1)))
 
     def _abandon(self, transfers: list[_Transfer[Any]], and_wait: bool) -> None:
         with self._lock:
@@ -167,9 +167,8 @@ class Transfers:
         """Under the lock: the first in line, if it may start."""
         while self._waiting and not _is_waiting(self._waiting[0][2]):
             heapq.heappop(self._waiting)
-        if not self._waiting or self._active >= self.width.now:
+        if not self._waiting or self._active >= self.width.for_size((first := self._waiting[0][2]).memory):
             return None
-        first = self._waiting[0][2]
         return first if self._active < _ALWAYS_AT_ONCE or self._fits(first) else None
 
     def _fits(self, transfer: _Transfer[Any]) -> bool:
@@ -212,7 +211,7 @@ class Transfers:
             _running.transfer = outer
         with self._lock:
             if transfer.moved:
-                self.width.note_transfer(transfer.moved, began, time.monotonic())
+                self.width.note_transfer(transfer.moved, began, time.monotonic(), self._active)
             if not transfer.holds_result:
                 self._in_memory.discard(transfer)
         return deliver

@@ -19,10 +19,11 @@ THREADED_REQUESTS = 32
 
 # For one process, and for all the ranks of a node.
 _FIRST_WIDTH = 8, 16
-_MOST_WIDTH = 64, 256
+_FIRST_BYTES = 12 * 2**20, 48 * 2**20
+_MOST_WIDTH = 128, 512
 _MOST_SMALL_REQUESTS = 128, 512
 _MOST_MEMORY = 256 * 2**20, 2**30
-_SOCKETS_PER_TRANSFER = 4  # A download holds files of the cache open too.
+_SOCKETS_PER_TRANSFER = 2  # A download holds files of the cache open too.
 
 
 def checked_workers(count: int | None) -> int | None:
@@ -38,7 +39,7 @@ class Traffic:
 
         def measured(name: str) -> Transfers:
             most = max(2, min(share(_MOST_WIDTH), socket_budget() // _SOCKETS_PER_TRANSFER))
-            width = MeasuredWidth(min(share(_FIRST_WIDTH), most), most, self._throttle)
+            width = MeasuredWidth(min(share(_FIRST_WIDTH), most), most, self._throttle, share(_FIRST_BYTES))
             return Transfers(name, width, share(_MOST_MEMORY))
 
         self.lateness, self._throttle = Lateness(), Throttle()

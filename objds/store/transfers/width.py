@@ -2,8 +2,11 @@
 
 import math
 import time
+from collections import defaultdict
+from dataclasses import dataclass
 
-_HEADROOM = 1.5
+_HEADROOM = 2.0
+_FEWEST_SAMPLES = 4
 _DIP = 0.85
 _SHORTEST_ROUND_SECONDS = 0.05
 _REMEASURE_SECONDS = 20.0
@@ -45,55 +48,80 @@ class Width:
     def now(self) -> int:
         return max(1, round(self._wanted * self._throttle.share))
 
-    def note_transfer(self, size: int, began: float, ended: float) -> None:
-        """A transfer has moved `size` bytes."""
+    def for_size(self, size: int) -> int:
+        """The width for transfers of `size` bytes; 0 if that isn't known."""
+        return self.now
+
+    def note_transfer(self, size: int, began: float, ended: float, in_flight: int) -> None:
+        """A transfer, one of `in_flight`, has moved `size` bytes."""
+
+
+@dataclass
+class _Tally:
+    """A round's transfers of about one size. Only those that began in it are timed: others ran at another width."""
+
+    moved: int = 0
+    timed: int = 0
+    timed_bytes: int = 0
+    seconds: float = 0.0
 
 
 class MeasuredWidth(Width):
-    """One and a half times the transfers that the measured throughput needs, as in TCP's BBR.
+    """Twice the transfers that the measured throughput needs, as in TCP's BBR.
 
-    That need is the total rate over the best rate that one transfer has had. While the link has room, the total
-    grows with the width, and so the width grows each round. Once it is full, more transfers only slow each other.
+    That need is the throughput over the best rate that a transfer of the same size has had. While the link has
+    room, throughput grows with the width, and so the width doubles each round. Once it is full, more transfers only
+    slow each other. Small transfers mostly wait for the first byte, so `least_bytes` of them may always run.
     """
 
-    def __init__(self, least: int, most: int, throttle: Throttle) -> None:
+    def __init__(self, least: int, most: int, throttle: Throttle, least_bytes: int = 0) -> None:
         super().__init__(least, throttle)
-        self._least, self.most = least, most
-        self._best_rate, self._measured_at = 0.0, -math.inf
-        self._last_end = -math.inf
+        self._least, self.most, self._least_bytes = least, most, least_bytes
+        self._best_rates: dict[int, float] = {}
+        self._measured_at = self._last_end = -math.inf
         self._start_round(-math.inf)
 
-    def note_transfer(self, size: int, began: float, ended: float) -> None:
+    def for_size(self, size: int) -> int:
+        small = min(self._least_bytes // size, self.most) if size else 0
+        return max(self.now, round(small * self._throttle.share))
+
+    def note_transfer(self, size: int, began: float, ended: float, in_flight: int) -> None:
         if began > self._last_end + _SHORTEST_ROUND_SECONDS:  # A pause says nothing about the link.
             self._start_round(began)
-            self._counts_from -= (
-                _SHORTEST_ROUND_SECONDS  # The first to end may not have been the first to begin.
-            )
-        self._last_end = ended
-        self._moved += size
-        # One that began earlier may have run at another width.
-        if began > self._counts_from:
-            self._count += 1
-            self._own_bytes += size
-            self._own_seconds += ended - began
-        if self._count >= self.now and ended - self._began >= _SHORTEST_ROUND_SECONDS and self._own_seconds:
+            self._timed_from -= _SHORTEST_ROUND_SECONDS  # The first to end may not have begun first.
+        self._last_end, self._in_flight = ended, max(self._in_flight, in_flight)
+        tally = self._tallies[size.bit_length()]
+        tally.moved += size
+        if ended > began > self._timed_from:
+            tally.timed += 1
+            tally.timed_bytes += size
+            tally.seconds += ended - began
+        is_full = sum(one.timed for one in self._tallies.values()) >= self._in_flight
+        if is_full and ended - self._began >= _SHORTEST_ROUND_SECONDS:
             self._end_round(ended)
 
     def _start_round(self, now: float) -> None:
-        self._began = self._counts_from = now
-        self._moved = self._count = self._own_bytes = 0
-        self._own_seconds = 0.0
+        self._began = self._timed_from = now
+        self._tallies = defaultdict[int, _Tally](_Tally)
+        self._in_flight = 1
 
     def _end_round(self, now: float) -> None:
-        if not self._best_rate:
+        if not self._best_rates:
             self._measured_at = now
-        rate = self._own_bytes / self._own_seconds
-        self._best_rate = max(self._best_rate, rate)
+        at_best = timed_at_best = seconds = 0.0
+        for size_class, tally in self._tallies.items():
+            best = self._best_rates.get(size_class, 0.0)
+            if tally.timed >= (_FEWEST_SAMPLES if best else 1):
+                best = self._best_rates[size_class] = max(best, tally.timed_bytes / tally.seconds)
+            if best:
+                at_best += tally.moved / best
+                timed_at_best += tally.timed_bytes / best
+                seconds += tally.seconds
         # The first is too high where places stood idle, and the second where transfers end in waves.
-        needed = min(rate * self.now, self._moved / (now - self._began)) / self._best_rate
+        needed = min(self._in_flight * timed_at_best / seconds, at_best / (now - self._began))
         headroom = _HEADROOM
         if now > self._measured_at + _REMEASURE_SECONDS:
-            # Objects and links change. A round just below the need shows again what one transfer can do.
-            self._best_rate, headroom = 0.0, _DIP
+            # Links change. A round just below the need shows again what one transfer can do.
+            self._best_rates, headroom = {}, _DIP
         self._wanted = min(max(headroom * needed, self._least), self.most)
         self._start_round(now)
