@@ -3,16 +3,41 @@
 On Python 3.14, Ctrl-C at the start of `with lock:` leaves the lock held, and other threads would wait for ever.
 """
 
+import _thread
 import threading
+import time
 import weakref
 from contextlib import suppress
+
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.01
 
 _locks: "set[weakref.ref[threading.RLock]]" = set()
 
 
-def reading_lock() -> "threading.RLock":
-    """For short steps that run none of the user's code."""
-    lock = threading.RLock()
+class _PolledLock(_thread.RLock):  # type: ignore[misc]
+    """A thread that waits for an ordinary lock gets it first and the GIL second, 5 ms later beside a busy thread.
+
+    Others queue up meanwhile, and from then on only 200 get through a second. This one is taken with the GIL held.
+    """
+
+    def __enter__(self) -> bool:  # type: ignore[override]
+        if self._is_owned():  # type: ignore[attr-defined]
+            return self.acquire()
+        pause = _FIRST_PAUSE
+        try:
+            while not self.acquire(False):
+                time.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
+        except BaseException:
+            with suppress(RuntimeError):  # Ctrl-C came before it was taken.
+                self.release()
+            raise
+        return True
+
+
+def reading_lock(crowded: bool = False) -> "threading.RLock":
+    """For short steps that run none of the user's code. It is `crowded` if dozens of threads keep taking it."""
+    lock = _PolledLock() if crowded else threading.RLock()
     _locks.add(weakref.ref(lock, _locks.discard))
     return lock
 

@@ -4,7 +4,10 @@ import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, wait
+from contextlib import suppress
 from typing import Any, ParamSpec, TypeVar
+
+from objds.locks import reading_lock
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -30,23 +33,31 @@ class DaemonPool(Executor):
         self._size = size
         self._name = name
         self._tasks: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
-        self._changed = threading.Condition()
+        self._lock = reading_lock(crowded=True)
         self._threads = 0
-        self._idle = 0
+        self._sleepers: list[threading.Lock] = []  # Each idle thread waits for a lock of its own.
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
-        with self._changed:
+        with self._lock:
             self._tasks.append((future, lambda: fn(*args, **kwargs)))
-            if len(self._tasks) > self._idle and self._threads < self._size:
-                threading.Thread(target=self._work, name=f"objds-{self._name}", daemon=True).start()
-                self._threads += 1
-            self._changed.notify()
+            if self._sleepers:
+                self._sleepers.pop().release()
+                return future
+            if self._threads >= self._size:
+                return future
+            self._threads += 1
+        try:
+            threading.Thread(target=self._work, name=f"objds-{self._name}", daemon=True).start()
+        except BaseException:
+            with self._lock:
+                self._threads -= 1
+            raise
         return future
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Cancel what has not started, if asked. Never waits: callers wait on their futures."""
-        with self._changed:
+        with self._lock:
             dropped = list(self._tasks) if cancel_futures else []
         for future, _ in dropped:
             future.cancel()
@@ -56,20 +67,32 @@ class DaemonPool(Executor):
             pass
 
     def _run_next(self) -> bool:
-        with self._changed:
-            self._idle += 1
-            self._changed.wait_for(lambda: self._tasks, _IDLE_SECONDS)
-            self._idle -= 1
-            if not self._tasks:
-                self._threads -= 1
-                return False
-            future, task = self._tasks.popleft()
+        with self._lock:
+            if self._tasks:
+                future, task = self._tasks.popleft()
+            else:
+                future, alarm = None, threading.Lock()
+                alarm.acquire()
+                self._sleepers.append(alarm)
+        if future is None:
+            return self._sleep(alarm)
         if future.set_running_or_notify_cancel():
             try:
                 future.set_result(task())
             except BaseException as error:
                 future.set_exception(error)
         return True
+
+    def _sleep(self, alarm: threading.Lock) -> bool:
+        """Whether there may be more to do."""
+        was_woken = alarm.acquire(timeout=_IDLE_SECONDS)
+        with self._lock:
+            with suppress(ValueError):
+                self._sleepers.remove(alarm)
+            if was_woken or self._tasks:
+                return True
+            self._threads -= 1
+            return False
 
 
 def each(task: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:

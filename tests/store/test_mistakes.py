@@ -12,7 +12,7 @@ import pytest
 
 from objds.errors import AccessError, ConfigError, NotFoundError, StoreError, UnavailableError
 from objds.store import Range
-from objds.store.network import tls_context
+from objds.store.tls import TlsContext
 from tests.support.minio import OwnServer
 from tests.support.stores import open_store, read_stream
 from tests.support.tls import make_certificates
@@ -222,8 +222,9 @@ def test_a_home_made_authority_is_trusted_under_the_strict_checks_of_python_3_13
         context.verify_flags |= ssl.VERIFY_X509_STRICT
         return context
 
+    monkeypatch.setattr("objds.store.tls.context._relay.control", lambda: None)  # It wouldn't see `strict`.
     usual, ca_file = ssl.create_default_context, make_certificates(tmp_path, strict=False)
-    monkeypatch.setattr("tests.support.minio._trusting", lambda ca_file: tls_context(ca_file))
+    monkeypatch.setattr("tests.support.minio._trusting", TlsContext)
     with OwnServer(tmp_path, ca_file) as server:
         monkeypatch.setattr(ssl, "create_default_context", strict)
         with (

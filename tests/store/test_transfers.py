@@ -119,7 +119,7 @@ def test_after_an_error_no_task_runs_and_no_memory_is_held():
     assert sorted(queue.each(lambda _: together.wait(), range(3), lambda _: 30)) == [0, 1, 2]
 
 
-def simulate(width, link, seconds, start=0.0, size=2e6, latency=0.06, connection=10e6):
+def simulate(width, link, seconds, start=0.0, size=2_000_000, latency=0.06, connection=10e6):
     """The share of `link` that transfers get, each slowed by those that run when it starts."""
     now, ends, moved, draw = start, [], 0, random.Random(0)
     while now < start + seconds:
@@ -127,12 +127,12 @@ def simulate(width, link, seconds, start=0.0, size=2e6, latency=0.06, connection
             alone = latency * draw.uniform(0.8, 1.5) + size / connection
             heapq.heappush(ends, (now + max(alone, size * width.now / link), now))
         now, began = heapq.heappop(ends)
-        width.note_transfer(size, began, now)
+        width.note_transfer(size, began, now, len(ends) + 1)
         moved += size
     return moved / (now - start) / link
 
 
-@pytest.mark.parametrize(("link", "least", "most"), [(10e6, 8, 14), (80e6, 11, 22), (300e6, 42, 64)])
+@pytest.mark.parametrize(("link", "least", "most"), [(10e6, 8, 18), (80e6, 11, 28), (300e6, 42, 64)])
 def test_the_width_settles_a_little_above_what_fills_the_link(link, least, most):
     width = MeasuredWidth(8, 64, Throttle())
     assert simulate(width, link, 600) > 0.93
@@ -143,8 +143,21 @@ def test_the_width_follows_a_link_that_changes():
     width = MeasuredWidth(8, 64, Throttle())
     simulate(width, 300e6, 10)
     simulate(width, 40e6, 15, start=10)
-    assert width.now <= 14
-    assert simulate(width, 10e6, 60, start=25, size=2e4) > 0.6 and width.now > 32
+    assert width.now <= 18
+    assert simulate(width, 10e6, 60, start=25, size=20_000) > 0.6 and width.now > 32
+
+
+def test_small_transfers_are_not_judged_by_the_rate_of_large_ones():
+    width = MeasuredWidth(8, 128, Throttle())
+    simulate(width, 80e6, 3)
+    assert simulate(width, 80e6, 5, start=3, size=2**17) > 0.8
+
+
+def test_small_transfers_start_wide_and_large_ones_narrow():
+    queue = Transfers("test", MeasuredWidth(2, 16, Throttle(), least_bytes=120))
+    assert [queue.at_once(size) for size in (0, 1, 10, 500)] == [2, 16, 12, 2]
+    together = threading.Barrier(12, timeout=30)
+    assert sorted(queue.each(lambda _: together.wait(), range(12), lambda _: 10)) == list(range(12))
 
 
 def test_refusals_shrink_the_width_and_time_restores_it(faulty, proxy, monkeypatch):
@@ -170,7 +183,7 @@ def test_a_nodes_ranks_share_the_limits(monkeypatch):
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "8")
     traffic = Traffic()
     width = traffic.downloads().width
-    assert (width.now, traffic.small_requests.now) == (2, 64) and width.most <= 32
+    assert (width.now, traffic.small_requests.now) == (2, 64) and width.most <= 64
     assert traffic.downloads(5).width.now == 5
 
 

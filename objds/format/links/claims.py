@@ -100,7 +100,7 @@ def _zstd(stored: Bytes, _: Parameters) -> int:
     if magic != _ZSTD_MAGIC or not (kind or is_one_segment):  # The filter needs the size stated.
         raise struct.error
     offset = 5 + (not is_one_segment) + (0, 1, 2, 4)[flags & 3]
-    return _number("<" + "BHIQ"[kind], stored, offset) + 256 * (kind == 1)
+    return _number("<" + "BHIQ"[kind], stored, offset) + (256 if kind == 1 else 0)
 
 
 _CLAIMS: dict[int, Callable[[Bytes, Parameters], int]] = {

@@ -24,7 +24,7 @@ class Pool:
 
     def __init__(self) -> None:
         self.open: weakref.WeakSet[Connection] = weakref.WeakSet()
-        self._lock = reading_lock()
+        self._lock = reading_lock(crowded=True)
         self._idle: defaultdict[Origin, deque[tuple[float, Connection]]] = defaultdict(deque)
         self._budget = socket_budget()
         self._contexts: dict[str | None, TlsContext] = {}

@@ -72,7 +72,7 @@ class Transfers:
     def __init__(self, name: str, width: Width, memory_limit: float = math.inf) -> None:
         self.width, self._memory_limit = width, memory_limit
         self._pool = DaemonPool(width.most, name)
-        self._lock = reading_lock()
+        self._lock = reading_lock(crowded=True)
         self._waiting: list[tuple[float, int, _Transfer[Any]]] = []
         self._arrivals = itertools.count()
         self._active = 0
@@ -80,7 +80,9 @@ class Transfers:
 
     def at_once(self, memory: int = 0) -> int:
         """How many transfers of this size can run now."""
-        return int(min(self.width.for_size(memory), max(_ALWAYS_AT_ONCE, self._memory_limit / max(memory, 1))))
+        return int(
+            min(self.width.for_size(memory), max(_ALWAYS_AT_ONCE, self._memory_limit / max(memory, 1)))
+        )
 
     def submit(self, task: Callable[[], R], memory: int = 0, priority: float = 0) -> Future[R]:
         """The lowest `priority` starts first, and equals in turn. Cancel the future to take it back."""
@@ -146,13 +148,14 @@ class Transfers:
     def _enqueue(self, transfer: _Transfer[Any], priority: float) -> None:
         with self._lock:
             heapq.heappush(self._waiting, (priority, next(self._arrivals), transfer))
-            self._wake()
+        self._wake()
 
     def _release(self, transfer: _Transfer[Any]) -> None:
         with self._lock:
-            if transfer in self._in_memory:
-                self._in_memory.remove(transfer)
-                self._wake()
+            if transfer not in self._in_memory:
+                return
+            self._in_memory.remove(transfer)
+        self._wake()
 
     def _claim(self, transfer: _Transfer[Any]) -> bool:
         """Whether the caller gets to run it."""
@@ -177,8 +180,10 @@ class Transfers:
         return not transfer.memory or transfer.memory + sum(alike) <= self._memory_limit
 
     def _wake(self) -> None:
-        if self._next():
-            self._pool.submit(self._work)
+        with self._lock:
+            if not self._next():
+                return
+        self._pool.submit(self._work)  # Outside the lock: starting a thread waits for it.
 
     def _work(self) -> None:
         while self._run_next():
@@ -191,7 +196,7 @@ class Transfers:
             if not self._claim(transfer):
                 return True
             self._active += 1
-            self._wake()
+        self._wake()
         deliver = self._run(transfer)
         with self._lock:
             self._active -= 1

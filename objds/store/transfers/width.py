@@ -103,7 +103,7 @@ class MeasuredWidth(Width):
     def _start_round(self, now: float) -> None:
         self._began = self._timed_from = now
         self._tallies = defaultdict[int, _Tally](_Tally)
-        self._in_flight = 1
+        self._in_flight: int = 1
 
     def _end_round(self, now: float) -> None:
         if not self._best_rates:
