@@ -42,10 +42,13 @@ def reading_lock(crowded: bool = False) -> "threading.RLock":
     return lock
 
 
+def is_held_here(lock: "threading.RLock") -> bool:
+    return bool(lock._is_owned())  # type: ignore[attr-defined]
+
+
 def release_abandoned() -> None:
     """Frees those that this thread holds. For the outermost frame of a read, after an interrupt."""
-    # `Thread.start` takes the first. While it is held, no thread of the process begins or ends.
-    for lock in (getattr(threading, "_active_limbo_lock", None), *(one() for one in _locks.copy())):
+    for lock in [one() for one in _locks.copy()]:
         with suppress(RuntimeError):  # It isn't held, or no longer.
             while lock is not None:
                 lock.release()

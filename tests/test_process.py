@@ -1,17 +1,22 @@
-"""A fork never cuts through an import on one of our threads."""
+"""objds is a guest in its process, and forks no worker in the middle of an import on one of its threads."""
 
 import importlib
+import json
 import os
 import sys
 import threading
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
+import objds
 from objds import process
 from objds.threads import DaemonPool
+from objds.torch import DataLoader, Dataset
 from tests.support.children import Child
+from tests.support.ingestion import config_for, rows_of
 from tests.support.numbered import save_numbered
 from tests.support.programs import run_python
 
@@ -60,20 +65,38 @@ def in_child(function):
 
 
 def fork_and(function):
-    if not (pid := os.fork()):
-        with suppress(BaseException):
-            function()
-            os._exit(0)
-        os._exit(1)
+    with process.starting_workers():
+        if not (pid := os.fork()):
+            with suppress(BaseException):
+                function()
+                os._exit(0)
+            os._exit(1)
     return os.waitpid(pid, 0)[1] == 0
 
 
-def test_a_fork_waits_for_an_import_that_needs_the_locks_of_forks(modules):
+def read_on_a_worker(dataset, location):
+    loader = DataLoader(dataset, 8, num_workers=1, timeout=20, collate_fn=lambda _: import_slow())
+    return all(loader)
+
+
+def ingest_on_a_worker(dataset, location):
+    objds.ingest(lambda one: import_slow() and rows_of(one), [1], config_for(location), workers=1)
+    return True
+
+
+def import_slow():
+    return importlib.import_module("slow").done
+
+
+@pytest.mark.parametrize("fork", [read_on_a_worker, ingest_on_a_worker])
+def test_workers_wait_for_a_transform_whose_import_needs_the_locks_of_forks(modules, folder_location, fork):
+    dataset = Dataset(save_numbered(folder_location, 16, 8))
+
     def run():
         probe = importlib.import_module("probe")
-        DaemonPool(1, "test").submit(importlib.import_module, "slow")
+        running = iter(DataLoader(dataset, 8, batch_transform=lambda _: import_slow()))
         assert probe.began.wait(20)
-        return fork_and(lambda: importlib.import_module("slow").done)
+        return fork(dataset, folder_location) and all(running)
 
     assert in_child(run)
 
@@ -85,7 +108,7 @@ def test_threads_that_import_all_the_time_neither_starve_a_fork_nor_hang_its_chi
 
     def forever():
         while True:
-            try_to_import()
+            process.run_between_forks(try_to_import)
 
     def run():
         pool = DaemonPool(4, "test")
@@ -99,14 +122,39 @@ def test_threads_that_import_all_the_time_neither_starve_a_fork_nor_hang_its_chi
 def test_a_users_thread_is_not_waited_for_and_ours_only_until_the_deadline(modules):
     def run():
         probe = importlib.import_module("probe")
-        thread = threading.Thread(target=importlib.import_module, args=["endless"], daemon=True)
-        thread.start()
+        threading.Thread(target=importlib.import_module, args=["endless"], daemon=True).start()
         assert probe.began.wait(20) and fork_and(time.time)
-        thread.name, process._FORK_SECONDS = "objds-test", 0.2
+        process._FORK_SECONDS, began = 0.2, threading.Event()
+        DaemonPool(1, "test").submit(process.run_between_forks, lambda: began.set() or probe.end.wait(60))
+        assert began.wait(20)
         with pytest.warns(RuntimeWarning, match="importing a module.*may hang"):
             return fork_and(time.time)
 
     assert in_child(run)
+
+
+def test_a_users_fork_waits_for_a_thread_of_ours_that_needs_h5pys_lock():
+    program = """
+import faulthandler, os, threading, time
+from objds.process import no_fork, preload
+
+faulthandler.dump_traceback_later(30, exit=True)
+h5py, began = preload("h5py"), threading.Event()
+
+def check_a_shard():
+    with no_fork:
+        began.set()
+        time.sleep(0.2)
+        h5py.is_hdf5("absent"), h5py.h5p.create(h5py.h5p.FILE_ACCESS)
+        print("checked", flush=True)
+
+threading.Thread(target=check_a_shard).start()
+began.wait()
+if not os.fork():
+    os._exit(0)
+print("forked")
+"""
+    assert run_python("-c", program).split() == ["checked", "forked"]
 
 
 @pytest.mark.slow
@@ -115,30 +163,21 @@ def test_a_loader_forks_its_worker_while_another_starts_in_a_fresh_process(folde
     assert run_python("-c", TWO_LOADERS, folder_location["endpoint"]).split() == ["8"]
 
 
-def test_looking_for_imports_survives_finalizers_that_let_other_threads_run():
-    program = """
-import faulthandler, gc, threading, time
-from objds.process import _any_of_ours_imports
+@pytest.mark.slow
+def test_using_objds_changes_nothing_in_the_process_and_our_threads_import_nothing(s3_location):
+    report = run_python(Path(__file__).with_name("guest.py"), json.dumps(s3_location))
+    assert json.loads(report) == {"changed": [], "imported": []}
 
-class Cyclic:
-    def __init__(self):
-        self.me = self
-    def __del__(self):
-        time.sleep(0.0002)  # as closing a socket does
 
-def come_and_go():
-    while True:
-        thread = threading.Thread(target=time.sleep, args=[0.0001], name="objds-test", daemon=True)
-        thread.start()
-        thread.join()
+def test_more_datasets_than_the_open_file_limit_allows_are_refused_with_advice(folder_location):
+    config = save_numbered(folder_location, 10, 5)
 
-faulthandler.dump_traceback_later(30, exit=True)
-for _ in range(3):
-    threading.Thread(target=come_and_go, daemon=True).start()
-gc.set_threshold(7)
-for _ in range(2000):
-    Cyclic()
-    _any_of_ours_imports()
-print(gc.isenabled())
-"""
-    assert run_python("-c", program).strip() == "True"
+    def run():
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_NOFILE, (200, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+        with pytest.raises(objds.ObjdsError, match="ulimit -n"):
+            [objds.Reader(config) for _ in range(200)]
+        return True
+
+    assert in_child(run)

@@ -162,6 +162,11 @@ class CacheFolder:
                     f"The disk of the cache folder {self.root} is full ({error.strerror}). Set cache_limit below "
                     "its free space, choose another cache_folder_path, or read with index=True."
                 ) from error
+            if error.errno == errno.EMFILE:
+                raise CacheError(
+                    "This process has too many open files, and each open dataset keeps one. Raise `ulimit -n`, or "
+                    "close the readers that you no longer need."
+                ) from error
             if error.errno == errno.ENOMEM:
                 raise CacheError(
                     "This process can't map another shard: it is out of address space, or of memory maps. Raise "

@@ -47,20 +47,7 @@ else:
         return True
 
 
-_MANY_FILES, _SPARE_FILES = 128, 1024
 _held: set["LockedFile"] = set()
-
-
-def _allow_more_files() -> None:
-    """Each open dataset holds a lease, and a mix of a thousand would pass the usual soft limit of 1,024."""
-    if sys.platform != "win32":
-        import resource
-
-        soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-        if 0 <= soft < len(_held) + _SPARE_FILES:
-            wanted = len(_held) + _SPARE_FILES
-            with suppress(OSError, ValueError):
-                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted if hard < 0 else min(wanted, hard), hard))
 
 
 class LockedFile:
@@ -76,8 +63,6 @@ class LockedFile:
             descriptor = os.open(path, os.O_RDWR | getattr(os, "O_BINARY", 0) | (os.O_CREAT * create), 0o600)
             file = cls(path, descriptor)
             _held.add(file)
-            if len(_held) % _MANY_FILES == 0:
-                _allow_more_files()
         try:
             got = try_lock(descriptor)
             if got is None:

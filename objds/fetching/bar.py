@@ -7,6 +7,7 @@ from contextlib import suppress
 
 from objds.errors import ObjdsError
 from objds.fetching.stats import BYTES, Stats
+from objds.process import run_between_forks
 from objds.progress import is_shown, progress_bar
 
 _POLL_SECONDS = 0.25
@@ -35,7 +36,8 @@ class DownloadBar:
     def _show(self, counted: float) -> None:
         with suppress(ObjdsError):  # A read reports what is wrong with the cache.
             total, shown = self._missing(), 0
-            with progress_bar(self._label, total, self._progress if total != 0 else False) as bar:
+            progress = self._progress if total != 0 else False
+            with run_between_forks(progress_bar, self._label, total, progress) as bar:
                 while shown != total and time.monotonic() < self._until:
                     time.sleep(_POLL_SECONDS)
                     done = int(self._stats.total(BYTES) - counted)

@@ -33,8 +33,10 @@ from objds.format.digest import checked_bytes
 from objds.format.entries import Shard, StoredFile
 from objds.format.links.sources import Sources
 from objds.format.numbering import RowIds
+from objds.format.shard_reader import preload_readers
 from objds.format.snapshot import Snapshot, require_declared, snapshot_of
-from objds.process import PerProcess
+from objds.locks import is_held_here
+from objds.process import PerProcess, no_fork
 from objds.schema import DataAttribute
 from objds.store import Store
 
@@ -64,6 +66,7 @@ def open_storage(config: DataConfig, version: int | str | None, options: Options
     sources = config.sources(options.timeout)
     if not options.offline:
         sources.require_allowed(snapshot.shards)
+    preload_readers(snapshot.shards)
     storage = RowStorage(history.store, snapshot, options, sources)
     if not options.index:
         storage.cached()  # The lease starts now, so that one job spans the workers of all epochs.
@@ -227,4 +230,4 @@ def _close_dropped(close: Callable[[], object], pid: int) -> None:
         with suppress(RuntimeError):  # The interpreter is ending, and has closed it already.
             thread = threading.Thread(target=close, name="objds-close")
             thread.start()
-            thread.join(_CLOSE_WAIT_SECONDS)
+            thread.join(0 if is_held_here(no_fork) else _CLOSE_WAIT_SECONDS)  # Closing needs that lock too.

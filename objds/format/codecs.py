@@ -2,11 +2,12 @@
 
 import bz2
 import zlib
-from functools import cache
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
+from objds.format import blosc
 from objds.store import Bytes
 
 NONE = "none"
@@ -24,7 +25,7 @@ def encode_block(block: np.ndarray, item_bytes: int, compressor: dict[str, Any])
     codec, _, library = compressor["complib"].partition(":")
     level = compressor["complevel"]
     if codec == "blosc":
-        return bytes(_blosc().compress(block.data, item_bytes, level, cname=library or "blosclz"))
+        return blosc.compress(block, item_bytes, level, library or "blosclz")
     shuffled = np.ascontiguousarray(block.reshape(-1, item_bytes).T).reshape(-1).data
     return zlib.compress(shuffled, level) if codec == "zlib" else bz2.compress(shuffled, level)
 
@@ -34,7 +35,7 @@ def decode_block(stored: Bytes, size: int, item_bytes: int, codec: str) -> Bytes
     if codec == NONE:
         return stored
     if codec == "blosc":
-        return _decode_blosc(stored, size)
+        return blosc.decompress(stored, size)
     inflater = zlib.decompressobj() if codec == "zlib" else bz2.BZ2Decompressor()
     try:
         shuffled = inflater.decompress(stored, size + 1)
@@ -48,21 +49,6 @@ def decode_block(stored: Bytes, size: int, item_bytes: int, codec: str) -> Bytes
     return np.stack(list(planes), axis=1).reshape(-1).data
 
 
-def _decode_blosc(stored: Bytes, size: int) -> bytes:
-    blosc = _blosc()
-    if int.from_bytes(stored[4:8], "little") != size:
-        raise ValueError(f"it does not inflate to its stated {size:,} bytes")
-    try:
-        return bytes(blosc.decompress(stored))
-    except blosc.blosc_extension.error as error:
-        raise ValueError("it is not valid blosc data") from error
-
-
-@cache
-def _blosc() -> Any:
-    import blosc
-
-    # Blocks are small and our own threads run them side by side; blosc's pool would not survive a fork.
-    blosc.set_nthreads(1)
-    blosc.set_releasegil(True)
-    return blosc
+def preload_codecs(codecs: Iterable[str]) -> None:
+    if "blosc" in codecs:
+        blosc.c_library()

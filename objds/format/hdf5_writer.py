@@ -6,18 +6,18 @@ import mmap
 import os
 import re
 import tempfile
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from objds.errors import CacheError
 from objds.format.arrays import StoredArray
-from objds.format.codecs import NONE, codec_of
+from objds.format.codecs import NONE, codec_of, preload_codecs
+from objds.format.digest import digest_of
 from objds.format.keys import new_id
-from objds.process import no_fork
+from objds.process import no_fork, preload
 from objds.store import Bytes
 
 _FILE_DRIVER = "H5FD_WINDOWS" if os.name == "nt" else "H5FD_SEC2"
@@ -41,6 +41,12 @@ class _Frame(NamedTuple):
 
 
 _frames: dict[tuple[tuple[StoredArray, int], ...], _Frame] = {}
+
+
+def preload_writers(compressor: dict[str, Any]) -> None:
+    preload("tables")
+    preload("h5py")
+    preload_codecs([codec_of(compressor)])
 
 
 def write_hdf5(
@@ -75,27 +81,27 @@ def _frame_of(blocked: list[Blocked], image: Bytes, offsets: list[Sequence[int]]
 
 
 def _write_in_memory(blocked: list[Blocked], compressor: dict[str, Any]) -> tuple[Bytes, list[Sequence[int]]]:
-    import tables
-
+    tables = preload("tables")
     room = sum(len(block) for one in blocked for block in one.blocks) + 2**18
     options = {"driver": "H5FD_CORE", "driver_core_backing_store": 0, "driver_core_increment": room}
     with no_fork:
         # In-memory files of one name would share their contents.
         with tables.open_file(f"{new_id()}.h5", "w", **options, **_PYTABLES_OPTIONS) as file:
             _write_arrays(file, blocked, compressor)
-            image = file.get_file_image()
-        return image, _block_offsets(io.BytesIO(image), blocked)
+            image = io.BytesIO(file.get_file_image())
+        _restore_names(image, blocked)
+        return image.getvalue(), _block_offsets(image, blocked)
 
 
 def _write_on_disk(blocked: list[Blocked], compressor: dict[str, Any]) -> tuple[Bytes, list[Sequence[int]]]:
-    import tables
-
+    tables = preload("tables")
     with no_fork:
         path = os.path.join(tempfile.gettempdir(), f"objds-{new_id()}.h5")
         try:
             os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o600))
             with tables.open_file(path, "w", driver=_FILE_DRIVER, **_PYTABLES_OPTIONS) as file:
                 _write_arrays(file, blocked, compressor)
+            _restore_names(path, blocked)
             offsets = _block_offsets(path, blocked)
             with open(path, "rb") as written:
                 if os.name == "nt":  # Windows can't delete a mapped file.
@@ -120,53 +126,57 @@ def _cause(error: Exception) -> str:
 
 
 def _write_arrays(file: Any, blocked: list[Blocked], compressor: dict[str, Any]) -> None:
-    import tables
-
+    tables = preload("tables")
     for array, data, block_size, blocks in blocked:
         values = data.view(array.dtype).reshape(-1, *array.entry_shape)
-        group, _, name = array.path.rpartition("/")
-        with _any_name(array.path):
-            if codec_of(compressor) == NONE or not blocks:
-                node = file.create_array(
-                    group or "/", name, obj=values, createparents=True, track_times=False
-                )
-            else:
-                entries = block_size // array.entry_bytes
-                # blosc shuffles inside its own filter, whatever HDF5 is told.
-                filters = tables.Filters(**compressor, shuffle=array.shuffle_bytes > 1)
-                node = file.create_carray(
-                    group or "/",
-                    name,
-                    atom=tables.Atom.from_dtype(array.dtype),
-                    shape=values.shape,
-                    filters=filters,
-                    chunkshape=(entries, *array.entry_shape),
-                    createparents=True,
-                    track_times=False,
-                )
-                for number, block in enumerate(blocks):
-                    node.write_chunk((number * entries, *(0 for _ in array.entry_shape)), block)
+        group, _, name = _natural(array.path).rpartition("/")
+        if codec_of(compressor) == NONE or not blocks:
+            node = file.create_array(group or "/", name, obj=values, createparents=True, track_times=False)
+        else:
+            entries = block_size // array.entry_bytes
+            # blosc shuffles inside its own filter, whatever HDF5 is told.
+            filters = tables.Filters(**compressor, shuffle=array.shuffle_bytes > 1)
+            node = file.create_carray(
+                group or "/",
+                name,
+                atom=tables.Atom.from_dtype(array.dtype),
+                shape=values.shape,
+                filters=filters,
+                chunkshape=(entries, *array.entry_shape),
+                createparents=True,
+                track_times=False,
+            )
+            for number, block in enumerate(blocks):
+                node.write_chunk((number * entries, *(0 for _ in array.entry_shape)), block)
         node.attrs.objds_type = np.bytes_(array.attribute.type)
         node.close()
 
 
-@contextmanager
-def _any_name(path: str) -> Iterator[None]:
-    """Keeps PyTables quiet about names that aren't Python identifiers."""
-    import tables
+def _natural(path: str) -> str:
+    """With stand-ins for the names that aren't Python identifiers, which PyTables would warn of."""
+    return "/".join(
+        name
+        if not name or (name.isascii() and name.isidentifier() and not keyword.iskeyword(name))
+        else f"n{digest_of([name.encode()])}"
+        for name in path.split("/")
+    )
 
-    if all(
-        part.isascii() and part.isidentifier() and not keyword.iskeyword(part) for part in path.split("/")[1:]
-    ):
-        yield  # Warning filters are shared by all threads, so they are touched only when needed.
+
+def _restore_names(source: str | io.BytesIO, blocked: list[Blocked]) -> None:
+    paths = [one.array.path for one in blocked if _natural(one.array.path) != one.array.path]
+    if not paths:
         return
-    with warnings.catch_warnings(action="ignore", category=tables.NaturalNameWarning):
-        yield
+    with preload("h5py").File(source, "r+", locking=False) as file:
+        for path in paths:
+            group = file
+            for name in path.split("/")[1:]:
+                if name not in group:
+                    group.move(_natural(name), name)
+                group = group[name]
 
 
 def _block_offsets(source: str | io.BytesIO, blocked: list[Blocked]) -> list[Sequence[int]]:
-    import h5py
-
+    h5py = preload("h5py")
     offsets: list[Sequence[int]] = []
     with h5py.File(source, "r", locking=False) as file:
         for array, data, block_size, blocks in blocked:

@@ -9,7 +9,6 @@ from objds.format import keys
 from objds.format.commit import APPEND, COMPACT, EDIT, MAX_COMMIT_BYTES, REMOVE, Change, Commit, parse_commit
 from objds.format.digest import damaged
 from objds.format.refetch import checked_replies, confirmed_listing, holds, with_refetch
-from objds.process import collector_paused
 from objds.store import Store
 
 _PER_CHECKPOINT = keys.COMMITS_PER_CHECKPOINT
@@ -61,9 +60,7 @@ class History:
     def add(self, raw: bytes) -> Commit:
         """Take the next commit, if it continues the chain."""
         where = self.store.url(keys.commit_key(self.version + 1))
-        # Else a commit's short-lived lists and dicts set off full collections, over all of torch's objects.
-        with collector_paused():
-            commit = parse_commit(raw, where)
+        commit = parse_commit(raw, where)
         change, before = commit.change, self.described_by
         if commit.version != self.version + 1:
             raise damaged(where, f"it calls itself version {commit.version}")
@@ -98,7 +95,6 @@ class History:
             with suppress(StoreError):
                 self.store.put(keys.checkpoint_key(last_version), [pack])
 
-    @collector_paused()
     def add_pack(self, pack: bytes) -> None:
         start = 0
         while start < len(pack):

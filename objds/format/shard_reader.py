@@ -1,17 +1,18 @@
 """Opens a whole shard that is at hand: checks it with HDF5, and finds or decodes its arrays."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, BinaryIO
 
 import numpy as np
 import xxhash
 
 from objds.format.arrays import Column, StoredArray, columns_of, stored_arrays
+from objds.format.codecs import preload_codecs
 from objds.format.digest import damaged
 from objds.format.entries import SEAL_BYTES, Shard
 from objds.format.table import ArrayBlocks, BlockTable
-from objds.process import no_fork
+from objds.process import no_fork, preload
 from objds.schema import Schema
 from objds.store import Bytes
 
@@ -66,13 +67,18 @@ def file_matches(file: BinaryIO, parts: Sequence[tuple[int, str]]) -> bool:
     return True
 
 
+def preload_readers(shards: Iterable[Shard]) -> None:
+    preload("h5py")
+    preload("numpy.ma")  # `np.unique` imports it.
+    preload_codecs({shard.codec for shard in shards})
+
+
 def check_with_driver(
     path: str, blocks: list[ArrayBlocks], arrays: Sequence[StoredArray], where: str
 ) -> None:
     """HDF5 must see the very bytes that the table names. It reads no value and no attribute here."""
     # h5py, because PyTables unpickles the attributes of a file that it opens.
-    import h5py
-
+    h5py = preload("h5py")
     with no_fork:
         try:
             file = _open(h5py, path)

@@ -20,6 +20,7 @@ from objds.loading.stages.buffers import Reused
 from objds.loading.stages.context import Context, KeyedIndices, Use
 from objds.loading.stages.functions import Stage, getitem_of
 from objds.prefetch import PARTING_SECONDS, Prefetch
+from objds.process import run_between_forks
 from objds.ranks import Cluster, decoding_threads
 from objds.sampling.cursor import Block
 
@@ -97,9 +98,10 @@ class Executor:
         tasks = self._tasks(reading, _unfinished if hands_over else self._finisher())
         if not self.threads:
             return map(operator.call, tasks)
-        ahead = Prefetch(
-            map(partial, repeat(self._run_on_thread), tasks), self.threads, self._depth, "loader"
-        )
+        # Making a task gathers its rows, or takes them from a worker, and may import as well.
+        made = map(run_between_forks, repeat(next), repeat(tasks))
+        guarded = map(partial, repeat(run_between_forks), repeat(self._run_on_thread), made)
+        ahead = Prefetch(guarded, self.threads, self._depth, "loader")
         cleanup.callback(ahead.stop, self.parting_seconds)
         ahead.ask(self._depth)
         return starmap(self._finish, ahead) if hands_over else ahead

@@ -11,7 +11,7 @@ from objds.format.links.chunks import ChunkReader
 from objds.format.links.sources import Sources, require_unchanged
 from objds.format.shard_reader import expand
 from objds.format.table import ArrayBlocks, BlockTable
-from objds.process import no_fork
+from objds.process import no_fork, preload
 from objds.schema import Schema
 from objds.store import Bytes, Store
 
@@ -21,8 +21,7 @@ _SHUFFLE_FILTER = 2
 
 def check_shard(stored: Bytes, shard: Shard, schema: Schema, where: str) -> None:
     """Its table, each block, the decoded values and the HDF5 structure. HDF5 reads no value or attribute."""
-    import h5py
-
+    h5py = preload("h5py")
     arrays = stored_arrays(schema)
     for _ in expand(stored, shard, arrays, where):
         pass

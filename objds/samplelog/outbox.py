@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 
 from objds.errors import ObjdsError, ObjdsWarning
+from objds.process import preload
 from objds.samplelog.publisher import Parcel
 from objds.samplelog.saves import Save
 
@@ -128,8 +129,8 @@ class Outbox:
 
 def import_hdf5() -> None:
     """Their exit hooks must be in place to run after ours: h5py first imported during exit crashes Python."""
-    import h5py  # noqa: F401
-    import tables  # noqa: F401
+    preload("h5py")
+    preload("tables")
 
 
 def _run_at_exit(callback: Callable[[], None]) -> "multiprocessing.util.Finalize[None]":

@@ -17,7 +17,7 @@ from objds.loading.iterator import Pass
 from objds.loading.reading import indices_in
 from objds.loading.stages.functions import checked_function
 from objds.prefetch import checked_threads
-from objds.process import PerProcess, end_with_parent, forget_tokenizer_threads
+from objds.process import PerProcess, end_with_parent, forget_tokenizer_threads, starting_workers
 from objds.sampling.cursor import Block
 from objds.sampling.state import State
 from objds.torch.accelerate import Accelerated
@@ -189,7 +189,8 @@ class DataLoader(Accelerated):
         generator = self.generator or torch.default_generator
         before = generator.get_state()
         try:
-            return partial(throttle.take, super().__iter__())
+            with starting_workers():
+                return partial(throttle.take, super().__iter__())
         finally:
             if is_restart:
                 generator.set_state(before)

@@ -15,6 +15,7 @@ from objds.format import keys
 from objds.format.arrays import StoredArray
 from objds.format.digest import digest_of
 from objds.format.entries import Shard, StoredFile
+from objds.format.hdf5_writer import preload_writers
 from objds.format.shard_writer import encode_shard
 from objds.store import Bytes, Store
 from objds.write.packer import Packed
@@ -35,6 +36,7 @@ class Uploader:
         attempt: str | None = None,
     ) -> None:
         """Uploaders that share an `attempt` number their objects at random, to keep out of each other's way."""
+        preload_writers(compressor)
         self.attempt = attempt or keys.new_id()
         self._store, self._compressor, self._inmemory, self._part_size = (
             store,

@@ -15,7 +15,7 @@ import numpy as np
 
 from objds.errors import FormatError, import_extra
 from objds.prefetch import shielded
-from objds.process import no_fork
+from objds.process import no_fork, preload
 from objds.store import Bytes
 
 # From the numbers that HDF5 leaves for private use.
@@ -52,8 +52,7 @@ class _Capture:
     """The last filter. It is used under `no_fork`, so by one thread at a time."""
 
     def __init__(self) -> None:
-        import h5py
-
+        h5py = preload("h5py")
         self.limit, self.size, self.output = 0, -1, b""
         self._class = _FilterClass(1, _CAPTURE, 1, 1, b"objds", None, None, _FilterFunction(self._take))
         h5py.h5z.register_filter(ctypes.addressof(self._class))
@@ -75,8 +74,7 @@ def run_filter(code: int, parameters: tuple[int, ...], stored: Bytes, limit: int
 
 
 def _run(code: int, parameters: tuple[int, ...], stored: Bytes, limit: int) -> bytes:
-    import h5py
-
+    h5py = preload("h5py")
     with no_fork:
         capture = _capture()
         capture.limit, capture.size = limit, -1
@@ -100,8 +98,7 @@ def _empty_file(code: int, parameters: tuple[int, ...]) -> bytes:
     A filter rewrites its parameters when a dataset is made, some so that they no longer describe the stored
     chunk. So the dataset is made with an unknown filter, whose number is then replaced in the file.
     """
-    import h5py
-
+    h5py = preload("h5py")
     if not h5py.h5z.filter_avail(code):
         import_extra("hdf5plugin", "hdf5plugin", f"Reading chunks with the HDF5 filter {code}")
     if not h5py.h5z.filter_avail(code):

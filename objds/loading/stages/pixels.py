@@ -2,6 +2,7 @@
 
 import io
 import math
+import os
 from collections.abc import Sequence
 from functools import cache, lru_cache, partial
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ import numpy as np
 from objds.datatypes.image import ORIENTATION
 from objds.errors import import_extra
 from objds.loading.stages.jpeg import may_have_exif, top_of
+from objds.process import is_worker
 
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
 _COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY", "RGBA": "RGBA"}
@@ -41,9 +43,15 @@ def libraries() -> tuple[Any, Any, Any]:
     pillow, jpeg, opencv = (
         import_extra(name, "image", "ImageDecoder") for name in ("PIL.Image", "simplejpeg", "cv2")
     )
-    # Images are decoded side by side already, and OpenCV's own threads can hang a forked worker.
-    opencv.setNumThreads(0)
+    pillow.init()  # Else its formats would be imported on our threads.
     return pillow, jpeg, opencv
+
+
+@cache
+def _libraries_of(process: int) -> tuple[Any, Any, Any]:
+    if is_worker():  # Workers decode side by side already, and OpenCV's own threads can hang a forked one.
+        libraries()[2].setNumThreads(0)
+    return libraries()
 
 
 class Picture:
@@ -51,7 +59,7 @@ class Picture:
 
     def __init__(self, data: bytes | memoryview, mode: str) -> None:
         self._data, self._mode = data, mode
-        self._pillow, self._jpeg, self._opencv = libraries()
+        self._pillow, self._jpeg, self._opencv = _libraries_of(os.getpid())
         self._stored = self._plain_jpeg_size()
         self._opened: Any = None
         self._orientation = 1

@@ -1,7 +1,6 @@
 """The engine of local processes. They never outlive the job, however it ends."""
 
 import ctypes
-import importlib
 import multiprocessing
 import os
 import pickle
@@ -16,7 +15,7 @@ from typing import Any, NamedTuple
 import cloudpickle
 
 from objds.errors import ConfigError
-from objds.process import end_with_parent, forget_tokenizer_threads
+from objds.process import WORKER_NAME, end_with_parent, forget_tokenizer_threads, preload, starting_workers
 from objds.ranks import usable_cores
 from objds.write.ingest.stalls import StallWatch
 from objds.write.ingest.tasks import Died, Failure, Job, Task, run_task
@@ -45,7 +44,7 @@ class LocalEngine:
         if multiprocessing.current_process().daemon:
             raise ConfigError("ingest starts processes, which a daemon such as a loader's worker may not do.")
         if start_method == "fork":
-            importlib.import_module("tables")  # Once, rather than in every worker.
+            preload("tables")  # Once, rather than in every worker.
 
     @property
     def running(self) -> int:
@@ -95,9 +94,10 @@ class LocalEngine:
     def _start(self) -> _Worker:
         ours, theirs = self._context.Pipe()
         process = self._context.Process(
-            target=_serve, args=(theirs, self._job, os.getpid()), name="objds-ingest"
+            target=_serve, args=(theirs, self._job, os.getpid()), name=WORKER_NAME
         )
-        process.start()
+        with starting_workers():
+            process.start()
         theirs.close()
         return _Worker(process, ours)
 
