@@ -94,7 +94,8 @@ class Stream:
             executor = _Executor(self._source, self.cluster, self._transform, self._threads)
             executor.stack(self.superbatch, self.batch_size)
             self._pass.value = _Pass(self._progress, executor, self._batcher.full_size, self.convert)
-        return next(self._pass.value)
+        # Python checks for Ctrl-C after the built-in `next` returns, when the batch has been counted.
+        return self._pass.value.__next__()
 
     def state_dict(self) -> dict[str, Any]:
         """Where the loop is, as small JSON. It is the same on every rank."""
