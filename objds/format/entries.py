@@ -15,8 +15,8 @@ MAX_FILE_BYTES = 5 * 2**40
 SEAL_BYTES = 32
 LINKS = "links"
 """The codec of a linked shard, and the feature that its commit names."""
-LINKED_ZARR, LINKED_PICKS = "linked_zarr", "linked_picks"
-LINK_FEATURES = (LINKED_ZARR, LINKED_PICKS)
+LINKED_ZARR, LINKED_PICKS, LINKED_RANGES = "linked_zarr", "linked_picks", "linked_ranges"
+LINK_FEATURES = (LINKED_ZARR, LINKED_PICKS, LINKED_RANGES)
 """Those that only some linked shards need."""
 BREAKS, SOURCES = "breaks", "sources"
 """Side tables, and the features of the same names: a writer that didn't know them would lose them."""

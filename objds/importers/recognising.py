@@ -31,6 +31,8 @@ def format_in_folder(path: Place, wanted: str | None) -> str | None:
         is_data = wanted != "images" and path.is_file() and not path.name.startswith("_")
         return _sniff(path) if is_data else None
     ending, is_compressed = split_ending(path.name)
+    if _is_token_file(path):
+        return "megatron"
     if ending == ".json" and wanted == "jsonl":
         return wanted
     if ending == ".arrow" and path.name.startswith("cache-"):  # Hugging Face's map() leaves its results here
@@ -65,6 +67,8 @@ def format_of_named(path: Place, wanted: str | None) -> str:
         raise DataError(f"The source {path} is not an ordinary file or folder. Save it to a file first.")
     ending, is_compressed = split_ending(path.name)
     by_name = "jsonl" if ending == ".json" else FORMAT_OF.get(ending)
+    if _is_token_file(path) and wanted in (None, "megatron"):
+        return "megatron"
     kind = _sniff(path) or (wanted if wanted in _STREAMED else by_name or wanted)
     if kind is None:
         refuse_lookalike(path)
@@ -106,6 +110,14 @@ def choose_format(found: Sequence[tuple[str, str | None]], where: str) -> str:
         mix = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
         raise ConfigError(f"{where} holds files of several formats ({mix}). Choose one with --from.")
     return next(iter(counts))
+
+
+def _is_token_file(path: Place) -> bool:
+    """Other formats use Megatron's two extensions too, so only its index's first bytes tell."""
+    if path.suffix not in (".bin", ".idx"):
+        return False
+    index = path.parent / f"{path.stem}.idx"
+    return index.is_file() and _sniff(index) == "megatron"
 
 
 def _sniff(path: Place) -> str | None:

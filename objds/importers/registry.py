@@ -45,7 +45,7 @@ class Format:
 
     def current(self, files: list[SourceFile], survey: Survey) -> list[SourceFile]:
         """Those that their manifests count."""
-        if self.manifest is None or survey.options.raw:
+        if self.manifest is None:
             return files
         self._require_package()
         return list(pkgutil.resolve_name(f"objds.importers.{self.manifest}")(files, survey))
@@ -71,7 +71,7 @@ _ENTRIES = (
         options=("group", "logs", "row_axis", "mask"),
         links=True,
     ),
-    Format("npy", "numpy_files:survey_npy", "npy", (b"\x93NUMPY",), options=("join",)),
+    Format("npy", "numpy_files:survey_npy", "npy", (b"\x93NUMPY",), options=("join",), links=True),
     Format("npz", "numpy_files:survey_npz", "npz", (b"PK\x03\x04", b"PK\x05\x06")),
     Format(
         "parquet",
@@ -118,6 +118,13 @@ _ENTRIES = (
         options=("mask",),
         streamed=True,
         companion=True,
+    ),
+    Format(
+        "megatron",
+        "megatron:survey_megatron",
+        magic=(b"MMIDIDX\0",),
+        manifest="formats.megatron:index_files",
+        links=True,
     ),
     Format(
         "images",

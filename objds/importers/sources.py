@@ -38,7 +38,7 @@ def survey_sources(sources: list[Any], survey: Survey) -> str:
     entry, found = recognise(sources, survey)
     if entry is not IN_MEMORY and not entry.row_per_file and not (found := new_sources(found, survey)):
         return entry.name
-    if entry.endings and not entry.row_per_file:
+    if entry is not IN_MEMORY and not entry.folder_test and not entry.row_per_file:
         survey.states = {file.path: state_of(file.path) for file in found}
     entry.survey(found, survey)
     if entry.row_per_file:

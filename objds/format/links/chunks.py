@@ -64,7 +64,7 @@ def boxes_of(index: LinkIndex, array: int, start: int, out: np.ndarray) -> Itera
         rows, beyond = divmod(end - start, row_bytes)
         if inside or beyond:
             raise damaged(index.where, f"the offsets of {index.arrays[array].path} cut through a linked row")
-        dtype = index.arrays[array].attribute.dtype if segment.source.url else np.uint8
+        dtype = np.uint8 if segment.holds_bytes else index.arrays[array].attribute.dtype
         target = out[start - first : end - first].view(dtype).reshape(rows, *segment.row_shape)
         part = segment if rows == segment.rows else segment.part([row], [rows])
         yield Box(part, target, index.shard.key, index.shard.checked)
@@ -78,7 +78,7 @@ def crop_of(index: LinkIndex, array: int, row: int, corner: Sequence[int], out: 
     segment = index.segments[array][number]
     extra = len(segment.row_shape) - len(stored.entry_shape)  # The axis of logs, of which it has one.
     if (
-        not segment.source.url
+        segment.holds_bytes
         or segment.encoding.picks
         or segment.row_shape != (*[1] * extra, *stored.entry_shape)
         or 1 + extra + len(corner) > len(segment.extent)
@@ -159,7 +159,7 @@ class ChunkReader:
         for stretch, decoded in self._decoded(chunks):
             for segment, in_chunk, target in chunks[stretch].uses:
                 try:
-                    target[...] = segment.encoding.values_in(decoded, segment.encoding.chunk)[in_chunk]
+                    target[...] = segment.chunk_values(decoded)[in_chunk]
                 except TypeError:
                     raise self._unreadable(stretch, segment, "the index gives it two sizes") from None
         for box, values in to_convert:

@@ -16,6 +16,7 @@ from objds.format.codecs import decode_block, encode_block
 from objds.format.digest import damaged, digest_of
 from objds.format.entries import MAX_TABLE_BYTES, Shard, count, matching, typed
 from objds.format.links.decoding import Decoding
+from objds.format.links.ranges import Ranges
 from objds.format.links.segments import OFFSET, SIZE, Encoding, Segment, Source, grid_of, segment_bytes
 from objds.format.links.zarr import ZarrChunks
 from objds.store import Bytes
@@ -46,7 +47,8 @@ def encode_index(arrays: Sequence[StoredArray], segments: Sequence[Sequence[Segm
             tables.append(table)
         source = sources.setdefault(one.source, len(sources))
         encoding = encodings.setdefault(one.encoding, len(encodings))
-        return [source, one.name, encoding, one.origin, one.extent, starts[key]]
+        extent = [len(table)] if one.encoding.ranges else one.extent
+        return [source, one.name, encoding, one.origin, extent, starts[key]]
 
     document: dict[str, Any] = {"arrays": [list(map(listed, some)) for some in segments]}
     document |= {"sources": list(sources), "encodings": list(map(_encoding_to_dict, encodings))}
@@ -122,6 +124,9 @@ def _parse(raw: memoryview, arrays: int) -> tuple[list[list[Segment]], int]:
     def segment(source: Any, name: Any, number: Any, origin: Any, extent: Any, first: Any) -> Segment:
         encoding = encodings[count(number, 0, len(encodings))]
         origin, extent = _numbers(origin, 0), _numbers(extent, 1)
+        if encoding.ranges:
+            table = records[count(first, 0, chunks) : count(first + extent[0], 0, chunks)]
+            return Ranges.of(sources[count(source, 0, len(sources))], typed(name, str), table)
         grid = grid_of(origin, extent, encoding.chunk)
         table = records[count(first, 0, chunks) : first + math.prod(grid)].reshape(*grid, 4)
         return Segment(
@@ -133,13 +138,13 @@ def _parse(raw: memoryview, arrays: int) -> tuple[list[list[Segment]], int]:
 
 def _require_fitting(segment: Segment, array: StoredArray) -> None:
     encoding, dtype = segment.encoding, array.attribute.dtype
-    if not segment.source.url:
+    if segment.holds_bytes:
         fits = encoding.dtype == np.uint8 and not segment.row_shape and not encoding.decoding
     elif array.role == "rows":
         fits = math.prod(segment.row_shape) * dtype.itemsize == array.entry_bytes
     else:
         fits = array.role == "values"
-    if segment.source.url and "S" in (encoding.dtype.kind, dtype.kind):
+    if not segment.holds_bytes and "S" in (encoding.dtype.kind, dtype.kind):
         fits &= encoding.dtype.kind == dtype.kind and encoding.dtype.itemsize <= dtype.itemsize
     for axis, indices in encoding.picks:
         fits &= bool(segment.source.url) and axis in encoding.axes[1:] and max(indices) < segment.extent[axis]
@@ -180,6 +185,7 @@ def _encoding_from_dict(entry: Any) -> Encoding:
                 for axis, indices in entry.get("picks", ())
             }.items()
         ),
+        typed(entry.get("ranges", False), bool),
     )
     field_end = encoding.field_offset + encoding.dtype.itemsize * math.prod(encoding.field_shape)
     if (

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.datatypes.casts import cast
-from objds.format.entries import LINKED_PICKS, LINKED_ZARR
+from objds.format.entries import LINKED_PICKS, LINKED_RANGES, LINKED_ZARR
 from objds.format.links.decoding import Decoding
 from objds.format.links.filters import Filter, unfiltered
 from objds.format.links.zarr import ZarrChunks, decoded_chunk
@@ -58,11 +58,17 @@ class Encoding(NamedTuple):
     zarr: ZarrChunks | None = None
     picks: tuple[tuple[int, Ints], ...] = ()
     """For some stored axes, the indices within the box that are taken, in their order."""
+    ranges: bool = False
+    """Its segments are `Ranges`."""
 
     @property
     def features(self) -> list[str]:
         """What a reader must know, besides links."""
-        return [LINKED_ZARR] * bool(self.zarr) + [LINKED_PICKS] * bool(self.picks)
+        return (
+            [LINKED_ZARR] * bool(self.zarr)
+            + [LINKED_PICKS] * bool(self.picks)
+            + [LINKED_RANGES] * self.ranges
+        )
 
     @property
     def chunk_bytes(self) -> int:
@@ -72,7 +78,7 @@ class Encoding(NamedTuple):
         """A whole chunk's items, or a ValueError."""
         size = self.chunk_bytes
         if self.contiguous:
-            return stored if len(stored) >= size else bytes(stored).ljust(size, b"\0")
+            return stored if self.ranges or len(stored) >= size else bytes(stored).ljust(size, b"\0")
         if self.zarr:
             return decoded_chunk(stored, self.zarr.codecs, size)
         return unfiltered(stored, self.filters, skipped, size)
@@ -136,6 +142,14 @@ class Segment:
         """Of its rows before any are picked from them."""
         return (*(self.extent[axis] for axis in self.encoding.axes), *self.encoding.field_shape)
 
+    @property
+    def holds_bytes(self) -> bool:
+        """Whether its items are the bytes of its array, whatever their type. Copied values are."""
+        return not self.source.url or self.encoding.ranges
+
+    def chunk_values(self, decoded: Any) -> np.ndarray:
+        return self.encoding.values_in(decoded, self.encoding.chunk)
+
     def file_url(self, number: int) -> str:
         """One of the files of a Zarr array, whose metadata is the source."""
         assert self.encoding.zarr is not None
@@ -180,6 +194,6 @@ def grid_of(origin: Ints, extent: Ints, chunk: Ints) -> Ints:
 
 
 def segment_bytes(segment: Segment, dtype: np.dtype[Any]) -> int:
-    """What it takes in an array of that type. Copied values are bytes, whatever the type."""
+    """What it takes in an array of that type."""
     count = segment.rows * math.prod(segment.row_shape)
-    return count * dtype.itemsize if segment.source.url else count
+    return count if segment.holds_bytes else count * dtype.itemsize

@@ -18,7 +18,7 @@ from objds.importers.formats.jsonl.parts import jsonl_sources
 from objds.importers.formats.parquet import parquet_sources
 from objds.importers.media import KIND_OF
 from objds.importers.options import Patterns
-from objds.importers.places import Place, SourceFile, absolute, file_size, read_whole, split_ending, state_of
+from objds.importers.places import Place, SourceFile, absolute, file_size, read_whole, split_ending
 from objds.importers.survey import Survey, reading
 from objds.importers.tabular.kinds import is_list, is_text
 from objds.importers.tabular.table import ArrowSource, add_sources
@@ -36,7 +36,6 @@ def split_later(tables: Sequence[SourceFile], survey: Survey) -> list[SourceFile
 
 
 def survey_media(tables: Sequence[SourceFile], survey: Survey) -> None:
-    survey.states |= {table.path: state_of(table.path) for table in tables}
     if len(endings := {table.path.suffix for table in tables}) > 1:
         raise DataError(
             f"The metadata is in {listing(sorted(endings))} files. Leave all but one kind out with --skip."

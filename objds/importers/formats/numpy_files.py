@@ -1,19 +1,24 @@
 """.npy and .npz files as parts."""
 
+import math
 import re
 import zipfile
 from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from objds.errors import DataError
-from objds.importers.fields import add_array
-from objds.importers.npy import Open, opened_rows, read_header
+from objds.format.links.segments import Encoding
+from objds.importers.fields import AsType, add_array
+from objds.importers.linking.addresses import Address, stretch_shape
+from objds.importers.npy import Header, Open, opened_rows, read_header
 from objds.importers.places import Place, SourceFile, file_size
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.restore import NpzExport, add_export
 from objds.importers.splits import ALL, SPLIT_OF, split_of
-from objds.importers.survey import OneOpenFile, Survey, Table, Unreadable, reading
+from objds.importers.survey import Array, OneOpenFile, Survey, Table, Unreadable, reading
 from objds.names import listing
 
 _NUMBERING = re.compile(r"[-_. ]*[0-9]+(?:[-_]of[-_][0-9]+)?$|^[0-9]+[-_. ]*")
@@ -83,7 +88,7 @@ def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
             survey.note(f"{len(paths):,} files are joined end to end as {name!r}. See --join.")
     _pair_by_folder(list(columns.values()))
     for together in zip(*columns.values(), strict=True):
-        table = Table(", ".join(map(str, together)), survey.options)
+        table = Table(", ".join(map(str, together)), survey.options, together[0])
         if all(path in known for path in together):
             continue
         if any(path in known for path in together):
@@ -94,7 +99,10 @@ def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
         for name, path in zip(columns, together, strict=True):
             refuse_lookalike(path)
             with reading(path), table.trying(name):
-                _add(table, name, partial(path.open, "rb"), file_size(path), alone=len(columns) == 1)
+                header = _add(table, name, partial(path.open, "rb"), file_size(path), alone=len(columns) == 1)
+                if survey.is_link:
+                    array = table.arrays[-1]
+                    array.place, array.addresses = path, _addresses(array, header, file_size(path))
         survey.parts.append(table.part())
 
 
@@ -142,8 +150,30 @@ def _open_member(archive: OneOpenFile, path: Place, name: str) -> Any:
     return archive(path).open(name)
 
 
-def _add(table: Table, name: str, open_stream: Open, size: int, alone: bool = False) -> None:
+def _add(table: Table, name: str, open_stream: Open, size: int, alone: bool = False) -> Header:
     with open_stream() as stream:
         header = read_header(stream, size)
     prefix = "" if alone and header.dtype.names else name
     add_array(table, prefix, header.dtype, header.shape, partial(opened_rows, open_stream, header))
+    return header
+
+
+def _addresses(array: Array, header: Header, size: int) -> dict[str, Address]:
+    """An array in Fortran order is its transpose in C order."""
+    if not array.rows:
+        return {}
+    axes = tuple(range(len(header.shape)))[:: -1 if header.fortran else 1]
+    shape, item_bytes = tuple(header.shape[axis] for axis in axes), header.dtype.itemsize
+    found = {}
+    for name, (path, convert) in array.leaves.items():
+        offset, dtype = 0, header.dtype
+        for field in path:
+            if dtype.fields is None:  # Records inside an array field have no one offset.
+                break
+            dtype, offset = dtype.fields[field][0], offset + dtype.fields[field][1]
+        if isinstance(convert, AsType) and dtype.base.names is None:
+            stored = np.dtype(f"{dtype.base.str[0]}i8" if dtype.base.kind in "mM" else dtype.base.str)
+            chunk = stretch_shape(shape, item_bytes)
+            encoding = Encoding(chunk, (), True, item_bytes, offset, stored, dtype.shape, axes)
+            found[name] = Address.contiguous(name, encoding, shape, size - math.prod(shape) * item_bytes)
+    return found

@@ -1,6 +1,7 @@
 """Cuts the parts' rows into shards along chunk borders, and says what each array of a shard is made of."""
 
 import math
+from bisect import bisect_right
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -15,8 +16,9 @@ from objds.format.links.segments import Segment, Source
 from objds.importers.batches import Batch, Cursor, side_by_side
 from objds.importers.copying import converted_batch, read_part
 from objds.importers.linking.addresses import Address
+from objds.importers.linking.ragged import RaggedAddress, RaggedValues
 from objds.importers.options import flags
-from objds.importers.survey import Array, Part, Survey
+from objds.importers.survey import Array, Part, Survey, reading
 from objds.schema import DataAttribute, Schema
 
 MAX_BAND_BYTES = 2**30
@@ -84,6 +86,32 @@ class _Linked(NamedTuple):
         return _Band(min(encoding.chunk[axis], length), length + skipped, skipped)
 
 
+class _LinkedRagged(NamedTuple):
+    address: RaggedAddress
+    source: Source
+    attribute: DataAttribute
+
+
+class _Listed(NamedTuple):
+    """A `_LinkedRagged` while its part is being cut."""
+
+    linked: _LinkedRagged
+    values: RaggedValues
+    bounds: np.ndarray
+
+    @classmethod
+    def of(cls, linked: _LinkedRagged) -> "_Listed":
+        return cls(linked, values := linked.address.load(), values.byte_bounds(linked.attribute))
+
+    def cut(self, start: int, stop: int) -> dict[str, list[Any]]:
+        """By the role of a stored array, its pieces."""
+        _, source, attribute = self.linked
+        sizes, shapes = np.diff(self.bounds[start : stop + 1]), self.values.shapes(start, stop)
+        values = list(self.values.pieces(start, stop, source, attribute.name))
+        shapes = sizes // attribute.dtype.itemsize if shapes is None else shapes
+        return {"offsets": [sizes], "shapes": [shapes.astype(OFFSET)], "values": values, "rows": values}
+
+
 class LinkedPart:
     """A part whose `read` gives only the attributes that are copied."""
 
@@ -92,6 +120,7 @@ class LinkedPart:
             raise DataError(f"{part.origin} was exported by objds, and can't be linked. Import it.")
         self.part, self._survey = part, survey
         self.linked: dict[str, _Linked] = {}
+        self.ragged: dict[str, _LinkedRagged] = {}
         self.copied: dict[str, str] = {}
         """Each with the reason."""
         self._plain_read = part.read = self._read_copied
@@ -107,8 +136,13 @@ class LinkedPart:
                 if isinstance(address, Address):
                     source = pins[array.place or self.part.place]
                     address = _fitted(address, found, wanted[found.name], source, array.logs)
+                if isinstance(address, RaggedAddress) and not _fits(address, found, wanted[found.name]):
+                    address = "converted"
                 if isinstance(address, str):
                     self.copied[found.name] = address
+                elif isinstance(address, RaggedAddress):
+                    source = pins[array.place or self.part.place]
+                    self.ragged[found.name] = _LinkedRagged(address, source, wanted[found.name])
                 else:
                     self.linked[found.name] = address
 
@@ -169,6 +203,14 @@ def _fitted(
     return _Linked(address._replace(whole=whole), logs, shape, math.prod(shape) * wanted.dtype.itemsize)
 
 
+def _fits(address: RaggedAddress, found: DataAttribute, wanted: DataAttribute) -> bool:
+    if found.datatype.is_blob or wanted.datatype.is_blob:
+        return found.type == wanted.type or (found.datatype.is_binary and wanted.datatype.is_binary)
+    pairs = zip(wanted.shape, found.shape, strict=False)
+    is_alike = len(wanted.shape) == len(found.shape) and all(one in (None, other) for one, other in pairs)
+    return is_alike and (found.type == wanted.type or (address.converts and wanted.dtype.kind != "S"))
+
+
 class _Run(NamedTuple):
     """Consecutive rows of one part."""
 
@@ -176,6 +218,8 @@ class _Run(NamedTuple):
     start: int
     stop: int
     copied: list[dict[str, Column]]
+    ragged: list[dict[str, dict[str, list[Any]]]]
+    """By attribute, what `_Listed.cut` gave for each stretch of the run."""
 
 
 class Cutter:
@@ -199,10 +243,23 @@ class Cutter:
         start, rows, target = 0, part.part.rows or 0, self._target
         copied = tuple(one for one in self._schema if one.name in part.copied)
         row_bytes = linked_bytes = sum(one.row_bytes for one in part.linked.values())
+        with reading(part.part.origin):
+            listed = {name: _Listed.of(one) for name, one in part.ragged.items() if rows}
+        # Offsets count too, or a run of empty rows would never fill a shard.
+        sized = [one.bounds + OFFSET.itemsize * np.arange(rows + 1) for one in listed.values()]
+
+        def ragged_bytes(stop: int) -> int:
+            return sum(int(bounds[min(stop, rows)] - bounds[start]) for bounds in sized)
+
         while start < rows:
-            if self._runs and self._size + min(band.rows, rows - start) * row_bytes // 2 >= target:
+            least = min(band.rows, rows - start) * row_bytes + ragged_bytes(start + band.rows)
+            if self._runs and self._size + least // 2 >= target:
                 yield self._flush()
-            count = (target - self._size) // max(row_bytes, 1)
+            count = bisect_right(
+                range(1, rows + band.rows - start + 1),
+                target - self._size,
+                key=lambda count: count * max(row_bytes, not listed) + ragged_bytes(start + count),
+            )
             if cursor is not None:  # The sizes of copied values show only once they are read.
                 count = min(count, cursor.ready(), max(1, start))
             stop = min(rows, band.border_near(start, start + count))
@@ -210,13 +267,15 @@ class Cutter:
             size = (stop - start) * linked_bytes + sum(
                 _size(one) for some in batches for one in some.values()
             )
-            self._size += size
+            self._size += size + ragged_bytes(stop)
+            ragged = {name: one.cut(start, stop) for name, one in listed.items()}
             row_bytes = size // (stop - start)
             if self._runs and self._runs[-1].part is part:
                 self._runs[-1].copied.extend(batches)
+                self._runs[-1].ragged.append(ragged)
                 self._runs[-1] = self._runs[-1]._replace(stop=stop)
             else:
-                self._runs.append(_Run(part, start, stop, batches))
+                self._runs.append(_Run(part, start, stop, batches, [ragged]))
             start = stop
 
     def _copy(self, part: Part, cursor: Cursor, stop: int, schema: Schema) -> Iterator[dict[str, Column]]:
@@ -232,16 +291,20 @@ class Cutter:
         arrays: list[list[Segment | bytes]] = []
         for array in stored_arrays(self._schema):
             name, pieces = array.attribute.name, list[Any]()
-            for part, start, stop, copied in runs:
+            for part, start, stop, copied, ragged in runs:
                 if one := part.linked.get(name):
                     pieces += _linked_pieces(one, array.role, start, stop)
+                elif name in part.ragged:
+                    pieces += [piece for cuts in ragged for piece in cuts[name][array.role]]
                 else:
                     pieces += [_copied_piece(columns[name], array.role) for columns in copied]
             if array.role == "offsets":
                 pieces = [
                     np.concatenate([[0], *pieces]).cumsum().astype(OFFSET) // array.attribute.dtype.itemsize
                 ]
-            arrays.append([one if isinstance(one, Segment) else as_bytes(one).tobytes() for one in pieces])
+            arrays.append(
+                [one if isinstance(one, Segment | bytes) else as_bytes(one).tobytes() for one in pieces]
+            )
         return Plan(sum(run.stop - run.start for run in runs), size, arrays)
 
 

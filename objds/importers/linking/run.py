@@ -27,7 +27,7 @@ from objds.importers.linking.jobs import index_all
 from objds.importers.linking.metadata import Scout
 from objds.importers.linking.tasks import Indexer
 from objds.importers.neighbours import Neighbours
-from objds.importers.options import check_choice
+from objds.importers.options import JOINS, Patterns, check_choice
 from objds.importers.places import BucketPath, Place, SourceFile
 from objds.importers.registry import FORMATS, IN_MEMORY, Format
 from objds.importers.repeats import new_sources
@@ -75,9 +75,11 @@ def link(
     skip: Names = None,
     types: Mapping[str, str] | None = None,
     vary: Names = None,
+    mask: Names = None,
     logs: bool | str = False,
     log_by: str | None = None,
     row_axis: str | None = None,
+    join: str | None = None,
     raw: bool = False,
     split: str | None = None,
     classes: GivenClasses = None,
@@ -100,7 +102,7 @@ def link(
         sources: Files, folders, globs, bucket URLs or web addresses.
         config: The dataset, which gets an index of the sources' chunks.
         quick: Read only metadata. Files are then pinned by size and ETag, and no chunk is checked.
-        format, group, select, skip, types, vary, logs, log_by, row_axis, raw, split, classes, dry_run, again,
+        format, group, select, skip, types, vary, mask, logs, log_by, row_axis, join, raw, split, classes, dry_run, again,
             refresh, write_id, single_writer, timeout, progress: As for `import_data`.
         workers, engine, ray_options: As for `ingest`, but with two local workers a core, up to 32.
 
@@ -114,6 +116,7 @@ def link(
     check_choice(
         "format", format, (None, *(name for name, one in FORMATS.items() if one.links and name == one.name))
     )
+    check_choice("join", join, (None, *JOINS))
     check_choice("quick", quick, (False, True))
     check_engine(engine, ray_options)
     if workers is not None:
@@ -121,7 +124,9 @@ def link(
     elif engine != "ray":
         workers = min(2 * usable_cores(), _MOST_WORKERS)  # Each waits for the store about half of its time.
     options = parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split)
-    options = with_log_by(replace(options, format=format, again=bool(again)), log_by)
+    options = with_log_by(
+        replace(options, format=format, join=join, mask=Patterns("--mask", mask), again=bool(again)), log_by
+    )
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
     history = None if dry_run else history_of(config, timeout)
     dry_run = history is None or write_id in history.write_ids
@@ -166,7 +171,8 @@ def _find(places: list[Any], survey: Survey) -> tuple[Format, list[SourceFile]]:
     entry, files = recognise(places, survey)
     if not entry.links:
         found = "tables in memory" if entry is IN_MEMORY else entry.name
-        raise ConfigError(f"Only HDF5 files can be linked, and the sources are {found}. Import them.")
+        linkable = ", ".join(dict.fromkeys(one.name for one in FORMATS.values() if one.links))
+        raise ConfigError(f"Only {linkable} can be linked, and the sources are {found}. Import them.")
     return entry, files
 
 
@@ -328,7 +334,13 @@ def _fingerprint(
 ) -> str:
     """Of all that decides what the shards hold."""
     taken = [
-        (part.part.origin, part.part.rows, part.copied, [one.described() for one in part.linked.values()])
+        (
+            part.part.origin,
+            part.part.rows,
+            part.copied,
+            [one.described() for one in part.linked.values()],
+            list(part.ragged),
+        )
         for part in parts
     ]
     meanings = json.dumps([part.part.meanings for part in parts])  # Such as the epoch of copied times.

@@ -69,9 +69,11 @@ class Indexer:
         if cut := next((one for one in stretches if 0 <= one.source.size < one.offset + one.length), None):
             raise DataError(f"{cut.source.url} ends before its chunks do. Check that the file is whole.")
         if not self.quick:
-            self._hash(unhashed)
+            self._hash(
+                [one for one in unhashed if not (one.encoding.ranges and one.chunks[:, CHECKSUM].all())]
+            )
             for one, array in linked:
-                if not one.encoding.keeps_values(
+                if not one.holds_bytes and not one.encoding.keeps_values(
                     dtype := array.attribute.dtype
                 ):  # Refused now, as by an import.
                     box = Box(one, np.empty((one.rows, *one.row_shape), dtype), checked=True)

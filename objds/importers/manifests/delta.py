@@ -30,6 +30,8 @@ _DOWNLOADS_AT_ONCE = 16
 
 def live_files(files: Sequence[SourceFile], survey: Survey) -> list[SourceFile]:
     """The files that hold current rows. Their schema and partitions go to `survey.declared`."""
+    if survey.options.raw:
+        return list(files)
     roots: dict[Place, Place | None] = {}
     tables: dict[Place, dict[Place, Declared]] = {}
     kept = []

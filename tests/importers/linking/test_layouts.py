@@ -218,9 +218,9 @@ def test_anything_else_is_refused_by_name(tmp_path):
     ):
         link(path, config)
     assert link(path, config, skip=["odd", "outside", "virtual"]).rows == 60
-    np.save(tmp_path / "a.npy", np.arange(3))
-    with pytest.raises(ConfigError, match="Only HDF5 files can be linked"):
-        link(tmp_path / "a.npy", config)
+    np.savez(tmp_path / "a.npz", np.arange(3))
+    with pytest.raises(ConfigError, match=r"Only hdf5, .* can be linked"):
+        link(tmp_path / "a.npz", config)
     with h5py.File(path, "w") as file:
         file.create_dataset("columns", (2**20, 2**10), "float32", chunks=(2**20, 1))
     with pytest.raises(DataError, match=r"chunks of 'columns' .* span 1,048,576 rows"):

@@ -166,5 +166,6 @@ class _CsvFile:
     def _other_width(self, cells: int) -> str:
         return (
             f"it has {cells} cells, and the header on line {self.layout.lines_before} has {len(self.names)}, "
-            f"separated by {self.layout.dialect.separator!r}. Correct the line, or pass --separator, --header or --quote."
+            f"separated by {self.layout.dialect.separator!r}. Correct the line, or pass --separator, --header or "
+            "--quote."
         )
