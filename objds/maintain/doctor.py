@@ -14,10 +14,15 @@ from objds.amounts import size_text
 from objds.cache.folder import CacheFolder
 from objds.cache.locks import try_lock
 from objds.cache.network import network_file_system
+from objds.config import DataConfig
 from objds.errors import AccessError, IntegrityError, NotFoundError, ObjdsError
 from objds.format import keys
+from objds.format.commit import DATASET
+from objds.format.history import History
 from objds.format.publish import require_create_if_absent
+from objds.maintain.cold_read import COLD_SECONDS, time_cold_read
 from objds.maintain.inventory import own_objects
+from objds.sources.reader import Reader
 from objds.store import ObjectInfo, Range, Store
 
 OK, WARNING, FAILED, SKIPPED = "ok", "warning", "failed", "skipped"
@@ -63,6 +68,14 @@ def examine_store(store: Store, write: bool) -> Iterator[Finding]:
     finally:
         with suppress(ObjdsError):
             store.delete([test_key])
+
+
+def examine_dataset(config: DataConfig, folder: CacheFolder, timeout: float) -> Iterator[Finding]:
+    """Nothing, unless there is a dataset that a job would download."""
+    store = config.store(timeout)
+    with suppress(ObjdsError):  # `examine_store` has said what is wrong with the store.
+        if not store.in_place and History(store).update().kind == DATASET:
+            yield _attempt("cold read", lambda: _cold_read(config, folder, timeout))
 
 
 def examine_cache(folder: CacheFolder) -> Iterator[Finding]:
@@ -141,6 +154,24 @@ def _throughput(store: Store, objects: list[ObjectInfo]) -> tuple[str, str]:
     seen = f"{_speed(size, seconds)} in {len(ranges)} ranged read{'s' * (len(ranges) != 1)}"
     if size >= _TEST_BYTES and size / seconds < _SLOW_BYTES_A_SECOND:
         return WARNING, f"{seen}. Run `objds pull` before training, or copy the data nearer."
+    return OK, seen
+
+
+def _cold_read(config: DataConfig, folder: CacheFolder, timeout: float) -> tuple[str, str]:
+    """Through an empty cache on the cache's disk, which leaves what other jobs have there alone."""
+    with folder.clear_errors():
+        folder.create()
+        scratch = tempfile.TemporaryDirectory(dir=folder.path, ignore_cleanup_errors=True)
+    with scratch, Reader(config, cache_folder_path=scratch.name, timeout=timeout, progress=False) as reader:
+        if not len(reader):
+            return SKIPPED, "The dataset has no rows."
+        first, rate = time_cold_read(reader)
+    seen = f"The first shuffled batch took {f'{first:.2f}' if first else f'over {COLD_SECONDS:g}'} s."
+    if rate is None:
+        return OK, f"{seen} The download was too short to tell a node's rate."
+    seen += f" One node can expect about {size_text(rate)}/s, as this process got."
+    if rate < _SLOW_BYTES_A_SECOND:
+        return WARNING, f"{seen} Run `objds pull` before training, or copy the data nearer."
     return OK, seen
 
 

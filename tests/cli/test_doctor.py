@@ -1,5 +1,8 @@
 import errno
 import os
+import re
+import threading
+import time
 
 import pytest
 
@@ -20,6 +23,8 @@ def _small_and_never_slow(monkeypatch):
         "_LITTLE_ROOM": 0,
     }.items():
         monkeypatch.setattr(f"objds.maintain.doctor.{name}", value)
+    monkeypatch.setattr("objds.maintain.cold_read._RAMP_SECONDS", 60)
+    monkeypatch.setattr("objds.maintain.cold_read.COLD_SECONDS", 60)
 
 
 def findings(*words, **options):
@@ -35,7 +40,9 @@ def test_a_sound_store_passes_and_is_left_as_it_was(location):
     before = stored_keys(config)
     for place in (config.url, config.url.removesuffix("/numbered")):
         found = findings(place, using=config)
-        assert list(found)[-9:] == STORE + CACHE and not_ok(found) == {}
+        assert not_ok(found) == {}
+        assert bool(found.pop("cold read", None)) == (place == config.url and "bucket" in location)
+        assert list(found)[-9:] == STORE + CACHE
         assert "/numbered/shards/" in found["read"][1]
     assert stored_keys(config) == before and list(config.root_store().folders()) == ["numbered"]
 
@@ -95,6 +102,33 @@ def test_a_far_or_slow_store_is_a_warning(proxy, monkeypatch):
     proxy.delay(0.03, method="GET", path="/files/")
     found = findings(DataConfig(**proxy.location, dataset_name="new"))
     assert not_ok(found) == {"latency": "warning", "throughput": "warning"}
+
+
+@pytest.mark.slow
+def test_a_cold_read_tells_a_rate_and_leaves_nothing(proxy, monkeypatch, tmp_path):
+    config, cache = save_numbered(proxy.location, 200, 4), tmp_path / "doctors-cache"
+    monkeypatch.setattr("objds.maintain.cold_read._RAMP_SECONDS", 0.05)
+    monkeypatch.setattr("objds.maintain.cold_read.COLD_SECONDS", 1.0)
+    monkeypatch.setattr("objds.maintain.doctor._SLOW_BYTES_A_SECOND", 1e9)
+    one_at_a_time = threading.Lock()
+
+    def trickle(request):
+        with one_at_a_time:
+            time.sleep(0.01)
+
+    proxy.hook(trickle, method="GET", path="/shards/", times=None)
+    status, detail = findings(config, "--read-only", "--cache-folder", cache)["cold read"]
+    assert status == "warning" and re.search(r"can expect about [1-9][\d.]* [kM]i?B/s", detail, re.IGNORECASE)
+    assert [path for path in cache.rglob("*") if path.is_file() and path.stat().st_size] == []
+
+
+def test_a_cold_read_tells_no_rate_of_a_tiny_dataset_and_names_a_damaged_shard(proxy):
+    config = save_numbered(proxy.location, 8, 4)
+    assert "too short to tell" in findings(config)["cold read"][1]
+    store, key = config.store(), stored_keys(config, "shards")[0]
+    store.put(key, [bytes(store.stat(key).size)])
+    status, detail = findings(config, status=1)["cold read"]
+    assert status == "failed" and key in detail
 
 
 def test_a_folder_without_hard_links(tmp_path, monkeypatch):

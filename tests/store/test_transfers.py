@@ -224,6 +224,20 @@ def test_a_late_read_is_asked_again_and_a_late_write_is_not(front):
     assert len(front.log) - len(front.requests("GET")) == 1
 
 
+@pytest.mark.parametrize("read", ["ranges", "stream"])
+def test_a_body_that_falls_silent_is_asked_again_soon(proxy, monkeypatch, read):
+    monkeypatch.setattr("objds.store.transfers.lateness._SILENT_SECONDS", 0.2)
+    store = open_store(proxy.location, timeout=120)
+    store.put("data", [DATA])
+    as_after_many_reads(store)
+    rule, began = proxy.stall(after=100_000, method="GET"), time.monotonic()
+    if read == "stream":
+        assert read_stream(store, "data", len(DATA)) == DATA
+    else:
+        assert store.get_ranges([Range("data", 1, 200_000)] * 2) == [DATA[1:200_001]] * 2
+    assert rule.hits == 1 and time.monotonic() - began < 10
+
+
 def test_a_late_read_over_tls_is_asked_again(tls_server, tls):
     """A new TLS connection is readable before any reply, with the server's session tickets."""
     open_store(tls).put("data", [DATA])
@@ -276,7 +290,7 @@ def test_only_a_server_that_stalls_is_asked_again_early():
         lateness.note_reply(0.06, False)
     assert lateness.seconds == 0.5
     lateness.note_reply(0.06, True)
-    assert 0.06 < lateness.seconds < 0.08
+    assert lateness.seconds == 0.06
     for _ in range(5000):
         lateness.note_reply(0.06, False)
     assert lateness.seconds == 0.5

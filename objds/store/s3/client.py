@@ -57,7 +57,7 @@ class Client:
     def begin(self, request: Request, patience: Patience) -> Connection:
         """One attempt, up to the reply's headers. Pass the result to `end`."""
         self.signer.require_keys(patience.stall)
-        flight, reply = self._flight([request], 1, patience.stall), None
+        flight, reply = self._flight([request], 1, patience), None
         try:
             flight.send(0)
             reply = self._read_head(flight.next_reply()[1], request, 1)
@@ -77,7 +77,7 @@ class Client:
         waiting = deque(range(len(requests)))
         while waiting:
             before = len(waiting)
-            failure = self._round(requests, read, waiting, results, patience.stall)
+            failure = self._round(requests, read, waiting, results, patience)
             if len(waiting) < before:
                 patience.moved()
             if failure:
@@ -90,7 +90,7 @@ class Client:
         read: Callable[[Connection, Request], Any],
         waiting: deque[int],
         results: list[Any],
-        stall: float,
+        patience: Patience,
     ) -> tuple[Exception, Request] | None:
         """Keep one request in flight on each connection, reading the replies as they come.
 
@@ -98,7 +98,7 @@ class Client:
         Failed requests go back to `waiting`, and the gravest fault is returned.
         """
         try:
-            flight = self._flight(requests, len(waiting), stall)
+            flight = self._flight(requests, len(waiting), patience)
         except OSError as fault:
             return fault, requests[waiting[0]]
         width, failed = len(flight.free), list[int]()
@@ -129,9 +129,11 @@ class Client:
         waiting.extend(failed)
         return failure
 
-    def _flight(self, requests: Sequence[Request], count: int, stall: float) -> Flight:
+    def _flight(self, requests: Sequence[Request], count: int, patience: Patience) -> Flight:
         traffic = traffic_to(self._endpoint)
-        return Flight(requests, self.signer, traffic.lateness, min(count, traffic.small_requests.now), stall)
+        return Flight(
+            requests, self.signer, traffic.lateness, min(count, traffic.small_requests.now), patience
+        )
 
     def _read_head(self, connection: Connection | None, request: Request, in_flight: int) -> Connection:
         if connection is None:

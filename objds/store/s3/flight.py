@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
+from objds.store.retry import Patience
 from objds.store.s3.connection import Connection
 from objds.store.s3.pool import shared_pool
 from objds.store.s3.signer import Request, Signer
@@ -27,9 +28,12 @@ class Flight:
     """A late read is sent again on another connection. The first reply counts, and the other connection is closed."""
 
     def __init__(
-        self, requests: Sequence[Request], signer: Signer, lateness: Lateness, width: int, stall: float
+        self, requests: Sequence[Request], signer: Signer, lateness: Lateness, width: int, patience: Patience
     ) -> None:
-        self._requests, self._signer, self._lateness, self._stall = requests, signer, lateness, stall
+        self._requests, self._signer, self._lateness = requests, signer, lateness
+        self._stall = stall = patience.stall
+        # Only once, since the link may just be that slow.
+        self._body_stall = stall if patience.retried else min(stall, lateness.body_seconds)
         self._connections = shared_pool().take(signer.origin, width, stall)
         self.free = self._connections.copy()
         self._flying: dict[Connection, _Sent] = {}  # oldest first
@@ -58,6 +62,7 @@ class Flight:
                     sent = self._land(connection)
                     if _is_read(self._requests[sent.number]):
                         self._lateness.note_reply(at - sent.at, sent.is_repeat)
+                        connection.set_timeout(self._body_stall)
                     return sent.number, connection
             oldest, sent = next(iter(self._flying.items()))
             stalls_at = sent.at + self._stall

@@ -17,17 +17,19 @@ _REFRESH_EVERY = 16
 _REPEATS_PER_REQUEST = 0.08
 _MOST_SAVED_REPEATS = 32
 _WARY_REQUESTS = 4096
-_WARY_FACTOR, _WARY_SECONDS = 1.1, 0.01
+_RESERVED_REPEATS = 4
+_WARY_SECONDS = 0.01
 _CALM_FACTOR, _CALM_SECONDS = 3.0, 0.5
+_SILENT_FACTOR, _SILENT_SECONDS = 12.0, 2.0
 _THREADS = 512
 
 
 class Lateness:
     """Follows the times to a server's first byte. Threads share it without a lock: a lost count does no harm.
 
-    A reply is late after three times the 90th percentile, and half a second at least. Once a repeat has overtaken
-    its original, the server is known to stall, and for the next few thousand requests a reply is late just after
-    that percentile. Repeats never exceed 8% of the requests.
+    A reply is late after three times the 95th percentile, and half a second at least. Once a repeat has overtaken
+    its original, the server is known to stall, and for the next few thousand requests a reply is late at that
+    percentile. Repeats never exceed 8% of the requests, and the last few are kept for very late ones.
     """
 
     def __init__(self) -> None:
@@ -42,9 +44,14 @@ class Lateness:
         """After which a reply is late. Infinite until enough have come, and while no repeat is allowed."""
         if self._allowance < 1:
             return math.inf
-        if self._replies < self._wary_until:
-            return max(_WARY_FACTOR * self._usual, _WARY_SECONDS)
+        if self._replies < self._wary_until and self._allowance > _RESERVED_REPEATS:
+            return max(self._usual, _WARY_SECONDS)
         return max(_CALM_FACTOR * self._usual, _CALM_SECONDS)
+
+    @property
+    def body_seconds(self) -> float:
+        """Of silence, after which a body that has begun is given up. Infinite until enough replies have come."""
+        return max(_SILENT_FACTOR * self._usual, _SILENT_SECONDS)
 
     def note_reply(self, waited: float, is_repeat: bool) -> None:
         self._waits.append(waited)
@@ -54,7 +61,7 @@ class Lateness:
             self._wary_until = self._replies + _WARY_REQUESTS
         if self._replies >= _FEWEST_WAITS and not self._replies % _REFRESH_EVERY:
             waits = sorted(self._waits)
-            self._usual = waits[len(waits) * 9 // 10]
+            self._usual = waits[len(waits) * 95 // 100]
 
     def note_repeat(self) -> None:
         self._allowance -= 1

@@ -79,6 +79,7 @@ class MeasuredWidth(Width):
         self._least, self.most, self._least_bytes = least, most, least_bytes
         self._best_rates: dict[int, float] = {}
         self._measured_at = self._last_end = -math.inf
+        self._in_flight = 1
         self._start_round(-math.inf)
 
     def for_size(self, size: int) -> int:
@@ -103,7 +104,7 @@ class MeasuredWidth(Width):
     def _start_round(self, now: float) -> None:
         self._began = self._timed_from = now
         self._tallies = defaultdict[int, _Tally](_Tally)
-        self._in_flight: int = 1
+        self._in_flight = 1
 
     def _end_round(self, now: float) -> None:
         if not self._best_rates:
