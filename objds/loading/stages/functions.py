@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from objds.errors import ConfigError, stopped_early
+from objds.loading.stages.albumentations import on_global_generators
 from objds.loading.stages.context import Context, Use
 
 
@@ -32,7 +33,7 @@ class Stage:
             pairs = zip(values, context.keys_for(self._use).tolist(), strict=True)
             if not context.seeded:
                 return [self.call(value, key) for value, key in pairs]
-            with _borrowed_generators() as seed:
+            with _borrowed_generators() as seed, on_global_generators(self.function):
                 return [self.call(value, seed(key)) for value, key in pairs]
         except StopIteration as error:
             raise stopped_early(self._name) from error
