@@ -1,8 +1,11 @@
-"""Writes one attribute's values as column files."""
+"""Writes attributes' values as column files, each of which holds one attribute."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import accumulate
-from typing import Any
+from dataclasses import replace
+from itertools import accumulate, chain
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from objds.format.columns import joined, part_of, rows_in, taken
 from objds.format.edits import ColumnFile
 from objds.format.entries import Shard
 from objds.format.numbering import Mask
-from objds.schema import DataAttribute
+from objds.schema import DataAttribute, Schema
 from objds.write.batch import Batch, convert_batch
 from objds.write.ingest.shards import Destination
 from objds.write.packer import Packed, Packer
@@ -23,6 +26,13 @@ PIECE_BYTES = 16 * 2**20
 _VARYING_ROWS_AT_ONCE = 1024
 # A narrow column's file spans shards until it has this share of a shard's size: a loader pins it with each.
 _LEAST_SHARE_OF_SHARD = 1 / 32
+
+
+class Given(NamedTuple):
+    attribute: DataAttribute
+    columns: Iterator[Column]
+    steady: bool = False
+    """Whether no column is written over to make the next, as an iterator of batches may do."""
 
 
 class ColumnWriter:
@@ -59,35 +69,48 @@ class ColumnWriter:
             self._uploader.submit(self._packer.arrays, packed)
 
 
-def write_column(
-    columns: Iterable[Column], shards: Sequence[Shard], to: Destination, bar: Any, steady: bool
-) -> list[ColumnFile]:
-    """From the values of all stored rows. Files end where shards do, so that no node downloads another's part.
+class _AlignedWriter:
+    """Takes the values of all stored rows. Files end where shards do, so that no node downloads another's part."""
 
-    `steady` says that no column is written over to make the next, as an iterator of batches may do.
-    """
-    writer, ends, least = (
-        ColumnWriter(to, bar),
-        accumulate(shard.rows for shard in shards),
-        least_size(shards),
-    )
-    row_bytes, row, end, size = fixed_row_bytes(to.schema), 0, 0, 0
-    for column in columns:
-        first, stop = row, row + rows_in(column)
-        while row < stop:
-            end = end if row < end else next(ends)
-            part = part_of(column, row - first, min(end, stop) - first)
-            is_whole_shard = not size and end <= stop
-            if steady and is_whole_shard and isinstance(part, np.ndarray) and part.nbytes >= max(1, least):
-                writer.add_files(part)
+    def __init__(self, given: Given, shards: Sequence[Shard], to: Destination, bar: Any) -> None:
+        self.columns, self._steady = given.columns, given.steady
+        self.writer = ColumnWriter(replace(to, schema=(given.attribute,)), bar)
+        self._ends, self._least = accumulate(shard.rows for shard in shards), least_size(shards)
+        self._row_bytes = fixed_row_bytes((given.attribute,))
+        self.row = self._end = self._size = 0
+
+    def add(self, column: Column) -> None:
+        first, stop = self.row, self.row + rows_in(column)
+        while self.row < stop:
+            self._end = self._end if self.row < self._end else next(self._ends)
+            part = part_of(column, self.row - first, min(self._end, stop) - first)
+            is_own_file = self._steady and not self._size and self._end <= stop
+            if is_own_file and isinstance(part, np.ndarray) and part.nbytes >= max(1, self._least):
+                self.writer.add_files(part)
             else:
-                writer.add(part)
-            size += row_bytes * rows_in(part) + (len(part.data) if isinstance(part, Ragged) else 0)
-            row += rows_in(part)
-            if row == end and size >= least:
-                writer.go_to(row)
-                size = 0
-    return writer.finish()
+                self.writer.add(part)
+            self._size += self._row_bytes * rows_in(part) + (
+                len(part.data) if isinstance(part, Ragged) else 0
+            )
+            self.row += rows_in(part)
+            if self.row == self._end and self._size >= self._least:
+                self.writer.go_to(self.row)
+                self._size = 0
+
+
+def write_columns(
+    given: Sequence[Given], shards: Sequence[Shard], to: Destination, bar: Any
+) -> list[list[ColumnFile]]:
+    """Each attribute's files. They are written abreast, since their values may come from one iterator."""
+    writers = [_AlignedWriter(one, shards, to, bar) for one in given]
+    unfinished = list(writers)
+    while unfinished:
+        last = min(unfinished, key=attrgetter("row"))
+        if (column := next(last.columns, None)) is None:
+            unfinished.remove(last)
+        else:
+            last.add(column)
+    return [one.writer.finish() for one in writers]
 
 
 def least_size(shards: Sequence[Shard]) -> int:
@@ -102,7 +125,47 @@ def checked_column(values: Any, attribute: DataAttribute, unsafe: bool) -> Colum
     ]
 
 
-def given_columns(values: Any, attribute: DataAttribute, mask: Mask, unsafe: bool) -> Iterator[Column]:
+def parts_of(values: Any, schema: Schema) -> list[Any]:
+    """Each attribute's values, from a dict of them. It may hold others too, as a tokenizer's result does."""
+    names = [one.name for one in schema]
+    if not isinstance(values, Mapping):
+        raise DataError(f"The values of {names} come in a dict by name, not in one {type(values).__name__}.")
+    if missing := [name for name in names if name not in values]:
+        raise DataError(f"There are no values for {missing[0]!r}, only for {list(values)!r:.200}.")
+    return [values[name] for name in names]
+
+
+def side_by_side(batches: Iterable[Sequence[Any]], count: int) -> list[Iterator[Any]]:
+    """An iterator for each place in the batches. Unlike `tee`, it keeps nothing that has been taken."""
+    source, queues = iter(batches), [deque[Any]() for _ in range(count)]
+
+    def taken_from(own: deque[Any]) -> Iterator[Any]:
+        while True:
+            if not own:
+                if (batch := next(source, None)) is None:
+                    return
+                for queue, part in zip(queues, batch, strict=True):
+                    queue.append(part)
+            yield own.popleft()
+
+    return list(map(taken_from, queues))
+
+
+def given_values(values: Any, schema: Schema, is_named: bool, mask: Mask, unsafe: bool) -> list[Given]:
+    """`is_named` says that they are a dict by name, or batches that are such dicts."""
+    if not is_named:
+        parts = [values]
+    elif isinstance(values, Iterator | list | tuple):
+        parts = side_by_side((parts_of(batch, schema) for batch in values), len(schema))
+    else:
+        parts = parts_of(values, schema)
+    return [
+        Given(one, _given_columns(part, one, mask, unsafe), is_stored_form(part, one))
+        for one, part in zip(schema, parts, strict=True)
+    ]
+
+
+def _given_columns(values: Any, attribute: DataAttribute, mask: Mask, unsafe: bool) -> Iterator[Column]:
     """A user's array, list or batches, for all stored rows."""
     row, name = 0, attribute.name
     for batch in _batches(values, attribute, mask.rows, not mask.count):
@@ -115,34 +178,35 @@ def given_columns(values: Any, attribute: DataAttribute, mask: Mask, unsafe: boo
                 f"Attribute {name!r} was given more values than the {mask.rows:,} rows that there are."
             )
         if rows_in(column):
-            yield from with_blanks(column, attribute, row, mask)
+            yield from chain.from_iterable(with_blanks([column], (attribute,), row, mask))
         row += rows_in(column)
     if row < mask.rows:
         raise DataError(f"Attribute {name!r} was given {row:,} values, and there are {mask.rows:,} rows.")
     if not row:
-        yield from only_blanks(attribute, mask)
+        yield from chain.from_iterable(only_blanks((attribute,), mask))
 
 
-def with_blanks(column: Column, attribute: DataAttribute, first: int, mask: Mask) -> Iterator[Column]:
+def with_blanks(columns: list[Column], schema: Schema, first: int, mask: Mask) -> Iterator[list[Column]]:
     """The values of the global rows from `first` on, with blanks for the deleted rows before and among them."""
     if not mask.count:
-        yield column
+        yield columns
         return
-    count = rows_in(column)
+    count = rows_in(columns[0])
     stored = mask.stored(np.arange(first, first + count))
     start = int(mask.stored(np.array([first - 1]))[0]) + 1 if first else 0
     stop = mask.rows + mask.count if first + count == mask.rows else int(stored[-1]) + 1
-    padded, step = joined([column, _blanks(attribute, 1)]), _rows_at_once(attribute)
+    padded = [joined([column, _blanks(one, 1)]) for column, one in zip(columns, schema, strict=True)]
+    step = min(map(_rows_at_once, schema))
     for at in range(start, stop, step):
         order = np.full(min(step, stop - at), count)
         low, high = stored.searchsorted([at, at + len(order)])
         order[stored[low:high] - at] = np.arange(low, high)
-        yield taken(padded, order)
+        yield [taken(column, order) for column in padded]
 
 
-def only_blanks(attribute: DataAttribute, mask: Mask) -> Iterator[Column]:
+def only_blanks(schema: Schema, mask: Mask) -> Iterator[list[Column]]:
     """For a version whose rows are all deleted."""
-    return with_blanks(_blanks(attribute, 0), attribute, 0, mask)
+    return with_blanks([_blanks(one, 0) for one in schema], schema, 0, mask)
 
 
 def _blanks(attribute: DataAttribute, rows: int) -> Column:

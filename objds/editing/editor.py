@@ -11,9 +11,9 @@ import numpy as np
 
 from objds.config import DataConfig
 from objds.config.options import whole_number
-from objds.editing.columns import given_columns, is_stored_form, write_column
+from objds.editing.columns import given_values, write_columns
 from objds.editing.draft import Draft, DraftColumn
-from objds.editing.functions import Computation, compute_column, default_batch_size
+from objds.editing.functions import Computation, compute_columns, default_batch_size
 from objds.editing.races import rebased
 from objds.editing.session import Session
 from objds.errors import (
@@ -107,9 +107,10 @@ class DataEditor:
         """Add an attribute, with a value for every row. Only its own bytes are uploaded.
 
         Args:
-            attribute: A `DataAttribute`, or `(name, type, shape)`.
+            attribute: A `DataAttribute`, or `(name, type, shape)`; or a list of them, to add in one pass.
             values: An array, a list, an iterator of batches, or a function. A function is given a dict of
-                columns, and returns a value for each of their rows.
+                columns, and returns a value for each of their rows. For a list of attributes, the values, each
+                batch or each result is a dict by name.
             columns: Those that the function reads; by default all.
             batched: With False, the function is given one row and returns one value.
             batch_size: The most rows that it is given at once; by default 1,024, or fewer if they are large.
@@ -121,10 +122,15 @@ class DataEditor:
         if self._is_done():
             return
         session, draft = self._session, self._draft
-        *_, new = parse_schema([*(one.attribute for one in draft.columns), attribute])
-        if new.datatype.needs_earlier_rows and draft.source.mask.count:
+        is_named = (
+            isinstance(attribute, list | tuple) and bool(attribute) and not isinstance(attribute[0], str)
+        )
+        held = [one.attribute for one in draft.columns]
+        new = parse_schema([*held, *(attribute if is_named else [attribute])])[len(held) :]
+        videos = [one.name for one in new if one.datatype.needs_earlier_rows]
+        if videos and draft.source.mask.count:
             raise ConfigError(
-                f"Rows have been deleted, and {new.name!r} is a video. Run objds.compact first."
+                f"Rows have been deleted, and {videos[0]!r} is a video. Run objds.compact first."
             )
         if not callable(values):
             options = columns, batch_size, workers, ray_options
@@ -132,12 +138,9 @@ class DataEditor:
                 raise ConfigError(
                     "columns, batched, batch_size, workers and engine are for a function, not for values."
                 )
-            given = given_columns(values, new, draft.source.mask, self._unsafe)
-            to = session.destination(schema=(new,))
-            with progress_bar(f"Adding {new.name}", None, self._progress) as bar:
-                files = write_column(
-                    given, draft.source.snapshot.shards, to, bar, is_stored_form(values, new)
-                )
+            given = given_values(values, new, is_named, draft.source.mask, self._unsafe)
+            with progress_bar(f"Adding {', '.join(one.name for one in new)}", None, self._progress) as bar:
+                files = write_columns(given, draft.source.snapshot.shards, session.destination(), bar)
         else:
             crew = Workers.of(workers, engine, retries, ray_options, self._progress)
             present = {one.attribute.name: one for one in draft.columns}
@@ -150,11 +153,11 @@ class DataEditor:
             size = (
                 default_batch_size(source) if batch_size is None else whole_number("batch_size", batch_size)
             )
-            job = Computation(values, source, new, bool(batched), size, self._unsafe)
-            files, attempt = compute_column(session, job, crew, len(self._job_attempts))
+            job = Computation(values, source, new, is_named, bool(batched), size, self._unsafe)
+            files, attempt = compute_columns(session, job, crew, len(self._job_attempts))
             self._job_attempts.append(attempt)
             draft.inputs.update(one.identity for one in inputs if one.identity is not None)
-        draft.columns.append(DraftColumn(new, None, files))
+        draft.columns += (DraftColumn(one, None, its) for one, its in zip(new, files, strict=True))
 
     def update(self, rows: Any, values: Mapping[str, Any]) -> None:
         """Give some rows new values. Where a row is given twice, its last value counts.

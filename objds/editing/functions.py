@@ -1,14 +1,25 @@
-"""Computes a column with a user's function, on the engines of `ingest`."""
+"""Computes columns with a user's function, on the engines of `ingest`."""
 
 import json
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
 import numpy as np
 
-from objds.editing.columns import PIECE_BYTES, checked_column, least_size, only_blanks, with_blanks
+from objds.editing.columns import (
+    PIECE_BYTES,
+    Given,
+    checked_column,
+    least_size,
+    only_blanks,
+    parts_of,
+    side_by_side,
+    with_blanks,
+    write_columns,
+)
 from objds.editing.session import Session
 from objds.errors import DataError
 from objds.fetching.columns import Plan
@@ -17,34 +28,42 @@ from objds.format import keys
 from objds.format.arrays import Column, fixed_row_bytes
 from objds.format.columns import part_of, rows_in
 from objds.format.edits import ColumnFile
+from objds.format.entries import Shard
 from objds.loading.stages.decode import ragged_values
-from objds.schema import DataAttribute
+from objds.progress import progress_bar
+from objds.schema import Schema
+from objds.threads import each
 from objds.views.view import View
 from objds.write.batch import Batch
 from objds.write.ingest.records import attempt_for
 from objds.write.ingest.results import RefusedRows
 from objds.write.ingest.run import Workers, convert
+from objds.write.ingest.shards import Destination, read_shard
 
 _BATCH_ROWS = 1024
 _FEWEST_INPUTS = 256
+_READS_AT_ONCE = 2
 
 
 @dataclass(frozen=True)
 class Computation:
-    """Takes a range of global rows, and gives the column for their stored rows."""
+    """Takes a range of global rows, and gives the columns for their stored rows."""
 
     fn: Callable[[Any], Any]
     source: RowStorage
-    attribute: DataAttribute
+    schema: Schema
+    is_named: bool
+    """Whether `fn` gives a dict by name, rather than the values of the only attribute."""
     batched: bool
     batch_size: int
     unsafe: bool
 
     def __call__(self, rows: range) -> Iterator[Batch]:
-        columns = self._columns(rows) if rows else only_blanks(self.attribute, self.source.mask)
-        return (Batch(rows_in(column), {self.attribute.name: column}) for column in columns)
+        names = [one.name for one in self.schema]
+        parts = self._columns(rows) if rows else only_blanks(self.schema, self.source.mask)
+        return (Batch(rows_in(columns[0]), dict(zip(names, columns, strict=True))) for columns in parts)
 
-    def _columns(self, wanted: range) -> Iterator[Column]:
+    def _columns(self, wanted: range) -> Iterator[list[Column]]:
         schema = self.source.snapshot.schema
         for rows, columns in View(self.source, wanted).scan(Plan(self.source.shards, schema)):
             for start in range(0, len(rows), self.batch_size):
@@ -56,20 +75,29 @@ class Computation:
                 }
                 values = self.fn(batch) if self.batched else [self.fn(row) for row in rows_of(batch)]
                 yield from with_blanks(
-                    self._checked(values, some), self.attribute, int(some[0]), self.source.mask
+                    self._checked(values, some), self.schema, int(some[0]), self.source.mask
                 )
 
-    def _checked(self, values: Any, rows: np.ndarray) -> Column:
+    def _checked(self, values: Any, rows: np.ndarray) -> list[Column]:
         try:
-            column = checked_column(values, self.attribute, self.unsafe)
+            pairs = zip(self._by_attribute(values), self.schema, strict=True)
+            columns = [checked_column(its, one, self.unsafe) for its, one in pairs]
         except DataError as error:
             raise RefusedRows(f"In the batch from row {rows[0]:,} on: {error}") from None
-        if rows_in(column) != len(rows):
-            raise RefusedRows(
-                f"The function for {self.attribute.name!r} was given {len(rows):,} rows, and returned "
-                f"{rows_in(column):,} values. For a function of one row, pass batched=False."
-            )
-        return column
+        for column, attribute in zip(columns, self.schema, strict=True):
+            if rows_in(column) != len(rows):
+                raise RefusedRows(
+                    f"The function for {attribute.name!r} was given {len(rows):,} rows, and returned "
+                    f"{rows_in(column):,} values. For a function of one row, pass batched=False."
+                )
+        return columns
+
+    def _by_attribute(self, values: Any) -> list[Any]:
+        if not self.is_named:
+            return [values]
+        if self.batched:
+            return parts_of(values, self.schema)
+        return list(map(list, zip(*(parts_of(row, self.schema) for row in values), strict=True)))
 
 
 def rows_of(batch: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -84,30 +112,39 @@ def ranges_of(rows: int, step: int) -> list[range]:
     return [range(start, min(start + step, rows)) for start in range(0, rows, step)]
 
 
-def compute_column(
+def compute_columns(
     session: Session, job: Computation, workers: Workers, number: int
-) -> tuple[list[ColumnFile], str]:
-    """Its files, and the attempt that uploaded them. `number` tells the functions of one edit apart."""
-    snapshot, attribute, attempt = job.source.snapshot, job.attribute, keys.new_id()
+) -> tuple[list[list[ColumnFile]], str]:
+    """Each one's files, and the attempt of the job. `number` tells the functions of one edit apart."""
+    snapshot, schema, attempt = job.source.snapshot, job.schema, keys.new_id()
     shards = snapshot.shards
     if session.write_id:
         # Work is taken up again only if it was done on the same rows and values.
         values = snapshot.values_digest((one.name for one in snapshot.schema), snapshot.rows)
-        what = [session.write_id, number, values, repr(attribute), job.batched, job.batch_size, job.unsafe]
+        what = [session.write_id, number, values, *map(repr, schema), job.batched, job.batch_size, job.unsafe]
         attempt = attempt_for(json.dumps(what), session.history)
     # Files about as long as the shards, so that a loader needs few of them at once.
     size = max((shard.values_size for shard in shards), default=1)
-    if not attribute.varies:
-        size = max(
-            least_size(shards), fixed_row_bytes((attribute,)) * max((one.rows for one in shards), default=1)
-        )
-    to = session.destination(schema=(attribute,), attempt=attempt)
+    if not any(one.varies for one in schema):
+        size = max(least_size(shards), fixed_row_bytes(schema) * max((one.rows for one in shards), default=1))
+    to = session.destination(schema=schema, attempt=attempt)
     to = replace(to, max_object_size=min(size, to.max_object_size))
     # Several batches are fetched at once, as long as that leaves enough tasks to share out.
     step = job.batch_size * int(np.clip(snapshot.rows // job.batch_size // _FEWEST_INPUTS, 1, 64))
     inputs = ranges_of(snapshot.rows, step) or [range(0)]
-    written = convert(job, inputs, to, workers, f"Computing {attribute.name}", session.write_id)
+    names = ", ".join(one.name for one in schema)
+    written = convert(job, inputs, to, workers, f"Computing {names}", session.write_id)
+    if len(schema) > 1:
+        with progress_bar(f"Adding {names}", None, workers.progress) as bar:
+            return write_columns(_read_back(written, to), shards, session.destination(), bar), attempt
     firsts = accumulate((shard.rows for shard in written), initial=0)
     return [
-        ColumnFile(shard, first, attribute) for shard, first in zip(written, firsts, strict=False)
+        [ColumnFile(shard, first, *schema) for shard, first in zip(written, firsts, strict=False)]
     ], attempt
+
+
+def _read_back(written: list[Shard], to: Destination) -> list[Given]:
+    """The engines write all of a row's values to one shard, and a column file holds one attribute."""
+    batches = each(partial(read_shard, to=to), written, _READS_AT_ONCE)
+    parts = side_by_side((parts_of(batch.columns, to.schema) for batch in batches), len(to.schema))
+    return list(map(Given, to.schema, parts))

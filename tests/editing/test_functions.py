@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -20,6 +22,65 @@ def test_a_function_of_rows_sees_the_edit_so_far(config):
         edit.rename_column("number", "n")
         edit.add_column(("text", "str"), lambda row: f"#{row['n']}", columns=["n"], batched=False, workers=2)
     assert column(config, "text") == [f"#{n}" for n in (500, *range(2, 7), *range(8, ROWS))]
+
+
+SEVERAL = [("negative", "int64"), DataAttribute("digits", "uint8", (None,)), ("text", "str")]
+
+
+def several(numbers):
+    texts = [str(number) for number in numbers]
+    return {
+        "text": texts,
+        "negative": -np.array(numbers),
+        "digits": [list(map(int, one)) for one in texts],
+        "more": texts,
+    }
+
+
+@pytest.mark.parametrize("way", ["batches", "rows", "dict", "iterator"])
+def test_several_columns_are_added_in_one_pass(config, tmp_path, way):
+    def noted(numbers):
+        with open(tmp_path / "seen", "a") as file:
+            file.write("".join(f"{number}\n" for number in numbers))
+        return several(numbers)
+
+    def stored_files():
+        return {path.name for path in Path(config.url).rglob("*.h5")}
+
+    edited(config, lambda edit: edit.delete([0, 7, ROWS - 1]))
+    numbers, before = column(config, "number"), stored_files()
+    with DataEditor(config) as edit:
+        if way == "batches":
+            edit.add_column(SEVERAL, lambda batch: noted(batch["number"]), batch_size=7, workers=2)
+        elif way == "rows":
+            of_row = lambda row: {key: one[0] for key, one in noted([row["number"]]).items()}  # noqa: E731
+            edit.add_column(SEVERAL, of_row, batched=False, workers=1)
+        else:
+            batches = (noted(numbers[at : at + 7]) for at in range(0, len(numbers), 7))
+            edit.add_column(SEVERAL, noted(numbers) if way == "dict" else batches)
+    assert sorted(map(int, (tmp_path / "seen").read_text().split())) == numbers
+    rows = Reader(config)[:]
+    assert list(rows)[-3:] == ["negative", "digits", "text"] and rows["text"] == several(numbers)["text"]
+    assert [one.tolist() for one in rows["digits"]] == several(numbers)["digits"]
+    assert column(config, "negative") == [-one for one in numbers]
+    assert stored_files() - before == {
+        Path(one.key).name for one in config.history().commits[-1].change.shards
+    }
+
+
+@pytest.mark.parametrize(
+    ("values", "words"),
+    [
+        (lambda batch: batch["number"], "in a dict by name"),
+        (lambda batch: several(batch["number"]) | {"text": ["one"]}, "'text' was given .* returned 1 values"),
+        ({"negative": np.arange(ROWS)}, "no values for 'digits'"),
+        ([several(range(ROWS - 1))], f"given {ROWS - 1:,} values"),
+    ],
+)
+def test_several_columns_are_added_whole_or_not_at_all(config, values, words):
+    with DataEditor(config) as edit, pytest.raises((DataError, IngestError), match=words):
+        edit.add_column(SEVERAL, values)
+    assert config.history().version == 1
 
 
 @pytest.mark.slow

@@ -87,7 +87,7 @@ def groups_to_join(shards: Sequence[Shard], to: Destination) -> list[list[Shard]
 def join(shards: Sequence[Shard], to: Destination) -> list[Shard]:
     writer = ShardWriter(to)
     for shard in shards:
-        writer.add(_read(shard, to))
+        writer.add(read_shard(shard, to))
     return writer.finish()
 
 
@@ -99,13 +99,13 @@ def first_rows(shards: Sequence[Shard], rows: int, to: Destination) -> list[Shar
             kept.append(shard)
         elif rows > 0:
             writer = ShardWriter(to)
-            writer.add(_slice(_read(shard, to), 0, rows))
+            writer.add(_slice(read_shard(shard, to), 0, rows))
             kept += writer.finish()
         rows -= shard.rows
     return kept
 
 
-def _read(shard: Shard, to: Destination) -> Batch:
+def read_shard(shard: Shard, to: Destination) -> Batch:
     stored = checked_bytes(to.store, shard.key, shard.size, shard.digest)
     return Batch(shard.rows, decode_shard(stored, shard, to.schema, to.store.url(shard.key)))
 
