@@ -226,7 +226,11 @@ def test_edits_of_frames(saved, files):
             edit.update([0], {"video": [frames[1]]})
         edit.add_column(("mean", "float64"), lambda rows: [one.mean() for one in rows["video"]], workers=1)
         edit.add_column(("again", "video"), [one for path in files for one in objds.video_frames(path)])
+        stored = [one for path in files for one in objds.video_frames(path)]
+        both = [("third", "video"), ("place", "int64")]
+        edit.add_column(both, lambda rows: {"third": stored, "place": range(len(stored))}, workers=1)
     reader = Reader(config)
+    assert_frames(reader[::-7]["third"], frames[::-7])
     assert reader[:]["mean"].tolist() == [one.mean() for one in frames]
     assert_frames(reader[::-7]["again"], frames[::-7])
     assert len(reader.filter(lambda rows: [one.shape[0] == 96 for one in rows["video"]])) == 40

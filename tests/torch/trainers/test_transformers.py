@@ -69,6 +69,27 @@ def test_a_resume_on_more_ranks_after_an_append_leaves_no_row_out(config, tmp_pa
     assert ranks[0].last_rate == 0 and max(ranks[0].steps) + 1 == 7 + 2 + 7
 
 
+@pytest.mark.parametrize(
+    ("options", "loader_options"),
+    [
+        ({"num_train_epochs": 1.7, "dataloader_drop_last": True}, {}),
+        ({"dataloader_num_workers": 1, "dataloader_persistent_workers": True}, {"max_tokens": 32}),
+    ],
+)
+def test_a_mix_resumes_from_each_checkpoint(config, tmp_path, options, loader_options):
+    def train(name, checkpoint=None):
+        rows = Dataset(config)
+        mix = Mix({"a": rows.select(range(6)), "b": rows.select(range(6, 21))}, {"a": 1, "b": 1})
+        args = arguments(tmp_path / name, gradient_accumulation_steps=3, **SAVING | options)
+        trainer = Trainer(llama(attention_dropout=0.3), args, None, mix, loader_options=loader_options)
+        return run(trainer, checkpoint)
+
+    unbroken = train("a")
+    assert len(unbroken.steps) > 3
+    for step in list(unbroken.steps)[1:]:
+        assert train("b", tmp_path / "a" / f"checkpoint-{step}") == unbroken.after(step)
+
+
 def test_a_collator_that_draws_resumes_and_so_does_a_save_in_mid_step(config, tmp_path):
     class AsOnASignal(transformers.TrainerCallback):
         def on_pre_optimizer_step(self, args, state, control, **kwargs):
