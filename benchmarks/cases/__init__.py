@@ -12,6 +12,7 @@ from benchmarks.cases import (
     packing,
     remote,
     shuffling,
+    trainers,
     training,
     warm,
 )
@@ -93,6 +94,13 @@ CASES = {
         Case("many-sources", "Opening and resuming a mix of 1,000 sources", mixes.thousand, _OWN_DATA),
         Case("packing", "Warm shuffled epoch of packed documents", packing.warm, _OWN_DATA, peers=True),
         Case("many-documents", "Opening packs of 100 million documents", packing.hundred_million, _OWN_DATA),
+        Case(
+            "trainer-resume",
+            "Resuming a Trainer at step 100,000, at 20 ms a request",
+            trainers.resume,
+            _OWN_DATA,
+            delayed=True,
+        ),
         Case("windows", "Shuffled 64-step windows over a million rows", features.windows, _OWN_DATA),
         Case("sample-log", "Logging an epoch of a million samples", features.sample_log, _OWN_DATA),
         Case("ingest", "Ingesting with a CPU-bound function", features.ingest, _OWN_DATA),
