@@ -22,7 +22,7 @@ import objds
 from objds.torch import DataLoader, Dataset, Mix, Packed
 
 ROOT = Path(__file__).parents[1]
-FILES = {"prose": "docs/*.md", "code": "objds/order/*.py"}
+FILES = {"prose": "docs/*.md", "code": "objds/sampling/*.py"}
 WEIGHTS = {"prose": 0.7, "code": 0.3}
 EOS, LENGTH, PACKS_A_STEP, WIDTH = 256, 128, 12, 32
 

@@ -77,6 +77,18 @@ def test_a_language_model_resumes_with_the_same_losses_on_more_ranks(run, url):
 
 
 @pytest.mark.slow
+def test_a_chat_model_is_killed_on_two_ranks_and_learns_its_answers_on_one(run, url):
+    prepared = run("chat_model.py", "prepare", "--url", url)
+    assert prepared.returncode == 0, prepared.stderr
+    killed = run("chat_model.py", "train", "--url", url, "--kill-at-step=70", ranks=2)
+    assert killed.returncode and "SIGKILL" in killed.stderr, killed.stderr
+    resumed = run("chat_model.py", "train", "--url", url)
+    assert re.search("checkpoint-50: .* 12 of 12 answers right", resumed.stdout), (
+        resumed.stdout + resumed.stderr
+    )
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(("example", "ranks"), [("ddp_lightning.py", None), ("ddp_accelerate.py", 2)])
 def test_frameworks_do_not_split_the_rows_again(run, url, example, ranks):
     result = run(example, url, ranks=ranks)
