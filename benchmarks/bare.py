@@ -28,7 +28,7 @@ def get_range(item: Signed, offset: int, length: int) -> None:
     _require_size(item, len(reply.read()), length)
 
 
-def download(items: list[Signed], folder: Path | None) -> None:
+def download(items: list[Signed], folder: Path | None, threads: int = THREADS) -> None:
     """Into files under `folder`, or nowhere."""
 
     def one(item: Signed) -> None:
@@ -43,7 +43,7 @@ def download(items: list[Signed], folder: Path | None) -> None:
                     file.write(buffer[:count])
         _require_size(item, received, item.size)
 
-    with ThreadPoolExecutor(THREADS) as pool:
+    with ThreadPoolExecutor(threads) as pool:
         list(pool.map(one, items))
 
 

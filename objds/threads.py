@@ -39,19 +39,19 @@ class DaemonPool(Executor):
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         future: Future[T] = Future()
-        with self._lock:
-            self._tasks.append((future, lambda: fn(*args, **kwargs)))
-            if self._sleepers:
-                self._sleepers.pop().release()
-                return future
-            if self._threads >= self._size:
-                return future
-            self._threads += 1
+        adds_thread = False
         try:
-            threading.Thread(target=self._work, name=f"objds-{self._name}", daemon=True).start()
+            with self._lock:
+                self._tasks.append((future, lambda: fn(*args, **kwargs)))
+                if self._sleepers:
+                    self._sleepers.pop().release()
+                elif adds_thread := self._threads < self._size:
+                    self._threads += 1
+            if adds_thread:  # Outside the lock, since it waits for the thread to run.
+                threading.Thread(target=self._work, name=f"objds-{self._name}", daemon=True).start()
         except BaseException:
             with self._lock:
-                self._threads -= 1
+                self._threads -= adds_thread
             raise
         return future
 

@@ -71,7 +71,7 @@ CASES = {
                 f"{title}, over a cloud-like link",
                 run,
                 ("tokens",),
-                peers=name in ("cold", "write"),
+                peers=name in ("cold", "steps", "write", "slow", "column", "view"),
             )
             for name, title, run in (
                 ("ranges", "Plain ranged requests", cloud.ranges),

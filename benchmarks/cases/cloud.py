@@ -1,19 +1,27 @@
 """Cases over a link like a cloud bucket's, at an eighth of the scale so that two cores can carry it."""
 
+from collections.abc import Callable
+from functools import partial
+
 from benchmarks import proxy
 from benchmarks.cases.labels import LOADERS, label_of
 from benchmarks.harness import Harness, Job
 from benchmarks.proxy import Link
+from benchmarks.results import Measurement
 from benchmarks.workloads import Workload
 from tests.support.minio import OwnServer
 from tests.support.tls import make_certificates
 
 LINK = Link(delay=0.060, rate=80e6, connection_rate=10e6)
 LINK_WITH_STALLS = LINK._replace(slow_share=0.01, slow_delay=1.5)
+INDEX_LINKS = {"no slow requests": LINK, "1% slow": LINK_WITH_STALLS}
 TOTAL_BYTES = 640e6
 SHARD_BYTES = 2 * 2**20
 PEER_SHARD_BYTES = 8_000_000
-PEER_WORKERS = {"litdata": (4, 16), "mosaic": (4, 16), "lance": (0,)}
+PEER_WORKERS = (4, 8, 16, 32)
+PEERS = ("litdata", "mosaic", "lance")
+PEER_PATIENCE = 2.3
+"""A peer's epoch is cut short after this many times the download."""
 INDEX_BATCHES = 100
 
 
@@ -34,6 +42,35 @@ def _download_seconds(workload: Workload) -> float:
     return workload.total_bytes / LINK.rate
 
 
+def _peers_at_their_best(
+    bench: Harness, function: str, options_for: Callable[[str], dict]
+) -> list[Measurement]:
+    """Each peer's fastest run, of one with each number of workers. For use inside `through_link`."""
+
+    def job_for(workers: int, peer: str) -> Job:
+        options = options_for(peer) | {"workers": workers}
+        return Job(f"{label_of(peer)}, {workers} workers", peer, function, options, _workload(bench))
+
+    best = []
+    for peer in PEERS:
+        runs = [one for n in PEER_WORKERS for one in bench.measure_peers("s", partial(job_for, n), [peer])]
+        best += sorted(runs, key=lambda one: (one.cut_short, one.median))[:1]
+    return best
+
+
+def _peers_epochs(bench: Harness, function: str, **options: float) -> list[Measurement]:
+    copies = {peer: _stored(bench, peer)[1] for peer in PEERS if peer in bench.peers}
+    options["limit"] = PEER_PATIENCE * _download_seconds(_workload(bench))
+
+    def options_for(peer: str) -> dict:
+        return options | {
+            "bucket": copies[peer],
+            "objects": bench.buckets.downloads(copies[peer], bench.endpoint),
+        }
+
+    return _peers_at_their_best(bench, function, options_for)
+
+
 def ranges(bench: Harness) -> None:
     workload, bucket = _stored(bench)
     with bench.through_link(LINK):
@@ -46,26 +83,12 @@ def ranges(bench: Harness) -> None:
 def cold(bench: Harness) -> None:
     workload, bucket = _stored(bench)
     download = _download_seconds(workload)
-    copies = {peer: _stored(bench, peer)[1] for peer in PEER_WORKERS if peer in bench.peers}
     with bench.through_link(LINK):
         jobs = (
             Job(label, "objds", "epochs:cold", {"bucket": bucket, "loader": loader}, workload)
             for loader, label in LOADERS.items()
         )
-        ours, theirs = bench.measure("s", *jobs, at_least=1), []
-        for peer, copy in copies.items():
-            objects = bench.buckets.downloads(copy, bench.endpoint)
-            for workers in PEER_WORKERS[peer]:
-                options = {"bucket": copy, "objects": objects, "limit": 2.3 * download}
-                options |= {"workers": workers} if workers else {}
-                job = Job(
-                    label_of(peer) + f", {workers} workers" * bool(workers),
-                    peer,
-                    "epochs:cold",
-                    options,
-                    workload,
-                )
-                theirs += bench.measure_peers("s", lambda _, job=job: job, among=[peer])
+        ours, theirs = bench.measure("s", *jobs, at_least=1), _peers_epochs(bench, "epochs:cold")
     for one in ours:
         bench.target(f"{one.label}: of the link", share := 100 * download / one.median, "≥", 90, "%")
         # At 90% of the link, nobody can be far ahead.
@@ -79,32 +102,34 @@ def steps(bench: Harness) -> None:
     with bench.through_link(LINK):
         whole, resumed = bench.measure(
             "s",
-            Job(label, "objds", "cloud:steps", options, workload),
+            Job(label, "objds", "cloud:steps", options | {"loader": "objds"}, workload),
             Job(
                 f"{label}, 5% of the steps after a resume", "objds", "cloud:resumed_steps", options, workload
             ),
             at_least=1,
         )
+        theirs = _peers_epochs(bench, "cloud:steps", seconds=download)
     bench.target(f"{label}: time against the download", whole.median / download, "≤", 1.15)
     bench.target(
         f"{label}: 5% of the steps, against the download", whole.median_of("early") / download, "≤", 0.12
     )
     bench.target(f"{resumed.label}, against the download", resumed.median / download, "≤", 0.12)
+    bench.against_best_peer(whole, theirs, 0.9 if whole.median <= 1.15 * download else 2)
 
 
 def write(bench: Harness) -> None:
     workload = _workload(bench)
 
-    def job_for(contender: str) -> Job:
-        options = {"buckets": bench.buckets.several(bench.repeats), "rehearsal": bench.buckets.new()}
-        return Job(
-            label_of(contender), contender, "transfer:write", options | _shard_size(contender), workload
-        )
+    def options_for(contender: str) -> dict:
+        buckets = {"buckets": bench.buckets.several(bench.repeats), "rehearsal": bench.buckets.new()}
+        return buckets | _shard_size(contender)
 
     with bench.through_link(LINK):
-        (ours,) = bench.measure("s", job_for("objds"), at_least=1)
-        bench.measure_peers("s", job_for, among=PEER_WORKERS)
-    bench.target("objds: of the link", 100 * _download_seconds(workload) / ours.median, "≥", 85, "%")
+        job = Job("objds", "objds", "transfer:write", options_for("objds"), workload)
+        (ours,) = bench.measure("s", job, at_least=1)
+        theirs = _peers_at_their_best(bench, "transfer:write", options_for)
+    bench.target("objds: of the link", share := 100 * _download_seconds(workload) / ours.median, "≥", 85, "%")
+    bench.against_best_peer(ours, theirs, 0.9 if share >= 85 else 2)
 
 
 def slow_requests(bench: Harness) -> None:
@@ -112,7 +137,7 @@ def slow_requests(bench: Harness) -> None:
     batches = max(2, int(INDEX_BATCHES * bench.scale))
     for loader, label in LOADERS.items():
         found = []
-        for link, name in ((LINK, "no slow requests"), (LINK_WITH_STALLS, "1% slow")):
+        for name, link in INDEX_LINKS.items():
             with bench.through_link(link):
                 options = {"bucket": bucket, "loader": loader, "batches": batches}
                 job = Job(f"{label}, {name}", "objds", "cloud:index_batches", options, workload)
@@ -121,6 +146,7 @@ def slow_requests(bench: Harness) -> None:
         bench.target(f"{label}: time against none", stalling.median / steady.median, "≤", 1.4)
         more = 100 * (stalling.median_of("requests") / steady.median_of("requests") - 1)
         bench.target(f"{label}: more requests", more, "≤", 10, "%")
+    _beside_lance(bench, "s", "cloud:random_batches", {"batches": batches}, INDEX_LINKS)
 
 
 def fetched(part: str, most_percent: float, bench: Harness) -> None:
@@ -130,6 +156,17 @@ def fetched(part: str, most_percent: float, bench: Harness) -> None:
             options = {"bucket": bucket, "loader": loader, "part": part}
             (one,) = bench.measure("%", Job(label, "objds", "cloud:fetched", options, workload), at_most=1)
         bench.target(f"{label}: bytes fetched", one.median, "<", most_percent, "%")
+    _beside_lance(bench, "%", "cloud:fetched", {"part": part}, {"from the bucket": LINK})
+
+
+def _beside_lance(bench: Harness, unit: str, function: str, options: dict, links: dict[str, Link]) -> None:
+    """The other peers fetch only whole shards."""
+    if "lance" in bench.peers:
+        workload, bucket = _stored(bench, "lance")
+        for name, link in links.items():
+            with bench.through_link(link):
+                job = Job(f"Lance, {name}", "lance", function, options | {"bucket": bucket}, workload)
+                bench.measure(unit, job, at_most=1)
 
 
 def beside_python(work: str, bench: Harness) -> None:

@@ -24,7 +24,9 @@ def _storage(setting):
     return {"endpoint": f"http://{setting.endpoint}", "allow_http": "true"}
 
 
-def write(setting, bucket, shard_bytes=None):
+def write(setting, bucket, shard_bytes=None, workers=None):
+    if workers:
+        os.environ["LANCE_IO_THREADS"] = os.environ["LANCE_UPLOAD_CONCURRENCY"] = str(workers)
     files = {"max_rows_per_file": shard_bytes // setting.workload.row_bytes} if shard_bytes else {}
     row_type = pa.binary(setting.workload.row_bytes)
     plain = {"lance-encoding:compression": "none"}
@@ -68,9 +70,9 @@ class Rows(torch.utils.data.Dataset):
         return torch.from_numpy(shaped), torch.from_numpy(numbers.to_numpy())
 
 
-def warm(setting, bucket, objects):
+def warm(setting, bucket, objects, workers=bare.THREADS):
     folder = setting.new_folder()
-    bare.download(objects, folder)
+    bare.download(objects, folder, workers)
     rows = Rows(lance.dataset(folder / "rows"), setting.workload)
     return torch.utils.data.DataLoader(rows, setting.workload.batch, shuffle=True, collate_fn=tuple)
 
@@ -84,6 +86,15 @@ def remote(setting, bucket):
     os.environ["LANCE_IO_THREADS"] = "128"
     take = Rows(_open(setting, bucket), setting.workload).__getitems__
     return lambda row: take([row]), take
+
+
+def narrowed(setting, bucket, columns=None, rows=None):
+    """Straight from the bucket: the columns in one scan, or the rows in shuffled batches."""
+    if columns:
+        return [_open(setting, bucket).to_table(columns)[columns[0]].to_numpy()]
+    take, order = remote(setting, bucket)[1], np.random.default_rng(0).permutation(rows).tolist()
+    batch = setting.workload.batch
+    return (take(order[start : start + batch]) for start in range(0, len(order), batch))
 
 
 def add_column(setting, bucket, name, values):

@@ -6,6 +6,7 @@ from pathlib import Path
 import boto3
 import litdata
 import torch
+from botocore.config import Config
 from litdata.streaming import downloader
 from litdata.streaming.writer import BinaryWriter
 
@@ -21,9 +22,12 @@ def _has_large_rows(setting):
     return setting.workload.row_bytes >= 4096
 
 
-def write(setting, bucket, shard_bytes="64MB"):
+def write(setting, bucket, shard_bytes="64MB", workers=4):
     # The writer that `optimize` runs, without the seconds that it takes to start its processes.
-    folder, client = setting.new_folder(), boto3.client("s3")
+    folder, client = (
+        setting.new_folder(),
+        boto3.client("s3", config=Config(max_pool_connections=max(10, workers))),
+    )
     writer = BinaryWriter(str(folder), chunk_bytes=shard_bytes)
     convert = torch.from_numpy if _has_large_rows(setting) else lambda row: row.reshape(-1)
 
@@ -31,7 +35,7 @@ def write(setting, bucket, shard_bytes="64MB"):
         client.upload_file(str(path), bucket, f"rows/{Path(path).name}")
         Path(path).unlink()
 
-    with ThreadPoolExecutor(4) as pool:
+    with ThreadPoolExecutor(workers) as pool:
         uploads = []
         for values, numbers in setting.workload.pieces():
             for row, number in zip(values, numbers.tolist(), strict=True):

@@ -19,10 +19,12 @@ import streaming  # noqa: E402
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")
 
 
-def write(setting, bucket, shard_bytes=2**26):
+def write(setting, bucket, shard_bytes=2**26, workers=None):
     workload = setting.workload
     columns = {"values": f"ndarray:{workload.dtype}:{','.join(map(str, workload.shape))}", "number": "int"}
-    with streaming.MDSWriter(out=f"s3://{bucket}/rows", columns=columns, size_limit=shard_bytes) as writer:
+    with streaming.MDSWriter(
+        out=f"s3://{bucket}/rows", columns=columns, size_limit=shard_bytes, max_workers=workers
+    ) as writer:
         for values, numbers in workload.pieces():
             for row, number in zip(values, numbers.tolist(), strict=True):
                 writer.write({"values": row, "number": number})

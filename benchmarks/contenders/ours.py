@@ -46,6 +46,12 @@ def cold(setting, bucket, objects=None, index=False, columns=None, rows=None, **
     return loader_for(dataset if rows is None else dataset.select(rows), setting.workload.batch, **options)
 
 
+def narrowed(setting, bucket, **options):
+    loader = cold(setting, bucket, **options)
+    with loader.dataset:
+        yield from loader
+
+
 def state_in_mid_epoch(setting, bucket):
     sampler = objds.torch.BatchSampler(
         objds.torch.Dataset(config_for(setting, bucket), index=True), setting.workload.batch, True

@@ -56,14 +56,18 @@ class _Steps:
         self._overslept = min(self.ends[-1] - due, self._each)
 
 
-def steps(setting, bucket, seconds):
+def steps(setting, bucket, seconds, limit=math.inf, **options):
     """Seconds from opening the dataset to the end of the last step, and of the early ones."""
     contender = module_of(setting.contender)
+    contender.count(setting, bucket)  # Loads its S3 client, and fetches no rows.
     while True:
         loop, start = _Steps(setting.workload, seconds), time.perf_counter()
-        Epochs(contender.cold(setting, bucket, loader="objds"), setting.workload).read(each_batch=loop.take)
-        total = loop.ends[-1] - start
-        yield {"value": total, "seconds": total, "early": loop.ends[loop.early - 1] - start}
+        epochs = Epochs(contender.cold(setting, bucket, **options), setting.workload)
+        epochs.read(limit - (time.perf_counter() - start), loop.take)
+        total, early = loop.ends[-1] - start, loop.ends[: loop.early][-1] - start
+        sample = {"value": total, "seconds": total, "early": early, "cut_short": not epochs.finished_epoch}
+        del epochs
+        yield sample
 
 
 def resumed_steps(setting, bucket, seconds):
@@ -97,7 +101,18 @@ def index_batches(setting, bucket, loader, batches):
         }
 
 
-def fetched(setting, bucket, loader, part):
+def random_batches(setting, bucket, batches):
+    """Seconds for as many batches from a peer that can fetch rows without a disk."""
+    draw, workload = np.random.default_rng(0), setting.workload
+    while True:
+        start, take = time.perf_counter(), module_of(setting.contender).remote(setting, bucket)[1]
+        for _ in range(batches):
+            workload.check(*take(draw.choice(workload.rows, workload.batch, replace=False).tolist()))
+        seconds = time.perf_counter() - start
+        yield {"value": seconds, "seconds": seconds}
+
+
+def fetched(setting, bucket, part, **options):
     """The bytes that a cold shuffled epoch of one column, or of a view, fetches, in percent of all rows'."""
     contender, workload = module_of(setting.contender), setting.workload
     rows = np.arange(workload.rows)
@@ -108,13 +123,11 @@ def fetched(setting, bucket, loader, part):
     narrowed = {"rows": rows} if part == "view" else {"columns": ["number"]}
     while True:
         before, start, numbers = proxy.carried_so_far(setting.endpoint), time.perf_counter(), []
-        opened = contender.cold(setting, bucket, loader=loader, **narrowed)
-        for batch in opened:
+        for batch in contender.narrowed(setting, bucket, **narrowed, **options):
             if part == "view":
                 workload.check(*batch)
             numbers += np.ravel(batch[-1] if isinstance(batch, list | tuple) else batch).tolist()
         seconds = time.perf_counter() - start
-        opened.dataset.close()
         if sorted(numbers) != rows.tolist():
             raise WrongRows(f"The {part} gave other rows than its {len(rows):,}.")
         requests, size = np.subtract(proxy.carried_so_far(setting.endpoint), before).tolist()
