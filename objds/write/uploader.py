@@ -36,7 +36,8 @@ class Uploader:
         attempt: str | None = None,
     ) -> None:
         """Uploaders that share an `attempt` number their objects at random, to keep out of each other's way."""
-        preload_writers(compressor)
+        if compressor:  # Without one it uploads only files and tables.
+            preload_writers(compressor)
         self.attempt = attempt or keys.new_id()
         self._store, self._compressor, self._inmemory, self._part_size = (
             store,
