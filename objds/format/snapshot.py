@@ -36,6 +36,16 @@ class Snapshot:
     compressor: dict[str, Any]
     contents: Contents
     log: list[dict[str, Any]]
+    retired_before: int = 0
+    """As of when it was opened."""
+
+    def refuse_if_retired(self, version: int) -> None:
+        """For a state of other rows, where the usual advice is to open its version."""
+        if 0 < version < min(self.retired_before, self.version) and "tags" not in self.log[version - 1]:
+            raise ConfigError(
+                f"The state doesn't fit these rows, and `objds gc` has removed its version, {version}. If the view "
+                "and the options are as they were, leave the loader's state out, and begin another epoch."
+            )
 
     @property
     def schema(self) -> Schema:
@@ -126,6 +136,7 @@ def snapshot_of(history: History, version: int | str | None = None) -> Snapshot:
         compressor=described_by.compressor,
         contents=contents,
         log=log,
+        retired_before=history.retired_before,
     )
 
 

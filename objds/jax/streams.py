@@ -75,7 +75,7 @@ class Stream:
         return self
 
     def __next__(self) -> tuple[Any, jax.Array]:
-        return next(self._stream)
+        return self._stream.__next__()  # As there, no Ctrl-C may come after the batch is counted.
 
     def functional(
         self, rng_seed: int | None = None

@@ -235,7 +235,7 @@ class SampleLog:
             raise ConfigError(f"sort_by needs one number a sample, and {sort_by!r} holds {known[sort_by]}.")
         rows = records.having(needed)
         if names is None and len(rows) < len(records.order):
-            _warn_of_incomplete_rows(records, len(records.order) - len(rows))
+            raise _incomplete_rows(records, len(records.order) - len(rows))
         records.load(needed, nan_names)
         if nan_names:
             rows = records.without_nans(rows, nan_names)
@@ -263,13 +263,11 @@ def _names(option: str, given: Any) -> list[str]:
     return names
 
 
-def _warn_of_incomplete_rows(records: Records, left_out: int) -> None:
+def _incomplete_rows(records: Records, left_out: int) -> ConfigError:
     partial = [name for name in records.names if len(records.having([name])) < len(records.order)]
-    warnings.warn(
-        f"{left_out} rows were left out, since {partial} were not saved for every row. To get them, choose "
-        "columns with names=.",
-        ObjdsWarning,
-        stacklevel=4,
+    return ConfigError(
+        f"{left_out} rows lack some of {partial}. Choose columns with names=, which gives the rows that have "
+        "all of them."
     )
 
 

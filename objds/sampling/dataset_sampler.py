@@ -187,6 +187,8 @@ class DatasetSampler(Sampler):
             saved = replace(saved, view=units.digest + self._weights_mark)
             if units is not self._units and saved.dataset_id == own.dataset_id and self._weights is None:
                 return saved
+        if saved.dataset_id == own.dataset_id and (saved.content != own.content or not is_known):
+            self._storage.snapshot.refuse_if_retired(saved.version)
         own.check_resumes(saved)
         return replace(saved, version=own.version)
 

@@ -1,6 +1,5 @@
 """Cuts a view into train, validation and test."""
 
-import warnings
 from decimal import Decimal
 from fractions import Fraction
 from itertools import pairwise
@@ -11,7 +10,7 @@ import numpy as np
 import xxhash
 
 from objds.checks import whole_number
-from objds.errors import ConfigError, ObjdsWarning
+from objds.errors import ConfigError
 from objds.format.logs import lie_within
 from objds.sampling.permutation import keys_at
 from objds.views.intervals import Ranges
@@ -134,8 +133,10 @@ def _by_log(
     rows = view.global_rows(slice(None))
     indices = np.flatnonzero(lie_within(rows, logs.starts, logs.stops))
     if len(indices) < len(rows):
-        message = f"{len(rows) - len(indices):,} rows are in no log, and so in none of the splits by log."
-        warnings.warn(message, ObjdsWarning, stacklevel=4)
+        raise ConfigError(
+            f"{len(rows) - len(indices):,} rows are in no log, and so would be in none of the splits by log. To "
+            "leave them out, split reader.select_logs(reader.logs)."
+        )
     log_of_row = logs.stops.searchsorted(rows[indices], "right")
     sizes = np.bincount(log_of_row)
     present = np.flatnonzero(sizes)

@@ -85,8 +85,8 @@ def test_a_column_added_later_is_never_filled_in(folder):
         "energy": [0.25, 0.5],
     }
     assert trained(log, "energy", step_idx=0) == []
-    with pytest.warns(ObjdsWarning, match=r"2 rows were left out, since \['energy'\]"):
-        assert log.read_train_tensors(epoch_idx=0)[INDEX].tolist() == [4, 5]
+    with pytest.raises(ConfigError, match=r"2 rows lack some of \['energy'\].*names="):
+        log.read_train_tensors(epoch_idx=0)
 
 
 @pytest.mark.parametrize("compressor", [None, {"complib": "zlib"}])

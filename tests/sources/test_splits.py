@@ -3,7 +3,7 @@ from fractions import Fraction
 import numpy as np
 import pytest
 
-from objds import DataConfig, DataEditor, DataSaver, ObjdsWarning, Reader, compact
+from objds import DataConfig, DataEditor, DataSaver, Reader, compact
 from objds.errors import ConfigError
 from objds.torch import Dataset
 from tests.support.logs import rows_of, save_logs
@@ -66,8 +66,10 @@ def test_rows_in_no_log(folder_location):
         Reader(config).split(by="log")
     with DataSaver(config) as saver:
         saver.append_log("a", Reader(config)[:2])
-    with pytest.warns(ObjdsWarning, match="4 rows are in no log"):
-        assert len(Reader(config).split(1, 0, by="log").train) == 2
+    reader = Reader(config)
+    with pytest.raises(ConfigError, match=r"4 rows are in no log.*select_logs\(reader.logs\)"):
+        reader.split(1, 0, by="log")
+    assert len(reader.select_logs(reader.logs).split(1, 0, by="log").train) == 2
 
 
 def test_bad_arguments(reader):
