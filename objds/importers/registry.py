@@ -113,8 +113,9 @@ _ENTRIES = (
     ),
     Format(
         "webdataset",
-        "webdataset:survey_webdataset",
+        "webdataset.parts:survey_webdataset",
         "tar tgz",
+        links=True,
         options=("mask",),
         streamed=True,
         companion=True,

@@ -148,6 +148,8 @@ class Survey:
     constant_bytes: int = 0
     is_link: bool = False
     """Surveyors then give each array its `addresses`."""
+    scan: Callable[[Callable[[Place, bool], bytes], Sequence[Place]], list[Callable[[], bytes]]] | None = None
+    """For a link, `linking.scans.Scans`: it runs a function of a file and --quick on the workers."""
     _tallies: dict[tuple[str, str], tuple[int, list[str]]] = field(default_factory=dict)
 
     def expected_type(self, name: str) -> str | None:

@@ -25,6 +25,7 @@ from objds.importers.copying import anchors_by_log, converted_batch
 from objds.importers.linking.cutting import Cutter, LinkedPart
 from objds.importers.linking.jobs import index_all
 from objds.importers.linking.metadata import Scout
+from objds.importers.linking.scans import Scans
 from objds.importers.linking.tasks import Indexer
 from objds.importers.neighbours import Neighbours
 from objds.importers.options import JOINS, Patterns, check_choice
@@ -137,6 +138,15 @@ def link(
         if not (found := new_sources(found, survey)):
             return report_of(entry.name, survey.stored.schema, survey, Counted(0, 0))
         files = _Files(config, timeout)
+        survey.scan = scans = Scans(
+            None if dry_run else history,
+            files.pins,
+            quick,
+            (engine, workers, ray_options or {}),
+            timeout,
+            progress,
+            cleanup,
+        )
         if not entry.folder_test:
             files.pin(file.path for file in found)
         entry.survey(found if entry.folder_test else _scouted(found), survey)
@@ -159,6 +169,7 @@ def link(
             )
             job = _Job(target, config, survey, parts, files, quick, write_id)
             size = job.run(cutter, engine, workers, ray_options or {}, progress)
+        scans.remove()
         _note_copies(survey, parts, cutter)
         _note_access(survey, config, files.pins.values(), quick)
         rows = sum(part.rows or 0 for part in survey.parts)

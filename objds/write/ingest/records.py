@@ -74,6 +74,10 @@ def uploaded_shards(store: Store, attempt: str) -> dict[str, int]:
     return _sizes(store, keys.SHARDS, attempt)
 
 
+def uploaded_files(store: Store, attempt: str) -> dict[str, int]:
+    return _sizes(store, keys.FILES, attempt)
+
+
 def remove_leftovers(store: Store, attempt: str, published: Sequence[Shard]) -> None:
     """The records, and the shards that were joined or made twice. Only for an attempt that can't publish again."""
     unused = uploaded_shards(store, attempt).keys() - {shard.key for shard in published}

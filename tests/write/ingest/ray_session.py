@@ -15,6 +15,7 @@ import pytest
 
 import objds
 from objds.errors import ConfigError, IngestError
+from tests.importers.helpers import write_tar
 from tests.support.ingestion import (
     assert_holds,
     config_for,
@@ -101,6 +102,10 @@ def run_jobs(location, folder):
     objds.link(upload(folder / "a.h5", linked), linked, engine="ray")
     with objds.Reader(linked) as reader:
         assert (reader[:]["image"] == images["image"]).all()
+    tar, of_tars = write_tar(folder / "a.tar", [("a.bin", b"first")]), linked.replace(dataset_name="tars")
+    objds.link(upload(tar, of_tars), of_tars, engine="ray")
+    with objds.Reader(of_tars) as reader:
+        assert reader[0]["bin"] == b"first"
 
     with objds.DataEditor(linked) as edit:
         edit.add_column(("twice", "int64"), lambda b: 2 * b["number"], columns=["number"], engine="ray")

@@ -1,0 +1,1 @@
+"""WebDataset tars: neighbouring members of one name are a row, and each extension an attribute."""

@@ -1,0 +1,122 @@
+"""A pass over each source on the job's workers, for formats that have no index. The store keeps the results.
+
+So a link that was interrupted or refused doesn't read its sources again, and memory doesn't grow with their number.
+"""
+
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from objds.errors import IntegrityError, StoreError
+from objds.format import keys
+from objds.format.digest import damaged, digest_of
+from objds.format.entries import SEAL_BYTES
+from objds.format.history import History
+from objds.format.links.segments import Source
+from objds.format.refetch import with_refetch
+from objds.importers.places import BucketPath, Place, absolute
+from objds.progress import progress_bar
+from objds.store import FolderStore, Store
+from objds.write.ingest import records
+from objds.write.ingest.run import start_engine
+from objds.write.ingest.schedule import run_tasks
+from objds.write.ingest.shards import Destination
+from objds.write.ingest.tasks import Job
+
+_VERSION = 1
+_RETRIES = 2
+_MOST_BYTES = 2**32
+
+
+class _Scan(NamedTuple):
+    place: Place
+    quick: bool
+    key: str
+
+    def run(self, job: Job) -> None:
+        found = job.fn((self.place, self.quick))
+        job.to.store.put(self.key, [_seal(self.key, found), found])
+
+
+@dataclass
+class Scans:
+    history: History | None
+    """None in a dry run, whose results go to a temporary folder."""
+    pins: Mapping[Any, Source]
+    quick: bool
+    engine: tuple[str, int | None, Mapping[str, Any]]
+    """Its name, its number of workers and Ray's options."""
+    timeout: float
+    progress: bool | None
+    cleanup: ExitStack
+    _keys: list[str] = field(default_factory=list)
+
+    def __call__(
+        self, scan: Callable[[Place, bool], bytes], places: Sequence[Place]
+    ) -> list[Callable[[], bytes]]:
+        """For each place, what fetches its result."""
+        engine, workers, ray_options = self.engine
+        if self.history is None:
+            folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="objds-"))
+            store: Store = FolderStore(Path(folder), self.timeout)
+            attempt, engine = keys.new_id(), "processes" if engine == "ray" else engine
+        else:
+            store, attempt = self.history.store, records.attempt_for("scans", self.history)
+        store.prepare()
+        tasks = [_Scan(_plain(place), self.quick, self._key(scan, place, attempt)) for place in places]
+        self._keys += [task.key for task in tasks]
+        done = records.uploaded_files(store, attempt)
+        if left := [task for task in tasks if task.key not in done]:
+            job = Job(partial(_apply, scan), Destination(store, (), {}, 0, attempt), None, False, None)
+            workers = workers if engine == "ray" else min(workers or 1, len(left))
+            with (
+                closing(start_engine(engine, job, workers, ray_options)) as running,
+                progress_bar("Reading", len(left), self.progress, " files") as bar,
+            ):
+                for _ in run_tasks(running, left, _RETRIES, "read a source", "; what is finished is kept"):
+                    bar.update(1)
+        return [partial(_fetch, store, task.key) for task in tasks]
+
+    def remove(self) -> None:
+        """Once the link is published. A writer need not have the right to delete."""
+        if self.history is not None and self._keys:
+            with suppress(StoreError):
+                self.history.store.delete(self._keys)
+
+    def _key(self, scan: Callable[..., bytes], place: Place, attempt: str) -> str:
+        if not (pin := self.pins[place]).tag:  # Nothing would tell that the file is still the same.
+            return keys.file_key(attempt, keys.random_number())
+        fingerprint = records.fingerprint_of(pin, scan.__qualname__, _VERSION, self.quick)
+        return keys.file_key(attempt, int(fingerprint, 16) % 10**18)
+
+
+def _apply(scan: Callable[[Place, bool], bytes], arguments: tuple[Place, bool]) -> bytes:
+    return scan(*arguments)
+
+
+def _plain(place: Place) -> Place:
+    """As a worker can open it, and without the survey's habit of fetching twice."""
+    return BucketPath(place.store, place.key) if isinstance(place, BucketPath) else absolute(place)
+
+
+def _seal(key: str, data: bytes) -> bytes:
+    return digest_of([key.encode(), data]).encode()
+
+
+def _fetch(store: Store, key: str) -> bytes:
+    def checked() -> bytes:
+        stored = store.get(key, _MOST_BYTES)
+        if stored[:SEAL_BYTES] != _seal(key, data := stored[SEAL_BYTES:]):
+            raise damaged(store.url(key), "it is not the listing that was stored, and is dropped. Link again")
+        return data
+
+    try:
+        return with_refetch(checked)
+    except IntegrityError:
+        with suppress(StoreError):
+            store.delete([key])
+        raise
