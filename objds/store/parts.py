@@ -10,7 +10,8 @@ from objds.store.transfers.queue import current_queue
 
 R = TypeVar("R")
 
-DEFAULT_PART_SIZE = 64 * 2**20
+_WHOLE_BYTES = 64 * 2**20
+_PART_BYTES = 16 * 2**20  # So that an object just too large for one request already takes several connections.
 
 # S3's limits, which are within Azure's and Google's, but for Azure's largest block.
 _SMALLEST_PART = 5 * 2**20
@@ -26,7 +27,8 @@ def in_parts(buffers: Sequence[Bytes], part_size: int | None) -> Iterator[list[l
         whole = [_until_exit(memoryview(buffer), views) for buffer in buffers]
         flat = [_until_exit(view.cast("B"), views) for view in whole if view.nbytes]
         size = sum(map(len, flat))
-        part_size = max(part_size or DEFAULT_PART_SIZE, _SMALLEST_PART, -(-size // _MOST_PARTS))
+        default = _WHOLE_BYTES if size <= _WHOLE_BYTES else _PART_BYTES
+        part_size = max(part_size or default, _SMALLEST_PART, -(-size // _MOST_PARTS))
         part_size = min(part_size, _LARGEST_PART)
         yield [flat] if size <= part_size else list(_regroup(flat, part_size, views))
 
