@@ -3,6 +3,7 @@
 from objds.datatypes.audio import Audio
 from objds.datatypes.base import DataType
 from objds.datatypes.binary import Bytes
+from objds.datatypes.datetimes import Datetimes
 from objds.datatypes.image import Image
 from objds.datatypes.json_values import Json
 from objds.datatypes.mask import Mask
@@ -13,6 +14,7 @@ from objds.datatypes.video import Video
 
 KINDS: tuple[type[DataType], ...] = (
     Numbers,
+    Datetimes,
     String,
     Text,
     Bytes,

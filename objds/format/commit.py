@@ -266,7 +266,7 @@ def _parse_schema(text: str) -> Schema:
 
 
 def _known_type(name: Any) -> str:
-    return matching(name, re.compile(r"[a-z]+[0-9]*"))
+    return matching(name, re.compile(r"[a-z]+[0-9]*(\[[a-zA-Z]+[0-9]*\])?"))
 
 
 _row_bytes = lru_cache(maxsize=16)(fixed_row_bytes)

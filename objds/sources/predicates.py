@@ -66,6 +66,8 @@ def _text_type(attribute: DataAttribute) -> type | None:
 
 
 def _comparable(value: Any, attribute: DataAttribute) -> Any:
+    if attribute.dtype.kind == "M":
+        return np.asarray(value, "M8")
     wanted = _text_type(attribute)
     if wanted is bytes and isinstance(value, str):
         return value.encode()

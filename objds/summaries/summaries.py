@@ -72,10 +72,14 @@ class Summary:
         if attribute.type == "string":
             self._add_lengths(np.char.str_len(column).reshape(-1))
             self._count_classes(column)
+        elif not attribute.varies and self.values is None:
+            self._count += len(rows)
         elif not attribute.varies:
             self._add_numbers(column)
         elif not attribute.datatype.is_blob:
             self._add_lengths(column.shapes[:, attribute.shape.index(None)])
+            if self.values is None:
+                return
             arrays = ragged_values(column, attribute, rows)
             if self._channels:
                 arrays = [np.moveaxis(one, self._axis, -1).reshape(-1, len(self._channels)) for one in arrays]

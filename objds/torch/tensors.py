@@ -16,7 +16,7 @@ from objds.torch.workers.transport import piped
 def to_tensor(array: np.ndarray) -> torch.Tensor:
     if array.dtype.kind == "V":  # bfloat16, which NumPy has only through ml_dtypes
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
-    return torch.from_numpy(array)
+    return torch.from_numpy(array.view(np.int64) if array.dtype.kind == "M" else array)
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
