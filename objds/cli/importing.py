@@ -28,6 +28,17 @@ def _types(_context: click.Context, _option: click.Parameter, given: tuple[str, 
     return {name: type_name for name, _, type_name in (text.rpartition("=") for text in given)}
 
 
+def _sel(_context: click.Context, _option: click.Parameter, given: tuple[str, ...]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, _, labels in (text.partition("=") for text in given):
+        if not labels or name in found:
+            raise click.BadParameter("it is level=500,850 or time=2019-01..2019-06, once for each dimension.")
+        first, is_range, last = labels.partition("..")
+        listed = [one for one in labels.split(",") if one] if "," in labels else labels
+        found[name] = slice(first or None, last or None) if is_range else listed
+    return found
+
+
 def _compressor(_context: click.Context, _option: click.Parameter, text: str | None) -> dict[str, Any] | None:
     if text is None:
         return None
@@ -53,6 +64,7 @@ class _ImportCommand(click.Command):
 )
 @click.option("--select", metavar="NAME", multiple=True, help="Import only this name, group or glob.")
 @click.option("--skip", metavar="NAME", multiple=True, help="Leave this name, group, glob or file out.")
+@click.option("--sel", metavar="DIM=A,B|A..B", multiple=True, callback=_sel, help="Take these coordinates.")
 @click.option("--type", "types", metavar="NAME=TYPE", multiple=True, callback=_types, help="Store as TYPE.")
 @click.option("--vary", metavar="NAME", multiple=True, help="Its shape may differ between sources.")
 @click.option("--mask", metavar="NAME", multiple=True, help="Fill nulls, and add NAME_valid.")
@@ -88,7 +100,7 @@ class _ImportCommand(click.Command):
 def import_command(access: Access, **options: Any) -> None:
     """Make a dataset from existing files, or append them to one.
 
-    A SOURCE is a file (HDF5, netCDF-4, MATLAB 7.3, .npy, .npz, Parquet, Arrow, CSV, JSON Lines or a
+    A SOURCE is a file (HDF5, netCDF-4, Zarr, MATLAB 7.3, .npy, .npz, Parquet, Arrow, CSV, JSON Lines or a
     WebDataset tar), a folder or glob of such files or of images, or a matorage dataset, on disk or in a
     bucket. DEST is s3://bucket/prefix/name or a folder.
     """

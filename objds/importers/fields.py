@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from typing import Any, NamedTuple
 
 import h5py
@@ -63,23 +63,34 @@ def add_array(
     if any(attribute.varies for attribute in schema):
         stored_bytes += 100  # Python's own cost for each object
 
-    def read(share: float) -> Iterator[Batch]:
+    def read(first: int, last: int, share: float) -> Iterator[Batch]:
         with opened() as read_rows:
 
             def batch(start: int, stop: int) -> Batch:
-                block = read_rows(start, stop)
+                block = read_rows(first + start, first + stop)
                 return {f.attribute.name: f.convert(_pick(block, path)) for path, f in fields.items()}
 
             if dtype.hasobject:
-                yield from careful_reads(batch, rows, share)
+                yield from careful_reads(batch, last - first, share)
             else:
-                yield from even_reads(batch, rows, stored_bytes, share, chunk_rows)
+                yield from even_reads(batch, last - first, stored_bytes, share, chunk_rows)
 
     size = row_bytes(schema)
     meanings = {field.attribute.name: field.meaning for field in fields.values() if field.meaning}
     leaves = {field.attribute.name: (path, field.convert) for path, field in fields.items()}
     size = None if size is None else size * rows
-    table.arrays.append(Array(name, schema, rows if shape else None, size, read, meanings, leaves))
+    table.arrays.append(
+        Array(
+            name,
+            schema,
+            rows if shape else None,
+            size,
+            partial(read, 0, rows),
+            meanings,
+            leaves,
+            read_between=read,
+        )
+    )
 
 
 def field_for(name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Field:

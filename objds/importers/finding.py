@@ -13,7 +13,7 @@ from objds.importers.manifests.cards import declared_files
 from objds.importers.options import WILDCARD, flags
 from objds.importers.places import BucketPath, Place, SourceFile, absolute, entries_if_visible, left_of_globs
 from objds.importers.recognising import choose_format, format_in_folder, format_of_named, media_tables
-from objds.importers.registry import FORMATS
+from objds.importers.registry import FORMAT_OF, FORMATS
 from objds.importers.survey import Survey, reading
 from objds.names import listing
 
@@ -66,6 +66,8 @@ def find_files(sources: Sequence[Place], wanted: str | None, survey: Survey) -> 
         if count >= len(files) and not wanted:
             survey.note(f"The {chosen} files were taken. For the {other} files instead, pass --from {other}.")
     for file in files:
+        if _is_one_source(file.path):
+            continue
         # A missing image is reported with the other bad ones.
         if not file.path.is_file() and (not FORMATS[chosen].row_per_file or file.path.exists()):
             raise DataError(
@@ -89,6 +91,8 @@ def _holds(source: Place, name: str) -> bool:
 def _files_of(
     source: Place, wanted: str | None, is_skipped: Callable[[str], bool], survey: Survey
 ) -> list[tuple[SourceFile, str | None]]:
+    if _is_one_source(source):
+        return [(SourceFile(source, source.name, named=True), format_in_folder(source, wanted))]
     if source.is_dir():
         _refuse_special_folder(source)
         files = list(_walk(source, "", (), is_skipped, None))
@@ -131,6 +135,12 @@ def _as_glob(source: Place) -> tuple[Place, tuple[str, ...]] | None:
     return found
 
 
+def _is_one_source(place: Place) -> bool:
+    """A folder that is named like a file, as `era5.zarr` is."""
+    kind = FORMAT_OF.get(place.suffix.lower())
+    return kind is not None and FORMATS[kind].folder_test is not None and place.is_dir()
+
+
 def _is_dataset(folder: Place, names: Sequence[str]) -> bool:
     return commit_key(1).partition("/")[0] in names and (folder / commit_key(1)).is_file()
 
@@ -169,7 +179,7 @@ def _walk(
             continue
         if left and () in left:
             left = None
-        if entry.is_dir():
+        if entry.is_dir() and not _is_one_source(entry):
             yield from _walk(entry, f"{prefix}{entry.name}/", (*above, real), is_skipped, left)
         elif left is None:
             yield SourceFile(entry, prefix + entry.name)

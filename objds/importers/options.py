@@ -5,6 +5,7 @@ import re
 import shlex
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from objds.errors import ConfigError
 from objds.names import closest, composed, covers, listing, with_groups
@@ -114,6 +115,7 @@ class Options:
     subset: str | None = None
     shuffle: int | None = None
     again: bool = False
+    sel: Mapping[str, Any] = field(default_factory=dict)
     log_by: str | None = None
     log_by_file: bool = False
     check: bool = False

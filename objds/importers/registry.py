@@ -26,6 +26,8 @@ class Format:
     """What its files begin with."""
     folder_test: str | None = None
     """`module:function` that says whether a folder is one dataset. Such folders are its sources, not their files."""
+    folder_state: str | None = None
+    """`module:function` that gives a text which changes with such a folder. By default all its files count."""
     manifest: str | None = None
     """`module:function` in `importers`. It takes the files and a `Survey`, and gives those that hold current rows."""
     aliases: tuple[str, ...] = ()
@@ -57,6 +59,11 @@ class Format:
     def is_dataset(self, folder: Place) -> bool:
         return self.folder_test is not None and bool(_load(self.folder_test)(folder))
 
+    def state_of(self, folder: Place) -> str:
+        assert self.folder_state is not None
+        self._require_package()
+        return str(_load(self.folder_state)(folder))
+
     def _require_package(self) -> None:
         if self.needs:
             import_extra(*self.needs, f"Importing {self.name}")
@@ -68,7 +75,17 @@ _ENTRIES = (
         "hdf5.surveyor:survey_files",
         "h5 hdf5 hdf he5 hd5 h5py mat nc nc4 nxs",
         aliases=("pandas",),
-        options=("group", "logs", "row_axis", "mask"),
+        options=("group", "logs", "row_axis", "mask", "sel"),
+        links=True,
+    ),
+    Format(
+        "zarr",
+        "zarr.parts:survey_zarr",
+        "zarr",
+        folder_test="zarr.recognising:is_store",
+        folder_state="zarr.stores:state_of_store",
+        options=("group", "logs", "mask", "sel"),
+        needs=("zarr", "zarr"),
         links=True,
     ),
     Format("npy", "numpy_files:survey_npy", "npy", (b"\x93NUMPY",), options=("join",), links=True),
@@ -148,6 +165,7 @@ FORMAT_OF = {f".{ending}": entry.name for entry in _ENTRIES for ending in entry.
 """The format's name for each extension."""
 IN_MEMORY = Format("arrow", "memory:survey_memory", options=FORMATS["arrow"].options, needs=_PYARROW)
 """Its sources are the caller's tables."""
+XARRAY = Format("xarray", "xarray_datasets:survey_xarray", options=("sel",))
 
 
 def _load(name: str) -> Any:

@@ -1,9 +1,10 @@
 """A source that the dataset has already is skipped, and one that has changed since is refused."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import compress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -12,15 +13,16 @@ from objds.format.digest import digest_of
 from objds.importers.batches import Batch, length
 from objds.importers.options import flags
 from objds.importers.places import Place, SourceFile, state_of
+from objds.importers.registry import Format
 from objds.importers.splits import ALL
 from objds.importers.survey import Part, Survey, reading
 from objds.importers.taken import address_of
 from objds.names import listing
 
 
-def new_sources(found: Sequence[SourceFile], survey: Survey) -> list[SourceFile]:
+def new_sources(found: Sequence[SourceFile], entry: Format, survey: Survey) -> list[SourceFile]:
     """Those of these files or folders that are to be taken. They are noted in `survey.taken`."""
-    new = list(compress(found, _are_new(found, survey)))
+    new = list(compress(found, _are_new(found, survey, entry.state_of if entry.folder_state else None)))
     for folder, listed in survey.tables.items():
         _require_only_grown(folder, listed, survey)
     return new
@@ -49,7 +51,9 @@ def drop_known_rows(survey: Survey) -> None:
     survey.parts[:] = [part for part in survey.parts if part.rows or not survey.taken.known]
 
 
-def _are_new(found: Sequence[SourceFile], survey: Survey) -> list[bool]:
+def _are_new(
+    found: Sequence[SourceFile], survey: Survey, own_state: Callable[[Place], str] | None = None
+) -> list[bool]:
     options, taken = survey.options, survey.taken
     past = survey.stored.past
     known = {} if options.again else past.imported.files or past.unlisted_links
@@ -57,10 +61,10 @@ def _are_new(found: Sequence[SourceFile], survey: Survey) -> list[bool]:
     are_new, changed = [], []
     for file in found:
         with reading(file.path):
-            is_folder = not file.path.is_file() and file.path.is_dir()
-            state = _folder_state(file.path) if is_folder else _file_state(file.path)
+            is_folder = own_state is None and not file.path.is_file() and file.path.is_dir()
+            state = (own_state or (_folder_state if is_folder else _file_state))(file.path)
         inside = (options.split or "") if is_folder or file.split == ALL else options.group
-        address = address_of(_real(file.path, real_folders), inside)
+        address = address_of(_real(file.path, real_folders), inside + _spelled(options.sel))
         are_new.append(address not in known)
         if address not in known:
             taken.files[address], taken.sources[str(file.path)] = state, (file.name, address)
@@ -78,6 +82,14 @@ def _are_new(found: Sequence[SourceFile], survey: Survey) -> list[bool]:
             f"these and --again. To keep the earlier rows, pass {flags('--skip', [one.name for one in changed], 200)}"
         )
     return are_new
+
+
+def _spelled(sel: Mapping[str, Any]) -> str:
+    """Other parts of a file are other sources. The command gives as text what Python gives as numbers."""
+    return "".join(
+        f"\0{name}={list(map(str, (one.start, one.stop, one.step) if isinstance(one, slice) else np.ravel(one)))}"
+        for name, one in sorted(sel.items())
+    )
 
 
 def _real(place: Place, real_folders: dict[Path, str]) -> str:

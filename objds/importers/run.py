@@ -22,11 +22,13 @@ from objds.importers.options import JOINS, LOG_UNITS, ROW_AXES, Options, Pattern
 from objds.importers.places import state_of
 from objds.importers.registry import FORMATS
 from objds.importers.sources import Source, resolve_sources, survey_sources
-from objds.importers.stored import METADATA_FILE, Stored
+from objds.importers.stored import Stored
 from objds.importers.survey import Misfit, Survey, other_file_advice, reading, row_bytes
+from objds.importers.variables.selection import parse_sel
 from objds.names import listing
 from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT
+from objds.views.coordinates import METADATA_FILE
 from objds.write.target import history_of
 
 Names = str | Iterable[str] | None
@@ -80,6 +82,7 @@ def import_data(
     group: str | None = None,
     select: Names = None,
     skip: Names = None,
+    sel: Mapping[str, Any] | None = None,
     types: Mapping[str, str] | None = None,
     vary: Names = None,
     mask: Names = None,
@@ -116,6 +119,7 @@ def import_data(
         format: What the sources are, such as "hdf5" or "csv", where their names don't tell.
         group: The HDF5 group or table to import.
         select, skip: Names, groups or globs of the attributes to take, or to leave out.
+        sel: By dimension, the coordinates to take: one, a list, or a slice with both its ends.
         types: Another type for some attributes, by name.
         vary: Attributes whose shape may differ between sources.
         mask: Attributes whose nulls are filled, each with a bool attribute `NAME_valid` beside it.
@@ -163,6 +167,7 @@ def import_data(
         decimal=decimal,
         encoding=_encoding(encoding),
         again=bool(again),
+        sel=parse_sel(sel),
     )
     options = with_log_by(options, log_by)
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)

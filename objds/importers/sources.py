@@ -10,7 +10,7 @@ from objds.config.location import is_bucket, is_web, split_url, split_web_url, u
 from objds.errors import ConfigError
 from objds.importers.finding import find_files
 from objds.importers.places import BucketPath, Place, SourceFile, state_of
-from objds.importers.registry import FORMATS, IN_MEMORY, Format
+from objds.importers.registry import FORMATS, IN_MEMORY, XARRAY, Format
 from objds.importers.repeats import drop_known_rows, new_sources
 from objds.importers.splits import choose_split
 from objds.importers.survey import Survey
@@ -19,7 +19,7 @@ from objds.store.http import HttpStore
 Source = str | os.PathLike[str] | StorageConfig | Any
 """Or a table in memory: Arrow's, pandas' or Hugging Face's."""
 
-_TABLE_LIBRARIES = ("pyarrow", "pandas", "datasets")
+_TABLE_LIBRARIES = ("pyarrow", "pandas", "datasets", "xarray")
 
 
 def resolve_sources(sources: Source | Iterable[Source], config: DataConfig, timeout: float) -> list[Any]:
@@ -36,9 +36,13 @@ def resolve_sources(sources: Source | Iterable[Source], config: DataConfig, time
 def survey_sources(sources: list[Any], survey: Survey) -> str:
     """Fill the survey, and return the format's name. It gets no parts if the dataset has all sources already."""
     entry, found = recognise(sources, survey)
-    if entry is not IN_MEMORY and not entry.row_per_file and not (found := new_sources(found, survey)):
+    if (
+        entry not in (IN_MEMORY, XARRAY)
+        and not entry.row_per_file
+        and not (found := new_sources(found, entry, survey))
+    ):
         return entry.name
-    if entry is not IN_MEMORY and not entry.folder_test and not entry.row_per_file:
+    if entry not in (IN_MEMORY, XARRAY) and not entry.folder_test and not entry.row_per_file:
         survey.states = {file.path: state_of(file.path) for file in found}
     entry.survey(found, survey)
     if entry.row_per_file:
@@ -55,7 +59,10 @@ def recognise(sources: list[Any], survey: Survey) -> tuple[Format, list[Any]]:
             raise ConfigError(
                 f"format={survey.options.format!r} is for files, and the sources are tables in memory."
             )
-        entry, found = IN_MEMORY, sources
+        kinds = {XARRAY if "xarray" in _libraries_of(source) else IN_MEMORY for source in sources}
+        if len(kinds) > 1:
+            raise ConfigError("The sources mix xarray's datasets and tables. Import one kind at a time.")
+        entry, found = kinds.pop(), sources
     elif whole := _format_of_folders(sources, wanted):
         entry, found = whole, [SourceFile(folder, folder.name, named=True) for folder in sources]
     else:
@@ -69,13 +76,18 @@ def recognise(sources: list[Any], survey: Survey) -> tuple[Format, list[Any]]:
 
 def _format_of_folders(sources: list[Place], wanted: Format | None) -> Format | None:
     if wanted:
-        return wanted if wanted.folder_test else None
+        is_found_by_name = wanted.endings and not all(map(wanted.is_dataset, sources))
+        return wanted if wanted.folder_test and not is_found_by_name else None
     return next((entry for entry in FORMATS.values() if all(map(entry.is_dataset, sources))), None)
 
 
+def _libraries_of(source: object) -> set[str]:
+    return {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
+
+
 def _is_table(source: object) -> bool:
-    libraries = {kind.__module__.partition(".")[0] for kind in type(source).__mro__}
-    if getattr(source, "ndim", 2) == 1:  # such as a pandas Series of paths
+    libraries = _libraries_of(source)
+    if "xarray" not in libraries and getattr(source, "ndim", 2) == 1:  # such as a pandas Series of paths
         return False
     return bool(libraries & set(_TABLE_LIBRARIES)) or hasattr(type(source), "__arrow_c_stream__")
 

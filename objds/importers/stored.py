@@ -5,17 +5,16 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from objds import cf_units
 from objds.config import DataConfig
 from objds.errors import ConflictError, DataError, NotFoundError
 from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.snapshot import snapshot_of
-from objds.importers import cf_units
 from objds.importers.taken import Past
 from objds.schema import Schema
-
-METADATA_FILE = "import.json"
+from objds.views.coordinates import METADATA_FILE
 
 
 class Stored:

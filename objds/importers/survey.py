@@ -58,6 +58,8 @@ class Array:
     complex_pairs: bool = False
     addresses: Mapping[str, Any] = field(default_factory=dict)
     """For a link: by attribute its `Address`, or the reason why it is copied."""
+    read_between: Callable[[int, int, float], Iterator[Batch]] | None = None
+    """As `read`, for only a range of rows."""
     place: Place | None = None
     """The file that those lie in, where that is not its part's."""
 
@@ -200,22 +202,22 @@ def other_file_advice(name: str) -> str:
 
 
 class OneOpenFile:
-    """Keeps one file open at a time, however many an import has."""
+    """Keeps one file open at a time, however many an import has, or `limit` where a part reads several."""
 
     def __init__(self, open_file: Callable[[Place], Any], survey: Survey) -> None:
-        self._open_file = open_file
+        self._open_file, self.limit = open_file, 1
         self._open: dict[Place, Any] = {}
-        survey.cleanup.callback(self._close)
+        survey.cleanup.callback(self._keep, 0)
 
     def __call__(self, path: Place) -> Any:
         if path not in self._open:
-            self._close()
-            self._open[path] = self._open_file(path)
+            self._keep(self.limit - 1)
+        self._open[path] = self._open.pop(path) if path in self._open else self._open_file(path)
         return self._open[path]
 
-    def _close(self) -> None:
-        if self._open:
-            self._open.popitem()[1].close()
+    def _keep(self, count: int) -> None:
+        while len(self._open) > count:
+            self._open.pop(next(iter(self._open))).close()
 
 
 class Table:

@@ -2,7 +2,7 @@
 
 import copy
 import os
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
@@ -34,6 +34,7 @@ from objds.store import DEFAULT_TIMEOUT
 from objds.store.transfers import checked_workers
 from objds.views.classes import classes_by_attribute, label_of
 from objds.views.constants import constants_of, log_sets_of
+from objds.views.coordinates import coordinates_of, dimensions_of, static_fields_of, view_between
 from objds.views.documents import lengths_of
 from objds.views.frames import completed
 from objds.views.indices import as_ids
@@ -177,17 +178,45 @@ class Rows(DatasetSource):
         """
         return self._with_view(view_of_logs(self.view, [names] if isinstance(names, str) else names))
 
-    def constants(self, log: str) -> dict[str, np.ndarray]:
-        """The coordinates and constants of a log that came from `--log-per axis`, by their names in its file.
+    def constants(self, log: str | None = None) -> dict[str, np.ndarray]:
+        """The static fields that an import found, by their names in its files.
 
         Args:
-            log: its name, as in `logs`.
+            log: for the coordinates and constants of a log that came from `--log-per axis`, its name.
 
         Example:
-            >>> reader.constants("runs/3")["scalars/viscosity"]
+            >>> reader.constants()["land_sea_mask"], reader.constants("runs/3")["scalars/viscosity"]
         """
+        if log is None:
+            return static_fields_of(self.view.storage)
         self.logs[log]  # Refuses an unknown name.
         return constants_of(self.view.storage, log)
+
+    @property
+    def coords(self) -> Mapping[str, np.ndarray]:
+        """The coordinates of a row's dimensions, and these rows' times as datetime64 if their calendar is NumPy's.
+
+        Example:
+            >>> weights = np.cos(np.radians(reader.coords["lat"]))
+        """
+        return coordinates_of(self.view)
+
+    @property
+    def dims(self) -> dict[str, tuple[str | None, ...]]:
+        """For each stored attribute the names of a row's dimensions, with None where its source gave none."""
+        return dimensions_of(self.view.storage)
+
+    def between(self, first: Any, last: Any, *, by: str | None = None) -> Self:
+        """A view of the rows whose times lie from the start of `first` to the end of `last`.
+
+        Args:
+            first, last: dates in the times' own calendar, as text of any precision or as objects. None is no bound.
+            by: the attribute of times, where there are several.
+
+        Example:
+            >>> winter = reader.between("2019-12", "2020-02")
+        """
+        return self._with_view(view_between(self.view, first, last, by))
 
     @property
     def anchor_names(self) -> list[str]:

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from objds.errors import DataError
 from objds.fetching.storage import RowStorage
+from objds.views.coordinates import foreign_file
 
 LOG_SETS_FILE = "log_sets.json"
 EACH, SHARED = "each/", "shared/"
@@ -33,7 +33,7 @@ def constants_of(storage: RowStorage, log: str) -> dict[str, np.ndarray]:
                 for name in arrays.files
             }
     except (ValueError, TypeError, IndexError, EOFError, zipfile.BadZipFile) as error:
-        raise _foreign(storage, file.name) from error
+        raise foreign_file(storage, file.name) from error
 
 
 def log_sets_of(storage: RowStorage) -> dict[str, list[str]]:
@@ -43,7 +43,7 @@ def log_sets_of(storage: RowStorage) -> dict[str, list[str]]:
     try:
         return parse_log_sets(json.loads(raw))
     except (ValueError, RecursionError) as error:
-        raise _foreign(storage, file.name) from error
+        raise foreign_file(storage, file.name) from error
 
 
 def parse_log_sets(sets: Any) -> dict[str, list[str]]:
@@ -52,7 +52,3 @@ def parse_log_sets(sets: Any) -> dict[str, list[str]]:
     ):
         raise ValueError("it holds no lists of names")
     return sets
-
-
-def _foreign(storage: RowStorage, name: str) -> DataError:
-    return DataError(f"The file {name!r} of {storage.store.url()} is not as an import writes it.")

@@ -1,6 +1,7 @@
 import re
 import shlex
 
+import hdf5plugin  # noqa: F401  (before netCDF4, whose own filters h5py would take otherwise)
 import pytest
 from click.testing import CliRunner
 

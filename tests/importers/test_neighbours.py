@@ -34,7 +34,7 @@ def table(tmp_path):
 @both_ways
 @pytest.mark.parametrize("options", [{}, {"select": "day"}, {"skip": "time"}])
 def test_files_are_ordered_by_time_and_gaps_end_windows(tmp_path, config, take, options, monkeypatch):
-    monkeypatch.setattr("objds.importers.formats.hdf5.time_axis._KEPT_TIMES", 3)
+    monkeypatch.setattr("objds.importers.variables.time_axis._KEPT_TIMES", 3)
     write_days(tmp_path / "in/jan.nc", [0, 1, 2])
     write_days(tmp_path / "in/feb.nc", [3, 4, 6, 7, 7, 8], "hours since 2020-01-04")
     write_days(tmp_path / "in/apr.nc", [20, 22, 21, 22])

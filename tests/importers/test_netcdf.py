@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy.io import netcdf_file
 
-from objds import DataSaver, import_data
+from objds import DataSaver, Reader, import_data
 from objds.errors import ConfigError, DataError, SchemaError
 from tests.importers.helpers import noted, stored_json, values_of, write_hdf5
 
@@ -156,7 +156,7 @@ def write_grid(path, latitudes, **more):
     return path
 
 
-def test_dimensions_and_coordinates_are_no_rows(tmp_path, values, config, refused, advised):
+def test_dimensions_and_coordinates_are_no_rows(tmp_path, values, config, refused):
     path = write_grid(tmp_path / "a.nc", [10.0, 20.0])
     assert values(path) == {"wind": [[1, 2], [None, None]]}
     assert noted(values.report, "netCDF dimensions") and noted(values.report, "never written")
@@ -166,7 +166,8 @@ def test_dimensions_and_coordinates_are_no_rows(tmp_path, values, config, refuse
         "'lat' stand for.*10.0 to 20.0.*20.0 to 10.0",
         write_grid(tmp_path / "b.nc", [20.0, 10.0]),
     )
-    assert list(advised("--skip area", write_grid(tmp_path / "c.nc", [1, 2], area=[5, 6]))) == ["wind"]
+    assert list(values(write_grid(tmp_path / "c.nc", [1, 2], area=[5, 6]))) == ["wind"]
+    assert Reader(config).constants()["area"].tolist() == [5, 6]
     assert list(values(path, raw=True)) == ["lat", "step", "wind"]
 
 

@@ -10,8 +10,8 @@ import pytest
 import xarray as xr
 
 from objds import Reader, import_data
+from objds.cf_units import shift_between, spelled
 from objds.errors import DataError
-from objds.importers.cf_units import shift_between, spelled
 from tests.importers.helpers import noted, stored_json
 from tests.importers.netcdf_files import both_ways, write_days
 

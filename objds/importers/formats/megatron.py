@@ -10,8 +10,8 @@ import numpy as np
 from objds.errors import DataError
 from objds.format.arrays import Ragged
 from objds.format.links.segments import Encoding
+from objds.importers.addresses import Address, stretch_shape
 from objds.importers.batches import BATCH_BYTES, Batch, Packed, even_reads
-from objds.importers.linking.addresses import Address, stretch_shape
 from objds.importers.linking.ragged import RaggedAddress, Slices
 from objds.importers.places import Place, SourceFile, file_size, state_of
 from objds.importers.survey import Array, Survey, Table, reading

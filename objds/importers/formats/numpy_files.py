@@ -11,8 +11,8 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.links.segments import Encoding
+from objds.importers.addresses import Address, stretch_shape
 from objds.importers.fields import AsType, add_array
-from objds.importers.linking.addresses import Address, stretch_shape
 from objds.importers.npy import Header, Open, opened_rows, read_header
 from objds.importers.places import Place, SourceFile, file_size
 from objds.importers.recognising import refuse_lookalike

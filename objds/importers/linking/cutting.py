@@ -13,9 +13,9 @@ import numpy as np
 from objds.errors import DataError
 from objds.format.arrays import OFFSET, Column, Ragged, as_bytes, stored_arrays
 from objds.format.links.segments import Segment, Source
+from objds.importers.addresses import Address
 from objds.importers.batches import Batch, Cursor, side_by_side
 from objds.importers.copying import converted_batch, read_part
-from objds.importers.linking.addresses import Address
 from objds.importers.linking.ragged import RaggedAddress, RaggedValues
 from objds.importers.options import flags
 from objds.importers.survey import Array, Part, Survey, reading

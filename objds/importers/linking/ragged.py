@@ -11,7 +11,7 @@ import numpy as np
 
 from objds.format.links.ranges import MAX_RANGE_BYTES, Ranges
 from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, Segment, Source
-from objds.importers.linking.addresses import Address
+from objds.importers.addresses import Address
 from objds.schema import DataAttribute
 
 

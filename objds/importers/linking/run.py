@@ -30,7 +30,7 @@ from objds.importers.linking.tasks import Indexer
 from objds.importers.neighbours import Neighbours
 from objds.importers.options import JOINS, Patterns, check_choice
 from objds.importers.places import BucketPath, Place, SourceFile
-from objds.importers.registry import FORMATS, IN_MEMORY, Format
+from objds.importers.registry import FORMATS, Format
 from objds.importers.repeats import new_sources
 from objds.importers.run import (
     Counted,
@@ -44,6 +44,7 @@ from objds.importers.run import (
 from objds.importers.sources import Source, recognise, resolve_sources
 from objds.importers.stored import Stored
 from objds.importers.survey import Survey, reading
+from objds.importers.variables.selection import parse_sel
 from objds.names import listing
 from objds.prefetch import PARTING_SECONDS, Prefetch
 from objds.progress import progress_bar
@@ -74,6 +75,7 @@ def link(
     group: str | None = None,
     select: Names = None,
     skip: Names = None,
+    sel: Mapping[str, Any] | None = None,
     types: Mapping[str, str] | None = None,
     vary: Names = None,
     mask: Names = None,
@@ -103,8 +105,8 @@ def link(
         sources: Files, folders, globs, bucket URLs or web addresses.
         config: The dataset, which gets an index of the sources' chunks.
         quick: Read only metadata. Files are then pinned by size and ETag, and no chunk is checked.
-        format, group, select, skip, types, vary, mask, logs, log_by, row_axis, join, raw, split, classes, dry_run, again,
-            refresh, write_id, single_writer, timeout, progress: As for `import_data`.
+        format, group, select, skip, sel, types, vary, mask, logs, log_by, row_axis, join, raw, split, classes,
+            dry_run, again, refresh, write_id, single_writer, timeout, progress: As for `import_data`.
         workers, engine, ray_options: As for `ingest`, but with two local workers a core, up to 32.
 
     Returns:
@@ -125,6 +127,7 @@ def link(
     elif engine != "ray":
         workers = min(2 * usable_cores(), _MOST_WORKERS)  # Each waits for the store about half of its time.
     options = parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split)
+    options.sel = parse_sel(sel)
     options = with_log_by(
         replace(options, format=format, join=join, mask=Patterns("--mask", mask), again=bool(again)), log_by
     )
@@ -135,7 +138,7 @@ def link(
         survey = Survey(options, cleanup, Stored(config, None if refresh or dry_run else history))
         survey.is_link = True
         entry, found = _find(places, survey)
-        if not (found := new_sources(found, survey)):
+        if not (found := new_sources(found, entry, survey)):
             return report_of(entry.name, survey.stored.schema, survey, Counted(0, 0))
         files = _Files(config, timeout)
         survey.scan = scans = Scans(
@@ -150,6 +153,8 @@ def link(
         if not entry.folder_test:
             files.pin(file.path for file in found)
         entry.survey(found if entry.folder_test else _scouted(found), survey)
+        if not survey.parts:
+            return report_of(entry.name, survey.stored.schema, survey, Counted(0, 0))
         files.pin(array.place for part in survey.parts for array in part.arrays if array.place)
         parts = [LinkedPart(part, survey) for part in survey.parts]
         schema = settle(survey, config, given_classes)
@@ -181,9 +186,9 @@ def link(
 def _find(places: list[Any], survey: Survey) -> tuple[Format, list[SourceFile]]:
     entry, files = recognise(places, survey)
     if not entry.links:
-        found = "tables in memory" if entry is IN_MEMORY else entry.name
-        linkable = ", ".join(dict.fromkeys(one.name for one in FORMATS.values() if one.links))
-        raise ConfigError(f"Only {linkable} can be linked, and the sources are {found}. Import them.")
+        found = entry.name if isinstance(places[0], Place) else "tables in memory"
+        kinds = ", ".join(dict.fromkeys(one.name for one in FORMATS.values() if one.links))
+        raise ConfigError(f"Only {kinds} can be linked, and the sources are {found}. Import them.")
     return entry, files
 
 

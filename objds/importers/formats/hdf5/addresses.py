@@ -13,8 +13,8 @@ import numpy as np
 from objds.format.links.decoding import Decoding
 from objds.format.links.index import MAX_CHUNK_BYTES
 from objds.format.links.segments import OFFSET, OWN, SIZE, SKIPPED, Encoding, Ints, Segment, grid_of
+from objds.importers.addresses import Address, stretch_shape
 from objds.importers.fields import AsType, FieldPath
-from objds.importers.linking.addresses import Address, stretch_shape
 from objds.importers.survey import Array, Unreadable
 
 _AS_STORED = (h5py.h5t.BITFIELD, h5py.h5t.OPAQUE, h5py.h5t.ENUM, getattr(h5py.h5t, "COMPLEX", None))

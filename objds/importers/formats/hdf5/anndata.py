@@ -2,6 +2,7 @@
 
 import posixpath
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import h5py
@@ -9,14 +10,14 @@ import numpy as np
 
 from objds.format.digest import digest_of
 from objds.importers.batches import Batch, even_reads
-from objds.importers.formats.hdf5.arrays import add_dataset
+from objds.importers.fields import add_array
 from objds.importers.formats.hdf5.bit_fields import attribute
-from objds.importers.formats.hdf5.cf import Found
 from objds.importers.formats.hdf5.files import follow, require_readable, text_attribute
 from objds.importers.nulls import MASK_ENDING, nulls_refused
 from objds.importers.survey import Array, Survey, Table, Unreadable, row_bytes
 from objds.schema import DataAttribute
 
+Found = tuple[str, Any, str]
 _SPARSE = ("csr_matrix", "csc_matrix")
 _NOT_OF_CELLS = ("var/", "varm/", "varp/", "obsp/", "uns/", "raw/var/", "raw/varm/")
 _OLD_CATEGORIES = "__categories"
@@ -84,7 +85,9 @@ def add_element(table: Table, name: str, node: Any, reopen: Callable[[], Any], s
     categories = _values(follow(node, "categories") if is_group else node.file[attribute(node, "categories")])
     reopen_codes = (lambda: reopen()["codes"]) if is_group else reopen
     if picks_codes:  # Equal codes must then stand for equal values in all sources.
-        add_dataset(table, codes_name, codes, reopen_codes, survey)
+        add_array(
+            table, codes_name, codes.dtype, codes.shape, lambda: nullcontext(lambda a, b: reopen_codes()[a:b])
+        )
         table.arrays[-1].meanings[codes_name] = {"values": categories.tolist()}
     else:
         require_readable(codes)

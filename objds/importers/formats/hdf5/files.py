@@ -16,18 +16,15 @@ from objds.importers.formats.hdf5.bit_fields import attribute, with_bit_fields
 from objds.importers.places import Place
 from objds.importers.recognising import refuse_lookalike
 from objds.importers.survey import Survey, Table, Unreadable, reading
+from objds.importers.variables.base import NotText
+from objds.importers.variables.constants import MAX_METADATA_BYTES
 from objds.schema import MAX_NAME_DEPTH
 
 _MAX_OBJECTS = 100_000
-MAX_ATTRIBUTE_BYTES = 2**20
 _BOOKKEEPING = re.compile(
     r"CLASS|VERSION|FLAVOR|EXTDIM|NROWS|PSEUDOATOM|FILTERS|AUTO_INDEX|PYTABLES_FORMAT_VERSION"
     r"|FIELD_\d+_(NAME|FILL)|MATLAB_\w+|H5PATH|DIMENSION_LIST|REFERENCE_LIST|_Netcdf4\w+|_NCProperties"
 )
-
-
-class NotText(DataError):
-    """An HDF5 attribute that has to be read is in another encoding."""
 
 
 def open_hdf5(path: Place, origin: object = None) -> Any:
@@ -153,7 +150,7 @@ def keep_attributes(survey: Survey, origin: str, name: str, node: Any) -> None:
             continue
         try:
             value = attribute(node, key)
-            if np.asarray(value).nbytes > MAX_ATTRIBUTE_BYTES:
+            if np.asarray(value).nbytes > MAX_METADATA_BYTES:
                 raise ValueError(key)
             plain = plain_value(value)
         except (OSError, TypeError, ValueError, KeyError):

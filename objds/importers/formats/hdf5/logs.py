@@ -55,18 +55,14 @@ class _LogFiles:
     def _add_file(self, path: Place, name: str, prefix: str, unit: bool | str) -> bool | str:
         """Returns what one log is, which the first file decides."""
         if self._options.logs is True and self._has_ranges(path):
-            self._survey.parts.append(self._ranged(path, prefix))
+            self._add_ranged(path, prefix)
             return unit
         if unit is True:
             self._refuse_nested(path)
             unit = self._guess_unit(path)
             self._survey.note(f"Each {unit} is one log. --log-per chooses file, group or axis.")
         if unit == "axis":
-            part = self._opened.table(path, self._below(""), name).part()
-            count = part.arrays[0].logs
-            length = (part.rows or 0) // count
-            part.logs = [Log(f"{name}/{log}", log * length, (log + 1) * length) for log in range(count)]
-            self._survey.parts.append(part)
+            self._opened.add_part(path, self._below(""), name)
             return unit
         if unit == "file":
             self._add(path, "", name)
@@ -76,9 +72,8 @@ class _LogFiles:
         return unit
 
     def _add(self, path: Place, key: str, name: str) -> None:
-        part = self._opened.table(path, self._below(key)).part()
-        part.logs = [Log(name, 0, part.rows or 0)]
-        self._survey.parts.append(part)
+        if part := self._opened.add_part(path, self._below(key)):
+            part.logs = [Log(name, 0, part.rows or 0)]
 
     def _below(self, key: str) -> str:
         return posixpath.join(self._options.group, key).strip("/")
@@ -170,8 +165,11 @@ class _LogFiles:
                     f"{self._below(_ROWS_GROUP)}"
                 )
 
-    def _ranged(self, path: Place, prefix: str) -> Part:
-        part = self._opened.table(path, self._below(_ROWS_GROUP)).part()
+    def _add_ranged(self, path: Place, prefix: str) -> None:
+        if self._options.sel:
+            raise ConfigError(f"The logs of {path} are ranges of rows, which --sel could move. Leave it out.")
+        part = self._opened.add_part(path, self._below(_ROWS_GROUP))
+        assert part is not None
         keep_attributes(self._survey, str(path), "/", self._node(path))
         beside, rows = Table(str(path), self._options), part.rows or 0
         logs, anchors = [], {}
@@ -197,7 +195,6 @@ class _LogFiles:
             )
         part.logs = self._checked(logs, part)
         part.anchors = anchors
-        return part
 
     def _anchors(self, path: Place, key: str) -> np.ndarray:
         table = Table(str(path), self._options)

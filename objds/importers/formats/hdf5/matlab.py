@@ -10,10 +10,11 @@ import numpy as np
 from objds.datatypes.registry import kind_of
 from objds.importers.batches import Batch, careful_reads, even_reads
 from objds.importers.fields import AsType
-from objds.importers.formats.hdf5.arrays import Reopen
 from objds.importers.formats.hdf5.files import require_readable, text_attribute
 from objds.importers.survey import Array, Survey, Table, Unreadable
 from objds.schema import DataAttribute
+
+Reopen = Callable[[], Any]
 
 _TYPES = {
     "double": "float64",

@@ -9,32 +9,32 @@ from typing import Any
 import h5py
 
 from objds.errors import ConfigError
-from objds.importers.formats.hdf5 import anndata, cf, frames, matlab
+from objds.importers.formats.hdf5 import anndata, frames, matlab
 from objds.importers.formats.hdf5.addresses import find_addresses
-from objds.importers.formats.hdf5.arrays import add_dataset
-from objds.importers.formats.hdf5.bit_fields import with_bit_fields
-from objds.importers.formats.hdf5.dimensions import Dimensions, Names
+from objds.importers.formats.hdf5.datasets import HDF5File, HDF5Variable
 from objds.importers.formats.hdf5.exported import HDF5Export
 from objds.importers.formats.hdf5.files import follow, keep_attributes, open_hdf5, virtual_sources, walk
 from objds.importers.formats.hdf5.padded_images import refuse_untyped_images
-from objds.importers.formats.hdf5.time_axis import TimeAxis, follow_times, time_dataset
-from objds.importers.formats.hdf5.times import settle_times
-from objds.importers.formats.hdf5.trajectories import fields_of
 from objds.importers.options import flags
 from objds.importers.places import Place, SourceFile
 from objds.importers.restore import add_export
-from objds.importers.survey import OneOpenFile, Survey, Table, reading
+from objds.importers.survey import OneOpenFile, Part, Survey, Table, reading
+from objds.importers.variables.archive import Archive
+from objds.importers.variables.base import Variable
 from objds.names import listing
+
+_NAME_CLASH = "_nc4_non_coord_"
+
+Found = tuple[str, Any, str]
+"""A dataset's name as an attribute, the dataset, and its path in the file."""
 
 
 class HDF5Files:
     def __init__(self, survey: Survey) -> None:
-        self._survey = survey
+        self._survey, self.archive = survey, Archive(survey)
         self._open = OneOpenFile(open_hdf5, survey)
         self._borrowers: dict[str, Place] = {}
         """By the real path of a file, a source that gets rows from it through a link."""
-        self._orders: dict[str, Names] = {}
-        self._time_axes: dict[str, TimeAxis] = {}
 
     def node(self, path: Place, name: str) -> Any:
         """The group or dataset of that name, whose links may not lead out of the file's folder."""
@@ -55,39 +55,32 @@ class HDF5Files:
         add_export(HDF5Export(partial(self._open, path)), str(path), self._survey)
         return True
 
-    def table(self, path: Place, group: str, stem: str | None = None) -> Table:
+    def add_part(self, path: Place, group: str, stem: str | None = None) -> Part | None:
         """With a `stem`, which names their logs, the fields are shaped (trajectory, time, ...)."""
-        top = self.node(path, group)
+        top, file = self.node(path, group), HDF5File(partial(self._open, path))
         table = Table(f"{path}:/{group}" if group else str(path), self._survey.options, path)
         found = self._find(top, group, table)
-        listed, logs, is_raw = found, 0, table.options.raw
-        if stem is not None:
-            found, logs = fields_of(found, stem, partial(self._reopen, path), table, self._survey)
-        elif not is_raw:
-            found = anndata.of_cells(top, cf.with_values(found, table, self._survey), table, self._survey)
-        dimensions = Dimensions(() if is_raw else found, self._orders, table, self._survey)
-        found = found if logs else dimensions.with_rows(found)
-        self._add_arrays(found, dimensions, logs, table)
-        if not is_raw and not logs:
+        if stem is None and not table.options.raw:
+            found = anndata.of_cells(top, found, table, self._survey)
+        self._add_arrays(found, file, stem, table)
+        if stem is None and not table.options.raw:
             anndata.note_genes(top, table, self._survey)
-            self._find_time_axis(listed, dimensions, table)
-        if self._survey.is_link:
-            nodes = {name: node for name, node, _ in found}
-            for array in table.arrays:
-                if array.schema and isinstance(node := nodes.get(array.name), h5py.Dataset):
+        nodes = {name: node for name, node, _ in found if isinstance(node, h5py.Dataset)}
+        for array in table.arrays:
+            if array.schema and array.name in nodes and array.name not in table.problems:
+                self._remember_lenders(path, nodes[array.name])
+                if self._survey.is_link and matlab.is_matlab(nodes[array.name]):
                     with table.trying(array.name, always=True):
-                        array.addresses = find_addresses(array, node, self._open(path))
-        return table
+                        array.addresses = find_addresses(array, nodes[array.name], self._open(path))
+        return self.archive.add_part(table, stem)
 
     def finish(self, files: Sequence[SourceFile]) -> None:
         """What takes all parts to decide."""
         self._require_each_once(files)
         refuse_untyped_images(self._survey)
-        if not self._survey.options.raw:
-            follow_times(self._time_axes, self._survey)
-            settle_times(self._survey)
+        self._open.limit = self.archive.finish()
 
-    def _find(self, top: Any, group: str, table: Table) -> list[cf.Found]:
+    def _find(self, top: Any, group: str, table: Table) -> list[Found]:
         if isinstance(top, h5py.Group) and not self._is_frame(top):
             below = walk(
                 top, table, self._survey, lambda node: self._is_frame(node) or self._is_element(node)
@@ -106,41 +99,38 @@ class HDF5Files:
     def _is_element(self, node: Any) -> bool:
         return not self._survey.options.raw and anndata.is_element(node)
 
-    def _add_arrays(self, found: Sequence[cf.Found], dimensions: Dimensions, logs: int, table: Table) -> None:
-        assert table.place is not None
-        variables = []
+    def _add_arrays(self, found: Sequence[Found], file: HDF5File, stem: str | None, table: Table) -> None:
+        applies_netcdf = stem is not None or not table.options.raw
+        if applies_netcdf:
+            found = [(name.replace(_NAME_CLASH, ""), node, location) for name, node, location in found]
+        variables: dict[str, Variable] = {}
         for name, node, location in found:
-            reopen = partial(self._reopen, table.place, location)
-            if self._is_frame(node):
+            if isinstance(node, h5py.Dataset) and (stem is not None or self._is_variable(node)):
+                variable = HDF5Variable(node, location, file)
+                if applies_netcdf and variable.is_placeholder:
+                    self._survey.note("netCDF dimensions that have no values of their own were left out.")
+                    table.options.wants(name)  # so that a pattern which names it has matched
+                else:
+                    variables[name] = variable
+        adders, of_matlab = self.archive.arrange(variables, table, stem), []
+        for name, node, location in found:
+            reopen = partial(file.reopen, location)
+            if name in adders:
+                adders[name]()
+            elif stem is not None:
+                continue
+            elif self._is_frame(node):
                 with table.trying(name or location, always=True):
                     frames.add_frame(table, name, node, reopen, self._survey)
             elif self._is_element(node):
                 with table.trying(name):
                     anndata.add_element(table, name, node, reopen, self._survey)
-            elif matlab.is_matlab(node) and not logs:
-                variables.append((name, node, reopen))
-            else:
-                with table.trying(name):
-                    axes = dimensions.axes(name, leading=2 if logs else 0)
-                    add_dataset(table, name, node, reopen, self._survey, logs, axes)
-                    if table.arrays and (array := table.arrays[-1]).name == name and array.schema:
-                        self._remember_lenders(table.place, node)
-                        if order := dimensions.meaning(name):
-                            array.meanings[name] = array.meanings.get(name, {}) | order
-        matlab.add_variables(table, variables, self._survey)
+            elif matlab.is_matlab(node):
+                of_matlab.append((name, node, reopen))
+        matlab.add_variables(table, of_matlab, self._survey)
 
-    def _find_time_axis(self, listed: Sequence[cf.Found], dimensions: Dimensions, table: Table) -> None:
-        """It counts whether or not it is taken as an attribute."""
-        assert table.place is not None
-        rows = next((array.rows for array in table.arrays if array.schema), None)
-        if (dataset := time_dataset(dimensions.row_coordinate, listed, rows)) is not None:
-            location = (
-                next((location for _, node, location in listed if node == dataset), None) or dataset.name
-            )
-            with table.trying(location):
-                self._time_axes[table.origin] = TimeAxis.of(
-                    dataset, partial(self._reopen, table.place, location)
-                )
+    def _is_variable(self, dataset: Any) -> bool:
+        return not (self._is_frame(dataset) or self._is_element(dataset) or matlab.is_matlab(dataset))
 
     def note_outside_group(self, path: Place, taken: Sequence[str] = ()) -> None:
         keys = self._survey.options.group.split("/")
@@ -167,15 +157,15 @@ class HDF5Files:
             if source.id.fileno != self._open(path).id.fileno:
                 self._borrowers[os.path.realpath(source.file.filename)] = path
 
-    def _reopen(self, path: Place, location: str) -> Any:
-        return with_bit_fields(self._open(path)[location])
-
 
 def survey_hdf5(files: Sequence[SourceFile], survey: Survey) -> None:
     opened = HDF5Files(survey)
-    for file in files:
+
+    def add(file: SourceFile) -> None:
         with reading(file.path):
             if not opened.add_if_exported(file.path):
-                survey.parts.append(opened.table(file.path, survey.options.group).part())
+                opened.add_part(file.path, survey.options.group)
                 opened.note_outside_group(file.path)
+
+    opened.archive.add_all(files, add)
     opened.finish(files)

@@ -8,16 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from objds.cf_units import Shift, shift_between
 from objds.errors import DataError
 from objds.importers.batches import Batch
-from objds.importers.cf_units import Shift, shift_between
-from objds.importers.formats.hdf5.cf import default_fill
 from objds.importers.options import flags
 from objds.importers.survey import Array, Part, Survey
+from objds.importers.variables.cf import missing_times, usual_markers
 from objds.schema import DataAttribute
-
-NOT_A_TIME = np.iinfo(np.int64).min
-"""As NumPy has it, and as xarray stores it."""
 
 _MOST_ROUNDING_SECONDS = 1e-3
 _MOST_FRACTION = 1e-6
@@ -62,20 +59,6 @@ def settle_times(survey: Survey) -> None:
                 _convert(part, array, conversion)
 
 
-def missing_times(values: np.ndarray, stated: Any) -> np.ndarray:
-    """Where they are NaN, one of the `stated` markers, or what xarray or netCDF store for a missing time."""
-    if values.dtype.kind == "f":
-        return np.asarray(np.isnan(values))
-    missing = np.zeros(values.shape, bool)
-    for marker in [*(stated if isinstance(stated, list) else ()), *_usual_markers(values.dtype)]:
-        missing |= values == marker
-    return missing
-
-
-def _usual_markers(dtype: np.dtype[Any]) -> list[int]:
-    return [NOT_A_TIME] * (dtype == np.int64) + [int(default_fill(dtype))] * (dtype.itemsize > 1)
-
-
 def _common_type(name: str, arrays: list[Array], shifts: list[Shift], survey: Survey) -> np.dtype[Any] | None:
     """None if that is for the merging of schemas to say."""
     if wanted := survey.expected_type(name):
@@ -116,7 +99,7 @@ class _Conversion:
     def __call__(self, values: np.ndarray) -> np.ndarray:
         missing = missing_times(values, self.found.get("missing"))
         present = values[~missing]
-        filler = np.nan if self.dtype.kind == "f" else [*self.markers, *_usual_markers(self.dtype), None][0]
+        filler = np.nan if self.dtype.kind == "f" else [*self.markers, *usual_markers(self.dtype), None][0]
         with np.errstate(all="ignore"):
             converted, fits = (
                 self._as_floats(present) if self.dtype.kind == "f" else self._as_integers(present)

@@ -43,8 +43,9 @@ class Address(NamedTuple):
         return self._replace(whole=self.whole.part((start,), (stop - start,)))
 
     def picking(self, picks: Mapping[int, np.ndarray]) -> "Address":
-        """Only these indices along some stored axes. Those of the rows must be consecutive."""
+        """Only these indices along some of the array's axes. Those of the rows must be consecutive."""
         whole = self.whole
+        picks = {whole.encoding.axes[axis]: some for axis, some in picks.items()}
         spans = [picks.get(axis, np.array([0, whole.extent[axis] - 1])) for axis in whole.encoding.axes]
         box = whole.part([int(one.min()) for one in spans], [int(np.ptp(one)) + 1 for one in spans])
         inside = {axis: some - some.min() for axis, some in picks.items()}

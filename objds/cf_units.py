@@ -6,6 +6,27 @@ from collections.abc import Mapping
 from fractions import Fraction
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from objds.errors import ConfigError
+
+NOT_A_TIME = np.iinfo(np.int64).min
+"""As NumPy has it, and as xarray stores it."""
+
+_DATE = re.compile(
+    r"(\d{1,6})(?:-(\d\d?)(?:-(\d\d?)(?:[ T](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.(?P<fraction>\d{1,9}))?)?)?"
+    r"(?:Z|(?P<sign>[-+])(?P<hours>\d\d):?(?P<minutes>\d\d))?)?)?)?"
+)
+_NUMPY_UNITS = {
+    "D": "day",
+    "h": "hour",
+    "m": "minute",
+    "s": "second",
+    "ms": "millisecond",
+    "us": "microsecond",
+    "ns": "nanosecond",
+}
+_FLOAT_SLACK_SECONDS = Fraction(1, 2000)
 _UNITS = re.compile(
     r"(\w+?)s? since (\d+)-(\d+)-(\d+)(?:[ T](\d+)(?::(\d+))?(?::(\d+)(?:\.(?P<fraction>\d*))?)?)?"
     r" ?(?:Z|UTC|(?P<sign>[-+ ])(?P<hours>\d\d?)(?::?(?P<minutes>\d\d))?)?"
@@ -104,6 +125,80 @@ def shift_between(found: Mapping[str, Any], target: Mapping[str, Any]) -> Shift 
     if ours is None or theirs is None:  # Months have no fixed length.
         return Shift(Fraction(1), Fraction(0)) if found["units"] == target["units"] else None
     return Shift(ours[0] / theirs[0], (ours[1] - theirs[1]) / theirs[0], theirs[0])
+
+
+def units_of_datetimes(unit: str) -> dict[str, Any]:
+    """Of NumPy's and Arrow's times, which count such units."""
+    return spelled(f"{_NUMPY_UNITS.get(unit, unit)}s since 1970-01-01", None)
+
+
+def is_gregorian(meaning: Mapping[str, Any]) -> bool:
+    """Whether NumPy's datetimes can stand for these times."""
+    calendar = meaning["calendar"]
+    return calendar in ("standard", "proleptic_gregorian") and bool(_in_seconds(meaning["units"], calendar))
+
+
+def as_datetimes(counts: np.ndarray, is_missing: np.ndarray, meaning: Mapping[str, Any]) -> np.ndarray:
+    """In microseconds, which reach any year, unless they count nanoseconds."""
+    found, unix = (
+        _in_seconds(units, meaning["calendar"]) for units in (meaning["units"], "s since 1970-1-1")
+    )
+    assert found and unix
+    name, tick = (
+        ("ns", _SECONDS["nanosecond"]) if found[0] < _SECONDS["microsecond"] else ("us", Fraction(1, 10**6))
+    )
+    counts, scale = np.where(is_missing, 0, counts), int(found[0] / tick)
+    whole = counts.astype(np.int64)
+    ticks = whole * scale + round((found[1] - unix[1]) / tick)
+    if counts.dtype.kind == "f":
+        ticks += ((counts.astype(np.float64) - whole) * scale).round().astype(np.int64)
+    return np.where(is_missing, NOT_A_TIME, ticks).view(f"M8[{name}]")
+
+
+def within_period(counts: np.ndarray, first: Any, last: Any, meaning: Mapping[str, Any]) -> np.ndarray:
+    """Which times lie from the start of `first` to the end of `last`. Each is a date of any precision, or None."""
+    calendar, is_float = meaning["calendar"], counts.dtype.kind == "f"
+    if (found := _in_seconds(meaning["units"], calendar)) is None:
+        raise ConfigError(f"Times in {meaning['units']!r} of the calendar {calendar!r} have no certain date.")
+    within = np.asarray(~np.isnan(counts))
+    periods = [None if date is None else _period(date, calendar) for date in (first, last)]
+    if periods[0] and periods[1] and periods[0][0] >= periods[1][1]:
+        raise ConfigError(f"{first!s:.40} comes after {last!s:.40}. Give the earlier date first.")
+    for end, period in enumerate(periods):
+        if period is not None:  # A float may fall just short of the midnight that it stands for.
+            slack = min(_FLOAT_SLACK_SECONDS, (period[1] - period[0]) / 2) * is_float
+            bound = (period[end] - slack - found[1]) / found[0]
+            is_before = counts.astype(np.float64) < float(bound) if is_float else counts < math.ceil(bound)
+            within &= np.asarray(is_before, bool) == bool(end)
+    return within
+
+
+def _period(date: Any, calendar: str) -> tuple[Fraction, Fraction]:
+    """In seconds, where a year, a month, a day or a finer time begins, and where the next does."""
+    refusal = ConfigError(
+        f"{date!r:.60} is no date such as '2020-02' or '2020-02-28T06:00' in the {calendar} calendar."
+    )
+    if not (match := _DATE.fullmatch(str(date))):
+        raise refusal
+    given = [int(number) for number in match.groups()[:6] if number is not None]
+    year, month, day, hour, minute, second = given + [0, 1, 1, 0, 0, 0][len(given) :]
+    days = _day_number(year, month, day, calendar)
+    next_month = _day_number(year + month // 12, month % 12 + 1, 1, calendar)
+    if (
+        days is None
+        or next_month is None
+        or not day
+        or days >= next_month
+        or hour > 23
+        or max(minute, second) > 59
+    ):
+        raise refusal
+    start = 86400 * days + 3600 * hour + 60 * minute + second + _seconds_beyond(match)
+    if len(given) < 3:
+        return start, Fraction(
+            86400 * (next_month if len(given) == 2 else _day_number(year + 1, 1, 1, calendar) or 0)
+        )
+    return start, start + Fraction((86400, 3600, 60, 1)[len(given) - 3], 10 ** len(match["fraction"] or ""))
 
 
 def _in_seconds(units: str, calendar: str) -> tuple[Fraction, Fraction] | None:

@@ -1,21 +1,20 @@
-"""The time axis of netCDF files: it puts them in order, and tells which of their rows follow each other."""
+"""The time axis of some files: it puts them in order, and tells which of their rows follow each other."""
 
 import posixpath
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-import h5py
 import numpy as np
 
+from objds.cf_units import Shift, shift_between
 from objds.format.breaks import Breaks
 from objds.format.imported import TimeEnd
-from objds.importers.cf_units import Shift, shift_between
-from objds.importers.formats.hdf5 import cf
-from objds.importers.formats.hdf5.files import require_readable, text_attribute
-from objds.importers.formats.hdf5.times import missing_times
 from objds.importers.survey import Part, Survey, reading
+from objds.importers.variables import cf
+from objds.importers.variables.base import Variable
+from objds.importers.variables.dimensions import Dimensions
 
 _KEPT_TIMES = 1024
 """Of each file. Most have no more, and so need not be opened again."""
@@ -32,41 +31,52 @@ class TimeAxis:
     rows: int
     head: np.ndarray
     last: float
-    reopen: Callable[[], Any]
+    read: Callable[[slice], np.ndarray]
 
     @classmethod
-    def of(cls, dataset: Any, reopen: Callable[[], Any]) -> "TimeAxis":
-        require_readable(dataset)
-        rows, head = len(dataset), _times(dataset, 0, _KEPT_TIMES)
-        last = head[-1] if rows == len(head) else _times(dataset, rows - 1, rows)[0]
-        return cls(cf.time_units(dataset), rows, head, float(last), reopen)
+    def of(cls, variable: Variable) -> "TimeAxis":
+        variable.require_readable()
+        opener, as_times, rows = variable.opener, cf.times_of(variable), variable.shape[0]
+
+        def read(some: slice) -> np.ndarray:
+            return as_times(opener()((some,)))
+
+        head = read(slice(0, _KEPT_TIMES))
+        last = head[-1] if rows == len(head) else read(slice(rows - 1, rows))[0]
+        return cls(cf.time_units(variable), rows, head, float(last), read)
+
+    @classmethod
+    def listed(cls, meaning: Mapping[str, Any], times: np.ndarray) -> "TimeAxis":
+        return cls(meaning, len(times), times[:_KEPT_TIMES], float(times[-1]), times.__getitem__)
 
     def blocks(self) -> Iterator[np.ndarray]:
         yield self.head
         for start in range(len(self.head), self.rows, _TIMES_AT_ONCE):
-            yield _times(self.reopen(), start, start + _TIMES_AT_ONCE)
+            yield self.read(slice(start, start + _TIMES_AT_ONCE))
 
 
-def time_dataset(row_coordinate: Any, found: Sequence[cf.Found], rows: int | None) -> Any:
-    """The coordinate of the rows if it is a time, or else a variable that calls itself their time."""
+def time_variable(dimensions: Dimensions, variables: Mapping[str, Variable]) -> Variable | None:
+    """The coordinate of the rows if it is a time, or else a variable that calls itself their time.
 
-    def is_called_time(name: str, node: Any) -> bool:
-        told = text_attribute(node, "standard_name") == "time" or text_attribute(node, "axis") == "T"
+    It counts whether or not it is taken as an attribute.
+    """
+
+    def is_called_time(name: str, variable: Variable) -> bool:
+        told = variable.text("standard_name") == "time" or variable.text("axis") == "T"
         return told or posixpath.basename(name).lower() == "time"
 
-    def has_times(node: Any) -> bool:
-        is_column = isinstance(node, h5py.Dataset) and bool(rows) and node.shape == (rows,)
-        return is_column and node.dtype.kind in "iuf" and bool(cf.time_units(node))
+    def has_times(variable: Variable) -> bool:
+        is_column = len(variable.shape) == 1 and variable.size > 0
+        is_along_rows = is_column and (
+            dimensions.rows is None or variable.dimensions[0] in (dimensions.rows, None)
+        )
+        return is_along_rows and bool(cf.time_units(variable))
 
-    if has_times(row_coordinate):
-        return row_coordinate
-    others = (node for name, node, _ in found if has_times(node) and is_called_time(name, node))
-    return next((node for node in others if row_coordinate is None or not node.is_scale), None)
-
-
-def _times(dataset: Any, start: int, stop: int) -> np.ndarray:
-    values = cf.decoded(dataset, dataset[start:stop])
-    return np.where(missing_times(values, cf.missing_values(dataset)), np.nan, values.astype(np.float64))
+    if (coordinate := dimensions.row_coordinate) is not None and has_times(coordinate):
+        return coordinate
+    return next(
+        (one for name, one in variables.items() if has_times(one) and is_called_time(name, one)), None
+    )
 
 
 @dataclass(frozen=True)

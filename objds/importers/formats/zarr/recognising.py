@@ -1,0 +1,12 @@
+"""Whether a folder is a Zarr store. It needs no package, since every source is asked."""
+
+from objds.importers.places import Place
+
+METADATA_FILES = ("zarr.json", ".zmetadata", ".zgroup", ".zarray")
+
+
+def is_store(folder: Place) -> bool:
+    """A web server shows no folders, so there the name must tell."""
+    if folder.suffix.lower() != ".zarr" and not folder.is_dir():
+        return False
+    return any((folder / name).is_file() for name in METADATA_FILES)
