@@ -3,7 +3,7 @@ import random
 import numpy as np
 import pytest
 
-from objds import ObjdsWarning, SampleLog
+from objds import SampleLog
 from objds.errors import ConfigError, DataError
 from tests.samplelog.helpers import INDEX, evaluated, lists, loader, rows
 from tests.support.children import Child
@@ -94,11 +94,8 @@ def test_racing_writers_that_disagree_never_misalign_rows(folder):
         log.save_eval_tensors(rows(0), 0)
         Child(other).result()
     assert lists(log.read_eval_tensors([INDEX, "more"], 0)) == {INDEX: [5], "more": [1]}
-    with (
-        pytest.warns(ObjdsWarning, match="left out"),
-        pytest.raises(DataError, match="disagreed on column 'loss'"),
-    ):
-        log.read_eval_tensors(step_idx=0)
+    with pytest.raises(DataError, match="disagreed on column 'loss'"):
+        log.read_eval_tensors([INDEX, "loss"], 0)
 
 
 def test_what_cannot_be_done_is_refused(folder):
