@@ -1,7 +1,7 @@
 """Blosc, on the calling thread and without the GIL.
 
-python-blosc does that only through settings for the whole process, and numcodecs fixes multiprocessing's start
-method. So this calls the copy of c-blosc inside PyTables, whose `_ctx` functions take every setting as an argument.
+python-blosc does that only through settings for the whole process, and numcodecs' own functions fix multiprocessing's
+start method. So this calls the c-blosc inside numcodecs, whose `_ctx` functions take every setting as an argument.
 """
 
 import ctypes
@@ -16,16 +16,16 @@ from objds.errors import ConfigError
 from objds.process import preload
 from objds.store import Bytes
 
+_MODULE = "numcodecs.blosc"
 _HEADER_BYTES = 16
 _SHUFFLE, _AUTOMATIC_BLOCKS, _THREADS = 1, 0, 1
 
 
 @cache
 def c_library() -> Any:
-    """None where PyTables exports no symbols, as on Windows. Then python-blosc serves, as the user has set it."""
-    library = ctypes.CDLL(preload("tables").utilsextension.__file__)
+    """None where it exports no symbols, as on Windows. Then numcodecs' own functions serve."""
+    library = ctypes.CDLL(preload(_MODULE).__file__)
     if not hasattr(library, "blosc_compress_ctx"):
-        preload("blosc")
         return None
     library.blosc_compress_ctx.argtypes = (
         *(c_int, c_int, c_size_t),  # level, shuffle and item size
@@ -38,14 +38,14 @@ def c_library() -> Any:
 
 def compress(block: np.ndarray, item_bytes: int, level: int, compressor: str) -> bytes:
     if (library := c_library()) is None:
-        return bytes(preload("blosc").compress(block.data, item_bytes, level, cname=compressor))
+        return bytes(preload(_MODULE).compress(block, compressor.encode(), level, typesize=item_bytes))
     source, out = np.ascontiguousarray(block), np.empty(block.nbytes + _HEADER_BYTES, np.uint8)
     buffers = source.nbytes, source.ctypes.data, out.ctypes.data, out.nbytes
     size = library.blosc_compress_ctx(
         level, _SHUFFLE, item_bytes, *buffers, compressor.encode(), _AUTOMATIC_BLOCKS, _THREADS
     )
     if size <= 0:
-        raise ConfigError(f"This build of PyTables can't compress with blosc:{compressor}. Choose another.")
+        raise ConfigError(f"This build of numcodecs can't compress with blosc:{compressor}. Choose another.")
     return out[:size].tobytes()
 
 
@@ -60,6 +60,6 @@ def decompress(stored: Bytes, size: int) -> Bytes:
         if library.blosc_decompress_ctx(source.ctypes.data, out.ctypes.data, size, _THREADS) == size:
             return out.data
     elif is_whole:
-        with suppress(preload("blosc").blosc_extension.error):
-            return bytes(preload("blosc").decompress(stored))
+        with suppress(RuntimeError):
+            return bytes(preload(_MODULE).decompress(stored))
     raise ValueError("it is not valid blosc data")

@@ -10,9 +10,9 @@ from objds.format.codecs import BLOSC_LIBRARIES
 BLOCK = np.arange(40_000, dtype="<i4").view(np.uint8)
 
 
-@pytest.fixture(params=["PyTables", "python-blosc"], autouse=True)
+@pytest.fixture(params=["ctypes", "numcodecs"], autouse=True)
 def _way(request, monkeypatch):
-    if request.param == "python-blosc":
+    if request.param == "numcodecs":
         monkeypatch.setattr(blosc, "c_library", lambda: None)
 
 
