@@ -224,6 +224,15 @@ def test_a_late_read_is_asked_again_and_a_late_write_is_not(front):
     assert len(front.log) - len(front.requests("GET")) == 1
 
 
+def test_a_late_repeat_is_asked_again_too(proxy):
+    store = open_store(proxy.location, timeout=120)
+    store.put("data", [DATA])
+    as_after_many_reads(store)
+    rule, began = proxy.stall(method="GET", times=2), time.monotonic()
+    assert store.get_ranges([Range("data", 5, 9)]) == [DATA[5:14]]
+    assert rule.hits == 2 and time.monotonic() - began < 10
+
+
 @pytest.mark.parametrize("read", ["ranges", "stream"])
 def test_a_body_that_falls_silent_is_asked_again_soon(proxy, monkeypatch, read):
     monkeypatch.setattr("objds.store.transfers.lateness._SILENT_SECONDS", 0.2)

@@ -16,16 +16,21 @@ from objds.store.transfers.lateness import Lateness
 
 # Neither takes a file descriptor of its own, which a fork would share.
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_MOST_REPEATS = 2
 
 
 class _Sent(NamedTuple):
     number: int
     at: float
-    is_repeat: bool
+    repeat: int
+    """0 for the original."""
 
 
 class Flight:
-    """A late read is sent again on another connection. The first reply counts, and the other connection is closed."""
+    """A late read is sent again on another connection. The first reply counts, and the other connection is closed.
+
+    If the repeat is late too, one more takes its place.
+    """
 
     def __init__(
         self, requests: Sequence[Request], signer: Signer, lateness: Lateness, width: int, patience: Patience
@@ -51,7 +56,7 @@ class Flight:
 
     def send(self, number: int) -> None:
         """On one of the `free` connections."""
-        self._send(self.free.pop(), number, False)
+        self._send(self.free.pop(), number, 0)
 
     def next_reply(self) -> tuple[int, Connection | None]:
         """A request's number and the connection on which its reply has begun, or None if it has stalled."""
@@ -61,7 +66,7 @@ class Flight:
                 if connection in self._flying:
                     sent = self._land(connection)
                     if _is_read(self._requests[sent.number]):
-                        self._lateness.note_reply(at - sent.at, sent.is_repeat)
+                        self._lateness.note_reply(at - sent.at, sent.repeat > 0)
                         connection.set_timeout(self._body_stall)
                     return sent.number, connection
             oldest, sent = next(iter(self._flying.items()))
@@ -78,13 +83,13 @@ class Flight:
     def close(self, but: Connection | None = None) -> None:
         shared_pool().give([connection for connection in self._connections if connection is not but])
 
-    def _send(self, connection: Connection, number: int, is_repeat: bool) -> None:
+    def _send(self, connection: Connection, number: int, repeat: int) -> None:
         request = self._requests[number]
         connection.set_timeout(self._stall)
         connection.send(self._signer.head(request, self._stall), request.body)
         self._selector.register(connection.fileno(), selectors.EVENT_READ, connection)
-        sent = self._flying[connection] = _Sent(number, time.monotonic(), is_repeat)
-        if _is_read(request) and not is_repeat:
+        sent = self._flying[connection] = _Sent(number, time.monotonic(), repeat)
+        if _is_read(request) and repeat < _MOST_REPEATS:
             self._repeatable.append((connection, sent))
 
     def _next_late_at(self) -> float:
@@ -97,20 +102,27 @@ class Flight:
 
     def _repeat(self, late: Connection) -> None:
         self._lateness.note_repeat()
+        number, _, repeat = self._flying[late]
+        if repeat:
+            late = self._twins[late]
+            self._close_twin(late)
         with suppress(OSError):  # The first may still be answered.
             if self.free:
                 second = self.free.pop()
             else:
                 [second] = shared_pool().take(self._signer.origin, 1, self._stall)
                 self._connections.append(second)
-            self._send(second, self._flying[late].number, True)
+            self._send(second, number, repeat + 1)
             self._twins |= {late: second, second: late}
 
-    def _land(self, connection: Connection) -> _Sent:
+    def _close_twin(self, connection: Connection) -> None:
         if twin := self._twins.pop(connection, None):
             del self._twins[twin]
             self._land(twin)
             twin.close()
+
+    def _land(self, connection: Connection) -> _Sent:
+        self._close_twin(connection)
         self._selector.unregister(connection.fileno())
         return self._flying.pop(connection)
 
