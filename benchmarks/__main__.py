@@ -65,6 +65,12 @@ def _parse_options() -> argparse.Namespace:
         default=list(PEERS),
         help=f"{','.join(PEERS)}; objds and the limits always run, so `objds` means no peers",
     )
+    add(
+        "--baselines",
+        type=lambda text: text.split(","),
+        default=[],
+        help="git revisions that some cases also run, beside the working tree",
+    )
     add("--repeats", type=_positive(int), default=5, help="most samples for a figure (default 5)")
     add("--seconds", type=_positive(float), default=3.0, help="time box for slow contenders (default 3)")
     add("--scale", type=_positive(float), default=1.0, help="share of the full sizes, for a trial run")

@@ -2,19 +2,20 @@
 
 import os
 import shutil
+import tempfile
 import time
 import traceback
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from pathlib import Path
 
 from benchmarks import peers, proxy, workloads
 from benchmarks.buckets import Buckets
 from benchmarks.contenders import CONTENDERS, PEERS, STORING_PEERS
-from benchmarks.processes import JobFailed, RunningJob, Worker
+from benchmarks.processes import JobFailed, RunningJob, Worker, checkout
 from benchmarks.results import AGAINST_PEERS, TIMES, Measurement, Outcome, Target
 from benchmarks.setting import Setting
 from benchmarks.workloads import WORKLOADS, Workload
@@ -47,6 +48,8 @@ class Job:
     """In place of the case's own."""
     new_process: bool = False
     """Start from a bare interpreter, for a job that reports the whole process's memory."""
+    revision: str = ""
+    """Run it on this one of the baselines, and not on the working tree."""
 
 
 class Harness:
@@ -66,6 +69,10 @@ class Harness:
             python = {"python": peers.set_up()} if name in PEERS else {}
             worker = Worker(folder / f"{name}.log", CONTENDERS[name].imports, **python)
             self._workers[name] = stack.enter_context(closing(worker))
+        for revision in options.baselines:
+            root = checkout(revision, folder / f"baseline-{len(self._workers)}")
+            worker = Worker(root / "worker.log", CONTENDERS["objds"].imports, root=root)
+            self._workers[f"objds@{revision}"] = stack.enter_context(closing(worker))
         for worker in self._workers.values():
             worker.wait_for_imports()
 
@@ -125,6 +132,10 @@ class Harness:
         self.prepare(Job("", contender, "transfer:store", {"bucket": bucket, **options}, workload))
         return bucket
 
+    def at_baselines(self, job: Job) -> list[Job]:
+        """The same job on each of the revisions that `--baselines` names."""
+        return [replace(job, label=f"{job.label} at {one}", revision=one) for one in self._options.baselines]
+
     def prepare(self, job: Job) -> None:
         """Run a job once, unrecorded and without the proxy."""
         with closing(self._start(job, self._server.endpoint)) as running:
@@ -182,10 +193,11 @@ class Harness:
             direct_endpoint=self._server.endpoint,
             access_key=self._server.access_key,
             secret_key=self._server.secret_key,
-            folder=self.scratch,
+            folder=Path(tempfile.mkdtemp(dir=self.scratch)) if job.revision else self.scratch,
             seconds=self._options.seconds,
         )
-        worker = self._workers["" if job.new_process else job.contender]
+        name = f"objds@{job.revision}" if job.revision else "" if job.new_process else job.contender
+        worker = self._workers[name]
         return RunningJob(worker, f"benchmarks.jobs.{job.function}", setting, job.options)
 
     def _record_failure(self, message: str) -> None:

@@ -22,11 +22,25 @@ class JobFailed(Exception):
     pass
 
 
+def checkout(revision: str, folder: Path) -> Path:
+    """A folder with that revision's package and today's benchmarks, for a worker to run in."""
+    folder.mkdir()
+    archive = subprocess.run(
+        ["git", "archive", revision, "objds"], cwd=ROOT, stdout=subprocess.PIPE, check=True
+    )
+    subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
+    for name in ("benchmarks", "tests"):
+        (folder / name).symlink_to(ROOT / name)
+    return folder
+
+
 class Worker:
     """An interpreter with `modules` imported, which forks for each job; with none, a new one for each."""
 
-    def __init__(self, log: Path, modules: Sequence[str] = (), python: Path | str = sys.executable) -> None:
-        self._log, self._modules, self._python = log, modules, python
+    def __init__(
+        self, log: Path, modules: Sequence[str] = (), python: Path | str = sys.executable, root: Path = ROOT
+    ) -> None:
+        self._log, self._modules, self._python, self._root = log, modules, python, root
         self._processes: list[subprocess.Popen] = []
         self._control, theirs = socket.socketpair()
         with theirs:
@@ -49,7 +63,7 @@ class Worker:
         with open(self._log, "ab") as log:
             process = subprocess.Popen(
                 [self._python, "-m", "benchmarks.worker", str(end.fileno()), *self._modules],
-                cwd=ROOT,
+                cwd=self._root,
                 env=inherited | isolated,
                 pass_fds=[end.fileno()],
                 stdin=subprocess.DEVNULL,

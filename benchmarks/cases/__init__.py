@@ -5,6 +5,7 @@ from functools import partial
 from benchmarks.cases import (
     checkpoints,
     cloud,
+    combinations,
     editing,
     features,
     linking,
@@ -91,6 +92,19 @@ CASES = {
         Case("billion", "Opening a billion rows in 100,000 shards", features.billion, _OWN_DATA),
         Case("ragged", "Warm shuffled epoch of variable-length rows", features.ragged, _OWN_DATA),
         Case("mix", "Warm shuffled epoch of a mix of three", mixes.three, ("small", "tokens"), peers=True),
+        Case("plain-rows", "Warm shuffled epoch, against earlier revisions", combinations.plain_rows),
+        Case(
+            "combined-rows",
+            "Mixes, edits, weights and groups of rows and windows",
+            combinations.rows,
+            _OWN_DATA,
+        ),
+        Case(
+            "combined-tokens", "Mixes, edits, weights and groups of documents", combinations.tokens, _OWN_DATA
+        ),
+        Case(
+            "further-ranks", "Opening packs on a node's further ranks", combinations.opening_packs, _OWN_DATA
+        ),
         Case("many-sources", "Opening and resuming a mix of 1,000 sources", mixes.thousand, _OWN_DATA),
         Case("packing", "Warm shuffled epoch of packed documents", packing.warm, _OWN_DATA, peers=True),
         Case("many-documents", "Opening packs of 100 million documents", packing.hundred_million, _OWN_DATA),

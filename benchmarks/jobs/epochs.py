@@ -59,10 +59,12 @@ class Epochs:
 
 
 def warm(setting, opener="warm", deleted=(), **options):
+    yield from timed(setting, getattr(module_of(setting.contender), opener)(setting, **options), deleted)
+
+
+def timed(setting, loader, deleted=()):
     """Rows a second, over whole epochs where they are short enough."""
-    epochs = Epochs(
-        getattr(module_of(setting.contender), opener)(setting, **options), setting.workload, deleted
-    )
+    epochs = Epochs(loader, setting.workload, deleted)
     epochs.read(setting.seconds / 2 if setting.contender in PEERS else math.inf, setting.workload.check)
     stretch = setting.seconds / 6
     while True:

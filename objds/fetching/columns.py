@@ -2,13 +2,14 @@
 
 import copy
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
 from objds.fetching.shards import ShardSet
 from objds.format.arrays import OFFSET, Column, Ragged, arrays_of
-from objds.format.columns import end_to_end, joined, taken
+from objds.format.columns import end_to_end, joined, spliced, taken
 from objds.format.digest import damaged
 from objds.schema import DataAttribute
 
@@ -86,11 +87,19 @@ class Plan:
     ) -> Column:
         """A gathered column with whole rows put in. `places` count rows, through all windows end to end."""
         if isinstance(column, Ragged):
-            order = np.arange(len(column.starts))
-            order[places] = np.arange(len(order), len(order) + len(places))
-            return taken(joined([column, rows]), order)
+            assert isinstance(rows, Ragged)
+            return spliced(column, places, rows)
         column.reshape(-1, *filter(None, attribute.shape))[places] = rows
         return column
+
+    @property
+    def template(self) -> "Plan":
+        """The lasting plan, where this one was made from it for one read."""
+        return self
+
+    def for_read(self, other: Self) -> Self:
+        """This plan, with what `other` says of each row of its one read."""
+        return self
 
     def of_rows(self, places: np.ndarray) -> "Plan":
         """The plan for some of the rows that this one is for."""
@@ -150,10 +159,19 @@ def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:
 def _merged(places: list[np.ndarray], pieces: Sequence[Any]) -> Column:
     if isinstance(pieces[0], Ragged):
         return taken(joined(pieces), np.argsort(np.concatenate(places)))
-    whole = np.empty((sum(map(len, places)), *pieces[0].shape[1:]), pieces[0].dtype)
+    dtype = reduce(np.promote_types, {piece.dtype for piece in pieces})
+    whole = np.empty((sum(map(len, places)), *pieces[0].shape[1:]), dtype)
     for some, piece in zip(places, pieces, strict=True):
-        whole[some] = piece
+        if piece.size and piece.ndim > 1 and piece.dtype == dtype and piece.flags.c_contiguous:
+            _opaque_rows(whole)[some] = _opaque_rows(piece)
+        else:
+            whole[some] = piece
     return whole
+
+
+def _opaque_rows(values: np.ndarray) -> np.ndarray:
+    """Each row as one element, which NumPy copies up to ten times quicker."""
+    return values.reshape(len(values), -1).view(f"V{values[0].nbytes}")[:, 0]
 
 
 def sound_rows(column: Ragged, attribute: DataAttribute) -> bool:

@@ -10,8 +10,8 @@ from objds.fetching.backend import Backend
 from objds.fetching.columns import Buffers, Plan, merge
 from objds.fetching.patches import Patch, Patches
 from objds.fetching.placement import EditedShards, Track
-from objds.format.arrays import Column
-from objds.format.columns import taken
+from objds.format.arrays import Column, Ragged
+from objds.format.columns import ragged_slice, taken
 
 _Fetch = Callable[[Plan, np.ndarray], list[Column]]
 _Hit = tuple[int, Patch, np.ndarray, np.ndarray]
@@ -59,7 +59,9 @@ class EditedRows(Backend):
         route, fetch = self._route(plan), fetch or self._files.read_ranged
         columns: list[Any] = [None] * len(plan.attributes)
         for part in route.parts:
-            for place, column in zip(part.places, self._read_part(part, stored, fetch), strict=True):
+            for place, column in zip(
+                part.places, self._read_part(part.track, part.plan.for_read(plan), stored, fetch), strict=True
+            ):
                 columns[place] = column
         if route.patched and plan.length > 1:
             stored = (stored[:, None] + np.arange(plan.length)).ravel()
@@ -92,7 +94,7 @@ class EditedRows(Backend):
         return self._scans and not plan.length and bool((np.diff(rows) == 1).all())
 
     def _route(self, plan: Plan) -> _Route:
-        if (route := self._routes.get(plan)) is None:
+        if (route := self._routes.get(plan := plan.template)) is None:
             placement, places = self._shards.placement, dict[Track, list[int]]()
             for place, attribute in enumerate(plan.attributes):
                 places.setdefault(placement.tracks[attribute.name], []).append(place)
@@ -105,8 +107,7 @@ class EditedRows(Backend):
         return route
 
     @staticmethod
-    def _read_part(part: _Part, stored: np.ndarray, fetch: _Fetch) -> list[Column]:
-        track, plan, _ = part
+    def _read_part(track: Track, plan: Plan, stored: np.ndarray, fetch: _Fetch) -> list[Column]:
         if (
             plan.length < 2
             or not (cut := track.stretches(stored) != track.stretches(stored + plan.length - 1)).any()
@@ -124,7 +125,7 @@ class EditedRows(Backend):
 def _patched(plan: Plan, columns: list[Column], hits: Sequence[_Hit]) -> list[Column]:
     for column, patch, places, own in hits:
         if len(places):
-            columns[column] = plan.overwritten(
-                columns[column], plan.attributes[column], places, taken(patch.values, own)
-            )
+            values = patch.values
+            rows = ragged_slice(values, own) if isinstance(values, Ragged) else taken(values, own)
+            columns[column] = plan.overwritten(columns[column], plan.attributes[column], places, rows)
     return columns

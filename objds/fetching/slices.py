@@ -9,7 +9,6 @@ import numpy as np
 from objds.fetching.columns import Buffers, Plan, ShardBytes, Spans
 from objds.fetching.shards import ShardSet
 from objds.format.arrays import OFFSET, Column, Ragged
-from objds.format.columns import taken
 from objds.format.digest import damaged
 from objds.schema import DataAttribute
 
@@ -68,12 +67,20 @@ class SlicePlan(SequencePlan):
 
     _skips: np.ndarray
     _ends: np.ndarray
+    _template: Plan | None = None
 
     def cut(self, skips: np.ndarray, ends: np.ndarray) -> Self:
         """For as many rows: the values from one place up to another, as far as the row has them."""
         other = object.__new__(type(self))
-        vars(other).update(vars(self), _skips=skips, _ends=ends)
+        vars(other).update(vars(self), _skips=skips, _ends=ends, _template=self.template)
         return other
+
+    @property
+    def template(self) -> Plan:
+        return self._template or self
+
+    def for_read(self, other: Self) -> Self:
+        return self.cut(other._skips, other._ends)
 
     def of_rows(self, places: np.ndarray) -> Self:
         return self.cut(self._skips[places], self._ends[places])
@@ -82,7 +89,7 @@ class SlicePlan(SequencePlan):
         skips, ends = self._within(rows.shapes[:, 0], places)
         width = attribute.dtype.itemsize
         stretches = rows._replace(starts=rows.starts + skips * width, stops=rows.starts + ends * width)
-        return Plan.overwritten(self, column, attribute, places, taken(stretches, np.arange(len(places))))
+        return Plan.overwritten(self, column, attribute, places, stretches)
 
     def gather(
         self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray, out: Buffers = None

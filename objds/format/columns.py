@@ -32,7 +32,21 @@ def joined(pieces: Sequence[Any]) -> Column:
     return end_to_end(np.concatenate(data), sizes, None if shapes[0] is None else np.concatenate(shapes))
 
 
-def ragged_slice(column: Ragged, rows: slice) -> Ragged:
+def spliced(column: Ragged, places: np.ndarray, rows: Ragged) -> Ragged:
+    """A copy of a column that holds its values end to end, with other rows at these places, which ascend."""
+    old, new, parts, done = column.data.data, rows.data.data, list[Any](), 0
+    bounds = column.starts[places], column.stops[places], rows.starts, rows.stops
+    for start, stop, first, last in zip(*(one.tolist() for one in bounds), strict=True):
+        parts += old[done:start], new[first:last]
+        done = stop
+    sizes, shapes = column.stops - column.starts, None if column.shapes is None else column.shapes.copy()
+    sizes[places] = rows.stops - rows.starts
+    if shapes is not None:
+        shapes[places] = rows.shapes
+    return end_to_end(np.frombuffer(bytearray().join([*parts, old[done:]]), np.uint8), sizes, shapes)
+
+
+def ragged_slice(column: Ragged, rows: slice | np.ndarray) -> Ragged:
     """Some rows, which still point into all of the data."""
     data, starts, stops, shapes = column
     return Ragged(data, starts[rows], stops[rows], None if shapes is None else shapes[rows])

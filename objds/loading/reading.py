@@ -24,7 +24,8 @@ Finish: TypeAlias = Callable[[Any, Context], Any]
 Task: TypeAlias = Callable[[], Any]
 
 # What is gathered at once stays in the processor's cache, and grows from one batch, so that a peek reads no more.
-_BYTES_AT_ONCE = 2**20
+# Only a source whose gather costs much for each call gets more.
+_BYTES_AT_ONCE, _MOST_BYTES_AT_ONCE = 2**20, 6 * 2**20
 _GROWTH = 4
 
 
@@ -40,7 +41,7 @@ class Reading:
     ) -> None:
         self._blocks, self._planner, self._stride = blocks, planner, stride
         self._seeded, self._masked, self._buffers = seeded, masked, buffers or repeat(None)
-        self._at_once, self._is_first = 1, True
+        self._at_once, self._bytes_at_once, self._is_first = 1, _BYTES_AT_ONCE, True
 
     def indices(self) -> Iterator[KeyedIndices]:
         """Each step's indices, for code that reads them by itself."""
@@ -53,6 +54,7 @@ class Reading:
         """A task for every `superbatch` steps. They must be drawn in order, and may then run side by side."""
         is_remote = any(one.options.index for one in source.storages)
         may_join = not (is_remote or source.decodes)
+        self._bytes_at_once = min(max(source.gather_bytes, _BYTES_AT_ONCE), _MOST_BYTES_AT_ONCE)
         pieces: list[tuple[Task, Context, int]] = []
         wanted = superbatch
         for block in self._blocks:
@@ -96,19 +98,19 @@ class Reading:
         context.buffers = next(self._buffers) if is_whole else None
         # The first batch is read before any download starts, and under a tight cache each before the pins move on.
         if self._is_first or is_scan or self._planner.is_tight:
-            columns = partial(source.columns_from, source.gather(items, context), context)
+            gather: Task = partial(_itself, source.gather(items, context))
             self._is_first = False
             self._advance(block, step + count)
         else:
-            columns = partial(source.read_columns, items, context)
-        return partial(self._measured, columns, 1) if may_join else columns, context, stop - start
+            gather = partial(source.gather, items, context)
+        return partial(self._columns, source, gather, context, may_join), context, stop - start
 
     def _several(self, source: Source, finish: Finish, block: Block, step: int, count: int) -> Iterator[Task]:
         edges = block.edges[step : step + count + 1]
         context = self._context(block, edges[0], edges[-1])
         try:
-            columns = self._measured(
-                partial(source.read_columns, block.items[edges[0] : edges[-1]], context), count
+            columns = source.compact_columns(
+                source.gather(block.items[edges[0] : edges[-1]], context), context
             )
         except (UnavailableError, CacheError, ClosedError):
             raise
@@ -117,18 +119,25 @@ class Reading:
             for one in range(step, step + count):
                 yield partial(_finished, finish, [self._one(source, block, one, 1, True, False, False)])
             return
+        self._measure(columns, count)
         self._advance(block, step + count)
+        batches = cut(columns, [edge - edges[0] for edge in edges])
         contexts: Any = repeat(context)
         if block.keys is not None or self._masked:
             contexts = [self._context(block, start, stop) for start, stop in pairwise(edges)]
-        yield from map(partial, repeat(finish), cut(columns, [edge - edges[0] for edge in edges]), contexts)
-
-    def _measured(self, read: Task, steps: int) -> Any:
-        columns = read()
-        self._at_once = max(
-            1, min(_GROWTH * self._at_once, steps * _BYTES_AT_ONCE // max(1, size_of(columns)))
+        yield from map(
+            partial, repeat(finish), map(source.widened, batches) if source.is_compact else batches, contexts
         )
-        return columns
+
+    def _measure(self, columns: Sequence[Any], steps: int) -> None:
+        fitting = steps * self._bytes_at_once // max(1, size_of(columns))
+        self._at_once = max(1, min(_GROWTH * self._at_once, fitting))
+
+    def _columns(self, source: Source, gather: Task, context: Context, may_join: bool) -> Sequence[Any]:
+        columns = source.compact_columns(gather(), context)
+        if may_join:
+            self._measure(columns, 1)
+        return source.widened(columns)
 
     def _advance(self, block: Block, step: int) -> None:
         self._planner.advance(block.epoch, block.position + step * self._stride)
@@ -160,6 +169,10 @@ def _context(block: Block, start: int, stop: int, seeded: bool, masked: bool) ->
 def joined_context(contexts: Sequence[Context]) -> Context:
     keys, masks = _joined([one.keys for one in contexts]), _joined([one.mask for one in contexts])
     return Context(keys, contexts[0].seeded, mask=masks)
+
+
+def _itself(value: Any) -> Any:
+    return value
 
 
 def _joined(parts: list[Any]) -> Any:

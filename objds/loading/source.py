@@ -32,6 +32,10 @@ class Source(Transforming, ABC):
     """Whether `assemble` does work that threads would share."""
     has_decoders = False
     """Whether some of that work is a decoder of the user's choice."""
+    gather_bytes = 2**18
+    """How many bytes of columns make up for the fixed cost of one `gather`."""
+    is_compact = False
+    """Whether `assemble` may give integers in narrower types than declared, which are quicker to merge and to hold."""
     output_attributes: list[DataAttribute]
     """The columns, as they come out before any transform."""
     column_names: list[str]
@@ -107,7 +111,7 @@ class Source(Transforming, ABC):
 
     # The one way from items to columns
 
-    def columns_from(self, gathered: Any, context: Context) -> list[Any]:
+    def compact_columns(self, gathered: Any, context: Context) -> list[Any]:
         columns = self.assemble(gathered, context)
         for name, numbers in self.class_numbers.items():
             if name in self.column_names:
@@ -115,7 +119,17 @@ class Source(Transforming, ABC):
                 columns[place] = _renumbered(columns[place], self.output_attributes[place], numbers)
         return columns
 
-    def read_columns(self, items: np.ndarray, context: Context) -> list[Any]:
+    def widened(self, columns: Sequence[Any]) -> Sequence[Any]:
+        """Compact columns in their declared types."""
+        if not self.is_compact:
+            return columns
+        pairs = zip(columns, self.output_attributes, strict=True)
+        return [column.astype(one.dtype, copy=False) for column, one in pairs]
+
+    def columns_from(self, gathered: Any, context: Context) -> Sequence[Any]:
+        return self.widened(self.compact_columns(gathered, context))
+
+    def read_columns(self, items: np.ndarray, context: Context) -> Sequence[Any]:
         return self.columns_from(self.gather(items, context), context)
 
     def with_class_numbers(self, numbers: Mapping[str, np.ndarray]) -> Self:
@@ -212,4 +226,4 @@ def _renumbered(column: Any, attribute: DataAttribute, numbers: np.ndarray) -> A
             f"A source has the label {column.max()} in {attribute.name!r} and only {len(numbers)} classes, so the "
             "mix can't tell what it means. Mend that source's classes.json, or pass join_classes=False."
         )
-    return np.where(column < 0, column, numbers.astype(column.dtype).take(column, mode="clip"))
+    return np.where(column < 0, column, numbers.astype(attribute.dtype).take(column, mode="clip"))

@@ -164,6 +164,8 @@ class Mix(BaseSource):
         self.set_outputs([*common, *masks, *[DataAttribute(SOURCE_NAME, "int64")] * self._with_source])
         self._are_alike = [not masks and one.output_attributes == common for one in parts]
         self._some_need_keys = any(one.needs_keys for one in parts)
+        self.gather_bytes = sum(one.gather_bytes for one in parts)
+        self.is_compact = any(one.is_compact for one in parts)
         self.decodes, self.has_decoders = (
             any(one.decodes for one in parts),
             any(one.has_decoders for one in parts),
@@ -283,7 +285,7 @@ class Mix(BaseSource):
     def _columns_of(self, number: int, gathered: Any, context: Context) -> list[Any]:
         """A source's columns, in the mix's order and sizes."""
         part = self._parts[number]
-        columns = part.columns_from(gathered, context)
+        columns = part.compact_columns(gathered, context)
         if self._are_alike[number]:
             return columns
         named, masks = dict(zip(part.column_names, columns, strict=True)), []

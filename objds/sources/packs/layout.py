@@ -1,6 +1,5 @@
 """Where everything goes in a batch of packs that are laid end to end."""
 
-from functools import lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -37,9 +36,11 @@ class PackLayout(NamedTuple):
         spread[following] = spread[following - 1]
         return spread
 
-    def positions(self) -> np.ndarray:
-        positions: np.ndarray = self.starts.repeat(self.counts)
-        np.subtract(_counting(self.size), positions, out=positions)
+    def positions(self, length: int) -> np.ndarray:
+        """A line for each pack, in the narrowest type that holds them."""
+        dtype = np.min_scalar_type(length - 1)
+        positions: np.ndarray = (self.starts % length).astype(dtype).repeat(self.counts).reshape(-1, length)
+        np.subtract(np.arange(length, dtype=dtype), positions, out=positions)
         return positions
 
     def restarting_at(self, places: np.ndarray) -> "PackLayout":
@@ -64,8 +65,3 @@ def layout_of(pieces: Pieces, length: int) -> PackLayout:
         edges.sort()
         starts, counts = edges[:-1], edges[1:] - edges[:-1]
     return PackLayout(total, pieces.rows, pieces.places, starts, counts, eos, padding)
-
-
-@lru_cache(maxsize=4)
-def _counting(size: int) -> np.ndarray:
-    return np.arange(size, dtype=np.int64)

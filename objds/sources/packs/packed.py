@@ -45,6 +45,7 @@ class Packed(DatasetSource):
     """
 
     view: Packs
+    gather_bytes, is_compact = 2**21, True
 
     def __init__(
         self,
@@ -77,6 +78,9 @@ class Packed(DatasetSource):
         if not len(self.view):
             fitting = f" that fit {self.length:,}" * (overflow == "drop")
             raise ConfigError(f"{dataset!r} has no tokens of {attribute!r} to pack{fitting}.")
+        labels = next((one for one in alongside if one.name == LABELS), tokens)
+        self._token_type = _type_holding(tokens.dtype, self.eos or 0)
+        self._label_type = _type_holding(labels.dtype, self.eos or 0, IGNORED)
         # With an attention mask, Transformers would let the documents of a pack attend to each other.
         types = dict.fromkeys((TOKENS, LABELS, POSITIONS), "int64")
         types |= {one.name: one.type for one in alongside if one.name not in (LABELS, MASK)}
@@ -124,7 +128,7 @@ class Packed(DatasetSource):
         values = {
             one.name: column.data.view(one.dtype) for one, column in zip(attributes, stored, strict=True)
         }
-        tokens = layout.spread(values.pop(attributes[0].name), np.int64, self.eos or 0)
+        tokens = layout.spread(values.pop(attributes[0].name), self._token_type, self.eos or 0)
         labels = self._labels(layout, tokens, values.pop(LABELS, None))
         columns = {name: layout.alongside(one) for name, one in values.items()}
         if self.dataset.with_index:
@@ -136,7 +140,7 @@ class Packed(DatasetSource):
         ):  # Stored padding is a document of its own, unseen by the rest.
             borders = np.flatnonzero(np.diff(columns[MASK] != 0)) + 1
             layout, labels[borders] = layout.restarting_at(borders), IGNORED
-        columns |= {TOKENS: tokens, LABELS: labels, POSITIONS: layout.positions()}
+        columns |= {TOKENS: tokens, LABELS: labels, POSITIONS: layout.positions(self.length)}
         if self.shift:
             for name in columns.keys() & _MARKING_ANSWERS:
                 columns[name] = _shifted(columns[name], layout, IGNORED if name == LABELS else 0)
@@ -144,10 +148,9 @@ class Packed(DatasetSource):
 
     def _labels(self, layout: PackLayout, tokens: np.ndarray, stored: np.ndarray | None) -> np.ndarray:
         if stored is None:
-            # memcpy is ten times slower on AMD's Zen 3 between two such arrays that malloc lays side by side.
-            labels: np.ndarray = np.positive(tokens)
+            labels = tokens.astype(self._label_type)
         else:
-            labels = layout.spread(stored, np.int64, self.eos or 0)
+            labels = layout.spread(stored, self._label_type, self.eos or 0)
             labels[layout.eos[labels[layout.eos - 1] == IGNORED]] = IGNORED
         labels[layout.places] = labels[layout.padding] = IGNORED
         return labels
@@ -162,6 +165,12 @@ class Packed(DatasetSource):
                     f"{column.shapes[bad, 0]:,} of {one.name!r}, so they can't be packed side by side. Leave one "
                     "out, with columns=."
                 )
+
+
+def _type_holding(stored: np.dtype[Any], *values: int) -> np.dtype[Any]:
+    """The narrowest that holds the stored integers and these, up to int64."""
+    dtype = np.result_type(stored, *map(np.min_scalar_type, values))
+    return dtype if dtype.itemsize < 8 else np.dtype(np.int64)
 
 
 def _shifted(values: np.ndarray, layout: PackLayout, filler: int) -> np.ndarray:
