@@ -55,6 +55,9 @@ class Reading:
         is_remote = any(one.options.index for one in source.storages)
         may_join = not (is_remote or source.decodes)
         self._bytes_at_once = min(max(source.gather_bytes, _BYTES_AT_ONCE), _MOST_BYTES_AT_ONCE)
+        # glibc keeps twice the largest array that was ever freed. Without this one, which is never touched, it could
+        # give each gather's pages back to the system, and faulting them in again would halve the speed.
+        np.empty(2 * self._bytes_at_once, np.uint8)
         pieces: list[tuple[Task, Context, int]] = []
         wanted = superbatch
         for block in self._blocks:
