@@ -31,7 +31,7 @@ def on_global_generators(function: object) -> Iterator[None]:
     own = [(one, one.random_generator, one.py_random) for one in _pipelines_of(function)]
     try:
         for pipeline, _, _ in own:
-            pipeline.set_random_state(np.random.Generator(np.random.get_bit_generator()), random)
+            pipeline.set_random_state(np.random.Generator(np.random.mtrand.get_bit_generator()), random)
         yield
     finally:
         for pipeline, *generators in own:
@@ -74,7 +74,7 @@ def _parts(one: Any) -> Iterable[object]:
 
 
 def _named_by(function: FunctionType) -> Iterator[object]:
-    values = [function.__defaults__, function.__kwdefaults__]
+    values: list[Any] = [function.__defaults__, function.__kwdefaults__]
     for cell in function.__closure__ or ():
         with suppress(ValueError):  # Not yet assigned.
             values.append(cell.cell_contents)

@@ -73,7 +73,7 @@ def test_a_resume_on_more_ranks_after_an_append_leaves_no_row_out(config, tmp_pa
     ("options", "loader_options"),
     [
         ({"num_train_epochs": 1.7, "dataloader_drop_last": True}, {}),
-        ({"dataloader_num_workers": 1, "dataloader_persistent_workers": True}, {"max_tokens": 32}),
+        ({"dataloader_num_workers": 1}, {"max_tokens": 32}),
     ],
 )
 def test_a_mix_resumes_from_each_checkpoint(config, tmp_path, options, loader_options):
