@@ -9,7 +9,7 @@ from tests.support.programs import ROOT, run_python
 
 @pytest.mark.slow
 def test_a_trial_measures_each_case_without_a_failure(minio_program, tmp_path):
-    cases, out = ["write", "warm", "cold", "cloud-steps", "scan-20ms"], tmp_path / "trial.json"
+    cases, out = ["write", "warm", "cold", "cloud-steps", "cloud-view", "scan-20ms"], tmp_path / "trial.json"
     options = ["--scale=0.02", "--repeats=1", "--contenders=objds", "--workloads=tokens", f"--out={out}"]
     run_python("-m", "benchmarks", *options, f"--only={','.join(cases)}", cwd=ROOT)
     outcomes = json.loads(out.read_text())["outcomes"]
