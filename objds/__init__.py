@@ -9,6 +9,7 @@ from objds.errors import ObjdsError, ObjdsWarning
 from objds.loading.stages.images import ImageDecoder
 from objds.loading.stages.sounds import AudioDecoder
 from objds.schema import DataAttribute
+from objds.sources.crops import Crops
 from objds.sources.mix.mix import Mix
 from objds.sources.packs.packed import Packed
 from objds.sources.reader import Reader
@@ -36,6 +37,7 @@ _LAZY: dict[str, str] = {
 # Without `map`, or `from objds import *` would hide the built-in one.
 __all__ = [
     "AudioDecoder",
+    "Crops",
     "DataAttribute",
     "DataConfig",
     "DataEditor",

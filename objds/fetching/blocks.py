@@ -11,7 +11,7 @@ import numpy as np
 
 from objds.errors import NotFoundError
 from objds.fetching.columns import Buffers, Entries, Plan, Spans
-from objds.fetching.crops import CropPlan
+from objds.fetching.crops import CropPlan, StoredRow, cut_by_spans
 from objds.fetching.shards import ShardSet
 from objds.fetching.stats import BYTES, HITS, MISSES, RANGED, REQUESTS, WAITED, Stats
 from objds.format.arrays import Column
@@ -156,6 +156,9 @@ class Blocks:
                 for at, row in zip(some, flat.reshape(len(some), -1), strict=True):
                     out[place][at] = plan.box_of(place, row, corners[at])
         self._fill(boxes)
+
+    def cut(self, row: StoredRow, box: tuple[slice, ...], out: np.ndarray) -> None:
+        cut_by_spans(self, row, box, out)
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         numbers, places = np.unique(shards, return_inverse=True)

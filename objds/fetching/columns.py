@@ -120,6 +120,16 @@ class Plan:
         ]
 
     def _gather_varying(self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray) -> list[Column]:
+        columns, spans = self._located(source, shards, rows)
+        if not self.has_values:
+            return columns
+        data = iter(source.spans(spans, shards))
+        return [
+            Ragged(next(data), *column[1:]) if isinstance(column, Ragged) else column for column in columns
+        ]
+
+    def _located(self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray) -> tuple[list[Column], list[Spans]]:
+        """The columns without their variable-length values, and where those lie."""
         fetched = iter(source.entries(self.entries, shards, rows, None))
         values_arrays = iter(self._values_arrays)
         columns: list[Column] = []
@@ -142,12 +152,7 @@ class Plan:
                 raise damaged(self.shards.where(int(shards[bad])), cause)
             spans.append(Spans(array, starts * width, stops * width))
             columns.append(end_to_end(_NO_DATA, counts * width, shapes))
-        if not self.has_values:
-            return columns
-        data = iter(source.spans(spans, shards))
-        return [
-            Ragged(next(data), *column[1:]) if isinstance(column, Ragged) else column for column in columns
-        ]
+        return columns, spans
 
 
 def merge(parts: Sequence[tuple[np.ndarray, list[Column]]]) -> list[Column]:

@@ -6,6 +6,7 @@ may have found it have ended.
 """
 
 import ctypes
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -18,7 +19,7 @@ import numpy as np
 
 from objds.cache.mapping import Mapping, map_budget
 from objds.fetching.columns import Buffers, Entries, Spans
-from objds.fetching.crops import CropPlan
+from objds.fetching.crops import CropPlan, StoredRow
 from objds.fetching.paging import SLOW_SECONDS, Paging
 from objds.fetching.shards import ShardSet
 from objds.locks import reading_lock
@@ -171,6 +172,10 @@ class MappedShards:
         for place, addresses in enumerate(self._addresses(plan.entries, shards, rows)):
             for crop, at, corner in zip(out[place], addresses.tolist(), corners, strict=True):
                 crop[...] = plan.box_of(place, memory[at : at + plan.entries[place].width], corner)
+
+    def cut(self, row: StoredRow, box: tuple[slice, ...], out: np.ndarray) -> None:
+        at = int(self._origins[row.array][row.shard]) + row.start
+        out[...] = np.ndarray(row.shape, out.dtype, _all_bytes()[at : at + math.prod(row.shape) * out.itemsize])[box]
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         return self._sizes[array].take(shards)

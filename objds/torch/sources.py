@@ -1,4 +1,4 @@
-"""The four kinds of source, giving tensors."""
+"""The kinds of source, giving tensors."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 from torch.utils.data import ConcatDataset
 
 from objds.loading.source import Source
+from objds.sources import crops
 from objds.sources.mix import mix
 from objds.sources.packs import packed
 from objds.sources.rows import Rows
@@ -37,6 +38,14 @@ class Windows(TensorSource, windows.Windows):
 
     Example:
         >>> windows = Windows(Dataset(config), {"obs/*": (-1, 1), "actions": (0, 16)}, edges="repeat")
+    """
+
+
+class Crops(TensorSource, crops.Crops):
+    """Random boxes of a dataset's rows, as tensors. It takes the arguments of `objds.Crops`.
+
+    Example:
+        >>> loader = DataLoader(Crops(Dataset(config), (96, 96, 96), per_row=4), 2, shuffle=True)
     """
 
 

@@ -6,11 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.fetching.columns import Plan
-from objds.fetching.crops import CropPlan
 from objds.fetching.storage import RowStorage
 from objds.schema import DataAttribute
+from objds.sources.box import Box
 from objds.sources.windows.anchors import PADDED
-from objds.sources.windows.crop import Crop
 from objds.sources.windows.spans import Span, reach_of
 from objds.views.frames import completed
 from objds.views.intervals import Ranges
@@ -32,7 +31,7 @@ class _Group(NamedTuple):
 
     names: list[str]
     offsets: Sequence[int]
-    before_crop: tuple[int, ...] | None
+    is_cropped: bool
     by_row: Plan
     whole: Plan | None
     """Reads each window as one stretch."""
@@ -46,7 +45,7 @@ class WindowReader:
         spans: Mapping[str, Span],
         stretches: Ranges,
         edges: str,
-        crop: Crop | None = None,
+        crop: Box | None = None,
     ) -> None:
         """`attributes` and `spans` go by column."""
         self._storage, self._stretches, self._crop = storage, stretches, crop
@@ -57,15 +56,16 @@ class WindowReader:
             one = attributes[name]
             # Two columns of one attribute may have the same span, and a plan takes each attribute once.
             alias = None if name == span.attribute else name
-            alike.setdefault((span.offsets, crop and crop.leading(one), one.varies, alias), []).append(name)
+            cropped = crop and one.name in crop.axes and (crop.axes[one.name], one.shape)
+            alike.setdefault((span.offsets, cropped or None, one.varies, alias), []).append(name)
         shards, self._groups = storage.shards, []
-        for (offsets, before_crop, varies, _), names in alike.items():
+        for (offsets, cropped, varies, _), names in alike.items():
             some = [attributes[name] for name in names]
             is_whole = (
-                spans[names[0]].is_dense and not (varies or storage.options.index) and before_crop is None
+                spans[names[0]].is_dense and not (varies or storage.options.index) and not cropped
             )
             whole = Plan(shards, some, length=len(offsets)) if is_whole else None
-            self._groups.append(_Group(names, offsets, before_crop, Plan(shards, some), whole))
+            self._groups.append(_Group(names, offsets, bool(cropped), Plan(shards, some), whole))
         is_short = _LONG_SHARD * (self._last - self._first) * len(shards.entries) <= shards.rows
         self._has_strays = storage.exceeds_cache or is_short
 
@@ -130,10 +130,9 @@ class WindowReader:
         storage, plan = self._storage, group.by_row
         rows, real = self._rows(anchors, group.offsets)
         real |= self._repeats
-        if group.before_crop is not None:
+        if group.is_cropped:
             assert self._crop is not None and corners is not None
-            corners = np.pad(corners, ((0, 0), (len(group.before_crop), 0))).repeat(rows.shape[1], 0)
-            plan = CropPlan(plan.shards, plan.attributes, corners, group.before_crop + self._crop.sizes)
+            plan = self._crop.plan(plan.shards, plan.attributes, corners.repeat(rows.shape[1], 0))
         # A loader holds only the anchors' shards, and fetching their neighbours would push those out.
         outside = (storage.shards.locate(rows) != storage.shards.locate(anchors)[:, None]) & self._has_strays
         outside = outside if strays is None else outside | strays[:, None]

@@ -17,6 +17,7 @@ from objds.loading.stages.decoding import Decoders, OnError
 from objds.loading.stages.functions import checked_function
 from objds.schema import DataAttribute
 from objds.sources.base import DatasetSource
+from objds.sources.box import Box
 from objds.sources.rows import INDEX_NAME, UNCHANGED, Rows, require_stored_rows
 from objds.sources.windows.anchors import (
     PADDED,
@@ -26,7 +27,6 @@ from objds.sources.windows.anchors import (
     listed_anchors,
     stretches_of,
 )
-from objds.sources.windows.crop import Crop
 from objds.sources.windows.gather import RowByRow, WindowReader
 from objds.sources.windows.per_log import DrawnAnchors
 from objds.sources.windows.spans import parse_spans, reach_of
@@ -54,8 +54,7 @@ class Windows(DatasetSource):
         all_rows: without `anchors`, take every row, so that windows are padded. By default only with "repeat".
         masks: "window" adds one mask over all offsets, and "each" one for each span, named `NAME_mask`.
         per_log: take this many windows of each log, drawn anew in each epoch.
-        crop: a size for each dimension after time, or after `...` for the last ones. Its place is drawn anew in
-            each epoch.
+        crop: a box of the dimensions after time, as the `size` of `Crops`. Its place is drawn anew in each epoch.
         valid: leave out the windows that touch a row where this attribute is false.
         cross_breaks: let windows join rows that don't follow each other, as across a gap in time or between files.
         transform: a function of one item.
@@ -78,7 +77,7 @@ class Windows(DatasetSource):
         all_rows: bool | None = None,
         masks: Literal["window", "each"] = "window",
         per_log: int | None = None,
-        crop: Sequence[Any] | None = None,
+        crop: Sequence[Any] | Mapping[str, int] | None = None,
         valid: str | None = None,
         cross_breaks: bool = False,
         transform: Callable[..., Any] | None = None,
@@ -98,7 +97,7 @@ class Windows(DatasetSource):
         held = {one.name: one for one in dataset.attributes}
         self._spans = spans = parse_spans(spans, list(held))
         self._attributes = {name: held[span.attribute] for name, span in spans.items()}
-        self._crop = None if crop is None else Crop.of(crop, list(self._attributes.values()))
+        self._crop = None if crop is None else _box_of(crop, dataset, list(self._attributes.values()))
         self._masks: dict[str, tuple[Sequence[int], bool]] = {}
         """The offsets of each mask, and whether it is of a single one."""
         if masks == "each":
@@ -260,6 +259,16 @@ class Windows(DatasetSource):
             for number, line in enumerate(windows.real.tolist())
         )
         return kind(line[0] for line in lines) if single else kind(lines)
+
+
+def _box_of(crop: Any, dataset: Rows, attributes: list[DataAttribute]) -> Box:
+    box = Box.of("crop", crop, attributes, dataset.dims)
+    if varying := [one for one in attributes if one.varies and one.name in box.axes]:
+        raise ConfigError(
+            f"crop needs one grid in all rows of a window, and {varying[0]!r} differs by row. Use Crops for single "
+            "rows, or crop in a transform."
+        )
+    return box
 
 
 def _invalid_rows(dataset: Rows, name: str | None) -> Ranges:
