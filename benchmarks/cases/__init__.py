@@ -105,6 +105,7 @@ CASES = {
         Case(
             "further-ranks", "Opening packs on a node's further ranks", combinations.opening_packs, _OWN_DATA
         ),
+        Case("crops", "Warm boxes of 96³ from volumes of differing shapes", combinations.crops, _OWN_DATA),
         Case("many-sources", "Opening and resuming a mix of 1,000 sources", mixes.thousand, _OWN_DATA),
         Case("packing", "Warm shuffled epoch of packed documents", packing.warm, _OWN_DATA, peers=True),
         Case("many-documents", "Opening packs of 100 million documents", packing.hundred_million, _OWN_DATA),

@@ -64,6 +64,21 @@ def plain_rows(bench: Harness) -> None:
         )
 
 
+def crops(bench: Harness) -> None:
+    place = {"bucket": bench.buckets.new()}
+    bench.prepare(Job("", "objds", "crops:store", place | {"count": max(2, int(12 * bench.scale))}))
+    ours, *theirs = bench.measure(
+        "ms",
+        Job("objds", "objds", "crops:ours", place),
+        *(
+            Job(f"h5py, {one}", "objds", "crops:from_h5py", {"layout": one})
+            for one in ("contiguous", "chunked")
+        ),
+    )
+    best = min(theirs, key=lambda one: one.median)
+    bench.target("objds: CPU for a box, against h5py", ours.median / best.median, "≤", 1, remark=best.label)
+
+
 def opening_packs(bench: Harness) -> None:
     place = {"bucket": bench.buckets.new()}
     sizes = {"count": max(4000, int(20_000 * bench.scale)), "shards": max(20, int(400 * bench.scale))}

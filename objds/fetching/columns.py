@@ -128,7 +128,9 @@ class Plan:
             Ragged(next(data), *column[1:]) if isinstance(column, Ragged) else column for column in columns
         ]
 
-    def _located(self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray) -> tuple[list[Column], list[Spans]]:
+    def _located(
+        self, source: ShardBytes, shards: np.ndarray, rows: np.ndarray
+    ) -> tuple[list[Column], list[Spans]]:
         """The columns without their variable-length values, and where those lie."""
         fetched = iter(source.entries(self.entries, shards, rows, None))
         values_arrays = iter(self._values_arrays)

@@ -53,7 +53,9 @@ class CropPlan(Plan):
             # A row that is too small for its box has been replaced by an update, whose box is put in afterwards.
             fits = (self._corners + self._sizes <= column.shapes[:, : len(self._sizes)]).all(axis=1)
             for at in np.flatnonzero(fits).tolist():
-                row = StoredRow(spans.array, int(shards[at]), int(spans.starts[at]), tuple(column.shapes[at].tolist()))
+                row = StoredRow(
+                    spans.array, int(shards[at]), int(spans.starts[at]), tuple(column.shapes[at].tolist())
+                )
                 source.cut(row, self._box(corners[at]), crop[at])
         return list(crops)
 

@@ -175,7 +175,9 @@ class MappedShards:
 
     def cut(self, row: StoredRow, box: tuple[slice, ...], out: np.ndarray) -> None:
         at = int(self._origins[row.array][row.shard]) + row.start
-        out[...] = np.ndarray(row.shape, out.dtype, _all_bytes()[at : at + math.prod(row.shape) * out.itemsize])[box]
+        out[...] = np.ndarray(
+            row.shape, out.dtype, _all_bytes()[at : at + math.prod(row.shape) * out.itemsize]
+        )[box]
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         return self._sizes[array].take(shards)

@@ -9,9 +9,8 @@ from objds.errors import ConfigError, UnknownNameError
 from objds.fetching.crops import CropPlan
 from objds.fetching.shards import ShardSet
 from objds.schema import DataAttribute
+from objds.sources.rows import Rows
 
-Dimensions = Mapping[str, Sequence[str | None]]
-"""By attribute, the names of a row's dimensions."""
 _Axes = dict[str, tuple[int | None, ...]]
 
 
@@ -23,18 +22,24 @@ class Box(NamedTuple):
     """For each attribute that is cropped, its axis for each of the box's dimensions, or None if it lacks that one."""
 
     @classmethod
-    def of(cls, option: str, given: Any, attributes: Sequence[DataAttribute], names: Dimensions) -> "Box":
+    def of(cls, option: str, given: Any, attributes: Sequence[DataAttribute], dataset: Rows) -> "Box":
         """From the argument `option`: sizes for the first dimensions, after `...` for the last, or by their names."""
         is_listed = isinstance(given, tuple | list)
         is_last = is_listed and bool(given) and given[0] is ...
         sizes = given[is_last:] if is_listed else list(given.values()) if isinstance(given, Mapping) else ()
-        if not sizes or not all(type(one) is not bool and isinstance(one, int | np.integer) and one > 0 for one in sizes):
+        if not sizes or not all(
+            type(one) is not bool and isinstance(one, int | np.integer) and one > 0 for one in sizes
+        ):
             raise ConfigError(
                 f"{option} has a size for each of a row's first dimensions, such as (64, 64), for its last ones, such "
                 f"as (..., 64, 64), or by name, such as {{'lat': 64}}, and is not {given!r:.80}."
             )
         sizes = tuple(map(int, sizes))
-        axes = _by_place(sizes, is_last, attributes) if is_listed else _by_name(list(given), attributes, names)
+        axes = (
+            _by_place(sizes, is_last, attributes)
+            if is_listed
+            else _by_name(list(given), attributes, dataset.dims)
+        )
         cropped = [one for one in attributes if one.name in axes]
         grids = [
             {one.shape[axis] for one in cropped if (axis := axes[one.name][place]) is not None}
@@ -44,15 +49,15 @@ class Box(NamedTuple):
         if (
             any(len(one) != 1 for one in grids)
             or not _holds(box.grid, sizes)
-            or any(None in box.shape_of(one) for one in cropped)
+            or any(None in box.shape_of(one) or one.datatype.is_blob for one in cropped)
             or any(one.datatype.has_pixels for one in attributes)
         ):
             shapes = {one.name: one.type if one.datatype.has_pixels else one.shape for one in attributes}
+            which = "last" if is_last else "first" if is_listed else "named"
             raise ConfigError(
-                f"{option}={given!r:.200} needs attributes whose {'named' if not is_listed else 'last' if is_last else 'first'} "
-                f"dimensions are at least as large, the same in all that could hold the box, and the only ones that "
-                f"vary. These have {shapes}. For the last dimensions, begin it with `...`; else take attributes of "
-                "one grid, or crop in a transform or a decoder."
+                f"{option}={given!r:.200} needs arrays whose {which} dimensions are at least as large, the same in all "
+                f"that could hold the box, and the only ones that vary. These have {shapes}. For the last dimensions, "
+                "begin it with `...`; else take attributes of one grid, or crop in a transform or a decoder."
             )
         return box
 
@@ -94,7 +99,9 @@ def _by_place(sizes: tuple[int, ...], is_last: bool, attributes: Sequence[DataAt
     return axes
 
 
-def _by_name(wanted: list[Any], attributes: Sequence[DataAttribute], names: Dimensions) -> _Axes:
+def _by_name(
+    wanted: list[Any], attributes: Sequence[DataAttribute], names: Mapping[str, Sequence[str | None]]
+) -> _Axes:
     own = {one.name: list(names.get(one.name, ())) for one in attributes}
     known = list(dict.fromkeys(name for its in own.values() for name in its if name is not None))
     if unknown := [name for name in wanted if name not in known]:
@@ -105,7 +112,12 @@ def _by_name(wanted: list[Any], attributes: Sequence[DataAttribute], names: Dime
     # Dimensions without names may be the grid's too, as in an added column, and so may one name on two axes.
     for one in attributes:
         its, shape = own[one.name], one.shape
-        sizes = {other.shape[own[other.name].index(name)] for other in attributes for name in wanted if name in own[other.name]}
+        sizes = {
+            other.shape[own[other.name].index(name)]
+            for other in attributes
+            for name in wanted
+            if name in own[other.name]
+        }
         unnamed = [size for axis, size in enumerate(shape) if axis >= len(its) or its[axis] is None]
         if sizes.intersection(unnamed) or any(its.count(name) > 1 for name in wanted):
             raise ConfigError(

@@ -60,11 +60,9 @@ class Crops(DatasetSource):
         self.dataset, self.per_row = source, whole_number("per_row", per_row, 1, _MOST_PER_ROW)
         self.transform = checked_function("transform", transform, "one crop")
         self.as_dict, self.seed_transforms = source.as_dict, source.seed_transforms
-        self._box = box = Box.of("size", size, source.attributes, source.dims)
+        self._box = box = Box.of("size", size, source.attributes, source)
         self._cropped = [one for one in source.attributes if one.name in box.axes]
         outputs = {one.name: one for one in source.output_attributes}
-        if decoded := [one.name for one in self._cropped if callable(source.decoding.given.get(one.name))]:
-            raise ConfigError(f"Crops cuts {decoded[0]!r} as it is stored, so it can have no decoder.")
         outputs |= {one.name: replace(one, shape=box.shape_of(one)) for one in self._cropped}
         self.set_outputs(list(outputs.values()))
 
@@ -73,7 +71,11 @@ class Crops(DatasetSource):
         self._others = _others_of(source, [one.name for one in source.attributes if one.name not in box.axes])
         if self._others is not None:
             self.decodes, self.has_decoders = self._others.decodes, self._others.has_decoders
-        rows = source.view.rows if self.per_row == 1 else source.view.global_rows(slice(None)).repeat(self.per_row)
+        rows = (
+            source.view.rows
+            if self.per_row == 1
+            else source.view.global_rows(slice(None)).repeat(self.per_row)
+        )
         self.view = _Repeats(storage, rows)
 
     def __repr__(self) -> str:
@@ -97,7 +99,9 @@ class Crops(DatasetSource):
         rows, boxes, others = gathered
         columns = {INDEX_NAME: rows.copy(), **boxes}
         if self._others is not None:
-            columns.update(zip(self._others.column_names, self._others.assemble(others, context), strict=True))
+            columns.update(
+                zip(self._others.column_names, self._others.assemble(others, context), strict=True)
+            )
         return [columns[name] for name in self.column_names]
 
     def _grids(self, rows: np.ndarray, context: Context) -> np.ndarray:
@@ -114,7 +118,11 @@ class Crops(DatasetSource):
                 is_small, differs = own < box.sizes[place], (before >= 0) & (before != own)
                 if (is_wrong := is_small | differs).any():
                     bad = int(is_wrong.argmax())
-                    cause = f"can't hold a box of {box.sizes}" if is_small[bad] else "is not that of its other arrays"
+                    cause = (
+                        f"can't hold a box of {box.sizes}"
+                        if is_small[bad]
+                        else "is not that of its other arrays"
+                    )
                     raise DataError(
                         f"The shape of {attribute.name!r} in row {rows[bad]}, {tuple(column.shapes[bad].tolist())}, "
                         f"{cause}. Leave such rows out with select() or filter(), or store them padded."
@@ -131,5 +139,7 @@ def _others_of(source: Rows, names: list[str]) -> Rows | None:
     others.view, others.with_index = View(source.view.storage), False
     others.choose_columns(names)
     if others.decoding.on_error != "raise":
-        raise ConfigError('on_error="substitute" would put another row\'s values beside a crop. Leave it out.')
+        raise ConfigError(
+            'on_error="substitute" would put another row\'s values beside a crop. Leave it out.'
+        )
     return others

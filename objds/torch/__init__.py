@@ -6,4 +6,14 @@ from objds.torch.padding import pad_collate
 from objds.torch.sampler import BatchSampler
 from objds.torch.sources import Crops, Dataset, Mix, Packed, Windows
 
-__all__ = ["BatchSampler", "Checkpoints", "Crops", "DataLoader", "Dataset", "Mix", "Packed", "Windows", "pad_collate"]
+__all__ = [
+    "BatchSampler",
+    "Checkpoints",
+    "Crops",
+    "DataLoader",
+    "Dataset",
+    "Mix",
+    "Packed",
+    "Windows",
+    "pad_collate",
+]

@@ -26,8 +26,10 @@ from tests.support.numbered import joined
 BATCH_SIZE, MAX_TOKENS, MAX_ROWS = 6, 48, 9
 BATCHERS = ["size", "weights", "groups", "groups weights", "budget", "budget weights", "budget groups"]
 STORAGES = ["plain", "edited", "linked", "index", "edited index"]
-NUMPY = Kinds(objds.Reader, objds.Windows, objds.Packed, objds.Mix)
-TORCH = Kinds(objds.torch.Dataset, objds.torch.Windows, objds.torch.Packed, objds.torch.Mix)
+NUMPY = Kinds(objds.Reader, objds.Windows, objds.Packed, objds.Mix, objds.Crops)
+TORCH = Kinds(
+    objds.torch.Dataset, objds.torch.Windows, objds.torch.Packed, objds.torch.Mix, objds.torch.Crops
+)
 
 
 def weight_of(index):
@@ -122,7 +124,7 @@ def refusal_of(source, batcher):
     """What is said of a combination that makes no sense."""
     if "weights" in batcher and "mix" in source:
         return "rows of one dataset"
-    if "budget" in batcher and source.endswith(("windows", "packs", "concat", "best_fit")):
+    if "budget" in batcher and source.endswith(("windows", "crops", "packs", "concat", "best_fit")):
         return "take a batch_size"
     return None
 

@@ -13,7 +13,12 @@ from tests.support.saving import epoch_of, one_epoch, save_columns
 
 SHAPES = [(5, 9, 7), (4, 5, 6), (12, 6, 20), (6, 7, 8), (9, 9, 9)]
 ANY = (None, None, None)
-ATTRIBUTES = [("ct", "int32", ANY), ("number", "int64", ()), ("fields", "float32", (2, *ANY)), ("id", "str", ())]
+ATTRIBUTES = [
+    ("ct", "int32", ANY),
+    ("number", "int64", ()),
+    ("fields", "float32", (2, *ANY)),
+    ("id", "str", ()),
+]
 
 
 def volume(number, shape):
@@ -35,7 +40,10 @@ def corners_in(batch, size):
     """Checks each box against its first value."""
     for ct, number, fields, name in zip(*(batch[one[0]] for one in ATTRIBUTES), strict=True):
         first = int(ct[0, 0, 0])
-        assert ct.tolist() == (volume(0, size) + first).tolist() and fields.tolist() == [ct.tolist(), (-ct).tolist()]
+        assert ct.tolist() == (volume(0, size) + first).tolist() and fields.tolist() == [
+            ct.tolist(),
+            (-ct).tolist(),
+        ]
         assert first // 10**6 == number == int(name)
         yield int(number), (first // 10**4 % 100, first // 100 % 100, first % 100)
 
@@ -52,12 +60,14 @@ def test_every_place_of_every_row_comes_with_one_box_for_all(folder_location, in
         del shapes[3]
     crops = Crops(Reader(config, index=index), (4, 5, 6), per_row=40)
     with crops.batches(16, "epochs") as stream:
-        epochs = [[one for batch in epoch_of(stream) for one in corners_in(batch, (4, 5, 6))] for _ in range(3)]
+        epochs = [
+            [one for batch in epoch_of(stream) for one in corners_in(batch, (4, 5, 6))] for _ in range(3)
+        ]
     assert Counter(number for number, _ in epochs[0]) == dict.fromkeys(shapes, 40)
     assert sorted(epochs[0]) != sorted(epochs[1])
     for number, shape in shapes.items():
         corners = np.array([corner for epoch in epochs for row, corner in epoch if row == number])
-        assert not corners.min(axis=0).any() and tuple(corners.max(axis=0) + (4, 5, 6)) == shape
+        assert not corners.min(axis=0).any() and tuple(np.add(corners.max(axis=0), (4, 5, 6))) == shape
 
 
 def test_crops_in_a_mix_resume_on_other_ranks(folder_location):
@@ -70,7 +80,9 @@ def test_crops_in_a_mix_resume_on_other_ranks(folder_location):
     ranks = [objds.torch.DataLoader(mix, 2, shuffle=True, rank=rank, world_size=2) for rank in range(2)]
     for loader in ranks:
         loader.load_state_dict(state)
-    resumed = [sorted(one for its in step for one in corners_in(its, (3, 3, 3))) for step in zip(*ranks, strict=True)]
+    resumed = [
+        sorted(one for its in step for one in corners_in(its, (3, 3, 3))) for step in zip(*ranks, strict=True)
+    ]
     assert resumed == rest and len(rest) == 5
 
 
@@ -87,10 +99,12 @@ def test_index_mode_fetches_only_the_blocks_of_a_box(s3_location):
 def test_boxes_of_fewer_dimensions(folder_location, index, size):
     shapes = [(5 + row, 6 + row if size[1:] else 6, 3) for row in range(4)]
     attribute = ("ct", "int32", (None, None if size[1:] else 6, 3))
-    config = save_columns(folder_location, {"ct": list(map(volume, range(4), shapes))}, attributes=[attribute])
+    config = save_columns(
+        folder_location, {"ct": list(map(volume, range(4), shapes))}, attributes=[attribute]
+    )
     batch = Crops(Reader(config, index=index, with_index=True), size, per_row=3)[:]
     assert batch["dataset_sample_index"].tolist() == np.arange(4).repeat(3).tolist()
-    assert (batch["ct"] == volume(0, (*size, 6, 3)[:2] + (3,)) + batch["ct"][:, :1, :1, :1]).all()
+    assert (batch["ct"] == volume(0, (3, 4 if size[1:] else 6, 3)) + batch["ct"][:, :1, :1, :1]).all()
     assert (batch["ct"][:, 0, 0, 0] // 10**6 == batch["dataset_sample_index"]).all()
 
 

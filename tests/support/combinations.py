@@ -141,6 +141,7 @@ class Kinds(NamedTuple):
     windows: type
     packed: type
     mix: type
+    crops: type
 
     def opened(self, stored, **options):
         columns = ["number", "state", "tokens", "group"]
@@ -188,6 +189,16 @@ def windows(kinds, a, _=None):
         }
         return [anchor]
 
+    return Case(source, parts_of, Counter(a.numbers), parts=a.numbers)
+
+
+def crops(kinds, a, _):
+    def parts_of(item):
+        row = row_of(item["number"])
+        assert item["state"] in (row["state"][:2], row["state"][1:]) and item["group"] == row["group"]
+        return [item["number"]]
+
+    source = kinds.crops(kinds.opened(a, columns=["number", "state", "group"]), (2,))
     return Case(source, parts_of, Counter(a.numbers), parts=a.numbers)
 
 
@@ -289,6 +300,7 @@ SOURCES = {
         rows,
         view,
         windows,
+        crops,
         concat,
         best_fit,
         mix,

@@ -61,9 +61,7 @@ class WindowReader:
         shards, self._groups = storage.shards, []
         for (offsets, cropped, varies, _), names in alike.items():
             some = [attributes[name] for name in names]
-            is_whole = (
-                spans[names[0]].is_dense and not (varies or storage.options.index) and not cropped
-            )
+            is_whole = spans[names[0]].is_dense and not (varies or storage.options.index) and not cropped
             whole = Plan(shards, some, length=len(offsets)) if is_whole else None
             self._groups.append(_Group(names, offsets, bool(cropped), Plan(shards, some), whole))
         is_short = _LONG_SHARD * (self._last - self._first) * len(shards.entries) <= shards.rows

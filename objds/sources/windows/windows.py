@@ -262,7 +262,7 @@ class Windows(DatasetSource):
 
 
 def _box_of(crop: Any, dataset: Rows, attributes: list[DataAttribute]) -> Box:
-    box = Box.of("crop", crop, attributes, dataset.dims)
+    box = Box.of("crop", crop, attributes, dataset)
     if varying := [one for one in attributes if one.varies and one.name in box.axes]:
         raise ConfigError(
             f"crop needs one grid in all rows of a window, and {varying[0]!r} differs by row. Use Crops for single "
