@@ -63,7 +63,7 @@ class Box(NamedTuple):
 
     def corners(self, uniform: np.ndarray, grids: Any = None) -> np.ndarray:
         """From numbers in [0, 1), one for each item and dimension. `grids` are the items' own, where they differ."""
-        room = np.subtract(self.grid if grids is None else grids, self.sizes)
+        room = np.array(self.grid if grids is None else grids) - self.sizes
         corners: np.ndarray = (uniform * (room + 1)).astype(np.int64)
         return corners
 
