@@ -6,6 +6,7 @@ from benchmarks.cases import (
     checkpoints,
     cloud,
     combinations,
+    corpora,
     editing,
     features,
     linking,
@@ -85,6 +86,20 @@ CASES = {
                 ("busy", "A download over TLS beside Python", partial(cloud.beside_python, "download")),
                 ("busy-index", "Index mode over TLS beside Python", partial(cloud.beside_python, "index")),
                 ("busy-write", "Writing over TLS beside Python", partial(cloud.beside_python, "write")),
+            )
+        ),
+        *(
+            Case(
+                f"cloud-linked-{kind}",
+                f"Linked {title}, over a cloud-like link",
+                partial(corpora.linked, kind),
+                (workload,),
+                peers=kind == "tars",
+            )
+            for kind, title, workload in (
+                ("tars", "WebDataset tars", "images"),
+                ("npy", ".npy files", "tokens"),
+                ("megatron", "Megatron token files", "tokens"),
             )
         ),
         Case("evicted", "A shuffled epoch whose pages keep being evicted", shuffling.evicted, ("tokens",)),

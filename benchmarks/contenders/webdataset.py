@@ -1,4 +1,4 @@
-"""webdataset, over local tar files that divide evenly among its workers. It batches in the workers."""
+"""webdataset, over tar files that divide evenly among its workers. It batches in the workers."""
 
 import torch
 import webdataset
@@ -21,3 +21,14 @@ def photos(setting, workers):
     shards = sorted(map(str, folder.iterdir()))
     dataset = webdataset.WebDataset(shards, shardshuffle=SHARDS).shuffle(1000).map(_sample)
     return torch.utils.data.DataLoader(dataset, workload.batch, num_workers=workers, persistent_workers=True)
+
+
+def count(setting, bucket):
+    """It has no client to load: it runs curl for each tar."""
+
+
+def cold(setting, bucket, objects, workers):
+    shards = [one.url for one in objects if one.key.endswith(".tar")]
+    dataset = webdataset.WebDataset(shards, shardshuffle=len(shards), empty_check=False).shuffle(1000)
+    rows = dataset.decode().to_tuple("npy", "cls")
+    return torch.utils.data.DataLoader(rows, setting.workload.batch, num_workers=workers)

@@ -22,8 +22,9 @@ _COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 class BucketPath:
     """An object or a prefix. What a listing has told of it is not asked again."""
 
-    def __init__(self, store: Store, key: str) -> None:
-        self.store, self.key = store, key
+    def __init__(self, store: Store, key: str, listed_in: "BucketPath | None" = None) -> None:
+        self.store, self.key, self._listed_in = store, key, listed_in
+        self._files: dict[str, BucketPath] = {}
         self.name = posixpath.basename(key)
         self.stem, self.suffix = posixpath.splitext(self.name)
 
@@ -39,21 +40,20 @@ class BucketPath:
     @cached_property
     def _entries(self) -> list["BucketPath"]:
         folder, entries = self.store.child(self.key), []
-        for info in folder.objects(""):
-            if info.key:  # not the empty object that stands for a folder
-                entries.append(self / info.key)
-                entries[-1].info = info
-        for name in folder.folders():
-            entries.append(self / name)
-            entries[-1].info = None
+        # Not the empty object that stands for a folder.
+        files = [(info.key, info) for info in folder.objects("") if info.key]
+        for name, info in [*files, *((name, None) for name in folder.folders())]:
+            entries.append(BucketPath(self.store, posixpath.join(self.key, name), self))
+            entries[-1].info = info
+        self._files = {entry.name: entry for entry in entries if entry.info}
         return entries
 
     @property
     def parent(self) -> "BucketPath":
-        return BucketPath(self.store, posixpath.dirname(self.key))
+        return self._listed_in or BucketPath(self.store, posixpath.dirname(self.key))
 
     def __truediv__(self, name: str) -> "BucketPath":
-        return BucketPath(self.store, posixpath.join(self.key, name))
+        return self._files.get(name) or BucketPath(self.store, posixpath.join(self.key, name))
 
     def is_file(self) -> bool:
         return self.info is not None

@@ -66,9 +66,7 @@ def format_of_named(path: Place, wanted: str | None) -> str:
     if not path.is_file():
         raise DataError(f"The source {path} is not an ordinary file or folder. Save it to a file first.")
     ending, is_compressed = split_ending(path.name)
-    by_name = "jsonl" if ending == ".json" else FORMAT_OF.get(ending)
-    if _is_token_file(path) and wanted in (None, "megatron"):
-        return "megatron"
+    by_name = "jsonl" if ending == ".json" else "megatron" if _is_token_file(path) else FORMAT_OF.get(ending)
     kind = _sniff(path) or (wanted if wanted in _STREAMED else by_name or wanted)
     if kind is None:
         refuse_lookalike(path)
@@ -113,11 +111,9 @@ def choose_format(found: Sequence[tuple[str, str | None]], where: str) -> str:
 
 
 def _is_token_file(path: Place) -> bool:
-    """Other formats use Megatron's two extensions too, so only its index's first bytes tell."""
-    if path.suffix not in (".bin", ".idx"):
-        return False
-    index = path.parent / f"{path.stem}.idx"
-    return index.is_file() and _sniff(index) == "megatron"
+    """Other formats use Megatron's two extensions too, but seldom both."""
+    other = {".bin": ".idx", ".idx": ".bin"}.get(path.suffix)
+    return other is not None and (path.parent / (path.stem + other)).is_file()
 
 
 def _sniff(path: Place) -> str | None:

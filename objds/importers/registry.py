@@ -142,6 +142,7 @@ _ENTRIES = (
         "megatron:survey_megatron",
         magic=(b"MMIDIDX\0",),
         manifest="formats.megatron:index_files",
+        companion=True,
         links=True,
     ),
     Format(

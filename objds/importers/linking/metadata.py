@@ -71,7 +71,7 @@ class Scout:
 
 class _ScoutedPath(BucketPath):
     def __init__(self, path: BucketPath, scout: Scout) -> None:
-        super().__init__(path.store, path.key)
+        super().__init__(path.store, path.key, path.parent)
         self.info, self._scout = path.info, scout
 
     def open(self, mode: str = "rb") -> IO[bytes]:

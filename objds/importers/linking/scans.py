@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +22,7 @@ from objds.format.refetch import with_refetch
 from objds.importers.places import BucketPath, Place, absolute
 from objds.progress import progress_bar
 from objds.store import FolderStore, Store
+from objds.threads import each
 from objds.write.ingest import records
 from objds.write.ingest.run import start_engine
 from objds.write.ingest.schedule import run_tasks
@@ -30,16 +32,38 @@ from objds.write.ingest.tasks import Job
 _VERSION = 1
 _RETRIES = 2
 _MOST_BYTES = 2**32
+_FILES_PER_TASK = 8
+_FETCHED_AT_ONCE, _FETCHED_BYTES = 32, 2**25
 
 
 class _Scan(NamedTuple):
-    place: Place
-    quick: bool
-    key: str
+    """A few files side by side, since each mostly waits."""
+
+    places: dict[str, Place]
+    """By the key of its result."""
 
     def run(self, job: Job) -> None:
-        found = job.fn((self.place, self.quick))
-        job.to.store.put(self.key, [_seal(self.key, found), found])
+        def scan(key: str) -> None:
+            found = job.fn(self.places[key])
+            job.to.store.put(key, [_seal(key, found), found])
+
+        list(each(scan, list(self.places), len(self.places)))
+
+
+class _Results:
+    """Fetched a few at a time, since they are asked for in order."""
+
+    def __init__(self, store: Store, keys: list[str], sizes: Mapping[str, int]) -> None:
+        self._store, self._keys, self._sizes = store, keys, sizes
+        self._fetched: dict[int, bytes] = {}
+
+    def get(self, number: int) -> bytes:
+        if number not in self._fetched:
+            some = self._keys[number : number + _FETCHED_AT_ONCE]
+            totals = accumulate(self._sizes.get(key, 0) for key in some)
+            some = some[: max(1, sum(total <= _FETCHED_BYTES for total in totals))]
+            self._fetched = dict(enumerate(each(partial(_fetch, self._store), some, len(some)), number))
+        return self._fetched[number]
 
 
 @dataclass
@@ -67,19 +91,29 @@ class Scans:
         else:
             store, attempt = self.history.store, records.attempt_for("scans", self.history)
         store.prepare()
-        tasks = [_Scan(_plain(place), self.quick, self._key(scan, place, attempt)) for place in places]
-        self._keys += [task.key for task in tasks]
+        wanted = {
+            self._key(scan, place, attempt, number): _plain(place) for number, place in enumerate(places)
+        }
+        self._keys += wanted
         done = records.uploaded_files(store, attempt)
-        if left := [task for task in tasks if task.key not in done]:
-            job = Job(partial(_apply, scan), Destination(store, (), {}, 0, attempt), None, False, None)
+        if left := [(key, place) for key, place in wanted.items() if key not in done]:
+            job = Job(
+                partial(_apply, scan, self.quick), Destination(store, (), {}, 0, attempt), None, False, None
+            )
             workers = workers if engine == "ray" else min(workers or 1, len(left))
+            step = min(_FILES_PER_TASK, -(-len(left) // (workers or len(left))))
+            tasks = (_Scan(dict(left[at : at + step])) for at in range(0, len(left), step))
             with (
                 closing(start_engine(engine, job, workers, ray_options)) as running,
                 progress_bar("Reading", len(left), self.progress, " files") as bar,
             ):
-                for _ in run_tasks(running, left, _RETRIES, "read a source", "; what is finished is kept"):
-                    bar.update(1)
-        return [partial(_fetch, store, task.key) for task in tasks]
+                for task, _ in run_tasks(
+                    running, tasks, _RETRIES, "read a source", "; what is finished is kept"
+                ):
+                    bar.update(len(task.places))
+            done = records.uploaded_files(store, attempt)
+        results = _Results(store, list(wanted), done)
+        return [partial(results.get, number) for number in range(len(places))]
 
     def remove(self) -> None:
         """Once the link is published. A writer need not have the right to delete."""
@@ -87,15 +121,15 @@ class Scans:
             with suppress(StoreError):
                 self.history.store.delete(self._keys)
 
-    def _key(self, scan: Callable[..., bytes], place: Place, attempt: str) -> str:
+    def _key(self, scan: Callable[..., bytes], place: Place, attempt: str, number: int) -> str:
         if not (pin := self.pins[place]).tag:  # Nothing would tell that the file is still the same.
             return keys.file_key(attempt, keys.random_number())
-        fingerprint = records.fingerprint_of(pin, scan.__qualname__, _VERSION, self.quick)
+        fingerprint = records.fingerprint_of(pin, number, scan.__qualname__, _VERSION, self.quick)
         return keys.file_key(attempt, int(fingerprint, 16) % 10**18)
 
 
-def _apply(scan: Callable[[Place, bool], bytes], arguments: tuple[Place, bool]) -> bytes:
-    return scan(*arguments)
+def _apply(scan: Callable[[Place, bool], bytes], quick: bool, place: Place) -> bytes:
+    return scan(place, quick)
 
 
 def _plain(place: Place) -> Place:
