@@ -33,10 +33,11 @@ _AS_FOR_IMPORT = {
 @json_option
 @access_options
 def link_command(access: Access, **options: Any) -> None:
-    """Make a dataset of HDF5 files where they lie, or append them to one.
+    """Make a dataset of files where they lie, or append them to one.
 
-    A SOURCE is an HDF5, netCDF-4 or MATLAB 7.3 file, or a folder or glob of them, on disk or in a bucket, or
-    such a file on a web server. DEST gets only an index. If it is interrupted, run it again.
+    A SOURCE is a file (HDF5, netCDF-4, MATLAB 7.3, .npy, an uncompressed WebDataset tar or Megatron's .idx), a
+    Zarr store, or a folder or glob of them, on disk or in a bucket, or such a file on a web server. DEST gets
+    only an index. If it is interrupted, run it again.
     """
     from objds.importers import link  # h5py would slow every other command's start
 

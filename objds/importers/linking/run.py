@@ -97,7 +97,7 @@ def link(
     timeout: float = DEFAULT_TIMEOUT,
     progress: bool | None = None,
 ) -> ImportReport:
-    """Append the rows of HDF5 files to a dataset, or create it, and leave them where they lie.
+    """Append the rows of HDF5, Zarr, tar, .npy or Megatron files to a dataset, and leave them where they lie.
 
     If it is interrupted, the same call goes on from there. The sources are only read.
 
