@@ -23,7 +23,7 @@ _AS_FOR_IMPORT = {
         "group",
     ),
     *("logs", "log_per", "row_axis", "compress", "max_object_size", "refresh", "write_id", "single_writer"),
-    *("sel", "log_by", "mask", "join", "again", "dry_run"),
+    *("sel", "log_by", "mask", "join", "subset", "again", "dry_run"),
 }
 
 

@@ -96,7 +96,12 @@ def _files_of(
     if source.is_dir():
         _refuse_special_folder(source)
         files = list(_walk(source, "", (), is_skipped, None))
-        files = files if survey.options.raw else declared_files(source, files, survey)
+        declared = files if survey.options.raw else declared_files(source, files, survey)
+        # A card may declare only a preview, beside the files that --from asks for.
+        if wanted in (None, "media") or any(
+            format_in_folder(file.path, wanted) == wanted for file in declared
+        ):
+            files = declared
     elif source.exists() or not (globbed := _as_glob(source)):
         if is_skipped(source.name):
             return []

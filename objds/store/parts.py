@@ -11,7 +11,9 @@ from objds.store.transfers.queue import current_queue
 R = TypeVar("R")
 
 _WHOLE_BYTES = 64 * 2**20
-_PART_BYTES = 16 * 2**20  # So that an object just too large for one request already takes several connections.
+_PART_BYTES = (
+    16 * 2**20
+)  # So that an object just too large for one request already takes several connections.
 
 # S3's limits, which are within Azure's and Google's, but for Azure's largest block.
 _SMALLEST_PART = 5 * 2**20

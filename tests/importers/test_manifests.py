@@ -187,3 +187,14 @@ def test_other_media_and_lists_of_files(write, values, tmp_path):
     assert values(tmp_path / "in" / "metadata.jsonl", format="jsonl")["file_name"] == ["a.wav"]
     with pytest.warns(match="stray"):
         assert list(values(tmp_path / "in", format="images")) == ["image"]
+
+
+def test_a_row_without_a_file(write, advised):
+    write("in/a.pdf", b"text"), write("in/metadata.csv", "file_name,n\na.pdf,1\n,2\n")
+    assert advised("--mask pdf", "in") == {"pdf": [b"text", b""], "pdf_valid": [True, False], "n": [1, 2]}
+
+
+def test_from_passes_over_a_card_that_declares_other_files(repository, values):
+    np.save(repository / "x.npy", [7])
+    with pytest.warns(match="stray"):
+        assert values(repository, format="npy") == {"x": [7]}

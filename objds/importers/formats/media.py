@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from objds.errors import DataError
 from objds.importers import splits
@@ -159,10 +160,16 @@ class _Folder:
         with closing(self._rows.batches(list(dict.fromkeys(stored)))) as batches:
             for records in batches:
                 kept = self._kept[slice(*self._kept.searchsorted([done, done + records.num_rows]))]
-                renamed = pa.record_batch([records.column(name) for name in stored], names)
+                renamed = pa.record_batch([self._column(records, name) for name in stored], names)
                 borders = np.flatnonzero(np.diff(self._sizes[kept].cumsum() // BATCH_BYTES)) + 1
                 yield from (renamed.take(rows - done) for rows in np.split(kept, borders) if len(rows))
                 done += records.num_rows
+
+    def _column(self, records: Any, name: str) -> Any:
+        """An empty cell names no file."""
+        column = records.column(name)
+        is_name = name in self._columns and is_text(column.type)
+        return pc.if_else(pc.equal(column, ""), None, column) if is_name else column
 
     def _read(self, _: str, names: list[str]) -> list[bytes]:
         """A missing image is empty, and so is left out with the other bad ones."""

@@ -25,7 +25,7 @@ _READ_ROWS = 2**18
 
 
 class _Corpus(NamedTuple):
-    index: Place
+    idx: Place
     tokens: Place
     dtype: np.dtype[Any]
     rows: int
@@ -34,7 +34,7 @@ class _Corpus(NamedTuple):
     has_modes: bool
 
     def numbers(self, offset: int, dtype: str, count: int) -> np.ndarray:
-        with self.index.open("rb") as file:
+        with self.idx.open("rb") as file:
             file.seek(_HEADER.size + offset)
             return np.frombuffer(file.read(count * np.dtype(dtype).itemsize), dtype, count)
 
@@ -49,10 +49,10 @@ class _Corpus(NamedTuple):
             or (not start and bounds[0])
         ):
             raise DataError(
-                f"The sequences that {self.index} lists don't add up to {self.tokens}. Check that both are whole, "
+                f"The sequences that {self.idx} lists don't add up to {self.tokens}. Check that both are whole, "
                 "and were written together."
             )
-        return bounds // self.dtype.itemsize
+        return np.asarray(bounds // self.dtype.itemsize)
 
     def document_starts(self) -> np.ndarray:
         starts = self.numbers(12 * self.rows, "<i8", self.borders)
@@ -83,7 +83,7 @@ def survey_megatron(files: Sequence[SourceFile], survey: Survey) -> None:
     if has_sentences:
         survey.note(f"Some documents are several rows. {_DOCUMENT!r} numbers them within their file.")
     for corpus in corpora:
-        table = Table(str(corpus.index), survey.options, corpus.index)
+        table = Table(str(corpus.idx), survey.options, corpus.idx)
         arrays = [
             _tokens(corpus),
             *([_column(corpus, _DOCUMENT, "int64")] if has_sentences else []),

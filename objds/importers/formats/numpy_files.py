@@ -168,9 +168,9 @@ def _addresses(array: Array, header: Header, size: int) -> dict[str, Address]:
     for name, (path, convert) in array.leaves.items():
         offset, dtype = 0, header.dtype
         for field in path:
-            if dtype.fields is None:  # Records inside an array field have no one offset.
+            if (fields := dtype.fields) is None:  # Records inside an array field have no one offset.
                 break
-            dtype, offset = dtype.fields[field][0], offset + dtype.fields[field][1]
+            dtype, offset = fields[field][0], offset + fields[field][1]
         if isinstance(convert, AsType) and dtype.base.names is None:
             stored = np.dtype(f"{dtype.base.str[0]}i8" if dtype.base.kind in "mM" else dtype.base.str)
             chunk = stretch_shape(shape, item_bytes)

@@ -85,6 +85,7 @@ def link(
     join: str | None = None,
     raw: bool = False,
     split: str | None = None,
+    subset: str | None = None,
     classes: GivenClasses = None,
     dry_run: bool = False,
     again: bool = False,
@@ -107,6 +108,7 @@ def link(
         quick: Read only metadata. Files are then pinned by size and ETag, and no chunk is checked.
         format, group, select, skip, sel, types, vary, mask, logs, log_by, row_axis, join, raw, split, classes,
             dry_run, again, refresh, write_id, single_writer, timeout, progress: As for `import_data`.
+        subset: As for `import_data`.
         workers, engine, ray_options: As for `ingest`, but with two local workers a core, up to 32.
 
     Returns:
@@ -129,7 +131,10 @@ def link(
     options = parse_options(config, group, select, skip, types, vary, logs, row_axis, raw, split)
     options.sel = parse_sel(sel)
     options = with_log_by(
-        replace(options, format=format, join=join, mask=Patterns("--mask", mask), again=bool(again)), log_by
+        replace(
+            options, format=format, join=join, subset=subset, mask=Patterns("--mask", mask), again=bool(again)
+        ),
+        log_by,
     )
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
     history = None if dry_run else history_of(config, timeout)

@@ -150,6 +150,6 @@ def _of_split(
                 )
             chosen |= {file.name: file for file in found}
     for file in files:
-        if file.name not in chosen and "/" in file.name and file.name[0] != ".":
+        if file.name not in (_CARD, _SAVED_SPLITS) and file.name not in chosen and file.name[0] != ".":
             survey.tally("are not of this subset and split, and were left out", file.name, "files")
     return list(chosen.values())

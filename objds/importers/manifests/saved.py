@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from objds.errors import DataError
@@ -44,6 +45,9 @@ def _saved(folder: Place, survey: Survey) -> tuple[set[str], Declared] | None:
         raise DataError(
             f"The dataset saved in {folder} lacks its files {listing(missing, 3)}. Copy all of it."
         )
+    for name in (_STATE, _INFO):
+        with suppress(ValueError):
+            survey.skipped.remove(str(entries[name]))
     survey.tables[folder] = [entries[name] for name in names]
     with reading(entries[_INFO]):
         return set(names), Declared(features_in(_parsed(entries[_INFO]).get("features") or {}))

@@ -16,7 +16,8 @@ from objds.importers.places import Place
 from objds.importers.survey import Array, Survey, Table
 from objds.schema import DataAttribute
 
-_NO_FILES = Files(*[np.empty(0, np.int64)] * 3, [], np.empty(0, np.uint64))  # type: ignore[call-arg]
+_NONE = np.empty(0, np.int64)
+_NO_FILES = Files(_NONE, _NONE, _NONE, [], _NONE)
 _SMALL_VALUE_BYTES = 2048
 
 

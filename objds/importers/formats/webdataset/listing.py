@@ -57,7 +57,7 @@ class Listing(NamedTuple):
                 data = arrays[f"heads{number}"].tobytes()
                 heads = [data[start:stop] for start, stop in pairwise([0, *ends.tolist()])]
                 files[ending] = Files(
-                    *(one.astype(np.int64) for one in (rows, starts, sizes)), heads, checksums
+                    rows.astype(np.int64), starts.astype(np.int64), sizes.astype(np.int64), heads, checksums
                 )
         return cls(keys, files, notes)
 
