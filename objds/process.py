@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from functools import cache
 from typing import Any, Generic, TypeVar
 
-from objds.locks import reading_lock
+from objds.locks import is_held_here, reading_lock
 
 T = TypeVar("T")
 
@@ -21,8 +21,10 @@ WORKER_NAME = "objds-ingest"
 _FORK_SECONDS = 120.0
 _POLL_SECONDS = 0.002
 
-no_fork = reading_lock()
-"""Held around short steps that a fork must not cut in half. Every fork waits for it."""
+no_fork = reading_lock(crowded=True)
+"""Held around short steps that a fork must not cut in half, and that exclude each other. Every fork waits for it."""
+_delaying: list[int] = []
+_forks_waiting: set[int] = set()
 
 _starting_workers = reading_lock()
 _running: set[int] = set()
@@ -69,6 +71,21 @@ def preload(module: str) -> Any:
     # The latest hook runs first. h5py's takes a lock that a holder of `no_fork` may need, so ours must precede it.
     _make_forks_wait()
     return loaded
+
+
+@contextmanager
+def forks_delayed() -> Iterator[None]:
+    """As `no_fork`, for steps that many threads may take side by side."""
+    thread = threading.get_ident()
+    while _forks_waiting - {thread} and thread not in _delaying and not is_held_here(no_fork):
+        time.sleep(_POLL_SECONDS)
+    try:
+        with no_fork:
+            _delaying.append(thread)
+        yield
+    finally:
+        with suppress(ValueError):
+            _delaying.remove(thread)
 
 
 def run_between_forks(function: Callable[..., T], *arguments: Any) -> T:
@@ -127,16 +144,30 @@ def end_with_parent() -> None:
 def _forget_all() -> None:
     for lock in (no_fork, _starting_workers):
         lock._at_fork_reinit()  # type: ignore[attr-defined]
-    _running.clear()
+    for threads in (_running, _delaying, _forks_waiting):
+        threads.clear()
     for instance in list(_instances):
         instance._forget()
 
 
 def _make_forks_wait() -> None:
     if hasattr(os, "register_at_fork"):
-        os.register_at_fork(
-            before=lambda: no_fork.acquire(timeout=_FORK_SECONDS), after_in_parent=_release_after_fork
-        )
+        os.register_at_fork(before=_wait_before_fork, after_in_parent=_release_after_fork)
+
+
+def _wait_before_fork() -> None:
+    deadline, thread = time.monotonic() + _FORK_SECONDS, threading.get_ident()
+    _forks_waiting.add(thread)
+    try:
+        while (
+            no_fork.acquire(timeout=_FORK_SECONDS)
+            and set(_delaying) - {thread}
+            and time.monotonic() < deadline
+        ):
+            no_fork.release()  # One of those steps may need it.
+            time.sleep(_POLL_SECONDS)
+    finally:
+        _forks_waiting.discard(thread)
 
 
 def _release_after_fork() -> None:

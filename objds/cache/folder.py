@@ -2,7 +2,7 @@
 
 <cache>/user-<uid>/lock                  held for every change of the accounts; holds the bytes in use
                   /evictions             names the latest evicted files, whose maps readers drop
-                  /<dataset id>/data/    checked copies, named by digest, `.part` and `.evicted` files
+                  /<dataset id>/data/    copies, named by digest; `.partial`, `.part`, `.credit` and `.evicted` files
                                /checked/ a mark for each file that this job has hashed
                                /kept/    a mark for each file that a `clear=False` run used
                                /leases/  a locked file for each live user
@@ -20,6 +20,7 @@ import shutil
 import socket
 import stat
 import sys
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
@@ -34,8 +35,9 @@ from objds.format.keys import ID, encode_name
 from objds.process import PerProcess
 
 DATA, CHECKED, KEPT, LEASES = "data", "checked", "kept", "leases"
-PART, EVICTED = ".part", ".evicted"
+PART, PARTIAL, CREDIT, EVICTED = ".part", ".partial", ".credit", ".evicted"
 _HOSTS = "hosts"
+_PROBE_BYTES = 2**16
 
 _warned_of: set[str] = set()
 
@@ -43,7 +45,7 @@ _warned_of: set[str] = set()
 class LeaseTerms(NamedTuple):
     limit: int | None
     pins: list[str]
-    """What a loader will read, soonest first."""
+    """What a loader will read, soonest first: each a name, a space, and the bytes that it wants of it."""
     held: list[str]
 
 
@@ -121,8 +123,17 @@ class CacheFolder:
         """The path of each file that another host keeps."""
         return {name: one.at(dataset, DATA, name) for one in self.other_hosts() for name in one.kept(dataset)}
 
+    def has_sparse_files(self) -> bool:
+        if sys.platform == "win32":
+            return False
+        with tempfile.TemporaryFile(dir=self.path) as probe:
+            probe.truncate(_PROBE_BYTES)
+            return os.fstat(probe.fileno()).st_blocks * 512 < _PROBE_BYTES
+
     def check_mark(self, name: str, status: os.stat_result) -> str:
         """Names a file as it is now. Any write changes its ctime, which, unlike mtime, can't be set back."""
+        if name.endswith(PARTIAL):  # It keeps changing.
+            return f"{name}-{status.st_ino}"
         # But on Windows stat and fstat disagree about it, and on a network another host's link changes it.
         changed = 0 if sys.platform == "win32" or self.is_on_network else status.st_ctime_ns
         return f"{name}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{changed}"
@@ -187,6 +198,12 @@ class CacheFolder:
         other._path = PerProcess()
         other._path.value = path
         return other
+
+
+def room_taken(name: str, status: os.stat_result) -> int:
+    """A partial copy takes only what was written, and any other file its full size from the start."""
+    is_sparse = PARTIAL in name and sys.platform != "win32"
+    return status.st_blocks * 512 if is_sparse else status.st_size
 
 
 def touch(path: str) -> None:

@@ -37,7 +37,7 @@ class Heartbeat:
                 return
             time.sleep(self._seconds)  # So a file that is held only for a moment gets no beat.
             for file in files:
-                with no_fork, suppress(OSError):  # Closing takes this lock too, so the descriptor stays ours.
+                with file.staying_open, suppress(OSError):
                     if file.is_open:
                         self._beat(file)
 

@@ -4,22 +4,27 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import ExitStack, closing, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import Enum
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from objds.cache import heartbeat, room
-from objds.cache.folder import CHECKED, DATA, KEPT, LEASES, PART, CacheFolder, touch
+from objds.cache.folder import CHECKED, CREDIT, DATA, KEPT, LEASES, PART, PARTIAL, CacheFolder, touch
 from objds.cache.locks import LockedFile, owned_name
-from objds.cache.mapping import Mapping
+from objds.cache.mapping import Mapping as FileMap
+from objds.cache.partial import PartialCopy, journal_start, write_at
 from objds.cache.room import Room
 from objds.errors import CacheError, ClosedError, ObjdsError
 from objds.format.shard_reader import file_matches
+from objds.locks import reading_lock
 from objds.store import Bytes
 
 _HUGE_PAGE = 2**21
 _START_ATTEMPTS = 20
+_FIRST_CREDIT_BYTES, _MOST_CREDIT_BYTES = 16 * 2**20, 64 * 2**20
+_PAGES_BYTES = 8192  # What a write may take beyond its own bytes.
 
 
 class Item(NamedTuple):
@@ -34,6 +39,10 @@ class Item(NamedTuple):
     def size(self) -> int:
         return sum(size for size, _ in self.parts)
 
+    @property
+    def partial(self) -> "Item":
+        return Item(self.name + PARTIAL, self.parts)
+
 
 class Outcome(Enum):
     READY = "ready"
@@ -42,12 +51,17 @@ class Outcome(Enum):
     NO_ROOM = "no room"
 
 
+_REFUSALS = {Room.SOON: Outcome.BUSY, Room.NONE: Outcome.NO_ROOM}
+
+
 class Lease:
     def __init__(self, folder: CacheFolder, dataset_id: str, limit: int | None, keep: bool) -> None:
         self.folder, self._dataset, self._limit, self._keep = folder, dataset_id, limit, keep
         self._pins: list[str] = []
         self._held: set[str] = set()
         self._claims = heartbeat.for_claims()
+        self._crediting = reading_lock(crowded=True)
+        self._credit = self._writing = self._written = 0
         self._kept_elsewhere: dict[str, str] | None = None
         with folder.clear_errors():
             folder.create()
@@ -69,16 +83,20 @@ class Lease:
             return
         try:
             with suppress(OSError), self.folder.lock():
+                with suppress(FileNotFoundError):
+                    os.unlink(self._credit_path)
                 self._file.remove()
                 if not self.folder.live_leases(self._dataset):
                     self.folder.tidy(self._dataset)
         finally:
             self._file.close()
 
-    def pin(self, names: Iterable[str]) -> None:
+    def pin(self, sizes: Mapping[str, int]) -> None:
         """Until the next call, these are evicted only for what another loader needs much sooner."""
-        self._pins = list(names)
-        self._write_terms()
+        pins = [f"{name} {size}" for name, size in sizes.items()]
+        if pins != self._pins:
+            self._pins = pins
+            self._write_terms()
 
     def hold(self, name: str) -> None:
         """Nobody evicts this while the lease lasts."""
@@ -89,66 +107,191 @@ class Lease:
         with self.folder.clear_errors(), self.folder.lock():
             return room.smallest_limit(self.folder)
 
-    def all_pins(self) -> set[str]:
-        """What the node's loaders are about to read of this dataset."""
+    def room(self, wanted: int) -> int:
         with self.folder.clear_errors(), self.folder.lock():
-            return {pin for terms in self.folder.live_leases(self._dataset) for pin in terms.pins}
+            return room.limit_for(self.folder, wanted)
+
+    def advice_for_room(self) -> str:
+        if self.smallest_limit() is not None:
+            return "Raise cache_limit."
+        return f"Free some space for {self.folder.root}, or choose another cache_folder_path."
+
+    @cached_property
+    def takes_parts(self) -> bool:
+        with self.folder.clear_errors():
+            return self.folder.has_sparse_files()
 
     def path(self, item: Item) -> str:
         return item.in_place or self._at(DATA, item.name)
 
-    def map(self, item: Item) -> Mapping | None:
+    def map(self, item: Item, is_partial: bool = False) -> FileMap | None:
         """The item's bytes, if it is there and this job has checked it."""
+        item = item.partial if is_partial else item
         with self.folder.clear_errors():
             try:
-                mapping = Mapping(
-                    self.path(item), item.size, lambda s: self._is_checked(item, s), not item.in_place
+                mapping = FileMap(
+                    self.path(item), item.size, partial(self._is_checked, item), not item.in_place
                 )
                 self._mark_kept(item)
             except FileNotFoundError:
                 return None
             return mapping
 
-    def ensure(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
+    def ensure(
+        self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool, or_partial: bool = False
+    ) -> Outcome:
         """Check the item, or fetch it, unless that was done. Never waits for another process.
 
-        `fetch` gives the item's bytes, and raises before its end if they are wrong.
+        `fetch` gives the item's bytes, and raises before its end if they are wrong. With `or_partial`, a partial copy
+        that is there already will do.
         """
+        with self.unless_cleared():
+            if self.is_ready(item, or_partial):
+                return Outcome.READY
+            with self.claim_on(item) as refusal:
+                if outcome := refusal or self.take_over(item, or_partial):
+                    return outcome
+                return (
+                    self._check_in_place(item, fetch)
+                    if item.in_place
+                    else self._download(item, fetch, urgent)
+                )
+        return Outcome.BUSY
+
+    def is_ready(self, item: Item, or_partial: bool) -> bool:
+        return self._is_ready(item) or (or_partial and not item.in_place and self._is_ready(item.partial))
+
+    def take_over(self, item: Item, or_partial: bool) -> Outcome | None:
+        """Under a claim: check what another process, job or host has left. None if there is nothing sound."""
+        if self.is_ready(item, or_partial):
+            return Outcome.READY
+        if item.in_place:
+            return None
+        if outcome := Outcome.READY if self._check_copy(item) else self._borrow(item):
+            return outcome
+        return Outcome.READY if or_partial and self._check_partial(item.partial) else None
+
+    def finish(self, item: Item, copy: PartialCopy, complete: Callable[[], None]) -> Outcome:
+        """Give a partial copy the item's own name, once `complete` has added all that it lacks.
+
+        It counts as checked, since all of its values were.
+        """
+        with self.unless_cleared(), self.claim_on(item) as refusal:
+            if refusal or self._is_ready(item):
+                return refusal or Outcome.READY
+            complete()
+            if self.folder.is_on_network:
+                copy.flush()
+            with self.folder.lock():
+                self._require_held()
+                if os.path.samestat(copy.status(), os.stat(copy.path)):
+                    self._mark_kept(item)
+                    os.replace(copy.path, self.path(item))
+                    copy.cut_journal()
+                    self._mark_checked(item, copy.status())
+                    return Outcome.READY
+        return Outcome.BUSY
+
+    def discard_partial(self, item: Item) -> None:
+        with self.folder.clear_errors(), self.folder.lock():
+            room.retire(self.folder, self._dataset, item.partial.name)
+
+    @contextmanager
+    def room_for(self, name: str, size: int, urgent: bool) -> Iterator[Outcome | None]:
+        """Gives None if that many bytes may be written to a partial copy meanwhile.
+
+        Room is taken for many parts at once, as a credit: an empty file whose size others count.
+        """
+        size += _PAGES_BYTES
+        with self._crediting:
+            self._require_held()
+            refusal = None if size <= self._credit else self._renew_credit(name, size, urgent)
+            if refusal is None:
+                self._credit, self._writing = self._credit - size, self._writing + size
+        try:
+            yield refusal
+        finally:
+            if refusal is None:
+                with self._crediting:
+                    self._writing, self._written = self._writing - size, self._written + size
+
+    def _renew_credit(self, name: str, size: int, urgent: bool) -> Outcome | None:
+        with self.folder.lock() as account, open(self._credit_path, "ab") as credit:
+            self._require_held()
+            self._credit = 0
+            credit.truncate(self._writing)
+            wish = min(max(self._written + self._writing, _FIRST_CREDIT_BYTES), _MOST_CREDIT_BYTES)
+            granted, extra = room.reserve(self.folder, account, self._dataset, name, size, urgent, wish)
+            if granted is Room.GRANTED:
+                credit.truncate(self._writing + size + extra)
+                self._credit = size + extra
+            return _REFUSALS.get(granted)
+
+    @property
+    def _credit_path(self) -> str:
+        return self._at(DATA, os.path.basename(self._file.path) + CREDIT)
+
+    @contextmanager
+    def unless_cleared(self) -> Iterator[None]:
+        """Leaves the block if the folder was cleared, by hand or by a process that can't see this lease's lock."""
         with self.folder.clear_errors():
             self._require_held()
             try:
-                return Outcome.READY if self._is_ready(item) else self._claim_and_bring(item, fetch, urgent)
+                yield
             except ObjdsError:
                 self._kept_elsewhere = None  # It may be pulled before the next attempt.
                 raise
             except OSError as error:
                 if error.errno not in (errno.ENOENT, errno.ESTALE):
                     raise
-            # The folder was cleared, by hand or by a process that can't see this lease's lock.
-            self._require_held()
-            self._make_folders()
-            return Outcome.BUSY
+                self._require_held()
+                self._make_folders()
 
-    def _claim_and_bring(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
-        """The claim only spares others the same work: no byte's rightness depends on it."""
+    @contextmanager
+    def claim_on(self, item: Item) -> Iterator[Outcome | None]:
+        """Gives None unless someone else has it. It only spares others the same work: no byte depends on it."""
         path = self._at(DATA, item.name + PART)
         if heartbeat.claim_is_beating(path):
-            return Outcome.ARRIVING
-        claim = LockedFile.try_open(path)
-        if claim is None:
-            return Outcome.BUSY
-        try:
-            self._claims.add(claim)
-            if self._is_ready(item) or (not item.in_place and self._check_copy(item)):
-                return Outcome.READY
-            if item.in_place:
-                return self._check_in_place(item, fetch)
-            return self._borrow(item) or self._download(item, fetch, urgent)
-        finally:
-            # A download may outlast its lease, and a new job may have claimed the same name by then.
-            with closing(claim), suppress(OSError):
-                if claim.has_its_name():
-                    claim.remove()
+            yield Outcome.ARRIVING
+        elif (claim := LockedFile.try_open(path)) is None:
+            yield Outcome.BUSY
+        else:
+            try:
+                self._claims.add(claim)
+                yield None
+            finally:
+                # A download may outlast its lease, and a new job may have claimed the same name by then.
+                with closing(claim), suppress(OSError):
+                    if claim.has_its_name():
+                        claim.remove()
+
+    def _check_partial(self, item: Item) -> bool:
+        """Take over what an earlier job left, if it is sound."""
+        with suppress(FileNotFoundError, PermissionError), PartialCopy(self.path(item), item.size) as copy:
+            if copy.is_sound():
+                self._mark_checked(item, copy.status())
+                return True
+            with self.folder.lock():
+                room.retire(self.folder, self._dataset, item.name)
+        return False
+
+    def begin_partial(self, item: Item, ending: Bytes, urgent: bool) -> Outcome:
+        """Under a claim: make a copy that has only the bytes that the item ends with."""
+        name, item = item.name, item.partial
+        with self.room_for(name, len(ending), urgent) as refusal:
+            if refusal or not (
+                file := LockedFile.try_open(self._at(DATA, f"{item.name}.{owned_name()}{PART}"))
+            ):
+                return refusal or Outcome.BUSY
+            try:
+                os.ftruncate(file.descriptor, journal_start(item.size))
+                write_at(file.descriptor, item.size - len(ending), ending)
+                self._mark_checked(item, os.fstat(file.descriptor))
+                file.rename(self.path(item))
+            except BaseException:
+                file.remove()
+                raise
+        return Outcome.READY
 
     def _open_lease(self) -> LockedFile:
         for _ in range(
@@ -178,7 +321,8 @@ class Lease:
             raise ClosedError("This reader was closed.")
 
     def _is_checked(self, item: Item, status: os.stat_result) -> bool:
-        return os.path.exists(self._at(CHECKED, self.folder.check_mark(item.name, status)))
+        has_size = status.st_size == item.size or item.name.endswith(PARTIAL)
+        return has_size and os.path.exists(self._at(CHECKED, self.folder.check_mark(item.name, status)))
 
     def _is_ready(self, item: Item) -> bool:
         try:
@@ -221,8 +365,11 @@ class Lease:
         """Under the lock. None once there is room."""
         if os.path.lexists(self.path(item)):
             room.retire(self.folder, self._dataset, item.name)
-        granted = room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)
-        return {Room.SOON: Outcome.BUSY, Room.NONE: Outcome.NO_ROOM}.get(granted)
+        if os.path.lexists(self.path(item.partial)):
+            room.retire(self.folder, self._dataset, item.partial.name)
+        return _REFUSALS.get(
+            room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)[0]
+        )
 
     def _borrow(self, item: Item) -> Outcome | None:
         """Link to a copy that another host keeps. None if there is no sound one."""

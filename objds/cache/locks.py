@@ -11,7 +11,8 @@ from typing import Self
 
 from objds.errors import CacheError
 from objds.format.keys import new_id
-from objds.process import after_fork, no_fork
+from objds.locks import reading_lock
+from objds.process import after_fork, forks_delayed
 
 _NO_LOCKS = (errno.ENOSYS, errno.ENOLCK, errno.ENOTSUP, errno.EOPNOTSUPP)
 _OWNER = re.compile(r"(\d{1,9})-[0-9a-f]{32}(\.part)?\Z")
@@ -55,11 +56,13 @@ class LockedFile:
 
     def __init__(self, path: str, descriptor: int) -> None:
         self.path, self.descriptor = path, descriptor
+        self.staying_open = reading_lock()
+        """Held by another thread that uses the descriptor."""
 
     @classmethod
     def try_open(cls, path: str, create: bool = True) -> Self | None:
         """None if someone else holds it, or has just renamed or removed it."""
-        with no_fork:
+        with forks_delayed():
             descriptor = os.open(path, os.O_RDWR | getattr(os, "O_BINARY", 0) | (os.O_CREAT * create), 0o600)
             file = cls(path, descriptor)
             _held.add(file)
@@ -105,7 +108,7 @@ class LockedFile:
         self.close()
 
     def close(self) -> None:
-        with no_fork:
+        with forks_delayed(), self.staying_open:
             if self in _held:
                 _held.remove(self)
                 os.close(self.descriptor)
@@ -159,8 +162,9 @@ def locked(path: str, timeout: float) -> Iterator[LockedFile]:
 
 
 def _close_inherited() -> None:
-    for file in list(_held):
-        file.close()
+    while _held:
+        os.close((file := _held.pop()).descriptor)
+        file.staying_open = reading_lock()
 
 
 after_fork(_close_inherited)

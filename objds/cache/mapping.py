@@ -12,8 +12,9 @@ from typing import Any
 
 import numpy as np
 
+from objds.cache.folder import PARTIAL
 from objds.cache.locks import try_lock
-from objds.process import after_fork, no_fork
+from objds.process import after_fork, forks_delayed
 
 _open: "weakref.WeakSet[Mapping]" = weakref.WeakSet()
 
@@ -33,11 +34,11 @@ class Mapping:
     """
 
     def __init__(self, path: str, size: int, accept: Callable[[os.stat_result], bool], lock: bool) -> None:
-        """Raises FileNotFoundError unless `accept` agrees to the very file that was opened."""
-        with no_fork, open(path, "rb", buffering=0) as file:
+        """Maps the first `size` bytes. Raises FileNotFoundError unless `accept` agrees to the very file opened."""
+        with forks_delayed(), open(path, "rb", buffering=0) as file:
             held = not lock or try_lock(file.fileno(), shared=True) is not False
             status = os.fstat(file.fileno())
-            if not (held and status.st_nlink and status.st_size == size and accept(status)):
+            if not (held and status.st_nlink and status.st_size >= size and accept(status)):
                 raise FileNotFoundError(path)
             self.address, unmap = _map(file.fileno(), size)
             self.path, self.size, self.status = path, size, status
@@ -48,6 +49,10 @@ class Mapping:
 
     def tail(self, size: int) -> bytes:
         return ctypes.string_at(self.address + self.size - size, size)
+
+    def is_among(self, names: set[str]) -> bool:
+        """A partial copy may have become whole since it was mapped, and have that name."""
+        return self.name in names or self.name.removesuffix(PARTIAL) in names
 
     def was_removed(self) -> bool:
         try:

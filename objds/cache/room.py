@@ -2,13 +2,25 @@
 
 import math
 import os
+import shutil
 import time
 from contextlib import suppress
 from enum import Enum
 from typing import NamedTuple
 
 from objds.cache import evictions
-from objds.cache.folder import CHECKED, DATA, EVICTED, LEASES, PART, CacheFolder, LeaseTerms
+from objds.cache.folder import (
+    CHECKED,
+    CREDIT,
+    DATA,
+    EVICTED,
+    LEASES,
+    PART,
+    PARTIAL,
+    CacheFolder,
+    LeaseTerms,
+    room_taken,
+)
 from objds.cache.locks import LockedFile, remove_if_unlocked
 from objds.format.keys import new_id
 from objds.process import after_fork
@@ -16,6 +28,10 @@ from objds.process import after_fork
 # Freeing a little more than is needed spares most downloads a scan of the folder.
 _SPARE_SHARE = 0.02
 _NEAR_PINS = 4
+_STALE_FROM = 1.5
+_EXTRA_SHARE = 1 / 128
+# What is left free without a cache_limit: a tenth of the disk up to this, but at most half of what there is.
+_MOST_MARGIN_BYTES = 16 * 2**30
 _MANY_DATASETS = 100
 _KEPT_SECONDS = 1.0
 
@@ -29,7 +45,22 @@ class Room(Enum):
 class _Entry(NamedTuple):
     dataset: str
     name: str
-    status: os.stat_result
+    size: int
+    changed: int
+
+    @property
+    def pin(self) -> tuple[str, str]:
+        return self.dataset, self.name.removesuffix(PARTIAL)
+
+
+class _Contents(NamedTuple):
+    entries: list[_Entry]
+    """The copies that can be evicted."""
+    used: int
+    leaving: int
+    """The bytes that were evicted, but are still mapped."""
+    written: int
+    """The bytes that the disk has given out, which is less than `used` while downloads are under way."""
 
 
 _limits: dict[str, tuple[float, int | None]] = {}
@@ -56,33 +87,51 @@ def smallest_limit(folder: CacheFolder, joining: tuple[str, int | None] | None =
     return _limits[folder.path][1]
 
 
+def limit_for(folder: CacheFolder, wanted: int) -> int:
+    """The smallest limit, or else what the disk can spare. That is exact only if it is less than `wanted`."""
+    if (limit := smallest_limit(folder)) is not None:
+        return limit
+    return spare if (spare := _spare(folder, 0)) >= wanted else _spare(folder, _scan(folder).written)
+
+
 def reserve(
-    folder: CacheFolder, account: LockedFile, dataset: str, name: str, size: int, urgent: bool
-) -> Room:
-    """Count `size` more bytes as used, evicting if need be.
+    folder: CacheFolder, account: LockedFile, dataset: str, name: str, size: int, urgent: bool, extra: int = 0
+) -> tuple[Room, int]:
+    """Count `size` more bytes as used, evicting if need be, and as much of `extra` as is given back with the answer.
 
     Shards of datasets in use are evicted only for one that is `urgent` or pinned: doing so for the reads of a
     random sampler would download a shard for every row.
     """
-    limit = smallest_limit(folder)
+    given, room = smallest_limit(folder), Room.GRANTED
     # The count may be too high, after a kill or a clearing, and is never too low.
-    text = account.read()
-    used = int(text) if text.strip().isdigit() else None
-    room = Room.GRANTED
-    if used is None or (limit is not None and used + size > limit):
-        entries, used, leaving = _scan(folder)
-        if limit is not None and used + size > limit:
+    numbers = [int(one) for one in account.read().split() if one.isdigit()]
+    used, spare = numbers if len(numbers) == 2 else (0, -1)
+    if (
+        spare < 0
+        or used + size > (limit := given or spare)
+        or not (given or _spare(folder, used) >= used + size)
+    ):
+        entries, used, leaving, written = _scan(folder)
+        spare = _spare(folder, written)
+        if used + size > (limit := given or spare):
             leases = {one: folder.live_leases(one) for one in folder.datasets()}
-            unpinned, distant = _victims(entries, leases, (dataset, name), urgent)
+            unpinned, pinned = _victims(entries, leases, (dataset, name), urgent)
             excess = used - leaving + size - limit
-            if excess > _bytes(unpinned + distant):
+            if excess > _bytes(unpinned + pinned):
                 room = Room.NONE
             else:
-                spare = min(excess + int(limit * _SPARE_SHARE), _bytes(unpinned)) if excess > 0 else 0
-                used -= _evict(folder, unpinned + distant, max(excess, spare))
+                more = min(excess + int(limit * _SPARE_SHARE), _bytes(unpinned)) if excess > 0 else 0
+                used -= _evict(folder, unpinned + pinned, max(excess, more))
                 room = Room.GRANTED if used + size <= limit else Room.SOON
-    account.rewrite(b"%20d" % (used + size * (room is Room.GRANTED)))
-    return room
+    extra = max(0, min(extra, limit - used - size, int(limit * _EXTRA_SHARE)))
+    account.rewrite(b"%20d %20d" % (used + (size + extra) * (room is Room.GRANTED), spare))
+    return room, extra
+
+
+def _spare(folder: CacheFolder, used: int) -> int:
+    """What the cache may take of its disk, on which it has `used` bytes already."""
+    disk = shutil.disk_usage(folder.path)
+    return used + disk.free - min(disk.total // 10, _MOST_MARGIN_BYTES, (used + disk.free) // 2)
 
 
 def retire(folder: CacheFolder, dataset: str, name: str) -> None:
@@ -106,9 +155,8 @@ def _take_out(folder: CacheFolder, dataset: str, name: str) -> bool:
     return False
 
 
-def _scan(folder: CacheFolder) -> tuple[list[_Entry], int, int]:
-    """The whole files, all bytes in use, and those of them that were evicted but are still mapped."""
-    entries, used, leaving = [], 0, 0
+def _scan(folder: CacheFolder) -> _Contents:
+    entries, used, leaving, written = [], 0, 0, 0
     for dataset in folder.datasets():
         for name in folder.names(dataset, DATA):
             path = folder.at(dataset, DATA, name)
@@ -116,48 +164,60 @@ def _scan(folder: CacheFolder) -> tuple[list[_Entry], int, int]:
                 continue
             evicted = name.endswith(EVICTED) or name.startswith(".nfs")  # NFS renames what is deleted in use.
             with suppress(FileNotFoundError):
-                status = os.stat(path)
-                used += status.st_size
-                leaving += status.st_size * evicted
-                if not (evicted or name.endswith(PART)):
-                    entries.append(_Entry(dataset, name, status))
-    return entries, used, leaving
+                if name.endswith(CREDIT) and remove_if_unlocked(
+                    folder.at(dataset, LEASES, name[: -len(CREDIT)])
+                ):
+                    os.unlink(path)
+                size = room_taken(name, status := os.stat(path))
+                used, leaving = used + size, leaving + size * evicted
+                written += min(size, getattr(status, "st_blocks", size) * 512)
+                if not (evicted or name.endswith((PART, CREDIT))):
+                    entries.append(_Entry(dataset, name, size, status.st_mtime_ns))
+    return _Contents(entries, used, leaving, written)
 
 
 def _victims(
     entries: list[_Entry], leases: dict[str, list[LeaseTerms]], newcomer: tuple[str, str], urgent: bool
 ) -> tuple[list[_Entry], list[_Entry]]:
-    """What may go for `newcomer`, best first: what nobody has pinned, and pins needed far later than it.
+    """What may go for `newcomer`, best first: what nobody has pinned, and some pinned copies.
 
-    The second kind keeps a loader that has filled the cache with its lead from starving another.
+    Those are partial copies with much that has been read already, and then what is needed far later than the
+    newcomer. The last kind keeps a loader that has filled the cache with its lead from starving another.
     """
     places: dict[tuple[str, str], int] = {}
+    wanted: dict[tuple[str, str], float] = {}
     for dataset, terms in leases.items():
         for lease in terms:
-            for place, name in [*enumerate(lease.pins), *((0, name) for name in lease.held)]:
+            for place, pin in [*enumerate(lease.pins), *((0, name) for name in lease.held)]:
+                name, _, size = pin.partition(" ")
                 places[dataset, name] = min(place, places.get((dataset, name), place))
+                wanted[dataset, name] = max(float(size or math.inf), wanted.get((dataset, name), 0))
     any_dataset = urgent or newcomer in places
     unpinned = [
-        one for one in entries if one[:2] not in places and (any_dataset or not leases.get(one.dataset))
+        one for one in entries if one.pin not in places and (any_dataset or not leases.get(one.dataset))
     ]
-    unpinned.sort(key=lambda entry: (bool(leases.get(entry.dataset)), entry.status.st_mtime_ns))
-    far = 2 * places.get(newcomer, math.inf) + _NEAR_PINS
-    distant = [entry for entry in entries if places.get(entry[:2], 0) > far]
-    return unpinned, sorted(distant, key=lambda entry: -places[entry[:2]])
+    unpinned.sort(key=lambda entry: (bool(leases.get(entry.dataset)), entry.changed))
+    if newcomer not in places:
+        return unpinned, []
+    pinned = [one for one in entries if one.pin in places]
+    stale = [one for one in pinned if one.name.endswith(PARTIAL) and one.size > _STALE_FROM * wanted[one.pin]]
+    stale.sort(key=lambda entry: wanted[entry.pin] / entry.size)
+    distant = [one for one in pinned if places[one.pin] > 2 * places[newcomer] + _NEAR_PINS]
+    return unpinned, list(dict.fromkeys(stale + sorted(distant, key=lambda entry: -places[entry.pin])))
 
 
 def _bytes(entries: list[_Entry]) -> int:
-    return sum(entry.status.st_size for entry in entries)
+    return sum(entry.size for entry in entries)
 
 
 def _evict(folder: CacheFolder, victims: list[_Entry], wanted: int) -> int:
     """Evict `wanted` bytes, and tell how many are free already."""
     freed, names = 0, []
-    for dataset, name, status in victims:
+    for dataset, name, size, _ in victims:
         if wanted <= 0:
             break
-        wanted -= status.st_size
-        freed += status.st_size * _take_out(folder, dataset, name)
+        wanted -= size
+        freed += size * _take_out(folder, dataset, name)
         names.append(name)
     if names:  # Even those that seem unused: only on Linux does a map keep its lock.
         evictions.announce(folder, names)

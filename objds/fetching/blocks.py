@@ -4,7 +4,8 @@ import copy
 import threading
 import time
 from collections import OrderedDict, defaultdict
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from objds.fetching.stats import BYTES, HITS, MISSES, RANGED, REQUESTS, WAITED, 
 from objds.format.arrays import Column
 from objds.format.digest import missing
 from objds.format.layout import Table
-from objds.format.links.chunks import NEAR_BYTES, Box, ChunkReader, boxes_of, crop_of
+from objds.format.links.chunks import NEAR_BYTES, NEAR_BYTES_IN_BULK, Box, ChunkReader, boxes_of, crop_of
 from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable
 from objds.locks import reading_lock
@@ -30,7 +31,7 @@ _NEAR_BYTES = 16 * 1024
 _REQUEST_BYTES = 4 * 2**20
 _ROUND_BYTES = 32 * 2**20
 _FEW_ROWS = 8
-_LONG_BYTES = 2**19
+_LONG_BYTES, _LONG_BLOCKS, _LONG_BLOCKS_OF_A_PART = 2**19, 8, 3
 
 Block = tuple[int, int, int, int]
 """Shard, array, the number of a block in it, and how many blocks are taken as one."""
@@ -43,7 +44,7 @@ class _Recent:
     def __init__(self, limit: int) -> None:
         self._limit, self._used = limit, 0
         self._items: OrderedDict[Hashable, tuple[Any, int]] = OrderedDict()
-        self._lock = reading_lock()
+        self._lock = reading_lock(crowded=True)
 
     def get(self, key: Hashable) -> Any:
         with self._lock:
@@ -65,8 +66,8 @@ class _Caller(threading.local):
     """What concerns one thread's read."""
 
     requests = 0
-    ahead = False
-    """Nobody is waiting for it."""
+    is_filling = False
+    """It goes into a copy, so no read is waiting for it, and little of it is worth keeping here."""
     waited = 0.0
     """How much of the timeout it has spent before."""
 
@@ -84,6 +85,14 @@ class Blocks:
         self._stats.add(MISSES if self.caller.requests else HITS, len(rows))
         return columns
 
+    @contextmanager
+    def filling(self) -> Iterator[None]:
+        self.caller.is_filling, self.caller.waited = True, 0.0
+        try:
+            yield
+        finally:
+            self.caller.is_filling = False
+
     def entries(
         self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
     ) -> list[np.ndarray]:
@@ -95,13 +104,18 @@ class Blocks:
         return self.spans(spans, shards)
 
     def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]:
-        runs = [list(_runs(shards, starts, stops)) for _, starts, stops in wanted]
-        tables = self.tables({run[0] for some in runs for run in some})
+        return self.stretches(
+            [(array, list(_runs(shards, starts, stops))) for array, starts, stops in wanted]
+        )
+
+    def stretches(self, wanted: Sequence[tuple[int, Sequence[tuple[int, int, int]]]]) -> list[np.ndarray]:
+        """For each array, the bytes of some (shard, start, stop), end to end."""
+        tables = self.tables({run[0] for _, some in wanted for run in some})
         copies: defaultdict[Block, list[tuple[memoryview, int, int, int]]] = defaultdict(list)
         results = []
         boxes: list[Box] = []
         places = self._places(tables)
-        for (number, _, _), some in zip(wanted, runs, strict=True):
+        for number, some in wanted:
             results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
             target, filled = results[-1].data, 0
             for shard, start, stop in some:
@@ -112,7 +126,9 @@ class Blocks:
                     continue
                 block_size, count = table.blocks[array].block_size, 1
                 # A long stretch takes little work for each block, and isn't kept: it would push out all else.
-                long = stop - start >= max(_LONG_BYTES, 8 * block_size)
+                long = stop - start >= max(_LONG_BYTES, _LONG_BLOCKS * block_size) or (
+                    self.caller.is_filling and stop - start >= _LONG_BLOCKS_OF_A_PART * block_size
+                )
                 while start < stop:
                     block, within = divmod(start, block_size)
                     if long and not self._shards.entries[shard].compressed:
@@ -174,20 +190,26 @@ class Blocks:
                 entries = (self._shards.entries[number] for number in some)
                 return self._fetch([Range(one.key, one.table_offset, one.table_size) for one in entries])
 
-            def check(number: int, raw: bytes) -> Table:
-                table = self._shards.layout(number).table(raw)
-                self._tables.put(number, table, table.memory)
-                return table
-
-            tables.update(zip(absent, checked_replies(absent, fetch, check), strict=True))
+            tables.update(zip(absent, checked_replies(absent, fetch, self._parsed), strict=True))
         return tables
+
+    def table_from(self, number: int, read: Callable[[], bytes]) -> Table:
+        """A shard's table, where its bytes are at hand."""
+        table: Table = self._tables.get(number) or self._parsed(number, read())
+        return table
+
+    def _parsed(self, number: int, raw: bytes) -> Table:
+        table = self._shards.layout(number).table(raw)
+        self._tables.put(number, table, table.memory)
+        return table
 
     def _places(self, numbers: Iterable[int]) -> dict[int, dict[int, int]]:
         return {number: self._shards.run_of(number).places for number in numbers}
 
     def _fill(self, boxes: list[Box]) -> None:
         shards = self._shards
-        ChunkReader(shards.store, shards.sources, self._get_ranges, NEAR_BYTES, self._blocks).fill(boxes)
+        near, kept = (NEAR_BYTES_IN_BULK, None) if self.caller.is_filling else (NEAR_BYTES, self._blocks)
+        ChunkReader(shards.store, shards.sources, self._get_ranges, near, kept).fill(boxes)
 
     def _values(self, wanted: Iterable[Block], tables: dict[int, Any]) -> Iterator[tuple[Block, Bytes]]:
         """The values of each block, in any order."""
@@ -238,8 +260,8 @@ class Blocks:
         self.caller.requests += len(ranges)
         self._stats.add(REQUESTS, len(ranges))
         self._stats.add(BYTES, size := sum(map(len, bodies)))
-        self._stats.add(RANGED, size)
-        if not self.caller.ahead:
+        if not self.caller.is_filling:
+            self._stats.add(RANGED, size)
             self._stats.add(WAITED, time.monotonic() - began)
         return bodies
 

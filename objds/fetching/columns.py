@@ -72,6 +72,9 @@ class Plan:
                 self.entries.append(Entries(self._numbers[array], array.entry_bytes, 0, length or 1))
                 if array.role == "offsets":
                     self.entries.append(Entries(self._numbers[array], array.entry_bytes, after=1))
+        fixed = {one.array for one in self.entries}
+        self.arrays = tuple(sorted(fixed.union(self._values_arrays) if values else fixed))
+        """The numbers of those that it reads."""
         self.row_bytes = sum(entries.width for entries in self.entries)
         """What a row takes, without its variable-length values."""
         self.forms = [(one.dtype, tuple(filter(None, (length, *one.shape)))) for one in attributes]

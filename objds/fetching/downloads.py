@@ -1,151 +1,189 @@
-"""Which of a reader's shards are downloaded next."""
+"""A part on its way into a copy: one transfer, and further ones while something holds it up."""
 
-import threading
+import math
 import time
-from collections.abc import Callable, Iterable, Sequence
+import weakref
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
 from functools import partial
 
 from objds.cache.lease import Outcome
-from objds.errors import CacheError, UnavailableError
+from objds.fetching.batches import Batches, Job
+from objds.fetching.copies import Copies, Steps
+from objds.fetching.parts import Part, no_rows_of, whole_part
+from objds.locks import reading_lock
 from objds.store.transfers import Transfers
 
-_RETRY_SECONDS = 0.01
+NOW = -1.0
+"""The priority of what a read is waiting for. A planner's is the step that needs the part."""
+_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _HURRIED_PAUSE_SECONDS = 0.05, 2.0, 0.005
+_CHORES_AT_ONCE = 8
 
 
 class Downloads:
-    """Runs `ensure(shard, urgent)` as transfers: what a read needs first, then what is planned.
+    """Those of one reader. Whoever asks for the same part shares its transfer.
 
-    A plan may be long and is often replaced, so only a few turns wait among the transfers, and each picks its
-    shard when it starts.
+    Beginning and finishing a partial copy are *chores*. They have a queue of their own, since they move few bytes.
     """
+
+    def __init__(self, copies: Copies, transfers: Transfers) -> None:
+        self.copies, self._values = copies, Batches(transfers, copies.blocks)
+        self._chores = Batches(
+            copies.shards.store.traffic.downloads(_CHORES_AT_ONCE), copies.blocks, self._submit_ready
+        )
+        self._under_way: weakref.WeakValueDictionary[Part, Future[Outcome]] = weakref.WeakValueDictionary()
+        self._ready: list[Job] = []
+        """Those whose copy has just been begun."""
+        self._lock, self._closed = reading_lock(crowded=True), False
+
+    def submit(self, parts: Sequence[tuple[Part, float]], urgent: bool) -> "list[Future[Outcome]]":
+        """Each comes with its priority."""
+        copies, futures, values, chores, parked = self.copies, [], list[Job](), list[Job](), []
+        with self._lock:
+            for part, priority in parts:
+                needs_copy = not (copies.mapped.is_mapped[part.shard] or copies.goes_alone(part))
+                jobs = list[Job]() if needs_copy else values
+                futures.append(self._future_of(part, priority, urgent, jobs))
+                if needs_copy and jobs and part.arrays:
+                    parked.append(
+                        (self._future_of(no_rows_of(part.shard), priority, urgent, chores), jobs[0])
+                    )
+                elif needs_copy:
+                    chores += jobs
+        for begun, job in parked:
+            begun.add_done_callback(partial(self._unpark, job))
+        self._chores.submit(chores)
+        self._values.submit(values)
+        if any(begun.done() for begun, _ in parked):
+            self._submit_ready()
+        return futures
+
+    def abandon(self) -> None:
+        """Start no more of them. Safe in a finaliser, since it takes no lock."""
+        self._closed = True
+
+    def _future_of(self, part: Part, priority: float, urgent: bool, new_jobs: list[Job]) -> "Future[Outcome]":
+        future = self._under_way.get(part)
+        if future is None or future.done():
+            future, copies = Future(), self.copies
+            self._under_way[part] = future
+            steps = self._bring(part, urgent)
+            new_jobs.append(Job(priority, copies.memory_for(part), copies.goes_alone(part), steps, future))
+        return future
+
+    def _unpark(self, job: Job, begun: "Future[Outcome]") -> None:
+        if begun.cancelled() or (not begun.exception() and begun.result() is Outcome.READY):
+            self._ready.append(job)
+        elif job.future.set_running_or_notify_cancel():
+            if error := begun.exception():
+                job.future.set_exception(error)
+            else:
+                job.future.set_result(begun.result())
+
+    def _submit_ready(self) -> None:
+        with self._lock:
+            jobs = [self._ready.pop() for _ in range(len(self._ready))]
+        self._values.submit(jobs[::-1])
+
+    def _bring(self, part: Part, urgent: bool) -> Steps[Outcome]:
+        copies = self.copies
+        if self._closed:
+            return Outcome.NO_ROOM
+        outcome = Outcome.READY if copies.has(part) else (yield from copies.bring(part, urgent))
+        if (
+            outcome is Outcome.READY
+            and (margin := (yield from copies.margin_of(part)))
+            and not copies.has(margin)
+        ):
+            outcome = yield from copies.bring(margin, urgent)
+        cells = copies.mapped.cells.get(part.shard)
+        if not part.is_whole and cells is not None and cells.is_full and copies.makes_whole:
+            chores = list[Job]()
+            with self._lock:
+                self._future_of(whole_part(copies.shards, part.shard), math.inf, urgent, chores)
+            self._chores.submit(chores)
+        return outcome
+
+    def begin(
+        self, parts: Sequence[tuple[Part, float]], urgent: bool, wake: Callable[[int], object] = id
+    ) -> list["Download"]:
+        """`wake` is called with a part's place among these, on any thread, when an attempt at it has ended."""
+        downloads = [Download(self, *one, urgent, partial(wake, place)) for place, one in enumerate(parts)]
+        lacking = [place for place, one in enumerate(downloads) if not one.is_over]
+        for place, future in zip(
+            lacking, self.submit([parts[place] for place in lacking], urgent), strict=True
+        ):
+            downloads[place].follow(future)
+        return downloads
+
+
+class Download:
+    """One caller's wish for a part. It is tried again only while that caller polls."""
 
     def __init__(
         self,
-        ensure: Callable[[int, bool], Outcome],
-        memory: Callable[[int], int],
-        transfers: Transfers,
-        timeout: float,
+        downloads: Downloads,
+        part: Part,
+        priority: float,
+        urgent: bool,
+        wake: Callable[..., object] = id,
     ) -> None:
-        self._ensure, self._memory, self._transfers, self._timeout = ensure, memory, transfers, timeout
-        self._changed = threading.Condition()
-        self._needed: dict[int, bool] = {}
-        self._planned: dict[int, bool] = {}
-        self._running: set[int] = set()
-        self._busy_since: dict[int, float] = {}
-        self._results: dict[int, Outcome | Exception] = {}
-        self._failed: set[int] = set()
-        self._asked_again: set[int] = set()
-        self._plan: set[int] = set()
-        self._waiting_turns = {True: 0, False: 0}  # for needed shards, and for planned ones
+        self.part, self._downloads, self._priority, self._urgent, self._wake = (
+            part,
+            downloads,
+            priority,
+            urgent,
+            wake,
+        )
+        self.result: Outcome | BaseException | None = Outcome.READY if downloads.copies.has(part) else None
+        """That of the latest attempt that has ended."""
+        self.since = self._ended = time.monotonic()
+        """When the attempts began to end that way."""
+        self._pause = _FIRST_PAUSE_SECONDS
+        self._future: Future[Outcome] | None = None
 
-    def need(self, shards: Iterable[int], urgent: bool) -> None:
-        with self._changed:
-            for shard in shards:
-                self._results.pop(shard, None)  # An old error's cause may be gone by now.
-                if shard in self._running:
-                    self._asked_again.add(shard)
-                else:
-                    self._planned.pop(shard, None)
-                    self._needed[shard] = urgent or self._needed.get(shard, False)
-            self._ask_for_turns()
+    @property
+    def is_over(self) -> bool:
+        return self.result is Outcome.READY or isinstance(self.result, BaseException)
 
-    def plan(self, shards: Sequence[int]) -> None:
-        """Replace the plan. What came into the cache under the last one is pinned, so it is still there."""
-        with self._changed:
-            for shard in shards:
-                result = self._results.get(shard)
-                if shard not in self._plan or isinstance(result, UnavailableError | CacheError):
-                    self._results.pop(shard, None)
-            self._plan = set(shards)
-            self._planned = {
-                shard: True
-                for shard in shards
-                if self._results.get(shard, Outcome.BUSY) in (Outcome.BUSY, Outcome.NO_ROOM)
-                and shard not in self._running
-                and shard not in self._needed
-            }
-            self._ask_for_turns()
+    @property
+    def is_under_way(self) -> bool:
+        return self._future is not None
 
-    def wait(self, shards: Iterable[int], timeout: float) -> dict[int, Outcome]:
-        """How those that have ended went, as soon as one has. Raises a worker's error, once."""
-        with self._changed:
-            self._changed.wait_for(lambda: not all(map(self._under_way, shards)), timeout)
-            ended = {}
-            for shard in shards:
-                if not self._under_way(shard):
-                    result = self._results.get(shard, Outcome.BUSY)
-                    if isinstance(result, Exception):
-                        del self._results[shard]
-                        raise result
-                    ended[shard] = result
-            return ended
+    def poll(self, hurried: bool = False) -> bool:
+        """Whether it is over. `hurried` says that someone is waiting for it."""
+        future = self._future
+        if future is not None and future.done():
+            result = Outcome.BUSY if future.cancelled() else future.exception() or future.result()
+            self._future, self._ended = None, time.monotonic()
+            if result is not self.result:
+                self.result, self.since = result, self._ended
+        if self.is_over:
+            return True
+        pause = _HURRIED_PAUSE_SECONDS if hurried else self._pause
+        if self._future is None and time.monotonic() >= self._ended + pause:
+            self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
+            if self._downloads.copies.has(self.part):
+                self.result = Outcome.READY
+                return True
+            self.follow(*self._downloads.submit([(self.part, self._priority)], self._urgent))
+        return False
 
-    def failed_before(self, shards: Iterable[int]) -> bool:
-        """Whether the last attempt at one of them ended in an error, other than an outage."""
-        return not self._failed.isdisjoint(shards)
+    def wait(self, seconds: float) -> None:
+        """Until a hurried `poll` may have news."""
+        if (future := self._future) is not None:
+            wait([future], seconds)
+        elif not self.is_over:
+            time.sleep(_HURRIED_PAUSE_SECONDS)
 
-    def close(self) -> None:
-        with self._changed:
-            self._needed.clear()
-            self._planned.clear()
-            self._changed.notify_all()
+    def held_up_for(self, outcome: Outcome) -> float:
+        """For how many seconds its attempts have ended that way."""
+        return max(self._ended - self.since, 1e-9) if self.result is outcome else 0.0
 
-    def _under_way(self, shard: int) -> bool:
-        return shard in self._running or shard in self._needed or shard in self._planned
+    def cancel(self) -> None:
+        if self._future is not None:
+            self._future.cancel()
 
-    def _ask_for_turns(self) -> None:
-        for needed, queue in ((True, self._needed), (False, self._planned)):
-            while (waiting := self._waiting_turns[needed]) < min(len(queue), self._transfers.width.now):
-                self._waiting_turns[needed] += 1
-                # Several readers' plans advance together. Shards that others are fetching hold up no plan.
-                is_pressing = needed and not self._needed.keys() <= self._busy_since.keys()
-                priority = 0 if is_pressing else 1 + waiting
-                self._transfers.submit(
-                    partial(self._take_turn, needed), self._memory(next(iter(queue))), priority
-                )
-
-    def _take_turn(self, for_needed: bool) -> None:
-        with self._changed:
-            self._waiting_turns[for_needed] -= 1
-            # While all that is needed is in other processes' hands, go on with the plan.
-            waiting = self._planned and self._needed.keys() <= self._busy_since.keys()
-            needed = bool(self._needed) and not (waiting and len(self._running) % 2)
-            queue = self._needed if needed else self._planned
-            if not queue:
-                return
-            shard = next(iter(queue))
-            urgent = queue.pop(shard)
-            self._running.add(shard)
-            self._ask_for_turns()
-        result = self._attempt(shard, urgent)
-        with self._changed:
-            self._running.remove(shard)
-            # Room may have been made after this attempt met a full disk, and before the shard was asked for.
-            stale = shard in self._asked_again and isinstance(result, CacheError)
-            self._asked_again.discard(shard)
-            if shard in self._busy_since or stale:
-                (self._needed if needed or stale else self._planned)[shard] = urgent
-                self._ask_for_turns()
-            else:
-                self._results[shard] = result
-                self._changed.notify_all()
-
-    def _attempt(self, shard: int, urgent: bool) -> Outcome | Exception:
-        if shard in self._busy_since:
-            time.sleep(_RETRY_SECONDS)
-        result: Outcome | Exception
-        try:
-            result = self._ensure(shard, urgent)
-        except Exception as error:
-            result = error
-        with self._changed:
-            since = self._busy_since.pop(shard, time.monotonic())
-            if isinstance(result, Outcome | UnavailableError):
-                self._failed.discard(shard)
-            else:
-                self._failed.add(shard)
-            if result is Outcome.ARRIVING:
-                self._busy_since[shard] = time.monotonic()
-            elif result is Outcome.BUSY and time.monotonic() - since < self._timeout:
-                self._busy_since[shard] = since
-        return result
+    def follow(self, future: "Future[Outcome]") -> None:
+        self._future, wake = future, self._wake
+        future.add_done_callback(lambda _: wake())

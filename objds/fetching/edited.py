@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,10 +17,6 @@ from objds.format.columns import ragged_slice, taken
 _Fetch = Callable[[Plan, np.ndarray], list[Column]]
 _Hit = tuple[int, Patch, np.ndarray, np.ndarray]
 """A column, its patch, the places that it changes, and theirs in the patch."""
-
-# A scan reads through so many deleted rows for each that is wanted, rather than start again.
-_MOST_SKIPPED = 3
-_FEW_ROWS = 16
 
 
 class _Part(NamedTuple):
@@ -36,27 +33,16 @@ class _Route(NamedTuple):
 
 
 class EditedRows(Backend):
-    def __init__(self, files: Backend, shards: EditedShards, patches: Patches, scans: bool) -> None:
-        """`scans` says that `files` reads ahead only if it is asked for consecutive rows."""
-        self._files, self._shards, self._patches = files, shards, patches
-        self._mask, self._scans = shards.mask, scans and bool(shards.mask.count)
+    def __init__(self, files: Backend, shards: EditedShards, patches: Patches) -> None:
+        self._files, self._shards, self._patches, self._mask = files, shards, patches, shards.mask
         self._routes: weakref.WeakKeyDictionary[Plan, _Route] = weakref.WeakKeyDictionary()
 
-    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None) -> list[Column]:
-        stored = self._mask.stored(rows)
-        if self._is_scan(plan, rows):
-            start = int(self._mask.stored(rows[:1] - 1)[0]) + 1 if rows[0] else 0
-            if stored[-1] - start < _FEW_ROWS + (1 + _MOST_SKIPPED) * len(rows):
-                columns = self.read_stored(plan, np.arange(start, stored[-1] + 1), self._files.read)
-                return [taken(column, stored - start) for column in columns]
-        return self.read_stored(plan, stored, self._files.read)
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None, download: bool = True) -> list[Column]:
+        return self.read_stored(plan, self._mask.stored(rows), download)
 
-    def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
-        return self.read_stored(plan, self._mask.stored(rows))
-
-    def read_stored(self, plan: Plan, stored: np.ndarray, fetch: _Fetch | None = None) -> list[Column]:
+    def read_stored(self, plan: Plan, stored: np.ndarray, download: bool = False) -> list[Column]:
         """Of stored rows, which may be deleted ones."""
-        route, fetch = self._route(plan), fetch or self._files.read_ranged
+        route, fetch = self._route(plan), partial(self._files.read, download=download)
         columns: list[Any] = [None] * len(plan.attributes)
         for part in route.parts:
             for place, column in zip(
@@ -71,27 +57,9 @@ class EditedRows(Backend):
 
     def read_saved(self, plan: Plan, rows: np.ndarray) -> list[Column]:
         files = self._shards.placement.files
-        return self._files.read_ranged(plan.narrowed(files, plan.attributes), self._mask.stored(rows))
-
-    def foresee(self, plan: Plan, rows: np.ndarray, end: int) -> None:
-        stored, last = self._mask.stored(rows), self._mask.stored(np.array([end - 1]))
-        for track, part, _ in self._route(plan).parts:
-            self._files.foresee(part, track.rows(stored), int(track.rows(last)[0]) + 1)
-
-    def cache_limit(self) -> int | None:
-        return self._files.cache_limit()
-
-    def holds(self, shards: np.ndarray) -> bool:
-        return self._files.holds(np.array(self._shards.files_of(shards.tolist()), np.int64))
-
-    def keep_ahead(self, owner: object, shards: Sequence[int], download: bool = True) -> None:
-        self._files.keep_ahead(owner, self._shards.files_of(shards), download)
-
-    def close(self) -> None:
-        self._files.close()
-
-    def _is_scan(self, plan: Plan, rows: np.ndarray) -> bool:
-        return self._scans and not plan.length and bool((np.diff(rows) == 1).all())
+        return self._files.read(
+            plan.narrowed(files, plan.attributes), self._mask.stored(rows), download=False
+        )
 
     def _route(self, plan: Plan) -> _Route:
         if (route := self._routes.get(plan := plan.template)) is None:

@@ -14,11 +14,13 @@ from functools import cache, partial
 from itertools import count, islice
 from time import perf_counter
 from types import SimpleNamespace
+from typing import Any
 
 import numpy as np
 
-from objds.cache.mapping import Mapping, map_budget
-from objds.fetching.columns import Buffers, Entries, Spans
+from objds.cache.mapping import map_budget
+from objds.fetching.cells import Cells
+from objds.fetching.columns import Buffers, Entries, Plan, Spans
 from objds.fetching.crops import CropPlan, StoredRow
 from objds.fetching.paging import SLOW_SECONDS, Paging
 from objds.fetching.shards import ShardSet
@@ -46,7 +48,7 @@ class Gathering:
 
     @property
     def lock(self) -> "threading.RLock":
-        """Each thread holds its own from `holds` to the end of its gather, so none waits for another."""
+        """Each thread holds its own from `lacking` to the end of its gather, so none waits for another."""
         try:
             lock: threading.RLock = self._own.lock
         except AttributeError:
@@ -69,26 +71,58 @@ _gathering: PerProcess[Gathering] = PerProcess()
 
 
 class MappedShards:
+    """A map is anything with an `address` and a `close`. It has `Cells` while its copy is partial."""
+
+    last_drop = 0
+    """The tick at which the process last lost a map."""
+
     def __init__(self, shards: ShardSet) -> None:
-        self._changing = reading_lock()
+        self._changing, count = reading_lock(crowded=True), len(shards.entries)
         self.gathering = _gathering.get(Gathering)
-        self.present = np.zeros(len(shards.entries), bool)
-        self.paging = Paging()
-        self._shards = shards
-        self._maps: dict[int, Mapping] = {}
-        # Where each array would start if it began with the dataset's first row.
-        self._origins = [np.zeros(len(shards.entries), np.int64) for _ in shards.arrays]
-        self._sizes = [np.zeros(len(shards.entries), np.int64) for _ in shards.arrays]
+        self.is_mapped, self.present = np.zeros(count, bool), np.zeros(count, bool)
+        """Which shards have a map, and which of those maps are of whole copies."""
+        self.complete = np.zeros((len(shards.arrays), count), bool)
+        """For each array and shard, whether all of it is mapped."""
+        self.dropped_at = np.zeros(count, np.int64)
+        self.paging, self.cells = Paging(), dict[int, Cells]()
+        self._shards, self._maps = shards, dict[int, Any]()
+        # Where each array would start if it began with the dataset's first row, and where its cells' flags do.
+        self._origins, self._sizes, self._flag_origins, self._cell_rows = (
+            [np.zeros(count, np.int64) for _ in shards.arrays] for _ in range(4)
+        )
         self.last_used = next(_ticks)
         with no_fork:
             _readers.add(self)
 
-    def holds(self, shards: np.ndarray) -> bool:
-        return len(self._maps) == len(self.present) or bool(self.present[shards].all())
+    @property
+    def has_everything(self) -> bool:
+        return len(self._maps) == len(self.present) and not self.cells
 
-    def add(self, number: int, mapping: Mapping, offsets: Sequence[int], sizes: Sequence[int]) -> None:
+    def lacking(self, plan: Plan, shards: np.ndarray, rows: np.ndarray) -> np.ndarray | None:
+        """Which of these rows can't be gathered; None if all can. Hold `gathering.lock` until they have been."""
+        if self.has_everything or self.present[shards].all():
+            return None
+        lacking: np.ndarray = ~self.is_mapped[shards]
+        for array in plan.arrays:
+            if len(doubtful := np.flatnonzero(~(self.complete[array].take(shards) | lacking))):
+                some = shards.take(doubtful)
+                each, origins = self._cell_rows[array].take(some), self._flag_origins[array].take(some)
+                local, last = rows.take(doubtful) - self._shards.starts.take(some), max(plan.length - 1, 0)
+                for after in (*range(0, last, int(each.min())), last):
+                    lacking[doubtful] |= _gather_of(1)(origins + (local + after) // each).view(np.uint8) == 0
+        return lacking if lacking.any() else None
+
+    def map_of(self, number: int) -> tuple[Any, Cells | None]:
         with self._changing:
-            self.drop(number)
+            return self._maps.get(number), self.cells.get(number)
+
+    def add(
+        self, number: int, mapping: Any, offsets: Sequence[int], sizes: Sequence[int], cells: Cells | None
+    ) -> None:
+        with self._changing:
+            if self.present[number] and cells is not None:
+                return
+            self._close(number)
             self.last_used = next(_ticks)
             self._make_room()
             first_row = int(self._shards.starts[number])
@@ -97,23 +131,45 @@ class MappedShards:
                 before = 0 if array.role == "values" else first_row * array.entry_bytes
                 self._origins[index][number] = mapping.address - _BASE + offsets[place] - before
                 self._sizes[index][number] = sizes[place]
+                if cells is not None:
+                    self._flag_origins[index][number] = (
+                        np.frombuffer(cells.flags[place], np.uint8).ctypes.data - _BASE
+                    )
+                    self._cell_rows[index][number] = cells.rows_each[place]
+            if cells is not None:
+                self.cells[number] = cells
             self._maps[number] = mapping
-            self.present[number] = True
+            self.complete[:, number] = cells is None
+            if cells is not None:
+                self.note_complete(number, cells)
+            self.is_mapped[number], self.present[number] = True, cells is None
+
+    def note_complete(self, number: int, cells: Cells) -> None:
+        with self._changing:
+            if self.cells.get(number) is cells:
+                for index, place in self._shards.run_of(number).places.items():
+                    self.complete[index, number] = cells.is_complete(place)
 
     def drop(self, number: int) -> None:
         with self._changing:
-            self.present[number] = False
-            if mapping := self._maps.pop(number, None):
-                self.gathering.wait()
-                mapping.close()
+            if self._close(number):
+                MappedShards.last_drop = self.dropped_at[number] = next(_ticks)
 
-    def drop_where(self, unwanted: Callable[[Mapping], bool]) -> None:
+    def drop_where(self, unwanted: Callable[[Any], bool]) -> None:
         for number, mapping in self._maps.copy().items():
             if unwanted(mapping):
                 self.drop(number)
 
-    def drop_files(self, names: set[str]) -> None:
-        self.drop_where(lambda mapping: mapping.name in names)
+    def _close(self, number: int) -> bool:
+        self.is_mapped[number] = self.present[number] = False
+        if (mapping := self._maps.pop(number, None)) is not None:
+            self.gathering.wait()
+            self.complete[:, number] = (
+                False  # No sooner, or a gather would look for flags that a whole copy lacks.
+            )
+            self.cells.pop(number, None)
+            mapping.close()
+        return mapping is not None
 
     def entries(
         self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
@@ -159,6 +215,18 @@ class MappedShards:
         if perf_counter() - began > SLOW_SECONDS:
             self.paging.review()
         return gathered
+
+    def tail(self, shard: int, size: int) -> bytes | None:
+        """The last bytes of a shard's copy, if it is mapped."""
+        with self.gathering.lock:
+            mapping = self._maps.get(shard)
+            return None if mapping is None else bytes(mapping.tail(size))
+
+    def stretch(self, array: int, shard: int, first: int, stop: int) -> np.ndarray:
+        """The bytes of consecutive entries of one shard's array."""
+        width = self._shards.arrays[array].entry_bytes
+        origin = int(self._origins[array][shard] + self._shards.starts[shard] * width)
+        return np.array(_all_bytes()[origin + first * width : origin + stop * width])
 
     def crops(
         self,

@@ -32,7 +32,8 @@ class Paging:
 
     def review(self) -> None:
         """Call it after a gather that was slow, and after each one while it is on."""
-        before, self._seen.reads = getattr(self._seen, "reads", 0), _disk_reads()
+        reads = _disk_reads()
+        before, self._seen.reads = getattr(self._seen, "reads", reads), reads
         self._quiet = 0 if self._seen.reads != before else self._quiet + 1
         self.is_on = not self._quiet or (self.is_on and self._quiet < _QUIET_GATHERS)
 

@@ -4,7 +4,7 @@ Its shards and column files are laid end to end as one `ShardSet`, which the bac
 `Track` leads from a stored row to the row there that holds an attribute's value.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -15,7 +15,8 @@ from objds.format.contents import Contents
 from objds.format.edits import ColumnFile
 from objds.format.links.sources import Sources
 from objds.format.numbering import Mask
-from objds.schema import DataAttribute, Schema
+from objds.sampling.units import RowRuns
+from objds.schema import DataAttribute
 from objds.store import Store
 
 
@@ -77,30 +78,28 @@ class Placement:
 
 
 class EditedShards(ShardSet):
-    """The shards as orders see them: without their deleted rows, and with the files that their readers want."""
+    """The shards as orders see them: without their deleted rows."""
 
     def __init__(self, placement: Placement, mask: Mask) -> None:
         files = placement.files
         super().__init__(files.store, placement.schema, placement.shards, files.sources)
         self.placement, self.mask = placement, mask
         self._count(np.diff(mask.rows_before(placement.ends), prepend=0))
-        self._wanted: dict[Track, tuple[np.ndarray, np.ndarray]] = {}
-        """The stretches of each track that each shard overlaps, from one up to another."""
-        self.cached_sizes = np.zeros_like(self.ends)
 
-    def want(self, attributes: Schema) -> None:
-        """A file counts in full for each shard that needs it, so that what is pinned is sure to fit."""
-        for track in (self.placement.tracks[one.name] for one in attributes):
-            if track not in self._wanted:
-                first, stop = overlaps = self._overlaps(track)
-                self._wanted = {**self._wanted, track: overlaps}
-                sizes = np.append(0, self.placement.files.cached_sizes[track.files].cumsum())
-                self.cached_sizes = self.cached_sizes + sizes[stop] - sizes[first]
-
-    def files_of(self, shards: Sequence[int]) -> Sequence[int]:
-        wanted = self._wanted.items()
-        files = (track.files[first[one] : stop[one]] for one in shards for track, (first, stop) in wanted)
-        return list(dict.fromkeys(file for some in files for file in some.tolist()))
+    def located(
+        self, attributes: Sequence[DataAttribute], runs: RowRuns
+    ) -> Iterator[tuple[tuple[int, ...], RowRuns]]:
+        starts, stops, owners = runs.cut_at(self.mask.gaps)[0]
+        stored = RowRuns(first := self.mask.stored(starts), first + (stops - starts), owners)
+        tracks: dict[Track, list[DataAttribute]] = {}
+        for one in attributes:
+            tracks.setdefault(self.placement.tracks[one.name], []).append(one)
+        for track, some in tracks.items():
+            starts, stops, owners = stored.cut_at(track.ends)[0]
+            yield (
+                self.numbers_of(some),
+                RowRuns(first := track.rows(starts), first + (stops - starts), owners),
+            )
 
     @property
     def row_bytes(self) -> np.ndarray:

@@ -1,7 +1,7 @@
 """The shards of one version, and the way from a global row to its shard."""
 
 from bisect import bisect_right
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -11,7 +11,8 @@ from objds.format.arrays import StoredArray, stored_arrays
 from objds.format.entries import Shard
 from objds.format.layout import Layout, kind_of
 from objds.format.links.sources import NO_SOURCES, Sources
-from objds.schema import Schema
+from objds.sampling.units import RowRuns
+from objds.schema import DataAttribute, Schema
 from objds.store import Store
 
 
@@ -54,12 +55,6 @@ class ShardSet:
     def run_of(self, number: int) -> Run:
         return self.runs[bisect_right(self._stops, number)]
 
-    def end_of_run(self, row: int) -> int:
-        """Up to where a read of the same columns can go on from this row."""
-        if len(self.runs) == 1:
-            return self.rows
-        return int(self.ends[self.run_of(int(self.locate(np.array(row)))).stop - 1])
-
     def where(self, number: int) -> str:
         return self.store.url(self.entries[number].key)
 
@@ -67,12 +62,32 @@ class ShardSet:
         shard = self.entries[number]
         return kind_of(shard)(shard, self.run_of(number).arrays, self.where(number))
 
-    def want(self, attributes: Schema) -> None:
-        """Note that a reader has chosen these."""
+    def located(
+        self, attributes: Sequence[DataAttribute], runs: RowRuns
+    ) -> Iterator[tuple[tuple[int, ...], RowRuns]]:
+        """The numbers of the arrays that hold these attributes, and where these rows lie among the stored ones."""
+        yield self.numbers_of(attributes), runs
 
-    def files_of(self, shards: Sequence[int]) -> Sequence[int]:
-        """The entries that a backend needs for the rows of these shards."""
-        return shards
+    def numbers_of(self, attributes: Sequence[DataAttribute]) -> tuple[int, ...]:
+        return tuple(number for number, array in enumerate(self.arrays) if array.attribute in attributes)
+
+    def bytes_a_row(self, arrays: Sequence[int], numbers: np.ndarray) -> np.ndarray:
+        """What a row takes of these arrays in each of these shards. All variable-length values count as one."""
+        wanted = [self.arrays[one] for one in arrays]
+        fixed = np.full(
+            len(numbers), sum(one.entry_bytes for one in wanted if one.role != "values"), np.float64
+        )
+        if any(one.role == "values" for one in wanted):
+            of_runs = np.array(
+                [sum(one.entry_bytes for one in run.arrays if one.role != "values") for run in self.runs]
+            )
+            all_fixed = of_runs[np.searchsorted(self._stops, numbers, "right")]
+            fixed += self.values_sizes[numbers] / (self.ends[numbers] - self.starts[numbers]) - all_fixed
+        return np.maximum(fixed, 1)
+
+    @cached_property
+    def values_sizes(self) -> np.ndarray:
+        return np.array([shard.values_size for shard in self.entries], np.int64)
 
     @cached_property
     def cached_sizes(self) -> np.ndarray:

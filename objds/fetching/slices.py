@@ -16,9 +16,14 @@ from objds.schema import DataAttribute
 class SequencePlan(Plan):
     """Gives each row's length. The attributes have the shape `(None,)`, so their offsets alone tell it."""
 
+    _reads_values = False
+
     def __init__(self, shards: ShardSet, attributes: Sequence[DataAttribute]) -> None:
         super().__init__(shards, attributes, values=False)
         self.entries = [one for one in self.entries if shards.arrays[one.array].role == "offsets"]
+        self.arrays = tuple(
+            sorted({one.array for one in self.entries}.union(self._values_arrays * self._reads_values))
+        )
 
     def narrowed(self, shards: ShardSet, attributes: Sequence[DataAttribute]) -> Self:
         other = copy.copy(self)
@@ -65,6 +70,7 @@ class TotalsPlan(SequencePlan):
 class SlicePlan(SequencePlan):
     """Gives one stretch of each row, the same of all attributes, with the whole row's shape."""
 
+    _reads_values = True
     _skips: np.ndarray
     _ends: np.ndarray
     _template: Plan | None = None

@@ -19,18 +19,21 @@ from objds.errors import CacheError, ConfigError
 from objds.fetching.backend import Backend, closed
 from objds.fetching.blocks import Blocks
 from objds.fetching.cached import CachedRows
-from objds.fetching.columns import Buffers, Plan, merge
+from objds.fetching.columns import Buffers, Plan
 from objds.fetching.edited import EditedRows
+from objds.fetching.in_memory import MemoryCopies
+from objds.fetching.on_disk import DiskCopies
 from objds.fetching.options import Options
+from objds.fetching.parts import all_rows_of
 from objds.fetching.patches import Patches
 from objds.fetching.placement import EditedShards, Placement
-from objds.fetching.ranged import RangedRows
 from objds.fetching.shards import ShardSet
 from objds.fetching.stats import Stats
 from objds.format.arrays import Column
 from objds.format.commit import DATASET, RUN
 from objds.format.digest import checked_bytes
 from objds.format.entries import Shard, StoredFile
+from objds.format.layout import rows_in_a_block
 from objds.format.links.sources import Sources
 from objds.format.numbering import RowIds
 from objds.format.shard_reader import preload_readers
@@ -69,7 +72,7 @@ def open_storage(config: DataConfig, version: int | str | None, options: Options
     preload_readers(snapshot.shards)
     storage = RowStorage(history.store, snapshot, options, sources)
     if not options.index:
-        storage.cached()  # The lease starts now, so that one job spans the workers of all epochs.
+        storage.cache()  # The lease starts now, so that one job spans the workers of all epochs.
         if not (options.clear or options.offline or store.in_place):
             offline.remember(options.cache, history, snapshot)
     return storage
@@ -88,6 +91,7 @@ class RowStorage:
         self.stats = Stats()
         self._backend: PerProcess[Backend] = PerProcess()
         self._files: PerProcess[CachedRows] = PerProcess()
+        self._cache: PerProcess[DiskCopies] = PerProcess()
         self._closed = False
         self.mask = snapshot.mask(store, self.side_table)
         self.shards = EditedShards(placement, self.mask) if placement else self.stored
@@ -100,27 +104,29 @@ class RowStorage:
         return sizes
 
     @property
-    def cache_limit(self) -> int | None:
-        return self.options.cache_limit
+    def values_sizes(self) -> np.ndarray:
+        return self.shards.values_sizes
 
     @property
-    def exceeds_cache(self) -> bool:
-        return self.cache_limit is not None and self.cache_limit < self.cached_sizes.sum()
+    def is_shared(self) -> bool:
+        return not self.options.index
 
-    def read(
-        self, plan: Plan, rows: np.ndarray, out: Buffers = None, strays: np.ndarray | None = None
-    ) -> list[Column]:
-        """The columns of global rows, which must be in range. No shard is downloaded for the `strays` among them."""
+    def chunk_rows(self, shard: int) -> int:
+        if not (entry := self.stored.entries[shard]).linked:
+            return 1
+        table = self.files().table(shard)
+        largest = int(np.argmax(table.sizes))
+        return rows_in_a_block(table, largest, self.stored.run_of(shard).arrays[largest], entry.rows)
+
+    def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None, planned: bool = False) -> list[Column]:
+        """The columns of global rows, which must be in range. For `planned` ones, all downloads are a planner's."""
         if not len(rows):
             return plan.gather(Blocks(self.shards, self.stats), rows, rows)
-        if strays is None or self.options.index or not strays.any():
-            return self.backend().read(plan, rows, out)
-        halves = (np.flatnonzero(strays), self.read_ranged), (np.flatnonzero(~strays), self.read)
-        return merge([(some, read(plan.of_rows(some), rows[some])) for some, read in halves if len(some)])
+        return self.backend().read(plan, rows, out, not planned)
 
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
-        """The same, for a few columns of many shards: none is downloaded whole."""
-        return self.backend().read_ranged(plan, rows) if len(rows) else self.read(plan, rows)
+        """The same, for a few columns of many shards. What no copy has is fetched by range, and not kept."""
+        return self.read(plan, rows, planned=True)
 
     def edits_of(self, attribute: DataAttribute) -> tuple[np.ndarray, np.ndarray]:
         """For each shard: whether it was written with this attribute, and whether an edit has given it values since."""
@@ -138,18 +144,19 @@ class RowStorage:
     def file_path(self, file: StoredFile) -> str:
         """A checked copy, which lasts until `close` or the end of the process."""
         _with_paths_out.add(self)
-        return self.cached().file_path(file)
+        return self.cache().file_path(file)
 
     def side_table(self, file: Shard | StoredFile) -> bytes:
         """A side table's or a patch's checked bytes. Cached mode keeps it like a file, so it opens offline too."""
-        return _contents(self.store, self.options, None if self.options.index else self.cached(), file)
+        return _contents(self.store, self.options, None if self.options.index else self.cache(), file)
 
-    def prefetch(self, shards: Sequence[int]) -> None:
-        """Download and check what these shards' rows need, and all files."""
-        contents, cached = self.snapshot.contents, self.cached()
-        cached.prefetch(self.shards.files_of(shards))
-        for file in contents.side_objects():
-            cached.file_path(_as_file(file))
+    def prefetch(self, shards: np.ndarray, attributes: Sequence[DataAttribute]) -> None:
+        """Download and check, whole, what holds these attributes of these shards' rows, and all files."""
+        located = self.shards.located(attributes, all_rows_of(self.shards, shards))
+        numbers = [shards[:0], *(runs.cut_at(self.stored.ends)[1] for _, runs in located)]
+        self.files().prefetch(np.unique(np.concatenate(numbers)).tolist())
+        for file in self.snapshot.contents.side_objects():
+            self.cache().file_path(_as_file(file))
 
     @cached_property
     def row_ids(self) -> RowIds:
@@ -173,44 +180,54 @@ class RowStorage:
             raise closed(self.stored)
         return self._backend.value or self._backend.get(self._open_backend)
 
-    def cached(self) -> CachedRows:
+    def files(self) -> CachedRows:
+        """The backend of the stored objects, before any edits."""
+        if self._closed:
+            raise closed(self.stored)
+        return self._files.value or self._files.get(self._open_files)
+
+    def cache(self) -> DiskCopies:
         """Index mode too keeps the dataset's files in the cache."""
         if self._closed:
             raise closed(self.stored)
-        return self._files.value or self._files.get(self._open_cache)
+        return self._cache.value or self._cache.get(self._open_cache)
 
     def close(self) -> None:
         self._closed = True
         _with_paths_out.discard(self)
-        for opened in (self._backend.value if self.options.index else None, self._files.value):
+        for opened in (self._files.value, self._cache.value):
             if opened is not None:
                 opened.close()
 
     def _open_backend(self) -> Backend:
-        cached = None if self.options.index else self.cached()
-        files = cached or RangedRows(self.stored, self.stats)
         if not isinstance(self.shards, EditedShards):
-            return files
+            return self.files()
         # Not a method: the backend must not keep this alive.
-        fetch = partial(_contents, self.store, self.options, cached)
-        return EditedRows(
-            files, self.shards, Patches(self.snapshot.contents, self.store, fetch), cached is None
-        )
+        fetch = partial(_contents, self.store, self.options, None if self.options.index else self.cache())
+        return EditedRows(self.files(), self.shards, Patches(self.snapshot.contents, self.store, fetch))
 
-    def _open_cache(self) -> CachedRows:
+    def _open_files(self) -> CachedRows:
+        copies = (
+            MemoryCopies(self.stored, Blocks(self.stored, self.stats)) if self.options.index else self.cache()
+        )
+        files = CachedRows(copies, self.stats, self.options, self.snapshot.name)
+        weakref.finalize(self, files.downloads.abandon).atexit = False
+        return files
+
+    def _open_cache(self) -> DiskCopies:
         options = self.options
         lease = Lease(options.cache, self.snapshot.dataset_id, options.cache_limit, keep=not options.clear)
-        cached = CachedRows(self.stored, lease, self.stats, options, self.snapshot.name)
+        copies = DiskCopies(self.stored, Blocks(self.stored, self.stats), lease, self.stats, options.offline)
         # Unlike atexit, this runs in multiprocessing's children too, and after a loader's workers have ended.
-        close = Finalize(None, cached.close, exitpriority=-1)
+        close = Finalize(None, copies.close, exitpriority=-1)
         weakref.finalize(self, _close_dropped, close, os.getpid()).atexit = False
-        return cached
+        return copies
 
 
-def _contents(store: Store, options: Options, cached: CachedRows | None, entry: Shard | StoredFile) -> bytes:
-    if cached is not None:
+def _contents(store: Store, options: Options, cache: DiskCopies | None, entry: Shard | StoredFile) -> bytes:
+    if cache is not None:
         try:
-            with open(cached.file_path(_as_file(entry)), "rb") as copy:
+            with open(cache.file_path(_as_file(entry)), "rb") as copy:
                 return copy.read()
         except CacheError:  # Anchors may be larger than a cache that is sized for a few shards.
             if options.offline:

@@ -5,7 +5,7 @@ All that differs between the kinds of shard is here, so a new kind is a new `Lay
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import NamedTuple
 
 import numpy as np
@@ -17,9 +17,14 @@ from objds.format.links.chunks import ChunkReader, boxes_of
 from objds.format.links.index import LinkIndex, array_sizes
 from objds.format.shard_reader import SEALED, check_with_driver, expand
 from objds.format.table import BlockTable
-from objds.store import Bytes, Store
+from objds.store import Bytes, Range, Store
 
 Table = BlockTable | LinkIndex
+ReadCopy = Callable[[int, int], bytes]
+"""Takes a size and an offset."""
+GetOwnRanges = Callable[[Sequence[Range]], Sequence[Bytes]]
+
+_NEAR_BYTES, _READ_BYTES = 64 * 1024, 2**22
 
 
 class Fetcher(NamedTuple):
@@ -60,6 +65,14 @@ class Layout(ABC):
     def locate(self, path: str, table: Bytes) -> tuple[list[int], list[int]]:
         """The offset and the size of each array in a cached form."""
 
+    def offsets(self, table: Table) -> list[int]:
+        """Where each array will lie in a cached form that is filled in parts."""
+        return _end_to_end(table.sizes)[0]
+
+    def frame(self, table: Table, read: ReadCopy, get: GetOwnRanges) -> Iterator[tuple[int, Bytes]]:
+        """What such a form still lacks once it has its arrays and its table, each with its offset."""
+        return iter(())
+
 
 class Plain(Layout):
     """An uncompressed shard is cached as it is."""
@@ -82,6 +95,28 @@ class Plain(Layout):
         blocks = self.table(table).blocks
         check_with_driver(path, blocks, self.arrays, self.where)
         return [one.offset for one in blocks], [one.size for one in blocks]
+
+    def offsets(self, table: Table) -> list[int]:
+        assert isinstance(table, BlockTable)
+        return [one.offset for one in table.blocks]
+
+    def frame(self, table: Table, read: ReadCopy, get: GetOwnRanges) -> Iterator[tuple[int, Bytes]]:
+        """HDF5's own bytes. They have no checksum of their own, so no value is taken from these replies."""
+        groups, end = list[list[range]](), 0
+        for start, size in [
+            *sorted(zip(self.offsets(table), table.sizes, strict=True)),
+            (self.shard.table_offset, 0),
+        ]:
+            if start > end:
+                if not groups or end - groups[-1][-1].stop > _NEAR_BYTES:
+                    groups.append([])
+                groups[-1].append(range(end, start))
+            end = max(end, start + size)
+        ranges = [Range(self.shard.key, gaps[0].start, gaps[-1].stop - gaps[0].start) for gaps in groups]
+        for gaps, body in zip(groups, get(ranges), strict=True):
+            yield from (
+                (gap.start, body[gap.start - gaps[0].start : gap.stop - gaps[0].start]) for gap in gaps
+            )
 
 
 class Compressed(Layout):
@@ -122,6 +157,11 @@ class Linked(Layout):
     def locate(self, path: str, table: Bytes) -> tuple[list[int], list[int]]:
         return _end_to_end(array_sizes(table, self.shard, self.arrays, self.where))
 
+    def frame(self, table: Table, read: ReadCopy, get: GetOwnRanges) -> Iterator[tuple[int, Bytes]]:
+        size = self.shard.values_size
+        values = (read(min(_READ_BYTES, size - at), at) for at in range(0, size, _READ_BYTES))
+        yield size, digest_of(chain([self.shard.digest.encode()], values)).encode()
+
     @staticmethod
     def values(index: LinkIndex, chunks: ChunkReader) -> list[np.ndarray]:
         """Each array as flat uint8."""
@@ -132,6 +172,12 @@ class Linked(Layout):
 
 def kind_of(shard: Shard) -> type[Layout]:
     return Linked if shard.linked else Compressed if shard.compressed else Plain
+
+
+def rows_in_a_block(table: Table, number: int, array: StoredArray, rows: int) -> int:
+    """How many of a shard's `rows` share a block or a chunk of this array. For values, on average."""
+    row_bytes = table.sizes[number] / rows if array.role == "values" else array.entry_bytes
+    return min(rows, max(1, int(table.block_bytes(number) / row_bytes))) if row_bytes else rows
 
 
 def _end_to_end(sizes: list[int]) -> tuple[list[int], list[int]]:

@@ -12,7 +12,7 @@ from objds.format.codecs import preload_codecs
 from objds.format.digest import damaged
 from objds.format.entries import SEAL_BYTES, Shard
 from objds.format.table import ArrayBlocks, BlockTable
-from objds.process import no_fork, preload
+from objds.process import forks_delayed, preload
 from objds.schema import Schema
 from objds.store import Bytes
 
@@ -79,7 +79,7 @@ def check_with_driver(
     """HDF5 must see the very bytes that the table names. It reads no value and no attribute here."""
     # h5py, because PyTables unpickles the attributes of a file that it opens.
     h5py = preload("h5py")
-    with no_fork:
+    with forks_delayed():
         try:
             file = _open(h5py, path)
         except OSError as error:

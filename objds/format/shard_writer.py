@@ -13,8 +13,10 @@ from objds.format.hdf5_writer import Blocked, write_hdf5
 from objds.format.table import ArrayBlocks, encode_table
 from objds.store import Bytes
 
-_PLAIN_BLOCK_BYTES = 16 * 1024
-_CHUNK_BYTES = 64 * 1024
+# The fewest and the most bytes. In between, a block is small beside a piece, which is a sixteenth of a shard.
+_PLAIN_BLOCK_BYTES = 1024, 16 * 1024
+_CHUNK_BYTES = 4096, 64 * 1024
+_BLOCKS_A_SHARD = 128
 
 
 def encode_shard(
@@ -28,7 +30,11 @@ def encode_shard(
     """The entry and the bytes of a shard. `data` is each array as flat uint8, and may be among those bytes."""
     codec = codec_of(compressor)
     # Compressing and hashing run here, outside the lock that HDF5 needs, so that threads share them.
-    blocked = [_cut(array, flat, compressor) for array, flat in zip(arrays, data, strict=True)]
+    fewest, most = _PLAIN_BLOCK_BYTES if codec == NONE else _CHUNK_BYTES
+    wanted = min(sum(map(len, data)) // _BLOCKS_A_SHARD, most)
+    blocked = [
+        _cut(array, flat, max(wanted, fewest), compressor) for array, flat in zip(arrays, data, strict=True)
+    ]
     image, offsets = write_hdf5(blocked, compressor, inmemory)
     image_size = sum(map(len, image))
     table = encode_table([_describe(*pair) for pair in zip(blocked, offsets, strict=True)])
@@ -46,10 +52,9 @@ def encode_shard(
     return shard, [*image, table]
 
 
-def _cut(array: StoredArray, data: np.ndarray, compressor: dict[str, Any]) -> Blocked:
+def _cut(array: StoredArray, data: np.ndarray, wanted: int, compressor: dict[str, Any]) -> Blocked:
     plain = codec_of(compressor) == NONE
-    wanted = min(_PLAIN_BLOCK_BYTES if plain else _CHUNK_BYTES, len(data))
-    size = max(1, wanted // array.entry_bytes) * array.entry_bytes
+    size = max(1, min(wanted, len(data)) // array.entry_bytes) * array.entry_bytes
     starts = range(0, len(data), size)
     if plain:
         view = data.data

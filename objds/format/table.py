@@ -47,11 +47,15 @@ class BlockTable:
         if digest_of([raw]) != shard.table_digest:
             raise damaged(where, "its block table does not match its commit")
         try:
-            self.blocks = _parse(bytes(raw), shard, arrays)
+            self.raw = bytes(raw)
+            self.blocks = _parse(self.raw, shard, arrays)
         except ValueError as error:
             raise damaged(where, f"its block table {error}") from None
         self.sizes = [one.size for one in self.blocks]
         self.memory = len(raw)
+
+    def block_bytes(self, array: int) -> int:
+        return self.blocks[array].block_size
 
     def decode(self, array: int, block: int, stored: Bytes, count: int = 1) -> Bytes:
         """The values of a block, given its stored bytes. Of an uncompressed array, those of `count` blocks."""

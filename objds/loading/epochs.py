@@ -66,17 +66,14 @@ class Epochs(Progress):
     """Whether the loop takes a row that only fills a rank's last step for a real one."""
 
     def __init__(
-        self, source: Source, cursor: Cursor, first: State, placement: Placement, may_narrow: bool
+        self, source: Source, cursor: Cursor, first: State, placement: Placement, is_shuffle_chosen: bool
     ) -> None:
-        """`may_narrow` says that the first state's `shuffle_shards` is only the default."""
+        """`is_shuffle_chosen` says that the user passed `lanes` or `shuffle_shards`."""
         super().__init__(source, cursor, first)
-        self.placement, self._is_width_chosen = placement, not may_narrow
-        self.may_narrow = may_narrow and first.shuffle_shards is not None
+        self.placement, self._is_shuffle_chosen = placement, is_shuffle_chosen
         self._reviewed: object = None
         self._warned: set[str] = set()
         if cluster := placement.guess():
-            if cluster.world_size == 1 or placement.is_whole_group:
-                self.narrow()
             self.place(cluster)
 
     def state_at(self, first: State, position: int) -> State:
@@ -104,14 +101,6 @@ class Epochs(Progress):
     def finish(self, first: State, following: int) -> None:
         self.upcoming, self.running = self._after(first, following, is_finished=True), None
         self.is_jumping, self.revision = False, object()
-
-    def narrow(self, most: int | None = None) -> None:
-        """Mix no more shards than this, or than fit beside the cache's other readers. All ranks must do the same."""
-        state = self.upcoming
-        if self.may_narrow and state.shuffle_shards and not state.position:
-            most = most or self.cursor.sampler.default_shuffle_shards(state, self._cache_limit())
-            if most and most < state.shuffle_shards:
-                self.upcoming = replace(state, shuffle_shards=most)
 
     def place(self, cluster: Cluster) -> None:
         """Take this place in a cluster, refusing a cache that is too small for it."""
@@ -143,20 +132,20 @@ class Epochs(Progress):
         own = self.upcoming
         saved = self.cursor.sampler.loaded(state_dict, own)
         own.require_shuffle(saved)
-        names = ["seed", "lanes"] + ["shuffle_shards"] * (self._is_width_chosen and own.shuffle == "lanes")
-        theirs, ours = (
-            " and ".join(f"{name}={getattr(one, name)}" for name in names) for one in (saved, own)
-        )
-        if saved.shuffle != "none" and theirs != ours:
+        differing = [f"seed={saved.seed}"] * (saved.seed != own.seed)
+        shuffles = [(one.lanes, one.shuffle_shards, one.piece) for one in (saved, own)]
+        if (
+            self._is_shuffle_chosen
+            and saved.order_version == own.order_version
+            and shuffles[0] != shuffles[1]
+        ):
+            differing += ["lanes", "shuffle_shards"]
+        if saved.shuffle != "none" and differing:
             self.warn_once(
-                f"Resuming with the state's {theirs}, in place of {ours}. To change them, start an epoch with "
-                "set_epoch() instead of loading a state."
+                f"Resuming with the state's {' and '.join(differing)}, in place of this loader's. To change that, "
+                "start an epoch with set_epoch() instead of loading a state."
             )
         self.jump_to(saved)
-
-    def jump_to(self, state: State) -> None:
-        super().jump_to(state)
-        self.may_narrow = False
 
     def skip(self, steps: int) -> None:
         """To the state that taking `steps` more batches would give."""

@@ -87,7 +87,7 @@ class Executor:
     @property
     def lag(self) -> int:
         """How many steps may still be read behind the one that the planner was told of."""
-        return 0 if self._is_columnar or self.has_workers else self._depth * self.superbatch
+        return 0 if self.has_workers else (self._depth + 1) * self.superbatch - 1
 
     def batches(
         self, blocks: Iterator[Block], planner: Planner, stride: int, cleanup: ExitStack

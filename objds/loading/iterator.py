@@ -8,6 +8,7 @@ from contextlib import ExitStack
 from typing import Generic, Self, TypeVar
 
 from objds.errors import stopped_early
+from objds.fetching.lookahead import Read
 from objds.fetching.planner import Planner
 from objds.loading.epochs import Progress
 from objds.locks import release_abandoned
@@ -27,7 +28,7 @@ class Pass(Generic[T]):
     _steps_at_once = 1
     _lead = _lag = 0
     """How many steps are read beyond the planner's position, and behind it."""
-    _is_keyed = True
+    _is_keyed = _reads_here = True
     _lingers = False
     """Whether others may still read the last batches once the pass has ended."""
 
@@ -128,12 +129,24 @@ class Pass(Generic[T]):
         self._first, self._position, self._end = first, first.position, end
         self._stride = cursor.stride * self._steps_at_once
         if first.position < end:
-            self._planner = planner = Planner(cursor, progress.source.storages, self._lead, self._lag)
+            self._planner = planner = Planner(
+                cursor, self._planned(progress.source.reads, first), self._lead, self._lag
+            )
             cleanup.callback(planner.release)
-            # The first batch's small requests would queue behind downloads.
-            planner.advance(first, first.position, download=False)
+            planner.advance(first, first.position)
             self._batches = self._open(first, blocks, planner, cleanup)
         self._intact.value = True
+
+    def _planned(self, reads: list[Read], first: State) -> list[Read]:
+        """What index mode fetches stays in this process, so it is planned only if all of it is read here."""
+        has_own_lanes = (
+            first.shuffle == "lanes"
+            and first.order_version > 2
+            and not self._progress.cursor.sampler.is_shared
+        )
+        if self._reads_here and (has_own_lanes or self._progress.cursor.cluster.world_size == 1):
+            return reads
+        return [one if one.storage.is_shared else one._replace(attributes=()) for one in reads]
 
     def _finish(self) -> None:
         if not self._lingers:

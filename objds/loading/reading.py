@@ -41,19 +41,18 @@ class Reading:
     ) -> None:
         self._blocks, self._planner, self._stride = blocks, planner, stride
         self._seeded, self._masked, self._buffers = seeded, masked, buffers or repeat(None)
-        self._at_once, self._bytes_at_once, self._is_first = 1, _BYTES_AT_ONCE, True
+        self._at_once, self._bytes_at_once = 1, _BYTES_AT_ONCE
 
     def indices(self) -> Iterator[KeyedIndices]:
-        """Each step's indices, for code that reads them by itself."""
+        """Each step's indices once its rows have come, for code that reads them by itself."""
         for block in self._blocks:
             for step, (start, stop) in enumerate(pairwise(block.edges)):
-                self._advance(block, step)
+                self._wait(block, step)
                 yield KeyedIndices.of(block.items[start:stop], self._context(block, start, stop))
 
     def tasks(self, source: Source, finish: Finish, superbatch: int = 1) -> Iterator[Task]:
         """A task for every `superbatch` steps. They must be drawn in order, and may then run side by side."""
-        is_remote = any(one.options.index for one in source.storages)
-        may_join = not (is_remote or source.decodes)
+        may_join = not source.decodes
         self._bytes_at_once = min(max(source.gather_bytes, _BYTES_AT_ONCE), _MOST_BYTES_AT_ONCE)
         # glibc keeps twice the largest array that was ever freed. Without this one, which is never touched, it could
         # give each gather's pages back to the system, and faulting them in again would halve the speed.
@@ -61,24 +60,16 @@ class Reading:
         pieces: list[tuple[Task, Context, int]] = []
         wanted = superbatch
         for block in self._blocks:
-            # A scan follows one read to the next.
-            is_scan = is_remote and block.epoch.shuffle == "none"
-            if is_scan and block.steps > 1:  # One batch alone can't tell a scan from one rank's share of it.
-                source.foresee(block.items)
             step = 0
             while step < block.steps:
-                self._advance(block, step)
-                until_due = -((block.position - self._planner.due) // self._stride) - step
-                count = max(
-                    1, min(block.steps - step, until_due, self._at_once if superbatch == 1 else wanted)
+                count = min(
+                    block.steps - step, self._wait(block, step), self._at_once if superbatch == 1 else wanted
                 )
                 if superbatch == 1 and count > 1:
                     yield from self._several(source, finish, block, step, count)
                 else:
                     pieces.append(
-                        self._one(
-                            source, block, step, count, is_scan, may_join, wanted == count == superbatch
-                        )
+                        self._one(source, block, step, count, may_join, wanted == count == superbatch)
                     )
                     if not (wanted := wanted - count):
                         yield partial(_finished, finish, pieces)
@@ -86,27 +77,17 @@ class Reading:
                 step += count
 
     def _one(
-        self,
-        source: Source,
-        block: Block,
-        step: int,
-        count: int,
-        is_scan: bool,
-        may_join: bool,
-        is_whole: bool,
+        self, source: Source, block: Block, step: int, count: int, may_join: bool, is_whole: bool
     ) -> tuple[Task, Context, int]:
         """A call that gives the columns of `count` steps."""
         start, stop = block.edges[step], block.edges[step + count]
-        items, context = block.items[start:stop], self._context(block, start, stop)
+        context = self._context(block, start, stop)
         context.buffers = next(self._buffers) if is_whole else None
-        # The first batch is read before any download starts, and under a tight cache each before the pins move on.
-        if self._is_first or is_scan or self._planner.is_tight:
-            gather: Task = partial(_itself, source.gather(items, context))
-            self._is_first = False
-            self._advance(block, step + count)
-        else:
-            gather = partial(source.gather, items, context)
-        return partial(self._columns, source, gather, context, may_join), context, stop - start
+        return (
+            partial(self._columns, source, block.items[start:stop], context, may_join),
+            context,
+            stop - start,
+        )
 
     def _several(self, source: Source, finish: Finish, block: Block, step: int, count: int) -> Iterator[Task]:
         edges = block.edges[step : step + count + 1]
@@ -120,10 +101,9 @@ class Reading:
         except ObjdsError:  # It belongs to one of the batches, and those before that one must still come.
             self._at_once = 1
             for one in range(step, step + count):
-                yield partial(_finished, finish, [self._one(source, block, one, 1, True, False, False)])
+                yield partial(_finished, finish, [self._one(source, block, one, 1, False, False)])
             return
         self._measure(columns, count)
-        self._advance(block, step + count)
         batches = cut(columns, [edge - edges[0] for edge in edges])
         contexts: Any = repeat(context)
         if block.keys is not None or self._masked:
@@ -136,14 +116,14 @@ class Reading:
         fitting = steps * self._bytes_at_once // max(1, size_of(columns))
         self._at_once = max(1, min(_GROWTH * self._at_once, fitting))
 
-    def _columns(self, source: Source, gather: Task, context: Context, may_join: bool) -> Sequence[Any]:
-        columns = source.compact_columns(gather(), context)
+    def _columns(self, source: Source, items: np.ndarray, context: Context, may_join: bool) -> Sequence[Any]:
+        columns = source.compact_columns(source.gather(items, context), context)
         if may_join:
             self._measure(columns, 1)
         return source.widened(columns)
 
-    def _advance(self, block: Block, step: int) -> None:
-        self._planner.advance(block.epoch, block.position + step * self._stride)
+    def _wait(self, block: Block, step: int) -> int:
+        return self._planner.wait(block.epoch, block.position + step * self._stride)
 
     def _context(self, block: Block, start: int, stop: int) -> Context:
         return _context(block, start, stop, self._seeded, self._masked)
@@ -157,25 +137,15 @@ def indices_in(blocks: Iterator[Block], seeded: bool) -> Iterator[KeyedIndices]:
 
 
 def _context(block: Block, start: int, stop: int, seeded: bool, masked: bool) -> Context:
-    keys, strays, mask = block.keys, block.strays, None
+    mask = None
     if masked:
         mask = np.ones(stop - start, bool) if block.mask is None else block.mask[start:stop]
-    return Context(
-        None if keys is None else keys[start:stop],
-        seeded,
-        None,
-        None if strays is None else strays[start:stop],
-        mask,
-    )
+    return Context(None if block.keys is None else block.keys[start:stop], seeded, None, True, mask)
 
 
 def joined_context(contexts: Sequence[Context]) -> Context:
     keys, masks = _joined([one.keys for one in contexts]), _joined([one.mask for one in contexts])
-    return Context(keys, contexts[0].seeded, mask=masks)
-
-
-def _itself(value: Any) -> Any:
-    return value
+    return Context(keys, contexts[0].seeded, None, True, masks)
 
 
 def _joined(parts: list[Any]) -> Any:

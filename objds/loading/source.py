@@ -8,6 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from objds.errors import DataError
+from objds.fetching.lookahead import Read
 from objds.fetching.storage import RowStorage
 from objds.format.arrays import Ragged, as_bytes
 from objds.loading.batchers.batcher import Batcher
@@ -54,7 +55,8 @@ class Source(Transforming, ABC):
 
     @property
     @abstractmethod
-    def storages(self) -> list[RowStorage]: ...
+    def reads(self) -> list[Read]:
+        """The stored attributes that it gathers, for each of its datasets in turn."""
 
     @property
     @abstractmethod
@@ -71,9 +73,9 @@ class Source(Transforming, ABC):
     def assemble(self, gathered: Any, context: Context) -> list[Any]:
         """Decodes and arranges what was gathered into columns, on any thread."""
 
-    def foresee(self, items: np.ndarray) -> None:
-        """These items are read next, a batch at a time."""
-        return
+    @property
+    def storages(self) -> list[RowStorage]:
+        return [one.storage for one in self.reads]
 
     def global_rows(self, items: np.ndarray, context: Context) -> np.ndarray:
         """What `loader.indices_at` reports for these items."""

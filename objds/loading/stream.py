@@ -10,7 +10,7 @@ import numpy as np
 
 from objds.checks import whole_number
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.fetching.planner import Planner
+from objds.fetching.planner import Planner, smallest_cache_limit
 from objds.loading.batchers.batcher import MOST_ROWS, Batcher
 from objds.loading.epochs import Progress
 from objds.loading.executor import Executor
@@ -22,6 +22,7 @@ from objds.prefetch import checked_threads
 from objds.process import PerProcess
 from objds.ranks import Cluster
 from objds.sampling.cursor import Block, Cursor, Tail
+from objds.sampling.shuffles import Wishes
 from objds.sampling.state import State
 
 Mode: TypeAlias = Literal["random", "shuffle", "epochs", "ordered"]
@@ -65,7 +66,7 @@ class Stream:
         self._threads = None if (threads := checked_threads(num_threads)) is None else max(1, threads)
         self._cursor = batcher.cursor(source.make_sampler(batcher))
         self._cursor.cluster = cluster
-        self._progress = Progress(source, self._cursor, _first_state(self._cursor, mode, **order))
+        self._progress = Progress(source, self._cursor, _first_state(source, self._cursor, mode, **order))
         self._pass: PerProcess[_Pass] = PerProcess()
         self._closed = False
 
@@ -195,13 +196,10 @@ def _stacked(column: Any, size: int) -> Any:
 
 
 def _first_state(
-    cursor: Cursor, mode: Mode, seed: int, lanes: int | None, shuffle_shards: int | None
+    source: Source, cursor: Cursor, mode: Mode, seed: int, lanes: int | None, shuffle_shards: int | None
 ) -> State:
-    sampler = cursor.sampler
-    if mode == "ordered":
-        return sampler.first_state("none", seed, 1 if lanes is None else lanes, shuffle_shards)
-    state = sampler.first_stream_state(seed, lanes, shuffle_shards)
-    advice = cursor.review(state, sampler.cache_limit)
-    if advice and (lanes is not None or shuffle_shards is not None or len(cursor.cluster.nodes) > 1):
+    wishes = Wishes.checked(seed, lanes, shuffle_shards)
+    state = cursor.sampler.first_state("none" if mode == "ordered" else "lanes", wishes)
+    if advice := cursor.review(state, smallest_cache_limit(source.storages)):
         warnings.warn(advice, ObjdsWarning, stacklevel=4)
     return state

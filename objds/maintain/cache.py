@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from objds.cache import offline
-from objds.cache.folder import DATA, LEASES, CacheFolder
+from objds.cache.folder import DATA, LEASES, CacheFolder, room_taken
 from objds.cache.heartbeat import lease_is_beating
 from objds.cache.locks import LockedFile
 from objds.cache.plans import plans_of
@@ -70,7 +70,7 @@ def _scan(folder: CacheFolder) -> list[Cached]:
                     status = os.stat(part.at(dataset, DATA, name))
                     if (name, status.st_ino) not in counted:
                         counted.add((name, status.st_ino))
-                        one.files, one.size = one.files + 1, one.size + status.st_size
+                        one.files, one.size = one.files + 1, one.size + room_taken(name, status)
     for dataset, paths in plans_of(folder).items():
         one = found.setdefault(dataset, Cached(dataset))
         one.files, one.size = one.files + len(paths), one.size + sum(map(_size, paths))

@@ -9,24 +9,22 @@ import numpy as np
 
 from objds.errors import ConfigError
 from objds.format.digest import digest_of
+from objds.ranks import Cluster
 from objds.sampling.arrays import by_value, numbers_in
 from objds.sampling.blend import NEVER, Blend, Schedule
 from objds.sampling.blend_state import NUMBERS, BlendState, Places, SourceState, Timeline, parse_blend_state
-from objds.sampling.forecast import DEFAULT_SHUFFLE_SHARDS, LARGE_WASTE, NEGLIGIBLE_BYTES, checked_lanes
 from objds.sampling.orders import Mode
 from objds.sampling.permutation import Ints, scrambled
-from objds.sampling.residency import Residency
-from objds.sampling.sampler import Allowance, Band, Feed, Sampler
+from objds.sampling.sampler import Band, Feed, Sampler
 from objds.sampling.schedules import by_size, in_positions, one_after_another
-from objds.sampling.shares import share_out
-from objds.sampling.state import ADVICE, ORDER_VERSION, State
+from objds.sampling.shuffles import MOST_OPEN, Wishes
+from objds.sampling.state import ADVICE, State
 from objds.sampling.steps import MOST_POSITIONS, Steps
 from objds.sampling.units import Drawn
 
 _STEPS_SAMPLED = 256
 # With fewer items a step on a node, the sources' lanes can keep in step, and a node gets one source alone.
 _FEWEST_TO_SORT = 4
-_FEWEST_SHARDS = 3
 
 
 class BlendSampler(Sampler):
@@ -47,15 +45,14 @@ class BlendSampler(Sampler):
         self._first_datasets = np.cumsum([0, *(one.datasets for one in self._sources)])
         self.most_items = max(one.most_items for one in self._sources)
         self.datasets = int(self._first_datasets[-1])
-        self.cache_limit = min(filter(None, (one.cache_limit for one in self._sources)), default=None)
-        self._most_shards: int | None = None
-        self._room = self.cache_limit
+        self.is_shared = any(one.is_shared for one in self._sources)
+        self._wishes = Wishes(0)
         self._passes: dict[int, tuple[Timeline, int, State]] = {}
 
-    def first_state(self, shuffle: Mode, seed: int, lanes: int | None, shuffle_shards: int | None) -> State:
-        seed, lanes, self._most_shards = checked_lanes(seed, lanes, shuffle_shards)
-        state = BlendState("", 0, self._digest, "", self.length, shuffle, seed, lanes)
-        starts = self._first_states(range(len(self._sources)), state, self._room)
+    def first_state(self, shuffle: Mode, wishes: Wishes) -> State:
+        self._wishes, lanes = wishes, max(wishes.lanes or 1, MOST_OPEN)
+        state = BlendState("", 0, self._digest, "", self.length, shuffle, wishes.seed, lanes)
+        starts = [self._first_state_of(number, state) for number in range(len(self._sources))]
         return self._with_timeline(state, 0, [SourceState(one, 0) for one in starts], {})
 
     def epoch(self, state: State, epoch: int, step: int = 1) -> State:
@@ -89,7 +86,6 @@ class BlendSampler(Sampler):
         assert isinstance(state, BlendState)
         named = zip(self._names, self._sources, self._source_states(state), strict=True)
         return {
-            "order_version": ORDER_VERSION,
             **{name: getattr(state, name) for name in NUMBERS},
             "shuffle": state.shuffle,
             "weights": state.content,
@@ -123,7 +119,7 @@ class BlendSampler(Sampler):
             parts.append((places, drawn._replace(items=drawn.items + self._firsts[number])))
         return _interleaved(parts, len(positions))
 
-    def lanes(self, state: State) -> int:
+    def lanes(self, state: State, cluster: Cluster) -> int:
         return 1
 
     def lanes_of(self, state: State, positions: Ints, total: int | None = None) -> Ints:
@@ -195,46 +191,6 @@ class BlendSampler(Sampler):
             position_of=lambda later: position_of(min(inner.position_of(later), epoch.rows))
         )
 
-    def review(self, state: State, steps: Steps, limit: int | None) -> str | None:
-        assert isinstance(state, BlendState)
-        if state.shuffle == "none":
-            return None
-        drawn = np.flatnonzero(self._largest_shares.repeat(np.diff(self._first_datasets))).tolist()
-        feeds, bands = [self.feed(state, state.position, one) for one in drawn], self.bands(state, steps)
-        sizes = [int(feed.demand(bands[0]).sizes.sum()) for feed in feeds]
-        total = sum(sizes)
-        if limit is not None and total > limit:
-            need = max(sum(Residency(*feed.demand(band)[1:]).need for feed in feeds) for band in set(bands))
-            if need > limit:
-                raise ConfigError(
-                    f"cache_limit is {limit} bytes, too small for the shards that the {len(feeds)} sources of this "
-                    f"mix keep open. Use cache_limit={need} or more, or open some of them with index=True."
-                )
-        if len(bands) == 1 or total < NEGLIGIBLE_BYTES or state.shuffle != "lanes":
-            return None
-        shared = sum(
-            size * sum(len(band.among(feed.epoch.lanes)) for band in bands) / feed.epoch.lanes
-            for feed, size in zip(feeds, sizes, strict=True)
-        )
-        if shared <= LARGE_WASTE * total:
-            return None
-        return (
-            f"On {len(bands)} nodes, this mix downloads about {shared / total:.2f} times what it reads. Larger "
-            "steps, more lanes or a larger cache_limit would bring that down."
-        )
-
-    def cached_sizes(self) -> Ints:
-        return np.concatenate([one.cached_sizes() for one in self._sources])
-
-    def first_state_within(self, allowance: Allowance) -> State:
-        self._room = allowance.cache_bytes
-        width = allowance.shuffle_shards if allowance.is_chosen else None
-        return self.first_state(allowance.shuffle, allowance.seed, allowance.lanes, width)
-
-    def open_bytes(self, state: State) -> int:
-        assert isinstance(state, BlendState)
-        return self._open_bytes({number: one.state for number, one in enumerate(state.timeline.sources)})
-
     def progress(self, state: State, given: int) -> dict[str, Any]:
         return self.saved(state) | {"given": given}
 
@@ -243,41 +199,18 @@ class BlendSampler(Sampler):
             raise ConfigError(f"Its entry in the state's 'sources' is not that of a mix. {ADVICE}")
         return self.loaded(progress, blend), progress["given"]
 
-    def _first_states(self, numbers: Sequence[int], state: State, room: int | None) -> list[State]:
-        """These sources divide `shuffle_shards` and `room` bytes of cache by their weights."""
-        shares, sizes = (
-            self._largest_shares[list(numbers)],
-            [self._sources[one].cached_sizes() for one in numbers],
-        )
-        widths = share_out(
-            self._most_shards or DEFAULT_SHUFFLE_SHARDS, shares, 1, [len(one) for one in sizes]
-        )
-        budgets: list[Any] = [None] * len(sizes)
-        if room is not None:
-            least = [
-                _FEWEST_SHARDS * its.max() * self._sources[one].datasets
-                for one, its in zip(numbers, sizes, strict=True)
-            ]
-            budgets = share_out(room, shares, least, [one.sum() for one in sizes]).tolist()
-        is_chosen = self._most_shards is not None
-        return [
-            self._sources[one].first_state_within(
-                Allowance(state.shuffle, self._seed(state, one), state.lanes, width, is_chosen, budget)
-            )
-            for one, width, budget in zip(numbers, widths.tolist(), budgets, strict=True)
-        ]
+    def _first_state_of(self, number: int, state: State) -> State:
+        """The sources divide `shuffle_shards` by their weights."""
+        _, lanes, shards, share = self._wishes
+        part = float(self._largest_shares[number] / self._largest_shares.sum())
+        wishes = Wishes(self._seed(state, number), lanes, shards and shards * part, share * part)
+        return self._sources[number].first_state(state.shuffle, wishes)
 
     def _with_newcomers(self, state: State, states: dict[int, State]) -> list[State]:
-        """After a change of weights or sources. Those that have given nothing start in the room that is left."""
+        """After a change of weights or sources. Those that have given nothing start afresh."""
         if state.content != self._digest:
             states = {number: one for number, one in states.items() if one.epoch or one.position}
-        if new := [number for number in range(len(self._sources)) if number not in states]:
-            room = None if self._room is None else self._room - self._open_bytes(states)
-            states |= zip(new, self._first_states(new, state, room), strict=True)
-        return [states[number] for number in range(len(self._sources))]
-
-    def _open_bytes(self, states: Mapping[int, State]) -> int:
-        return sum(self._sources[one].open_bytes(states[one]) for one in states if self._largest_shares[one])
+        return [states.get(one) or self._first_state_of(one, state) for one in range(len(self._sources))]
 
     def _resumed(self, number: int, state: State, progress: Any) -> SourceState:
         try:
@@ -302,7 +235,7 @@ class BlendSampler(Sampler):
         lengths = [one.length for one in self._sources]
         return replace(
             state,
-            view=repr([(one.lanes, one.shuffle_shards) for one, _ in sources]),
+            view=repr([(one.lanes, one.shuffle_shards, one.piece) for one, _ in sources]),
             timeline=Timeline(Blend(schedule, origin), origin, sources, lengths, dropped),
         )
 
@@ -374,12 +307,9 @@ def _interleaved(parts: list[tuple[Ints, Drawn]], count: int) -> Drawn:
         starts, count = counts.cumsum() - counts, int(counts.sum())
         parts = [(numbers_in(starts[places], counts[places]), drawn) for places, drawn in parts]
     items = np.empty(count, np.int64)
-    strays = np.zeros(count, bool) if any(drawn.strays is not None for _, drawn in parts) else None
     for places, drawn in parts:
         items[places] = drawn.items
-        if strays is not None and drawn.strays is not None:
-            strays[places] = drawn.strays
-    return Drawn(items, counts, strays)
+    return Drawn(items, counts)
 
 
 def _noise(numbers: Ints) -> Ints:

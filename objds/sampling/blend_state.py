@@ -14,7 +14,7 @@ from objds.sampling.blend import Blend
 from objds.sampling.permutation import Ints
 from objds.sampling.state import ADVICE, State, require_known_version
 
-NUMBERS = ("seed", "lanes", "rows", "epoch", "position", "drawn")
+NUMBERS = ("seed", "lanes", "rows", "epoch", "position", "drawn", "order_version")
 
 
 class SourceState(NamedTuple):
@@ -79,7 +79,7 @@ class Timeline:
 
 @dataclass(frozen=True)
 class BlendState(State):
-    """`content` stands for the weights, and `view` for how many shards each source mixes."""
+    """`content` stands for the weights, and `view` for how each source is shuffled."""
 
     drawn: int = field(default=0, compare=False)
     """The positions before this epoch."""

@@ -9,6 +9,7 @@ import numpy as np
 
 from objds.ranks import Cluster
 from objds.sampling.arrays import edges_of_equal, numbers_in
+from objds.sampling.forecast import review
 from objds.sampling.permutation import Ints, Keys, row_keys
 from objds.sampling.sampler import Sampler
 from objds.sampling.state import State
@@ -34,7 +35,6 @@ class Block(NamedTuple):
     edges: list[int]
     """Where each batch begins among the items, and where the last ends."""
     keys: Keys | None
-    strays: np.ndarray | None = None
     mask: np.ndarray | None = None
     """False for the repeats that pad a batch; None if there are none."""
 
@@ -49,17 +49,10 @@ class Block(NamedTuple):
         edges = np.array(self.edges)[:, None]
         wanted = edges[:-1] + np.arange(size)
         places, mask = np.minimum(wanted, edges[1:] - 1).ravel(), (wanted < edges[1:]).ravel()
-        keys, strays = (None if one is None else one[places] for one in (self.keys, self.strays))
+        keys = None if self.keys is None else self.keys[places]
         mask = mask if self.mask is None else mask & self.mask[places]
-        return Block(
-            self.epoch,
-            self.position,
-            self.items[places],
-            list(range(0, len(places) + 1, size)),
-            keys,
-            strays,
-            mask,
-        )
+        even = list(range(0, len(places) + 1, size))
+        return Block(self.epoch, self.position, self.items[places], even, keys, mask)
 
 
 class Cursor:
@@ -95,13 +88,25 @@ class Cursor:
 
     def review(self, state: State, limit: int | None) -> str | None:
         """Refuse a cache that is too small for the order. Return a warning if the order is wasteful."""
-        return self.sampler.review(state, self.steps(state), limit)
+        sampler, steps = self.sampler, self.steps(state)
+        is_harmless = limit is None and len(self.cluster.nodes) == 1
+        if is_harmless or not sampler.is_shared or state.shuffle == "none" or not state.rows:
+            return None
+        drawn = np.flatnonzero(sampler.shares(state, state.position, 0)[0]).tolist()
+        feeds, bands = (
+            [sampler.feed(state, state.position, one) for one in drawn],
+            sampler.bands(state, steps),
+        )
+        demands = {band: [one for feed in feeds if (one := feed.demand(band)).total] for band in set(bands)}
+        return review(state, [demands[band] for band in bands], limit)
 
     def steps(self, state: State) -> Steps:
         """The rest of the state's epoch."""
-        lanes, whole = self.sampler.lanes(state), self.tail in ("drop", "wrap")
-        fill = self.tail == "fill"
-        return Steps(state.rows, state.position, self.batch_size, self.cluster, lanes, whole, fill)
+        cluster = self.cluster
+        if not self.sampler.is_shared and state.order_version > 2:  # Each rank keeps to lanes of its own.
+            cluster = Cluster(cluster.rank, (1,) * cluster.world_size)
+        lanes, whole = self.sampler.lanes(state, cluster), self.tail in ("drop", "wrap")
+        return Steps(state.rows, state.position, self.batch_size, cluster, lanes, whole, self.tail == "fill")
 
     def blocks(self, state: State, keyed: bool = True) -> Iterator[Block]:
         """The rest of the state's epoch."""
@@ -134,19 +139,21 @@ class Cursor:
     def whole_step(self, state: State) -> Block:
         """The items of all ranks in the step that begins at the state, as a single rank would take them."""
         end = min(state.rows, state.position + self.stride)
-        steps = Steps(end, state.position, self.stride, Cluster(), self.sampler.lanes(state), False)
+        steps = Steps(
+            end, state.position, self.stride, Cluster(), self.sampler.lanes(state, Cluster()), False
+        )
         return self._block(state, state.position, next(steps.blocks()).positions, True)
 
     def _block(self, state: State, position: int, lines: Ints, keyed: bool) -> Block:
         positions = lines.ravel()
-        items, counts, strays = self.sampler.draw(state, positions)
+        items, counts = self.sampler.draw(state, positions)
         if counts is None:
             edges = list(range(0, lines.size + 1, lines.shape[1]))
         else:
             edges = [0, *counts.cumsum()[lines.shape[1] - 1 :: lines.shape[1]].tolist()]
             positions = numbers_in(positions * self.sampler.most_items, counts) if keyed else positions
         keys = row_keys(state.seed, state.epoch, positions) if keyed else None
-        return Block(state, position, items, edges, keys, strays)
+        return Block(state, position, items, edges, keys)
 
     def _across_epochs(self, state: State, start: int) -> Block:
         """The step that joins the end of one epoch to the start of the next, or of several."""

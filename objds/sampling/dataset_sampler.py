@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.errors import ConfigError
-from objds.sampling.forecast import DEFAULT_LANES, checked_lanes, default_shuffle_shards, review, shards_held
-from objds.sampling.orders import Mode, Order, bit_reversal
+from objds.ranks import Cluster
+from objds.sampling.orders import Mode, Order, ScatteredOrder, bit_reversal
 from objds.sampling.permutation import Ints, Permutations, random_keys
-from objds.sampling.sampler import Allowance, Band, Demand, Feed, Sampler
+from objds.sampling.sampler import Band, Demand, Feed, Sampler
+from objds.sampling.shuffles import Wishes, shuffle_for
 from objds.sampling.state import ADVICE, State
 from objds.sampling.steps import Steps
 from objds.sampling.units import Drawn, Grouped, Units
@@ -21,6 +22,9 @@ from objds.sampling.weighted import RowWeights, WeightedOrder
 _DRAWS = 2**32  # Keeps these keys apart from those of the orders. Saved states depend on it.
 _WORDS = 2**60
 _DIGITS = 8
+_LANES_A_NODE = 32
+# A piece in the cache also takes its shard's table, and the rest of the pages and blocks at its ends.
+_PIECE_OVERHEAD_BYTES, _PIECE_OVERHEAD_SHARE = 16 * 1024, 0.25
 
 
 class _Progress(NamedTuple):
@@ -35,6 +39,8 @@ class _Progress(NamedTuple):
     lanes: int
     shuffle_shards: int
     given: int
+    piece: int = 0
+    """Absent before order 3."""
 
 
 class DatasetSampler(Sampler):
@@ -42,11 +48,7 @@ class DatasetSampler(Sampler):
 
     def __init__(self, units: Units, replacement: bool = False, weights: object = None) -> None:
         self._units, self._storage, self._replacement = units, units.storage, replacement
-        self.length, self.item_count, self.cache_limit = (
-            len(units),
-            units.item_count,
-            units.storage.cache_limit,
-        )
+        self.length, self.item_count, self.is_shared = len(units), units.item_count, units.storage.is_shared
         self.most_items, grouped = units.most_items, units.grouped()
         self._by_content = {units.storage.snapshot.content: (units, grouped)}
         self._weights = None if weights is None else RowWeights(weights, len(units), grouped.order)
@@ -54,27 +56,11 @@ class DatasetSampler(Sampler):
         self._view = units.digest + self._weights_mark
         self._latest: tuple[State, Order] | None = None
 
-    def first_state(self, shuffle: Mode, seed: int, lanes: int | None, shuffle_shards: int | None) -> State:
-        seed, lanes, shuffle_shards = checked_lanes(seed, lanes, shuffle_shards)
-        state = self.epoch(State("", 0, "", "", 0, shuffle, seed, lanes), 0)
+    def first_state(self, shuffle: Mode, wishes: Wishes) -> State:
+        state = self.epoch(State("", 0, "", "", 0, shuffle, wishes.seed, 1), 0)
         if shuffle != "lanes":
             return state
-        return replace(
-            state, shuffle_shards=shuffle_shards or self.default_shuffle_shards(state, self.cache_limit)
-        )
-
-    def first_stream_state(self, seed: int, lanes: int | None, shuffle_shards: int | None) -> State:
-        """A full permutation, unless lanes are asked for or the cache is too small for one."""
-        if lanes is None and shuffle_shards is None:
-            sizes, limit = self.cached_sizes(), self.cache_limit
-            if limit is None or sizes.sum() <= limit:
-                return self.first_state("global", seed, 1, None)
-            # Half the cache for the lanes' own shards, at most.
-            lanes = min(DEFAULT_LANES, 2 ** max(0, max(0, shards_held(sizes, limit) - 2).bit_length() - 2))
-        return self.first_state("lanes", seed, lanes, shuffle_shards)
-
-    def default_shuffle_shards(self, state: State, limit: int | None) -> int:
-        return default_shuffle_shards(self._sizes(state), limit, state.lanes)
+        return replace(state, **shuffle_for(*self._at(state.content), wishes)._asdict())
 
     def epoch(self, state: State, epoch: int, step: int = 1) -> State:
         snapshot = self._storage.snapshot
@@ -109,20 +95,25 @@ class DatasetSampler(Sampler):
         if self._replacement:
             generator = Permutations(np.array([_WORDS]), random_keys(1, _DRAWS, state.seed, state.epoch))
             words = generator.apply(np.zeros_like(positions), positions)
-            places = order.redrawn(positions, words, state.shuffle == "global")
+            is_global = state.shuffle == "global" or (state.order_version > 2 and order.lanes < state.lanes)
+            places = order.redrawn(positions, words, is_global)
         else:
             places = order.rows(positions)
         return units.expand(grouped.units(places), state.seed, state.epoch)
 
-    def lanes(self, state: State) -> int:
-        return self._order(state).lanes
+    def lanes(self, state: State, cluster: Cluster) -> int:
+        lanes = self._order(state).lanes
+        if state.order_version < 3:
+            return lanes
+        enough = _LANES_A_NODE << (len(cluster.nodes) - 1).bit_length()
+        return min(lanes, enough) if cluster.world_size > 1 else 1
 
     def lanes_of(self, state: State, positions: Ints, total: int | None = None) -> Ints:
-        total = total or self.lanes(state)
+        total = total or self._order(state).lanes
         return bit_reversal(total).take(positions & (total - 1))
 
     def bands(self, state: State, steps: Steps) -> list[Band]:
-        return [Band(lanes, self.lanes(state)) for lanes in steps.bands()]
+        return [Band(lanes, steps.lanes) for lanes in steps.bands()]
 
     def shares(self, state: State, position: int, soon: int) -> tuple[np.ndarray, int]:
         return np.ones(1), sys.maxsize
@@ -130,36 +121,16 @@ class DatasetSampler(Sampler):
     def feed(self, state: State, position: int, dataset: int) -> Feed:
         return Feed(state, position, partial(self._demand, state), int)
 
-    def review(self, state: State, steps: Steps, limit: int | None) -> str | None:
-        return review(
-            self._at(state.content)[1].ends, self._sizes(state), state, steps.batch_size, steps.cluster, limit
-        )
-
-    def cached_sizes(self) -> Ints:
-        return self._at(self._storage.snapshot.content)[1].totals(self._storage.cached_sizes)
-
-    def first_state_within(self, allowance: Allowance) -> State:
-        shuffle, seed, lanes, width, is_chosen, budget = allowance
-        sizes = self.cached_sizes()
-        if is_chosen:
-            lanes = min(lanes, _power_of_two(width))
-        if budget is not None and budget < sizes.sum():
-            budget -= budget // 4  # An epoch can't be narrowed later, when another source joins.
-            lanes = min(lanes, _power_of_two(shards_held(sizes, budget) // 2))
-            width = min(width, default_shuffle_shards(sizes, budget, lanes))
-        return self.first_state(shuffle, seed, lanes, max(width, lanes))
-
-    def open_bytes(self, state: State) -> int:
-        return int(np.sort(self._sizes(state))[-1 - (state.shuffle_shards or 1) :].sum())
-
     def progress(self, state: State, given: int) -> list[Any]:
         identity = "".join(one[:_DIGITS] for one in (state.dataset_id, state.content, state.view))
         place = state.version, state.rows, state.epoch, state.position
-        return list(_Progress(identity, *place, state.lanes, state.shuffle_shards or 0, given))
+        return list(
+            _Progress(identity, *place, state.lanes, state.shuffle_shards or 0, given, state.piece or 0)
+        )
 
     def resumed_within(self, blend: State, seed: int, progress: Any) -> tuple[State, int]:
         types = [str] + [int] * (len(_Progress._fields) - 1)
-        if not isinstance(progress, list | tuple) or list(map(type, progress)) != types:
+        if not isinstance(progress, list | tuple) or list(map(type, progress)) not in (types, types[:-1]):
             raise ConfigError(f"Its entry in the state's 'sources' is not that of one dataset. {ADVICE}")
         saved, snapshot = _Progress(*progress), self._storage.snapshot
         dataset_id, content, view = (saved.identity[at : at + _DIGITS].ljust(_DIGITS) for at in (0, 8, 16))
@@ -172,10 +143,11 @@ class DatasetSampler(Sampler):
             saved.rows,
             blend.shuffle,
             seed,
-            min(saved.lanes, blend.lanes),
+            saved.lanes,
             saved.epoch,
             saved.position,
             saved.shuffle_shards or None,
+            saved.piece or None,
         )
         return self._resumed(state), saved.given
 
@@ -200,28 +172,41 @@ class DatasetSampler(Sampler):
             self._by_content[content] = units, units.grouped()
         return self._by_content.get(content) or self._by_content[snapshot.content]
 
-    def _sizes(self, state: State) -> Ints:
-        return self._at(state.content)[1].totals(self._storage.cached_sizes)
-
     def _demand(self, state: State, band: Band) -> Demand:
-        grouped = self._at(state.content)[1]
-        if state.shuffle == "none":
-            return Demand(grouped, grouped.spans_by_index(), self._sizes(state))
-        order = self._order(state)
-        return Demand(grouped, order.spans(band.among(order.lanes)), self._sizes(state))
+        (units, grouped), order = self._at(state.content), self._order(state)
+        lanes, shards = band.among(order.lanes), grouped.members()
+        total = int(self._storage.cached_sizes[shards].sum())
+        pieces, places = order.open_at_once(lanes)
+        unit_bytes = min(units.bytes_each(total / max(order.size, 1)), total)
+        need = (places + pieces * units.overlap) * unit_bytes * (1 + _PIECE_OVERHEAD_SHARE)
+        share = len(lanes) / order.lanes
+        return Demand(
+            visits=partial(order.visits, lanes),
+            rows_in=partial(units.rows_in, order=grouped.order),
+            shards=shards,
+            total=total,
+            share=share,
+            need=min(int(need) + pieces * _PIECE_OVERHEAD_BYTES, total),
+            open_share=places / share / max(order.size, 1),
+            shard_bytes=max(total / max(len(shards), 1), 1),
+            lanes=order.lanes,
+            is_dense=2 * unit_bytes * order.size >= total,
+            repeats=self._weights is None,
+        )
 
     def _order(self, state: State) -> Order:
         key, latest = replace(state, position=0), self._latest
         if latest is None or latest[0] != key:
-            ends, weights = self._at(state.content)[1].ends, self._weights
-            order = state.order(ends) if weights is None else WeightedOrder(ends, weights.marks, state)
+            _, ends, units, _ = self._at(state.content)[1]
+            if self._weights is not None:
+                order: Order = WeightedOrder(ends, self._weights.marks, state)
+            elif state.shuffle == "none" and units is not None:
+                order = ScatteredOrder(ends, units)
+            else:
+                order = state.order(ends)
             self._latest = latest = key, order
         return latest[1]
 
 
 def _whole(short: str, digests: Iterable[str]) -> str:
     return next((one for one in digests if one.startswith(short)), short)
-
-
-def _power_of_two(at_most: int) -> int:
-    return 1 << max(0, at_most.bit_length() - 1)

@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.sampling.orders import Mode, Spans
+from objds.ranks import Cluster
+from objds.sampling.orders import Mode, Visits
 from objds.sampling.permutation import Ints
+from objds.sampling.shuffles import Wishes
 from objds.sampling.state import State
 from objds.sampling.steps import Steps
-from objds.sampling.units import Drawn, Grouped
+from objds.sampling.units import Drawn, RowRuns
 
 
 class Band(NamedTuple):
@@ -20,17 +22,32 @@ class Band(NamedTuple):
     total: int
 
     def among(self, lanes: int) -> range:
-        """The same band in an order that has fewer lanes."""
-        each = self.total // lanes
-        return range(self.lanes.start // each, (self.lanes.stop - 1) // each + 1)
+        """The same band in an order that has another number of lanes."""
+        return range(self.lanes.start * lanes // self.total, -(-self.lanes.stop * lanes // self.total))
 
 
 class Demand(NamedTuple):
-    """The shards that a node reads of one dataset in one of its epochs."""
+    """What a node reads of one dataset in one of its epochs. The bytes are estimates, for all columns."""
 
-    grouped: Grouped
-    spans: Spans
-    sizes: Ints
+    visits: Callable[[int, int], Visits]
+    """Those that overlap the positions from one up to another."""
+    rows_in: Callable[[Ints, Ints], RowRuns]
+    shards: Ints
+    """Those that any node reads."""
+    total: int
+    """Their bytes in a cache."""
+    share: float
+    """This node's part of that."""
+    need: int
+    """The least cache that holds this node's open pieces."""
+    open_share: float
+    """The part of all units that all nodes together have open."""
+    shard_bytes: float
+    lanes: int
+    is_dense: bool
+    """Whether most of those shards' rows are read."""
+    repeats: bool
+    """Whether every epoch reads the same rows."""
 
 
 class Feed(NamedTuple):
@@ -44,18 +61,6 @@ class Feed(NamedTuple):
     """The sampler's position at which the dataset reaches a later place, or an earlier one at which to ask again."""
 
 
-class Allowance(NamedTuple):
-    """What a blend gives one of its sources to start with."""
-
-    shuffle: Mode
-    seed: int
-    lanes: int
-    shuffle_shards: int
-    is_chosen: bool
-    """Whether the user chose `shuffle_shards`."""
-    cache_bytes: int | None
-
-
 class Sampler(ABC):
     length: int
     """The positions in an epoch."""
@@ -65,18 +70,11 @@ class Sampler(ABC):
     """The most at one position."""
     datasets: int
     """How many datasets it draws from. They are numbered depth first, as a source lists its storages."""
-    cache_limit: int | None
+    is_shared: bool
+    """Whether the ranks of a node share what they fetch of any of them."""
 
     @abstractmethod
-    def first_state(
-        self, shuffle: Mode, seed: int, lanes: int | None, shuffle_shards: int | None
-    ) -> State: ...
-
-    def first_stream_state(self, seed: int, lanes: int | None, shuffle_shards: int | None) -> State:
-        return self.first_state("lanes", seed, lanes, shuffle_shards)
-
-    def default_shuffle_shards(self, state: State, limit: int | None) -> int | None:
-        return state.shuffle_shards
+    def first_state(self, shuffle: Mode, wishes: Wishes) -> State: ...
 
     @abstractmethod
     def epoch(self, state: State, epoch: int, step: int = 1) -> State:
@@ -100,8 +98,8 @@ class Sampler(ABC):
     # Splitting a step over nodes
 
     @abstractmethod
-    def lanes(self, state: State) -> int:
-        """How many lanes the positions go through in turn."""
+    def lanes(self, state: State, cluster: Cluster) -> int:
+        """How many lanes the positions go through in turn, as finely as this cluster must tell them apart."""
 
     @abstractmethod
     def lanes_of(self, state: State, positions: Ints, total: int | None = None) -> Ints:
@@ -124,22 +122,7 @@ class Sampler(ABC):
     @abstractmethod
     def feed(self, state: State, position: int, dataset: int) -> Feed: ...
 
-    @abstractmethod
-    def review(self, state: State, steps: Steps, limit: int | None) -> str | None:
-        """Refuse a cache that is too small for the order. Return a warning if the order is wasteful."""
-
     # As a source of a blend
-
-    @abstractmethod
-    def cached_sizes(self) -> Ints:
-        """The bytes that each of its shards takes in the cache."""
-
-    @abstractmethod
-    def first_state_within(self, allowance: Allowance) -> State: ...
-
-    @abstractmethod
-    def open_bytes(self, state: State) -> int:
-        """The most cache that the shards which it mixes at once can take."""
 
     @abstractmethod
     def progress(self, state: State, given: int) -> Any:

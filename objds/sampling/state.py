@@ -4,12 +4,16 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields
 from typing import Any, get_args
 
+import numpy as np
+
 from objds.errors import ConfigError, FormatError
+from objds.sampling.arrays import numbers_in
 from objds.sampling.orders import GlobalOrder, Mode, Order
 from objds.sampling.permutation import Ints
+from objds.sampling.pieces import PieceOrder
 from objds.sampling.released.lanes import LaneOrder
 
-ORDER_VERSION = 2
+ORDER_VERSION = 3
 MOST_LANES = 2**16
 ADVICE = "Pass what state_dict() of an objds loader returned."
 # With fewer, an epoch would have almost nothing to reorder.
@@ -31,16 +35,19 @@ class State:
     epoch: int = 0
     position: int = 0
     shuffle_shards: int | None = None
-    """None for index order, "global", and the lanes of order version 1, which read one shard each."""
+    """How many pieces are open, where they keep to the shards' borders. In order 2, each is a shard."""
+    piece: int | None = None
+    """How many units a piece holds. With neither of the two, each lane reads one shard at a time: order 1."""
+    order_version: int = ORDER_VERSION
+    """That of the release in which the run began."""
 
     def __post_init__(self) -> None:
         if not (0 < self.lanes <= MOST_LANES and self.lanes & (self.lanes - 1) == 0):
             raise ConfigError(f"lanes must be a power of two from 1 to {MOST_LANES}, not {self.lanes}.")
         if self.shuffle_shards is not None and not self.lanes <= self.shuffle_shards < 2**63:
-            raise ConfigError(
-                f"shuffle_shards must be at least lanes, since each lane keeps a shard open, and they are "
-                f"{self.shuffle_shards} and {self.lanes}. Raise it, or use fewer lanes."
-            )
+            raise ConfigError(f"The state has {self.lanes} lanes and only {self.shuffle_shards} open shards.")
+        if self.piece is not None and not 0 < self.piece < 2**62:
+            raise ConfigError(f"The state's pieces have {self.piece} rows. {ADVICE}")
         if not -(2**63) <= self.seed < 2**64:
             raise ConfigError(f"seed must fit in 64 bits, which {self.seed} doesn't.")
         if not 0 <= self.epoch < 2**63:
@@ -54,22 +61,30 @@ class State:
         """This epoch's order, over shards with this running count of rows."""
         if self.shuffle == "none" or not len(ends):
             return Order(ends)
-        if self.shuffle == "global" or ends[-1] < _FEWEST_ROWS_PER_LANE * self.lanes:
+        size, is_counted = int(ends[-1]), self.piece is not None and self.shuffle_shards is None
+        # Pieces of fewer rows still keep a few large rows from all being open at once.
+        fewest = min(self.piece or 1, _FEWEST_ROWS_PER_LANE) if is_counted else _FEWEST_ROWS_PER_LANE
+        if self.shuffle == "global" or size < fewest * self.lanes:
             return GlobalOrder(ends, self.seed, self.epoch)
+        if self.piece is not None:
+            if is_counted:
+                return PieceOrder(size, self.seed, self.epoch, self.lanes, self.piece)
+            ends = _cut_into_pieces(ends, self.piece)
         return LaneOrder(ends, self.seed, self.epoch, self.lanes, self.shuffle_shards)
 
     def to_dict(self) -> dict[str, Any]:
-        saved = {name: value for name, value in asdict(self).items() if value is not None}
-        is_first_order = self.shuffle == "lanes" and self.shuffle_shards is None
-        return {"order_version": 1 if is_first_order else ORDER_VERSION, **saved}
+        return {name: value for name, value in asdict(self).items() if value is not None}
 
     @classmethod
     def from_dict(cls, saved: object) -> "State":
         saved = require_known_version(saved)
         if "sources" in saved:
             raise ConfigError("The state is from a mix, and this loader reads one dataset.")
-        has_width = saved["order_version"] > 1 and saved.get("shuffle") == "lanes"
-        known = [one for one in fields(cls) if one.name != "shuffle_shards" or has_width]
+        has_width = saved["order_version"] == 2 and saved.get("shuffle") == "lanes"
+        is_given = {"shuffle_shards": has_width or "shuffle_shards" in saved, "piece": "piece" in saved}
+        if saved["order_version"] > 2 and saved.get("shuffle") == "lanes" and not any(is_given.values()):
+            is_given["piece"] = True
+        known = [one for one in fields(cls) if is_given.get(one.name, True)]
         for field in known:
             if type(saved.get(field.name)) is not (str if field.type in (str, Mode) else int):
                 raise ConfigError(f"The state's {field.name!r} is missing or of the wrong type. {ADVICE}")
@@ -103,6 +118,14 @@ class State:
                 f"The state was saved with shuffle={_ARGUMENT[saved.shuffle]!r}, and this loader has "
                 f"shuffle={_ARGUMENT[self.shuffle]!r}. Use the same to resume."
             )
+
+
+def _cut_into_pieces(ends: Ints, piece: int) -> Ints:
+    sizes = np.diff(ends, prepend=0)
+    counts = -(-sizes // piece)
+    nth = numbers_in(np.ones_like(counts), counts)
+    cut: Ints = np.minimum((ends - sizes).repeat(counts) + nth * piece, ends.repeat(counts))
+    return cut
 
 
 def require_known_version(saved: object) -> Mapping[str, Any]:

@@ -47,7 +47,7 @@ class Steps:
         self.stride = batch_size * cluster.world_size
         self.batch_size = batch_size
         self.cluster = cluster
-        self._lanes = lanes
+        self.lanes = lanes
         self._lane_of_turn = bit_reversal(lanes)
         self._full, left = divmod(size - start, self.stride)
         self._left = 0 if drop_last else left
@@ -75,27 +75,27 @@ class Steps:
     def bands(self) -> list[range]:
         """The lanes that each node draws from in full steps."""
         edges = np.cumsum((0, *self.cluster.nodes)) * self.batch_size
-        low, high = np.full(len(edges) - 1, self._lanes), np.zeros(len(edges) - 1, np.int64)
-        rounds, spare = divmod(self.stride, self._lanes)
-        for step in range(min(self._lanes // math.gcd(self.stride, self._lanes), _MOST_PHASES)):
-            turns_late = (self._lane_of_turn - (self.start + step * self.stride)) % self._lanes
+        low, high = np.full(len(edges) - 1, self.lanes), np.zeros(len(edges) - 1, np.int64)
+        rounds, spare = divmod(self.stride, self.lanes)
+        for step in range(min(self.lanes // math.gcd(self.stride, self.lanes), _MOST_PHASES)):
+            turns_late = (self._lane_of_turn - (self.start + step * self.stride)) % self.lanes
             drawn = np.cumsum(rounds + (turns_late < spare))
             low = np.minimum(low, np.searchsorted(drawn, edges[:-1], "right"))
             high = np.maximum(high, np.searchsorted(drawn, edges[1:] - 1, "right"))
         return [range(first, last + 1) for first, last in zip(low.tolist(), high.tolist(), strict=True)]
 
     def _by_lane(self, start: int, count: int) -> Ints:
-        lanes = self._lane_of_turn[(start + np.arange(count)) % self._lanes]
+        lanes = self._lane_of_turn[(start + np.arange(count)) % self.lanes]
         return np.argsort(lanes.astype(np.uint16), kind="stable")
 
     def _offsets(self, starts: Ints) -> Ints:
-        if self._lanes == 1:
+        if self.lanes == 1:
             return self.cluster.rank * self.batch_size + np.arange(self.batch_size)
         ranks = self.cluster.node_ranks
-        phases, which = np.unique(starts % self._lanes, return_inverse=True)
+        phases, which = np.unique(starts % self.lanes, return_inverse=True)
         shares = np.stack([self._node_share(phase, ranks) for phase in phases.tolist()])
         # The deal moves on by one rank each round, so that every rank gets to see all of its node's lanes.
-        hands = (self.cluster.rank + starts // max(self.stride, self._lanes)) % len(ranks)
+        hands = (self.cluster.rank + starts // max(self.stride, self.lanes)) % len(ranks)
         offsets: Ints = shares[which, hands]
         return offsets
 
@@ -116,7 +116,7 @@ class Steps:
             return Lines(start + places[None] % self._left, int((places < self._left).sum()))
         positions = start + self._by_lane(start, self._left)
         rank, world_size = self.cluster.rank, self.cluster.world_size
-        ranks = self.cluster.node_ranks if self._lanes > 1 else range(rank, rank + 1)
+        ranks = self.cluster.node_ranks if self.lanes > 1 else range(rank, rank + 1)
         first, stop = (-(-edge * self._left // world_size) for edge in (ranks.start, ranks.stop))
         own = positions[first:stop][rank - ranks.start :: len(ranks)]
         length = -(-self._left // world_size) if pad else max(len(own), 1)

@@ -7,11 +7,26 @@ import numpy as np
 
 from objds.format.snapshot import Snapshot
 from objds.sampling.arrays import numbers_in
-from objds.sampling.orders import Spans
 from objds.sampling.permutation import Ints
 
-# A shard that goes unread for this share of an epoch may be evicted meanwhile.
-_IDLE_SHARE = 1 / 32
+
+class RowRuns(NamedTuple):
+    """Runs of rows, each of which one of several ranges of places needs."""
+
+    starts: Ints
+    stops: Ints
+    owners: Ints
+    """The number of each one's range. They ascend, and so do the runs of one range."""
+
+    def cut_at(self, edges: Ints) -> tuple["RowRuns", Ints]:
+        """With a new run at each of these ascending rows, and how many of them come at or before each run."""
+        first = edges.searchsorted(self.starts, "right")
+        counts = edges.searchsorted(self.stops) + 1 - first
+        between, bounds = numbers_in(first, counts), np.concatenate([[0], edges, [2**62]])
+        starts = np.maximum(self.starts.repeat(counts), bounds[between])
+        stops = np.minimum(self.stops.repeat(counts), bounds[between + 1])
+        kept = np.flatnonzero(starts < stops)
+        return RowRuns(starts[kept], stops[kept], self.owners.repeat(counts)[kept]), between[kept]
 
 
 class Grouped(NamedTuple):
@@ -43,17 +58,6 @@ class Grouped(NamedTuple):
     def units(self, places: np.ndarray) -> np.ndarray:
         return places if self.order is None else self.order.take(places)
 
-    def spans_by_index(self) -> Spans:
-        """When each shard is read, if the units are taken by index. A view may return to a shard many times."""
-        sizes = np.diff(self.ends, prepend=0)
-        if self.order is None:
-            return Spans(np.arange(len(sizes)), self.ends - sizes, self.ends - 1)
-        count, shard = len(self.order), np.repeat(np.arange(len(sizes)), sizes)
-        index = np.sort(self.order + shard * count) - shard * count
-        breaks = (np.diff(shard) > 0) | (np.diff(index) > 1 + count * _IDLE_SHARE)
-        first, last = np.append(True, breaks), np.append(breaks, True)
-        return Spans(shard[first], index[first], index[last])
-
     @classmethod
     def of_sections(cls, shards: np.ndarray, bounds: np.ndarray, edges: np.ndarray) -> "Grouped":
         """Section i is `shards[bounds[i]:bounds[i + 1]]`, and holds the units from `edges[i]` to `edges[i + 1]`."""
@@ -70,8 +74,6 @@ class Drawn(NamedTuple):
     items: Ints
     counts: Ints | None = None
     """How many each position has; None for one each."""
-    strays: np.ndarray | None = None
-    """Which items lie outside the shards that are cached for their position."""
 
 
 class Stored(Protocol):
@@ -81,18 +83,29 @@ class Stored(Protocol):
     def snapshot(self) -> Snapshot: ...
 
     @property
-    def cached_sizes(self) -> np.ndarray:
-        """The bytes that each shard takes in the cache."""
+    def values_sizes(self) -> np.ndarray:
+        """The bytes of each shard's values."""
 
     @property
-    def cache_limit(self) -> int | None:
-        """The reader's own limit. Orders go by it, not by the cache's of the moment, so that all ranks agree."""
+    def cached_sizes(self) -> np.ndarray:
+        """The bytes that each shard takes when it is cached: none, where it is read in place."""
+
+    @property
+    def is_shared(self) -> bool:
+        """Whether the ranks of a node share what they fetch, which they don't in index mode."""
+
+    def chunk_rows(self, shard: int) -> int:
+        """How many rows of this shard share a linked chunk."""
 
 
 class Units(ABC):
     storage: Stored
     most_items = 1
     """The most that one unit holds."""
+    fills_sections = False
+    """Whether a unit draws on all of its section, so that a section can't be cut into pieces."""
+    overlap = 0.0
+    """How many of its neighbours' rows a unit reads too, counted in units."""
 
     @abstractmethod
     def __len__(self) -> int: ...
@@ -106,6 +119,10 @@ class Units(ABC):
     def grouped(self) -> Grouped: ...
 
     @abstractmethod
+    def rows_in(self, low: Ints, high: Ints, order: Ints | None) -> RowRuns:
+        """The global rows that the units at these ranges of places read. `order` is that of `grouped()`."""
+
+    @abstractmethod
     def before(self, row: int) -> "Units":
         """The units as they were before the rows from this one on were appended."""
 
@@ -113,6 +130,10 @@ class Units(ABC):
     def item_count(self) -> int:
         """How many items the units hold together."""
         return len(self)
+
+    def bytes_each(self, in_shards: float) -> float:
+        """About how much is fetched for one unit, given its share of the shards that hold any."""
+        return in_shards
 
     def expand(self, units: Ints, seed: int, epoch: int) -> Drawn:
         """The items in these units."""

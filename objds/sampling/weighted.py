@@ -6,7 +6,8 @@ import numpy as np
 
 from objds.errors import ConfigError
 from objds.format.digest import digest_of
-from objds.sampling.orders import Order, Spans
+from objds.sampling.arrays import numbers_in
+from objds.sampling.orders import Order, Visits
 from objds.sampling.permutation import Ints, keys_at, random_keys, scrambled
 from objds.sampling.state import State
 
@@ -49,7 +50,7 @@ class RowWeights:
 class WeightedOrder(Order):
     """Draws once at random from each unit of the line, and orders the draws by their shards.
 
-    So a row's count is less than two off what its weight says, and the lanes still read each shard once.
+    So a row's count is less than two off what its weight says, and the lanes still read each piece once.
     """
 
     def __init__(self, ends: Ints, marks: Ints, state: State) -> None:
@@ -57,8 +58,7 @@ class WeightedOrder(Order):
         self._marks, self._key = marks, random_keys(1, _WEIGHTS, state.seed, state.epoch)
         borders = marks[ends - 1]
         draws = (borders >> _BITS) + (self._points(borders >> _BITS) < borders)
-        self._drawn_from = np.flatnonzero(np.diff(draws, prepend=0))
-        self._order = state.order(draws[self._drawn_from])
+        self._order = state.order(draws[np.diff(draws, prepend=0) > 0])
         self.lanes = self._order.lanes
 
     def rows(self, positions: Ints) -> Ints:
@@ -70,9 +70,17 @@ class WeightedOrder(Order):
     def _row_of(self, draws: Ints) -> Ints:
         return self._marks.searchsorted(self._points(draws), "right")
 
-    def spans(self, band: range) -> Spans:
-        shard, first, last = self._order.spans(band)
-        return Spans(self._drawn_from[shard], first, last)
+    def visits(self, band: range, start: int, stop: int) -> Visits:
+        """One for each run of the rows that are drawn."""
+        low, high, first, last = self._order.visits(band, start, stop)
+        places, visit = self._row_of(numbers_in(low, high - low)), np.arange(len(low)).repeat(high - low)
+        begins = (np.diff(places, prepend=0) > 1) | (np.diff(visit, prepend=-1) > 0)
+        return Visits(
+            places[begins], places[np.roll(begins, -1)] + 1, first[visit[begins]], last[visit[begins]]
+        )
+
+    def open_at_once(self, band: range) -> tuple[int, int]:
+        return self._order.open_at_once(band)
 
     def _points(self, draws: Ints) -> Ints:
         within = scrambled(scrambled(draws.astype(np.uint64)) ^ self._key) >> np.uint64(64 - _BITS)

@@ -1,6 +1,7 @@
 """What every source offers its user, and what the sources that read one dataset share."""
 
-from collections.abc import Callable, Iterator
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
 from typing import Any
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from objds.errors import DataError
-from objds.fetching.storage import RowStorage
+from objds.fetching.lookahead import Read
 from objds.loading.batchers.batcher import Batcher, batcher_of
 from objds.loading.source import Source
 from objds.loading.stages.context import Context
@@ -16,6 +17,7 @@ from objds.loading.stages.functions import getitem_of
 from objds.loading.stream import Mode, Stream, tail_of
 from objds.ranks import Placement
 from objds.sampling.sampler import Sampler
+from objds.schema import DataAttribute
 from objds.views.base import Items
 from objds.views.classes import Classes, classes_by_attribute
 
@@ -53,7 +55,7 @@ class BaseSource(Source):
                 "ordered" pad the last batch of each permutation, or of each pass in index order.
             superbatch: give this many batches at once, stacked.
             seed: the same on every rank.
-            lanes, shuffle_shards: either one chooses the loader's shuffle in place of a full permutation.
+            lanes, shuffle_shards: as for `objds.torch.DataLoader`.
             rank, world_size, ranks_per_node: by default those of torchrun's variables, else one process.
             batch_transform: a function of each batch or superbatch, without its mask.
             num_threads: how many batches are decoded and transformed side by side.
@@ -92,8 +94,8 @@ class DatasetSource(BaseSource):
         return len(self.view)
 
     @property
-    def storages(self) -> list[RowStorage]:
-        return [self.view.storage]
+    def reads(self) -> list[Read]:
+        return [Read(self.view.storage, self._stored_attributes())]
 
     @property
     def classes_by_column(self) -> Classes:
@@ -109,6 +111,9 @@ class DatasetSource(BaseSource):
 
     def global_rows(self, items: np.ndarray, context: Context) -> np.ndarray:
         return self.view.global_rows(items)
+
+    @abstractmethod
+    def _stored_attributes(self) -> Sequence[DataAttribute]: ...
 
     def _attribute_of(self, column: str) -> str:
         return column

@@ -13,6 +13,7 @@ from objds.fetching.columns import Plan
 from objds.format.arrays import Ragged
 from objds.loading.stages.context import Context, Use, uniform
 from objds.loading.stages.functions import checked_function
+from objds.schema import DataAttribute
 from objds.sources.base import DatasetSource
 from objds.sources.box import Box
 from objds.sources.rows import INDEX_NAME, Rows, require_stored_rows
@@ -90,7 +91,7 @@ class Crops(DatasetSource):
         draws = uniform(context.keys_for(Use.CROP), len(box.sizes))
         corners = box.corners(draws, self._grids(rows, context))
         boxes = {
-            one.name: storage.read(box.plan(storage.shards, [one], corners), rows, None, context.strays)[0]
+            one.name: storage.read(box.plan(storage.shards, [one], corners), rows, None, context.planned)[0]
             for one in self._cropped
         }
         return rows, boxes, None if self._others is None else self._others.gather(rows, context)
@@ -104,11 +105,14 @@ class Crops(DatasetSource):
             )
         return [columns[name] for name in self.column_names]
 
+    def _stored_attributes(self) -> Sequence[DataAttribute]:
+        return self.dataset.attributes
+
     def _grids(self, rows: np.ndarray, context: Context) -> np.ndarray:
         """Each row's size in the box's dimensions."""
         box, attributes = self._box, self._shapes.attributes
         grids = np.tile([size or -1 for size in box.grid], (len(rows), 1))
-        columns = self.view.storage.read(self._shapes, rows, None, context.strays) if attributes else []
+        columns = self.view.storage.read(self._shapes, rows, None, context.planned) if attributes else []
         for attribute, column in zip(attributes, columns, strict=True):
             assert isinstance(column, Ragged) and column.shapes is not None
             for place, axis in enumerate(box.axes[attribute.name]):

@@ -232,7 +232,7 @@ class Rows(DatasetSource):
         storage = self.view.storage
         if storage.options.index:
             raise ConfigError("prefetch() fills the cache, and index=True uses none.")
-        storage.prefetch(self.view.grouped().shards.tolist())
+        storage.prefetch(self.view.grouped().shards, self._plan.attributes)
 
     def row_ids(self, indices: Any = None) -> np.ndarray:
         """Numbers that stay with their rows through every edit and compaction, and are never used again.
@@ -419,7 +419,7 @@ class Rows(DatasetSource):
         rows, plan, out = self.view.global_rows(items), self._plan, None
         if context.buffers is not None and not plan.varies:
             out = [context.empty(entries, (entries.width * len(rows),)) for entries in plan.entries]
-        return rows, self._read(rows, out, context.strays)
+        return rows, self._read(rows, out, context.planned)
 
     def assemble(self, gathered: tuple[np.ndarray, list[Column]], context: Context) -> list[Any]:
         try:
@@ -430,11 +430,6 @@ class Rows(DatasetSource):
                 return self._columns(rows, self._read(rows), context)
 
             return self.decoding.recovered(error, read, gathered[0], self.view)
-
-    def foresee(self, items: np.ndarray) -> None:
-        rows, all_rows = self.view.global_rows(items), self.view.rows
-        end = all_rows.stop if isinstance(all_rows, range) else int(rows[-1]) + 1
-        self.view.storage.backend().foresee(self._plan, rows, end)
 
     def narrowed_to(self, names: Sequence[str]) -> Self:
         stored = [one for one in names if not (self.with_index and one == INDEX_NAME)]
@@ -458,10 +453,10 @@ class Rows(DatasetSource):
             raise ConfigError(f"columns must name at least one attribute, and each only once, not {names}.")
         return Plan(storage.shards, [stored[name] for name in found])
 
-    def _read(self, rows: np.ndarray, out: Buffers = None, strays: np.ndarray | None = None) -> list[Any]:
+    def _read(self, rows: np.ndarray, out: Buffers = None, planned: bool = False) -> list[Any]:
         storage, plan = self.view.storage, self._plan
-        columns = storage.read(plan, rows, out, strays)
-        return completed(storage, plan, rows, columns, strays) if plan.varies else columns
+        columns = storage.read(plan, rows, out, planned)
+        return completed(storage, plan, rows, columns) if plan.varies else columns
 
     def _columns(self, rows: np.ndarray, columns: list[Any], context: Context) -> list[Any]:
         if self._decoded:
@@ -473,6 +468,9 @@ class Rows(DatasetSource):
             columns[place] = columns[place].reshape(-1)
         return [*columns, rows.copy()] if self.with_index else columns
 
+    def _stored_attributes(self) -> Sequence[DataAttribute]:
+        return self._plan.attributes
+
     def _with_view(self, view: View) -> Self:
         other = copy.copy(self)
         other.view = view
@@ -482,7 +480,6 @@ class Rows(DatasetSource):
         """Settles all that follows from the columns and their decoders."""
         self._plan = self.plan_for(self._declared if columns is None else columns)
         attributes = self._plan.attributes
-        self.view.storage.shards.want(attributes)
         if self.with_index and any(one.name == INDEX_NAME for one in attributes):
             raise ConfigError(
                 f"with_index=True adds {INDEX_NAME!r}, and the dataset has an attribute of that name."

@@ -16,20 +16,18 @@ from objds.ranks import Cluster, launcher_variable
 Store = Any  # torch's stubs lack its timeout, and its values as bytes.
 
 
-def agree(
-    plan: dict[str, Any], offer: int | None, group: dist.ProcessGroup | None = None
-) -> tuple[Cluster, int | None]:
-    """Compare `plan` with those of all other ranks, and learn the lowest of their offers. A collective call.
+def agree(plan: dict[str, Any], group: dist.ProcessGroup | None = None) -> Cluster:
+    """Compare `plan` with those of all other ranks, and learn their nodes. A collective call.
 
     It goes through the group's store: an NCCL collective hangs where no rank has chosen its GPU yet.
     """
     rank, size = dist.get_rank(group), dist.get_world_size(group)
     stores = dist.distributed_c10d
     store = stores._get_default_store() if group is None else stores._get_process_group_store(group)
-    answer = json.dumps([plan, offer, socket.gethostname(), launcher_variable("LOCAL_WORLD_SIZE")])
+    answer = json.dumps([plan, socket.gethostname(), launcher_variable("LOCAL_WORLD_SIZE")])
     try:
-        turn = _judge(store, size, answer, _ruling) if rank == 0 else _answer(store, rank, answer)
-        problem, nodes, lowest = json.loads(store.get(f"objds/{turn}/verdict"))
+        turn = _judge(store, size, answer, _verdict) if rank == 0 else _answer(store, rank, answer)
+        problem, nodes = json.loads(store.get(f"objds/{turn}/verdict"))
         if store.add(f"objds/{turn}/told", 1) == size:
             store.set(f"objds/{turn}/all told", "")
         if rank == 0:  # It may host the store, which must last until the others have read from it.
@@ -41,7 +39,7 @@ def agree(
         ) from error
     if problem:
         raise ConfigError(problem)
-    return Cluster(rank, tuple(nodes)), lowest
+    return Cluster(rank, tuple(nodes))
 
 
 def meet(topic: str) -> tuple[Store, int]:
@@ -49,10 +47,6 @@ def meet(topic: str) -> tuple[Store, int]:
     store = torch._C._distributed_c10d.PrefixStore(topic, dist.distributed_c10d._get_default_store())
     rank = dist.get_rank()
     return store, _answer(store, rank, "0") if rank else _judge(store, dist.get_world_size(), "0", len)
-
-
-def _ruling(answers: list[Any]) -> list[Any]:
-    return [*_verdict(answers), min(filter(None, (answer[1] for answer in answers)), default=None)]
 
 
 def _judge(store: Store, size: int, own: str, rule: Callable[[list[Any]], Any]) -> int:
@@ -91,7 +85,7 @@ def _verdict(answers: list[Any]) -> tuple[str | None, list[int]]:
         ]:
             return _disagreement(first, other, rank, differing), []
     sizes: list[int] = []
-    for (_, local), ranks in itertools.groupby(answer[2:] for answer in answers):
+    for (_, local), ranks in itertools.groupby(answer[1:] for answer in answers):
         count = len(list(ranks))
         sizes += [local] * (count // local) if local and count % local == 0 else [count]
     return None, sizes
@@ -119,7 +113,7 @@ def _disagreement(first: dict[str, Any], other: dict[str, Any], rank: int, diffe
         name = next(name for name in ours | theirs if ours.get(name) != theirs.get(name))
         return (
             f"The mixes of ranks 0 and {rank} differ in the source {name!r}. Give every rank the same version and "
-            "view of it, the same cache_limit and the same state."
+            "view of it, and the same state."
         )
     values = "; ".join(f"{key} is {first.get(key)!r} and {other.get(key)!r}" for key in differing)
     return f"The loaders of ranks 0 and {rank} differ: {values}. Give every rank the same options and state."

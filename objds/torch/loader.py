@@ -35,11 +35,11 @@ class DataLoader(Accelerated):
     Args:
         dataset: a `Dataset` or a view of one, `Windows`, `Packed`, a `Mix`, or a sum of them.
         batch_size: rows for each rank in a step.
-        shuffle: `True` mixes `shuffle_shards` shards at a time; `"global"` is a full permutation.
+        shuffle: `True` mixes many pieces of shards at a time; `"global"` is a full permutation.
         seed: the same on every rank.
-        lanes: the shares that nodes divide the shards in, a power of two. By default 64.
-        shuffle_shards: how many shards are mixed at once, over all nodes. By default 4,096, or as many as the
-            dataset's `cache_limit` holds.
+        lanes: at least this many pieces are open at once, and nodes divide them. A power of two.
+        shuffle_shards: how many shards' worth is open at once, over all nodes. By default about a hundredth of the
+            dataset.
         weights: a number for each row. An epoch then draws as many rows as there are, in these proportions, and
             shuffles them.
         group_by: an attribute's name, or a key for each row. Every batch then holds one group. The batches are
@@ -245,6 +245,7 @@ class _Pass(Pass[Any]):
         loader._order._place()
         self._executor = executor = LoaderExecutor(loader, self._progress.cursor.cluster)
         self._lead, self._lag, self._is_keyed = executor.lead, executor.lag, executor.is_keyed
+        self._reads_here = not executor.has_workers
 
     def _drop_readers(self) -> None:
         self._loader._iterator = None  # Ctrl-C ends workers, or may have cut a message of theirs in two.

@@ -17,6 +17,7 @@ from objds.loading.iterator import Pass
 from objds.loading.reading import Reading
 from objds.process import PerProcess
 from objds.sampling.cursor import Block, Tail
+from objds.sampling.shuffles import Wishes
 from objds.sampling.state import State, shuffle_mode
 from objds.torch.accelerate import refuse_second_split
 from objds.torch.callers import frames_in
@@ -84,9 +85,11 @@ class BatchSampler(Sampler[list[int]]):
         if mode == "none" and (weights is not None or (shuffle is None and batcher.shuffles)):
             mode = "lanes"
         cursor = batcher.cursor(dataset.make_sampler(batcher))
-        first = cursor.sampler.first_state(mode, seed, lanes, shuffle_shards)
+        first = cursor.sampler.first_state(mode, Wishes.checked(seed, lanes, shuffle_shards))
         self._placement = DataParallel(rank, world_size, mesh)
-        self._epochs = Epochs(dataset, cursor, first, self._placement, may_narrow=shuffle_shards is None)
+        self._epochs = Epochs(
+            dataset, cursor, first, self._placement, lanes is not None or shuffle_shards is not None
+        )
         self._agreed: int | None = None
         """The number of ranks that have compared their plans."""
         self._handed_over: Iterator[Any] | None = None
@@ -140,19 +143,14 @@ class BatchSampler(Sampler[list[int]]):
     def _place(self) -> None:
         epochs, placement = self._epochs, self._placement
         if not placement.is_whole_group:
-            if placement.world_size == 1:
-                epochs.narrow()
-            elif not self._agreed and placement.mesh_group is not None:
-                agree(self._plan(), None, placement.mesh_group)
+            if placement.world_size > 1 and not self._agreed and placement.mesh_group is not None:
+                agree(self._plan(), placement.mesh_group)
                 self._agreed = placement.world_size
             epochs.place(placement.alone())
         elif self._agreed == placement.world_size:
             epochs.place(epochs.cursor.cluster)
         else:
-            epochs.narrow()
-            plan = self._plan()
-            cluster, narrowest = agree(plan, plan.pop("shuffle_shards") if epochs.may_narrow else None)
-            epochs.narrow(narrowest)
+            cluster = agree(self._plan())
             # Under model parallelism, fewer ranks read than have answered.
             epochs.place(cluster if cluster.world_size == placement.world_size else placement.alone())
             self._agreed = placement.world_size
@@ -164,7 +162,7 @@ class BatchSampler(Sampler[list[int]]):
 
 
 class _Indices(Pass[list[int]]):
-    _lag, _lingers = _UNKNOWN_PREFETCH, True
+    _lag, _lingers, _reads_here = _UNKNOWN_PREFETCH, True, False
 
     def __init__(self, sampler: BatchSampler) -> None:
         self._sampler = weakref.proxy(sampler)  # It keeps its last pass.

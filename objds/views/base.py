@@ -8,7 +8,8 @@ import numpy as np
 
 from objds.errors import ConfigError
 from objds.fetching.storage import RowStorage
-from objds.sampling.units import Units
+from objds.sampling.arrays import numbers_in
+from objds.sampling.units import RowRuns, Units
 from objds.views.indices import as_indices
 
 
@@ -20,6 +21,19 @@ class Items(Units):
     def global_rows(self, key: Any) -> np.ndarray:
         """The row of each item that a user's key chooses. An item that has no one row goes by its own number."""
         return as_indices(key, len(self))
+
+    def rows_in(self, low: np.ndarray, high: np.ndarray, order: np.ndarray | None) -> RowRuns:
+        def rows_at(places: np.ndarray) -> np.ndarray:
+            return self.global_rows(places if order is None else order[places])
+
+        # Most ranges are one run, which their ends show.
+        firsts, lasts, counts = rows_at(low), rows_at(high - 1), high - low
+        is_run = lasts - firsts < counts
+        counts = np.where(is_run, 1, counts)
+        starts, owners = rows_at(numbers_in(low, counts)), np.arange(len(low)).repeat(counts)
+        stops = np.where(is_run[owners], lasts[owners], starts) + 1
+        begins = np.append(True, (starts[1:] > stops[:-1]) | (owners[1:] > owners[:-1]))
+        return RowRuns(starts[begins], stops[np.roll(begins, -1)], owners[begins])
 
     @abstractmethod
     def before(self, row: int) -> "Items": ...

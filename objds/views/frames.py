@@ -12,25 +12,17 @@ from objds.fetching.storage import RowStorage
 from objds.schema import DataAttribute
 
 
-def completed(
-    storage: RowStorage,
-    plan: Plan,
-    rows: np.ndarray,
-    columns: Sequence[Any],
-    strays: np.ndarray | None = None,
-) -> list[Any]:
+def completed(storage: RowStorage, plan: Plan, rows: np.ndarray, columns: Sequence[Any]) -> list[Any]:
     """The columns that were read for these global rows, with each video's as a list of `Frame`s."""
     return [
-        _frames(storage, attribute, rows, column, strays)
+        _frames(storage, attribute, rows, column)
         if attribute.datatype.needs_earlier_rows and plan.has_values
         else column
         for attribute, column in zip(plan.attributes, columns, strict=True)
     ]
 
 
-def _frames(
-    storage: RowStorage, attribute: DataAttribute, rows: np.ndarray, column: Any, strays: np.ndarray | None
-) -> list[Frame]:
+def _frames(storage: RowStorage, attribute: DataAttribute, rows: np.ndarray, column: Any) -> list[Frame]:
     mask, stored = storage.mask, storage.mask.stored(rows)
     numbers, plan = stored.tolist(), Plan(storage.shards, [attribute])
     known = _parsed(numbers, column)
@@ -38,10 +30,8 @@ def _frames(
     missing = np.array(sorted(needed - known.keys()), np.int64)
     is_deleted = mask.holds(missing)
     if len(live := missing[~is_deleted]):
-        holders, locate = mask.rows_before(live), storage.shards.locate
         # No shard is downloaded for the one group that its neighbour's first rows need.
-        outside = ~np.isin(locate(holders), locate(rows if strays is None else rows[~strays]))
-        known |= _parsed(live.tolist(), *storage.read(plan, holders, strays=outside))
+        known |= _parsed(live.tolist(), *storage.read_ranged(plan, mask.rows_before(live)))
     if len(deleted := missing[is_deleted]):
         known |= _parsed(deleted.tolist(), *cast(EditedRows, storage.backend()).read_stored(plan, deleted))
     frames = [frame_at(number, known) for number in numbers]
@@ -90,9 +80,7 @@ def _is_stored_anew(storage: RowStorage, attribute: DataAttribute, row: int) -> 
 
     def holds_deleted(rows: np.ndarray) -> bool:
         (column,) = storage.read_ranged(plan, rows)
-        return any(
-            one.holds_deleted for one in _frames(storage, attribute, rows, column, np.ones(len(rows), bool))
-        )
+        return any(one.holds_deleted for one in _frames(storage, attribute, rows, column))
 
     own = np.array([row])
     (stored,) = _parsed([row], *storage.read_ranged(plan, own)).values()

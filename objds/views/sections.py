@@ -15,7 +15,7 @@ import numpy as np
 
 from objds.format.digest import digest_of
 from objds.progress import progress_bar
-from objds.sampling.units import Grouped
+from objds.sampling.units import Grouped, RowRuns
 from objds.views.base import Items
 from objds.views.documents import Documents
 
@@ -60,6 +60,8 @@ class SectionPlanner(ABC):
 class Sections(Items):
     """The units are numbered section by section."""
 
+    fills_sections = True
+
     def __init__(self, documents: Documents, planner: SectionPlanner, title: str) -> None:
         self.documents, self.storage, self._view = documents, documents.storage, documents.view
         self._form = f"{planner.form} {documents.measure}"
@@ -91,6 +93,11 @@ class Sections(Items):
 
     def grouped(self) -> Grouped:
         return Grouped.of_sections(self.documents.shards, self.parts, self.edges)
+
+    def rows_in(self, low: np.ndarray, high: np.ndarray, order: np.ndarray | None) -> RowRuns:
+        return self._view.rows_in(
+            self.firsts[self.section_of(low)], self.firsts[self.section_of(high - 1) + 1], None
+        )
 
     def before(self, row: int) -> Self:
         """Only whole sections, so rows that were appended to the last one give another digest."""

@@ -20,6 +20,7 @@ from objds.views.indices import as_indices, sliced
 _SCAN_BYTES = 32 * 2**20
 _ROWS_AT_ONCE = 2**18
 _FRAMES_AT_ONCE = 128
+_ROWS_SAMPLED, _BLOCK_BYTES = 4096, 16 * 1024
 
 
 class View(Items):
@@ -109,9 +110,7 @@ class View(Items):
                 )
                 cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _SCAN_BYTES)) + 1
             for some in np.split(rows, cuts):
-                columns = completed(
-                    storage, plan, some, storage.read_ranged(plan, some), np.ones(len(some), bool)
-                )
+                columns = completed(storage, plan, some, storage.read_ranged(plan, some))
                 most = _FRAMES_AT_ONCE if to_decode and list in map(type, columns) else len(some)
                 for at in range(0, len(some), most):
                     stop = min(at + most, len(some))
@@ -119,6 +118,14 @@ class View(Items):
                         some[at:stop],
                         columns if most >= len(some) else [part_of(one, at, stop) for one in columns],
                     )
+
+    def bytes_each(self, in_shards: float) -> float:
+        """Of a sparse view, only the blocks with its rows are fetched."""
+        if isinstance(self.rows, range) or not len(self):
+            return in_shards
+        sample = self.global_rows(slice(_ROWS_SAMPLED))
+        row_bytes = float(self.storage.values_sizes.sum()) / self.storage.snapshot.contents.stored_rows
+        return min(in_shards, 1 + row_bytes + _BLOCK_BYTES * float((np.diff(sample, prepend=-2) != 1).mean()))
 
     def grouped(self) -> Grouped:
         shard_ends, order = self.storage.shards.ends, None

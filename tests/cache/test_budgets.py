@@ -162,9 +162,9 @@ def test_a_second_epoch_maps_nothing_again(served, monkeypatch):
     dataset = Dataset(served[1])
     loader = DataLoader(dataset, 64, True, shuffle_shards=8)
     list(loader)
-    maps = dict(dataset.view.storage.cached().mapped._maps)
+    maps = dict(dataset.view.storage.files().mapped._maps)
     list(loader)
-    assert maps and dataset.view.storage.cached().mapped._maps == maps
+    assert maps and dataset.view.storage.files().mapped._maps == maps
 
 
 @pytest.mark.slow

@@ -70,7 +70,7 @@ def test_a_state_of_order_version_1_keeps_its_order_in_later_epochs(tmp_path, mo
     # The same rows, saved anew.
     resumed.load_state_dict(saved["state"] | {"dataset_id": own["dataset_id"], "content": own["content"]})
     assert order_1.three_epochs(resumed) == saved["rows"]
-    assert (own["order_version"], resumed.state_dict()["order_version"]) == (2, 1)
+    assert (own["order_version"], resumed.state_dict()["order_version"]) == (3, 1)
 
 
 def test_the_sample_log(folder):

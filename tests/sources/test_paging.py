@@ -19,7 +19,7 @@ def test_evicted_rows_cost_little_more_than_their_own_bytes(folder_location):
     config = save_numbered(folder_location, 8000, 2000, width=8184)
     reader, random = Reader(config), np.random.default_rng(0)
     reader.prefetch()
-    mapped = reader.view.storage.cached().mapped
+    mapped = reader.view.storage.files().mapped
 
     def evict():
         mapped.drop_where(lambda _: True)

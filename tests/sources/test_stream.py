@@ -165,7 +165,7 @@ def test_reads_two_superbatches_ahead(reader):
 def test_a_dropped_stream_lets_its_shards_go(reader):
     stream = reader.batches(4)
     next(stream)
-    cached = reader.view.storage.cached()
+    cached = reader.view.storage.files()
     assert cached._pins
     del stream
     gc.collect()

@@ -175,7 +175,7 @@ def test_a_pass_outlives_the_maps_that_it_began_with(dataset):
     list(loader)
     batches = iter(loader)
     seen = numbers_in(islice(batches, 5))
-    dataset.view.storage.cached().mapped.drop_where(lambda _: True)
+    dataset.view.storage.files().mapped.drop_where(lambda _: True)
     seen += numbers_in(islice(batches, 5))
     assert len(Child(numbers_in, batches).result()) == 90
     assert len(set(joined(seen))) == 100

@@ -85,7 +85,7 @@ def test_batches_that_are_gathered_together_equal_those_read_alone(chats, method
     wanted = [packed[at : at + 3] for at in range(0, len(packed), 3)]
     batches = iter(DataLoader(packed, 3))
     first = next(batches)
-    dataset.view.storage.cached().mapped.drop(0)  # As an eviction would.
+    dataset.view.storage.files().mapped.drop(0)  # As an eviction would.
     torch.testing.assert_close([first, *batches], wanted)
 
 

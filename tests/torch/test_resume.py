@@ -93,7 +93,7 @@ def test_a_failed_batch_is_read_again(config, options, tmp_path):
 def test_the_states_seed_and_lanes_win_with_a_warning(dataset):
     original = DataLoader(dataset, 10, True, seed=3, lanes=16)
     resumed = DataLoader(dataset, 10, True)
-    with pytest.warns(ObjdsWarning, match="seed=3 and lanes=16"):
+    with pytest.warns(ObjdsWarning, match="seed=3"):
         resumed.load_state_dict(original.state_dict())
     assert numbers_in(resumed) == numbers_in(original)
 
@@ -214,12 +214,12 @@ def test_damaged_states_are_refused_and_change_nothing(dataset):
     loader = DataLoader(dataset, 10, True)
     state = loader.state_dict()
     changes = [{"position": ROWS + 1}, {"position": -1}, {"epoch": "1"}, {"lanes": 3}, {"shuffle": "x"}]
-    changes += [{"shuffle_shards": None}, {"shuffle_shards": 8}]
+    changes += [{"shuffle_shards": None}, {"shuffle_shards": 8}, {"piece": 0}, {"piece": None}]
     for damaged in [None, {}, {"order_version": 1}, *(state | change for change in changes)]:
         with pytest.raises(ConfigError):
             loader.load_state_dict(damaged)
     with pytest.raises(FormatError, match="Upgrade"):
-        loader.load_state_dict(state | {"order_version": 3})
+        loader.load_state_dict(state | {"order_version": 4})
     assert loader.state_dict() == state
 
 

@@ -78,7 +78,7 @@ def test_three_threads_gather_large_batches_at_once(folder_location, monkeypatch
 
 def test_shards_may_be_unmapped_while_threads_gather(folder_location):
     dataset = Dataset(save_numbered(folder_location, 2048, 256, width=8192))
-    mapped, done = dataset.view.storage.cached().mapped, threading.Event()
+    mapped, done = dataset.view.storage.files().mapped, threading.Event()
 
     def unmap():
         while not done.wait(0.002):

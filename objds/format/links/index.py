@@ -83,7 +83,7 @@ class LinkIndex:
     """A linked shard's index, checked before any number in it is used."""
 
     def __init__(self, raw: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: str) -> None:
-        self.shard, self.arrays, self.where = shard, arrays, where
+        self.shard, self.arrays, self.where, self.raw = shard, arrays, where, bytes(raw)
         self.sizes = array_sizes(raw, shard, arrays, where)
         try:
             self.segments, self.memory = _parse(memoryview(raw), len(arrays))
@@ -99,6 +99,16 @@ class LinkIndex:
                     _require_fitting(one, array)
         except (ValueError, TypeError, KeyError, IndexError, OverflowError, RecursionError) as error:
             raise damaged(where, f"its index is malformed ({error!s:.200})") from None
+
+    def block_bytes(self, array: int) -> int:
+        """The decoded bytes of the entries that share their chunks."""
+        if not self.sizes[array]:
+            return 1
+        first = self.segments[array][0]
+        if first.encoding.ranges:  # Each value is fetched and checked by itself.
+            return 1
+        together = min(first.encoding.chunk[first.encoding.axes[0]], first.rows)
+        return together * self.bounds[array][1] // first.rows
 
 
 def _parse(raw: memoryview, arrays: int) -> tuple[list[list[Segment]], int]:

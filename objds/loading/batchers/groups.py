@@ -12,7 +12,7 @@ from objds.format.digest import digest_of
 from objds.loading.batchers.budgets import shuffled_in_bands
 from objds.sampling.arrays import edges_of_equal, numbers_in
 from objds.sampling.permutation import Ints
-from objds.sampling.units import Drawn, Grouped, Units
+from objds.sampling.units import Drawn, Grouped, RowRuns, Units
 from objds.sampling.weighted import Slots
 from objds.views.base import Items
 
@@ -21,6 +21,8 @@ _BATCHES_A_GROUP, _MOST_BYTES = 8, 256 * 2**20
 
 
 class Groups(Units):
+    fills_sections = True
+
     def __init__(self, items: Items, keys: Ints, weights: Ints | None, batch_size: int, whole: bool) -> None:
         """`keys` and `weights` go by the items as grouped by shard. With `whole`, short batches are left out."""
         self.storage, self._items, self._by_shard = items.storage, items, items.grouped()
@@ -66,6 +68,13 @@ class Groups(Units):
         firsts = np.append(shards.sections.searchsorted(shards.shards), len(shards.sections))
         return Grouped.of_sections(shards.sections, firsts[self._bounds], edges)
 
+    def rows_in(self, low: Ints, high: Ints, order: Ints | None) -> RowRuns:
+        """The few rows that a batch has beyond its own section are read by range."""
+        edges = np.append(0, self._section_ends)
+        return self._items.rows_in(
+            edges[self._sections[low]], edges[self._sections[high - 1] + 1], self._by_shard.order
+        )
+
     def before(self, row: int) -> "Groups":
         earlier = self._items.before(row)
         weights = None if self._weights is None else self._weights[: len(earlier)]
@@ -75,8 +84,7 @@ class Groups(Units):
         counts = self._counts[units]
         slots = shuffled_in_bands(numbers_in(self._starts[units], counts), self._bands, seed, epoch)
         places = self._sorted[slots if self._slots is None else self._slots.draw(slots, seed, epoch)]
-        strays = self._section_ends.searchsorted(places, "right") != self._sections[units].repeat(counts)
-        return Drawn(self._by_shard.units(places), counts, strays)
+        return Drawn(self._by_shard.units(places), counts)
 
     def _section_bounds(self, enough: int) -> Ints:
         """Where each section begins among the items' shards, and where the last ends."""

@@ -42,19 +42,13 @@ class Context:
     """Whether transforms find the global generators seeded by their key."""
     buffers: Memory | None = None
     """Where the whole batch may be built."""
-    strays: np.ndarray | None = None
-    """Which rows lie outside the shards that are cached for this batch, and are best read by range."""
+    planned: bool = False
+    """Whether a planner fetches these rows, so that reading them need start no download."""
     mask: np.ndarray | None = None
     """For a loop that asked: false for the rows that only pad the batch."""
 
     def __getitem__(self, places: Any) -> "Context":
-        keys, strays = self.keys, self.strays
-        return Context(
-            None if keys is None else keys[places],
-            self.seeded,
-            None,
-            None if strays is None else strays[places],
-        )
+        return Context(None if self.keys is None else self.keys[places], self.seeded, None, self.planned)
 
     def keys_for(self, use: Use) -> Keys:
         assert self.keys is not None
@@ -84,12 +78,12 @@ class KeyedIndices(list[int]):
         context = self.context
         assert context.keys is not None
         # As bytes, which pickle several times quicker than arrays do.
-        return _unpickled, (self.copy(), context.keys.tobytes(), context.seeded, context.strays)
+        return _unpickled, (self.copy(), context.keys.tobytes(), context.seeded, context.planned)
 
 
-def _unpickled(indices: list[int], keys: bytes, seeded: bool, strays: np.ndarray | None) -> KeyedIndices:
+def _unpickled(indices: list[int], keys: bytes, seeded: bool, planned: bool) -> KeyedIndices:
     keyed = KeyedIndices(indices)
-    keyed.context = Context(np.frombuffer(keys, np.uint64), seeded, None, strays)
+    keyed.context = Context(np.frombuffer(keys, np.uint64), seeded, None, planned)
     return keyed
 
 
@@ -109,7 +103,7 @@ def context_of(key: Any, count: int, seeded: bool, draw: Callable[[], int] | Non
     """That which came with these indices. Else they have no place in an order, and `draw` gives a seed instead."""
     context: Context | None = key.context if type(key) in (KeyedIndices, KeyedIndex) else None
     if context is not None and context.keys is not None and len(context.keys) == count:
-        return Context(context.keys, True, None, context.strays) if seeded else context
+        return Context(context.keys, True, None, context.planned) if seeded else context
     return Context(None if draw is None else random_keys(count, draw()), seeded)
 
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from objds.sampling.orders import Order, Spans, bit_reversal
+from objds.sampling.orders import Order, Visits, bit_reversal
 from objds.sampling.permutation import Ints, Permutations, random_keys
 from objds.sampling.released.rounds import Rounds, mixed_rounds, single_rounds, spread_times
 
@@ -80,14 +80,15 @@ class LaneOrder(Order):
             places += self._pieces.first_row.take(piece)
         return places
 
-    def spans(self, band: range) -> Spans:
+    def _all_visits(self, band: range) -> Visits:
         some = slice(*np.searchsorted(self._pieces.lane, [band.start, band.stop]))
         lane, rounds = self._pieces.lane[some], self._rounds
         first, last = (
             (place - self._lane_starts[lane]) * self.lanes + self._turns[lane]
             for place in (rounds.starts[self._first_round[some]], rounds.stops[self._last_round[some]] - 1)
         )
-        return Spans(self._pieces.shard[some], first, last)
+        low = self._pieces.first_row[some]
+        return Visits(low, low + self._pieces.size[some], first, last)
 
 
 class _Runs:

@@ -9,7 +9,7 @@ import numpy as np
 
 from objds.checks import whole_number
 from objds.errors import ConfigError, SchemaError
-from objds.fetching.storage import RowStorage
+from objds.fetching.lookahead import Read
 from objds.loading.batchers.batcher import Batcher
 from objds.loading.columns import merged, scattered
 from objds.loading.source import Source
@@ -19,6 +19,7 @@ from objds.sampling.blend import Blend
 from objds.sampling.blend_sampler import BlendSampler
 from objds.sampling.sampler import Sampler
 from objds.sampling.schedules import Weights, by_size, schedule_of
+from objds.sampling.shuffles import Wishes
 from objds.schema import DataAttribute
 from objds.sources.base import BaseSource
 from objds.sources.mix.classes import joined_classes
@@ -146,7 +147,7 @@ class Mix(BaseSource):
             return super().__iter__()
         batcher = Batcher(batch_size=1, tail="short")
         cursor = batcher.cursor(self.make_sampler(batcher))
-        blocks = cursor.blocks(cursor.sampler.first_state("none", 0, 1, None))
+        blocks = cursor.blocks(cursor.sampler.first_state("none", Wishes(0)))
         return (self[one] for block in blocks for one in KeyedIndices.of(block.items, Context(block.keys)))
 
     def __repr__(self) -> str:
@@ -176,8 +177,8 @@ class Mix(BaseSource):
         return int(self._firsts[-1])
 
     @property
-    def storages(self) -> list[RowStorage]:
-        return [storage for part in self._parts for storage in part.storages]
+    def reads(self) -> list[Read]:
+        return [read for part in self._parts for read in part.reads]
 
     @property
     def classes_by_column(self) -> Classes:

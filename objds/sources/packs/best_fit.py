@@ -52,7 +52,7 @@ class BestFit(Sections, Packs):
                     'pass overflow="drop" to leave such rows out, "truncate" to keep their start, or "split".'
                 )
 
-    def pieces(self, packs: np.ndarray) -> Pieces:
+    def pieces(self, packs: np.ndarray, planned: bool) -> Pieces:
         words, length, section = self._cached.words, self._length, self.section_of(packs)
         offsets = self._offsets[section]
         entries = words[(offsets + 2 * (packs - self.edges[section]))[:, None] + np.arange(3)].astype(
@@ -63,7 +63,7 @@ class BestFit(Sections, Packs):
         rows = self.documents.view.global_rows(
             words[numbers_in(offsets + listed, counts)] + self.firsts[section][pack]
         )
-        lengths = np.asarray(read_pieces(self.storage, self._plan, rows)[0])
+        lengths = np.asarray(read_pieces(self.storage, self._plan, rows, planned)[0])
         sizes, nth = lengths + self._eos, nth[pack]
         skips = np.where(nth, nth - 1, (sizes - 1) // length) * (length * self._splits)
         taken = np.minimum(sizes - skips, length)

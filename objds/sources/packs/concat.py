@@ -12,7 +12,7 @@ from objds.fetching.slices import SequencePlan, TotalsPlan
 from objds.format.digest import damaged, digest_of
 from objds.progress import progress_bar
 from objds.sampling.arrays import numbers_in
-from objds.sampling.units import Grouped
+from objds.sampling.units import Grouped, RowRuns
 from objds.schema import DataAttribute
 from objds.sources.packs.pieces import Packs, Pieces, read_pieces
 from objds.views.documents import Documents
@@ -20,8 +20,6 @@ from objds.views.documents import Documents
 # Only every so many documents' places are kept, as *marks*. A read gets the lengths of those in between.
 _MARK_EVERY = 16
 _TABLES_AT_ONCE = 256
-# A shard of this many packs is not downloaded for the few tokens that its neighbour's last pack needs.
-_LONG_SHARD = 8
 
 
 class Concat(Packs):
@@ -47,7 +45,6 @@ class Concat(Packs):
         self._marks = np.append(self._edges[1:].repeat(marks), self.tokens)
         self._marks[self._first_mark[:-1]] = self._edges[:-1]
         self._is_known = np.zeros(len(sizes), bool)
-        self._spills = self.storage.exceeds_cache or _LONG_SHARD * length * len(sizes) <= self.tokens
 
     def __len__(self) -> int:
         return -(-self.tokens // self._length)
@@ -70,12 +67,18 @@ class Concat(Packs):
         used = np.diff(edges) > 0
         return Grouped(self.documents.shards[used], edges[1:][used], None)
 
+    def rows_in(self, low: np.ndarray, high: np.ndarray, order: np.ndarray | None) -> RowRuns:
+        edges = self._documents_at(
+            np.append(low * self._length, np.minimum(high * self._length, self.tokens) - 1)
+        )
+        return self.documents.view.rows_in(edges[: len(low)], edges[len(low) :] + 1, None)
+
     def before(self, row: int) -> "Concat":
         """The last of these had padding where it now has the first tokens of later rows."""
         earlier = Documents(self.documents.view.before(row), self._attribute)
         return Concat(earlier, self._attribute, self._length, bool(self._eos))
 
-    def pieces(self, packs: np.ndarray) -> Pieces:
+    def pieces(self, packs: np.ndarray, planned: bool) -> Pieces:
         starts = packs * self._length
         stops = np.minimum(starts + self._length, self.tokens)
         parts = self._edges[1:].searchsorted(starts, "right"), self._edges[1:].searchsorted(stops)
@@ -85,10 +88,8 @@ class Concat(Packs):
         firsts = self._marked[mark]
         counts = self._marked[self._marks.searchsorted(stops)] - firsts
         numbers, pack = numbers_in(firsts, counts), np.arange(len(packs)).repeat(counts)
-        rows, strays = self.documents.view.global_rows(numbers), None
-        if self._spills and np.count_nonzero(parts[0] != parts[1]):
-            strays = numbers >= self.documents.edges[parts[0] + 1][pack]
-        lengths = np.asarray(read_pieces(self.storage, self._plan, rows, strays)[0])
+        rows = self.documents.view.global_rows(numbers)
+        lengths = np.asarray(read_pieces(self.storage, self._plan, rows, planned)[0])
 
         # Where each of these documents begins and ends, counted from the start of its pack.
         sizes = lengths + self._eos
@@ -106,8 +107,18 @@ class Concat(Packs):
             taken[kept],
             pack[kept] * self._length + within,
             stops - starts,
-            None if strays is None else strays[kept],
         )
+
+    def _documents_at(self, tokens: np.ndarray) -> np.ndarray:
+        """The number of the document that holds each of these tokens."""
+        self._look_up(np.unique(self._edges[1:].searchsorted(tokens, "right")))
+        mark = self._marks.searchsorted(tokens, "right") - 1
+        firsts, counts = self._marked[mark], self._marked[mark + 1] - self._marked[mark]
+        rows = self.documents.view.global_rows(numbers_in(firsts, counts))
+        sizes = np.asarray(self.storage.read_ranged(self._plan, rows)[0]) + self._eos
+        ends, heads = sizes.cumsum(), counts.cumsum() - counts
+        numbers: np.ndarray = ends.searchsorted(tokens - self._marks[mark] + (ends - sizes)[heads], "right")
+        return numbers + (firsts - heads)
 
     def _look_up(self, parts: np.ndarray) -> None:
         unknown = parts[~self._is_known[parts]].tolist()

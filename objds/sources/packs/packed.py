@@ -1,5 +1,6 @@
 """Packed: documents packed into sequences of one length."""
 
+from collections.abc import Sequence
 from typing import Any, Literal, get_args
 
 import numpy as np
@@ -102,7 +103,7 @@ class Packed(DatasetSource):
             >>> documents = Reader(config)[packed.rows(4711)]
         """
         packs = self.view.global_rows(key)
-        return self.view.pieces(packs).rows if len(packs) else packs
+        return self.view.pieces(packs, True).rows if len(packs) else packs
 
     def __repr__(self) -> str:
         name = self._plan.attributes[0].name
@@ -111,13 +112,9 @@ class Packed(DatasetSource):
     def gather(self, items: np.ndarray, context: Context) -> tuple[Pieces, list[Any]] | None:
         if not len(items):
             return None
-        pieces = self.view.pieces(items)
-        strays = pieces.strays
-        if context.strays is not None:
-            of_pieces = context.strays[pieces.places // self.length]
-            strays = of_pieces if strays is None else strays | of_pieces
+        pieces = self.view.pieces(items, context.planned)
         plan = self._plan.cut(pieces.skips, pieces.skips + pieces.stored)
-        return pieces, read_pieces(self.view.storage, plan, pieces.rows, strays)
+        return pieces, read_pieces(self.view.storage, plan, pieces.rows, context.planned)
 
     def assemble(self, gathered: tuple[Pieces, list[Any]] | None, context: Context) -> list[Any]:
         if gathered is None:
@@ -145,6 +142,9 @@ class Packed(DatasetSource):
             for name in columns.keys() & _MARKING_ANSWERS:
                 columns[name] = _shifted(columns[name], layout, IGNORED if name == LABELS else 0)
         return [columns[name].reshape(-1, self.length) for name in self.column_names]
+
+    def _stored_attributes(self) -> Sequence[DataAttribute]:
+        return self._plan.attributes
 
     def _labels(self, layout: PackLayout, tokens: np.ndarray, stored: np.ndarray | None) -> np.ndarray:
         if stored is None:

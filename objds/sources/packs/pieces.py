@@ -26,8 +26,6 @@ class Pieces(NamedTuple):
     """Where it begins, if the packs are laid end to end."""
     filled: np.ndarray
     """For each pack, where its padding begins."""
-    strays: np.ndarray | None = None
-    """Which lie outside the shards that a loader holds for their pack, and are best read by range."""
 
     @property
     def stored(self) -> np.ndarray:
@@ -43,12 +41,10 @@ class Packs(Items):
         """In all packs together, without the padding."""
 
     @abstractmethod
-    def pieces(self, packs: np.ndarray) -> Pieces: ...
+    def pieces(self, packs: np.ndarray, planned: bool) -> Pieces:
+        """`planned` is as for `RowStorage.read`."""
 
 
-def read_pieces(
-    storage: RowStorage, plan: Plan, rows: np.ndarray, strays: np.ndarray | None = None
-) -> list[Column]:
-    if storage.options.index:  # These are no scan, even where the rows follow each other.
-        return storage.read_ranged(plan, rows)
-    return storage.read(plan, rows, strays=strays)
+def read_pieces(storage: RowStorage, plan: Plan, rows: np.ndarray, planned: bool) -> list[Column]:
+    # In index mode these are no scan, even where the rows follow each other.
+    return storage.read(plan, rows, planned=planned or storage.options.index)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from objds.format.digest import digest_of
 from objds.format.logs import lie_within
 from objds.loading.stages.context import Context
 from objds.sampling.arrays import numbers_in
-from objds.sampling.units import Grouped
+from objds.sampling.units import Grouped, RowRuns
 from objds.sources.windows.spans import Span, reach_of, stretches_read
 from objds.views.base import Items
 from objds.views.indices import as_indices
@@ -63,12 +63,30 @@ class Spaced(Items):
         return digest_of([as_bytes(np.concatenate([self._firsts, self._counts, [self._stride]])).data])
 
 
+class Reach(NamedTuple):
+    """The offsets that a window reads, from one up to another."""
+
+    start: int
+    stop: int
+    is_padded: bool
+
+    @property
+    def needed(self) -> int:
+        """The rows that must follow an anchor."""
+        return 0 if self.is_padded else max(self.stop - 1, 0)
+
+    def around(self, anchors: RowRuns, rows: int) -> RowRuns:
+        starts, stops = anchors.starts + self.start, anchors.stops + (self.stop - 1)
+        return RowRuns(np.clip(starts, 0, rows - 1), np.clip(stops, 1, rows), anchors.owners)
+
+
 class Anchors(Items):
     """Windows as an order's items: each lies in the shard of its anchor. `form` tells spans and padding apart."""
 
-    def __init__(self, chosen: Items, form: str, reach: int) -> None:
-        """A window needs the `reach` rows after its anchor."""
+    def __init__(self, chosen: Items, form: str, reach: Reach) -> None:
         self.storage, self._chosen, self._form, self._reach = chosen.storage, chosen, form, reach
+        spread = self.storage.shards.rows / max(len(chosen), 1)
+        self.overlap = (reach.stop - reach.start - 1) / max(spread, 1)
 
     def __len__(self) -> int:
         return len(self._chosen)
@@ -78,6 +96,9 @@ class Anchors(Items):
 
     def grouped(self) -> Grouped:
         return self._chosen.grouped()
+
+    def rows_in(self, low: np.ndarray, high: np.ndarray, order: np.ndarray | None) -> RowRuns:
+        return self._reach.around(super().rows_in(low, high, order), self.storage.shards.rows)
 
     def at(self, items: np.ndarray, context: Context) -> np.ndarray:
         """The anchors of these items in one read."""
@@ -90,7 +111,7 @@ class Anchors(Items):
         return Anchors(View(self.storage, self.global_rows(key).copy()), self._form, self._reach)
 
     def before(self, row: int) -> "Anchors":
-        return Anchors(self._chosen.before(row - self._reach), self._form, self._reach)
+        return Anchors(self._chosen.before(row - self._reach.needed), self._form, self._reach)
 
     @cached_property
     def digest(self) -> str:

@@ -14,9 +14,6 @@ from objds.sources.windows.spans import Span, reach_of
 from objds.views.frames import completed
 from objds.views.intervals import Ranges
 
-# A shard of this many windows' length is not downloaded for the few rows that its neighbour's windows need.
-_LONG_SHARD = 8
-
 
 class RowByRow(NamedTuple):
     """The windows of a variable-length attribute: the values of all their rows, end to end."""
@@ -61,11 +58,9 @@ class WindowReader:
         shards, self._groups = storage.shards, []
         for (offsets, cropped, varies, _), names in alike.items():
             some = [attributes[name] for name in names]
-            is_whole = spans[names[0]].is_dense and not (varies or storage.options.index) and not cropped
+            is_whole = spans[names[0]].is_dense and not varies and not cropped
             whole = Plan(shards, some, length=len(offsets)) if is_whole else None
             self._groups.append(_Group(names, offsets, bool(cropped), Plan(shards, some), whole))
-        is_short = _LONG_SHARD * (self._last - self._first) * len(shards.entries) <= shards.rows
-        self._has_strays = storage.exceeds_cache or is_short
 
     def mask(self, anchors: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
         """For each anchor and offset, whether that row is no padding."""
@@ -77,10 +72,10 @@ class WindowReader:
         return RowByRow(windows.reshape(-1, *windows.shape[2:]), rows.ravel(), real | self._repeats)
 
     def read(
-        self, anchors: np.ndarray, corners: np.ndarray | None, strays: np.ndarray | None
+        self, anchors: np.ndarray, corners: np.ndarray | None, planned: bool
     ) -> dict[str, np.ndarray | RowByRow]:
         """Each column as `(anchors, rows of its span, *shape)`. `corners` are those of each window's crop."""
-        odd = self._odd(anchors, strays)
+        odd = self._odd(anchors)
         plain = anchors
         if 0 < len(odd) < len(anchors):  # A plain window stands in for them, which saves copying all again.
             plain = anchors.copy()
@@ -88,20 +83,18 @@ class WindowReader:
         windows: dict[str, Any] = {}
         for group in self._groups:
             if group.whole is None or len(odd) == len(anchors):
-                columns = self._read_by_row(group, anchors, corners, strays)
+                columns = self._read_by_row(group, anchors, corners, planned)
             else:
-                columns = [*self._storage.read(group.whole, plain + group.offsets[0])]
+                columns = [*self._storage.read(group.whole, plain + group.offsets[0], planned=planned)]
                 if len(odd):
-                    rests = self._read_by_row(
-                        group, anchors[odd], None, None if strays is None else strays[odd]
-                    )
+                    rests = self._read_by_row(group, anchors[odd], None, planned)
                     for place, rest in enumerate(rests):
                         columns[place][odd] = rest
             windows.update(zip(group.names, columns, strict=True))
         return windows
 
-    def _odd(self, anchors: np.ndarray, strays: np.ndarray | None) -> np.ndarray:
-        """The places of the windows that are padded, or reach beyond the shards that are cached for them."""
+    def _odd(self, anchors: np.ndarray) -> np.ndarray:
+        """The places of the windows that are padded, or reach into another shard."""
         first = anchors + self._first if self._first < 0 else anchors
         last = anchors + (self._last - 1) if self._last > 1 else anchors
         locate = self._storage.shards.locate
@@ -109,7 +102,7 @@ class WindowReader:
         if self._padded:
             starts, stops = self._stretches.around(anchors)
             odd |= (first < starts) | (last >= stops)
-        places: np.ndarray = (odd if strays is None else odd | strays).nonzero()[0]
+        places: np.ndarray = odd.nonzero()[0]
         return places
 
     def _rows(self, anchors: np.ndarray, offsets: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
@@ -123,7 +116,7 @@ class WindowReader:
         return rows, rows == wanted
 
     def _read_by_row(
-        self, group: _Group, anchors: np.ndarray, corners: np.ndarray | None, strays: np.ndarray | None
+        self, group: _Group, anchors: np.ndarray, corners: np.ndarray | None, planned: bool
     ) -> list[Any]:
         storage, plan = self._storage, group.by_row
         rows, real = self._rows(anchors, group.offsets)
@@ -131,12 +124,9 @@ class WindowReader:
         if group.is_cropped:
             assert self._crop is not None and corners is not None
             plan = self._crop.plan(plan.shards, plan.attributes, corners.repeat(rows.shape[1], 0))
-        # A loader holds only the anchors' shards, and fetching their neighbours would push those out.
-        outside = (storage.shards.locate(rows) != storage.shards.locate(anchors)[:, None]) & self._has_strays
-        outside = outside if strays is None else outside | strays[:, None]
         windows: list[Any] = []
-        columns = storage.read(plan, rows.ravel(), strays=outside.ravel())
-        for column in completed(storage, plan, rows.ravel(), columns, outside.ravel()):
+        columns = storage.read(plan, rows.ravel(), planned=planned)
+        for column in completed(storage, plan, rows.ravel(), columns):
             if not isinstance(column, np.ndarray):
                 windows.append(RowByRow(column, rows.ravel(), real))
             else:

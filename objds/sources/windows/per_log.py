@@ -9,7 +9,9 @@ import numpy as np
 from objds.errors import ConfigError
 from objds.format.digest import digest_of
 from objds.loading.stages.context import Context, Use, uniform
-from objds.sources.windows.anchors import Anchors
+from objds.sampling.arrays import numbers_in
+from objds.sampling.units import RowRuns
+from objds.sources.windows.anchors import Anchors, Reach
 from objds.views.base import Items
 from objds.views.indices import as_indices
 from objds.views.logs import all_logs
@@ -25,7 +27,7 @@ class DrawnAnchors(Anchors):
     """
 
     def __init__(
-        self, candidates: Items, per_log: int, form: str, reach: int, parts: np.ndarray | None = None
+        self, candidates: Items, per_log: int, form: str, reach: Reach, parts: np.ndarray | None = None
     ) -> None:
         self._candidates, self._per_log, self._by_row = candidates, per_log, candidates.grouped()
         logs = all_logs(candidates.storage)
@@ -37,6 +39,13 @@ class DrawnAnchors(Anchors):
 
     def at(self, items: np.ndarray, context: Context) -> np.ndarray:
         return self._drawn(self._parts[items], uniform(context.keys_for(Use.ANCHOR), 1)[:, 0])
+
+    def rows_in(self, low: np.ndarray, high: np.ndarray, order: np.ndarray | None) -> RowRuns:
+        """All that they may draw from."""
+        places, owners = numbers_in(low, high - low), np.arange(len(low)).repeat(high - low)
+        parts = self._parts[places if order is None else order[places]]
+        anchors = RowRuns(self._drawn(parts, 0.0), self._drawn(parts, _ALMOST_ONE) + 1, owners)
+        return self._reach.around(anchors, self.storage.shards.rows)
 
     def stored_labels(self, labels_of: Callable[[View], np.ndarray]) -> np.ndarray:
         labels = labels_of(View(self.storage, self._row_at(np.arange(len(self._candidates)))))
@@ -56,7 +65,7 @@ class DrawnAnchors(Anchors):
 
     def before(self, row: int) -> "DrawnAnchors":
         earlier = DrawnAnchors(
-            self._candidates.before(row - self._reach), self._per_log, self._form, self._reach
+            self._candidates.before(row - self._reach.needed), self._per_log, self._form, self._reach
         )
         return earlier if self._is_whole else earlier.select(self._parts[self._parts < len(earlier)])
 

@@ -22,6 +22,7 @@ from objds.sources.rows import INDEX_NAME, UNCHANGED, Rows, require_stored_rows
 from objds.sources.windows.anchors import (
     PADDED,
     Anchors,
+    Reach,
     every_position,
     every_row,
     listed_anchors,
@@ -122,7 +123,7 @@ class Windows(DatasetSource):
                 *["crossing"] * bool(cross_breaks),
             ]
         )
-        reach, self._is_drawn = 0 if edges in PADDED else max(reach_of(spans)[1] - 1, 0), per_log is not None
+        reach, self._is_drawn = Reach(*reach_of(spans), edges in PADDED), per_log is not None
         if per_log is None:
             self.view = Anchors(chosen, form, reach)
         else:
@@ -209,6 +210,9 @@ class Windows(DatasetSource):
 
             return self.dataset.decoding.recovered(error, read, gathered[0], self.view)
 
+    def _stored_attributes(self) -> Sequence[DataAttribute]:
+        return list(self._attributes.values())
+
     def _attribute_of(self, column: str) -> str:
         return self._spans[column].attribute if column in self._spans else column
 
@@ -216,7 +220,7 @@ class Windows(DatasetSource):
         corners = None
         if crop := self._crop:
             corners = crop.corners(uniform(context.keys_for(Use.CROP), len(crop.sizes)))
-        return anchors, self._reader.read(anchors, corners, context.strays)
+        return anchors, self._reader.read(anchors, corners, context.planned)
 
     def _columns(self, anchors: np.ndarray, windows: Mapping[str, Any], context: Context) -> list[Any]:
         names, shared = list(self._spans), dict[str, Any]()

@@ -77,6 +77,8 @@ class Transfers:
         self._arrivals = itertools.count()
         self._active = 0
         self._in_memory: set[_Transfer[Any]] = set()
+        self._memory_taken = {False: 0, True: 0}
+        """By whole transfers, and by parts. They count apart, or a few large objects would leave their parts no room."""
 
     def at_once(self, memory: int = 0) -> int:
         """How many transfers of this size can run now."""
@@ -154,7 +156,7 @@ class Transfers:
         with self._lock:
             if transfer not in self._in_memory:
                 return
-            self._in_memory.remove(transfer)
+            self._forget(transfer)
         self._wake()
 
     def _claim(self, transfer: _Transfer[Any]) -> bool:
@@ -164,6 +166,7 @@ class Transfers:
                 return False
             if transfer.memory:
                 self._in_memory.add(transfer)
+                self._memory_taken[bool(transfer.parent)] += transfer.memory
             return True
 
     def _next(self) -> _Transfer[Any] | None:
@@ -175,9 +178,13 @@ class Transfers:
         return first if self._active < _ALWAYS_AT_ONCE or self._fits(first) else None
 
     def _fits(self, transfer: _Transfer[Any]) -> bool:
-        # Parts count apart, or a few large objects would leave their own parts no room.
-        alike = (one.memory for one in self._in_memory if bool(one.parent) == bool(transfer.parent))
-        return not transfer.memory or transfer.memory + sum(alike) <= self._memory_limit
+        taken = self._memory_taken[bool(transfer.parent)]
+        return not transfer.memory or transfer.memory + taken <= self._memory_limit
+
+    def _forget(self, transfer: _Transfer[Any]) -> None:
+        if transfer in self._in_memory:
+            self._in_memory.remove(transfer)
+            self._memory_taken[bool(transfer.parent)] -= transfer.memory
 
     def _wake(self) -> None:
         with self._lock:
@@ -218,7 +225,7 @@ class Transfers:
             if transfer.moved:
                 self.width.note_transfer(transfer.moved, began, time.monotonic(), self._active)
             if not transfer.holds_result:
-                self._in_memory.discard(transfer)
+                self._forget(transfer)
         return deliver
 
 

@@ -1,6 +1,6 @@
-"""Holds a loader's workers back from batches whose shards the cache has no room for yet.
+"""Holds a loader's workers back from batches whose rows have not come yet.
 
-Workers that ran ahead of a tight cache would fetch their rows by range, and the shards would come later all the
+Workers that ran ahead of the downloads would fetch their rows by range, and the pieces would come later all the
 same. torch can't be told to prefetch less for a while, so it is handed blanks, which fail at once and are dropped.
 """
 
@@ -10,12 +10,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from objds.errors import RowIndexError, stopped_early
+from objds.errors import stopped_early
 from objds.fetching.planner import Planner
 
 
 class Throttle:
-    """Lets through the batches whose shards the planner holds, and always the one that is waited for."""
+    """Lets through the batches that the planner has covered, and always the one that is waited for."""
 
     def __init__(self, planner: Planner, start: int, stride: int) -> None:
         self._planner, self._start, self._stride = planner, start, stride
@@ -32,7 +32,9 @@ class Throttle:
 
     def take(self, results: Iterator[Any]) -> Any:
         while self._is_blank.popleft():
-            with suppress(RowIndexError, TypeError):
+            with suppress(
+                Exception
+            ):  # Whatever the dataset makes of a blank. A dead worker shows again below.
                 _next(results)
         batch = _next(results)
         self._taken += 1

@@ -1,0 +1,97 @@
+"""Runs small jobs several to a transfer. With a thread each, they would keep the training loop from the GIL."""
+
+import heapq
+import itertools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import Any, NamedTuple
+
+from objds.errors import UnavailableError
+from objds.fetching.blocks import Blocks
+from objds.fetching.copies import Request, Steps
+from objds.locks import reading_lock
+from objds.store.transfers import Transfers
+
+_TRANSFER_BYTES, _MOST_JOBS_A_TRANSFER = 2**20, 8
+
+
+class Job(NamedTuple):
+    priority: float
+    memory: int
+    is_alone: bool
+    steps: Steps[Any]
+    future: "Future[Any]"
+
+    @property
+    def weight(self) -> int:
+        return max(self.memory, _TRANSFER_BYTES // _MOST_JOBS_A_TRANSFER)
+
+
+class Batches:
+    def __init__(self, transfers: Transfers, blocks: Blocks, after_each: Callable[[], object] = int) -> None:
+        self._transfers, self._blocks, self._after_each = transfers, blocks, after_each
+        self._small: list[tuple[float, int, Job]] = []
+        self._arrivals, self._lock = itertools.count(), reading_lock(crowded=True)
+        self._unassigned = 0
+        """The weight of the small jobs, less what the transfers that wait for a place will take."""
+
+    def submit(self, jobs: Sequence[Job]) -> None:
+        """Lowest priority first. A transfer takes the most pressing of the small jobs when it starts."""
+        turns = []
+        with self._lock:
+            for job in sorted(jobs, key=lambda job: job.priority):
+                if job.is_alone or 2 * job.memory > _TRANSFER_BYTES:
+                    turns.append((partial(self._run, [job]), job.memory, job.priority))
+                    continue
+                heapq.heappush(self._small, (job.priority, next(self._arrivals), job))
+                self._unassigned += job.weight
+                if self._unassigned > 0:
+                    self._unassigned -= _TRANSFER_BYTES
+                    turns.append((partial(self._run_small), _TRANSFER_BYTES, job.priority))
+        for turn in turns:
+            self._transfers.submit(*turn)
+
+    def _run_small(self) -> None:
+        jobs, weight = [], 0
+        with self._lock:
+            while self._small and weight < _TRANSFER_BYTES:
+                jobs.append(heapq.heappop(self._small)[2])
+                weight += jobs[-1].weight
+            self._unassigned += _TRANSFER_BYTES - weight
+        self._run(jobs)
+
+    def _run(self, jobs: list[Job]) -> None:
+        """In rounds. Tables come first, since jobs that wait for one may want values next."""
+        requests: dict[Job, Request] = {}
+        replies: dict[Job, Any] = {job: None for job in jobs if job.future.set_running_or_notify_cancel()}
+        with self._blocks.filling():
+            while replies:
+                for job, reply in replies.items():
+                    try:
+                        requests[job] = (
+                            job.steps.throw(reply) if isinstance(reply, Exception) else job.steps.send(reply)
+                        )
+                    except StopIteration as end:
+                        job.future.set_result(end.value)
+                    except Exception as error:
+                        job.future.set_exception(error)
+                due = [job for job, request in requests.items() if not request.stretches] or list(requests)
+                replies = dict(zip(due, self._replies([requests.pop(job) for job in due]), strict=True))
+        self._after_each()
+
+    def _replies(self, requests: list[Request]) -> list[Any]:
+        """An error takes the place of the replies that it concerns."""
+        try:
+            if not any(one.stretches for one in requests):
+                tables = self._blocks.tables(one.shard for one in requests)
+                return [tables[one.shard] for one in requests]
+            wanted = [
+                (array, [(shard, start, stop)]) for shard, some in requests for array, start, stop in some
+            ]
+            fetched = iter(self._blocks.stretches(wanted))
+            return [list(itertools.islice(fetched, len(one.stretches))) for one in requests]
+        except Exception as error:
+            if len(requests) == 1 or isinstance(error, UnavailableError):
+                return [error] * len(requests)
+        return [reply for one in requests for reply in self._replies([one])]

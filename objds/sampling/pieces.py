@@ -1,0 +1,122 @@
+"""Order version 3: lanes take turns, and each reads one piece of neighbouring places at a time.
+
+It is arithmetic on counts alone. So it needs no array of pieces, and no shard has a say in it.
+
+The seed deals the places to the lanes for good, in stretches of several pieces: each group of `lanes` neighbouring
+stretches gives one to every lane. What is left over for a lane is one short stretch, and those lie evenly between the
+others. The epoch orders each lane's pieces, such that those which are open together lie evenly over the stored order.
+A lane begins in the middle of its first piece and ends with that piece's start, so lanes move on at different times.
+"""
+
+import numpy as np
+
+from objds.sampling.arrays import numbers_in
+from objds.sampling.orders import Order, Visits, bit_reversal
+from objds.sampling.permutation import Ints, Permutations, keys_at, random_keys
+
+# Saved states depend on these. The first ones keep the keys of each use apart.
+_ZONES, _DEAL, _TIMES, _SPREAD, _JITTER, _PHASES, _PLACES = range(16, 23)
+_MOST_PIECES_A_STRETCH, _FEWEST_STRETCHES = 16, 4
+
+
+class PieceOrder(Order):
+    """A lane's *segments* are its pieces in the order of time. Its tables go by turn, not by lane."""
+
+    def __init__(self, size: int, seed: int, epoch: int, lanes: int, piece: int) -> None:
+        super().__init__(np.array([size]))
+        self.lanes, self._piece, self._words = lanes, piece, (seed, epoch)
+        self._lengths = size // lanes + (np.arange(lanes) < size % lanes)
+        self._whole = whole = size // lanes // piece
+        """The pieces of full size in each lane. One more holds the rest."""
+        self._stretch = min(max(whole // _FEWEST_STRETCHES, 1), _MOST_PIECES_A_STRETCH)
+        self._groups = whole // self._stretch
+
+        self._zones = _spread(lanes, _ZONES, seed)
+        self._rotations = _below(lanes, self._groups + 1, _DEAL, seed)
+        short_sizes = np.empty(lanes, np.int64)
+        short_sizes[self._zones] = self._lengths - self._groups * self._stretch * piece
+        self._short_before = np.append(0, short_sizes.cumsum())
+
+        self._times = np.append(random_keys(whole, _TIMES, seed, epoch).argsort(), 0)
+        jitter = _below(max(whole, 1), lanes, _JITTER, seed, epoch)
+        self._shifts = (_spread(lanes, _SPREAD, seed, epoch) * whole + jitter) // lanes
+        self._phases = _below(piece if whole else 1, lanes, _PHASES, seed, epoch)
+
+    def rows(self, positions: Ints) -> Ints:
+        turns, steps = positions & (self.lanes - 1), positions >> (self.lanes.bit_length() - 1)
+        segments = self._segment_at(turns, steps)
+        lowest, highest = int(segments.min(initial=self._whole + 1)), int(segments.max(initial=0))
+        # Where many positions share a segment, each is worked out once.
+        if 0 < (count := (highest + 1 - lowest) * self.lanes) < len(positions):
+            which = (segments - lowest) * self.lanes + turns
+            segments, turns = np.divmod(np.arange(count) + lowest * self.lanes, self.lanes)
+        else:
+            which = np.arange(len(positions))
+        low, begins, sizes = self._segments(turns, segments)
+        within = Permutations(sizes, keys_at(segments * self.lanes + turns, _PLACES, *self._words))
+        places = within.apply(which, steps - begins.take(which))
+        places += low.take(which)
+        return places
+
+    def visits(self, band: range, start: int, stop: int) -> Visits:
+        turns = bit_reversal(self.lanes)[band.start : band.stop]
+        first, end = (-((turns - min(edge, self.size)) // self.lanes) for edge in (max(start, 0), stop))
+        # A segment counts if it spans these positions, though none of them is its lane's turn.
+        lowest = self._segment_at(turns, np.minimum(first, self._lengths[turns] - 1))
+        counts = np.maximum(self._segment_at(turns, np.maximum(end - 1, 0)) + 1 - lowest, 0)
+        turns = turns.repeat(counts)
+        low, begins, sizes = self._segments(turns, numbers_in(lowest, counts))
+        first = begins * self.lanes + turns
+        visits = Visits(low, low + sizes, first, first + (sizes - 1) * self.lanes)
+        return visits.chosen(np.flatnonzero(sizes)).by_first().during(start, stop)
+
+    def open_at_once(self, band: range) -> tuple[int, int]:
+        return len(band), len(band) * min(self._piece, int(self._lengths[0]))
+
+    def _open_piece(self, positions: Ints) -> tuple[Ints, Ints]:
+        steps, turns = np.divmod(positions, self.lanes)
+        low, _, sizes = self._segments(turns, self._segment_at(turns, steps))
+        return low, sizes
+
+    def _segment_at(self, turns: Ints, steps: Ints) -> Ints:
+        """The segment from which a lane gives its place number `steps`."""
+        along = steps + self._phases.take(turns)
+        segments: Ints = along // self._piece
+        segments[along >= self._lengths.take(turns)] = self._whole + 1
+        return segments
+
+    def _segments(self, turns: Ints, segments: Ints) -> tuple[Ints, Ints, Ints]:
+        """Each one's lowest place, the step of its lane at which it begins, and its size."""
+        piece, whole = self._piece, self._whole
+        phases, lengths = self._phases.take(turns), self._lengths.take(turns)
+        is_last, skipped = segments > whole, phases * (segments == 0)
+        begins = np.where(is_last, lengths, segments * piece + skipped) - phases
+        sizes = np.where(is_last, phases, np.minimum(lengths - segments * piece, piece) - skipped)
+        times = np.where(is_last, 0, segments)
+        pieces = np.where(
+            times == whole, whole, (self._times.take(times) + self._shifts.take(turns)) % max(whole, 1)
+        )
+        return self._start_of(turns, pieces) + skipped, begins, sizes
+
+    def _start_of(self, turns: Ints, pieces: Ints) -> Ints:
+        """The lowest place of each lane's piece of this number, counted in stored order."""
+        groups, within = np.divmod(pieces, self._stretch)
+        zones, is_short = self._zones.take(turns), groups == self._groups
+        stretches = groups * self.lanes + ((zones + self._rotations.take(groups)) & (self.lanes - 1))
+        zones = np.where(is_short, zones, stretches // max(self._groups, 1))
+        stretches = np.where(is_short, (zones + 1) * self._groups, stretches)
+        starts: Ints = (stretches * self._stretch + within) * self._piece + self._short_before.take(zones)
+        return starts
+
+
+def _below(limit: int, count: int, *words: int) -> Ints:
+    return (random_keys(count, *words) >> np.uint64(1)).astype(np.int64) % limit
+
+
+def _spread(lanes: int, *words: int) -> Ints:
+    """A random permutation, by turn, under which any band of neighbouring lanes is spread evenly."""
+    table = np.zeros(1, np.int64)
+    while (count := len(table)) < lanes:
+        flips = _below(2, count, count, *words)
+        table = np.stack([table + count * flips, table + count * (1 - flips)], 1).ravel()
+    return table.take(bit_reversal(lanes))
