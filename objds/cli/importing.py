@@ -73,8 +73,11 @@ class _ImportCommand(click.Command):
 @click.option("--classes", metavar="A,B|FILE", help="The classes, in the order of their numbers.")
 @click.option("--shuffle", type=click.IntRange(0), metavar="[SEED]", help="Write the rows in random order.")
 @click.option("--raw", is_flag=True, help="Take the stored values, without the format's conventions.")
-@click.option("--check", is_flag=True, help="Decode every image. With --dry-run, check every value.")
-@click.option("--on-error", type=click.Choice(["refuse", "skip"]), default="refuse", help="For bad images.")
+@click.option("--check", is_flag=True, help="Decode all media. With --dry-run, check every value.")
+@click.option(
+    "--gop", type=click.IntRange(1), metavar="N", help="Video: encode anew, with a keyframe every N."
+)
+@click.option("--on-error", type=click.Choice(["refuse", "skip"]), default="refuse", help="For bad media.")
 @click.option("--separator", metavar="CHAR", help="CSV: what stands between columns.")
 @click.option("--quote", type=click.Choice(["double", "none"]), help="CSV: whether quotes enclose cells.")
 @click.option("--header", type=click.IntRange(0), metavar="LINE", help="CSV: the line of names; 0 for none.")
@@ -101,8 +104,8 @@ def import_command(access: Access, **options: Any) -> None:
     """Make a dataset from existing files, or append them to one.
 
     A SOURCE is a file (HDF5, netCDF-4, Zarr, MATLAB 7.3, .npy, .npz, Parquet, Arrow, CSV, JSON Lines or a
-    WebDataset tar), a folder or glob of such files or of images, or a matorage dataset, on disk or in a
-    bucket. DEST is s3://bucket/prefix/name or a folder.
+    WebDataset tar), a folder or glob of such files or of images, sounds or videos, or a LeRobot or matorage
+    dataset, on disk or in a bucket. DEST is s3://bucket/prefix/name or a folder.
     """
     from objds.importers import import_data  # h5py would slow every other command's start
 

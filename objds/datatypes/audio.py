@@ -57,7 +57,7 @@ class Audio(MediaFile):
         return seconds
 
     def require_valid(self, file: bytes, what: str) -> None:
-        _facts(file, what)
+        _facts(file, what, to_end=True)
 
     def file_from(self, value: Any) -> bytes:
         if isinstance(value, Mapping) and {"array", "sampling_rate"} <= value.keys():
@@ -106,12 +106,18 @@ class Audio(MediaFile):
             return super().brief(raw)
 
 
-def _facts(file: bytes, what: str) -> tuple[int, int, int]:
+def _facts(file: bytes, what: str, to_end: bool = False) -> tuple[int, int, int]:
     try:
         with opened_sound(file) as sound:
+            if (
+                to_end and sound.format == "FLAC" and sound.frames
+            ):  # Its header doesn't know that it was cut short.
+                sound.seek(sound.frames - 1)
             return sound.frames, sound.channels, sound.samplerate
     except ValueError as error:
-        raise Refused(f"{what} is no sound WAV, FLAC, MP3 or Ogg file ({str(error).rstrip('.')})") from None
+        raise Refused(
+            f"{what} is damaged, or no WAV, FLAC, MP3 or Ogg file ({str(error).rstrip('.')})"
+        ) from None
 
 
 def _described(samples: int, channels: int, rate: int) -> str:

@@ -15,7 +15,7 @@ from objds.datatypes.binary import as_files
 from objds.datatypes.casts import Refused
 from objds.datatypes.frames.decoding import decode_frames, decoded_in_order
 from objds.datatypes.frames.encoding import DEFAULT_CRF, DEFAULT_GOP, encoded_frames, png_of, still_of
-from objds.datatypes.frames.files import NeedsEncoding, Opener, opened, pixels_in, read_track
+from objds.datatypes.frames.files import NeedsEncoding, Opener, pixels_in, rate_of, read_track
 from objds.datatypes.frames.groups import MAX_PACKETS, REFERENCE_BYTES, Frame, RowWriter, frames_of
 from objds.datatypes.previews import Pixels, Preview
 from objds.datatypes.rows import each_row
@@ -97,12 +97,6 @@ def video_frames(source: Any, *, gop: int | None = None, crf: int | None = None)
         raise DataError(f"These are no video frames: {refused.cause}.") from None
 
 
-def encoded_anew(open_file: Opener, gop: int, crf: int = DEFAULT_CRF) -> Iterator[Frame]:
-    with opened(open_file) as stream:
-        rate = float(stream.average_rate or 0)
-    return encoded_frames(pixels_in(open_file), gop, crf, rate)
-
-
 def _frames(source: Any, gop: int | None, crf: int | None) -> Iterator[Frame]:
     settings = gop or DEFAULT_GOP, DEFAULT_CRF if crf is None else crf
     if not isinstance(source, _FILES):
@@ -118,7 +112,9 @@ def _frames(source: Any, gop: int | None, crf: int | None) -> Iterator[Frame]:
     try:
         is_kept = gop is None and crf is None
         yield from (
-            frames_of(read_track(open_file).groups()) if is_kept else encoded_anew(open_file, *settings)
+            frames_of(read_track(open_file).groups())
+            if is_kept
+            else encoded_frames(pixels_in(open_file), *settings, rate_of(open_file))
         )
     except OSError as error:
         raise Refused(f"the video can't be read: {error}") from None

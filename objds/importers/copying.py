@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from objds.datatypes.image import Image
+from objds.datatypes.binary import MediaFile
+from objds.datatypes.frames.groups import Frame, RowWriter
 from objds.datatypes.sizes import MAX_VALUE_BYTES
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged
@@ -77,6 +78,7 @@ class RowCopy:
         self._neighbours = Neighbours(survey, schema, saver.side_tables if saver else None)
         seed = survey.options.shuffle
         self._shuffler = None if seed is None or saver is None else Shuffler(seed, survey.cleanup)
+        self._videos = {one.name: RowWriter() for one in schema if one.datatype.needs_earlier_rows}
         self.rows = self.size = 0
 
     def run(self, progress: bool | None) -> None:
@@ -134,13 +136,21 @@ class RowCopy:
             yield columns
 
     def _converted(self, batch: Batch, part: Part, first_row: int) -> tuple[Columns, set[int]]:
-        images = [attribute.name for attribute in self._schema if isinstance(attribute.datatype, Image)]
+        images = [attribute for attribute in self._schema if isinstance(attribute.datatype, MediaFile)]
         if bad := {
-            row for name in images for row in self._images.bad_rows(batch[name], name, part, first_row)
+            row for one in images for row in self._images.bad_rows(batch[one.name], one, part, first_row)
         }:
             kept = [row for row in range(length(batch)) if row not in bad]
             batch = {name: _taken(values, kept) for name, values in batch.items()}
+        for name, writer in self._videos.items():
+            batch[name] = stored_frames(batch[name], name, writer)
         return _as_columns(batch, self._schema), bad
+
+
+def stored_frames(frames: Sequence[Any], name: str, writer: RowWriter) -> list[bytes]:
+    if not all(isinstance(frame, Frame) and frame.groups for frame in frames):
+        raise DataError(f"Attribute {name!r} can't be video: its values are no frames of a video file.")
+    return list(map(writer.write, frames))
 
 
 def converted_batch(batch: Batch, schema: Schema, part: Part, first_row: int) -> Columns:
@@ -178,9 +188,9 @@ def _as_columns(batch: Batch, schema: Schema) -> Columns:
         for name, values in batch.items()
         if isinstance(values, Packed) and len(values.column.data) <= MAX_VALUE_BYTES
     }
-    # Images are checked apart, so they pass as bytes.
+    # Images are checked apart, and frames are joined across batches, so they pass as bytes.
     others = tuple(
-        DataAttribute(one.name, "bytes") if isinstance(one.datatype, Image) else one
+        DataAttribute(one.name, "bytes") if one.datatype.has_pixels else one
         for one in schema
         if one.name not in packed
     )
@@ -227,6 +237,8 @@ def _stored_bytes(values: Any) -> int:
     return sum(
         value.nbytes
         if isinstance(value, np.ndarray)
+        else len(value.groups[-1].body) // value.groups[-1].frames
+        if isinstance(value, Frame) and value.groups
         else len(value if isinstance(value, bytes) else str(value))
         for value in values
     )

@@ -13,9 +13,8 @@ Features = dict[str, dict[str, Any]]
 
 FILE_TYPES = {
     "Image": "image",
-    **dict.fromkeys(
-        ("Audio", "Video", "Pdf", "Nifti", "Mesh", "BioSequence", "BioStructure", "File"), "bytes"
-    ),
+    "Audio": "audio",
+    **dict.fromkeys(("Video", "Pdf", "Nifti", "Mesh", "BioSequence", "BioStructure", "File"), "bytes"),
 }
 """The attribute's type, for each feature whose values are files. "File" is ours, for any other."""
 _VALUE_TYPES = {"string": "str", "large_string": "str", **{name: name for name in NUMBER_TYPES}}

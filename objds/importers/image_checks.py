@@ -1,13 +1,15 @@
-"""Finds the images that are damaged, and those that readers would get only a part of."""
+"""Finds the images, masks and sounds that are damaged, and those that readers would get only a part of."""
 
 import io
 from collections.abc import Iterator
 from typing import Any, Self
 
+from objds.datatypes.casts import Refused
 from objds.datatypes.image import ORIENTATION
 from objds.errors import DataError, import_extra
 from objds.importers.options import flags
 from objds.importers.survey import Part, Survey
+from objds.schema import DataAttribute
 
 _SHOWN = 1000
 _BITS_PER_SAMPLE = 258
@@ -32,19 +34,25 @@ class ImageChecks:
     def __init__(self, survey: Survey) -> None:
         self._survey, self._options = survey, survey.options
         self._skips: list[str] = []
-        self._can_skip = True
+        self._can_skip, self._noun = True, "image"
 
     @property
     def refusing(self) -> bool:
         return bool(self._survey.left_out) and not (self._options.on_error == "skip" and self._can_skip)
 
-    def bad_rows(self, images: list[bytes], name: str, part: Part, first_row: int) -> Iterator[int]:
-        pillow = import_extra("PIL.Image", "image", "Importing images")
+    def bad_rows(
+        self, images: list[bytes], attribute: DataAttribute, part: Part, first_row: int
+    ) -> Iterator[int]:
+        name, datatype = attribute.name, attribute.datatype
+        pillow = import_extra("PIL.Image", "image", "Importing images") if datatype.has_pixels else None
         for at, encoded in enumerate(images):
             file = part.files[first_row + at] if part.files else None
             try:
-                losses = _inspect(pillow, encoded, self._options.check)
+                losses = _losses(pillow, datatype, encoded, self._options.check)
+            except ImportError:
+                raise
             except Exception as error:  # Pillow's plugins raise many kinds
+                self._noun = "image" if pillow else "sound"
                 where = file.path if file else f"{name!r} in {part.origin}, {part.locate(first_row + at)},"
                 self._survey.left_out.append(f"{where} {_cause(pillow, encoded, error)}")
                 self._skips += [file.name] if file else []
@@ -65,7 +73,7 @@ class ImageChecks:
             0 < len(self._skips) <= 20
         )
         raise DataError(
-            f"{len(bad):,} {'image is' if len(bad) == 1 else 'images are'} bad:{lines}{more}\nReplace them"
+            f"{len(bad):,} {self._noun}{' is' if len(bad) == 1 else 's are'} bad:{lines}{more}\nReplace them"
             + (f", or leave them out with {' or with '.join(ways)}" if ways else ".")
         )
 
@@ -73,9 +81,22 @@ class ImageChecks:
 def _cause(pillow: Any, encoded: bytes, error: Exception) -> str:
     if isinstance(encoded, Unread):
         return encoded.cause
+    if isinstance(error, Refused):
+        return error.cause.removeprefix("it ")
+    if pillow is None:
+        return f"is damaged ({error})"
     if isinstance(error, pillow.DecompressionBombError):
         return f"is too large for Pillow ({error})"
     return "is not an image" if isinstance(error, pillow.UnidentifiedImageError) else f"is damaged ({error})"
+
+
+def _losses(pillow: Any, datatype: Any, encoded: bytes, decode: bool) -> list[str]:
+    losses = _inspect(pillow, encoded, decode) if pillow else []
+    if datatype.holds_classes or not pillow:
+        datatype.require_valid(encoded, "it")
+    if decode and not pillow:
+        datatype.decode(encoded)
+    return losses
 
 
 def _inspect(pillow: Any, encoded: bytes, decode: bool) -> list[str]:

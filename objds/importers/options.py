@@ -119,6 +119,7 @@ class Options:
     log_by: str | None = None
     log_by_file: bool = False
     check: bool = False
+    gop: int | None = None
     on_error: str = "refuse"
     separator: str | None = None
     quote: str | None = None

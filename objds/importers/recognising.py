@@ -11,6 +11,7 @@ from objds.importers.survey import reading
 
 _STREAMED = [name for name, entry in FORMATS.items() if entry.streamed]
 _COMPANIONS = [name for name, entry in FORMATS.items() if entry.companion]
+_RECORDINGS = ("audio", "video")
 _MAGIC = {magic: entry.name for entry in FORMATS.values() for magic in entry.magic}
 _HDF5_MAGIC = b"\x89HDF\r\n\x1a\n"
 _METADATA = ("metadata.csv", "metadata.jsonl", "metadata.parquet")
@@ -28,7 +29,7 @@ _LOOKALIKES = {
 def format_in_folder(path: Place, wanted: str | None) -> str | None:
     """By name alone, or a backup such as run.h5.bak would be imported too."""
     if not path.suffix:
-        is_data = wanted != "images" and path.is_file() and not path.name.startswith("_")
+        is_data = wanted not in ("images", *_RECORDINGS) and path.is_file() and not path.name.startswith("_")
         return _sniff(path) if is_data else None
     ending, is_compressed = split_ending(path.name)
     if _is_token_file(path):
@@ -45,7 +46,7 @@ def media_tables(found: Sequence[tuple[SourceFile, str | None]]) -> list[SourceF
     """The `metadata.*` files with a column of file names, if what lies beside them is media."""
     tables = [file for file, kind in found if kind and file.path.name in _METADATA]
     others = [(file, kind) for file, kind in found if file.path.name not in _METADATA] if tables else []
-    if any(kind not in (None, "images", *_COMPANIONS) for _, kind in others):
+    if any(kind not in (None, "images", *_RECORDINGS, *_COMPANIONS) for _, kind in others):
         return []
     if not any(split_ending(file.name)[0] in KIND_OF for file, _ in others):
         return []
@@ -100,10 +101,12 @@ def choose_format(found: Sequence[tuple[str, str | None]], where: str) -> str:
             ".json files."
         )
     companions = Counter({kind: counts.pop(kind) for kind in _COMPANIONS if kind in counts})
+    recordings = Counter({kind: counts.pop(kind) for kind in _RECORDINGS if kind in counts})
     in_subfolders = sum(kind == "images" and "/" in name for name, kind in found)
     if in_subfolders < counts.total() - counts["images"]:
         del counts["images"]  # plots and previews beside the data
-    counts = counts or companions
+    # Beside other data, recordings are mostly demonstrations.
+    counts = counts or (recordings if recordings.total() > companions.total() else companions)
     if len(counts) > 1:
         mix = ", ".join(f"{count:,} {kind}" for kind, count in counts.items())
         raise ConfigError(f"{where} holds files of several formats ({mix}). Choose one with --from.")

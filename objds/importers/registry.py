@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from objds.errors import import_extra
-from objds.importers.media import IMAGE_ENDINGS
+from objds.importers.media import AUDIO_ENDINGS, IMAGE_ENDINGS, VIDEO_ENDINGS
 from objds.importers.places import Place, SourceFile
 from objds.importers.survey import Survey
 
@@ -41,7 +41,7 @@ class Format:
     companion: bool = False
     """Beside another format's files, its own are mostly indexes, notes or archives."""
     row_per_file: bool = False
-    """Each file is one row. The surveyor chooses the split, and reports the files that can't be read."""
+    """Each file is one row, or one log. The surveyor chooses the split, and reports the files that can't be read."""
     links: bool = False
     """Its surveyor fills `Array.addresses`, so its rows can stay where they lie."""
 
@@ -151,11 +151,27 @@ _ENTRIES = (
         IMAGE_ENDINGS,
         row_per_file=True,
     ),
+    Format("audio", "images:survey_sounds", AUDIO_ENDINGS, row_per_file=True, needs=("soundfile", "audio")),
+    Format(
+        "video",
+        "videos:survey_videos",
+        VIDEO_ENDINGS,
+        row_per_file=True,
+        options=("gop",),
+        needs=("av", "video"),
+    ),
+    Format(
+        "lerobot",
+        "lerobot:survey_lerobot",
+        folder_test="videos:is_lerobot",
+        options=("gop", "mask"),
+        needs=_PYARROW,
+    ),
     Format(
         "media",
         "media:survey_media",
         manifest="formats.media:split_later",
-        options=_CSV_OPTIONS,
+        options=(*_CSV_OPTIONS, "gop"),
         needs=_PYARROW,
     ),
     Format("matorage", "matorage:survey_matorage", folder_test="matorage:is_matorage"),

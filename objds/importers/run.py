@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from objds.config.data import DataConfig, require_config
 from objds.config.options import whole_number
+from objds.datatypes.frames.groups import MAX_PACKETS
 from objds.errors import ConfigError, DataError, ObjdsWarning, SchemaError
 from objds.format.digest import digest_of
 from objds.importers.classes import GivenClasses, number_classes, parse_given
@@ -96,6 +97,7 @@ def import_data(
     classes: GivenClasses = None,
     shuffle: bool | int = False,
     check: bool = False,
+    gop: int | None = None,
     on_error: str = "refuse",
     separator: str | None = None,
     quote: str | None = None,
@@ -132,8 +134,9 @@ def import_data(
         subset: Which of the configs that a Hugging Face card declares. By default the card's default.
         classes: The names of the labels in their order, or a file of them.
         shuffle: Write the rows in random order. A number is the seed.
-        check: Decode every image.
-        on_error: "skip" leaves out the rows of bad images.
+        check: Decode every image, sound and frame.
+        gop: Encode videos anew as H.264, with at most so many frames from one keyframe to the next.
+        on_error: "skip" leaves out bad images, sounds, videos and episodes.
         separator, quote, header, decimal, encoding: How to read CSV, where that is ambiguous. `quote` is
             "double" or "none". `header` is a line's number, or 0 for none.
         dry_run: Only report.
@@ -160,6 +163,7 @@ def import_data(
         subset=subset,
         shuffle=_seed(shuffle),
         check=bool(check),
+        gop=None if gop is None else whole_number("gop", gop, 1, MAX_PACKETS),
         on_error=on_error,
         separator=_separator(separator),
         quote=quote,
@@ -311,7 +315,8 @@ def settle(survey: Survey, config: DataConfig, classes: list[str] | None) -> Sch
                     f"The file {name!r} differs from that of {config.url}. {other_file_advice(name)}"
                 )
     require_distinct_logs(survey.parts)
-    if options.shuffle is not None and any(part.logs for part in survey.parts):
+    is_video = any(one.datatype.needs_earlier_rows for one in schema)
+    if options.shuffle is not None and (is_video or any(part.logs for part in survey.parts)):
         raise ConfigError(
             "--shuffle would tear the logs apart. Leave it out: a loader shuffles their windows."
         )

@@ -1,7 +1,7 @@
 """Video files: which packet shows which frame, and where decoding can start."""
 
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from itertools import islice, pairwise
 from typing import IO, Any
@@ -11,7 +11,7 @@ import xxhash
 
 from objds.datatypes.casts import Refused
 from objds.datatypes.frames.decoding import Decoder, number_in, pyav, upright
-from objds.datatypes.frames.groups import CODECS, ENTRY, HIDDEN, MAX_PACKETS, Codec, Group
+from objds.datatypes.frames.groups import CODECS, ENTRY, HIDDEN, MAX_PACKETS, Address, Codec, Group
 from objds.datatypes.frames.units import starts_afresh, stray_parameters
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -19,6 +19,7 @@ Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 # FFmpeg goes by contents, and some other formats are lists of further files and URLs to open.
 _CONTAINERS = {"format_whitelist": "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm"}
 _PROBED_FRAMES = 8
+_BLOCK_HEADER_BYTES = 16
 
 
 class NeedsEncoding(Refused):
@@ -37,30 +38,42 @@ class Track:
     sizes: np.ndarray
     starts: np.ndarray
     """The packets at which groups begin."""
-    bits: int
+    times: np.ndarray
+    """When its frame is shown, in seconds."""
+    bits: int = 8
 
     @property
     def frames(self) -> int:
         return int((self.numbers >= 0).sum())
 
-    def groups(self) -> Iterator[Group]:
-        with opened(self.open) as stream:
-            packets, shown, before = _packets(stream), 0, 0
+    def groups(self, linked_as: object = None) -> Iterator[Group]:
+        """With a name for the file, each gets an `address`, if the file holds its packets as they are."""
+        with self.open() as file, opened(lambda: nullcontext(file)) as stream:
+            all_packets, shown, before = _packets(stream), 0, 0
             for start, stop in pairwise([*self.starts.tolist(), len(self.sizes)]):
-                data = b"".join(islice(packets, stop - start))
-                if len(data) != self.sizes[start:stop].sum():
+                packets, numbers = list(islice(all_packets, stop - start)), self.numbers[start:stop]
+                if (sizes := [one.size for one in packets]) != self.sizes[start:stop].tolist():
                     raise Refused("it changed while it was read")
-                numbers, entries = self.numbers[start:stop], np.empty(stop - start, ENTRY)
-                entries["size"], entries["frame"] = (
-                    self.sizes[start:stop],
-                    np.where(numbers < 0, HIDDEN, numbers - shown),
-                )
+                entries = np.empty(stop - start, ENTRY)
+                entries["size"], entries["frame"] = sizes, np.where(numbers < 0, HIDDEN, numbers - shown)
                 codec = self.codecs[max(first for first in self.codecs if first <= start)]
-                group = Group.of(
-                    codec, entries, data, max(0, int(numbers[0]) - shown) if start else 0, before
-                )
+                leading = max(0, int(numbers[0]) - shown) if start else 0
+                group = Group.of(codec, entries, b"".join(packets), leading, before)
+                if linked_as is not None and min(starts := [_start_of(one, file) for one in packets]) >= 0:
+                    group.address = Address(linked_as, starts, sizes)
                 shown, before = shown + group.frames, group.frames
                 yield group
+
+
+def _start_of(packet: Any, file: IO[bytes]) -> int:
+    """Of its bytes in the file, or -1. Matroska gives the place of a header before them."""
+    if packet.pos is None:
+        return -1
+    position = file.tell()
+    file.seek(packet.pos)
+    found = file.read(_BLOCK_HEADER_BYTES + packet.size).find(packet)
+    file.seek(position)
+    return -1 if found < 0 else int(packet.pos + found)
 
 
 @contextmanager
@@ -70,7 +83,9 @@ def opened(open_file: Opener) -> Iterator[Any]:
     try:
         with (
             open_file() as file,
-            av.open(file, "r", container_options=_CONTAINERS, metadata_errors="replace") as container,
+            av.open(
+                _not_empty(file), "r", container_options=_CONTAINERS, metadata_errors="replace"
+            ) as container,
         ):
             moving = [
                 one
@@ -85,6 +100,13 @@ def opened(open_file: Opener) -> Iterator[Any]:
         raise Refused(f"it is damaged, or no MP4, MOV, MKV or WebM file ({error.strerror})") from None
 
 
+def _not_empty(file: IO[bytes]) -> IO[bytes]:
+    if not file.read(1):
+        raise Refused("it is empty")
+    file.seek(0)
+    return file
+
+
 def _packets(stream: Any) -> Iterator[Any]:
     return (packet for packet in stream.container.demux(stream) if packet.size)
 
@@ -95,6 +117,17 @@ def pixels_in(open_file: Opener) -> Iterator[np.ndarray]:
         converter = pyav().video.reformatter.VideoReformatter()
         for frame in stream.container.decode(stream):
             yield upright(converter.reformat(frame, format="rgb24", threads=1), _orientation(frame))
+
+
+def rate_of(open_file: Opener) -> float:
+    with opened(open_file) as stream:
+        return float(stream.average_rate or 0)
+
+
+def frame_times(open_file: Opener) -> np.ndarray:
+    """In seconds, of a file in any codec, by decoding it."""
+    with opened(open_file) as stream:
+        return np.array([frame.time or 0 for frame in stream.container.decode(stream)])
 
 
 def read_track(open_file: Opener, check: bool = False) -> Track:
@@ -139,7 +172,8 @@ def _listed(open_file: Opener, stream: Any) -> tuple[Track, bool]:
     is_plain = is_regular and has_times and len(dict(shown)) == len(shown) and len(codecs) == 1
     codecs = {at: one._replace(is_irregular=not is_regular) for at, one in codecs.items()}
     numbers = _numbers([at for _, at in shown], len(sizes))
-    return Track(open_file, codecs, numbers, np.array(sizes, np.int64), np.array(starts), 8), is_plain
+    seconds = np.array([time or 0 for time in times]) * float(stream.time_base)
+    return Track(open_file, codecs, numbers, np.array(sizes, np.int64), np.array(starts), seconds), is_plain
 
 
 def _numbers(shown: list[int], packets: int) -> np.ndarray:

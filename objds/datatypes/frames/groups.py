@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 CODECS = ("h264", "hevc", "vp9", "av1", "png")
-HIDDEN, GAP = 0xFFFF, 0xFFFE
-"""In place of a frame's number: a packet that shows no frame, and bytes between packets."""
+HIDDEN = 0xFFFF
+"""In place of a frame's number, for a packet that shows none."""
 MAX_PACKETS = 2**15 - 1
 ENTRY = np.dtype([("size", "<u4"), ("frame", "<u2")])
 
@@ -48,13 +48,22 @@ def _codec(data: bytes) -> Codec:
     return Codec._make([CODECS[number], *settings, data[_CODEC.size :]])
 
 
+class Address(NamedTuple):
+    """Where a group's packets lie in a file, for a link."""
+
+    file: object
+    starts: list[int]
+    sizes: list[int]
+
+
 class Group:
     """The packets from one keyframe to the next, in decoding order. Its frames are numbered as they are shown."""
 
-    __slots__ = ("_codec_size", "_entries", "body", "frames", "frames_before", "leading", "tag")
+    __slots__ = ("_codec_size", "_entries", "address", "body", "frames", "frames_before", "leading", "tag")
 
     def __init__(self, body: bytes) -> None:
         self.body = body
+        self.address: Address | None = None
         self.tag: int
         self.frames: int
         self.leading: int
@@ -67,7 +76,7 @@ class Group:
 
     @classmethod
     def of(cls, codec: Codec, entries: np.ndarray, data: bytes, leading: int = 0, before: int = 0) -> "Group":
-        settings, frames = codec.to_bytes(), int((entries["frame"] < GAP).sum())
+        settings, frames = codec.to_bytes(), int((entries["frame"] != HIDDEN).sum())
         header = _GROUP.pack(
             xxhash.xxh3_64_intdigest(data) % 2**32,
             len(settings),
@@ -88,8 +97,7 @@ class Group:
         entries = np.frombuffer(view, ENTRY, self._entries, start)
         start += entries.nbytes
         for size, frame in entries.tolist():
-            if frame != GAP:
-                packets.append((frame, view[start : start + size]))
+            packets.append((frame, view[start : start + size]))
             start += size
         if start != len(view):
             raise ValueError("its packets don't add up to their stored size")

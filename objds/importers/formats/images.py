@@ -1,62 +1,56 @@
-"""A folder of images, with a subfolder for each class, and perhaps for each split above those."""
+"""A folder of images or of sounds, each of which is a row."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from objds.datatypes.registry import kind_of
-from objds.errors import DataError
-from objds.importers import splits
 from objds.importers.batches import BATCH_BYTES, Batch
-from objds.importers.finding import is_hidden, natural
+from objds.importers.formats.class_folders import ClassFolders
+from objds.importers.formats.masks import paired_masks
 from objds.importers.image_checks import Unread
-from objds.importers.options import flags
-from objds.importers.places import Place, SourceFile, absolute, entries_if_visible, file_size, read_whole
+from objds.importers.places import Place, SourceFile, file_size, read_whole
 from objds.importers.survey import Part, Survey
-from objds.names import composed, listing
+from objds.names import listing
 from objds.schema import DataAttribute
 from objds.views.classes import LABEL
 
 _BATCH_ROWS = 1024
-_BESIDE_SPLITS = ("extra", "holdout", "unlabeled", "unlabelled")
 
 
 def survey_images(files: Sequence[SourceFile], survey: Survey) -> None:
-    options, sources = survey.options, survey.sources
-    # A glob's files have the folder above its first wildcard.
-    tops = {file.name.rpartition("/")[0]: file for file in files if "/" in file.name}
-    folders = list(
-        dict.fromkeys([*(one for one in sources if one.is_dir()), *(one.top for one in tops.values())])
-    )
-    if all(
-        file.split for file in files
-    ):  # A card has chosen them, and a class is the folder around an image.
-        depth, folders = None, list(dict.fromkeys(file.path.parent.parent for file in files))
-        names = [composed(file.path.parent.name) for file in files]
-        names = [] if set(names) <= {file.split for file in files} or len(set(names)) < 2 else names
+    image = DataAttribute("image", "image")
+    if (pairs := paired_masks(files, survey)) is None:
+        folders = ClassFolders(files, survey, "image")
+        _add_part(folders, {image: folders.files}, survey)
     else:
-        depth = _split_depth(files, survey)
-        files, names = _chosen_with_classes(files, depth, survey)
-    schema = [DataAttribute("image", "image"), *([DataAttribute(LABEL, "int64")] if names else [])]
-    if options.select:  # most people want (image, label), so the path comes only when asked for
-        schema.append(DataAttribute("path", "str"))
-    schema = [attribute for attribute in schema if options.wants(attribute.name)]
-    classes = {name: number for number, name in enumerate(sorted(set(names), key=natural))}
-    labels = np.array([classes[name] for name in names], "int64")
-    sizes = [file_size(file.path) if file.path.is_file() else 0 for file in files]
+        folders = ClassFolders(list(pairs.images), survey, "image", looks_around=False)
+        images = [pairs.images[file] for file in folders.files]
+        _add_part(folders, {image: images, pairs.attribute: pairs.masks_of(images)}, survey)
 
-    is_checked = kind_of(survey.expected_type("image") or "image").is_media
+
+def survey_sounds(files: Sequence[SourceFile], survey: Survey) -> None:
+    folders = ClassFolders(files, survey, "sound")
+    _add_part(folders, {DataAttribute("audio", "audio"): folders.files}, survey)
+
+
+def _add_part(
+    folders: ClassFolders, contents: Mapping[DataAttribute, list[SourceFile]], survey: Survey
+) -> None:
+    """`contents` has each attribute's file for every row. The first attribute's names the row."""
+    schema, files = folders.schema(list(contents)), next(iter(contents.values()))
+    rows = zip(*contents.values(), strict=True)
+    sizes = [sum(file_size(file.path) for file in row if file.path.is_file()) for row in rows]
 
     def batch(run: slice) -> Batch:
-        values: dict[str, Callable[[], Any]] = {
-            "image": lambda: (_read if is_checked else read_whole)([file.path for file in files[run]]),
-            LABEL: lambda: labels[run],
-            "path": lambda: [file.name for file in files[run]],
-        }
-        return {attribute.name: values[attribute.name]() for attribute in schema}
+        values: Batch = {LABEL: folders.labels[run], "path": [file.name for file in files[run]]}
+        for attribute, its in contents.items():
+            if attribute in schema:
+                is_checked = kind_of(survey.expected_type(attribute.name) or attribute.type).is_media
+                values[attribute.name] = (_read if is_checked else read_whole)(
+                    [file.path for file in its[run]]
+                )
+        return {attribute.name: values[attribute.name] for attribute in schema}
 
     def read() -> Iterator[Batch]:
         start = pending = 0
@@ -66,117 +60,10 @@ def survey_images(files: Sequence[SourceFile], survey: Survey) -> None:
                 yield batch(slice(start, stop))
                 start, pending = stop, 0
 
-    part = Part(listing(map(str, sources), 3), tuple(schema), len(files), sum(sizes), read, files=files)
+    part = Part(listing(map(str, survey.sources), 3), schema, len(files), sum(sizes), read, files=files)
     survey.parts.append(part)
-    if any(attribute.name == LABEL for attribute in schema):
-        part.classes[LABEL] = list(classes)
-        survey.class_order[LABEL] = _all_classes(folders, depth, set(classes), survey)
-        if options.shuffle is None and len(classes) > 1:
-            survey.note(
-                "The rows are sorted by class. To train through a small cache, import with --shuffle."
-            )
-
-
-def _split_depth(files: Sequence[SourceFile], survey: Survey) -> int | None:
-    """Which level of folders names the splits, if any. A class may well be called `train`."""
-    wanted = survey.options.split
-    if survey.options.raw and wanted is None:
-        return None
-    paths = [file.name.split("/")[:-1] for file in files]
-    is_flat = all(len(path) <= 1 for path in paths)
-    for depth in (0, 1):
-        names = {path[depth].lower() for path in paths if len(path) > depth}
-        known = {splits.SPLIT_OF[name] for name in names if name in splits.SPLIT_OF}
-        if len(known) > 1 and not depth and wanted is None and _are_classes(names, paths):
-            survey.note(
-                f"{listing(sorted(names & splits.SPLIT_OF.keys()))} are taken for classes. See --split."
-            )
-            return None
-        if len(known) > 1 or (known and len(names) == 1) or (wanted or "").lower() in names:
-            is_lone_class = not wanted and len(names) == 1 and is_flat
-            return None if is_lone_class else depth
-    if wanted not in (None, splits.ALL):
-        raise splits.no_such_split(wanted or "", ())
-    return None
-
-
-def _are_classes(names: set[str], paths: Sequence[list[str]]) -> bool:
-    """Whether the top folders are classes, though some are named like splits."""
-    others = [name for name in names if not splits.split_of(name) and name not in _BESIDE_SPLITS]
-    hold_images = any(len(path) == 1 and path[0].lower() in splits.SPLIT_OF for path in paths)
-    return bool(others) and hold_images
-
-
-def _chosen_with_classes(
-    files: Sequence[SourceFile], depth: int | None, survey: Survey
-) -> tuple[list[SourceFile], list[str]]:
-    """The files of the wanted split, and the class of each; no classes if none has one."""
-    paths = {file: composed(file.name).split("/")[:-1] for file in files}
-    if depth is not None:
-        split_of = {file: path.pop(depth) if len(path) > depth else None for file, path in paths.items()}
-        found, wanted = sorted(set(filter(None, split_of.values()))), survey.options.split
-        if wanted is None and len(found) > 1:
-            raise splits.several_splits(found)
-        if wanted not in (None, splits.ALL):
-            chosen = splits.resolve_split(composed(wanted or ""), found)
-            paths = {file: path for file, path in paths.items() if split_of[file] == chosen}
-            if len(paths) < len(files):
-                survey.note(
-                    f"{len(files) - len(paths):,} images are not of the split {chosen!r}, and were left out."
-                )
-    loose = [file.name for file, path in paths.items() if not path]
-    if len(loose) == len(paths):
-        survey.note(
-            "The images are in no class folders, so they get no label. For labels, name the folder above."
-        )
-        return list(paths), []
-    if loose:
-        raise DataError(
-            f"{len(loose):,} images lie beside the class folders, and so have no class. "
-            f"Move them into one, or leave them out with {flags('--skip', loose, 5)}"
-        )
-    if all(len(path) > 1 for path in paths.values()):
-        survey.note(
-            "Every image is in a deeper folder. If those are the classes, name the folder above them."
-        )
-    return list(paths), [path[0] for path in paths.values()]
-
-
-def _all_classes(folders: Sequence[Place], depth: int | None, used: set[str], survey: Survey) -> list[str]:
-    """One numbering, whichever split is imported: the training split's classes, then the others' own.
-
-    Empty folders count too.
-    """
-
-    def subfolders(folder: Place, prefix: str = "") -> list[Place]:
-        entries = [entry for entry in entries_if_visible(folder) if not is_hidden(entry.name)]
-        return [one for one in entries if prefix + one.name not in survey.options.skip and _is_folder(one)]
-
-    def names(folder: Place, prefix: str = "") -> set[str]:
-        return {composed(entry.name) for entry in subfolders(folder, prefix)}
-
-    by_split: list[tuple[str, set[str]]] = []
-    for folder in map(absolute, folders):
-        if depth == 0:
-            by_split += [(one.name, names(one, f"{one.name}/")) for one in subfolders(folder)]
-        elif folder.name.lower() in splits.SPLIT_OF and not survey.options.raw:
-            beside = [one for one in subfolders(folder.parent) if one.name.lower() in splits.SPLIT_OF]
-            by_split += [(one.name, names(one)) for one in beside or [folder]]
-        else:
-            by_split.append(("", names(folder)))
-    training = set().union(
-        *(found for name, found in by_split if splits.SPLIT_OF.get(name.lower()) == "train")
-    )
-    if len(used) > 1 and not training & used:  # another dataset's folder
-        training = set()
-    # A split that shares no class, such as test/unlabelled, has no say.
-    others = used.union(*(found for name, found in by_split if found & (training | used) or not name))
-    return [*sorted(training, key=natural), *sorted(others - training, key=natural)]
-
-
-def _is_folder(entry: Place) -> bool:
-    """A bucket's listing has told already."""
-    return entry.is_dir() if isinstance(entry, Path) else not entry.is_file()
+    if folders.name_classes([part]) and survey.options.shuffle is None and len(folders.classes) > 1:
+        survey.note("The rows are sorted by class. To train through a small cache, import with --shuffle.")
 
 
 def _read(places: Sequence[Place]) -> list[bytes]:

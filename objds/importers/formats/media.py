@@ -11,18 +11,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers import splits
 from objds.importers.batches import BATCH_BYTES
 from objds.importers.formats.csv.parts import csv_sources
 from objds.importers.formats.jsonl.parts import jsonl_sources
 from objds.importers.formats.parquet import parquet_sources
+from objds.importers.formats.videos import add_listed_videos
 from objds.importers.media import KIND_OF
 from objds.importers.options import Patterns
 from objds.importers.places import Place, SourceFile, absolute, file_size, read_whole, split_ending
 from objds.importers.survey import Survey, reading
 from objds.importers.tabular.kinds import is_list, is_text
 from objds.importers.tabular.table import ArrowSource, add_sources
+from objds.importers.videos import leave_out
 from objds.names import composed, listing
 
 _READERS = {".csv": csv_sources, ".jsonl": jsonl_sources, ".parquet": parquet_sources}
@@ -51,6 +54,13 @@ def survey_media(tables: Sequence[SourceFile], survey: Survey) -> None:
     beside = {composed(str(absolute(file.path))): file for file in survey.beside}
     folders = [_Folder(source, by_origin[source.origin], beside, survey) for source in sources]
     add_sources([folder.source() for folder in folders], survey)
+    parts, survey.parts, bad = survey.parts, [], []
+    for folder, part in zip(folders, parts, strict=True):
+        if videos := [one.name for one in part.schema if one.name in folder.videos]:
+            bad += add_listed_videos(part, videos, folder.find, survey)
+        else:
+            survey.parts.append(part)
+    leave_out(bad, "videos", survey)
     listed = set().union(*(folder.listed for folder in folders))
     tops = tuple(composed(str(absolute(table.path).parent)) for table in tables)
     survey.skipped += [
@@ -101,6 +111,14 @@ class _Folder:
         ]
         self._survey.note(f"{listing(self._columns)} names the files. --select can keep it too.")
         features = {name: {"_type": self._kind(column).title()} for name, column in self._renamed.items()}
+        self.videos = [
+            name
+            for name, column in self._renamed.items()
+            if self._kind(column) == "video"
+            and is_text(rows.schema.field(column).type)
+            and kind_of(self._survey.expected_type(name) or "video").needs_earlier_rows
+        ]
+        """The attributes that become frames. Until then, their values are the names of their files."""
         return replace(
             rows,
             schema=pa.schema([*files, *others], rows.schema.metadata),
@@ -115,7 +133,7 @@ class _Folder:
     def _locate(self, row: int) -> str:
         return self._rows.locate(row) if self._rows.locate else f"row {row:,}"
 
-    def _find(self, name: str) -> SourceFile | None:
+    def find(self, name: str) -> SourceFile | None:
         *ups, below = posixpath.normpath(name.replace("\\", "/")).split("../")
         top = self._top
         for _ in ups:
@@ -126,13 +144,13 @@ class _Folder:
         for column, value in row.items():
             for name in filter(None, value if isinstance(value, list) else [value]):
                 self._kinds[column].add(kind := KIND_OF.get(split_ending(name)[0]))
-                if (file := self._find(name)) is not None and file.path.is_file():
+                if (file := self.find(name)) is not None and file.path.is_file():
                     self.listed.add(file.path)
                     yield file
-                elif kind != "image" or self._survey.options.on_error != "skip":
+                elif not kind_of(kind).is_media or self._survey.options.on_error != "skip":
                     raise DataError(
                         f"{self._rows.origin}, {self._locate(number)}: there is no file {name!r} among the sources. "
-                        f"Add it, or remove the row{', or pass --on-error skip' if kind == 'image' else '.'}"
+                        f"Add it, or remove the row{', or pass --on-error skip' if kind_of(kind).is_media else '.'}"
                     )
 
     def _kind(self, column: str) -> str:
@@ -171,10 +189,12 @@ class _Folder:
         is_name = name in self._columns and is_text(column.type)
         return pc.if_else(pc.equal(column, ""), None, column) if is_name else column
 
-    def _read(self, _: str, names: list[str]) -> list[bytes]:
-        """A missing image is empty, and so is left out with the other bad ones."""
+    def _read(self, attribute: str, names: list[str]) -> list[bytes]:
+        """A missing image or sound is empty, and so is left out with the other bad ones."""
+        if attribute in self.videos:
+            return [name.encode() for name in names]
         places = [
-            file.path if (file := self._find(name)) and file.path in self.listed else None for name in names
+            file.path if (file := self.find(name)) and file.path in self.listed else None for name in names
         ]
         present = [place for place in places if place]
         contents = iter(read_whole(present) if present else ())

@@ -30,6 +30,8 @@ class Piece(NamedTuple):
     start: int
     stop: int
     shards: list[Shard]
+    rows: Sequence[int] = ()
+    """Of each input, where those become logs."""
 
 
 def attempt_for(write_id: str, history: History) -> str:
@@ -134,6 +136,7 @@ def _parse(raw: bytes) -> tuple[str, Piece] | None:
         entries.count(document["ingest"], _RECORD_FORMAT, _RECORD_FORMAT)
         start = entries.count(document["start"], 0, sys.maxsize)
         stop = entries.count(document["stop"], start + 1, sys.maxsize)
-        return document["job"], Piece(start, stop, parse_shards(document["shards"]))
+        rows = [entries.count(one, 0, sys.maxsize) for one in document.get("rows", ())]
+        return document["job"], Piece(start, stop, parse_shards(document["shards"]), rows)
     except (ValueError, TypeError, KeyError, RecursionError):
         return None

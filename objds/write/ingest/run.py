@@ -17,6 +17,7 @@ from objds.progress import progress_bar
 from objds.store import DEFAULT_TIMEOUT
 from objds.write.ingest import records
 from objds.write.ingest.local import LocalEngine
+from objds.write.ingest.logs import InputLogs
 from objds.write.ingest.on_ray import RayEngine
 from objds.write.ingest.schedule import Conversion, Engine, join_small_shards
 from objds.write.ingest.shards import Destination
@@ -37,6 +38,7 @@ def ingest(
     workers: int | None = None,
     engine: EngineName = "processes",
     batched: bool | None = None,
+    log_name: Callable[[Any], str] | None = None,
     write_id: str | None = None,
     refresh: bool = False,
     retries: int = 2,
@@ -55,6 +57,7 @@ def ingest(
         workers: How many tasks run at once. By default the usable cores, or the cluster's CPUs.
         engine: "processes", forked on Linux; "spawn"; or "ray".
         batched: True if `fn` gives batches, and False if rows. By default their shapes tell.
+        log_name: Makes each input's rows one log, and gives its name from the input.
         write_id: Makes the job resume where it was stopped, and publishes it at most once.
         retries: Further tries for an input that fails.
         ray_options: Options of each Ray task, such as `{"num_gpus": 1}`.
@@ -70,7 +73,10 @@ def ingest(
     require_cast(cast)
     inputs = _in_order(inputs)
     target = Target(config, refresh=refresh, write_id=write_id, single_writer=single_writer, timeout=timeout)
-    ingest_into(target, fn, inputs, crew, batched, cast)
+    if log_name is not None and not callable(log_name):
+        raise ConfigError(f"log_name is a function of one input, such as str, not {log_name!r:.80}.")
+    logs = None if log_name is None else InputLogs(list(map(log_name, inputs)), target, refresh)
+    ingest_into(target, fn, inputs, crew, batched, cast, () if logs is None else ("logs",), logs=logs)
 
 
 @dataclass(frozen=True)
@@ -102,6 +108,7 @@ def ingest_into(
     cast: str,
     settings: tuple[Any, ...] = (),
     extra: dict[str, Any] | None = None,
+    logs: InputLogs | None = None,
 ) -> None:
     """A resumed job must have the same `settings`. `extra` goes into the commit."""
     config, write_id = target.config, target.write_id
@@ -110,8 +117,10 @@ def ingest_into(
         to = Destination(target.store, target.schema, config.compressor, config.max_object_size, attempt)
         try:
             label = f"Ingesting {config.dataset_name}"
-            shards = convert(fn, inputs, to, workers, label, write_id, batched, cast, settings)
-            target.publish(attempt, shards, extra=extra)
+            shards = convert(fn, inputs, to, workers, label, write_id, batched, cast, settings, logs)
+            target.publish(
+                attempt, shards, (), logs.tables() if logs else (), logs.check if logs else None, extra
+            )
         except (IntegrityError, ConflictError):
             # Another run of the same job may have published first, and tidied this one's shards away.
             if write_id not in target.history.update().write_ids:
@@ -131,6 +140,7 @@ def convert(
     batched: bool | None = True,
     cast: str = "safe",
     settings: tuple[Any, ...] = (),
+    logs: InputLogs | None = None,
 ) -> list[Shard]:
     """Uploads the rows of all inputs, in order. With a `write_id`, what an earlier run finished is kept."""
     fingerprint, finished = None, []
@@ -139,10 +149,15 @@ def convert(
         fingerprint = records.fingerprint_of(inputs, schema, batched, cast, *settings)
         finished = records.finished_pieces(to.store, to.attempt, fingerprint, len(inputs), write_id)
     with (
-        closing(workers.start(Job(fn, to, batched, cast == "unsafe", fingerprint))) as running,
+        closing(
+            workers.start(Job(fn, to, batched, cast == "unsafe", fingerprint, logs is not None))
+        ) as running,
         progress_bar(label, len(inputs), workers.progress, " inputs") as bar,
     ):
-        shards = Conversion(inputs, finished, workers.retries, bar).run(running, resumable=bool(write_id))
+        pieces = Conversion(inputs, finished, workers.retries, bar).run(running, resumable=bool(write_id))
+        if logs is not None:
+            logs.add([rows for piece in pieces for rows in piece.rows])
+        shards = [shard for piece in pieces for shard in piece.shards]
         shards = join_small_shards(running, shards, to, workers.retries)
     require_present(shards, to)
     return shards

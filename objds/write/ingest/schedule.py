@@ -50,7 +50,7 @@ class Conversion:
         self._began = time.monotonic()
         bar.update(sum(piece.stop - piece.start for piece in finished))
 
-    def run(self, engine: Engine, resumable: bool) -> list[Shard]:
+    def run(self, engine: Engine, resumable: bool) -> list[Piece]:
         try:
             while self._waiting or engine.running:
                 while self._waiting and engine.running < engine.workers:
@@ -63,7 +63,7 @@ class Conversion:
                 while resumable and engine.running and time.monotonic() < deadline:
                     engine.finished()
             raise
-        return [shard for piece in sorted(self._pieces) for shard in piece.shards]
+        return sorted(self._pieces)
 
     def _next_task(self, workers: int) -> Convert:
         elapsed = time.monotonic() - self._began

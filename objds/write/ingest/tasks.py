@@ -25,6 +25,7 @@ class Job:
     unsafe: bool
     fingerprint: str | None
     """None where the job can't be resumed, and so keeps no records."""
+    counts_rows: bool = False
 
 
 class Failure(NamedTuple):
@@ -76,7 +77,7 @@ class Convert(NamedTuple):
 
     def run(self, job: Job) -> Converted:
         writer, began = ShardWriter(job.to), time.monotonic()
-        stop, rows, failure = self.start, 0, None
+        stop, rows, failure = self.start, list[int](), None
         for one in self.inputs:
             added = 0
             for batch in _batches(job, one):
@@ -87,11 +88,14 @@ class Convert(NamedTuple):
                     added += batch.rows
             if failure:
                 break
-            stop, rows = stop + 1, rows + added
+            stop += 1
+            rows.append(added)
             if time.monotonic() - began > self.seconds:
                 break
         seconds = time.monotonic() - began
-        piece = Piece(self.start, stop, first_rows(writer.finish(), rows, job.to))
+        piece = Piece(
+            self.start, stop, first_rows(writer.finish(), sum(rows), job.to), rows * job.counts_rows
+        )
         if job.fingerprint and stop > self.start:
             save_record(job.to.store, job.to.attempt, job.fingerprint, piece)
         return Converted(piece, seconds, failure)
