@@ -35,6 +35,7 @@ class ImageChecks:
         self._survey, self._options = survey, survey.options
         self._skips: list[str] = []
         self._can_skip, self._noun = True, "image"
+        self._other_type = ""
 
     @property
     def refusing(self) -> bool:
@@ -53,6 +54,8 @@ class ImageChecks:
                 raise
             except Exception as error:  # Pillow's plugins raise many kinds
                 self._noun = "image" if pillow else "sound"
+                if isinstance(error, Refused):
+                    self._other_type = flags("--type", [f"{name}={'image' if pillow else 'bytes'}"])
                 where = file.path if file else f"{name!r} in {part.origin}, {part.locate(first_row + at)},"
                 self._survey.left_out.append(f"{where} {_cause(pillow, encoded, error)}")
                 self._skips += [file.name] if file else []
@@ -75,6 +78,7 @@ class ImageChecks:
         raise DataError(
             f"{len(bad):,} {self._noun}{' is' if len(bad) == 1 else 's are'} bad:{lines}{more}\nReplace them"
             + (f", or leave them out with {' or with '.join(ways)}" if ways else ".")
+            + f"\nTo keep files of another kind as they are, pass {self._other_type}" * bool(self._other_type)
         )
 
 

@@ -159,12 +159,14 @@ _ENTRIES = (
         row_per_file=True,
         options=("gop",),
         needs=("av", "video"),
+        links=True,
     ),
     Format(
         "lerobot",
         "lerobot:survey_lerobot",
         folder_test="videos:is_lerobot",
         options=("gop", "mask"),
+        links=True,
         needs=_PYARROW,
     ),
     Format(
@@ -172,6 +174,7 @@ _ENTRIES = (
         "media:survey_media",
         manifest="formats.media:split_later",
         options=(*_CSV_OPTIONS, "gop"),
+        links=True,
         needs=_PYARROW,
     ),
     Format("matorage", "matorage:survey_matorage", folder_test="matorage:is_matorage"),

@@ -206,7 +206,7 @@ def import_data(
                 with new_saver(config.replace(attributes=schema), inmemory=inmemory) as saver:
                     (copied := RowCopy(survey, schema, saver)).run(progress)
                     copy_files(survey.files, saver)
-                    _require_unchanged(survey)
+                    require_states_unchanged(survey)
                 return report_of(kind, schema, survey, copied, published=True)
             if check or log_by or any(part.rows is None for part in survey.parts):
                 (copied := RowCopy(survey, schema, None)).run(progress)
@@ -324,7 +324,7 @@ def settle(survey: Survey, config: DataConfig, classes: list[str] | None) -> Sch
     return schema
 
 
-def _require_unchanged(survey: Survey) -> None:
+def require_states_unchanged(survey: Survey) -> None:
     for place, state in survey.states.items():
         with reading(place):
             if state_of(place, fresh=True) != state:

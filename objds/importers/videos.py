@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import islice
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,6 +14,8 @@ from objds.datatypes.frames.files import NeedsEncoding, frame_times, pixels_in, 
 from objds.datatypes.frames.groups import frames_of
 from objds.errors import DataError
 from objds.importers.batches import Batch, side_by_side
+from objds.importers.linking.frames import LinkedFrames
+from objds.importers.linking.ragged import RaggedAddress
 from objds.importers.places import Place, file_size, state_of
 from objds.importers.survey import Array, Log, Part, Survey
 from objds.schema import DataAttribute, Schema
@@ -30,7 +32,7 @@ class BadVideo(DataError):
 class VideoFile:
     def __init__(self, place: Place, survey: Survey) -> None:
         """Counts its frames. Raises `BadVideo`."""
-        self.place, self._open, self._gop = place, partial(place.open, "rb"), survey.options.gop
+        self.place, self._gop = place, survey.options.gop
         self._is_linked = survey.is_link
         self._source: Generator[Any, None, None] | None = None
         self._position = 0
@@ -54,12 +56,19 @@ class VideoFile:
         if track and track.bits > 8:
             survey.tally("have over 8 bits a channel, and read as 8", place.name, "videos")
 
+    def _open(self) -> IO[bytes]:
+        return self.place.open("rb")
+
     def array(self, name: str, start: int = 0, stop: int | None = None) -> Array:
         """These frames as an attribute."""
         stop = len(self.times) if stop is None else stop
         size = file_size(self.place) * (stop - start) // len(self.times)
         read = partial(self._read, name, start, stop)
-        return Array(name, (DataAttribute(name, "video"),), stop - start, size, read, place=self.place)
+        array = Array(name, (DataAttribute(name, "video"),), stop - start, size, read, place=self.place)
+        array.addresses = {
+            name: RaggedAddress(lambda: LinkedFrames(one for some in read(1) for one in some[name]))
+        }
+        return array
 
     def _read(self, name: str, start: int, stop: int, _share: float) -> Iterator[Batch]:
         with self._naming():
@@ -85,7 +94,7 @@ class VideoFile:
         if self._track is None:
             yield from pixels_in(self._open)
         else:
-            yield from frames_of(self._track.groups(self.place if self._is_linked else None))
+            yield from frames_of(self._track.groups(with_addresses=self._is_linked))
 
     def _close(self) -> None:
         if self._source is not None:

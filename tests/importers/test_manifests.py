@@ -183,7 +183,10 @@ def test_other_media_and_lists_of_files(write, values, tmp_path):
         json.dumps({"file_name": "a.wav", "page_file_names": ["a.png"], "box": {"x": [1]}}),
     )
     page = {"bytes": base64.b64encode(encoded_image(1)).decode(), "path": "a.png"}
-    assert values(tmp_path / "in") == {"audio": [b"sound"], "page": [[page]], "box/x": [[1]]}
+    with pytest.raises(DataError, match="--type audio=bytes"):
+        values(tmp_path / "in")
+    found = values(tmp_path / "in", types={"audio": "bytes"})
+    assert found == {"audio": [b"sound"], "page": [[page]], "box/x": [[1]]}
     assert values(tmp_path / "in" / "metadata.jsonl", format="jsonl")["file_name"] == ["a.wav"]
     with pytest.warns(match="stray"):
         assert list(values(tmp_path / "in", format="images")) == ["image"]

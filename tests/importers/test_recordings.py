@@ -12,7 +12,7 @@ from PIL import Image
 import objds
 from objds import DataConfig, Reader
 from objds.errors import ConfigError, DataError, ObjdsWarning
-from objds.importers import import_data
+from objds.importers import import_data, link
 from tests.support.lerobot import CAMERAS, LENGTHS, TASKS, write_lerobot
 from tests.support.photos import encoded, snapshot
 from tests.support.sounds import sound_file
@@ -31,7 +31,7 @@ def source(tmp_path_factory):
     return tmp_path_factory.mktemp("robot", numbered=True)
 
 
-@pytest.fixture(params=[import_data])
+@pytest.fixture(params=[import_data, link])
 def add(request):
     return request.param
 
@@ -196,7 +196,7 @@ def test_sounds_with_a_table_and_from_hugging_face(source, config):
     assert Reader(config).lengths("audio").tolist() == [0.5, 1, 0.5, 1]
 
 
-def test_sounds_and_masks_in_a_tar(source, config):
+def test_sounds_and_masks_in_a_tar(add, source, config):
     with tarfile.open(source / "a.tar", "w") as tar:
         for key in "ab":
             for ending, data in {
@@ -206,10 +206,11 @@ def test_sounds_and_masks_in_a_tar(source, config):
             }.items():
                 (member := tarfile.TarInfo(f"{key}.{ending}")).size = len(data)
                 tar.addfile(member, io.BytesIO(data))
-    report = import_data(source, config)
+    report = add(source, config)
     assert [one.type for one in report.attributes[:3]] == ["audio", "mask", "image"]
     assert any("taken for masks" in note for note in report.notes)
-    assert np.array_equal(Reader(config)[1]["seg.png"], IDS)
+    reader = read(config, source)
+    assert np.array_equal(reader[1]["seg.png"], IDS) and reader.lengths("flac").tolist() == [0.5, 0.5]
 
 
 @pytest.mark.parametrize(
@@ -238,3 +239,22 @@ def test_a_class_named_masks_is_a_class(source, config):
     write(source, {"masks/1.png": palette_png(), "hats/1.png": palette_png()})
     import_data(source, config)
     assert Reader(config).classes == ["hats", "masks"]
+
+
+def test_a_link_copies_no_packet_and_notices_a_change(s3_location, source):
+    paths = [write_video(source / name, footage(60, (208, 80)), sound=True) for name in ("a.mp4", "b.mkv")]
+    config = DataConfig(**s3_location, dataset_name="d")
+    link(source, config)
+    reader = read(config, source, index=True)
+    assert (
+        sum(shard.size for shard in reader.view.storage.snapshot.shards) < reader.lengths("video").sum() / 8
+    )
+    with objds.DataEditor(config.replace(allow_sources=[str(source)])) as edit:
+        edit.delete([0])
+    assert_frames(
+        read(config, source)[:]["video"], [one for path in paths for one in decoded_from_start(path)][1:]
+    )
+    data = paths[0].read_bytes()
+    paths[0].write_bytes(data[:1000] + bytes(50) + data[1050:])
+    with pytest.raises(objds.errors.IntegrityError, match=r"a\.mp4"):
+        read(config, source, index=True)[0]

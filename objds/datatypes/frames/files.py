@@ -46,8 +46,8 @@ class Track:
     def frames(self) -> int:
         return int((self.numbers >= 0).sum())
 
-    def groups(self, linked_as: object = None) -> Iterator[Group]:
-        """With a name for the file, each gets an `address`, if the file holds its packets as they are."""
+    def groups(self, with_addresses: bool = False) -> Iterator[Group]:
+        """A group has an address only if the file holds its packets as they are."""
         with self.open() as file, opened(lambda: nullcontext(file)) as stream:
             all_packets, shown, before = _packets(stream), 0, 0
             for start, stop in pairwise([*self.starts.tolist(), len(self.sizes)]):
@@ -59,8 +59,8 @@ class Track:
                 codec = self.codecs[max(first for first in self.codecs if first <= start)]
                 leading = max(0, int(numbers[0]) - shown) if start else 0
                 group = Group.of(codec, entries, b"".join(packets), leading, before)
-                if linked_as is not None and min(starts := [_start_of(one, file) for one in packets]) >= 0:
-                    group.address = Address(linked_as, starts, sizes)
+                if with_addresses and min(starts := [_start_of(one, file) for one in packets]) >= 0:
+                    group.address = Address(starts, sizes)
                 shown, before = shown + group.frames, group.frames
                 yield group
 
@@ -241,7 +241,7 @@ def _unsound_groups(track: Track, digests: list[int]) -> Iterator[int]:
 
 def _digest(converter: Any, frame: Any) -> int:
     pixels = upright(converter.reformat(frame, format="rgb24", threads=1), 0)
-    return int(xxhash.xxh3_64_intdigest(pixels.data))
+    return xxhash.xxh3_64_intdigest(pixels.data)
 
 
 def _orientation(frame: Any) -> int:
@@ -249,4 +249,4 @@ def _orientation(frame: Any) -> int:
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return 0
     a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()
-    return 1 | 2 * (b < 0) | 4 * (c < 0) if abs(b) > abs(a) else 2 * (d < 0) | 4 * (a < 0)
+    return int(1 | 2 * (b < 0) | 4 * (c < 0) if abs(b) > abs(a) else 2 * (d < 0) | 4 * (a < 0))

@@ -51,7 +51,6 @@ def _codec(data: bytes) -> Codec:
 class Address(NamedTuple):
     """Where a group's packets lie in a file, for a link."""
 
-    file: object
     starts: list[int]
     sizes: list[int]
 

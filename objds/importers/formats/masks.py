@@ -1,20 +1,20 @@
 """Finds the masks among image files, by their names."""
 
-import io
 import posixpath
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 
-from objds.datatypes.mask import why_no_mask
-from objds.errors import DataError, import_extra
+from objds.errors import DataError
 from objds.importers.options import flags
 from objds.importers.places import SourceFile, read_whole
 from objds.importers.survey import Survey, reading
 from objds.names import composed
 from objds.schema import DataAttribute
 
-MASK_WORDS = ("seg", "mask", "segmentation")
+PNG_HEADER_BYTES = 26
+"""Up to its colour type."""
+_GREY_OR_PALETTE = (b"\0", b"\3")
+_MASK_WORDS = ("seg", "mask", "segmentation")
 """As in `0001.seg.png`."""
 _MASK_FOLDERS = ("masks", "annotations", "segmentationclass")
 _IMAGE_FOLDERS = ("images", "jpegimages")
@@ -63,11 +63,9 @@ def type_of_mask(name: str, file: bytes, example: str, survey: Survey) -> str:
     """For files that are named like masks, by the first of them."""
     if expected := survey.expected_type(name):
         return expected
-    pillow = import_extra("PIL.Image", "image", "Importing images")
-    with suppress(OSError, ValueError), pillow.open(io.BytesIO(file)) as image:  # Damage is reported later.
-        if why_no_mask(image):
-            survey.note(f"{example} is named like a mask, but holds colours, so {name!r} is an image.")
-            return "image"
+    if file[PNG_HEADER_BYTES - 1 : PNG_HEADER_BYTES] not in _GREY_OR_PALETTE:
+        survey.note(f"{example} is named like a mask, but holds colours, so {name!r} is an image.")
+        return "image"
     survey.note(
         f"Files such as {example} are taken for masks, so {name!r} reads as class numbers. For colours, pass "
         + flags("--type", [f"{name}=image"])
@@ -75,10 +73,14 @@ def type_of_mask(name: str, file: bytes, example: str, survey: Survey) -> str:
     return "mask"
 
 
+def is_named_as_mask(name: str) -> bool:
+    """A file's name, or its extensions in a tar."""
+    return f".{name.lower()}".endswith(tuple(f".{word}.png" for word in _MASK_WORDS))
+
+
 def _is_mask(file: SourceFile) -> bool:
     *folders, name = file.name.lower().split("/")
-    is_named_so = name.endswith(tuple(f".{word}.png" for word in MASK_WORDS))
-    return is_named_so or (name.endswith(".png") and any(one in _MASK_FOLDERS for one in folders))
+    return is_named_as_mask(name) or (name.endswith(".png") and any(one in _MASK_FOLDERS for one in folders))
 
 
 def _parts(file: SourceFile, without: Sequence[str]) -> list[str]:
@@ -89,4 +91,4 @@ def _key(file: SourceFile) -> str:
     """What an image's name and its mask's have in common."""
     key = posixpath.splitext("/".join(_parts(file, (*_MASK_FOLDERS, *_IMAGE_FOLDERS))))[0]
     stem, _, word = key.rpartition(".")
-    return composed(stem if stem and word.lower() in MASK_WORDS else key)
+    return composed(stem if stem and word.lower() in _MASK_WORDS else key)

@@ -117,7 +117,9 @@ class LinkedPart:
 
     def __init__(self, part: Part, survey: Survey) -> None:
         if part.place is None:
-            raise DataError(f"{part.origin} was exported by objds, and can't be linked. Import it.")
+            raise DataError(
+                f"{part.origin} was exported by objds or names no video, and can't be linked. Import it."
+            )
         self.part, self._survey = part, survey
         self.linked: dict[str, _Linked] = {}
         self.ragged: dict[str, _LinkedRagged] = {}
@@ -186,7 +188,7 @@ def _fitted(
     shape = tuple(size or 0 for size in found.shape)
     if wanted.datatype.is_blob:
         is_bytes = found.type == "bytes" or (found.type in ("uint8", "int8") and len(shape) == 1)
-        if not wanted.datatype.is_binary or not is_bytes or whole.encoding.decoding:
+        if not _is_bare_file(wanted) or not is_bytes or whole.encoding.decoding:
             return "converted"
         whole = replace(whole, encoding=whole.encoding._replace(dtype=np.dtype("u1")))
         size = math.prod(whole.row_shape) // (logs or 1)
@@ -203,9 +205,14 @@ def _fitted(
     return _Linked(address._replace(whole=whole), logs, shape, math.prod(shape) * wanted.dtype.itemsize)
 
 
+def _is_bare_file(attribute: DataAttribute) -> bool:
+    """Whether its values are any bytes, with nothing stored beside them."""
+    return attribute.datatype.is_binary and not attribute.datatype.shape_width
+
+
 def _fits(address: RaggedAddress, found: DataAttribute, wanted: DataAttribute) -> bool:
     if found.datatype.is_blob or wanted.datatype.is_blob:
-        return found.type == wanted.type or (found.datatype.is_binary and wanted.datatype.is_binary)
+        return found.type == wanted.type or (found.datatype.is_binary and _is_bare_file(wanted))
     pairs = zip(wanted.shape, found.shape, strict=False)
     is_alike = len(wanted.shape) == len(found.shape) and all(one in (None, other) for one, other in pairs)
     return is_alike and (found.type == wanted.type or (address.converts and wanted.dtype.kind != "S"))

@@ -38,6 +38,7 @@ from objds.importers.run import (
     Names,
     parse_options,
     report_of,
+    require_states_unchanged,
     settle,
     warn_of,
 )
@@ -143,8 +144,6 @@ def link(
         survey = Survey(options, cleanup, Stored(config, None if refresh or dry_run else history))
         survey.is_link = True
         entry, found = _find(places, survey)
-        if not (found := new_sources(found, entry, survey)):
-            return report_of(entry.name, survey.stored.schema, survey, Counted(0, 0))
         files = _Files(config, timeout)
         survey.scan = scans = Scans(
             None if dry_run else history,
@@ -155,12 +154,16 @@ def link(
             progress,
             cleanup,
         )
-        if not entry.folder_test:
-            files.pin(file.path for file in found)
-        entry.survey(found if entry.folder_test else _scouted(found), survey)
+        if entry.row_per_file:  # Its surveyor chooses the split, and then the new files.
+            entry.survey(found, survey)
+        elif found := new_sources(found, entry, survey):
+            if not entry.folder_test:
+                files.pin(file.path for file in found)
+            entry.survey(found if entry.folder_test else _scouted(found), survey)
         if not survey.parts:
             return report_of(entry.name, survey.stored.schema, survey, Counted(0, 0))
         files.pin(array.place for part in survey.parts for array in part.arrays if array.place)
+        require_states_unchanged(survey)
         parts = [LinkedPart(part, survey) for part in survey.parts]
         schema = settle(survey, config, given_classes)
         for part in parts:

@@ -8,6 +8,7 @@ import numpy as np
 
 from objds.datatypes.registry import kind_of
 from objds.importers.batches import Batch, careful_reads, even_reads
+from objds.importers.formats.masks import PNG_HEADER_BYTES, is_named_as_mask
 from objds.importers.formats.webdataset.listing import Files, Listing, list_tar
 from objds.importers.formats.webdataset.members import KEY, Members, array_header, usual_type
 from objds.importers.linking.ragged import ByteRanges, RaggedAddress
@@ -78,9 +79,14 @@ class _Tar:
     def _add(self, name: str, files: Files, keys: list[str]) -> str:
         """Tells `members` of these files. Returns why they can't be linked, if they can't."""
         members, sizes = self._members, files.sizes.tolist()
+        start = files.heads[0]
+        if is_named_as_mask(name) and not start:
+            with self._path.open("rb") as tar:
+                tar.seek(files.starts[0])
+                start = tar.read(PNG_HEADER_BYTES)
         members.add(
             name,
-            files.heads[0],
+            start,
             len(files.heads[0]) + sizes[0],
             f"{self._path}: {keys[files.rows[0]]}.{name}",
         )
@@ -95,6 +101,8 @@ class _Tar:
             return "" if is_native else "converted"
         if not any(sizes):
             return "short values"
+        if members.found[name].datatype.shape_width:
+            return "their lengths must be read; --type NAME=bytes links them"
         return (
             ""
             if kind_of(kind).is_binary or (kind == usual_type(name) and not any(files.heads))

@@ -10,6 +10,7 @@ import numpy as np
 
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
+from objds.importers.formats.masks import is_named_as_mask, type_of_mask
 from objds.importers.npy import Header, read_header
 from objds.importers.nulls import MASK_ENDING, filler_of, nulls_refused
 from objds.importers.options import flags
@@ -24,6 +25,7 @@ _TYPES = {
     **dict.fromkeys(("txt", "text", "transcript"), "str"),
     **dict.fromkeys(("json", "jsn"), "json"),
     **{ending[1:]: "image" for ending, kind in FORMAT_OF.items() if kind == "images"},
+    **{ending[1:]: "audio" for ending, kind in FORMAT_OF.items() if kind == "audio"},
 }
 
 ListRows = Callable[[], Iterator[tuple[Place, str, frozenset[str]]]]
@@ -40,8 +42,11 @@ class Members:
         self._are_neighbours = False
 
     def add(self, name: str, start: bytes, size: int, origin: str) -> None:
-        """A file of so many bytes. Only an array's `start` is looked at, as far as its header."""
-        kind = self.kinds[name] = self._type_of(name)
+        """A file of so many bytes. Only the `start` of an array or a mask is looked at, as far as its header."""
+        kind = self._type_of(name)
+        if kind_of(kind).has_pixels and is_named_as_mask(name):
+            kind = self.kinds.get(name) or type_of_mask(name, start, origin, self.survey)
+        self.kinds[name] = kind
         found = DataAttribute(name, kind or "bytes")
         if kind is None:
             with _decoding(origin, name, None):
