@@ -14,7 +14,7 @@ from benchmarks.workloads import Workload, WrongRows
 
 SIDE = 224
 TILE = (500, 375)
-_SOURCES = {
+SOURCES = {
     "scikit-image": [
         f"skimage/data/{name}"
         for name in ("astronaut.png", "chelsea.png", "coffee.png", "motorcycle_left.png", "rocket.jpg")
@@ -46,7 +46,7 @@ def generate(folder: Path, rows: int, batch: int, tiles: int) -> Photos:
     """Each image is `tiles` by `tiles` parts of photographs, so that a large one has real detail throughout."""
     originals = [
         Image.open(metadata.distribution(package).locate_file(path)).convert("RGB")
-        for package, paths in _SOURCES.items()
+        for package, paths in SOURCES.items()
         for path in paths
     ]
     chance, parts = random.Random(0), []

@@ -12,6 +12,7 @@ from benchmarks.cases import (
     linking,
     mixes,
     packing,
+    recordings,
     remote,
     shuffling,
     trainers,
@@ -42,6 +43,21 @@ CASES = {
         Case("workers", "Warm shuffled epoch, two workers", warm.two_workers),
         Case("photos", "Random crops of 500 by 375 JPEGs", training.small_photos, _OWN_DATA, peers=True),
         Case("large-photos", "Random crops of 2000 by 1500 JPEGs", training.large_photos, _OWN_DATA),
+        *(
+            Case(
+                f"{name}-gop-{gop}",
+                f"{title} of H.264 with a keyframe every {gop}",
+                partial(recordings.warm, gop, length),
+                _OWN_DATA,
+            )
+            for name, title, length in (
+                ("frames", "Random frames", 1),
+                ("clips", "Clips of 16", recordings.CLIP),
+            )
+            for gop in (2, 30)
+        ),
+        Case("cloud-video", "A cold epoch of clips, over a cloud-like link", recordings.cold, _OWN_DATA),
+        Case("speech", "Speech in batches by duration", recordings.speech, _OWN_DATA),
         Case("batch-transform", "Dividing each batch by 255", training.batch_transform, ("small",)),
         Case("overlap", "A loop whose step takes as long as decoding a batch", training.overlap, _OWN_DATA),
         Case("memory", "Ten epochs of decoding", training.memory, _OWN_DATA),

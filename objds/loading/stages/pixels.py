@@ -91,6 +91,9 @@ class Picture:
     def _warp(
         self, pixels: np.ndarray, factor: int, x: _Axis, y: _Axis, out: np.ndarray, antialias: bool
     ) -> None:
+        if (x, y) == ((0, 1, pixels.shape[1]), (0, 1, pixels.shape[0])) and self._orientation == 1:
+            self._opencv.split(pixels, list(out))
+            return
         (columns, x_start, x_step), (lines, y_start, y_step) = _reach(x, factor), _reach(y, factor)
 
         opencv, pixels = self._opencv, pixels[lines, columns]
