@@ -68,7 +68,10 @@ class Lookahead:
         self._ended: deque[_Planned] = deque()
         """Those whose transfer has ended since the last look."""
         self._held_up: set[_Planned] = set()
-        self._has_more = False
+        self._until: int | None = None
+        """Visits that begin before this position have been listed."""
+        self._has_more = self._is_from_start = False
+        self._span = 0
         self._pins: Counter[int] = Counter()
         self._seen_drop, self._crowded_until, self._awaited_until = MappedShards.last_drop, 0.0, 0
 
@@ -223,9 +226,7 @@ class Lookahead:
             one.is_over = True
             one.download.cancel()
         self._held, self._pending, self._coming = [], deque(), deque[_Planned]()
-        self._until: int | None = None
-        """Visits that begin before this position have been listed."""
-        self._is_from_start, self._has_more, self._span = False, False, 1024
+        self._until, self._is_from_start, self._has_more, self._span = None, False, False, 1024
 
     @property
     def _index_cannot_help(self) -> bool:
@@ -263,7 +264,7 @@ class Lookahead:
             runs = demand.rows_in(some.low, some.high)
             runs, found = runs._replace(owners=(begins.cumsum() - 1)[runs.owners]), list[_Planned]()
             for arrays, stored in self._storage.shards.located(self._attributes, runs):
-                skipped = self._mapped.complete[list(arrays)].all(axis=0) if self.fits else None
+                skipped = np.all(self._mapped.complete[list(arrays)], axis=0) if self.fits else None
                 found += [
                     _Planned(firsts[owner], lasts[owner], part, self._copies.size_of(part))
                     for owner, part in parts_of(self._copies.shards, arrays, stored, widen, skipped)

@@ -197,7 +197,10 @@ class Planner:
             rows = feed.epoch.rows
             stop = min(last.place + 1, rows) if last.epoch.epoch == feed.epoch.epoch else rows
             self._move_one(number, feed, position, stop)
+            was_pending = active[number].is_pending
             covers = active[number].covers(stop, is_awaited)
+            if was_pending and not active[number].is_pending:  # No arrival is left to prompt the next move.
+                self._wakes.put(None)
             # A step may reach into the dataset's next pass, which is planned only once it has begun.
             reached = feed.position_of(min(max(covers, feed.place), rows))
             self._covered[number] = max(reached, end) if covers >= rows else reached
