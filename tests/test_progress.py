@@ -1,4 +1,5 @@
 import io
+import re
 import sys
 import threading
 
@@ -48,4 +49,4 @@ def test_a_bar_shows_while_a_cold_epoch_waits(cold, monkeypatch, s3_location, pr
     for thread in threading.enumerate():
         if thread.name == "objds-progress":
             thread.join(30)
-    assert ("Fetching numbered: 100%" in sys.stderr.getvalue()) == cold
+    assert bool(re.search(r"Fetching numbered: [\d.]+kB", sys.stderr.getvalue())) == cold

@@ -58,7 +58,7 @@ def test_shuffling_takes_bounded_memory(folder_location, monkeypatch):
     monkeypatch.setattr("objds.write.shuffling._BUFFER_BYTES", 2**20)
     monkeypatch.setattr("objds.views.view._SCAN_BYTES", 2**19)
     monkeypatch.setattr("objds.fetching.blocks._BLOCK_MEMORY", 2**20)
-    monkeypatch.setattr("objds.fetching.ranged._MOST_AHEAD_BYTES", 2**22)
+    monkeypatch.setattr("objds.fetching.scans._MOST_AHEAD_BYTES", 2**22)
     attributes = [("number", "int64"), ("x", "uint8", (2**13,))]
     config = DataConfig(**folder_location, dataset_name="d", attributes=attributes, max_object_size=2**20)
     with DataSaver(config) as saver:

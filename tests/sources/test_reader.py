@@ -10,7 +10,7 @@ import torch
 
 from objds import DataConfig, DataSaver, Reader
 from objds.errors import ClosedError, ConfigError, IntegrityError, RowIndexError, UnknownNameError
-from objds.fetching import cached, mapped, ranged
+from objds.fetching import cached, in_memory, mapped, scans
 from tests.support.children import Child, results
 from tests.support.numbered import payload, save_numbered
 from tests.support.tampering import contents, flip, shards_of
@@ -130,7 +130,8 @@ def test_an_index_mode_scan_reads_ahead_and_fetches_little_twice(proxy, s3_locat
 
 
 def test_a_scan_of_whole_shards_keeps_its_batches_and_stops_at_a_damaged_row(location, monkeypatch):
-    monkeypatch.setattr(ranged, "_MOST_AHEAD_BYTES", 3 * 2**20)  # So that memory is used again.
+    monkeypatch.setattr(scans, "_MOST_AHEAD_BYTES", 3 * 2**20)
+    monkeypatch.setattr(in_memory, "_USUAL_BYTES", 4 * 2**20)  # So that memory is given back.
     config = save_numbered(location, 12_000, 1100, width=1000)
     key = shards_of(config)[-2].key
     flip(config, key, contents(config, key).index(np.int64(10_500).tobytes()))

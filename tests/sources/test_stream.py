@@ -142,14 +142,14 @@ def test_streams_are_independent_and_alike_in_cached_and_index_mode(s3_location,
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_dataset_larger_than_the_cache_is_fetched_about_once_an_epoch(s3_location, mode):
-    config = save_numbered(s3_location, 1600, 50, width=1016)
+    config = save_numbered(s3_location, 16_000, 500, width=1016)
     total = int(Reader(config, index=True).view.storage.shards.cached_sizes.sum())
     reader = Reader(config, cache_limit=total // 3)
-    with reader.batches(20, mode, superbatch=40) as stream:
-        rows = drawn(stream, 2).ravel()
+    with reader.batches(20, mode, superbatch=40, shuffle_shards=4) as stream:
+        rows = drawn(stream, 20).ravel()
         assert stream.state_dict()["shuffle"] == ("none" if mode == "ordered" else "lanes")
-    assert mode == "random" or sorted(rows) == list(range(1600))
-    assert reader.stats["bytes_downloaded"] < 2.6 * total  # Up to one more epoch was read ahead.
+    assert mode == "random" or sorted(rows) == list(range(16_000))
+    assert reader.stats["bytes_downloaded"] < 1.6 * total  # A cacheful of the next epoch was read ahead.
 
 
 def test_reads_two_superbatches_ahead(reader):
@@ -162,8 +162,9 @@ def test_reads_two_superbatches_ahead(reader):
         next(stream)
 
 
-def test_a_dropped_stream_lets_its_shards_go(reader):
-    stream = reader.batches(4)
+def test_a_dropped_stream_lets_its_shards_go(s3_location):
+    reader = Reader(save_numbered(s3_location, 4000, 500, width=1016), cache_limit="2MB")
+    stream = reader.batches(4, "ordered")
     next(stream)
     cached = reader.view.storage.files()
     assert cached._pins

@@ -78,13 +78,18 @@ def peak_disk_use(folder, children):
     return peak
 
 
+def bytes_on_disk(name, status):
+    """Partial copies are sparse, and a credit is empty."""
+    return status.st_blocks * 512 if ".partial" in name or name.endswith(".credit") else status.st_size
+
+
 def _files(folder):
     found = {}
     for parent, _, names in os.walk(folder):
         for name in names:
             with suppress(FileNotFoundError):
                 status = os.stat(os.path.join(parent, name))
-                found[status.st_ino, name.partition(".")[0]] = status.st_size
+                found[status.st_ino, name.partition(".")[0]] = bytes_on_disk(name, status)
     return found
 
 

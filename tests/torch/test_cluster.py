@@ -81,7 +81,7 @@ def test_ranks_that_differ_all_get_an_error(folder_location, tmp_path):
     in_group(tmp_path, 2, read)
 
 
-def test_ranks_agree_without_a_collective_and_on_the_narrowest_mix(s3_location, tmp_path):
+def test_ranks_agree_without_a_collective_whatever_their_cache_limits(s3_location, tmp_path):
     """The group's backend carries nothing, like NCCL before a GPU is chosen."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
     config = save_numbered(s3_location, 3200, 20)
@@ -92,11 +92,11 @@ def test_ranks_agree_without_a_collective_and_on_the_narrowest_mix(s3_location, 
         limit = [None, 40 * size][rank]
         dataset = Dataset(config, cache_folder_path=tmp_path / str(rank), cache_limit=limit)
         loader = DataLoader(dataset, 16, True, lanes=8)
-        return joined(numbers_in(loader)), loader.state_dict()["shuffle_shards"]
+        return joined(numbers_in(loader)), loader.state_dict()
 
-    rows, mixed = zip(*results([Child(read, rank) for rank in range(2)]), strict=True)
+    rows, states = zip(*results([Child(read, rank) for rank in range(2)]), strict=True)
     assert sorted(joined(rows)) == list(range(3200))
-    assert mixed == (32, 32)
+    assert states[0] == states[1]
 
 
 @pytest.mark.slow

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from objds.errors import ClosedError, ConfigError, ObjdsWarning
-from objds.fetching.scan import Scan
+from objds.fetching.columns import Plan
 from objds.torch import DataLoader, Dataset
 from tests.support.children import Child
 from tests.support.numbered import joined, numbers_in, save_numbered
@@ -218,45 +218,46 @@ def test_a_closed_dataset_fails_every_batch_and_ends_no_epoch(config, index):
 
 def test_closing_during_an_index_mode_read_leaves_its_batch_whole(folder_location, monkeypatch):
     dataset = Dataset(save_numbered(folder_location, 5000, 1100, width=1000), index=True)
-    fetch = Scan._whole_shard
+    gather, closing = Plan.gather, threading.Thread(target=dataset.close)
 
-    def close_and_fetch(self, number, rows):
-        if number == 1:
-            dataset.close()
-        return fetch(self, number, rows)
+    def close_and_gather(*arguments):
+        if closing.ident is None:
+            closing.start()
+            closing.join(0.1)
+        return gather(*arguments)
 
-    monkeypatch.setattr(Scan, "_whole_shard", close_and_fetch)
+    monkeypatch.setattr(Plan, "gather", close_and_gather)
     batches = iter(DataLoader(dataset, 1500))
     assert numbers_in([next(batches)]) == [list(range(1500))]
+    closing.join(30)
     with pytest.raises(ClosedError):
         next(batches)
 
 
-def test_closing_stops_the_shards_that_a_scan_is_fetching(proxy, s3_location):
-    config = save_numbered(s3_location, 24_000, 12_000, width=1000).replace(endpoint=proxy.endpoint)
-    gate = proxy.block(method="GET", path=shards_of(config)[1].key)
-    others = set(threading.enumerate())
-    with Dataset(config, index=True) as dataset:
-        next(iter(DataLoader(dataset, 70)))
+def test_closing_starts_no_more_downloads(proxy, s3_location):
+    config = save_numbered(s3_location, 24_000, 2000, width=1000).replace(endpoint=proxy.endpoint)
+    gate = proxy.block(method="GET", path=shards_of(config)[3].key, skip=1)
+    with Dataset(config, index=True, num_worker_threads=1) as dataset:
+        batches = iter(DataLoader(dataset, 70))
+        next(batches)
         gate.wait()
     gate.release()
-    for thread in set(threading.enumerate()) - others:
-        if thread.name == "objds-scan":
-            thread.join(30)
-    assert dataset.stats["bytes_downloaded"] < 18_000_000
+    time.sleep(0.5)
+    assert dataset.stats["bytes_downloaded"] < 12_000_000
 
 
 def test_dropping_a_dataset_in_mid_scan_ends_its_threads(s3_location):
     dataset = Dataset(save_numbered(s3_location, 20_000, 2000, width=1000), index=True)
     others = set(threading.enumerate())
-    next(iter(DataLoader(dataset, 100)))
-    scanning = [thread for thread in set(threading.enumerate()) - others if thread.name == "objds-scan"]
-    del dataset
+    batches = iter(DataLoader(dataset, 100))
+    next(batches)
+    started = [thread for thread in set(threading.enumerate()) - others if thread.name.startswith("objds")]
+    del dataset, batches
     gc.collect()
-    deadline = time.monotonic() + 10
-    for thread in scanning:
+    deadline = time.monotonic() + 20
+    for thread in started:
         thread.join(deadline - time.monotonic())
-    assert scanning and not any(thread.is_alive() for thread in scanning)
+    assert started and not any(thread.is_alive() for thread in started)
 
 
 def test_dropping_a_loader_in_mid_epoch_frees_its_cache_at_once(s3_location, tmp_path):

@@ -105,12 +105,11 @@ def test_threads_keep_an_index_mode_scan_in_large_requests(s3_location):
 
 
 def test_threads_stay_within_a_tight_cache(s3_location):
-    config = save_numbered(s3_location, 4000, 100, width=1024)
-    dataset = Dataset(config, cache_limit=12 * 110_000)
-    assert sorted(joined(numbers_in(DataLoader(dataset, 50, True, lanes=2, num_threads=8)))) == list(
-        range(4000)
-    )
-    assert dataset.stats["bytes_downloaded"] < 1.2 * 4000 * 1032
+    config = save_numbered(s3_location, 16_000, 1000, width=1024)
+    dataset = Dataset(config, cache_limit="4MB")
+    loader = DataLoader(dataset, 50, True, shuffle_shards=1, num_threads=8)
+    assert sorted(joined(numbers_in(loader))) == list(range(16_000))
+    assert dataset.stats["bytes_downloaded"] < 1.2 * 16_000 * 1032
 
 
 def test_the_default_is_a_thread_a_core_for_decoding_and_none_for_plain_rows(folder_location):
