@@ -23,9 +23,8 @@ Finish: TypeAlias = Callable[[Any, Context], Any]
 """Makes a batch of its columns, or of its indices."""
 Task: TypeAlias = Callable[[], Any]
 
-# What is gathered at once stays in the processor's cache, and grows from one batch, so that a peek reads no more.
-# Only a source whose gather costs much for each call gets more.
-_BYTES_AT_ONCE, _MOST_BYTES_AT_ONCE = 2**20, 6 * 2**20
+# Enough to spread a gather's fixed cost. It grows from one batch, so that a peek reads no more.
+_BYTES_AT_ONCE = 2**22
 _GROWTH = 4
 
 
@@ -41,7 +40,7 @@ class Reading:
     ) -> None:
         self._blocks, self._planner, self._stride = blocks, planner, stride
         self._seeded, self._masked, self._buffers = seeded, masked, buffers or repeat(None)
-        self._at_once, self._bytes_at_once = 1, _BYTES_AT_ONCE
+        self._at_once = 1
 
     def indices(self) -> Iterator[KeyedIndices]:
         """Each step's indices once its rows have come, for code that reads them by itself."""
@@ -53,10 +52,9 @@ class Reading:
     def tasks(self, source: Source, finish: Finish, superbatch: int = 1) -> Iterator[Task]:
         """A task for every `superbatch` steps. They must be drawn in order, and may then run side by side."""
         may_join = not source.decodes
-        self._bytes_at_once = min(max(source.gather_bytes, _BYTES_AT_ONCE), _MOST_BYTES_AT_ONCE)
         # glibc keeps twice the largest array that was ever freed. Without this one, which is never touched, it could
         # give each gather's pages back to the system, and faulting them in again would halve the speed.
-        np.empty(2 * self._bytes_at_once, np.uint8)
+        np.empty(2 * _BYTES_AT_ONCE, np.uint8)
         pieces: list[tuple[Task, Context, int]] = []
         wanted = superbatch
         for block in self._blocks:
@@ -113,7 +111,7 @@ class Reading:
         )
 
     def _measure(self, columns: Sequence[Any], steps: int) -> None:
-        fitting = steps * self._bytes_at_once // max(1, size_of(columns))
+        fitting = steps * _BYTES_AT_ONCE // max(1, size_of(columns))
         self._at_once = max(1, min(_GROWTH * self._at_once, fitting))
 
     def _columns(self, source: Source, items: np.ndarray, context: Context, may_join: bool) -> Sequence[Any]:

@@ -33,8 +33,6 @@ class Source(Transforming, ABC):
     """Whether `assemble` does work that threads would share."""
     has_decoders = False
     """Whether some of that work is a decoder of the user's choice."""
-    gather_bytes = 2**18
-    """How many bytes of columns make up for the fixed cost of one `gather`."""
     is_compact = False
     """Whether `assemble` may give integers in narrower types than declared, which are quicker to merge and to hold."""
     output_attributes: list[DataAttribute]

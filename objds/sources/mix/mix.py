@@ -165,7 +165,6 @@ class Mix(BaseSource):
         self.set_outputs([*common, *masks, *[DataAttribute(SOURCE_NAME, "int64")] * self._with_source])
         self._are_alike = [not masks and one.output_attributes == common for one in parts]
         self._some_need_keys = any(one.needs_keys for one in parts)
-        self.gather_bytes = sum(one.gather_bytes for one in parts)
         self.is_compact = any(one.is_compact for one in parts)
         self.decodes, self.has_decoders = (
             any(one.decodes for one in parts),

@@ -46,7 +46,7 @@ class Packed(DatasetSource):
     """
 
     view: Packs
-    gather_bytes, is_compact = 2**21, True
+    is_compact = True
 
     def __init__(
         self,

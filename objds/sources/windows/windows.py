@@ -65,7 +65,6 @@ class Windows(DatasetSource):
     """
 
     view: Anchors
-    gather_bytes = 2**20
 
     def __init__(
         self,
