@@ -172,10 +172,7 @@ class Lease:
         return Outcome.READY if or_partial and self._check_partial(item.partial) else None
 
     def finish(self, item: Item, copy: PartialCopy, complete: Callable[[], None]) -> Outcome:
-        """Give a partial copy the item's own name, once `complete` has added all that it lacks.
-
-        It counts as checked, since all of its values were.
-        """
+        """Give a partial copy the item's own name, once `complete` has added all that it lacks, and checked it."""
         with self.unless_cleared(), self.claim_on(item) as refusal:
             if refusal or self._is_ready(item):
                 return refusal or Outcome.READY
@@ -186,6 +183,7 @@ class Lease:
                 self._require_held()
                 if os.path.samestat(copy.status(), os.stat(copy.path)):
                     self._mark_kept(item)
+                    self._pass_on_kept(item)
                     os.replace(copy.path, self.path(item))
                     copy.cut_journal()
                     self._mark_checked(item, copy.status())
@@ -340,11 +338,16 @@ class Lease:
         if self._keep and not item.in_place:
             touch(self._at(KEPT, item.name))
 
+    def _pass_on_kept(self, item: Item) -> None:
+        """What an earlier run kept of the item stays kept once it is whole."""
+        with suppress(FileNotFoundError):
+            os.replace(self._at(KEPT, item.partial.name), self._at(KEPT, item.name))
+
     def _check_copy(self, item: Item) -> bool:
         """Hash the cached copy, if there is one."""
         with suppress(FileNotFoundError, PermissionError), open(self.path(item), "rb", buffering=0) as file:
             status = os.fstat(file.fileno())
-            if file_matches(file, item.parts):
+            if status.st_size == item.size and file_matches(file, item.parts):
                 self._mark_checked(item, status)
                 self._mark_kept(item)
                 return True
@@ -366,6 +369,7 @@ class Lease:
         if os.path.lexists(self.path(item)):
             room.retire(self.folder, self._dataset, item.name)
         if os.path.lexists(self.path(item.partial)):
+            self._pass_on_kept(item)
             room.retire(self.folder, self._dataset, item.partial.name)
         return _REFUSALS.get(
             room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)[0]

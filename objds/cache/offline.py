@@ -4,7 +4,7 @@ import os
 import re
 from contextlib import suppress
 
-from objds.cache.folder import CacheFolder, touch
+from objds.cache.folder import PARTIAL, CacheFolder, touch
 from objds.errors import IntegrityError, NotFoundError
 from objds.format.digest import digest_of
 from objds.format.history import History, pack_commits
@@ -85,7 +85,7 @@ def version_mark(record: str) -> tuple[str, int] | None:
 
 def _is_whole(folder: CacheFolder, snapshot: Snapshot) -> bool:
     names = [*folder.kept(snapshot.dataset_id), *folder.kept_elsewhere(snapshot.dataset_id)]
-    digests = {name.partition(".")[0] for name in names}
+    digests = {name.partition(".")[0] for name in names if not name.endswith(PARTIAL)}
     return all(shard.digest in digests for shard in (*snapshot.shards, *snapshot.contents.column_files))
 
 

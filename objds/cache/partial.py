@@ -7,10 +7,11 @@ values, and a reader needs no lock. Eviction takes the whole file, which lasts a
 import os
 import struct
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
 from objds.format.digest import block_checksum
+from objds.format.shard_reader import file_matches
 from objds.store import Bytes
 
 if sys.platform != "win32":
@@ -33,6 +34,10 @@ class Record(NamedTuple):
     checksum: int = 0
     """Of those bytes of the file. In a claim, the time at which it lapses, in milliseconds."""
     claim: int = 0
+
+
+class Gone(Exception):
+    """A partial copy has been evicted, or is whole by now."""
 
 
 class PartialCopy:
@@ -74,6 +79,7 @@ class PartialCopy:
 
     def append(self, records: Iterable[Record]) -> None:
         packed = [_FIELDS.pack(*one) for one in records]
+        self._require_partial()
         self._set_appending(True)
         rest = memoryview(b"".join(one + _SEAL.pack(block_checksum(one)) for one in packed))
         while rest:
@@ -81,6 +87,8 @@ class PartialCopy:
 
     def write(self, offset: int, values: Bytes) -> int:
         """Gives their checksum."""
+        if self._appends:
+            self._require_partial()
         self._set_appending(False)
         write_at(self._descriptor, offset, values)
         return block_checksum(values)
@@ -92,6 +100,11 @@ class PartialCopy:
             one.claim or block_checksum(self.read(one.size, one.offset)) == one.checksum for one in records
         )
 
+    def matches(self, parts: Sequence[tuple[int, str]]) -> bool:
+        with open(self._descriptor, "rb", buffering=0, closefd=False) as file:
+            file.seek(0)
+            return file_matches(file, parts)
+
     def flush(self) -> None:
         os.fsync(self._descriptor)
 
@@ -102,6 +115,11 @@ class PartialCopy:
         assert sys.platform != "win32"
         return os.pread(self._descriptor, size, offset)
 
+    def _require_partial(self) -> None:
+        """Any write would count as damage to the whole copy that another process has made of it."""
+        if self.status().st_size == self._size:
+            raise Gone
+
     def _set_appending(self, appends: bool) -> None:
         if appends != self._appends and sys.platform != "win32":
             fcntl.fcntl(self._descriptor, fcntl.F_SETFL, os.O_APPEND * appends)
@@ -109,7 +127,8 @@ class PartialCopy:
 
 
 def journal_start(size: int) -> int:
-    return size + -size % _RECORD_BYTES
+    """Always past the end, so that the size tells a partial copy from a whole one."""
+    return (size // _RECORD_BYTES + 1) * _RECORD_BYTES
 
 
 def write_at(descriptor: int, offset: int, values: Bytes) -> None:

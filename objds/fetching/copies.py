@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from objds.cache.lease import Outcome
-from objds.cache.partial import Record
+from objds.cache.partial import Gone, Record
 from objds.fetching.blocks import Blocks
 from objds.fetching.cells import Cells, Copy, Rows
 from objds.fetching.mapped import MappedShards
@@ -127,7 +127,7 @@ class Copies(ABC):
                 )
             finally:
                 if outcome is not None:
-                    with suppress(OSError):
+                    with suppress(OSError, Gone):
                         copy.append([Record(0, 0, 0, claim=claim)])
             if outcome is not None:
                 return outcome

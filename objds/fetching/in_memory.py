@@ -1,8 +1,9 @@
 """Index mode's copies: parts of shards in this process's own memory."""
 
 import mmap
+import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import numpy as np
 
@@ -25,7 +26,11 @@ class _MemoryCopy:
     """Only the pages that are written take memory."""
 
     def __init__(self, size: int) -> None:
-        self._pages = np.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), np.uint8)
+        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+        if sys.platform == "linux":  # Or each small part could take a huge page.
+            with suppress(OSError):
+                pages.madvise(mmap.MADV_NOHUGEPAGE)
+        self._pages = np.frombuffer(pages, np.uint8)
         self.address, self.used = self._pages.ctypes.data, 0
         self._journal: list[Record] = []
 

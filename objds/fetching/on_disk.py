@@ -11,7 +11,7 @@ from typing import Any
 from objds.cache import evictions
 from objds.cache.lease import Item, Lease, Outcome
 from objds.cache.mapping import Mapping as FileMap
-from objds.cache.partial import PartialCopy
+from objds.cache.partial import Gone, PartialCopy
 from objds.errors import CacheError, IntegrityError, NotFoundError
 from objds.fetching.blocks import Blocks
 from objds.fetching.cells import Cells
@@ -19,7 +19,7 @@ from objds.fetching.copies import Copies, Request, Steps
 from objds.fetching.parts import Part
 from objds.fetching.shards import ShardSet
 from objds.fetching.stats import BYTES, REQUESTS, Stats
-from objds.format.digest import checked_stream
+from objds.format.digest import checked_stream, damaged
 from objds.format.entries import Shard, StoredFile
 from objds.format.layout import Fetcher, kind_of
 from objds.format.links.chunks import ChunkReader
@@ -76,7 +76,7 @@ class DiskCopies(Copies):
             return Outcome.READY if mapping else Outcome.BUSY
         if self.has(part):
             return Outcome.READY
-        with self.lease.folder.clear_errors(), suppress(_Gone), self._partial(number, mapping) as copy:
+        with self.lease.folder.clear_errors(), suppress(Gone), self._partial(number, mapping) as copy:
             if self._offline:
                 self._catch_up(number, cells, copy)
                 if cells.missing(part):
@@ -89,10 +89,13 @@ class DiskCopies(Copies):
         self.open(number)
         return Outcome.READY if self.has(part) else Outcome.BUSY
 
+    def margin_of(self, part: Part) -> Steps[Part | None]:
+        return None if self._offline else (yield from super().margin_of(part))
+
     def open(self, number: int) -> None:
         mapping, cells = self.mapped.map_of(number)
         if cells is not None:
-            with self.lease.folder.clear_errors(), suppress(_Gone), self._partial(number, mapping) as copy:
+            with self.lease.folder.clear_errors(), suppress(Gone), self._partial(number, mapping) as copy:
                 return self._catch_up(number, cells, copy)
         elif mapping is not None:
             return
@@ -176,7 +179,7 @@ class DiskCopies(Copies):
         try:
             return PartialCopy(mapping.path, mapping.size, mapping.status)
         except FileNotFoundError:
-            raise _Gone from None
+            raise Gone from None
 
     def _map_whole(self, number: int) -> bool:
         item = self.item(number)
@@ -202,7 +205,7 @@ class DiskCopies(Copies):
             self.lease.discard_partial(item)
             return False
         cells = Cells(table, self.shards.run_of(number), shard.rows, layout.offsets(table))
-        with self.lease.folder.clear_errors(), suppress(_Gone), self._partial(number, mapping) as copy:
+        with self.lease.folder.clear_errors(), suppress(Gone), self._partial(number, mapping) as copy:
             cells.catch_up(copy)
             self._add(number, mapping, cells.offsets, table.sizes, cells)
             return True
@@ -228,13 +231,19 @@ class DiskCopies(Copies):
     def _finish(self, number: int, cells: Cells, copy: PartialCopy) -> Outcome:
         """Add what lies around the arrays, which makes a partial copy the same as a downloaded one."""
 
+        item, layout = self.item(number), self.shards.layout(number)
+
         def complete() -> None:
-            layout = self.shards.layout(number)
             for offset, values in layout.frame(cells.table, copy.read, partial(self._get, self.shards.store)):
                 copy.write(offset, values)
-            self._locate(number, copy.path, cells.table.raw)
+            if not copy.matches(item.parts):
+                raise damaged(self.shards.where(number), "its parts don't add up to its digest")
 
-        outcome = self.lease.finish(self.item(number), copy, partial(with_refetch, complete))
+        try:
+            outcome = self.lease.finish(item, copy, partial(with_refetch, complete))
+        except IntegrityError:  # Of the copy or of the shard. A whole download will tell which.
+            self.lease.discard_partial(item)
+            outcome = Outcome.BUSY
         self.open(number)
         return outcome
 
@@ -261,7 +270,3 @@ class DiskCopies(Copies):
     def _drop_evicted_maps(self, names: set[str] | None) -> None:
         """An idle worker must let go too, or its maps would hold the disk space."""
         self.mapped.drop_where(FileMap.was_removed if names is None else lambda one: one.is_among(names))
-
-
-class _Gone(Exception):
-    """A partial copy has been evicted, or is whole by now."""

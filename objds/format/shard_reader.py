@@ -51,9 +51,7 @@ def decode_shard(stored: Bytes, shard: Shard, schema: Schema, where: str) -> dic
 
 
 def file_matches(file: BinaryIO, parts: Sequence[tuple[int, str]]) -> bool:
-    """Whether a file is exactly these stretches, each given by size and digest."""
-    if os.fstat(file.fileno()).st_size != sum(size for size, _ in parts):
-        return False
+    """Whether a file begins with these stretches, each given by size and digest."""
     for remaining, digest in parts:
         hasher, is_sealed = xxhash.xxh3_128(), digest.startswith(SEALED)
         if is_sealed:

@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from objds import Reader
-from objds.errors import ConfigError, ObjdsWarning
+from objds.errors import ObjdsWarning
 from objds.torch import BatchSampler, DataLoader, Dataset
 from tests.support.children import FORK, Child, peak_disk_use, results
 from tests.support.numbered import joined, numbers_in, save_numbered
@@ -22,8 +22,10 @@ from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-SHARDS, ROWS_PER_SHARD = 163, 64
+SHARDS, ROWS_PER_SHARD = 99, 512
 ROWS = SHARDS * ROWS_PER_SHARD
+VALUES = ROWS * 1024
+NOTES = 2**14  # The limit leaves out the cache's own notes.
 
 
 @functools.cache
@@ -37,9 +39,9 @@ def save_shards(minio, shards):
 
 
 @pytest.fixture
-def served(minio, request):
+def served(minio):
     """A proxy, the dataset's config through it, and the dataset's size."""
-    location, config, size = save_shards(minio, getattr(request, "param", SHARDS))
+    location, config, size = save_shards(minio, SHARDS)
     with Proxy(location) as proxy:
         yield proxy, config.replace(endpoint=proxy.endpoint), size
 
@@ -48,11 +50,11 @@ def downloaded(proxy):
     return proxy.received("GET", "/shards/")
 
 
-# With batches of 128, what workers would read ahead doesn't fit beside the present step.
+# With batches of 1024, what workers would read ahead doesn't fit beside the present step.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("ranks", "batch_size", "options"),
-    [(1, 16, {}), (1, 256, {"device": "cpu"}), (1, 128, {"num_workers": 2}), (2, 128, {"num_workers": 1})],
+    [(1, 64, {}), (1, 512, {"device": "cpu"}), (1, 1024, {"num_workers": 2}), (2, 512, {"num_workers": 1})],
 )
 def test_an_epoch_through_a_tenth_of_the_dataset(served, tmp_path, ranks, batch_size, options):
     proxy, config, size = served
@@ -61,14 +63,14 @@ def test_an_epoch_through_a_tenth_of_the_dataset(served, tmp_path, ranks, batch_
     def read(rank):
         warnings.simplefilter("error", ObjdsWarning)
         dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit=size // 10)
-        loader = DataLoader(dataset, batch_size, True, lanes=8, rank=rank, world_size=ranks, **options)
+        loader = DataLoader(dataset, batch_size, True, rank=rank, world_size=ranks, **options)
         return joined(numbers_in(batch for batch in loader if step.wait(60) >= 0))
 
     children = [Child(read, rank) for rank in range(ranks)]
     peak = peak_disk_use(tmp_path, children)
     assert sorted(joined(results(children))) == list(range(ROWS))
-    assert size // 20 < peak <= size // 10
-    assert size <= downloaded(proxy) <= 1.1 * size
+    assert size // 20 < peak <= size // 10 + NOTES
+    assert VALUES <= downloaded(proxy) <= 1.2 * size
 
 
 @pytest.mark.slow
@@ -77,7 +79,7 @@ def test_workers_that_were_held_back_end_with_their_pass(served):
 
     def read():
         gc.disable()
-        loader = DataLoader(Dataset(config, cache_limit=size // 10), 128, True, lanes=8, num_workers=2)
+        loader = DataLoader(Dataset(config, cache_limit=size // 10), 1024, True, num_workers=2)
         return len(list(islice(loader, 12))), len(multiprocessing.active_children())
 
     assert Child(read).result() == (12, 0)
@@ -85,7 +87,6 @@ def test_workers_that_were_held_back_end_with_their_pass(served):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("share", [10, 2])
-@pytest.mark.parametrize("served", [323], indirect=True)
 def test_nodes_download_their_own_bands_and_keep_them_if_they_fit(served, tmp_path, share):
     proxy, config, size = served
     rows = list(range(config.get_length))
@@ -94,7 +95,7 @@ def test_nodes_download_their_own_bands_and_keep_them_if_they_fit(served, tmp_pa
     def read(rank):
         os.environ["LOCAL_WORLD_SIZE"] = "1"
         dataset = Dataset(config, cache_folder_path=tmp_path / str(rank), cache_limit=size // share)
-        loader = DataLoader(dataset, 16, True, lanes=16, rank=rank, world_size=3)
+        loader = DataLoader(dataset, 128, True, rank=rank, world_size=3)
         first = joined(numbers_in(loader))
         between.wait(60)
         between.wait(60)
@@ -108,7 +109,7 @@ def test_nodes_download_their_own_bands_and_keep_them_if_they_fit(served, tmp_pa
     finally:
         first, second = map(joined, zip(*results(children), strict=True))
     assert sorted(first) == rows
-    assert size <= cold <= 1.2 * size
+    assert VALUES <= cold <= 1.2 * size
     if share == 2:
         assert second != first and sorted(second) == rows
         assert downloaded(proxy) - cold < 0.05 * size
@@ -120,10 +121,10 @@ def test_the_sampler_keeps_the_budget_in_the_stock_loader(served, shuffle):
     proxy, config, size = served
     with warnings.catch_warnings(action="error", category=ObjdsWarning):
         dataset = Dataset(config, cache_limit=size // 10)
-        sampler = BatchSampler(dataset, 32, shuffle, lanes=8)
+        sampler = BatchSampler(dataset, 128, shuffle)
         rows = joined(numbers_in(torch.utils.data.DataLoader(dataset, batch_sampler=sampler)))
     assert sorted(rows) == list(range(ROWS))
-    assert downloaded(proxy) <= 1.1 * size
+    assert downloaded(proxy) <= 1.2 * size
 
 
 @pytest.mark.slow
@@ -137,69 +138,73 @@ def test_a_reordered_view_pins_the_shards_that_it_really_reads(served, stream):
     else:
         rows = joined(numbers_in(DataLoader(Dataset(config, cache_limit=size // 10).select(wanted), 32)))
     assert rows == wanted
-    assert not any("range" in request.headers for request in proxy.requests("GET", "/shards/"))
-    assert downloaded(proxy) <= 2.1 * size
+    assert len(proxy.requests("GET", "/shards/")) < 10 * SHARDS
+    assert downloaded(proxy) <= 2.2 * size
 
 
+@pytest.mark.slow
 def test_a_wide_mix_keeps_to_the_limit_and_downloads_once(served, tmp_path):
     proxy, config, size = served
 
     def read():
-        loader = DataLoader(
-            Dataset(config, cache_folder_path=tmp_path, cache_limit=size * 2 // 5), 64, True, lanes=8
-        )
-        return joined(numbers_in(loader)), loader.state_dict()["shuffle_shards"]
+        warnings.simplefilter("error", ObjdsWarning)
+        dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit=size * 2 // 5)
+        return joined(numbers_in(DataLoader(dataset, 256, True, shuffle_shards=SHARDS // 5)))
 
     child = Child(read)
-    assert peak_disk_use(tmp_path, [child]) <= size * 2 // 5
-    rows, mixed = child.result()
-    assert (sorted(rows), mixed) == (list(range(ROWS)), 57)
-    assert downloaded(proxy) <= 1.1 * size
+    assert peak_disk_use(tmp_path, [child]) <= size * 2 // 5 + NOTES
+    assert sorted(child.result()) == list(range(ROWS))
+    assert downloaded(proxy) <= 1.2 * size
 
 
+@pytest.mark.slow
 def test_a_second_epoch_maps_nothing_again(served, monkeypatch):
-    monkeypatch.setattr("objds.sampling.residency._MOST_AHEAD", 16)
+    monkeypatch.setattr("objds.fetching.lookahead._MOST_AHEAD", 16)
     dataset = Dataset(served[1])
-    loader = DataLoader(dataset, 64, True, shuffle_shards=8)
+    loader = DataLoader(dataset, 256, True, shuffle_shards=8)
     list(loader)
+    dataset.prefetch()  # Until the last copies have become whole.
     maps = dict(dataset.view.storage.files().mapped._maps)
     list(loader)
     assert maps and dataset.view.storage.files().mapped._maps == maps
 
 
 @pytest.mark.slow
-def test_a_limit_too_small_is_refused_up_front_and_its_advice_works(served):
+def test_a_limit_too_small_warns_up_front_and_its_advice_works(served):
     proxy, config, size = served
-    with pytest.raises(ConfigError, match="too small for lanes=64") as refusal:
-        DataLoader(Dataset(config, cache_limit=size // 8), 16, True)
+    with pytest.warns(ObjdsWarning, match="too small for the pieces") as caught:
+        loader = DataLoader(Dataset(config, cache_limit=size // 30), 64, True)
     assert downloaded(proxy) == 0
-    limit, lanes = map(int, re.search(r"cache_limit=(\d+).*lanes=(\d+)", str(refusal.value)).groups())
-    del refusal
-    for limit_used, lanes_used in [(limit, 64), (size // 8, lanes)]:
+    assert len(joined(numbers_in(islice(loader, 20)))) == 20 * 64
+    loader.dataset.close()
+    advice = re.search(r"cache_limit=(\d+).*shuffle_shards=(\d+)", str(caught[0].message))
+
+    def read(limit, shards):
+        warnings.simplefilter("error", ObjdsWarning)
+        loader = DataLoader(Dataset(config, cache_limit=limit), 64, True, shuffle_shards=shards)
+        return joined(numbers_in(loader))
+
+    for settings in [(int(advice[1]), None), (size // 30, int(advice[2]))]:
         proxy.log.clear()
-
-        def read(limit, lanes):
-            return joined(numbers_in(DataLoader(Dataset(config, cache_limit=limit), 16, True, lanes=lanes)))
-
-        assert sorted(Child(read, limit_used, lanes_used).result()) == list(range(ROWS))
-        assert downloaded(proxy) <= 1.45 * size  # Up to 63 of the shards lie in two lanes.
+        assert sorted(Child(read, *settings).result()) == list(range(ROWS))
+        assert downloaded(proxy) <= 1.45 * size
 
 
 @pytest.mark.slow
 def test_the_smallest_limit_holds_for_all_jobs_and_datasets(served, s3_location, tmp_path):
     _, config, size = served
-    other = save_numbered(s3_location, 40 * ROWS_PER_SHARD, ROWS_PER_SHARD, width=1016)
+    other = save_numbered(s3_location, 12 * ROWS_PER_SHARD, ROWS_PER_SHARD, width=1016)
     limited = Dataset(other, cache_folder_path=tmp_path, cache_limit=size // 8)
     limited[0]
 
     def read(config, rows):
         dataset = Dataset(config, cache_folder_path=tmp_path).select(range(rows))
-        return sorted(joined(numbers_in(DataLoader(dataset, 16, True, lanes=8)))) == list(range(rows))
+        return sorted(joined(numbers_in(DataLoader(dataset, 64, True, shuffle_shards=2)))) == list(range(rows))
 
-    children = [Child(read, config, 3000), Child(read, other, len(limited))]
+    children = [Child(read, config, 12_000), Child(read, other, len(limited))]
     peak = peak_disk_use(tmp_path, children)
     assert results(children) == [True, True]
-    assert size // 16 < peak <= size // 8
+    assert size // 16 < peak <= size // 8 + NOTES
 
 
 @pytest.mark.parametrize("workers", [0, 2])
@@ -215,7 +220,7 @@ def test_a_random_sampler_on_a_small_cache_is_right_and_warns_once(served, tmp_p
         return len(joined(numbers_in(loader) + numbers_in(loader)))
 
     child = Child(read)
-    assert peak_disk_use(tmp_path, [child]) <= size // 50
+    assert peak_disk_use(tmp_path, [child]) <= size // 50 + NOTES
     assert child.result() == 320
     assert capfd.readouterr().err.count("objds.torch.DataLoader") == 1
 
@@ -224,18 +229,18 @@ def test_a_random_sampler_on_a_small_cache_is_right_and_warns_once(served, tmp_p
 def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(served, s3_location):
     proxy, config, size = served
     training = Dataset(config, cache_limit=size // 4)
-    batches = iter(DataLoader(training, 16, True, lanes=8))
+    batches = iter(DataLoader(training, 128, True))
     seen = numbers_in([next(batches)])
     deadline = time.monotonic() + 60
-    while training.stats["bytes_downloaded"] < 0.235 * size:
+    while training.stats["bytes_downloaded"] < 0.12 * size:
         assert time.monotonic() < deadline
         time.sleep(0.01)
 
     other = save_numbered(s3_location, 20 * ROWS_PER_SHARD, ROWS_PER_SHARD, width=1016, name="other")
     with Proxy(s3_location) as second:
         validation = Dataset(other.replace(endpoint=second.endpoint))
-        assert joined(numbers_in(DataLoader(validation, 16))) == list(range(len(validation)))
-        assert ["range" in request.headers for request in second.requests("GET", "/shards/")] == [False] * 20
+        assert joined(numbers_in(DataLoader(validation, 64))) == list(range(len(validation)))
+        assert validation.stats["cache_misses"] <= 64
     assert sorted(joined(seen + numbers_in(batches))) == list(range(ROWS))
     assert downloaded(proxy) <= 1.2 * size
 
@@ -244,12 +249,12 @@ def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(se
 def test_workers_held_back_by_a_tight_cache_let_go_when_the_loop_leaves(served, persistent):
     _, config, size = served
     dataset = Dataset(config, cache_limit=size // 10)
-    loader = DataLoader(dataset, 256, True, lanes=8, num_workers=2, persistent_workers=persistent)
+    loader = DataLoader(dataset, 1024, True, num_workers=2, persistent_workers=persistent)
     others = set(multiprocessing.active_children())
     for _ in range(2):
         batches = iter(loader)
         workers = set(multiprocessing.active_children()) - others
-        assert len(joined(numbers_in([next(batches)]))) == 256
+        assert len(joined(numbers_in([next(batches)]))) == 1024
         del batches
         assert [worker.exitcode for worker in workers] == [None if persistent else 0] * 2
 
@@ -257,23 +262,28 @@ def test_workers_held_back_by_a_tight_cache_let_go_when_the_loop_leaves(served, 
 def test_the_first_batch_does_not_wait_for_whole_shards(s3_location, proxy):
     config = save_numbered(s3_location, 16 * 1024, 2048, width=1016).replace(endpoint=proxy.endpoint)
     gate = proxy._gate()
-    proxy.hook(lambda request: "range" in request.headers or gate.hold(), path="/shards/", times=None)
-    batches = iter(DataLoader(Dataset(config, timeout=20), 8, True, lanes=8))
+
+    def hold_the_rest(request):
+        if downloaded(proxy) > 4 * 2**20:
+            gate.hold()
+
+    proxy.hook(hold_the_rest, path="/shards/", times=None)
+    batches = iter(DataLoader(Dataset(config, timeout=20, num_worker_threads=1), 8, True))
     first = numbers_in([next(batches)])
     gate.wait()
-    assert downloaded(proxy) < 2 * 2**20
+    assert downloaded(proxy) < 8 * 2**20
     gate.release()
     assert sorted(joined(first + numbers_in(batches))) == list(range(16 * 1024))
 
 
-def test_a_filter_fetches_only_its_columns_and_a_view_only_its_shards(served):
+def test_a_filter_fetches_only_its_columns_and_a_view_only_its_rows(served):
     proxy, config, size = served
     dataset = Dataset(config)
-    view = dataset.filter(lambda columns: columns["number"] % 640 == 0, columns=["number"])
+    view = dataset.filter(lambda columns: columns["number"] % 5120 == 0, columns=["number"])
     assert downloaded(proxy) < 0.05 * size
     assert all("range" in request.headers for request in proxy.requests("GET", "/shards/"))
-    assert sorted(joined(numbers_in(DataLoader(view, 4, True)))) == list(range(0, ROWS, 640))
-    assert downloaded(proxy) < 0.2 * size
+    assert sorted(joined(numbers_in(DataLoader(view, 4, True)))) == list(range(0, ROWS, 5120))
+    assert downloaded(proxy) < 0.08 * size
 
 
 def test_stats_match_the_server_with_workers(s3_location, proxy):

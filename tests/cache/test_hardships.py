@@ -11,7 +11,7 @@ import pytest
 
 from objds.errors import CacheError
 from objds.torch import DataLoader, Dataset
-from tests.support.children import FORK, Child, results
+from tests.support.children import FORK, Child, bytes_on_disk, results
 from tests.support.numbered import joined, numbers_in, save_numbered
 
 ROWS, LIMIT = 40 * 64, 20 * 70_000
@@ -36,12 +36,12 @@ def shards_in(folder):
 @pytest.mark.slow
 def test_a_kill_during_a_download_does_not_block_a_process_that_waits_for_it(config, proxy, tmp_path):
     gate = proxy._gate()
-    proxy.hook(lambda request: "range" in request.headers or gate.hold(), path="/shards/", times=4)
+    proxy.hook(lambda request: gate.hold(), path="/shards/", skip=10, times=4)
     with Child(read_all, config, tmp_path) as victim:
         gate.wait()
         with Child(read_all, config, tmp_path) as survivor:
             survivor.done(0.5)
-            assert any(path.suffix == ".part" for path in shards_in(tmp_path))
+            assert any(path.suffix in (".part", ".partial") for path in shards_in(tmp_path))
             victim.kill()
             assert survivor.result()
     assert shards_in(tmp_path) == []
@@ -60,7 +60,7 @@ def test_kills_at_any_moment_leave_nothing_behind(config, proxy, tmp_path):
             deadline = time.monotonic() + 60
             while len(proxy.requests("GET", "/shards/")) < requests:
                 assert time.monotonic() < deadline and not victim.done(0.001)
-        left.append(sum(path.stat().st_size for path in shards_in(tmp_path)))
+        left.append(sum(bytes_on_disk(path.name, path.stat()) for path in shards_in(tmp_path)))
     assert 0 < max(left) <= LIMIT
     assert read_all(config, tmp_path, cache_limit=LIMIT)
     assert shards_in(tmp_path) == []

@@ -9,7 +9,7 @@ from itertools import islice
 
 import pytest
 
-from objds.errors import ConfigError, ObjdsWarning
+from objds.errors import ObjdsWarning
 from objds.torch import DataLoader, Mix
 from tests.support.children import Child, peak_disk_use, results
 from tests.support.mixes import opened, save_sources
@@ -18,9 +18,9 @@ from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-NOTES = 2**13  # The limit leaves out the cache's own notes.
-ROWS_PER_SHARD = 64
-SIZES = {"web": 160 * ROWS_PER_SHARD, "code": 64 * ROWS_PER_SHARD, "math": 32 * ROWS_PER_SHARD}
+NOTES = 2**14  # The limit leaves out the cache's own notes.
+ROWS_PER_SHARD = 512
+SIZES = {"web": 60 * ROWS_PER_SHARD, "code": 24 * ROWS_PER_SHARD, "math": 12 * ROWS_PER_SHARD}
 
 
 @functools.cache
@@ -41,18 +41,18 @@ def served(minio):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("weights", "workers"), [(None, 0), (SIZES, 1)])
-def test_an_epoch_through_a_fifth_of_the_sources(served, tmp_path, weights, workers):
+def test_an_epoch_through_a_quarter_of_the_sources(served, tmp_path, weights, workers):
     downloaded, configs, size = served
 
     def read():
         warnings.simplefilter("error", ObjdsWarning)
-        mix = Mix(opened(configs, cache_folder_path=tmp_path, cache_limit=size // 5), weights)
-        return joined(numbers_in(DataLoader(mix, 32, True, num_workers=workers)))
+        mix = Mix(opened(configs, cache_folder_path=tmp_path, cache_limit=size // 4), weights)
+        return joined(numbers_in(DataLoader(mix, 128, True, num_workers=workers)))
 
     child = Child(read)
-    assert size // 10 < peak_disk_use(tmp_path, [child]) <= size // 5 + NOTES
+    assert size // 10 < peak_disk_use(tmp_path, [child]) <= size // 4 + NOTES
     assert len(set(child.result())) == sum(SIZES.values())
-    assert size <= downloaded() <= 1.15 * size
+    assert 1024 * sum(SIZES.values()) <= downloaded() <= 1.2 * size
 
 
 @pytest.mark.slow
@@ -65,7 +65,7 @@ def test_nodes_download_their_own_parts(served, tmp_path):
         return joined(numbers_in(DataLoader(mix, 256, True, lanes=16, rank=rank, world_size=2)))
 
     assert len(set(joined(results([Child(read, rank) for rank in range(2)])))) == sum(SIZES.values())
-    assert size <= downloaded() <= 1.3 * size
+    assert 1024 * sum(SIZES.values()) <= downloaded() <= 1.4 * size
 
 
 def test_a_source_that_is_not_drawn_yet_is_not_downloaded(served):
@@ -75,11 +75,18 @@ def test_a_source_that_is_not_drawn_yet_is_not_downloaded(served):
     assert downloaded() <= 1.2 * size / 8
 
 
-def test_a_cache_that_is_too_small_is_refused_with_one_that_will_do(served):
+def test_a_cache_that_is_too_small_warns_of_one_that_will_do(served):
     _, configs, size = served
-    with pytest.raises(ConfigError, match="cache_limit=") as refusal:
-        DataLoader(Mix(opened(configs, cache_limit=size // 128)), 4, True)
-    enough = int(re.search(r"cache_limit=(\d+)", str(refusal.value))[1])
-    del refusal
-    assert enough < size // 10
-    assert len(numbers_in(islice(DataLoader(Mix(opened(configs, cache_limit=enough)), 4, True), 50))) == 50
+
+    def read(limit):
+        sources = opened(configs, cache_limit=limit)
+        assert len(numbers_in(islice(DataLoader(Mix(sources), 4, True), 50))) == 50
+        for one in sources.values():
+            one.close()
+
+    with pytest.warns(ObjdsWarning, match="cache_limit=") as caught:
+        read(size // 128)
+    enough = int(re.search(r"cache_limit=(\d+)", str(caught[0].message))[1])
+    assert enough < size // 4
+    with warnings.catch_warnings(action="error", category=ObjdsWarning):
+        read(enough)

@@ -1,5 +1,7 @@
 """Shard entries are checked a field at a time, and one bad entry among good ones is still found."""
 
+import json
+
 import pytest
 
 from objds.format.entries import MAX_SHARD_BYTES, Link, Shard, parse_shards
@@ -11,7 +13,8 @@ GOOD = Shard(10, f"shards/{ID}-0.h5", 2**28, ID, "none", 80, ID, 2**28 - 50, ID)
 def test_entries_of_every_kind_come_back_as_they_were():
     linked = GOOD._replace(codec="links", values_digest="", link=Link(5, True, ["s3://a/b"]))
     shards = [GOOD, linked, GOOD._replace(extra={"note": [1]})]
-    assert parse_shards([one.to_dict() for one in shards]) == shards and parse_shards([]) == []
+    stored = json.dumps([one.to_dict() for one in shards])
+    assert parse_shards(json.loads(stored)) == shards and parse_shards([]) == []
 
 
 @pytest.mark.parametrize(

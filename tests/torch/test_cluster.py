@@ -52,11 +52,12 @@ def test_the_group_outranks_variables_and_may_have_uneven_nodes(s3_location, tmp
         if rank == 0:
             assert len(list(DataLoader(Dataset(config), 512, rank=0, world_size=1))) == 2
         assert len(early) == 32
-        return joined(numbers_in(early))
+        return joined(numbers_in(early)), joined(numbers_in(early))
 
     ranks = in_group(tmp_path, 4, read)
-    assert sorted(joined(ranks)) == list(range(1024))
-    assert [len({number // 16 for number in rank}) for rank in ranks] == [48, 48, 48, 16]
+    assert sorted(joined(first for first, _ in ranks)) == list(range(1024))
+    # A node keeps its rows from epoch to epoch, and its ranks share them out anew.
+    assert [set(first) == set(second) for first, second in ranks] == [False, False, False, True]
 
 
 def test_ranks_that_differ_all_get_an_error(folder_location, tmp_path):
