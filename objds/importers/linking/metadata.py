@@ -5,6 +5,7 @@ depends on that: what it misses or misreads, h5py asks for in the ordinary way.
 """
 
 import io
+import re
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -21,9 +22,12 @@ _NEAR_PAGES = 16
 _REQUEST_PAGES = 512
 _MOST_PAGES = 2**16
 _FILES_AT_ONCE = 64
-_FIRST_BYTES = 2**16
+_FIRST_BYTES, _LAST_BYTES = 2**16, 2**15
+_KEPT_PAGES = 256
 _MOST_ROUNDS = 64
 _SIGNATURE = b"\x89HDF\r\n\x1a\n\0"
+_CHUNK_TREE = re.compile(rb"TREE\x01[^\0].{26}((?:\0{8}){2,33})", re.DOTALL)
+"""A node above the leaves. Its first key is the origin, whose zeros tell the number of dimensions."""
 _LAYOUT, _CONTINUATION, _SYMBOL_TABLE = 0x08, 0x10, 0x11
 _HEADER_BYTES, _GROUP_NODE_BYTES, _SYMBOLS_BYTES, _HEAP_BYTES = 512, 544, 328, 512
 
@@ -65,7 +69,7 @@ class Scout:
             self._found = {one: _Pages(one) for one in some if one.store is path.store}
             for one in self._found:
                 del self._waiting[one]
-            _follow([(pages, _Node(0, _FIRST_BYTES, _superblock)) for pages in self._found.values()])
+            _follow([(pages, end) for pages in self._found.values() for end in _ends(pages.size)])
         return self._found.get(path) or _Pages(path)
 
 
@@ -91,9 +95,18 @@ class _ScoutedFile(RangedFile):
             self.seek(len(data), io.SEEK_CUR)
             return len(data)
         count = super().readinto(into)
-        if bytes(into[:5]) == b"TREE\1":  # netCDF-4 has newer groups, and still these trees of chunks.
+        if count <= _PAGE and len(self._pages) < _KEPT_PAGES:  # The file is opened again for what is copied.
+            self._keep(offset, count)
+        if bytes(into[:5]) == b"TREE\1":
             _follow([(self._pages, _Node(offset, count, _tree))])
         return count
+
+    def _keep(self, offset: int, length: int) -> None:
+        position = self.tell()
+        for page in self._pages.of(offset, length):
+            self.seek(page * _PAGE)
+            self._pages[page] = bytes((data := bytearray(_PAGE))[: super().readinto(data)])
+        self.seek(position)
 
     def _get(self, ranges: list[Range]) -> list[bytes]:
         return _confirmed(self._pages.path.store, ranges)
@@ -162,9 +175,21 @@ def _number(data: bytes, at: int) -> int:
     return int(struct.unpack_from("<Q", data, at)[0])
 
 
+def _ends(size: int) -> tuple[_Node, _Node]:
+    """xarray writes the coordinates last."""
+    return _Node(0, _FIRST_BYTES, _superblock), _Node(max(0, size - _LAST_BYTES), _LAST_BYTES, None)
+
+
 def _superblock(_: _Node, data: bytes) -> Iterator[_Node]:
     if data.startswith(_SIGNATURE) and data[13:15] == b"\10\10":  # with addresses of eight bytes
         yield _Node(_number(data, 64), _HEADER_BYTES, _header)
+    for root in _CHUNK_TREE.finditer(data):  # netCDF-4 has newer groups, and still these trees of chunks.
+        yield _Node(root.start(), _chunk_node_bytes(len(root[1]) // 8), _tree)
+
+
+def _chunk_node_bytes(numbers_in_key: int) -> int:
+    """It has room for 64 children and 65 keys."""
+    return 24 + 64 * 8 + 65 * (8 + 8 * numbers_in_key)
 
 
 def _header(node: _Node, data: bytes) -> Iterator[_Node]:
@@ -182,10 +207,8 @@ def _messages(_: _Node, data: bytes) -> Iterator[_Node]:
         elif kind == _SYMBOL_TABLE:
             yield _Node(_number(body, 0), _GROUP_NODE_BYTES, _tree)
             yield _Node(_number(body, 8), _HEAP_BYTES, _heap)
-        elif (
-            kind == _LAYOUT and body[:2] == b"\3\2"
-        ):  # chunked, with a tree of 64 children and 65 keys a node
-            yield _Node(_number(body, 3), 24 + 64 * 8 + 65 * (8 + 8 * body[2]), _tree)
+        elif kind == _LAYOUT and body[:2] == b"\3\2":  # chunked
+            yield _Node(_number(body, 3), _chunk_node_bytes(body[2]), _tree)
 
 
 def _tree(node: _Node, data: bytes) -> Iterator[_Node]:

@@ -45,13 +45,15 @@ def join_by_time(axes: dict[str, TimeAxis], constants: Constants, survey: Survey
         survey.parts[:] = parts
         return 1
     survey.parts.clear()
+    times = {axes[part.origin].name for part in parts}
     names, most = list(dict.fromkeys(array.name for part in parts for array in part.arrays)), 1
     for start, stop in pairwise(sorted({row for one in placed for row in (one.start, one.stop)})):
         covering = [one for one in placed if one.start <= start < one.stop]
         first, most = covering[0], max(most, len(covering))
-        survey.parts.append(part := _joined(covering, start, stop, names, survey))
-        times = first.times[start - first.start : stop - first.start]
-        axes[part.origin] = TimeAxis.listed(axes[first.part.origin].meaning, times)
+        survey.parts.append(part := _joined(covering, start, stop, names, times, survey))
+        axes[part.origin] = axes[first.part.origin].with_times(
+            first.times[start - first.start : stop - first.start]
+        )
     survey.note("The files hold different variables, which were joined by their times.")
     return most
 
@@ -111,7 +113,10 @@ def _placed(parts: list[Part], axes: dict[str, TimeAxis]) -> list[_Placed] | Non
     return placed
 
 
-def _joined(covering: Sequence[_Placed], start: int, stop: int, names: list[str], survey: Survey) -> Part:
+def _joined(
+    covering: Sequence[_Placed], start: int, stop: int, names: list[str], times: set[str], survey: Survey
+) -> Part:
+    """`times` name the time axes, which are known to agree."""
     first = covering[0]
     origins = ", ".join(one.part.origin for one in covering)
     table = Table(
@@ -122,7 +127,7 @@ def _joined(covering: Sequence[_Placed], start: int, stop: int, names: list[str]
         for array in part.arrays:
             cut = _between(array, start - its_start, stop - its_start, part)
             known, origin = by_name.setdefault(array.name, (cut, part.origin))
-            if known is not cut and not _are_equal(known, cut, table.origin):
+            if known is not cut and array.name not in times and not _are_equal(known, cut, table.origin):
                 raise DataError(
                     f"The files hold different variables, which are joined by time, but {origin} and "
                     f"{part.origin} both have {array.name!r} for the same times. Import each run by itself, or "

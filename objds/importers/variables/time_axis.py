@@ -27,6 +27,7 @@ _GAP = 1.5
 class TimeAxis:
     """Its times are float64, with NaN for missing ones."""
 
+    name: str
     meaning: Mapping[str, Any]
     rows: int
     head: np.ndarray
@@ -43,11 +44,11 @@ class TimeAxis:
 
         head = read(slice(0, _KEPT_TIMES))
         last = head[-1] if rows == len(head) else read(slice(rows - 1, rows))[0]
-        return cls(cf.time_units(variable), rows, head, float(last), read)
+        return cls(posixpath.basename(variable.path), cf.time_units(variable), rows, head, float(last), read)
 
-    @classmethod
-    def listed(cls, meaning: Mapping[str, Any], times: np.ndarray) -> "TimeAxis":
-        return cls(meaning, len(times), times[:_KEPT_TIMES], float(times[-1]), times.__getitem__)
+    def with_times(self, times: np.ndarray) -> "TimeAxis":
+        head, last = times[:_KEPT_TIMES], float(times[-1])
+        return TimeAxis(self.name, self.meaning, len(times), head, last, times.__getitem__)
 
     def blocks(self) -> Iterator[np.ndarray]:
         yield self.head
