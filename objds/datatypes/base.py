@@ -44,6 +44,8 @@ class DataType(ABC):
     """One file stands for many rows."""
     is_label: ClassVar[bool] = False
     """A blob whose equal values have equal bytes, and may name a class."""
+    is_sparse: ClassVar[bool] = False
+    """A blob with a shape, whose batch is one CSR array."""
     takes_itemsize: ClassVar[bool] = False
     takes_lists: ClassVar[bool] = False
     """A blob for which a list can be one value."""

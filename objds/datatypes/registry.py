@@ -8,6 +8,7 @@ from objds.datatypes.image import Image
 from objds.datatypes.json_values import Json
 from objds.datatypes.mask import Mask
 from objds.datatypes.numbers import Numbers
+from objds.datatypes.sparse import Sparse
 from objds.datatypes.string import String
 from objds.datatypes.text import Text
 from objds.datatypes.video import Video
@@ -15,6 +16,7 @@ from objds.datatypes.video import Video
 KINDS: tuple[type[DataType], ...] = (
     Numbers,
     Datetimes,
+    Sparse,
     String,
     Text,
     Bytes,

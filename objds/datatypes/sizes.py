@@ -38,6 +38,16 @@ def is_sequence(value: Any) -> bool:
     return isinstance(value, Iterable) and getattr(value, "ndim", 1) != 0
 
 
+def length_of(values: Any) -> int:
+    """SciPy's sparse arrays refuse `len`."""
+    return int(values.shape[0]) if is_sparse(values) else len(values)
+
+
+def is_sparse(value: Any) -> bool:
+    scipy = sys.modules.get("scipy.sparse")
+    return scipy is not None and bool(scipy.issparse(value))
+
+
 def is_array(value: Any) -> bool:
     """Not one of objects, whose shape says nothing of theirs."""
     return hasattr(value, "shape") and getattr(getattr(value, "dtype", None), "kind", "") != "O"

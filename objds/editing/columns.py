@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.datatypes.sizes import is_sequence
+from objds.datatypes.sizes import is_sequence, length_of
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged, as_bytes, fixed_row_bytes
 from objds.format.columns import joined, part_of, rows_in, taken
@@ -213,7 +213,7 @@ def _blanks(attribute: DataAttribute, rows: int) -> Column:
     shape = [size or 0 for size in attribute.shape]
     if not attribute.varies:
         return np.zeros((rows, *shape), attribute.dtype)
-    shape = shape or [0] * attribute.datatype.shape_width
+    shape = [0] * attribute.datatype.shape_width if attribute.datatype.is_blob else shape
     shapes = np.tile(np.array(shape, np.int64), (rows, 1)) if shape else None
     return Ragged(np.empty(0, np.uint8), np.zeros(rows, np.int64), np.zeros(rows, np.int64), shapes)
 
@@ -241,16 +241,16 @@ def _batches(values: Any, attribute: DataAttribute, rows: int, may_be_whole: boo
         )
     if not (isinstance(values, Sequence) or hasattr(values, "shape") or hasattr(values, "__array__")):
         return (_require_batch(one, attribute) for one in values)
-    if len(values) != rows:
+    if length_of(values) != rows:
         # A list is a JSON value too, so too few of those would pass for batches.
         is_batches = (
             not attribute.datatype.takes_lists and isinstance(values, list) and all(map(is_sequence, values))
         )
-        if is_batches and sum(map(len, values)) == rows:
+        if is_batches and sum(map(length_of, values)) == rows:
             batches: Iterable[Any] = values
             return batches
         raise DataError(
-            f"Attribute {attribute.name!r} was given {len(values):,} values, and there are {rows:,} rows."
+            f"Attribute {attribute.name!r} was given {length_of(values):,} values, and there are {rows:,} rows."
         )
     if may_be_whole and is_stored_form(values, attribute):
         return [values]

@@ -10,7 +10,8 @@ import numpy as np
 from objds.datatypes.arrays import to_array
 from objds.datatypes.casts import Refused
 from objds.datatypes.frames.groups import Frame
-from objds.datatypes.sizes import is_array, is_sequence
+from objds.datatypes.sizes import is_array, is_sequence, is_sparse
+from objds.datatypes.sparse import sparse_name
 from objds.errors import DataError, SchemaError
 from objds.schema import DataAttribute, Schema, parse_schema
 from objds.write.batch import convert_batch
@@ -46,6 +47,9 @@ def _suits(known: DataAttribute, inferred: DataAttribute | None) -> bool:
 def _inferred(name: str, values: Any) -> DataAttribute | None:
     if not is_sequence(values):
         return None
+    first = values[0] if isinstance(values, list | tuple) and values else values
+    if is_sparse(first):
+        return DataAttribute(name, sparse_name(first.dtype.name), first.shape[-1])
     if is_array(values) and getattr(values.dtype, "kind", "") not in ("U", "T"):
         array = to_array(values) if getattr(values.dtype, "kind", "") != "S" else values
         return DataAttribute(name, array.dtype, array.shape[1:])

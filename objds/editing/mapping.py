@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple
 from objds.config import DataConfig
 from objds.config.data import require_config
 from objds.config.options import whole_number
-from objds.datatypes.sizes import is_sequence
+from objds.datatypes.sizes import is_sequence, length_of
 from objds.editing.following import MapTarget, RowsChanged
 from objds.editing.functions import default_batch_size, ranges_of, rows_of
 from objds.editing.inference import infer_schema
@@ -44,7 +44,7 @@ class _Mapped:
             returned = 0
             for made in filter(_has_rows, _dicts(self.fn(batch))):
                 yield (made := unchanged.compressed(made))
-                returned += len(next(iter(made.values())))  # It has been checked by now.
+                returned += length_of(next(iter(made.values())))  # It has been checked by now.
             keeps_rows = returned == len(indices)
         else:
             results = [list(_dicts(self.fn(row))) for row in rows_of(batch)]
@@ -169,7 +169,8 @@ def _dicts(result: Any) -> Iterator[Mapping[str, Any]]:
 
 def _has_rows(batch: Mapping[str, Any]) -> bool:
     return not all(
-        is_sequence(values) and hasattr(values, "__len__") and not len(values) for values in batch.values()
+        is_sequence(values) and hasattr(values, "__len__") and not length_of(values)
+        for values in batch.values()
     )
 
 

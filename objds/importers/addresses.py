@@ -42,6 +42,13 @@ class Address(NamedTuple):
         """Only these rows."""
         return self._replace(whole=self.whole.part((start,), (stop - start,)))
 
+    def from_group(self) -> "Address":
+        """For an array of a sparse matrix. In Zarr its source is then the metadata of the group above it."""
+        if (layout := (whole := self.whole).encoding.zarr) is None:
+            return self
+        layout = layout._replace(prefix=f"{whole.name.rpartition('/')[2]}/{layout.prefix}")
+        return self._replace(whole=replace(whole, encoding=whole.encoding._replace(zarr=layout)))
+
     def picking(self, picks: Mapping[int, np.ndarray]) -> "Address":
         """Only these indices along some of the array's axes. Those of the rows must be consecutive."""
         whole = self.whole

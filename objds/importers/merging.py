@@ -121,7 +121,11 @@ def _position(found: int | None) -> float:
 def _retyped(attribute: DataAttribute, type_name: str | None) -> DataAttribute:
     if type_name is None or type_name == attribute.type:
         return attribute
-    return DataAttribute(attribute.name, type_name, () if kind_of(type_name).is_blob else attribute.shape)
+    return DataAttribute(
+        attribute.name,
+        type_name,
+        () if kind_of(type_name).is_blob and not kind_of(type_name).is_sparse else attribute.shape,
+    )
 
 
 def _merge(

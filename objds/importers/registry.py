@@ -73,7 +73,7 @@ _ENTRIES = (
     Format(
         "hdf5",
         "hdf5.surveyor:survey_files",
-        "h5 hdf5 hdf he5 hd5 h5py mat nc nc4 nxs",
+        "h5 h5ad hdf5 hdf he5 hd5 h5py mat nc nc4 nxs",
         aliases=("pandas",),
         options=("group", "logs", "row_axis", "mask", "sel"),
         links=True,

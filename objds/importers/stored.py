@@ -1,9 +1,13 @@
 """The dataset that an import appends to."""
 
+import io
 import json
+from collections.abc import Collection
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from objds import cf_units
 from objds.config import DataConfig
@@ -14,6 +18,7 @@ from objds.format.history import History
 from objds.format.snapshot import snapshot_of
 from objds.importers.taken import Past
 from objds.schema import Schema
+from objds.views.classes import CLASSES_FILE, LABEL
 from objds.views.coordinates import METADATA_FILE
 
 
@@ -49,6 +54,21 @@ class Stored:
         """What each earlier source held besides rows."""
         kept = self.json(METADATA_FILE, dict).get("sources", {})
         return [source for source in kept.values() if isinstance(source, dict)]
+
+    @property
+    def classes(self) -> Collection[str]:
+        """The attributes that have any."""
+        found = self.json(CLASSES_FILE, object)
+        return found if isinstance(found, dict) else [LABEL] * isinstance(found, list)
+
+    def array(self, name: str) -> np.ndarray:
+        assert self._history is not None
+        file = self.files[name]
+        raw = checked_bytes(self._history.store, file.key, file.size, file.digest)
+        try:
+            return np.lib.format.read_array(io.BytesIO(raw), allow_pickle=False)
+        except (ValueError, EOFError):
+            raise self.foreign_file(name) from None
 
     def json(self, name: str, kind: type) -> Any:
         """One of its files, or else an empty value of that type."""

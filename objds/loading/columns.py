@@ -1,6 +1,6 @@
 """The columns of a batch as a source assembles them, before a framework converts them.
 
-A column is an array, a `Ragged` of numbers, or a list with a value for each item.
+A column is an array, a `Ragged` of numbers or of sparse rows, or a list with a value for each item.
 """
 
 from collections.abc import Iterable, Iterator, Sequence
@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.sparse import Sparse
 from objds.fetching.columns import merge
 from objds.format.arrays import Ragged
 from objds.format.columns import part_of
@@ -49,9 +50,18 @@ def listed(column: Any, attribute: DataAttribute) -> list[Any]:
     """A column whose items differ in shape, as a plain list."""
     if type(column) is not Ragged:
         return list(column)
+    if isinstance(sparse := attribute.datatype, Sparse):
+        return sparse.rows_of(sparse.batch(*column[:3]))
     assert column.shapes is not None
     places = zip(column.starts.tolist(), column.shapes.tolist(), strict=True)
     return [np.ndarray(shape, attribute.dtype, column.data, start) for start, shape in places]
+
+
+def as_batch(column: Any, attribute: DataAttribute) -> Any:
+    """A column as a `Reader` gives it."""
+    if type(column) is Ragged and isinstance(sparse := attribute.datatype, Sparse):
+        return sparse.batch(*column[:3])
+    return column if type(column) is np.ndarray else listed(column, attribute)
 
 
 def size_of(columns: Sequence[Any]) -> int:

@@ -12,7 +12,7 @@ from objds.fetching.lookahead import Read
 from objds.fetching.storage import RowStorage
 from objds.format.arrays import Ragged, as_bytes
 from objds.loading.batchers.batcher import Batcher
-from objds.loading.columns import listed, stacked
+from objds.loading.columns import as_batch, listed, stacked
 from objds.loading.stages.context import Context, KeyedIndices, context_of, numpy_seed
 from objds.loading.stages.functions import Transforming, getitem_of
 from objds.sampling.sampler import Sampler
@@ -143,10 +143,7 @@ class Source(Transforming, ABC):
     # The form of rows and batches. A framework replaces these.
 
     def converted(self, columns: Sequence[Any]) -> list[Any]:
-        return [
-            listed(column, attribute) if type(column) is not np.ndarray else column
-            for column, attribute in zip(columns, self.output_attributes, strict=True)
-        ]
+        return list(map(as_batch, columns, self.output_attributes))
 
     def batch_from(self, columns: Sequence[Any], context: Context) -> Any:
         """The default collate's result for the items in these columns."""
@@ -156,7 +153,12 @@ class Source(Transforming, ABC):
         return dict(zip(self.column_names, values, strict=True)) if self.as_dict else values
 
     def rows_from(self, columns: Sequence[Any], context: Context) -> Sequence[Any]:
-        values = self.converted(columns)
+        values = self.converted(
+            [
+                listed(column, attribute) if attribute.datatype.is_sparse else column
+                for column, attribute in zip(columns, self.output_attributes, strict=True)
+            ]
+        )
         rows: list[Any] = [
             [column[place] if type(column) is list else column[place, ...] for column in values]
             for place in range(len(values[0]))

@@ -19,7 +19,7 @@ class Reader(Rows):
         as_dict: `False` makes a row a list.
         squeeze: `True` gives a `(1,)` attribute as 0-d.
         transform: a function of each row. Several rows then come as a list.
-        decode: by attribute, an `ImageDecoder`, a function of bytes, or `False` for the bytes.
+        decode: by attribute, an `ImageDecoder`, a function of bytes, "dense" for sparse rows, or `False` for the bytes.
         on_error: "substitute" puts another row in the place of one that doesn't decode.
         seed_transforms: seed the global generators for each row's transform, and put them back afterwards.
         with_index: add each row's global index, last or as `dataset_sample_index`.

@@ -148,6 +148,8 @@ def collate_rows(batch: Sequence[Any], *, collate_fn_map: Any = None) -> Any:
 
     def column(key: Any) -> Any:
         values = [row[key] for row in batch]
+        if isinstance(values[0], torch.Tensor) and values[0].is_sparse:
+            return torch.stack(values).to_sparse_csr()
         return values if key in listed else collate(values, collate_fn_map=collate_fn_map)
 
     return (

@@ -8,7 +8,7 @@ import torch
 from torch.utils.data import get_worker_info
 
 from objds.format.arrays import Ragged
-from objds.loading.columns import Arrays, Clips
+from objds.loading.columns import Arrays, Clips, as_batch
 from objds.schema import DataAttribute
 from objds.torch.workers.transport import piped
 
@@ -31,10 +31,20 @@ def torch_column(column: Any, attribute: DataAttribute) -> Any:
     if kind is np.ndarray:
         return column.tolist() if attribute.type == "string" else to_tensor(column)
     if kind is Ragged:
-        return Varying(column, attribute)
+        return (
+            _sparse_tensor(as_batch(column, attribute))
+            if attribute.datatype.is_sparse
+            else Varying(column, attribute)
+        )
     if kind is Clips:
         return [list(map(_as_tensor, one)) if type(one) is list else _as_tensor(one) for one in column]
     return Decoded(column, column.varying) if kind is Arrays else column
+
+
+def _sparse_tensor(matrix: Any) -> torch.Tensor:
+    """Of a CSR array that has been checked."""
+    bounds, columns, values = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
+    return torch.sparse_csr_tensor(bounds, columns, values, size=matrix.shape, check_invariants=False)
 
 
 def _as_tensor(value: Any) -> Any:

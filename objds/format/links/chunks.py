@@ -59,15 +59,23 @@ def boxes_of(index: LinkIndex, array: int, start: int, out: np.ndarray) -> Itera
     number, first = bisect_right(bounds, start) - 1, start
     while start < stop:
         segment, end = index.segments[array][number], min(stop, bounds[number + 1])
+        if end == start:  # The columns of sparse entries, which come with their values.
+            number += 1
+            continue
         row_bytes = (bounds[number + 1] - bounds[number]) // segment.rows
         row, inside = divmod(start - bounds[number], row_bytes)
         rows, beyond = divmod(end - start, row_bytes)
         if inside or beyond:
             raise damaged(index.where, f"the offsets of {index.arrays[array].path} cut through a linked row")
-        dtype = np.uint8 if segment.holds_bytes else index.arrays[array].attribute.dtype
-        target = out[start - first : end - first].view(dtype).reshape(rows, *segment.row_shape)
-        part = segment if rows == segment.rows else segment.part([row], [rows])
-        yield Box(part, target, index.shard.key, index.shard.checked)
+        data = out[start - first : end - first]
+        for one in index.segments[array][number - bool(segment.encoding.entries) : number + 1]:
+            if one.encoding.entries:
+                target = one.encoding.entries.field_of(data)
+            else:
+                dtype = np.uint8 if one.holds_bytes else index.arrays[array].attribute.dtype
+                target = data.view(dtype).reshape(rows, *one.row_shape)
+            part = one if rows == one.rows else one.part([row], [rows])
+            yield Box(part, target, index.shard.key, index.shard.checked)
         start, number = end, number + 1
 
 
@@ -139,7 +147,7 @@ class ChunkReader:
         for box in boxes:
             segment, values = box.segment, box.out
             encoding = segment.encoding
-            if encoding.decoding or encoding.picks or not encoding.keeps_values(values.dtype):
+            if not encoding.is_as_stored or not encoding.keeps_values(values.dtype):
                 values = np.empty(segment.box_shape, encoding.dtype)
                 to_convert.append((box, values))
             back = sorted(range(len(encoding.axes)), key=encoding.axes.__getitem__)

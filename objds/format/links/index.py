@@ -11,13 +11,23 @@ from typing import Any
 
 import numpy as np
 
+from objds.datatypes.sparse import VALUE_TYPES, Sparse
 from objds.format.arrays import StoredArray, as_bytes
 from objds.format.codecs import decode_block, encode_block
 from objds.format.digest import damaged, digest_of
 from objds.format.entries import MAX_TABLE_BYTES, Shard, count, matching, typed
 from objds.format.links.decoding import Decoding
 from objds.format.links.ranges import Ranges
-from objds.format.links.segments import OFFSET, SIZE, Encoding, Segment, Source, grid_of, segment_bytes
+from objds.format.links.segments import (
+    OFFSET,
+    SIZE,
+    Encoding,
+    Entries,
+    Segment,
+    Source,
+    grid_of,
+    segment_bytes,
+)
 from objds.format.links.zarr import ZarrChunks
 from objds.store import Bytes
 
@@ -97,6 +107,7 @@ class LinkIndex:
             for array, some in zip(arrays, self.segments, strict=True):
                 for one in some:
                     _require_fitting(one, array)
+                _require_paired(some, array)
         except (ValueError, TypeError, KeyError, IndexError, OverflowError, RecursionError) as error:
             raise damaged(where, f"its index is malformed ({error!s:.200})") from None
 
@@ -162,6 +173,23 @@ def _require_fitting(segment: Segment, array: StoredArray) -> None:
         raise ValueError(f"{segment.name!r} can't give rows of {array.path}")
 
 
+def _require_paired(segments: Sequence[Segment], array: StoredArray) -> None:
+    sparse, columns = array.attribute.datatype, None
+    for one in segments:
+        if (entries := one.encoding.entries) is None:
+            fits = columns is None
+        else:
+            fits = isinstance(sparse, Sparse) and entries.value_type == sparse.value_type
+            fits &= not one.holds_bytes and not one.row_shape and one.encoding.dtype.kind in "biuf"
+            if entries.is_column:
+                fits &= columns is None and one.encoding.dtype.kind in "iu"
+            else:
+                fits &= columns is not None and columns.rows == one.rows and not entries.places
+        if not fits:
+            raise ValueError(f"{one.name!r} can't give the sparse entries of {array.path}")
+        columns = one if entries and entries.is_column else None
+
+
 def _encoding_to_dict(encoding: Encoding) -> dict[str, Any]:
     decoding = encoding.decoding and encoding.decoding.to_dict()
     return {
@@ -196,6 +224,7 @@ def _encoding_from_dict(entry: Any) -> Encoding:
             }.items()
         ),
         typed(entry.get("ranges", False), bool),
+        _entries_from_list(*entry["entries"]) if entry.get("entries") else None,
     )
     field_end = encoding.field_offset + encoding.dtype.itemsize * math.prod(encoding.field_shape)
     if (
@@ -208,6 +237,14 @@ def _encoding_from_dict(entry: Any) -> Encoding:
     ):
         raise ValueError("it describes chunks that can't be")
     return encoding
+
+
+def _entries_from_list(is_column: Any, value_type: Any, places: Any) -> Entries:
+    if set(map(type, typed(places, list))) - {int} or (
+        places and not 0 <= min(places) <= max(places) < 2**31
+    ):
+        raise ValueError("it moves columns to places that can't be")
+    return Entries(typed(is_column, bool), VALUE_TYPES[VALUE_TYPES.index(value_type)], tuple(places))
 
 
 def _numbers(values: Any, least: int) -> tuple[int, ...]:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from objds.datatypes.casts import cast
+from objds.datatypes.casts import Refused, cast
+from objds.datatypes.sparse import COLUMN, entry_dtype
 from objds.format.entries import LINKED_PICKS, LINKED_RANGES, LINKED_ZARR
 from objds.format.links.decoding import Decoding
 from objds.format.links.filters import Filter, unfiltered
@@ -38,6 +39,23 @@ class Source(NamedTuple):
 OWN = Source("", 0, "")
 
 
+class Entries(NamedTuple):
+    """A segment gives one field of sparse entries. That of their columns is listed just before that of their values."""
+
+    is_column: bool
+    value_type: str
+    places: Ints = ()
+    """For each column of the source, the attribute's, where those differ."""
+
+    def field_of(self, data: np.ndarray) -> np.ndarray:
+        return data.view(entry_dtype(self.value_type))["column" if self.is_column else "value"]
+
+    def moved(self, columns: np.ndarray) -> np.ndarray:
+        if columns.size and not 0 <= columns.min() <= columns.max() < len(self.places):
+            raise Refused("a column lies outside the matrix")
+        return np.array(self.places, COLUMN).take(columns)
+
+
 class Encoding(NamedTuple):
     """How the values of one attribute lie in a dataset's chunks."""
 
@@ -60,6 +78,12 @@ class Encoding(NamedTuple):
     """For some stored axes, the indices within the box that are taken, in their order."""
     ranges: bool = False
     """Its segments are `Ranges`."""
+    entries: Entries | None = None
+
+    @property
+    def is_as_stored(self) -> bool:
+        """Whether `converted` only casts."""
+        return not (self.decoding or self.picks or (self.entries and self.entries.places))
 
     @property
     def features(self) -> list[str]:
@@ -103,6 +127,8 @@ class Encoding(NamedTuple):
     def keeps_values(self, dtype: np.dtype[Any]) -> bool:
         """Whether every value that can be stored has that type too."""
         found = self.decoding.dtype if self.decoding else self.dtype
+        if found == dtype:
+            return True
         is_rounded = found.kind in "iu" and found.itemsize == 8 and dtype.kind in "fc"
         return found.kind == dtype.kind == "S" or (np.can_cast(found, dtype) and not is_rounded)
 
@@ -110,6 +136,7 @@ class Encoding(NamedTuple):
         """The rows, from the stored values of a box."""
         for axis, indices in self.picks:
             values = values.take(indices, self.axes.index(axis))
+        values = self.entries.moved(values) if self.entries and self.entries.places else values
         values = self.decoding(values) if self.decoding else values
         return values if dtype.kind == "S" else cast(values, dtype, False)
 
@@ -196,4 +223,6 @@ def grid_of(origin: Ints, extent: Ints, chunk: Ints) -> Ints:
 def segment_bytes(segment: Segment, dtype: np.dtype[Any]) -> int:
     """What it takes in an array of that type."""
     count = segment.rows * math.prod(segment.row_shape)
+    if entries := segment.encoding.entries:
+        return 0 if entries.is_column else count * entry_dtype(entries.value_type).itemsize
     return count if segment.holds_bytes else count * dtype.itemsize

@@ -19,7 +19,7 @@ from objds.store import Bytes
 _GZIP_WINDOW = 31
 _LZMA_MEMORY, _LZMA_RAW = 2**28, 3
 _NUMBER = re.compile(r"[<>|=]?[biuf][1248]|bool|u?int(8|16|32|64)|float(16|32|64)")
-_PREFIX, _SEPARATOR = re.compile(r"(c[./])?"), re.compile(r"[./]")
+_PREFIX, _SEPARATOR = re.compile(r"((data|indices)/)?(c[./])?"), re.compile(r"[./]")
 _MOST_CODECS = 16
 
 _STREAMS: dict[str, Callable[[], Any]] = {

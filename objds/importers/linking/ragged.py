@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from objds.datatypes.sparse import entry_dtype
 from objds.format.links.ranges import MAX_RANGE_BYTES, Ranges
-from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, Segment, Source
+from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, Entries, Segment, Source
 from objds.importers.addresses import Address
 from objds.schema import DataAttribute
 
@@ -53,6 +54,30 @@ class Slices(RaggedValues):
         first, last = int(self.bounds[start]), int(self.bounds[stop])
         if first < last:
             yield replace(self.values.part((first,), (last - first,)), source=source)
+
+
+@dataclass
+class SparseRows(RaggedValues):
+    """A CSR matrix. `places` are those of its columns in the attribute."""
+
+    indices: Address
+    data: Address
+    bounds: np.ndarray
+    value_type: str
+    places: np.ndarray | None
+
+    def byte_bounds(self, attribute: DataAttribute) -> np.ndarray:
+        return np.asarray(self.bounds * entry_dtype(self.value_type).itemsize)
+
+    def pieces(self, start: int, stop: int, source: Source, name: str) -> Iterator[Segment]:
+        for address, entries in zip((self.indices, self.data), self._entries, strict=True):
+            for one in Slices(address, self.bounds).pieces(start, stop, source, name):
+                yield replace(one, encoding=one.encoding._replace(entries=entries))
+
+    @cached_property
+    def _entries(self) -> tuple[Entries, Entries]:
+        places = () if self.places is None else tuple(self.places.tolist())
+        return Entries(True, self.value_type, places), Entries(False, self.value_type)
 
 
 @dataclass

@@ -73,8 +73,11 @@ class Indexer:
                 [one for one in unhashed if not (one.encoding.ranges and one.chunks[:, CHECKSUM].all())]
             )
             for one, array in linked:
+                dtype = array.attribute.dtype
+                if entries := one.encoding.entries:
+                    dtype = one.encoding.dtype if entries.is_column else np.dtype(entries.value_type)
                 if not one.holds_bytes and not one.encoding.keeps_values(
-                    dtype := array.attribute.dtype
+                    dtype
                 ):  # Refused now, as by an import.
                     box = Box(one, np.empty((one.rows, *one.row_shape), dtype), checked=True)
                     ChunkReader(self.to.store, self.sources).fill([box])

@@ -16,7 +16,13 @@ from objds.schema import NUMBER_TYPES
 
 
 def add_variable(
-    table: Table, name: str, variable: Variable, survey: Survey, logs: int = 0, axes: tuple[int, ...] = ()
+    table: Table,
+    name: str,
+    variable: Variable,
+    survey: Survey,
+    logs: int = 0,
+    axes: tuple[int, ...] = (),
+    is_linked: bool = True,
 ) -> None:
     """With `logs`, that many lie along its first axis, and their rows along the second. `axes` transposes it first."""
     dtype, opener = variable.dtype, variable.opener
@@ -47,7 +53,7 @@ def add_variable(
         note_if_field(variable, survey)
     variable.require_readable()
     variable.inspect(array, table, survey)
-    if survey.is_link:
+    if survey.is_link and is_linked:
         with table.trying(name, always=True):
             array.addresses, array.place = variable.addresses(array), variable.place
 

@@ -29,6 +29,8 @@ class NotText(DataError):
 class Node(ABC):
     path: str
     """Within its file."""
+    place: Place | None = None
+    """The file that its addresses refer to, where that is not the one that was named."""
 
     @abstractmethod
     def attribute(self, key: str) -> Any:
@@ -44,8 +46,6 @@ class Variable(Node):
     shape: tuple[int, ...]
     chunks: tuple[int, ...] | None
     opener: Callable[[], Read]
-    place: Place | None = None
-    """The file that its `addresses` refer to, where that is not the one that was named."""
     is_null = False
     """It has not even a scalar's one value."""
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
+from objds.datatypes.sparse import Sparse
 from objds.errors import ConfigError
 from objds.loading.stages.context import Context, Use
 from objds.loading.stages.decode import each_value, ragged_values
@@ -64,8 +65,11 @@ class ColumnDecoder:
         return False
 
     def decode(self, stored: Stored) -> Any:
-        """An array, or a list with a value for each row. Numbers stay as they are. Raises `DecodeError`."""
-        if not self.attribute.datatype.is_blob:
+        """An array, or a list with a value for each row. Numbers and sparse rows stay as they are.
+
+        Raises `DecodeError`.
+        """
+        if not self.attribute.datatype.is_blob or self.attribute.datatype.is_sparse:
             return stored.column
         return ragged_values(stored.column, self.attribute, stored.rows)
 
@@ -87,6 +91,27 @@ class Undecoded(ColumnDecoder):
         if self.attribute.datatype.needs_earlier_rows:
             return stored.column
         return each_value(lambda data, _: bytes(data), stored.column, self.attribute, stored.rows)
+
+
+class DenseDecoder(ColumnDecoder):
+    """Gives sparse rows as one array, with their zeros."""
+
+    is_heavy = True
+
+    def __init__(self, attribute: DataAttribute) -> None:
+        if not isinstance(sparse := attribute.datatype, Sparse):
+            raise ConfigError(
+                f'"dense" decodes sparse attributes, and {attribute.name!r} is {attribute.type}.'
+            )
+        super().__init__(attribute)
+        self._sparse = sparse
+
+    @property
+    def output(self) -> DataAttribute:
+        return DataAttribute(self.attribute.name, self._sparse.value_type, self.attribute.shape)
+
+    def decode(self, stored: Stored) -> Any:
+        return self._sparse.batch(*stored.column[:3]).toarray()
 
 
 class FunctionDecoder(ColumnDecoder):

@@ -11,7 +11,14 @@ from objds.datatypes.registry import TYPES
 from objds.errors import ConfigError, DataError, ObjdsWarning
 from objds.fetching.stats import SUBSTITUTED
 from objds.loading.stages.decode import DecodeError
-from objds.loading.stages.decoders import ColumnDecoder, Decoder, FunctionDecoder, Undecoded, require_type
+from objds.loading.stages.decoders import (
+    ColumnDecoder,
+    Decoder,
+    DenseDecoder,
+    FunctionDecoder,
+    Undecoded,
+    require_type,
+)
 from objds.names import assigned
 from objds.sampling.permutation import random_keys
 from objds.sampling.units import Grouped
@@ -19,7 +26,7 @@ from objds.schema import DataAttribute
 from objds.views.base import Items
 
 T = TypeVar("T")
-Decoders: TypeAlias = Mapping[str, Callable[..., Any] | bool]
+Decoders: TypeAlias = Mapping[str, Callable[..., Any] | bool | Literal["dense"]]
 OnError: TypeAlias = Literal["raise", "substitute"]
 
 _TRIES = 20
@@ -113,6 +120,8 @@ def _column_decoders(
     attribute: DataAttribute, schema: Mapping[str, DataAttribute], decode: Decoders
 ) -> list[ColumnDecoder]:
     given = decode[attribute.name]
+    if isinstance(given, str) and given == "dense":
+        return [DenseDecoder(attribute)]
     is_decoder = isinstance(given, Decoder)
     if not (callable(given) or isinstance(given, bool)) or (is_decoder and isinstance(given, type)):
         raise ConfigError(

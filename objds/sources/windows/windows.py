@@ -175,6 +175,8 @@ class Windows(DatasetSource):
         self._decoded_columns = dataset.decoding.order_of(list(self._attributes.values()))
         for name, span in self._spans.items():
             row, time = rows[span.attribute], () if span.single else (len(span.offsets),)
+            if row.datatype.is_sparse:
+                raise ConfigError(f"Windows of a sparse attribute need decode={{{row.name!r}: 'dense'}}.")
             shape = self._crop.shape_of(row) if self._crop and row.shape else row.shape
             is_listed = row.varies and not row.shape
             outputs.append(replace(row, name=name, shape=() if is_listed else (*time, *shape)))

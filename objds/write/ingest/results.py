@@ -4,6 +4,8 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+import numpy as np
+
 from objds.datatypes.frames.groups import Frame
 from objds.datatypes.sizes import is_array, is_sequence, shape_of
 from objds.errors import DataError
@@ -61,6 +63,10 @@ def _readings(value: Any, attribute: DataAttribute) -> tuple[bool, bool]:
     if attribute.datatype.takes_file_as_column:
         is_frame = isinstance(value, Frame) or (is_array(value) and len(value.shape) == 3)
         return is_frame, not is_frame
+    if attribute.datatype.is_sparse:
+        is_listed = isinstance(value, list | tuple) and (not value or np.ndim(value[0]) > 0)
+        is_batch = is_listed or getattr(value, "ndim", 1) == 2
+        return not is_batch, is_batch
     if attribute.datatype.is_blob:
         several = is_sequence(value)
         return attribute.datatype.takes_lists or not several, several

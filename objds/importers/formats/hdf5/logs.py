@@ -25,8 +25,7 @@ _ROWS_GROUP = "data"
 _MAX_LOGS = 10**6
 
 
-def survey_logs(files: Sequence[SourceFile], survey: Survey) -> None:
-    opened = HDF5Files(survey)
+def survey_logs(files: Sequence[SourceFile], opened: HDF5Files, survey: Survey) -> None:
     _LogFiles(files, opened, survey).add_all()
     opened.finish(files)
 

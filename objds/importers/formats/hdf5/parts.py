@@ -9,9 +9,10 @@ from typing import Any
 import h5py
 
 from objds.errors import ConfigError
-from objds.importers.formats.hdf5 import anndata, frames, matlab
+from objds.importers.formats.anndata.cells import is_element, refuse_element
+from objds.importers.formats.hdf5 import frames, matlab
 from objds.importers.formats.hdf5.addresses import find_addresses
-from objds.importers.formats.hdf5.datasets import HDF5File, HDF5Variable
+from objds.importers.formats.hdf5.datasets import HDF5File, HDF5Group, HDF5Variable
 from objds.importers.formats.hdf5.exported import HDF5Export
 from objds.importers.formats.hdf5.files import follow, keep_attributes, open_hdf5, virtual_sources, walk
 from objds.importers.formats.hdf5.padded_images import refuse_untyped_images
@@ -20,7 +21,7 @@ from objds.importers.places import Place, SourceFile
 from objds.importers.restore import add_export
 from objds.importers.survey import OneOpenFile, Part, Survey, Table, reading
 from objds.importers.variables.archive import Archive
-from objds.importers.variables.base import Variable
+from objds.importers.variables.base import Node, Variable
 from objds.names import listing
 
 _NAME_CLASH = "_nc4_non_coord_"
@@ -49,6 +50,11 @@ class HDF5Files:
             table.require_readable()
         return node
 
+    def top(self, path: Place) -> Node:
+        """The root, or what --group names."""
+        group = self._survey.options.group
+        return HDF5File(partial(self._open, path)).node(self.node(path, group), group)
+
     def add_if_exported(self, path: Place) -> bool:
         if self._survey.options.group or not HDF5Export.wrote(self._open(path)):
             return False
@@ -60,11 +66,7 @@ class HDF5Files:
         top, file = self.node(path, group), HDF5File(partial(self._open, path))
         table = Table(f"{path}:/{group}" if group else str(path), self._survey.options, path)
         found = self._find(top, group, table)
-        if stem is None and not table.options.raw:
-            found = anndata.of_cells(top, found, table, self._survey)
         self._add_arrays(found, file, stem, table)
-        if stem is None and not table.options.raw:
-            anndata.note_genes(top, table, self._survey)
         nodes = {name: node for name, node, _ in found if isinstance(node, h5py.Dataset)}
         for array in table.arrays:
             if array.schema and array.name in nodes and array.name not in table.problems:
@@ -97,7 +99,11 @@ class HDF5Files:
         return frames.wants_columns(node, self._survey)
 
     def _is_element(self, node: Any) -> bool:
-        return not self._survey.options.raw and anndata.is_element(node)
+        return (
+            isinstance(node, h5py.Group)
+            and not self._survey.options.raw
+            and is_element(HDF5Group(node, "", HDF5File(lambda: node.file)))
+        )
 
     def _add_arrays(self, found: Sequence[Found], file: HDF5File, stem: str | None, table: Table) -> None:
         applies_netcdf = stem is not None or not table.options.raw
@@ -105,7 +111,7 @@ class HDF5Files:
             found = [(name.replace(_NAME_CLASH, ""), node, location) for name, node, location in found]
         variables: dict[str, Variable] = {}
         for name, node, location in found:
-            if isinstance(node, h5py.Dataset) and (stem is not None or self._is_variable(node)):
+            if isinstance(node, h5py.Dataset) and (stem is not None or not matlab.is_matlab(node)):
                 variable = HDF5Variable(node, location, file)
                 if applies_netcdf and variable.is_placeholder:
                     self._survey.note("netCDF dimensions that have no values of their own were left out.")
@@ -123,14 +129,10 @@ class HDF5Files:
                 with table.trying(name or location, always=True):
                     frames.add_frame(table, name, node, reopen, self._survey)
             elif self._is_element(node):
-                with table.trying(name):
-                    anndata.add_element(table, name, node, reopen, self._survey)
+                refuse_element(name, table)
             elif matlab.is_matlab(node):
                 of_matlab.append((name, node, reopen))
         matlab.add_variables(table, of_matlab, self._survey)
-
-    def _is_variable(self, dataset: Any) -> bool:
-        return not (self._is_frame(dataset) or self._is_element(dataset) or matlab.is_matlab(dataset))
 
     def note_outside_group(self, path: Place, taken: Sequence[str] = ()) -> None:
         keys = self._survey.options.group.split("/")
@@ -158,9 +160,7 @@ class HDF5Files:
                 self._borrowers[os.path.realpath(source.file.filename)] = path
 
 
-def survey_hdf5(files: Sequence[SourceFile], survey: Survey) -> None:
-    opened = HDF5Files(survey)
-
+def survey_hdf5(files: Sequence[SourceFile], opened: HDF5Files, survey: Survey) -> None:
     def add(file: SourceFile) -> None:
         with reading(file.path):
             if not opened.add_if_exported(file.path):

@@ -32,6 +32,11 @@ class _ZarrNode(Node):
 
 
 class ZarrGroup(_ZarrNode, Group):
+    def __init__(self, node: Any, folder: Place, parent: "ZarrGroup | None") -> None:
+        super().__init__(node, folder, parent)
+        self.place = folder / ("zarr.json" if node.metadata.zarr_format == 3 else ".zgroup")
+        self._children: dict[str, Group | Variable] = {}
+
     def names(self) -> list[str]:
         if (listed := self._node.metadata.consolidated_metadata) is not None:
             return sorted(listed.metadata, key=natural)
@@ -50,10 +55,6 @@ class ZarrGroup(_ZarrNode, Group):
                 raise Unreadable(f"has metadata that zarr can't read ({error!s:.200})") from None
             self._children[key] = node_of(node, self._folder / key, self)
         return self._children[key]
-
-    @cached_property
-    def _children(self) -> dict[str, Group | Variable]:
-        return {}
 
 
 class ZarrVariable(_ZarrNode, Variable):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator, Sequence
 
 from objds.errors import ConfigError, DataError
+from objds.importers.formats.anndata.cells import Cells, is_anndata, is_element, refuse_element
 from objds.importers.formats.zarr.nodes import DIMENSIONS, ZarrGroup, ZarrVariable, node_of
 from objds.importers.formats.zarr.stores import open_store
 from objds.importers.places import SourceFile, state_of
@@ -18,16 +19,28 @@ _MAX_NODES = 100_000
 
 
 def survey_zarr(stores: Sequence[SourceFile], survey: Survey) -> None:
+    with reading(stores[0].path):
+        first = _top(stores[0], survey)
+        holds_cells = not survey.options.raw and is_anndata(first)
+    if holds_cells:
+        cells = Cells(survey)
+        for store in stores:
+            with reading(store.path):
+                cells.add(
+                    first if store is stores[0] else _top(store, survey), _origin(store, survey), store.path
+                )
+        return cells.finish()
     archive, unit = Archive(survey), survey.options.logs
     if unit == "group":
         raise ConfigError("A log of Zarr is a store (--log-per file) or a trajectory (--log-per axis).")
 
     def add(store: SourceFile) -> None:
-        group, stem = survey.options.group, store.name.removesuffix(store.path.suffix)
-        table = Table(f"{store.path}:/{group}" if group else str(store.path), survey.options, store.path)
+        stem, table = (
+            store.name.removesuffix(store.path.suffix),
+            Table(_origin(store, survey), survey.options, store.path),
+        )
         with reading(store.path):
-            top = _below(node_of(open_store(store.path), store.path), group, store)
-            variables = dict(_walk(top, table, survey))
+            variables = dict(_walk(first if store is stores[0] else _top(store, survey), table, survey))
             for add_array in archive.arrange(variables, table, stem if unit == "axis" else None).values():
                 add_array()
             if (part := archive.add_part(table, stem if unit == "axis" else None)) and not survey.is_link:
@@ -40,7 +53,13 @@ def survey_zarr(stores: Sequence[SourceFile], survey: Survey) -> None:
     archive.finish()
 
 
-def _below(node: Group | Variable, path: str, store: SourceFile) -> Group | Variable:
+def _origin(store: SourceFile, survey: Survey) -> str:
+    return f"{store.path}:/{survey.options.group}" if survey.options.group else str(store.path)
+
+
+def _top(store: SourceFile, survey: Survey) -> Group | Variable:
+    node: Group | Variable = node_of(open_store(store.path), store.path)
+    path = survey.options.group
     for key in filter(None, path.split("/")):
         if not isinstance(node, Group) or key not in node.names():
             there = listing(node.names()) if isinstance(node, Group) else "no groups"
@@ -61,6 +80,8 @@ def _walk(top: Group | Variable, table: Table, survey: Survey) -> Iterator[tuple
         if isinstance(node, Variable):
             yield name, node
             return
+        if is_element(node) and not survey.options.raw:
+            return refuse_element(name, table)
         keys = node.names()
         if (visited := visited + len(keys)) > _MAX_NODES or name.count("/") > MAX_NAME_DEPTH:
             raise DataError(
