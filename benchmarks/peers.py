@@ -1,5 +1,6 @@
 """Sets up the environment that the peers run in: `python -m benchmarks.peers`."""
 
+import shutil
 import subprocess
 import sys
 import sysconfig
@@ -10,6 +11,7 @@ from benchmarks import ROOT
 FOLDER = ROOT / ".venv-peers"
 PYTHON = FOLDER / "bin/python"
 REQUIREMENTS = Path(__file__).with_name("peers.txt")
+ANNBATCH = ("annbatch==0.3.1", "zarrs==0.2.3")
 # Light packages whose own requirements are welcome. pip skips them if the project's environment has them.
 WITH_DEPENDENCIES = (
     "aiohttp",
@@ -38,6 +40,21 @@ def set_up() -> Path:
     subprocess.run([*install, "--no-deps", "--requirement", REQUIREMENTS], check=True, timeout=900)
     stamp.write_text(wanted)
     return PYTHON
+
+
+def set_up_annbatch() -> Path | None:
+    """It needs Python 3.12, and so has an environment of its own. None if there is no such Python."""
+    folder = FOLDER / "annbatch"
+    if not (stamp := folder / "installed.txt").exists() or stamp.read_text() != " ".join(ANNBATCH):
+        if not (newer := sys.executable if sys.version_info >= (3, 12) else shutil.which("python3.12")):
+            print("  annbatch is left out: it needs python3.12 on PATH.", flush=True)
+            return None
+        subprocess.run([newer, "-m", "venv", folder], check=True, timeout=300)
+        subprocess.run(
+            [folder / "bin/python", "-m", "pip", "install", "--quiet", *ANNBATCH], check=True, timeout=900
+        )
+        stamp.write_text(" ".join(ANNBATCH))
+    return folder / "bin/python"
 
 
 def versions() -> dict[str, str]:

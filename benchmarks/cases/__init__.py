@@ -14,6 +14,7 @@ from benchmarks.cases import (
     packing,
     recordings,
     remote,
+    science,
     shuffling,
     trainers,
     training,
@@ -170,6 +171,26 @@ CASES = {
         ),
         Case(
             "link-million", "Opening a million linked chunks", linking.million_chunks, _OWN_DATA, delayed=True
+        ),
+        *(
+            Case(
+                f"link-{kind}",
+                f"{title}, over a cloud-like link",
+                partial(science.cold, kind),
+                _OWN_DATA,
+                peers=kind == "zarr",
+            )
+            for kind, title in (
+                ("zarr", "A linked Zarr store"),
+                ("netcdf", "A linked archive of netCDF, one variable a file"),
+                ("cells", "Linked AnnData"),
+            )
+        ),
+        Case(
+            "warm-cells", "Warm shuffled epoch of linked AnnData", science.warm_cells, _OWN_DATA, peers=True
+        ),
+        Case(
+            "link-zarr-million", "Linking a Zarr store of a million chunks", science.million_chunks, _OWN_DATA
         ),
         Case("checkpoint", "Saving and loading 1 GB of model and optimizer", checkpoints.run, _OWN_DATA),
         *_near_and_far(

@@ -11,6 +11,7 @@ orders(setting, rows, shard_rows, batch)   the row numbers of each epoch, in its
 photos(setting, workers)             a shuffled loader of random crops, from a local copy of the JPEGs
 packs(documents, method)             batches of packed sequences, from documents in memory
 in_place(setting, ...)               a shuffled loader of HDF5 files where they lie
+shuffled(setting, bucket, path, ...)   a shuffled loader of a Zarr store where it lies
 add_column, update, delete, column_at   edits, each from opening to the commit, and a look at the result
 
 A loader yields `(values, row numbers)`. `objects` lists the bucket, for those that copy it.
@@ -43,9 +44,10 @@ CONTENDERS = {
     "grain": _contender("Grain", "grain"),
     "h5py": _contender("h5py over fsspec", "h5py_fsspec", "fsspec.implementations.http"),
     "virtualizarr": _contender("VirtualiZarr", "virtualizarr"),
+    "xarray": _contender("xarray with zarr", "xarray"),
 }
 STORING_PEERS = ("litdata", "lance", "mosaic", "matorage")
-PEERS = (*STORING_PEERS, "webdataset", "spdl", "grain", "h5py", "virtualizarr")
+PEERS = (*STORING_PEERS, "webdataset", "spdl", "grain", "h5py", "virtualizarr", "xarray")
 
 
 def module_of(name: str) -> ModuleType:
