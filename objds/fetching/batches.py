@@ -2,30 +2,73 @@
 
 import heapq
 import itertools
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+from objds.cache.lease import Outcome
 from objds.errors import UnavailableError
 from objds.fetching.blocks import Blocks
 from objds.fetching.copies import Request, Steps
+from objds.fetching.parts import Part
 from objds.locks import reading_lock
 from objds.store.transfers import Transfers
 
 _TRANSFER_BYTES, _MOST_JOBS_A_TRANSFER = 2**20, 8
 
 
-class Job(NamedTuple):
-    priority: float
-    memory: int
-    is_alone: bool
-    steps: Steps[Any]
-    future: "Future[Any]"
+class Job:
+    """One attempt at a part. Thousands wait at once: as Futures, a dozen objects each, they would keep the GC busy."""
+
+    __slots__ = (
+        "_followers",
+        "_is_taken",
+        "_lock",
+        "is_alone",
+        "memory",
+        "part",
+        "priority",
+        "result",
+        "steps",
+    )
+
+    def __init__(
+        self,
+        part: Part,
+        priority: float,
+        memory: int,
+        is_alone: bool,
+        steps: Steps[Outcome],
+        lock: threading.RLock,
+    ) -> None:
+        self.part, self.priority, self.memory, self.is_alone = part, priority, memory, is_alone
+        self.steps, self._lock, self._is_taken = steps, lock, False
+        self.result: Outcome | BaseException | None = None
+        self._followers: tuple[Callable[[Job], object], ...] = ()
 
     @property
     def weight(self) -> int:
         return max(self.memory, _TRANSFER_BYTES // _MOST_JOBS_A_TRANSFER)
+
+    def take(self) -> bool:
+        """Whether the caller is the one to end it."""
+        with self._lock:
+            was_taken, self._is_taken = self._is_taken, True
+        return not was_taken
+
+    def end(self, result: Outcome | BaseException) -> None:
+        with self._lock:
+            self.result, followers, self._followers = result, self._followers, ()
+        for follower in followers:
+            follower(self)
+
+    def when_ended(self, follower: Callable[["Job"], object]) -> None:
+        with self._lock:
+            if self.result is None:
+                self._followers += (follower,)
+                return
+        follower(self)
 
 
 class Batches:
@@ -64,7 +107,7 @@ class Batches:
     def _run(self, jobs: list[Job]) -> None:
         """In rounds. Tables come first, since jobs that wait for one may want values next."""
         requests: dict[Job, Request] = {}
-        replies: dict[Job, Any] = {job: None for job in jobs if job.future.set_running_or_notify_cancel()}
+        replies: dict[Job, Any] = {job: None for job in jobs if job.take()}
         with self._blocks.filling():
             while replies:
                 for job, reply in replies.items():
@@ -73,9 +116,9 @@ class Batches:
                             job.steps.throw(reply) if isinstance(reply, Exception) else job.steps.send(reply)
                         )
                     except StopIteration as end:
-                        job.future.set_result(end.value)
+                        job.end(end.value)
                     except Exception as error:
-                        job.future.set_exception(error)
+                        job.end(error)
                 due = [job for job, request in requests.items() if not request.stretches] or list(requests)
                 replies = dict(zip(due, self._replies([requests.pop(job) for job in due]), strict=True))
         self._after_each()

@@ -4,7 +4,7 @@ A *cell* is the neighbouring rows of one array that a block holds.
 """
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from objds.cache.partial import Record
@@ -47,61 +47,77 @@ class Cells:
         self.flags = [bytearray(-(-rows // each)) for each in self.rows_each]
         """For each array and cell, 1 once it is there."""
         self._claims: dict[int, list[Record]] = {}
-        self._known, self._lock = 0, reading_lock(crowded=True)
+        self.known, self._lock = 0, reading_lock(crowded=True)
+        """How many of the journal's records have been seen."""
 
     def is_complete(self, array: int) -> bool:
         return 0 not in self.flags[array]
 
     @property
     def is_full(self) -> bool:
-        return all(map(self.is_complete, range(len(self.flags))))
+        return 0 not in b"".join(self.flags)
 
-    def catch_up(self, copy: Copy) -> None:
-        known = self._known
+    def has(self, part: Part) -> bool:
+        for number in part.arrays:
+            array = self._run.places[number]
+            each, flags = self.rows_each[array], self.flags[array]
+            for start, stop in part.runs:
+                if flags.find(0, start // each, -(-stop // each)) >= 0:
+                    return False
+        return True
+
+    def catch_up(self, copy: Copy) -> bool:
+        """Whether that completed an array."""
+        known, has_completed = self.known, False
         records = copy.records(known)
         with self._lock:
-            for record in records[self._known - known :]:
-                self._known += 1
+            for record in records[self.known - known :]:
+                self.known += 1
                 if not record.claim:
                     each, flags = self.rows_each[record.array], self.flags[record.array]
                     first = -(-record.first // each)
                     stop = len(flags) if record.stop == self._rows else record.stop // each
                     flags[first:stop] = b"\1" * (stop - first)
+                    has_completed |= 0 not in flags
                 elif record.checksum:
                     self._claims.setdefault(record.claim, []).append(record)
                 else:
                     self._claims.pop(record.claim, None)
+        return has_completed
 
     def missing(self, part: Part) -> list[Rows]:
-        return [one for array in part.arrays for one in self._unmarked(part, self._run.places[array], [])]
+        return self._unmarked(part, self.flags)
 
     def unclaimed(self, part: Part, claim: int) -> list[Rows]:
         """What is missing, and in no live claim that was made before this one."""
-        now, earlier = time.time() * 1000, list[Record]()
+        if not part.runs:
+            return []
+        now, flags, first_row, end = time.time() * 1000, self.flags.copy(), part.runs[0][0], part.runs[-1][1]
         with self._lock:
-            self._claims = {one: its for one, its in self._claims.items() if its[0].checksum > now}
-            for one, its in self._claims.items():
+            for one, records in list(self._claims.items()):
                 if one == claim:
                     break
-                earlier += its
-        return [
-            one for array in part.arrays for one in self._unmarked(part, self._run.places[array], earlier)
-        ]
+                if records[0].checksum <= now:
+                    del self._claims[one]
+                    continue
+                for record in records:
+                    if record.first < end and first_row < record.stop:
+                        each, marked = self.rows_each[record.array], flags[record.array].copy()
+                        first, stop = record.first // each, -(-record.stop // each)
+                        marked[first:stop] = b"\1" * (stop - first)
+                        flags[record.array] = marked
+        return self._unmarked(part, flags)
 
-    def _unmarked(self, part: Part, array: int, claims: list[Record]) -> Iterator[Rows]:
-        each, flags, done = self.rows_each[array], self.flags[array], 0
-        if claims := [one for one in claims if one.array == array]:
-            flags = flags.copy()
-            for one in claims:
-                first, stop = one.first // each, -(-one.stop // each)
-                flags[first:stop] = b"\1" * (stop - first)
-        found: list[list[int]] = []
-        for start, stop in part.runs:
-            done, end = max(done, start // each), -(-stop // each)
-            while (first := flags.find(0, done, end)) >= 0:
-                done = end if (following := flags.find(1, first, end)) < 0 else following
-                if found and found[-1][1] == first:
-                    found[-1][1] = done
-                else:
-                    found.append([first, done])
-        return (Rows(array, first * each, min(stop * each, self._rows)) for first, stop in found)
+    def _unmarked(self, part: Part, marks: list[bytearray]) -> list[Rows]:
+        found: list[Rows] = []
+        for number in part.arrays:
+            array, done = self._run.places[number], 0
+            each, flags = self.rows_each[array], marks[array]
+            for start, stop in part.runs:
+                done, end = max(done, start // each), -(-stop // each)
+                while (first := flags.find(0, done, end)) >= 0:
+                    done = end if (following := flags.find(1, first, end)) < 0 else following
+                    goes_on = found and found[-1].array == array and found[-1].stop == first * each
+                    row = found.pop().first if goes_on else first * each
+                    found.append(Rows(array, row, min(done * each, self._rows)))
+        return found

@@ -4,6 +4,7 @@ import itertools
 import os
 import time
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from typing import Any, NamedTuple, TypeAlias, TypeVar
@@ -90,7 +91,7 @@ class Copies(ABC):
 
     def has(self, part: Part) -> bool:
         cells = self.mapped.cells.get(part.shard)
-        return bool(self.mapped.present[part.shard]) or (cells is not None and not cells.missing(part))
+        return bool(self.mapped.present[part.shard]) or (cells is not None and cells.has(part))
 
     def margin_of(self, part: Part) -> Steps[Part | None]:
         """The earlier rows of its shard that a part's values refer to, as a video's frames do."""
@@ -116,34 +117,36 @@ class Copies(ABC):
         """Claims only spare others the same work: no byte's rightness depends on them."""
         claim = os.getpid() << 32 | next(_claims) % 2**32
         self._catch_up(part.shard, cells, copy)
+        known = cells.known
         if wanted := cells.unclaimed(part, claim):
             lapse = int((time.time() + _CLAIM_SECONDS) * 1000)
             copy.append([Record(*rows, checksum=lapse, claim=claim) for rows in wanted])
             outcome: Outcome | None = Outcome.BUSY
             try:
                 self._catch_up(part.shard, cells, copy)
-                outcome = yield from self._fetch(
-                    part.shard, cells.unclaimed(part, claim), cells, copy, urgent
-                )
+                if cells.known > known + len(wanted):  # Another claim may have come first.
+                    wanted = cells.unclaimed(part, claim)
+                outcome = yield from self._fetch(part.shard, wanted, cells, copy, urgent)
             finally:
                 if outcome is not None:
                     with suppress(OSError, Gone):
                         copy.append([Record(0, 0, 0, claim=claim)])
             if outcome is not None:
                 return outcome
-        return Outcome.ARRIVING if cells.missing(part) else Outcome.READY
+        return Outcome.READY if cells.has(part) else Outcome.ARRIVING
 
     def _catch_up(self, number: int, cells: Cells, copy: Copy) -> None:
-        cells.catch_up(copy)
-        self.mapped.note_complete(number, cells)
+        if cells.catch_up(copy):
+            self.mapped.note_complete(number, cells)
 
     def _fetch(
         self, number: int, wanted: list[Rows], cells: Cells, copy: Copy, urgent: bool
     ) -> Steps[Outcome | None]:
         """Variable-length values come last, since their offsets say where they lie."""
-        arrays = self.shards.run_of(number).arrays
-        for are_values in (False, True):
-            some = [rows for rows in wanted if (arrays[rows.array].role == "values") == are_values]
+        arrays, kinds = self.shards.run_of(number).arrays, defaultdict[bool, list[Rows]](list)
+        for rows in wanted:
+            kinds[arrays[rows.array].role == "values"].append(rows)
+        for are_values, some in sorted(kinds.items()):
             for batch in _in_rounds(some, cells, self.shards.entries[number].rows):
                 bounds = (
                     (yield from self._values_in(number, batch, cells.table.sizes))

@@ -1,10 +1,8 @@
 """A part on its way into a copy: one transfer, and further ones while something holds it up."""
 
-import math
+import threading
 import time
-import weakref
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, wait
 from functools import partial
 
 from objds.cache.lease import Outcome
@@ -17,68 +15,76 @@ from objds.store.transfers import Transfers
 NOW = -1.0
 """The priority of what a read is waiting for. A planner's is the step that needs the part."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _HURRIED_PAUSE_SECONDS = 0.05, 2.0, 0.005
-_CHORES_AT_ONCE = 8
+_BEGUN_AT_ONCE, _FINISHED_AT_ONCE = 8, 4
 
 
 class Downloads:
     """Those of one reader. Whoever asks for the same part shares its transfer.
 
-    Beginning and finishing a partial copy are *chores*. They have a queue of their own, since they move few bytes.
+    Beginning and finishing a partial copy have queues of their own, since they move few bytes. Most copies get their
+    last part at the end of an epoch, so finishing is kept narrow, or it would hold up the loop.
     """
 
     def __init__(self, copies: Copies, transfers: Transfers) -> None:
         self.copies, self._values = copies, Batches(transfers, copies.blocks)
-        self._chores = Batches(
-            copies.shards.store.traffic.downloads(_CHORES_AT_ONCE), copies.blocks, self._submit_ready
-        )
-        self._under_way: weakref.WeakValueDictionary[Part, Future[Outcome]] = weakref.WeakValueDictionary()
+        queue_for = copies.shards.store.traffic.downloads
+        self._beginnings = Batches(queue_for(_BEGUN_AT_ONCE), copies.blocks, self._submit_ready)
+        self._finishes = Batches(queue_for(_FINISHED_AT_ONCE), copies.blocks)
+        self._under_way: dict[Part, Job] = {}
         self._ready: list[Job] = []
         """Those whose copy has just been begun."""
         self._lock, self._closed = reading_lock(crowded=True), False
 
-    def submit(self, parts: Sequence[tuple[Part, float]], urgent: bool) -> "list[Future[Outcome]]":
+    def submit(self, parts: Sequence[tuple[Part, float]], urgent: bool) -> list[Job]:
         """Each comes with its priority."""
-        copies, futures, values, chores, parked = self.copies, [], list[Job](), list[Job](), []
+        copies, found, values, beginnings, parked = self.copies, [], list[Job](), list[Job](), []
         with self._lock:
             for part, priority in parts:
                 needs_copy = not (copies.mapped.is_mapped[part.shard] or copies.goes_alone(part))
                 jobs = list[Job]() if needs_copy else values
-                futures.append(self._future_of(part, priority, urgent, jobs))
+                found.append(self._job_for(part, priority, urgent, jobs))
                 if needs_copy and jobs and part.arrays:
                     parked.append(
-                        (self._future_of(no_rows_of(part.shard), priority, urgent, chores), jobs[0])
+                        (self._job_for(no_rows_of(part.shard), priority, urgent, beginnings), jobs[0])
                     )
                 elif needs_copy:
-                    chores += jobs
-        for begun, job in parked:
-            begun.add_done_callback(partial(self._unpark, job))
-        self._chores.submit(chores)
+                    beginnings += jobs
+        for beginning, job in parked:
+            beginning.when_ended(partial(self._unpark, job))
+        self._beginnings.submit(beginnings)
         self._values.submit(values)
-        if any(begun.done() for begun, _ in parked):
+        if any(beginning.result is not None for beginning, _ in parked):
             self._submit_ready()
-        return futures
+        return found
 
     def abandon(self) -> None:
         """Start no more of them. Safe in a finaliser, since it takes no lock."""
         self._closed = True
 
-    def _future_of(self, part: Part, priority: float, urgent: bool, new_jobs: list[Job]) -> "Future[Outcome]":
-        future = self._under_way.get(part)
-        if future is None or future.done():
-            future, copies = Future(), self.copies
-            self._under_way[part] = future
-            steps = self._bring(part, urgent)
-            new_jobs.append(Job(priority, copies.memory_for(part), copies.goes_alone(part), steps, future))
-        return future
+    def _job_for(self, part: Part, priority: float, urgent: bool, new_jobs: list[Job]) -> Job:
+        job = self._under_way.get(part)
+        if job is None or job.result is not None:
+            job = self._under_way[part] = self._new_job(part, priority, self._bring(part, urgent))
+            job.when_ended(self._forget)
+            new_jobs.append(job)
+        return job
 
-    def _unpark(self, job: Job, begun: "Future[Outcome]") -> None:
-        if begun.cancelled() or (not begun.exception() and begun.result() is Outcome.READY):
+    def _new_job(self, part: Part, priority: float, steps: Steps[Outcome]) -> Job:
+        return Job(
+            part, priority, self.copies.memory_for(part), self.copies.goes_alone(part), steps, self._lock
+        )
+
+    def _forget(self, job: Job) -> None:
+        with self._lock:
+            if self._under_way.get(job.part) is job:
+                del self._under_way[job.part]
+
+    def _unpark(self, job: Job, beginning: Job) -> None:
+        assert beginning.result is not None
+        if beginning.result is Outcome.READY:
             self._ready.append(job)
-        elif job.future.set_running_or_notify_cancel():
-            if error := begun.exception():
-                job.future.set_exception(error)
-            else:
-                job.future.set_result(begun.result())
+        elif job.take():
+            job.end(beginning.result)
 
     def _submit_ready(self) -> None:
         with self._lock:
@@ -96,24 +102,27 @@ class Downloads:
             and not copies.has(margin)
         ):
             outcome = yield from copies.bring(margin, urgent)
-        cells = copies.mapped.cells.get(part.shard)
-        if not part.is_whole and cells is not None and cells.is_full and copies.makes_whole:
-            chores = list[Job]()
-            with self._lock:
-                self._future_of(whole_part(copies.shards, part.shard), math.inf, urgent, chores)
-            self._chores.submit(chores)
+        if not part.is_whole and self._can_finish(part.shard):
+            whole = whole_part(copies.shards, part.shard)
+            self._finishes.submit([self._new_job(whole, 0, self._finish(whole, urgent))])
         return outcome
+
+    def _can_finish(self, number: int) -> bool:
+        cells = self.copies.mapped.cells.get(number)
+        return cells is not None and cells.is_full and self.copies.makes_whole
+
+    def _finish(self, whole: Part, urgent: bool) -> Steps[Outcome]:
+        """The copy may have been evicted while this waited, and must not be fetched again for it."""
+        return (yield from self._bring(whole, urgent)) if self._can_finish(whole.shard) else Outcome.READY
 
     def begin(
         self, parts: Sequence[tuple[Part, float]], urgent: bool, wake: Callable[[int], object] = id
     ) -> list["Download"]:
         """`wake` is called with a part's place among these, on any thread, when an attempt at it has ended."""
-        downloads = [Download(self, *one, urgent, partial(wake, place)) for place, one in enumerate(parts)]
+        downloads = [Download(self, *one, urgent, wake, place) for place, one in enumerate(parts)]
         lacking = [place for place, one in enumerate(downloads) if not one.is_over]
-        for place, future in zip(
-            lacking, self.submit([parts[place] for place in lacking], urgent), strict=True
-        ):
-            downloads[place].follow(future)
+        for place, job in zip(lacking, self.submit([parts[place] for place in lacking], urgent), strict=True):
+            downloads[place].follow(job)
         return downloads
 
 
@@ -126,21 +135,17 @@ class Download:
         part: Part,
         priority: float,
         urgent: bool,
-        wake: Callable[..., object] = id,
+        wake: Callable[[int], object],
+        place: int,
     ) -> None:
-        self.part, self._downloads, self._priority, self._urgent, self._wake = (
-            part,
-            downloads,
-            priority,
-            urgent,
-            wake,
-        )
+        self.part, self._downloads, self._priority, self._urgent = part, downloads, priority, urgent
+        self._wake, self._place = wake, place
         self.result: Outcome | BaseException | None = Outcome.READY if downloads.copies.has(part) else None
         """That of the latest attempt that has ended."""
         self.since = self._ended = time.monotonic()
         """When the attempts began to end that way."""
         self._pause = _FIRST_PAUSE_SECONDS
-        self._future: Future[Outcome] | None = None
+        self._job: Job | None = None
 
     @property
     def is_over(self) -> bool:
@@ -148,20 +153,18 @@ class Download:
 
     @property
     def is_under_way(self) -> bool:
-        return self._future is not None
+        return self._job is not None
 
     def poll(self, hurried: bool = False) -> bool:
         """Whether it is over. `hurried` says that someone is waiting for it."""
-        future = self._future
-        if future is not None and future.done():
-            result = Outcome.BUSY if future.cancelled() else future.exception() or future.result()
-            self._future, self._ended = None, time.monotonic()
+        if self._job is not None and (result := self._job.result) is not None:
+            self._job, self._ended = None, time.monotonic()
             if result is not self.result:
                 self.result, self.since = result, self._ended
         if self.is_over:
             return True
         pause = _HURRIED_PAUSE_SECONDS if hurried else self._pause
-        if self._future is None and time.monotonic() >= self._ended + pause:
+        if self._job is None and time.monotonic() >= self._ended + pause:
             self._pause = min(2 * self._pause, _LONGEST_PAUSE_SECONDS)
             if self._downloads.copies.has(self.part):
                 self.result = Outcome.READY
@@ -171,8 +174,10 @@ class Download:
 
     def wait(self, seconds: float) -> None:
         """Until a hurried `poll` may have news."""
-        if (future := self._future) is not None:
-            wait([future], seconds)
+        if (job := self._job) is not None:
+            ended = threading.Event()
+            job.when_ended(lambda _: ended.set())
+            ended.wait(seconds)
         elif not self.is_over:
             time.sleep(_HURRIED_PAUSE_SECONDS)
 
@@ -181,9 +186,12 @@ class Download:
         return max(self._ended - self.since, 1e-9) if self.result is outcome else 0.0
 
     def cancel(self) -> None:
-        if self._future is not None:
-            self._future.cancel()
+        if self._job is not None and self._job.take():
+            self._job.end(Outcome.BUSY)
 
-    def follow(self, future: "Future[Outcome]") -> None:
-        self._future, wake = future, self._wake
-        future.add_done_callback(lambda _: wake())
+    def follow(self, job: Job) -> None:
+        self._job = job
+        job.when_ended(self._note_end)
+
+    def _note_end(self, _: Job) -> None:
+        self._wake(self._place)

@@ -140,8 +140,9 @@ class Lookahead:
         if self._index_cannot_help:
             self._until = self._length
             return sys.maxsize
-        if self._until is None:
-            self._until, self._is_from_start = place, place == 0
+        most_new = self._most_pending - self._under_way()
+        if self._until is None:  # The first step's parts go out before any more are listed.
+            self._until, self._is_from_start, most_new = place, place == 0, 0
             self._extend(place, stop, True)
         self._held = [one for one in self._held if one.last >= start]
         held, ahead = sum(one.size for one in self._held), sum(one.first >= stop for one in self._held)
@@ -151,8 +152,7 @@ class Lookahead:
             if self.fits
             else min(_SHARE_FOR_PLANS * self.budget, self.need + self._copies.most_ahead)
         )
-        new, most_new = list[_Planned](), self._most_pending - self._under_way()
-        self._has_more = False
+        new, self._has_more = list[_Planned](), False
         while ahead < most_ahead and (self._coming or self._until < self._length):
             if len(new) >= most_new and (self._coming[0].first if self._coming else self._until) >= stop:
                 self._has_more = True

@@ -102,13 +102,15 @@ class MappedShards:
         """Which of these rows can't be gathered; None if all can. Hold `gathering.lock` until they have been."""
         if self.has_everything or self.present[shards].all():
             return None
+        # Indexing keeps the GIL for a small batch. `take` gives it up each time, and then waits behind the transfers.
         lacking: np.ndarray = ~self.is_mapped[shards]
+        last = max(plan.length - 1, 0)
         for array in plan.arrays:
-            if len(doubtful := np.flatnonzero(~(self.complete[array].take(shards) | lacking))):
-                some = shards.take(doubtful)
-                each, origins = self._cell_rows[array].take(some), self._flag_origins[array].take(some)
-                local, last = rows.take(doubtful) - self._shards.starts.take(some), max(plan.length - 1, 0)
-                for after in (*range(0, last, int(each.min())), last):
+            if len(doubtful := (~(self.complete[array][shards] | lacking)).nonzero()[0]):
+                some = shards[doubtful]
+                each, origins = self._cell_rows[array][some], self._flag_origins[array][some]
+                local = rows[doubtful] - self._shards.starts[some]
+                for after in (*range(0, last, int(each.min())), last) if last else (0,):
                     lacking[doubtful] |= _gather_of(1)(origins + (local + after) // each).view(np.uint8) == 0
         return lacking if lacking.any() else None
 
