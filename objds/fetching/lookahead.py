@@ -3,6 +3,7 @@
 import math
 import sys
 import time
+import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -212,10 +213,13 @@ class Lookahead:
             self._backend.pin(self, {})
 
     def _begin(self, some: list[_Planned], priorities: list[float]) -> None:
+        owner = weakref.ref(self)  # A transfer must not keep the dataset open.
+
         def note_end(place: int) -> None:
-            self._ended.append(some[place])
-            if some[place].first < self._awaited_until:
-                self._wake()
+            if (this := owner()) is not None:
+                this._ended.append(some[place])
+                if some[place].first < this._awaited_until:
+                    this._wake()
 
         parts = [(one.part, priority) for one, priority in zip(some, priorities, strict=True)]
         for one, download in zip(some, self._backend.downloads.begin(parts, True, note_end), strict=True):

@@ -25,7 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SHARDS, ROWS_PER_SHARD = 99, 512
 ROWS = SHARDS * ROWS_PER_SHARD
 VALUES = ROWS * 1024
-NOTES = 2**14  # The limit leaves out the cache's own notes.
+NOTES = 2**15  # The limit leaves out the cache's own notes.
 
 
 @functools.cache

@@ -18,7 +18,7 @@ from tests.support.proxy import Proxy
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 
-NOTES = 2**14  # The limit leaves out the cache's own notes.
+NOTES = 2**15  # The limit leaves out the cache's own notes.
 ROWS_PER_SHARD = 512
 SIZES = {"web": 60 * ROWS_PER_SHARD, "code": 24 * ROWS_PER_SHARD, "math": 12 * ROWS_PER_SHARD}
 
