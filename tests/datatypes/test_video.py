@@ -169,6 +169,11 @@ def test_other_codecs_are_refused_with_advice_that_works(tmp_path, folder_locati
     assert_frames(one_by_one(Reader(config)), decoded_from_start(path))
 
 
+def test_tags_in_another_encoding_do_no_harm(files):
+    assert b"VideoHandler" in (file := files[0].read_bytes())
+    assert len(objds.video_frames(file.replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))) == 30
+
+
 def test_a_playlist_opens_no_other_file(files, tmp_path):
     (tmp_path / "a.mp4").write_bytes(files[0].read_bytes())
     (tmp_path / "list.mp4").write_text("ffconcat version 1.0\nfile a.mp4\n")

@@ -31,8 +31,9 @@ def write_video(path, pictures=None, codec=H264, *, pix_fmt="yuv420p", times=Non
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w") as container:
         stream = container.add_stream(codec[0], 30, dict(codec[1]))
-        stream.height, stream.width, _ = pictures[0].shape
-        stream.pix_fmt = pix_fmt
+        encoder = stream.codec_context
+        encoder.height, encoder.width, _ = pictures[0].shape
+        encoder.pix_fmt = pix_fmt
         if rotation:
             stream.set_display_rotation(rotation)
         audio = container.add_stream("aac", 48_000, layout="mono") if sound else None

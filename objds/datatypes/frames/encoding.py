@@ -43,11 +43,12 @@ def mp4_of(pictures: Iterator[np.ndarray], gop: int, crf: int, rate: float) -> b
                 Fraction(rate or DEFAULT_RATE).limit_denominator(1001),
                 options,
             )
-            stream.width, stream.height, stream.codec_context.thread_count = width, height, 1
-            stream.pix_fmt = "rgb24" if not crf else "yuv444p" if width % 2 or height % 2 else "yuv420p"
+            encoder = stream.codec_context
+            encoder.width, encoder.height, encoder.thread_count = width, height, 1
+            encoder.pix_fmt = "rgb24" if not crf else "yuv444p" if width % 2 or height % 2 else "yuv420p"
             for pixels in chain([first], pictures):
                 frame = av.VideoFrame.from_ndarray(pixels, "rgb24")
-                container.mux(stream.encode(converter.reformat(frame, format=stream.pix_fmt, threads=1)))
+                container.mux(stream.encode(converter.reformat(frame, format=encoder.pix_fmt, threads=1)))
             container.mux(stream.encode(None))
     except av.FFmpegError as error:
         raise Refused(f"frames of shape {first.shape} can't be encoded as H.264 ({error.strerror})") from None

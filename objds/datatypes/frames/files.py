@@ -80,12 +80,12 @@ def _start_of(packet: Any, file: IO[bytes]) -> int:
 def opened(open_file: Opener) -> Iterator[Any]:
     """The file's main video stream."""
     av = pyav()
+    # Before version 19, PyAV refuses a file whose tags are not UTF-8.
+    lenient = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     try:
         with (
             open_file() as file,
-            av.open(
-                _not_empty(file), "r", container_options=_CONTAINERS, metadata_errors="replace"
-            ) as container,
+            av.open(_not_empty(file), "r", container_options=_CONTAINERS, **lenient) as container,
         ):
             moving = [
                 one
