@@ -25,8 +25,8 @@ from objds.cache.locks import LockedFile, remove_if_unlocked
 from objds.format.keys import new_id
 from objds.process import after_fork
 
-# Freeing a little more than is needed spares most downloads a scan of the folder.
-_SPARE_SHARE = 0.02
+# Freeing a little more than is needed spares most downloads a scan of the folder, and a wait for readers to unmap.
+_SPARE_SHARE, _SPARE_SHARE_IF_SMALL, _ENOUGH_SPARE_BYTES = 0.02, 0.125, 64 * 2**20
 _NEAR_PINS = 4
 _STALE_FROM = 1.5
 _EXTRA_SHARE = 1 / 128
@@ -120,7 +120,8 @@ def reserve(
             if excess > _bytes(unpinned + pinned):
                 room = Room.NONE
             else:
-                more = min(excess + int(limit * _SPARE_SHARE), _bytes(unpinned)) if excess > 0 else 0
+                slack = max(limit * _SPARE_SHARE, min(limit * _SPARE_SHARE_IF_SMALL, _ENOUGH_SPARE_BYTES))
+                more = min(excess + int(slack), _bytes(unpinned)) if excess > 0 else 0
                 used -= _evict(folder, unpinned + pinned, max(excess, more))
                 room = Room.GRANTED if used + size <= limit else Room.SOON
     extra = max(0, min(extra, limit - used - size, int(limit * _EXTRA_SHARE)))

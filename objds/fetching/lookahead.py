@@ -25,8 +25,9 @@ _MOST_AHEAD, _FEWEST_AHEAD = 4096, 16
 # Enough to keep the transfers busy. Planning more at once would hold up the first of them.
 _MOST_PENDING = 384
 _VISITS_AT_ONCE, _PLACES_AT_ONCE = 128, 2**21
-# The rest of a budget is for parts that have been read, and share a copy with one that hasn't.
-_SHARE_FOR_PLANS = 0.8
+# The rest of a budget is for parts that have been read, and share a copy with one that hasn't. With less left for
+# those, more copies are evicted before their last part was read. Only the open pieces may take the larger share.
+_SHARE_FOR_PLANS, _MOST_SHARE_FOR_PLANS = 0.6, 0.8
 _BUSY_SECONDS, _NO_ROOM_SECONDS, _CROWDED_SECONDS = 1.5, 0.25, 30.0
 # These concern particular rows, and the read that needs those meets them itself.
 _ERRORS_OF_ROWS = (IntegrityError, FormatError, DataError, NotFoundError)
@@ -148,11 +149,7 @@ class Lookahead:
         self._held = [one for one in self._held if one.last >= start]
         held, ahead = sum(one.size for one in self._held), sum(one.first >= stop for one in self._held)
         most_ahead, begun = max(_FEWEST_AHEAD, int(_MOST_AHEAD * self.share)), len(self._held)
-        room = (
-            sys.maxsize
-            if self.fits
-            else min(_SHARE_FOR_PLANS * self.budget, self.need + self._copies.most_ahead)
-        )
+        room = sys.maxsize if self.fits else self._room_for_plans
         new, self._has_more = list[_Planned](), False
         while ahead < most_ahead and (self._coming or self._until < self._length):
             if len(new) >= most_new and (self._coming[0].first if self._coming else self._until) >= stop:
@@ -236,6 +233,11 @@ class Lookahead:
     def _index_cannot_help(self) -> bool:
         """Memory that can't hold the open pieces would serve only a few of their rows."""
         return self._storage.options.index and self.need > self.budget
+
+    @property
+    def _room_for_plans(self) -> float:
+        room = max(_SHARE_FOR_PLANS * self.budget, min(self.need, _MOST_SHARE_FOR_PLANS * self.budget))
+        return min(room, self.need + self._copies.most_ahead)
 
     @property
     def _most_pending(self) -> int:

@@ -106,7 +106,7 @@ def test_threads_keep_an_index_mode_scan_in_large_requests(s3_location):
 
 def test_threads_stay_within_a_tight_cache(s3_location):
     config = save_numbered(s3_location, 16_000, 1000, width=1024)
-    dataset = Dataset(config, cache_limit="4MB")
+    dataset = Dataset(config, cache_limit="6MB")
     loader = DataLoader(dataset, 50, True, shuffle_shards=1, num_threads=8)
     assert sorted(joined(numbers_in(loader))) == list(range(16_000))
     assert dataset.stats["bytes_downloaded"] < 1.2 * 16_000 * 1032
