@@ -49,10 +49,10 @@ class EditedRows(Backend):
                 part.places, self._read_part(part.track, part.plan.for_read(plan), stored, fetch), strict=True
             ):
                 columns[place] = column
-        if route.patched and plan.length > 1:
-            stored = (stored[:, None] + np.arange(plan.length)).ravel()
         return _patched(
-            plan, columns, [(place, patch, *patch.find(stored)) for place, patch in route.patched]
+            plan,
+            columns,
+            [(place, patch, *patch.find(stored, plan.length or 1)) for place, patch in route.patched],
         )
 
     def read_saved(self, plan: Plan, rows: np.ndarray) -> list[Column]:

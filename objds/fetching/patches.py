@@ -1,7 +1,6 @@
 """The values that small updates gave to scattered rows. They are held in memory, and laid over what is read."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property
 
 import numpy as np
 
@@ -14,6 +13,7 @@ from objds.format.edits import PATCH_ROW, PATCH_VALUE, patch_schema
 from objds.format.entries import Shard
 from objds.format.shard_reader import decode_shard
 from objds.locks import reading_lock
+from objds.sampling.arrays import numbers_in
 from objds.schema import DataAttribute
 from objds.store import Store
 
@@ -24,6 +24,7 @@ class Patch:
     def __init__(self, rows: np.ndarray, values: Column) -> None:
         """`rows` are stored rows, and ascend."""
         self.rows, self.values = rows, values
+        self._sieves: dict[int, np.ndarray] = {}
 
     @classmethod
     def latest(cls, parts: Sequence[tuple[np.ndarray, Column]]) -> "Patch":
@@ -32,21 +33,30 @@ class Patch:
         distinct, from_end = np.unique(rows[::-1], return_index=True)
         return cls(distinct, taken(joined([values for _, values in parts]), len(rows) - 1 - from_end))
 
-    def find(self, stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the rows that it holds, and their places in it."""
-        places = self._sieve.take(stored & (len(self._sieve) - 1)).nonzero()[0]
-        if not len(places):
-            return places, places
-        own = self.rows.searchsorted(candidates := stored[places])
-        held = self.rows.take(own, mode="clip") == candidates
-        return places[held], own[held]
+    def find(self, stored: np.ndarray, length: int = 1) -> tuple[np.ndarray, np.ndarray]:
+        """The places of the rows that it holds, and their places in it.
 
-    @cached_property
-    def _sieve(self) -> np.ndarray:
-        """Rules out most rows by their low bits, which is far quicker than a search."""
-        least, most = _SIEVE_BITS
-        sieve = np.zeros(2 ** min(max(least, len(self.rows).bit_length() + 5), most), bool)
-        sieve[self.rows & (len(sieve) - 1)] = True
+        Each of `stored` begins a window of `length` rows, and places count through all windows end to end.
+        """
+        sieve = self._sieve(length)
+        windows = sieve.take(stored & (len(sieve) - 1)).nonzero()[0]
+        if not len(windows):
+            return windows, windows
+        firsts = self.rows.searchsorted(starts := stored[windows])
+        counts = self.rows.searchsorted(starts + length) - firsts
+        own = numbers_in(firsts, counts)
+        return self.rows[own] + (windows * length - starts).repeat(counts), own
+
+    def _sieve(self, length: int) -> np.ndarray:
+        """Rules out most windows by the low bits of their first row, which is far quicker than a search."""
+        if (sieve := self._sieves.get(length)) is None:
+            least, most = _SIEVE_BITS
+            sieve = np.zeros(2 ** min(max(least, (len(self.rows) * length).bit_length() + 5), most), bool)
+            sieve[self.rows & (len(sieve) - 1)], covered = True, 1
+            while covered < length:
+                sieve |= np.roll(sieve, -(step := min(covered, length - covered)))
+                covered += step
+            self._sieves[length] = sieve
         return sieve
 
 

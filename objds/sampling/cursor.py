@@ -111,7 +111,7 @@ class Cursor:
     def blocks(self, state: State, keyed: bool = True) -> Iterator[Block]:
         """The rest of the state's epoch."""
         steps, position = self.steps(state), state.position
-        for all_slots, real in steps.blocks(self.tail == "pad"):
+        for all_slots, real in steps.blocks(self.tail == "pad", self.sampler.datasets):
             at_once = len(all_slots) if self.sampler.most_items == 1 else _PLANNED_AT_ONCE
             for at in range(0, len(all_slots), at_once):
                 lines = all_slots[at : at + at_once]

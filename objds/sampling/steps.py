@@ -12,6 +12,7 @@ from objds.sampling.permutation import Ints
 
 # Enough rows to spread NumPy's cost per call, few enough to stay in the processor's cache.
 _ROWS_AT_ONCE = 16384
+_MOST_DATASETS_AT_ONCE = 4  # Each dataset of a blend has calls of its own, and so gets as many rows.
 _MOST_PHASES = 256
 MOST_POSITIONS = 2**19
 """Of all ranks in one block of steps, since a blend works out every one of them."""
@@ -56,9 +57,10 @@ class Steps:
     def __len__(self) -> int:
         return self._full + bool(self._left)
 
-    def blocks(self, pad: bool = False) -> Iterator[Lines]:
+    def blocks(self, pad: bool = False, datasets: int = 1) -> Iterator[Lines]:
         """This rank's positions. With `pad`, the last batch is equally long on every rank."""
-        at_once = max(1, min(_ROWS_AT_ONCE // self.batch_size, MOST_POSITIONS // self.stride))
+        rows = _ROWS_AT_ONCE * min(datasets, _MOST_DATASETS_AT_ONCE)
+        at_once = max(1, min(rows // self.batch_size, MOST_POSITIONS // self.stride))
         for first in range(0, self._full, at_once):
             starts = self.start + np.arange(first, min(first + at_once, self._full)) * self.stride
             yield Lines(starts[:, None] + self._offsets(starts), self.batch_size)
