@@ -194,14 +194,15 @@ def test_an_epoch_and_a_resume_on_more_ranks(stored, source, batcher, loader, st
             assert len(batch) <= BATCH_SIZE
         return joined(map(case.parts_of, batch))
 
+    alone = list(map(parts_in, load(case.source, options)[1]))
+    check_epoch(case, batcher, joined(alone))
+
+    # No item is gathered by itself, and from the cache several batches are gathered at once.
     _, steps = load(case.source, options)
     with pytest.MonkeyPatch.context() as patch:
         gathers = counting(patch, type(case.source), "gather", lambda one: one.nesting == case.source.nesting)
         reads = counting(patch, RowStorage, "backend", lambda _: True)
-        alone = list(map(parts_in, steps))
-    check_epoch(case, batcher, joined(alone))
-
-    # No item is gathered by itself, and from the cache several batches are gathered at once.
+        assert list(map(parts_in, steps)) == alone
     is_joined = loader in ("ours", "stream", "jax") and "index" not in storage
     assert 0 < gathers.value <= (4 + len(alone) // 4 if is_joined else len(alone) + 3 * (kinds is NUMPY))
     assert 0 < reads.value <= gathers.value * len(case.source.storages) * (8 if "windows" in source else 5)
