@@ -33,6 +33,7 @@ from objds.format.arrays import Column
 from objds.format.commit import DATASET, RUN
 from objds.format.digest import checked_bytes
 from objds.format.entries import Shard, StoredFile
+from objds.format.history import History
 from objds.format.layout import rows_in_a_block
 from objds.format.links.sources import Sources
 from objds.format.numbering import RowIds
@@ -82,7 +83,7 @@ class RowStorage:
     """Pickles as its settings and its version. Each process opens its own maps, sockets and threads."""
 
     def __init__(self, store: Store, snapshot: Snapshot, options: Options, sources: Sources) -> None:
-        self.store, self.snapshot, self.options = store, snapshot, options
+        self.store, self.snapshot, self.options, self._sources = store, snapshot, options, sources
         placement = Placement(store, snapshot.contents, sources) if snapshot.contents.is_edited else None
         self.stored = (
             placement.files if placement else ShardSet(store, snapshot.schema, snapshot.shards, sources)
@@ -127,6 +128,19 @@ class RowStorage:
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
         """The same, for a few columns of many shards. What no copy has is fetched by range, and not kept."""
         return self.read(plan, rows, planned=True)
+
+    def snapshot_at(self, version: int) -> Snapshot:
+        """An earlier version, though `gc` may have removed its shards."""
+        options = self.options
+        history = (
+            offline.recall(options.cache, self.store) if options.offline else History(self.store).update()
+        )
+        return snapshot_of(history, version, even_retired=True)
+
+    def with_snapshot(self, snapshot: Snapshot) -> "RowStorage":
+        other = RowStorage(self.store, snapshot, self.options, self._sources)
+        other.stats = self.stats
+        return other
 
     def edits_of(self, attribute: DataAttribute) -> tuple[np.ndarray, np.ndarray]:
         """For each shard: whether it was written with this attribute, and whether an edit has given it values since."""

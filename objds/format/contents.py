@@ -90,6 +90,14 @@ class Contents:
         other.apply(change)
         return other
 
+    def with_masks(self, masks: list[tuple[range, StoredFile]], deleted: int) -> "Contents":
+        other = copy.copy(self)
+        other.tables, other.deleted = (
+            [*(one for one in self.tables if one[1].name != DELETED), *masks],
+            deleted,
+        )
+        return other
+
     def apply(self, change: Change) -> None:
         """Raises a ValueError if the change can't follow."""
         if not change.writes:

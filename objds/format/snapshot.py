@@ -94,9 +94,11 @@ class Snapshot:
         return digest_of([json.dumps(described).encode()])
 
 
-def snapshot_of(history: History, version: int | str | None = None) -> Snapshot:
+def snapshot_of(history: History, version: int | str | None = None, even_retired: bool = False) -> Snapshot:
     """The given version or tag, or the latest."""
-    commits = history.commits[: checked_version(history, version)]
+    commits = history.commits[
+        : version if even_retired and isinstance(version, int) else checked_version(history, version)
+    ]
     contents, log = Contents(), list[dict[str, Any]]()
     earlier_rows: dict[str, int] = {}
     described_by, content = None, None

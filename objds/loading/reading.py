@@ -104,7 +104,7 @@ class Reading:
         self._measure(columns, count)
         batches = cut(columns, [edge - edges[0] for edge in edges])
         contexts: Any = repeat(context)
-        if block.keys is not None or self._masked:
+        if block.keys is not None or self._masked or block.formers is not None:
             contexts = [self._context(block, start, stop) for start, stop in pairwise(edges)]
         yield from map(
             partial, repeat(finish), map(source.widened, batches) if source.is_compact else batches, contexts
@@ -138,12 +138,19 @@ def _context(block: Block, start: int, stop: int, seeded: bool, masked: bool) ->
     mask = None
     if masked:
         mask = np.ones(stop - start, bool) if block.mask is None else block.mask[start:stop]
-    return Context(None if block.keys is None else block.keys[start:stop], seeded, None, True, mask)
+    keys = None if block.keys is None else block.keys[start:stop]
+    return Context(
+        keys, seeded, None, True, mask, None if block.formers is None else block.formers[start:stop]
+    )
 
 
 def joined_context(contexts: Sequence[Context]) -> Context:
     keys, masks = _joined([one.keys for one in contexts]), _joined([one.mask for one in contexts])
-    return Context(keys, contexts[0].seeded, None, True, masks)
+    formers = None
+    if keys is not None and any(one.formers is not None for one in contexts):
+        each = ((one.formers, len(one.keys)) for one in contexts if one.keys is not None)
+        formers = np.concatenate([np.full(count, None) if its is None else its for its, count in each])
+    return Context(keys, contexts[0].seeded, None, True, masks, formers)
 
 
 def _joined(parts: list[Any]) -> Any:

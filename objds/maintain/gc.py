@@ -7,6 +7,7 @@ from functools import partial
 from objds.format import keys
 from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, RUN, Change
 from objds.format.history import History, pack_commits
+from objds.format.numbering import DELETED, IDS
 from objds.format.publish import publish, require_create_if_absent, require_writable
 from objds.format.refetch import holds
 from objds.format.runs.series import Series
@@ -118,6 +119,13 @@ def _survey(history: History, min_age: float, keep_versions: int | None) -> Garb
     if keep_versions is not None and len(writes) > keep_versions:
         oldest = max(oldest, writes[-keep_versions])
     needed = {} if run else inventory.needed_objects(history.store, history.commits, oldest)
+    # They hold nothing but row numbers, and let a saved state go on after a takedown.
+    numbering = {
+        table.key
+        for commit in history.commits
+        for table in commit.change.tables
+        if table.name in (DELETED, IDS)
+    }
     published = {entry.key for commit in history.commits for entry in commit.change.objects}
     kept = sorted(name for name, version in history.tags.items() if version < oldest)
     garbage = Garbage([], [], [], set(), range(was_oldest, oldest), [], kept)
@@ -133,7 +141,7 @@ def _survey(history: History, min_age: float, keep_versions: int | None) -> Garb
     at_work = {keys.attempt_of(one.key) for one in stored if is_young(one)} - history.retired_attempts
     for one in stored:
         attempt = keys.attempt_of(one.key)
-        if one.key in needed:
+        if one.key in needed or one.key in numbering:
             continue
         if one.key in published:
             garbage.outdated.append(one)

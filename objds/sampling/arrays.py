@@ -25,3 +25,8 @@ def by_value(numbers: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
 def edges_of_equal(values: np.ndarray) -> np.ndarray:
     """Where each run of equal values begins, and where the last ends."""
     return np.concatenate([[0], np.flatnonzero(values[1:] != values[:-1]) + 1, [len(values)]])
+
+
+def is_among(values: np.ndarray, ascending: np.ndarray) -> np.ndarray:
+    found: np.ndarray = ascending.searchsorted(values) < ascending.searchsorted(values, "right")
+    return found

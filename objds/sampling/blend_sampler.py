@@ -102,7 +102,10 @@ class BlendSampler(Sampler):
             if name in saved
         }
         dropped = {name: saved[name] for name in saved.keys() - set(self._names)}
-        if state.content == self._digest and len(resumed) == len(self._sources):
+        # Rows that were deleted since make an epoch without weights shorter.
+        left = sum(one.state.rows - one.state.position for one in resumed.values())
+        is_shorter = self._each_once and left < state.rows - state.position
+        if state.content == self._digest and len(resumed) == len(self._sources) and not is_shorter:
             return self._with_timeline(state, origin, list(resumed.values()), dropped)
         states = self._with_newcomers(state, {number: one.state for number, one in resumed.items()})
         if self._each_once and state.position == state.rows:
@@ -307,9 +310,12 @@ def _interleaved(parts: list[tuple[Ints, Drawn]], count: int) -> Drawn:
         starts, count = counts.cumsum() - counts, int(counts.sum())
         parts = [(numbers_in(starts[places], counts[places]), drawn) for places, drawn in parts]
     items = np.empty(count, np.int64)
+    formers = np.full(count, None) if any(drawn.formers is not None for _, drawn in parts) else None
     for places, drawn in parts:
         items[places] = drawn.items
-    return Drawn(items, counts)
+        if formers is not None and drawn.formers is not None:
+            formers[places] = drawn.formers
+    return Drawn(items, counts, formers)
 
 
 def _noise(numbers: Ints) -> Ints:

@@ -35,6 +35,8 @@ class Block(NamedTuple):
     edges: list[int]
     """Where each batch begins among the items, and where the last ends."""
     keys: Keys | None
+    formers: np.ndarray | None = None
+    """As in `Drawn`."""
     mask: np.ndarray | None = None
     """False for the repeats that pad a batch; None if there are none."""
 
@@ -49,10 +51,10 @@ class Block(NamedTuple):
         edges = np.array(self.edges)[:, None]
         wanted = edges[:-1] + np.arange(size)
         places, mask = np.minimum(wanted, edges[1:] - 1).ravel(), (wanted < edges[1:]).ravel()
-        keys = None if self.keys is None else self.keys[places]
+        keys, formers = (None if one is None else one[places] for one in (self.keys, self.formers))
         mask = mask if self.mask is None else mask & self.mask[places]
         even = list(range(0, len(places) + 1, size))
-        return Block(self.epoch, self.position, self.items[places], even, keys, mask)
+        return Block(self.epoch, self.position, self.items[places], even, keys, formers, mask)
 
 
 class Cursor:
@@ -146,14 +148,14 @@ class Cursor:
 
     def _block(self, state: State, position: int, lines: Ints, keyed: bool) -> Block:
         positions = lines.ravel()
-        items, counts = self.sampler.draw(state, positions)
+        items, counts, formers = self.sampler.draw(state, positions)
         if counts is None:
             edges = list(range(0, lines.size + 1, lines.shape[1]))
         else:
             edges = [0, *counts.cumsum()[lines.shape[1] - 1 :: lines.shape[1]].tolist()]
             positions = numbers_in(positions * self.sampler.most_items, counts) if keyed else positions
         keys = row_keys(state.seed, state.epoch, positions) if keyed else None
-        return Block(state, position, items, edges, keys)
+        return Block(state, position, items, edges, keys, formers)
 
     def _across_epochs(self, state: State, start: int) -> Block:
         """The step that joins the end of one epoch to the start of the next, or of several."""
@@ -170,4 +172,9 @@ class Cursor:
             for first, stop in pairwise(edges_of_equal(later[own]).tolist())
         ]
         items, keys = (np.concatenate([getattr(one, name) for one in parts]) for name in ("items", "keys"))
-        return Block(state, start, items, [0, len(items)], keys)
+        formers = None
+        if any(one.formers is not None for one in parts):
+            formers = np.concatenate(
+                [np.full(len(one.items), None) if one.formers is None else one.formers for one in parts]
+            )
+        return Block(state, start, items, [0, len(items)], keys, formers)

@@ -1,22 +1,23 @@
 """The sampler of one dataset's units: in index order, shuffled by lanes, or permuted whole; by weight or not."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
 from objds.errors import ConfigError
 from objds.ranks import Cluster
-from objds.sampling.orders import Mode, Order, ScatteredOrder, bit_reversal
+from objds.sampling.holes import Holes
+from objds.sampling.orders import Mode, Order, ScatteredOrder, Visits, bit_reversal, positions_where
 from objds.sampling.permutation import Ints, Permutations, random_keys
 from objds.sampling.sampler import Band, Demand, Feed, Sampler
 from objds.sampling.shuffles import Wishes, shuffle_for
 from objds.sampling.state import ADVICE, State
 from objds.sampling.steps import Steps
-from objds.sampling.units import Drawn, Grouped, Units
+from objds.sampling.units import Drawn, Former, Grouped, Survivors, Units
 from objds.sampling.weighted import RowWeights, WeightedOrder
 
 _DRAWS = 2**32  # Keeps these keys apart from those of the orders. Saved states depend on it.
@@ -41,12 +42,23 @@ class _Progress(NamedTuple):
     given: int
     piece: int = 0
     """Absent before order 3."""
+    sketch: str = ""
+
+
+class Past(Protocol):
+    """What lets an epoch go on after rows were deleted."""
+
+    @property
+    def sketch(self) -> str:
+        """Goes into a saved state, and comes back in `Former`."""
+
+    def survivors(self, former: Former) -> Survivors | None: ...
 
 
 class DatasetSampler(Sampler):
     datasets = 1
 
-    def __init__(self, units: Units, replacement: bool = False, weights: object = None) -> None:
+    def __init__(self, units: Units, past: Past, replacement: bool = False, weights: object = None) -> None:
         self._units, self._storage, self._replacement = units, units.storage, replacement
         self.length, self.item_count, self.is_shared = len(units), units.item_count, units.storage.is_shared
         self.most_items, grouped = units.most_items, units.grouped()
@@ -55,6 +67,9 @@ class DatasetSampler(Sampler):
         self._weights_mark = "" if self._weights is None else f"*{self._weights.digest}"
         self._view = units.digest + self._weights_mark
         self._latest: tuple[State, Order] | None = None
+        self._past, self._sketches = past, dict[str, str]()
+        self._holes: dict[State, Holes] = {}
+        """For the epochs that began before a takedown."""
 
     def first_state(self, shuffle: Mode, wishes: Wishes) -> State:
         state = self.epoch(State("", 0, "", "", 0, shuffle, wishes.seed, 1), 0)
@@ -76,7 +91,8 @@ class DatasetSampler(Sampler):
         )
 
     def saved(self, state: State) -> dict[str, Any]:
-        return state.to_dict()
+        sketch = self._sketch(state)
+        return self._as_stored(state).to_dict() | ({"sketch": sketch} if sketch else {})
 
     def loaded(self, state_dict: object, own: State) -> State:
         saved = State.from_dict(state_dict)
@@ -85,9 +101,14 @@ class DatasetSampler(Sampler):
                 "The state was saved with other weights than this loader has. Pass the same ones to resume, or "
                 "start an epoch with set_epoch() to change them."
             )
-        return self._resumed(saved)
+        assert isinstance(state_dict, Mapping)
+        return self._resumed(saved, str(state_dict.get("sketch", "")))
 
     def draw(self, state: State, positions: Ints) -> Drawn:
+        holes = self._holes_in(state)
+        return self._draw(state, holes.in_order(positions) if holes else positions)
+
+    def _draw(self, state: State, positions: Ints) -> Drawn:
         units, grouped = self._at(state.content)
         if state.shuffle == "none":  # Every epoch has the same batches then.
             return units.expand(positions, 0, 0)
@@ -102,6 +123,9 @@ class DatasetSampler(Sampler):
         return units.expand(grouped.units(places), state.seed, state.epoch)
 
     def lanes(self, state: State, cluster: Cluster) -> int:
+        return 1 if self._holes_in(state) else self._lanes_apart(state, cluster)
+
+    def _lanes_apart(self, state: State, cluster: Cluster) -> int:
         lanes = self._order(state).lanes
         if state.order_version < 3:
             return lanes
@@ -110,9 +134,24 @@ class DatasetSampler(Sampler):
 
     def lanes_of(self, state: State, positions: Ints, total: int | None = None) -> Ints:
         total = total or self._order(state).lanes
+        positions = holes.in_order(positions) if (holes := self._holes_in(state)) else positions
         return bit_reversal(total).take(positions & (total - 1))
 
+    def deal(self, state: State, steps: Steps, slots: Ints) -> Ints:
+        """Holes put the positions out of step with the lanes, so each step is sorted by them here."""
+        if len(steps.cluster.nodes) == 1 or not self._holes_in(state):
+            return slots
+        start = int(slots[0, 0] - (slots[0, 0] - steps.start) % steps.stride)
+        width = min(steps.stride, state.rows - start)
+        starts = start + np.arange(len(slots))[:, None] * width
+        lanes = self.lanes_of(state, (starts + np.arange(width)).ravel()).reshape(-1, width)
+        positions: Ints = starts + np.take_along_axis(lanes.argsort(kind="stable"), slots - starts, axis=1)
+        return positions
+
     def bands(self, state: State, steps: Steps) -> list[Band]:
+        if self._holes_in(state):
+            lanes = self._lanes_apart(state, steps.cluster)
+            steps = Steps(state.rows, state.position, steps.batch_size, steps.cluster, lanes, False)
         return [Band(lanes, steps.lanes) for lanes in steps.bands()]
 
     def shares(self, state: State, position: int, soon: int) -> tuple[np.ndarray, int]:
@@ -122,15 +161,20 @@ class DatasetSampler(Sampler):
         return Feed(state, position, partial(self._demand, state), int)
 
     def progress(self, state: State, given: int) -> list[Any]:
+        state, sketch = self._as_stored(state), self._sketch(state)
         identity = "".join(one[:_DIGITS] for one in (state.dataset_id, state.content, state.view))
         place = state.version, state.rows, state.epoch, state.position
-        return list(
-            _Progress(identity, *place, state.lanes, state.shuffle_shards or 0, given, state.piece or 0)
-        )
+        shuffle = state.lanes, state.shuffle_shards or 0
+        entry = list(_Progress(identity, *place, *shuffle, given, state.piece or 0, sketch))
+        return entry if sketch else entry[:-1]
 
     def resumed_within(self, blend: State, seed: int, progress: Any) -> tuple[State, int]:
-        types = [str] + [int] * (len(_Progress._fields) - 1)
-        if not isinstance(progress, list | tuple) or list(map(type, progress)) not in (types, types[:-1]):
+        types = list(_Progress.__annotations__.values())
+        if not isinstance(progress, list | tuple) or list(map(type, progress)) not in (
+            types,
+            types[:-1],
+            types[:-2],
+        ):
             raise ConfigError(f"Its entry in the state's 'sources' is not that of one dataset. {ADVICE}")
         saved, snapshot = _Progress(*progress), self._storage.snapshot
         dataset_id, content, view = (saved.identity[at : at + _DIGITS].ljust(_DIGITS) for at in (0, 8, 16))
@@ -149,11 +193,17 @@ class DatasetSampler(Sampler):
             saved.shuffle_shards or None,
             saved.piece or None,
         )
-        return self._resumed(state), saved.given
+        return self._resumed(state, saved.sketch), saved.given
 
-    def _resumed(self, saved: State) -> State:
-        """A saved state as one of these units, or of those that there were before an append. Refuses any other."""
-        own, units = self.epoch(saved, saved.epoch), self._at(saved.content)[0]
+    def _resumed(self, saved: State, sketch: str) -> State:
+        """A saved state as one of these units, or of those before an append or a delete. Refuses any other."""
+        own, snapshot = self.epoch(saved, saved.epoch), self._storage.snapshot
+        if saved.dataset_id == own.dataset_id and saved.content != own.content:
+            if saved.content in snapshot.earlier_rows:
+                self._sketches[saved.content] = sketch
+            elif self._weights is None and (resumed := self._after_takedown(saved, sketch)):
+                return resumed
+        units = self._at(saved.content)[0] if saved.content in snapshot.earlier_rows else self._units
         is_known = saved.view.partition("*")[0] in units.digests(saved.version) and saved.rows == len(units)
         if is_known:
             saved = replace(saved, view=units.digest + self._weights_mark)
@@ -163,6 +213,38 @@ class DatasetSampler(Sampler):
             self._storage.snapshot.refuse_if_retired(saved.version)
         own.check_resumes(saved)
         return replace(saved, version=own.version)
+
+    def _after_takedown(self, saved: State, sketch: str) -> State | None:
+        units = self._past.survivors(Former(saved.version, saved.content, saved.view, sketch))
+        if units is None or len(units) != saved.rows:
+            return None
+        saved = replace(saved, content=units.content, view=units.digest)
+        self._by_content[saved.content], self._sketches[saved.content] = (units, units.grouped()), sketch
+        if saved.shuffle != "none" and self._replacement:
+            holes = Holes(positions_where(lambda some: _is_empty(self._draw(saved, some)), saved.rows))
+        elif saved.shuffle == "none":
+            holes = Holes(units.gone(0, 0))
+        else:
+            holes = Holes(self._order(saved).positions_of(units.gone(saved.seed, saved.epoch)))
+        resumed = replace(
+            saved, rows=saved.rows - len(holes), position=int(holes.counted(np.array(saved.position)))
+        )
+        self._holes[replace(resumed, position=0)] = holes
+        return resumed
+
+    def _holes_in(self, state: State) -> Holes | None:
+        return self._holes.get(replace(state, position=0)) if self._holes else None
+
+    def _as_stored(self, state: State) -> State:
+        """A saved state counts the holes too, so that it outlives further takedowns."""
+        if not (holes := self._holes_in(state)):
+            return state
+        return replace(
+            state, rows=state.rows + len(holes), position=int(holes.in_order(np.array(state.position)))
+        )
+
+    def _sketch(self, state: State) -> str:
+        return self._sketches.get(state.content, self._past.sketch)
 
     def _at(self, content: str) -> tuple[Units, Grouped]:
         """The units of an epoch over that content: the earlier ones alone, if it began before an append."""
@@ -174,14 +256,18 @@ class DatasetSampler(Sampler):
 
     def _demand(self, state: State, band: Band) -> Demand:
         (units, grouped), order = self._at(state.content), self._order(state)
-        lanes, shards = band.among(order.lanes), grouped.members()
+        holes, lanes = self._holes_in(state), band.among(order.lanes)
+        # The shards of an earlier version may have been rewritten.
+        shards = (
+            self._at(self._storage.snapshot.content)[1] if isinstance(units, Survivors) else grouped
+        ).members()
         total = int(self._storage.cached_sizes[shards].sum())
         pieces, places = order.open_at_once(lanes)
         unit_bytes = min(units.bytes_each(total / max(order.size, 1)), total)
         need = (places + pieces * units.overlap) * unit_bytes * (1 + _PIECE_OVERHEAD_SHARE)
         share = len(lanes) / order.lanes
         return Demand(
-            visits=partial(order.visits, lanes),
+            visits=partial(_counted_visits, order, lanes, holes) if holes else partial(order.visits, lanes),
             rows_in=partial(units.rows_in, order=grouped.order),
             shards=shards,
             total=total,
@@ -191,7 +277,7 @@ class DatasetSampler(Sampler):
             shard_bytes=max(total / max(len(shards), 1), 1),
             lanes=order.lanes,
             is_dense=2 * unit_bytes * order.size >= total,
-            repeats=self._weights is None,
+            repeats=self._weights is None and units is self._units,
         )
 
     def _order(self, state: State) -> Order:
@@ -206,6 +292,14 @@ class DatasetSampler(Sampler):
                 order = state.order(ends)
             self._latest = latest = key, order
         return latest[1]
+
+
+def _counted_visits(order: Order, lanes: range, holes: Holes, start: int, stop: int) -> Visits:
+    return holes.counted_visits(order.visits(lanes, *holes.in_order(np.array([start, stop])).tolist()))
+
+
+def _is_empty(drawn: Drawn) -> np.ndarray:
+    return np.asarray(drawn.items < 0 if drawn.counts is None else drawn.counts == 0)
 
 
 def _whole(short: str, digests: Iterable[str]) -> str:

@@ -3,16 +3,19 @@
 Places number the units as grouped by shard, and `ends` is their running count, shard by shard.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
+from objds.sampling.arrays import is_among
 from objds.sampling.permutation import Ints, Permutations, random_keys
 
 Mode: TypeAlias = Literal["none", "lanes", "global"]
 
 _ALL = 3  # Keeps these keys apart from those of the lanes. Saved states depend on it.
+_AT_ONCE = 2**16
 
 
 class Visits(NamedTuple):
@@ -54,6 +57,10 @@ class Order:
         low, sizes = self._open_piece(positions)
         places: Ints = low + words % sizes
         return places
+
+    def positions_of(self, places: Ints) -> Ints:
+        """Where these ascending places come, in ascending order."""
+        return positions_where(lambda positions: is_among(self.rows(positions), places), self.size)
 
     def visits(self, band: range, start: int, stop: int) -> Visits:
         """What the lanes in `band` read at these positions, sorted by `first`."""
@@ -115,6 +122,11 @@ class GlobalOrder(Order):
     def _all_visits(self, band: range) -> Visits:
         low, high, _, _ = super()._all_visits(band)
         return Visits(low, high, np.zeros_like(low), np.full_like(low, self.size - 1))
+
+
+def positions_where(test: Callable[[Ints], np.ndarray], size: int) -> Ints:
+    chunks = (np.arange(start, min(start + _AT_ONCE, size)) for start in range(0, size, _AT_ONCE))
+    return np.concatenate([np.empty(0, np.int64), *(positions[test(positions)] for positions in chunks)])
 
 
 @cache

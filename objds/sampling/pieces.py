@@ -10,13 +10,14 @@ A lane begins in the middle of its first piece and ends with that piece's start,
 
 import numpy as np
 
-from objds.sampling.arrays import numbers_in
+from objds.sampling.arrays import is_among, numbers_in
 from objds.sampling.orders import Order, Visits, bit_reversal
 from objds.sampling.permutation import Ints, Permutations, keys_at, random_keys
 
 # Saved states depend on these. The first ones keep the keys of each use apart.
 _ZONES, _DEAL, _TIMES, _SPREAD, _JITTER, _PHASES, _PLACES = range(16, 23)
 _MOST_PIECES_A_STRETCH, _FEWEST_STRETCHES = 16, 4
+_VISITS_AT_ONCE, _POSITIONS_AT_ONCE = 2**16, 2**20
 
 
 class PieceOrder(Order):
@@ -69,6 +70,18 @@ class PieceOrder(Order):
         first = begins * self.lanes + turns
         visits = Visits(low, low + sizes, first, first + (sizes - 1) * self.lanes)
         return visits.chosen(np.flatnonzero(sizes)).by_first().during(start, stop)
+
+    def positions_of(self, places: Ints) -> Ints:
+        """Only the pieces that hold any are gone through."""
+        found, span = [np.empty(0, np.int64)], self._piece * max(self.lanes, _VISITS_AT_ONCE)
+        for start in range(0, self.size, span):
+            low, high, first, _ = self.visits(range(self.lanes), start, start + span)
+            hit = np.flatnonzero((places.searchsorted(low) < places.searchsorted(high)) & (first >= start))
+            for some in np.array_split(hit, 1 + len(hit) * self._piece // _POSITIONS_AT_ONCE):
+                sizes = high[some] - low[some]
+                positions = first[some].repeat(sizes) + numbers_in(np.zeros_like(sizes), sizes) * self.lanes
+                found.append(positions[is_among(self.rows(positions), places)])
+        return np.sort(np.concatenate(found))
 
     def open_at_once(self, band: range) -> tuple[int, int]:
         return len(band), len(band) * min(self._piece, int(self._lengths[0]))

@@ -100,7 +100,8 @@ class State:
         if saved.content != self.content:
             raise ConfigError(
                 f"The state is from version {saved.version} of this dataset, and version {self.version} "
-                f"holds other rows. Open the dataset with version={saved.version} to resume."
+                f"holds other rows. Open the dataset with version={saved.version} to resume, or leave the loader's "
+                "state out and begin another epoch."
             )
         if (saved.view, saved.rows) != (self.view, self.rows):
             edited = f" If an edit has changed lengths since, open version={saved.version}."

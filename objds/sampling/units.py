@@ -74,6 +74,17 @@ class Drawn(NamedTuple):
     items: Ints
     counts: Ints | None = None
     """How many each position has; None for one each."""
+    formers: np.ndarray | None = None
+    """For each item None, or the `Former` of the packs that it is really from, with its index among those."""
+
+
+class Former(NamedTuple):
+    """What a saved state says of the units that its epoch began with. The digests may be cut short."""
+
+    version: int
+    content: str
+    view: str
+    sketch: str
 
 
 class Stored(Protocol):
@@ -142,3 +153,16 @@ class Units(ABC):
     def digests(self, version: int) -> list[str]:
         """Each digest that stands for these units in a state saved at that version."""
         return [self.digest]
+
+
+class Survivors(Units):
+    """The units of an earlier version. `expand` gives today's items, without those that were deleted, or -1."""
+
+    @property
+    @abstractmethod
+    def content(self) -> str:
+        """That of the earlier version."""
+
+    @abstractmethod
+    def gone(self, seed: int, epoch: int) -> Ints:
+        """The units that have no item left."""

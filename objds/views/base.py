@@ -1,7 +1,7 @@
 """Items: the rows, windows or packs of one dataset, as samplers and batchers see them."""
 
 from abc import abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,15 @@ from objds.fetching.storage import RowStorage
 from objds.sampling.arrays import numbers_in
 from objds.sampling.units import RowRuns, Units
 from objds.views.indices import as_indices
+from objds.views.takedown import Takedown
 
 
 class Items(Units):
     """Each lies in one shard of `storage`: that of its row, of its anchor, or of its first token."""
 
     storage: RowStorage
+    pads_deleted_rows = False
+    """Whether an earlier version's items are read as they were, with padding for the rows that were deleted."""
 
     def global_rows(self, key: Any) -> np.ndarray:
         """The row of each item that a user's key chooses. An item that has no one row goes by its own number."""
@@ -37,6 +40,22 @@ class Items(Units):
 
     @abstractmethod
     def before(self, row: int) -> "Items": ...
+
+    def sketch(self) -> int | None:
+        """What `earlier` will need to know of these, if anything."""
+        return None
+
+    def earlier(self, takedown: Takedown, sketch: int | None) -> Iterator["Items"]:
+        """What these may have been before the takedown. The caller tells by their digests."""
+        return iter(())
+
+    def successors(self, old: "Items", takedown: Takedown, items: np.ndarray) -> np.ndarray:
+        """For items of such `old` ones, their indices here, or -1."""
+        raise NotImplementedError
+
+    def deleted_among(self, takedown: Takedown) -> np.ndarray | None:
+        """Called on such old items: those without a successor, if that is quickly told."""
+        return None
 
     def rows_for_budget(self) -> Any:
         """The view whose rows' lengths count against `max_tokens`."""

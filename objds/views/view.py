@@ -1,7 +1,8 @@
 """A choice of a version's rows. It copies none of them."""
 
 from collections.abc import Callable, Iterable, Iterator
-from functools import cached_property
+from functools import cached_property, reduce
+from operator import xor
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,15 @@ from objds.fetching.storage import RowStorage
 from objds.format.arrays import Ragged, as_bytes
 from objds.format.columns import part_of
 from objds.format.digest import digest_of
+from objds.sampling.arrays import numbers_in
 from objds.sampling.units import Grouped
 from objds.views.base import Items
 from objds.views.bitset import Bitset, ascending_rows
 from objds.views.frames import completed
 from objds.views.indices import as_indices, sliced
+from objds.views.intervals import Ranges
+from objds.views.sketch import sketch_of, solve
+from objds.views.takedown import Takedown
 
 _SCAN_BYTES = 32 * 2**20
 _ROWS_AT_ONCE = 2**18
@@ -93,6 +98,66 @@ class View(Items):
         if isinstance(self.rows, Bitset):
             return self.select(slice(int(self.rows.searchsorted(np.array([row]))[0])))
         return View(self.storage, self.rows[: np.append(self.rows >= row, True).argmax()])
+
+    def count_before(self, rows: np.ndarray) -> np.ndarray:
+        """How many of its rows, which must ascend, come before each of these."""
+        own = self.rows
+        return np.clip(rows - own.start, 0, len(own)) if isinstance(own, range) else own.searchsorted(rows)
+
+    def sketch(self) -> int | None:
+        """Of the rows at which it begins or ceases to have any."""
+        if len(self) == self.storage.shards.rows or not self.ascends:
+            return None
+        chunks: Iterable[Any] = [self.rows] if isinstance(self.rows, range) else self.chunks()
+        return reduce(xor, (sketch_of(np.concatenate(Ranges.of_rows(rows))) for rows in chunks), 0)
+
+    def earlier(
+        self, takedown: Takedown, sketch: int | None, doubtful: Ranges | None = None
+    ) -> Iterator["View"]:
+        """Any of the `doubtful` old rows may have been among them too. By default, those are the deleted ones."""
+        if not self.ascends:
+            return
+        left = self.before(takedown.left)
+        if sketch is None:
+            yield from [View(takedown.old, range(takedown.old_count))] * (len(left) == takedown.left)
+            return
+        known = left.runs().cut_at(takedown.rows_before(takedown.runs.starts))
+        known = takedown.old_ranges(known)
+        doubtful = (doubtful or takedown.runs).intersect(Ranges.outside(*known))[0]
+        rows = numbers_in(doubtful.starts, doubtful.stops - doubtful.starts)
+        # Each row by itself; or, if there are too many, each run of them as a whole.
+        for unknown in (Ranges(rows, rows + 1), doubtful):
+            if (chosen := solve(sketch ^ sketch_of(np.concatenate(known)), np.stack(unknown, 1))) is not None:
+                starts, stops = (
+                    np.sort(np.append(ours, theirs[chosen]))
+                    for ours, theirs in zip(known, unknown, strict=True)
+                )
+                yield View.of_runs(takedown.old, Ranges(starts, stops))
+
+    def successors(self, old: Items, takedown: Takedown, items: np.ndarray) -> np.ndarray:
+        rows = old.global_rows(items)
+        return np.where(takedown.is_gone(rows), -1, self.count_before(takedown.rows_before(rows)))
+
+    def deleted_among(self, takedown: Takedown) -> np.ndarray:
+        places = self.count_before(takedown.gone)
+        found: np.ndarray = places[places < self.count_before(takedown.gone + 1)]
+        return found
+
+    def runs(self) -> Ranges:
+        """Of its rows, which must ascend. One may begin where another ends."""
+        chunks: Iterable[Any] = (
+            [self.rows] if isinstance(self.rows, range) or not len(self) else self.chunks()
+        )
+        return Ranges(*map(np.concatenate, zip(*map(Ranges.of_rows, chunks), strict=True)))
+
+    @classmethod
+    def of_runs(cls, storage: RowStorage, runs: Ranges) -> "View":
+        if len(runs.starts) and (runs.starts[1:] == runs.stops[:-1]).all():
+            return cls(storage, range(int(runs.starts[0]), int(runs.stops[-1])))
+        starts, stops = runs.cut_at(np.arange(0, storage.shards.rows, _ROWS_AT_ONCE))
+        chunks = np.split(np.arange(len(starts)), np.flatnonzero(np.diff(starts // _ROWS_AT_ONCE)) + 1)
+        rows = (numbers_in(starts[some], stops[some] - starts[some]) for some in chunks)
+        return cls(storage, ascending_rows(rows, storage.shards.rows))
 
     def scan(self, plan: Plan, to_decode: bool = True) -> Iterator[tuple[np.ndarray, list[Any]]]:
         """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads.

@@ -95,16 +95,16 @@ def test_each_rank_sees_all_the_shards_of_its_node_and_few_others():
 
 @pytest.mark.parametrize(("nodes", "batch_size"), [((2, 2, 2), 5), ((4,) * 5, 8), ((1, 3), 3)])
 @pytest.mark.parametrize("mixed", [None, 16, 50, 100])
-def test_bands_and_spans_tell_when_a_node_reads_each_shard(nodes, batch_size, mixed):
+def test_bands_and_visits_tell_when_a_node_reads_each_shard(nodes, batch_size, mixed):
     ends = np.cumsum(np.random.default_rng(1).integers(20, 60, 100))
     order = make_order(ends, "lanes", 0, 0, 16, mixed)
     for rank in range(sum(nodes)):
         cluster = Cluster(rank, nodes)
         steps = Steps(order.size, 7, batch_size, cluster, 16, True)
-        shard, first, last = order.spans(steps.bands()[cluster.node])
+        low, high, first, last = order.visits(steps.bands()[cluster.node], 0, order.size)
         positions = np.concatenate([block.positions.ravel() for block in steps.blocks()])[:, None]
-        read = np.searchsorted(ends, order.rows(positions.ravel()), "right")[:, None]
-        assert ((shard == read) & (first <= positions) & (positions <= last)).any(axis=1).all()
+        read = order.rows(positions.ravel())[:, None]
+        assert ((low <= read) & (read < high) & (first <= positions) & (positions <= last)).any(axis=1).all()
 
 
 def test_planning_takes_memory_per_shard():
@@ -120,9 +120,9 @@ def test_planning_takes_memory_per_shard():
 
 
 @pytest.mark.parametrize("mixed", [64, 100, 500, 2048])
-def test_so_many_shards_are_open_and_they_retire_steadily(mixed):
+def test_shuffle_shards_are_open_and_they_retire_steadily(mixed):
     ends = np.arange(1, 6401) * 100
-    _, first, last = make_order(ends, "lanes", 0, 0, 64, mixed).spans(range(64))
+    _, _, first, last = make_order(ends, "lanes", 0, 0, 64, mixed).visits(range(64), 0, ends[-1])
     for position in np.linspace(0, ends[-1] - 64, 50, dtype=int) // 64 * 64:
         assert ((first < position + 64) & (position <= last)).sum() == mixed
     assert np.unique(first[first >= 64] // 64, return_counts=True)[1].max() <= max(64, mixed // 16)

@@ -1,6 +1,7 @@
 """Batcher: from a loader's or a stream's arguments to the units that its sampler arranges."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -14,10 +15,13 @@ from objds.sampling.cursor import Cursor, Tail
 from objds.sampling.dataset_sampler import DatasetSampler
 from objds.sampling.permutation import Ints
 from objds.sampling.sampler import Sampler
+from objds.sampling.units import Former, Survivors, Units
 from objds.sampling.weighted import RowWeights
 from objds.views.base import Items
 from objds.views.documents import Documents
 from objds.views.labels import labels_in
+from objds.views.sketch import as_text
+from objds.views.survivors import survivors_of
 
 MOST_ROWS = 2**28
 
@@ -41,7 +45,18 @@ class Batcher:
         return Cursor(sampler, self.batch_size, self.tail)
 
     def sampler(self, items: Items) -> Sampler:
-        return DatasetSampler(items, self.replacement, self.weights)
+        units = self.units(items)
+        return DatasetSampler(
+            units, _Past(items, self), self.replacement, self.weights if units is items else None
+        )
+
+    def units(self, items: Items) -> Units:
+        return items
+
+    @property
+    def has_arrays(self) -> bool:
+        """Whether it was given a value for each item, which it lacks for those that were deleted."""
+        return self.weights is not None or not isinstance(self.group_by, str | None)
 
     def part(self, start: int, stop: int, total: int) -> Self:
         """The batcher of one source of a mix, which has these of the mix's items."""
@@ -85,7 +100,7 @@ class GroupBatcher(Batcher):
     def cursor(self, sampler: Sampler) -> Cursor:
         return Cursor(sampler, 1, self.tail)
 
-    def sampler(self, items: Items) -> Sampler:
+    def units(self, items: Items) -> Units:
         keys, weights = self._keys_and_weights(items)
         assert keys is not None
         groups = Groups(items, keys, weights, self.batch_size, whole=self.tail == "drop")
@@ -93,7 +108,7 @@ class GroupBatcher(Batcher):
             raise ConfigError(
                 f"No group has {self.batch_size:,} items, so drop_last would leave none. Leave it out."
             )
-        return DatasetSampler(groups, self.replacement)
+        return groups
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -113,11 +128,14 @@ class BudgetBatcher(Batcher):
     def full_size(self) -> None:
         return None
 
-    def sampler(self, items: Items) -> Sampler:
+    @property
+    def has_arrays(self) -> bool:
+        return super().has_arrays or not names_attributes(self.length)
+
+    def units(self, items: Items) -> Units:
         view = items.rows_for_budget()
         budget, lengths = measured(view, self.max_tokens, self.length, self.multiple_of, self.max_rows)
-        units = Budgets(Documents(view, lengths), budget, *self._keys_and_weights(items))
-        return DatasetSampler(units, self.replacement)
+        return Budgets(Documents(view, lengths), budget, *self._keys_and_weights(items))
 
     def part(self, start: int, stop: int, total: int) -> Self:
         other = super().part(start, stop, total)
@@ -127,6 +145,18 @@ class BudgetBatcher(Batcher):
 
     def __str__(self) -> str:
         return f"up to {self.max_tokens:,} tokens"
+
+
+class _Past:
+    def __init__(self, items: Items, batcher: Batcher) -> None:
+        self._items, self._batcher = items, batcher
+
+    @cached_property
+    def sketch(self) -> str:
+        return "" if (sketch := self._items.sketch()) is None else as_text(sketch)
+
+    def survivors(self, former: Former) -> Survivors | None:
+        return None if self._batcher.has_arrays else survivors_of(self._items, self._batcher.units, former)
 
 
 def batcher_of(

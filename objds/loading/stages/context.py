@@ -1,7 +1,7 @@
 """What a stage knows of a batch besides its values: a key for each row, from which all its randomness comes."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any, Self
 
@@ -46,9 +46,13 @@ class Context:
     """Whether a planner fetches these rows, so that reading them need start no download."""
     mask: np.ndarray | None = None
     """For a loop that asked: false for the rows that only pad the batch."""
+    formers: np.ndarray | None = None
+    """For an epoch that began before a takedown: the packs that it really means, as in `Drawn`."""
 
     def __getitem__(self, places: Any) -> "Context":
-        return Context(None if self.keys is None else self.keys[places], self.seeded, None, self.planned)
+        keys, formers = self.keys, self.formers
+        keys, formers = None if keys is None else keys[places], None if formers is None else formers[places]
+        return Context(keys, self.seeded, None, self.planned, None, formers)
 
     def keys_for(self, use: Use) -> Keys:
         assert self.keys is not None
@@ -78,12 +82,18 @@ class KeyedIndices(list[int]):
         context = self.context
         assert context.keys is not None
         # As bytes, which pickle several times quicker than arrays do.
-        return _unpickled, (self.copy(), context.keys.tobytes(), context.seeded, context.planned)
+        return _unpickled, (
+            self.copy(),
+            context.keys.tobytes(),
+            context.seeded,
+            context.planned,
+            context.formers,
+        )
 
 
-def _unpickled(indices: list[int], keys: bytes, seeded: bool, planned: bool) -> KeyedIndices:
+def _unpickled(indices: list[int], keys: bytes, seeded: bool, planned: bool, formers: Any) -> KeyedIndices:
     keyed = KeyedIndices(indices)
-    keyed.context = Context(np.frombuffer(keys, np.uint64), seeded, None, planned)
+    keyed.context = Context(np.frombuffer(keys, np.uint64), seeded, None, planned, None, formers)
     return keyed
 
 
@@ -103,7 +113,7 @@ def context_of(key: Any, count: int, seeded: bool, draw: Callable[[], int] | Non
     """That which came with these indices. Else they have no place in an order, and `draw` gives a seed instead."""
     context: Context | None = key.context if type(key) in (KeyedIndices, KeyedIndex) else None
     if context is not None and context.keys is not None and len(context.keys) == count:
-        return Context(context.keys, True, None, context.planned) if seeded else context
+        return replace(context, seeded=True, buffers=None) if seeded else context
     return Context(None if draw is None else random_keys(count, draw()), seeded)
 
 

@@ -17,6 +17,7 @@ from objds.schema import DataAttribute
 from objds.sources.packs.pieces import Packs, Pieces, read_pieces
 from objds.views.documents import Documents
 from objds.views.sections import Planned, SectionPlanner, Sections
+from objds.views.view import View
 
 # Saved states and cached plans depend on these.
 _FORM = "best_fit 1"
@@ -38,8 +39,13 @@ class BestFit(Sections, Packs):
         super().__init__(documents, _Planner(length, int(has_eos), overflow), "Planning packs")
         self._length, self._eos, self._splits = length, int(has_eos), overflow == "split"
         self._plan = SequencePlan(documents.storage.shards, [attribute])
+        self._overflow = overflow
         if overflow is None:
             self._require_whole_documents()
+
+    def over(self, view: View) -> "BestFit":
+        (attribute,) = self._plan.attributes
+        return BestFit(Documents(view, attribute), attribute, self._length, bool(self._eos), self._overflow)
 
     def _require_whole_documents(self) -> None:
         words, counts = self._cached.words, np.diff(self.edges)

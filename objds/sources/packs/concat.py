@@ -16,6 +16,7 @@ from objds.sampling.units import Grouped, RowRuns
 from objds.schema import DataAttribute
 from objds.sources.packs.pieces import Packs, Pieces, read_pieces
 from objds.views.documents import Documents
+from objds.views.view import View
 
 # Only every so many documents' places are kept, as *marks*. A read gets the lengths of those in between.
 _MARK_EVERY = 16
@@ -75,8 +76,10 @@ class Concat(Packs):
 
     def before(self, row: int) -> "Concat":
         """The last of these had padding where it now has the first tokens of later rows."""
-        earlier = Documents(self.documents.view.before(row), self._attribute)
-        return Concat(earlier, self._attribute, self._length, bool(self._eos))
+        return self.over(self.documents.view.before(row))
+
+    def over(self, view: View) -> "Concat":
+        return Concat(Documents(view, self._attribute), self._attribute, self._length, bool(self._eos))
 
     def pieces(self, packs: np.ndarray, planned: bool) -> Pieces:
         starts = packs * self._length

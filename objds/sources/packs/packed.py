@@ -1,7 +1,7 @@
 """Packed: documents packed into sequences of one length."""
 
 from collections.abc import Sequence
-from typing import Any, Literal, get_args
+from typing import Any, Literal, TypeAlias, get_args
 
 import numpy as np
 
@@ -9,7 +9,10 @@ from objds.checks import whole_number
 from objds.errors import ConfigError, DataError, UnknownNameError
 from objds.fetching.slices import SlicePlan
 from objds.labels import IGNORED, LABEL_MASKS, LABELS, MASK, POSITIONS, TOKENS
+from objds.loading.columns import merged
 from objds.loading.stages.context import Context
+from objds.process import PerProcess
+from objds.sampling.units import Former
 from objds.schema import NUMBER_TYPES, DataAttribute
 from objds.sources.base import DatasetSource
 from objds.sources.packs.best_fit import BestFit, Overflow
@@ -18,9 +21,14 @@ from objds.sources.packs.layout import PackLayout, layout_of
 from objds.sources.packs.pieces import Packs, Pieces, read_pieces
 from objds.sources.rows import INDEX_NAME, Rows, require_stored_rows
 from objds.views.documents import Documents
+from objds.views.survivors import earlier_items
+from objds.views.takedown import Takedown
 
 _LONGEST = 2**24
 _MARKING_ANSWERS = {LABELS, *LABEL_MASKS} - {MASK}
+
+_Gathered: TypeAlias = tuple[np.ndarray, Pieces, list[Any], Takedown | None]
+"""Some packs' places in the batch, their pieces and values, and the takedown that they came before, if any."""
 
 
 class Packed(DatasetSource):
@@ -72,6 +80,7 @@ class Packed(DatasetSource):
             SlicePlan(dataset.view.storage.shards, attributes),
             Documents(dataset.view, tokens),
         )
+        self._earlier: PerProcess[dict[Former, tuple[Takedown, Packs, SlicePlan]]] = PerProcess()
         if self.method == "concat":
             self.view = Concat(documents, tokens, self.length, eos is not None)
         else:
@@ -109,17 +118,44 @@ class Packed(DatasetSource):
         name = self._plan.attributes[0].name
         return f"<{len(self):,} packs of {self.length:,} {name!r} ({self.method}) from {self.dataset!r}>"
 
-    def gather(self, items: np.ndarray, context: Context) -> tuple[Pieces, list[Any]] | None:
-        if not len(items):
-            return None
-        pieces = self.view.pieces(items, context.planned)
-        plan = self._plan.cut(pieces.skips, pieces.skips + pieces.stored)
-        return pieces, read_pieces(self.view.storage, plan, pieces.rows, context.planned)
+    def gather(self, items: np.ndarray, context: Context) -> list[_Gathered]:
+        if context.formers is None:
+            return [self._gathered(np.arange(len(items)), items, None, context)] if len(items) else []
+        wanted: dict[Former | None, list[tuple[int, int]]] = {}
+        for place, (item, meant) in enumerate(zip(items.tolist(), context.formers, strict=True)):
+            former, index = meant or (None, item)
+            wanted.setdefault(former, []).append((place, index))
+        return [self._gathered(*np.array(pairs).T, former, context) for former, pairs in wanted.items()]
 
-    def assemble(self, gathered: tuple[Pieces, list[Any]] | None, context: Context) -> list[Any]:
-        if gathered is None:
+    def assemble(self, gathered: list[_Gathered], context: Context) -> list[Any]:
+        if not gathered:
             return [np.empty((0, self.length), one.dtype) for one in self.output_attributes]
-        (pieces, stored), attributes = gathered, self._plan.attributes
+        return merged([(places, self._columns(*rest)) for places, *rest in gathered])
+
+    def _gathered(
+        self, places: np.ndarray, items: np.ndarray, former: Former | None, context: Context
+    ) -> _Gathered:
+        takedown, packs, plan = (
+            (None, self.view, self._plan) if former is None else self._before_takedown(former)
+        )
+        pieces = packs.pieces(items, context.planned)
+        plan = plan.cut(pieces.skips, pieces.skips + pieces.stored)
+        return places, pieces, read_pieces(packs.storage, plan, pieces.rows, context.planned), takedown
+
+    def _before_takedown(self, former: Former) -> tuple[Takedown, Packs, SlicePlan]:
+        known = self._earlier.get(dict)
+        if former not in known:
+            found = earlier_items(self.view, former, lambda packs: packs)
+            if found is None or not isinstance(packs := found[1], Packs):
+                raise ConfigError(
+                    f"The packs of version {former.version}, with which this epoch began, can no longer be found. "
+                    "Begin another epoch with set_epoch()."
+                )
+            known[former] = found[0], packs, SlicePlan(packs.storage.shards, self._plan.attributes)
+        return known[former]
+
+    def _columns(self, pieces: Pieces, stored: list[Any], takedown: Takedown | None) -> list[Any]:
+        attributes = self._plan.attributes
         self._require_parallel(pieces, stored)
         layout = layout_of(pieces, self.length)
         values = {
@@ -130,6 +166,14 @@ class Packed(DatasetSource):
         columns = {name: layout.alongside(one) for name, one in values.items()}
         if self.dataset.with_index:
             columns[INDEX_NAME] = layout.row_of_each()
+        if takedown is not None:
+            rows = layout.row_of_each()
+            is_gone = takedown.is_gone(rows)
+            tokens[is_gone], labels[is_gone] = self.eos or 0, IGNORED
+            for column in columns.values():
+                column[is_gone] = 0
+            if self.dataset.with_index:
+                columns[INDEX_NAME] = np.where(is_gone | (rows < 0), -1, takedown.rows_before(rows))
         for name in columns.keys() & LABEL_MASKS:
             labels[columns[name] == 0] = IGNORED
         if (

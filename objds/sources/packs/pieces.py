@@ -1,6 +1,7 @@
 """Packs: sequences of one length, made of pieces of documents."""
 
 from abc import abstractmethod
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,9 @@ from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
 from objds.format.arrays import Column
 from objds.views.base import Items
+from objds.views.documents import Documents
+from objds.views.takedown import Takedown
+from objds.views.view import View
 
 
 class Pieces(NamedTuple):
@@ -35,6 +39,20 @@ class Pieces(NamedTuple):
 
 
 class Packs(Items):
+    documents: Documents
+    pads_deleted_rows = True
+
+    def sketch(self) -> int | None:
+        return self.documents.view.sketch()
+
+    def earlier(self, takedown: Takedown, sketch: int | None) -> Iterator["Packs"]:
+        if not takedown.is_compacted:
+            yield from map(self.over, self.documents.view.earlier(takedown, sketch))
+
+    @abstractmethod
+    def over(self, view: View) -> "Packs":
+        """The same kind of packs, of other rows."""
+
     @property
     @abstractmethod
     def tokens(self) -> int:

@@ -1,6 +1,6 @@
 """Chooses the anchors of a view's windows."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -19,6 +19,8 @@ from objds.views.base import Items
 from objds.views.indices import as_indices
 from objds.views.intervals import Ranges
 from objds.views.logs import all_breaks, all_logs, anchors_in, recorded_breaks
+from objds.views.sketch import sketch_of, solve
+from objds.views.takedown import Takedown
 from objds.views.view import View
 
 PADDED = ("pad", "repeat")
@@ -48,13 +50,16 @@ class Spaced(Items):
         counts = np.clip(-((self._firsts - row) // self._stride), 0, self._counts)
         return Spaced(self.storage, self._firsts, counts, self._stride)
 
+    def count_before(self, rows: np.ndarray) -> np.ndarray:
+        if not self._length:
+            return np.zeros_like(rows)
+        run = np.maximum(self._firsts.searchsorted(rows) - 1, 0)
+        within = np.clip(-((self._firsts[run] - rows) // self._stride), 0, self._counts[run])
+        counts: np.ndarray = self._ends[run] - self._counts[run] + within
+        return counts
+
     def grouped(self) -> Grouped:
-        shard_ends = self.storage.shards.ends
-        ends = np.zeros_like(shard_ends)
-        if self._length:
-            run = np.maximum(self._firsts.searchsorted(shard_ends) - 1, 0)
-            within = np.clip(-((self._firsts[run] - shard_ends) // self._stride), 0, self._counts[run])
-            ends = self._ends[run] - self._counts[run] + within
+        ends = self.count_before(self.storage.shards.ends)
         shards = np.flatnonzero(np.diff(ends, prepend=0))
         return Grouped(shards, ends[shards], None)
 
@@ -80,10 +85,44 @@ class Reach(NamedTuple):
         return RowRuns(np.clip(starts, 0, rows - 1), np.clip(stops, 1, rows), anchors.owners)
 
 
+class Spacing(NamedTuple):
+    """How anchors follow from the stretches in which windows may lie."""
+
+    stretches: Ranges
+    invalid: Ranges
+    choose: Callable[[View, Ranges, Ranges], Items]
+    """Takes a view, and those two."""
+
+    def sketch(self) -> int:
+        return sketch_of(np.append(2 * self.stretches.starts, 2 * self.stretches.stops + 1))
+
+    def earlier(self, takedown: Takedown, sketch: int | None) -> Iterator[Items]:
+        """A stretch may have begun or ended at a deleted row, or right after one."""
+        (starts, stops), (first, last) = takedown.old_ranges(self.stretches), takedown.runs
+        known = np.append(2 * starts[~np.isin(starts, last)], 2 * stops[~np.isin(stops, first)] + 1)
+        view, invalid = View(takedown.old, range(takedown.old_count)), takedown.old_ranges(self.invalid)
+        with_gone = Ranges.outside(
+            *Ranges.outside(np.append(invalid.starts, first), np.append(invalid.stops, last))
+        )
+        for rows in (np.append(first, last), numbers_in(first, last + 1 - first)):
+            unknown = np.append(2 * rows, 2 * rows + 1)
+            if sketch is None:  # A released state has none. Perhaps no stretch began or ended there.
+                chosen = np.isin(unknown, [0, 2 * takedown.old_count + 1])
+            elif (solved := solve(sketch ^ sketch_of(known), unknown[:, None])) is not None:
+                chosen = solved
+            else:
+                continue
+            edges = np.sort(np.append(known, unknown[chosen]))
+            stretches = Ranges(edges[edges % 2 == 0] // 2, edges[edges % 2 == 1] // 2)
+            if len(stretches.starts) == len(stretches.stops):
+                yield from (self.choose(view, stretches, one) for one in (invalid, with_gone))
+
+
 class Anchors(Items):
     """Windows as an order's items: each lies in the shard of its anchor. `form` tells spans and padding apart."""
 
-    def __init__(self, chosen: Items, form: str, reach: Reach) -> None:
+    def __init__(self, chosen: Items, form: str, reach: Reach, spacing: Spacing | None = None) -> None:
+        self._spacing = spacing
         self.storage, self._chosen, self._form, self._reach = chosen.storage, chosen, form, reach
         spread = self.storage.shards.rows / max(len(chosen), 1)
         self.overlap = (reach.stop - reach.start - 1) / max(spread, 1)
@@ -106,6 +145,31 @@ class Anchors(Items):
 
     def stored_labels(self, labels_of: Callable[[View], np.ndarray]) -> np.ndarray:
         return labels_of(View(self.storage, self.global_rows(slice(None))))
+
+    def sketch(self) -> int | None:
+        return self._spacing.sketch() if self._spacing else self._chosen.sketch()
+
+    def earlier(self, takedown: Takedown, sketch: int | None) -> Iterator["Anchors"]:
+        chosen: Iterator[Items] = iter(())
+        if self._spacing:
+            chosen = self._spacing.earlier(takedown, sketch)
+        elif isinstance(self._chosen, View):
+            (start, stop, _), (first, last) = self._reach, takedown.runs
+            near = Ranges.outside(np.maximum(first - max(stop - 1, 0), 0), last - min(start, 0))
+            chosen = self._chosen.earlier(takedown, sketch, Ranges.outside(*near))
+        return (Anchors(one, self._form, self._reach) for one in chosen)
+
+    def successors(self, old: Items, takedown: Takedown, items: np.ndarray) -> np.ndarray:
+        """With a stride, the windows after a deleted row shift. Each stands for the old one at or before it."""
+        assert isinstance(self._chosen, View | Spaced)
+        following = np.where(
+            items + 1 < len(old), old.global_rows(np.minimum(items + 1, len(old) - 1)), takedown.old_count
+        )
+        first, stop = (
+            self._chosen.count_before(takedown.rows_before(rows))
+            for rows in (old.global_rows(items), following)
+        )
+        return np.where(first < stop, first, -1)
 
     def select(self, key: Any) -> "Anchors":
         return Anchors(View(self.storage, self.global_rows(key).copy()), self._form, self._reach)

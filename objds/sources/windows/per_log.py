@@ -1,6 +1,6 @@
 """A fixed number of windows of each log, drawn anew in every epoch."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import Any
 
@@ -15,6 +15,7 @@ from objds.sources.windows.anchors import Anchors, Reach
 from objds.views.base import Items
 from objds.views.indices import as_indices
 from objds.views.logs import all_logs
+from objds.views.takedown import Takedown
 from objds.views.view import View
 
 _ALMOST_ONE = 1 - 2.0**-53
@@ -58,6 +59,12 @@ class DrawnAnchors(Anchors):
             )
         found: np.ndarray = labels[first]
         return found
+
+    def sketch(self) -> None:
+        return None
+
+    def earlier(self, takedown: Takedown, sketch: int | None) -> Iterator[Anchors]:
+        return iter(())
 
     def select(self, key: Any) -> "DrawnAnchors":
         parts = self._parts[as_indices(key, len(self))]

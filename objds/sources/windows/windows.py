@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -23,6 +24,7 @@ from objds.sources.windows.anchors import (
     PADDED,
     Anchors,
     Reach,
+    Spacing,
     every_position,
     every_row,
     listed_anchors,
@@ -30,9 +32,10 @@ from objds.sources.windows.anchors import (
 )
 from objds.sources.windows.gather import RowByRow, WindowReader
 from objds.sources.windows.per_log import DrawnAnchors
-from objds.sources.windows.spans import parse_spans, reach_of
+from objds.sources.windows.spans import Span, parse_spans, reach_of
 from objds.views.base import Items
 from objds.views.intervals import Ranges
+from objds.views.view import View
 
 MASK_NAME = "window_mask"
 _MAX_STRIDE = 2**32
@@ -108,12 +111,13 @@ class Windows(DatasetSource):
 
         view = dataset.view
         stretches, invalid = stretches_of(view, bool(cross_breaks)), _invalid_rows(dataset, valid)
+        spacing = None
         if anchors is not None:
             chosen: Items = listed_anchors(view, anchors, stretches, spans, stride, edges, invalid)
-        elif all_rows or (all_rows is None and edges == "repeat"):
-            chosen = every_row(view, stretches, spans, stride, edges, invalid)
         else:
-            chosen = every_position(view.storage, stretches, spans, stride, invalid)
+            takes_all = bool(all_rows or (all_rows is None and edges == "repeat"))
+            spacing = Spacing(stretches, invalid, partial(_spaced, spans, stride, edges, takes_all))
+            chosen = spacing.choose(view, stretches, invalid)
         form = repr(
             [
                 *(span.form for span in spans.values()),
@@ -124,7 +128,7 @@ class Windows(DatasetSource):
         )
         reach, self._is_drawn = Reach(*reach_of(spans), edges in PADDED), per_log is not None
         if per_log is None:
-            self.view = Anchors(chosen, form, reach)
+            self.view = Anchors(chosen, form, reach, spacing)
         else:
             self.view = DrawnAnchors(chosen, whole_number("per_log", per_log, 1, _MAX_PER_LOG), form, reach)
         self._reader = WindowReader(view.storage, self._attributes, spans, stretches, edges, self._crop)
@@ -274,6 +278,20 @@ def _box_of(crop: Any, dataset: Rows, attributes: list[DataAttribute]) -> Box:
             "rows, or crop in a transform."
         )
     return box
+
+
+def _spaced(
+    spans: Mapping[str, Span],
+    stride: int,
+    edges: str,
+    all_rows: bool,
+    view: View,
+    stretches: Ranges,
+    invalid: Ranges,
+) -> Items:
+    if all_rows:
+        return every_row(view, stretches, spans, stride, edges, invalid)
+    return every_position(view.storage, stretches, spans, stride, invalid)
 
 
 def _invalid_rows(dataset: Rows, name: str | None) -> Ranges:

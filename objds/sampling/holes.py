@@ -1,0 +1,28 @@
+"""The positions of an epoch whose units have been deleted since it began. The loop counts only the others."""
+
+import numpy as np
+
+from objds.sampling.orders import Visits
+from objds.sampling.permutation import Ints
+
+
+class Holes:
+    def __init__(self, positions: Ints) -> None:
+        """They ascend."""
+        self._positions, self._following = positions, positions - np.arange(len(positions))
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    def in_order(self, counted: Ints) -> Ints:
+        """The order's own position for each that the loop counts."""
+        positions: Ints = counted + self._following.searchsorted(counted, "right")
+        return positions
+
+    def counted(self, positions: Ints) -> Ints:
+        """The reverse. A hole counts as the next position that is none."""
+        counted: Ints = positions - self._positions.searchsorted(positions)
+        return counted
+
+    def counted_visits(self, visits: Visits) -> Visits:
+        return visits._replace(first=self.counted(visits.first), last=self.counted(visits.last))
