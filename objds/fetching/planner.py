@@ -69,8 +69,6 @@ class Planner:
         self._is_settled = all(one.is_settled for one in self._lookaheads.values())
         self._seen_drop = MappedShards.last_drop
         self._is_released = self._is_awaited = self._has_waited = False
-        self.waited = 0.0
-        """The seconds that `wait` has taken."""
 
     @property
     def covers(self) -> int:
@@ -134,8 +132,7 @@ class Planner:
                     self._news.get(timeout=_POLL_SECONDS)
         finally:
             self._is_awaited = False
-            self.waited += (waited := time.monotonic() - began)
-            storage.stats.add(WAITED, waited)
+            storage.stats.add(WAITED, time.monotonic() - began)
 
     def _downloaded(self) -> float:
         return sum(one.stats.total(BYTES) for one in self._storages.values())

@@ -1,6 +1,7 @@
 """Counters that a reader shares with its loader's workers."""
 
 import os
+import threading
 from multiprocessing.context import get_spawning_popen
 from multiprocessing.sharedctypes import RawArray
 from typing import Any
@@ -11,6 +12,18 @@ _COUNTERS = 8
 _SLOTS = 256
 
 
+class _OwnWaits(threading.local):
+    seconds = 0.0
+
+
+_own_waits = _OwnWaits()
+
+
+def seconds_fetching() -> float:
+    """How long this thread has waited for stores."""
+    return _own_waits.seconds
+
+
 class Stats:
     """Each process adds to the slot that its id picks, so no lock is shared. The memory has no name to leak."""
 
@@ -19,6 +32,8 @@ class Stats:
 
     def add(self, counter: int, amount: float) -> None:
         self._shared[os.getpid() % _SLOTS * _COUNTERS + counter] += amount
+        if counter == WAITED:
+            _own_waits.seconds += amount
 
     def total(self, counter: int) -> float:
         return float(sum(self._shared[counter::_COUNTERS]))

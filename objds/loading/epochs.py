@@ -10,6 +10,7 @@ from objds.errors import ObjdsWarning, RowIndexError
 from objds.fetching.planner import smallest_cache_limit
 from objds.loading.source import Source
 from objds.loading.stages.context import Context
+from objds.loading.timings import Timings
 from objds.prefetch import shielded
 from objds.ranks import Cluster, Placement
 from objds.sampling.cursor import Cursor
@@ -24,6 +25,7 @@ class Progress:
 
     def __init__(self, source: Source, cursor: Cursor, first: State) -> None:
         self.source, self.cursor = source, cursor
+        self.timings = Timings()
         self.upcoming = first
         """Where the next pass begins. While one is running, `prepare` brings it up to date."""
         # Not the iterator itself: a cycle would keep downloads going.

@@ -19,6 +19,7 @@ from objds.loading.source import Source
 from objds.loading.stages.buffers import Reused
 from objds.loading.stages.context import Context, KeyedIndices, Use
 from objds.loading.stages.functions import Stage, getitem_of
+from objds.loading.timings import TRANSFORMS, Timings
 from objds.prefetch import PARTING_SECONDS, Prefetch
 from objds.process import run_between_forks
 from objds.ranks import Cluster, decoding_threads
@@ -90,10 +91,11 @@ class Executor:
         return 0 if self.has_workers else (self._depth + 1) * self.superbatch - 1
 
     def batches(
-        self, blocks: Iterator[Block], planner: Planner, stride: int, cleanup: ExitStack
+        self, blocks: Iterator[Block], planner: Planner, stride: int, timings: Timings, cleanup: ExitStack
     ) -> Iterator[Any]:
+        self._timings, timings.threads = timings, max(1, self.threads)
         buffers = cycle([Reused() for _ in range(self._depth + STEPS_KEPT)]) if self.reuses_buffers else None
-        reading = Reading(blocks, planner, stride, self.seeded, self.masked, buffers)
+        reading = Reading(blocks, planner, stride, timings, self.seeded, self.masked, buffers)
         hands_over = self.threads and self._finishes_in_loop
         tasks = self._tasks(reading, _unfinished if hands_over else self._finisher())
         if not self.threads:
@@ -104,7 +106,7 @@ class Executor:
         ahead = Prefetch(guarded, self.threads, self._depth, "loader")
         cleanup.callback(ahead.stop, self.parting_seconds)
         ahead.ask(self._depth)
-        return starmap(self._finish, ahead) if hands_over else ahead
+        return starmap(self._finisher(), ahead) if hands_over else ahead
 
     def _tasks(self, reading: Reading, finish: Finish) -> Iterator[Task]:
         if self._is_columnar:
@@ -122,7 +124,10 @@ class Executor:
         is_bare = (
             self._collate is None and self._transform is None and not (self._delivers or self.has_workers)
         )
-        return self._dataset.batch_from if is_bare and self._is_columnar else self._finish
+        if is_bare and self._is_columnar and self._dataset.transform is None:
+            convert: Finish = self._dataset.batch_from
+            return convert
+        return partial(self._timings.timed, TRANSFORMS, self._finish)
 
     def _finish(self, read: Any, context: Context) -> Any:
         batch = self._collated(read, context)

@@ -5,6 +5,7 @@ import sys
 import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack
+from time import perf_counter
 from typing import Generic, Self, TypeVar
 
 from objds.errors import stopped_early
@@ -38,7 +39,7 @@ class Pass(Generic[T]):
         self.has_ended = self._under_way = False
         self._closer: weakref.finalize[..., Pass[T]] | None = None
         self._position = self._end = self._stride = self._following = 0
-        self._own_revision = object()
+        self._own_revision, self._returned = object(), 0.0
         self._seen_revision: object = None
         self._begin()
 
@@ -58,7 +59,7 @@ class Pass(Generic[T]):
         return self
 
     def __next__(self) -> T:
-        progress, intact = self._progress, self._intact
+        progress, intact, began = self._progress, self._intact, perf_counter()
         if self.has_ended or not intact.value or progress.revision is not self._seen_revision:
             self._catch_up()
         if self._position >= self._end:
@@ -78,6 +79,10 @@ class Pass(Generic[T]):
             progress.note_last_step(self._first)
             if not self._lingers:
                 self._planner.release()
+        timings, now = progress.timings, perf_counter()
+        timings.in_loop += began - (self._returned or began)
+        timings.waited += now - began
+        self._returned = now
         # Python checks for signals at calls and loops, so none can come between here and the return.
         self._position, self._under_way, intact.value = position, True, True
         progress.running, progress.following, progress.is_jumping = (

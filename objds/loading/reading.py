@@ -13,10 +13,12 @@ import numpy as np
 
 from objds.errors import CacheError, ClosedError, ObjdsError, UnavailableError
 from objds.fetching.planner import Planner
+from objds.fetching.stats import seconds_fetching
 from objds.loading.columns import cut, merged, size_of
 from objds.loading.source import Source
 from objds.loading.stages.buffers import Memory
 from objds.loading.stages.context import Context, KeyedIndices
+from objds.loading.timings import DECODING, DISK, STORE, Timings
 from objds.sampling.cursor import Block
 
 Finish: TypeAlias = Callable[[Any, Context], Any]
@@ -34,11 +36,13 @@ class Reading:
         blocks: Iterator[Block],
         planner: Planner,
         stride: int,
+        timings: Timings,
         seeded: bool = False,
         masked: bool = False,
         buffers: Iterator[Memory | None] | None = None,
     ) -> None:
         self._blocks, self._planner, self._stride = blocks, planner, stride
+        self._timings = timings
         self._seeded, self._masked, self._buffers = seeded, masked, buffers or repeat(None)
         self._at_once = 1
 
@@ -91,9 +95,7 @@ class Reading:
         edges = block.edges[step : step + count + 1]
         context = self._context(block, edges[0], edges[-1])
         try:
-            columns = source.compact_columns(
-                source.gather(block.items[edges[0] : edges[-1]], context), context
-            )
+            columns = self._compact_columns(source, block.items[edges[0] : edges[-1]], context)
         except (UnavailableError, CacheError, ClosedError):
             raise
         except ObjdsError:  # It belongs to one of the batches, and those before that one must still come.
@@ -115,13 +117,25 @@ class Reading:
         self._at_once = max(1, min(_GROWTH * self._at_once, fitting))
 
     def _columns(self, source: Source, items: np.ndarray, context: Context, may_join: bool) -> Sequence[Any]:
-        columns = source.compact_columns(source.gather(items, context), context)
+        columns = self._compact_columns(source, items, context)
         if may_join:
             self._measure(columns, 1)
         return source.widened(columns)
 
+    def _compact_columns(self, source: Source, items: np.ndarray, context: Context) -> list[Any]:
+        timings, fetching = self._timings, seconds_fetching()
+        gathered = timings.timed(DISK, source.gather, items, context)
+        if fetching := seconds_fetching() - fetching:
+            timings.busy[DISK] -= fetching
+            timings.busy[STORE] += fetching / timings.threads
+        columns: list[Any] = timings.timed(DECODING, source.compact_columns, gathered, context)
+        return columns
+
     def _wait(self, block: Block, step: int) -> int:
-        return self._planner.wait(block.epoch, block.position + step * self._stride)
+        steps: int = self._timings.timed(
+            STORE, self._planner.wait, block.epoch, block.position + step * self._stride
+        )
+        return steps
 
     def _context(self, block: Block, start: int, stop: int) -> Context:
         return _context(block, start, stop, self._seeded, self._masked)

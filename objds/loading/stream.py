@@ -85,6 +85,11 @@ class Stream:
         """The NumPy type of each attribute."""
         return {one.name: one.dtype for one in self._source.output_attributes}
 
+    @property
+    def stats(self) -> dict[str, float]:
+        """Where the loop's time has gone, as for `objds.torch.DataLoader`."""
+        return self._progress.timings.shares()
+
     def __iter__(self) -> Self:
         return self
 
@@ -185,7 +190,9 @@ class _Pass(Pass[tuple[Any, Any]]):
     ) -> Iterator[Any]:
         if self._size is not None:
             blocks = map(Block.padded_to, blocks, repeat(self._size))
-        batches = self._executor.batches(blocks, planner, self._progress.cursor.stride, cleanup)
+        batches = self._executor.batches(
+            blocks, planner, self._progress.cursor.stride, self._progress.timings, cleanup
+        )
         return batches if self._convert is None else starmap(self._convert, batches)
 
 

@@ -24,6 +24,7 @@ _DRAWS = 2**32  # Keeps these keys apart from those of the orders. Saved states 
 _WORDS = 2**60
 _DIGITS = 8
 _LANES_A_NODE = 32
+_FEWEST_TO_DRAW_FROM = 8
 # A piece in the cache also takes its shard's table, and the rest of the pages and blocks at its ends.
 _PIECE_OVERHEAD_BYTES, _PIECE_OVERHEAD_SHARE = 16 * 1024, 0.25
 
@@ -75,7 +76,10 @@ class DatasetSampler(Sampler):
         state = self.epoch(State("", 0, "", "", 0, shuffle, wishes.seed, 1), 0)
         if shuffle != "lanes":
             return state
-        return replace(state, **shuffle_for(*self._at(state.content), wishes)._asdict())
+        lanes, shuffle_shards, piece = shuffle_for(*self._at(state.content), wishes)
+        if self._replacement and piece is not None and piece < _FEWEST_TO_DRAW_FROM:
+            piece *= -(-_FEWEST_TO_DRAW_FROM // piece)
+        return replace(state, lanes=lanes, shuffle_shards=shuffle_shards, piece=piece)
 
     def epoch(self, state: State, epoch: int, step: int = 1) -> State:
         snapshot = self._storage.snapshot

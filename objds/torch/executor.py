@@ -14,6 +14,7 @@ from objds.fetching.planner import Planner
 from objds.loading.executor import Executor
 from objds.loading.reading import Finish, Reading, Task
 from objds.loading.stages.context import Context
+from objds.loading.timings import WORKERS, Timings
 from objds.ranks import Cluster
 from objds.sampling.cursor import Block
 from objds.torch.device import Transfer, callers_gpu
@@ -52,16 +53,19 @@ class LoaderExecutor(Executor):
         self._delivers = self.masked or self._pins or self._transfer is not None
 
     def batches(
-        self, blocks: Iterator[Block], planner: Planner, stride: int, cleanup: ExitStack
+        self, blocks: Iterator[Block], planner: Planner, stride: int, timings: Timings, cleanup: ExitStack
     ) -> Iterator[Any]:
-        batches = super().batches(blocks, planner, stride, cleanup)
+        batches = super().batches(blocks, planner, stride, timings, cleanup)
         return batches if self._transfer is None else map(self._transfer.receive, batches)
 
     def _tasks(self, reading: Reading, finish: Finish) -> Iterator[Task]:
         take, self.take_from_workers = self.take_from_workers, None  # The workers must end with the batches.
         if take is None:
             return super()._tasks(reading, finish)
-        return (partial(finish, take(), indices.context) for indices in reading.indices())
+        return (
+            partial(finish, self._timings.timed(WORKERS, take), indices.context)
+            for indices in reading.indices()
+        )
 
     def _run_on_thread(self, task: Task) -> Any:
         # One core, as in torch's workers. Else each thread would start a team of its own, as large as the model's.

@@ -141,6 +141,18 @@ class DataLoader(Accelerated):
     def __iter__(self) -> Any:
         return self._accelerated(partial(_Pass, self))
 
+    @property
+    def stats(self) -> dict[str, float]:
+        """The `seconds` that the loop has run, the share of them that it `waited` for batches, and for what.
+
+        The shares `store`, `disk`, `decoding`, `transforms` and `workers` add up to at most `waited`.
+
+        Example:
+            >>> loader.stats
+            {'seconds': 61.2, 'waited': 0.31, 'store': 0.02, 'disk': 0.01, 'decoding': 0.27, ...}
+        """
+        return self._order._epochs.timings.shares()
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next epoch. Naming the epoch of a state just loaded keeps its position."""
         self._order.set_epoch(epoch)
@@ -257,4 +269,4 @@ class _Pass(Pass[Any]):
         if executor.has_workers:
             throttle = Throttle(planner, first.position, self._stride)
             executor.take_from_workers = self._loader._from_workers(first, executor.seeded, throttle)
-        return executor.batches(blocks, planner, self._stride, cleanup)
+        return executor.batches(blocks, planner, self._stride, self._progress.timings, cleanup)

@@ -174,7 +174,7 @@ class _Indices(Pass[list[int]]):
     def _open(
         self, first: State, blocks: Iterator[Block], planner: Planner, cleanup: ExitStack
     ) -> Iterator[list[int]]:
-        return Reading(blocks, planner, self._stride).indices()
+        return Reading(blocks, planner, self._stride, self._progress.timings).indices()
 
 
 class AlreadySplit(DistributedSampler[int]):

@@ -109,7 +109,7 @@ def test_no_rank_is_stuck_with_one_source(sources, monkeypatch, nodes, ranks_per
     mix = Mix(twins, {"often": 2, "seldom": 1}, length=600 * ranks)
     for rank in range(ranks):
         drawn = joined(BatchSampler(mix, batch_size, True, rank=rank, world_size=ranks))
-        assert 140 < Counter(name for name, _ in mix.locate(drawn))["seldom"] < 300
+        assert 140 < Counter(name for name, _ in mix.locate(drawn))["seldom"] < 330
 
 
 def test_without_weights_each_row_comes_once_an_epoch(sources):

@@ -78,7 +78,7 @@ class Transfers:
         self._active = 0
         self._in_memory: set[_Transfer[Any]] = set()
         self._memory_taken = {False: 0, True: 0}
-        """By whole transfers, and by parts. They count apart, or a few large objects would leave their parts no room."""
+        """By whole transfers and by parts, apart, or a few large objects would leave their parts no room."""
 
     def at_once(self, memory: int = 0) -> int:
         """How many transfers of this size can run now."""
