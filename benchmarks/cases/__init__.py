@@ -83,6 +83,7 @@ CASES = {
             _OWN_DATA,
             peers=True,
         ),
+        Case("many-nodes", "What one of 128 nodes downloads", shuffling.many_nodes, _OWN_DATA),
         Case("slow-link", "A cold epoch at 50 ms and 10 MB/s", shuffling.slow_link, ("tokens", "images")),
         *(
             Case(
@@ -100,6 +101,7 @@ CASES = {
                 ("slow", "Index mode when 1% of requests take 1.5 s", cloud.slow_requests),
                 ("column", "One column of 0.1%", partial(cloud.fetched, "column", 2)),
                 ("view", "A view of 5% in runs of 20 rows", partial(cloud.fetched, "view", 8)),
+                ("small-cache", "A cache of 2%", cloud.small_cache),
                 ("busy", "A download over TLS beside Python", partial(cloud.beside_python, "download")),
                 ("busy-index", "Index mode over TLS beside Python", partial(cloud.beside_python, "index")),
                 ("busy-write", "Writing over TLS beside Python", partial(cloud.beside_python, "write")),

@@ -169,6 +169,16 @@ def _beside_lance(bench: Harness, unit: str, function: str, options: dict, links
                 bench.measure(unit, job, at_most=1)
 
 
+def small_cache(bench: Harness) -> None:
+    workload, bucket = _stored(bench)
+    with bench.through_link(LINK):
+        options = {"bucket": bucket, "source": "rows", "cache_share": 0.02}
+        (one,) = bench.measure(
+            "times", Job(LOADERS["objds"], "objds", "nodes:download", options, workload), at_most=1
+        )
+    bench.target(f"{one.label}: downloaded, against the dataset", one.median, "≤", 1.2)
+
+
 def beside_python(work: str, bench: Harness) -> None:
     workload, folder = _workload(bench), bench.scratch / "tls"
     with OwnServer(folder, make_certificates(folder)) as server:

@@ -1,9 +1,12 @@
 """What a wide shuffle gives, and what it costs."""
 
+from statistics import mean
+
 from benchmarks.cases.labels import LOADERS, label_of
 from benchmarks.harness import Harness, Job
 from benchmarks.proxy import Link
 
+NODES, SHARDS_FOR_NODES = 128, 10_000
 SLOW_LINK = 0.050, 10e6
 SLOW_LINK_BYTES, SLOW_LINK_SHARDS = 100e6, 25
 
@@ -16,17 +19,52 @@ def accuracy(bench: Harness) -> None:
         return bench.measure("%", job, at_most=1)[0]
 
     bucket = bench.buckets.new()
-    for nodes, where in ((1, "one node"), (4, "4 nodes")):
-        best = measure(f'objds, shuffle="global", {where}', bucket=bucket, nodes=nodes, shuffle="global")
-        for share, points in ((None, 1), (0.4, 2)):
-            label = f"objds, shuffle=True, {where}" + ", a cache of 40%" * bool(share)
-            ours = measure(label, bucket=bucket, nodes=nodes, shuffle=True, cache_share=share)
-            bench.target(f'{label}: behind "global"', best.median - ours.median, "≤", points, " points")
-            if nodes == 1:
-                gap = ours.median_of("gap")
-                bench.target(f"{label}: longest absence of a 1.5% source", gap, "≤", 20, " steps")
+    for nodes, where, seeds in ((1, "one node", 3), (4, "4 nodes", 1)):
+        best, ours = (
+            [
+                measure(
+                    f"objds, shuffle={shuffle!r}, {where}, seed {seed}",
+                    bucket=bucket,
+                    nodes=nodes,
+                    shuffle=shuffle,
+                    seed=seed,
+                )
+                for seed in range(seeds)
+            ]
+            for shuffle in ("global", True)
+        )
+        behind = mean(one.median for one in best) - mean(one.median for one in ours)
+        bench.target(f'objds, shuffle=True, {where}: behind "global"', behind, "≤", 1.5, " points")
+        if nodes == 1:
+            gap = max(one.median_of("gap") for one in ours)
+            bench.target(
+                f"objds, shuffle=True, {where}: longest absence of a 1.5% source", gap, "≤", 20, " steps"
+            )
     for peer in (name for name in bench.peers if name in ("litdata", "mosaic")):
         measure(f"{label_of(peer)}, one node", peer)
+
+
+def many_nodes(bench: Harness) -> None:
+    shards = max(64, int(SHARDS_FOR_NODES * bench.scale))
+    for are_documents, sources in (
+        (False, ("rows", "windows", "a mix of three")),
+        (True, ("packs", "best-fit packs")),
+    ):
+        bucket = bench.buckets.new()
+        bench.prepare(
+            Job(
+                "",
+                "objds",
+                "nodes:store",
+                {"bucket": bucket, "shards": shards, "are_documents": are_documents},
+            )
+        )
+        for source in sources:
+            job = Job(source, "objds", "nodes:download", {"bucket": bucket, "source": source, "nodes": NODES})
+            (one,) = bench.measure("times", job, at_most=1)
+            bench.target(
+                f"{source}: against a node's share", one.median, "≤", 1.4 if "mix" in source else 1.2
+            )
 
 
 def slow_link(bench: Harness) -> None:

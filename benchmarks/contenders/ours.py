@@ -84,22 +84,17 @@ def remote(setting, bucket):
     return dataset.__getitem__, lambda rows: torch.utils.data.default_collate(dataset.__getitems__(rows))
 
 
-def orders(setting, rows, shard_rows, batch, bucket, shuffle, nodes=1, cache_share=None):
+def orders(setting, rows, shard_rows, batch, bucket, shuffle, nodes=1, seed=0):
     config = config_for(setting, bucket, attributes=("number", "int64", ()), max_object_size=8 * shard_rows)
     if not config.get_length:
         with objds.DataSaver(config) as saver:
             saver({"number": np.arange(rows)})
-    stored = int(objds.Reader(config, index=True).view.storage.shards.cached_sizes.sum())
-    limited = objds.torch.Dataset(config, cache_limit=cache_share and cache_share * stored)
-    state = objds.torch.BatchSampler(limited, batch, shuffle).state_dict()
-    # Index mode downloads nothing ahead, and the state brings the order that the limit leads to.
+    # Index mode downloads nothing ahead.
     os.environ["LOCAL_WORLD_SIZE"], dataset = "1", objds.torch.Dataset(config, index=True)
     samplers = [
-        objds.torch.BatchSampler(dataset, batch // nodes, shuffle, rank=rank, world_size=nodes)
+        objds.torch.BatchSampler(dataset, batch // nodes, shuffle, seed=seed, rank=rank, world_size=nodes)
         for rank in range(nodes)
     ]
-    for sampler in samplers:
-        sampler.load_state_dict(state)
     while True:
         yield [row for step in zip(*samplers, strict=True) for share in step for row in share]
 

@@ -23,7 +23,7 @@ from objds.process import PerProcess
 from objds.ranks import Cluster
 from objds.sampling.cursor import Block, Cursor, Tail
 from objds.sampling.shuffles import Wishes
-from objds.sampling.state import State
+from objds.sampling.state import State, shuffle_mode
 
 Mode: TypeAlias = Literal["random", "shuffle", "epochs", "ordered"]
 Convert: TypeAlias = Callable[[Any, np.ndarray], Any]
@@ -203,10 +203,18 @@ def _stacked(column: Any, size: int) -> Any:
 
 
 def _first_state(
-    source: Source, cursor: Cursor, mode: Mode, seed: int, lanes: int | None, shuffle_shards: int | None
+    source: Source,
+    cursor: Cursor,
+    mode: Mode,
+    seed: int,
+    shuffle: object,
+    lanes: int | None,
+    shuffle_shards: int | None,
 ) -> State:
     wishes = Wishes.checked(seed, lanes, shuffle_shards)
-    state = cursor.sampler.first_state("none" if mode == "ordered" else "lanes", wishes)
+    if shuffle_mode(shuffle) == "none":
+        raise ConfigError('A stream\'s shuffle is True or "global". For index order, pass mode="ordered".')
+    state = cursor.sampler.first_state("none" if mode == "ordered" else shuffle_mode(shuffle), wishes)
     if advice := cursor.review(state, smallest_cache_limit(source.storages)):
         warnings.warn(advice, ObjdsWarning, stacklevel=4)
     return state

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from itertools import repeat
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -33,6 +33,7 @@ class BaseSource(Source):
         superbatch: int | None = None,
         seed: int = 0,
         *,
+        shuffle: Literal[True, "global"] = True,
         lanes: int | None = None,
         shuffle_shards: int | None = None,
         rank: int | None = None,
@@ -55,7 +56,7 @@ class BaseSource(Source):
                 "ordered" pad the last batch of each permutation, or of each pass in index order.
             superbatch: give this many batches at once, stacked.
             seed: the same on every rank.
-            lanes, shuffle_shards: as for `objds.torch.DataLoader`.
+            shuffle, lanes, shuffle_shards: as for `objds.torch.DataLoader`.
             rank, world_size, ranks_per_node: by default those of torchrun's variables, else one process.
             batch_transform: a function of each batch or superbatch, without its mask.
             num_threads: how many batches are decoded and transformed side by side.
@@ -83,7 +84,7 @@ class BaseSource(Source):
             group_by=group_by,
         )
         cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
-        order = {"seed": seed, "lanes": lanes, "shuffle_shards": shuffle_shards}
+        order = {"seed": seed, "shuffle": shuffle, "lanes": lanes, "shuffle_shards": shuffle_shards}
         return Stream(self, batcher, mode, superbatch, cluster, batch_transform, num_threads, **order)
 
 
