@@ -30,7 +30,7 @@ def save(location, name="d", first=0, logs=False):
 
 def take_down(config, doomed=DOOMED, compact=True):
     reader = Reader(config, columns=["number"])
-    with objds.edit(config) as editor:
+    with objds.DataEditor(config) as editor:
         editor.delete(np.flatnonzero(np.isin(reader[:]["number"], doomed)))
     if compact:
         objds.compact(config)
