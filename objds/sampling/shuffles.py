@@ -10,7 +10,7 @@ import numpy as np
 
 from objds.checks import whole_number
 from objds.errors import ConfigError
-from objds.sampling.state import MOST_LANES
+from objds.sampling.state import FEWEST_ROWS_PER_LANE, MOST_LANES
 from objds.sampling.units import Grouped, Units
 
 MOST_OPEN = 4096
@@ -82,12 +82,15 @@ def shuffle_for(units: Units, grouped: Grouped, wishes: Wishes) -> Shuffle:
     pieces = -(-len(units) // piece)
     if wishes.shuffle_shards is None:
         lanes = _default_open(pieces / _PIECES_FOR_EACH_OPEN, wishes)
+        if unit_bytes >= _SMALL_PIECE_BYTES:  # With more lanes, a few large rows would be permuted whole.
+            lanes = min(lanes, _power_of_two(len(units) / FEWEST_ROWS_PER_LANE))
         # Tiny pieces take many times their size in a cache, so with those the user may ask for fewer.
         if wishes.lanes and piece * unit_bytes < _TINY_PIECE_BYTES:
             lanes = min(lanes, _power_of_two(pieces / _PIECES_FOR_EACH_OPEN))
         return Shuffle(max(wishes.lanes or 1, lanes), None, piece)
     window = min(math.ceil(wishes.shuffle_shards * shard_bytes / unit_bytes), len(units))
-    lanes = max(wishes.lanes or 1, min(_power_of_two(window / piece), MOST_LANES))
+    most = min(window / piece, len(units) / FEWEST_ROWS_PER_LANE, MOST_LANES)
+    lanes = max(wishes.lanes or 1, _power_of_two(most))
     return Shuffle(lanes, None, -(-window // lanes) if window == len(units) else max(1, window // lanes))
 
 

@@ -17,7 +17,7 @@ ORDER_VERSION = 3
 MOST_LANES = 2**16
 ADVICE = "Pass what state_dict() of an objds loader returned."
 # With fewer, an epoch would have almost nothing to reorder.
-_FEWEST_ROWS_PER_LANE = 8
+FEWEST_ROWS_PER_LANE = 8
 
 
 @dataclass(frozen=True)
@@ -61,13 +61,11 @@ class State:
         """This epoch's order, over shards with this running count of rows."""
         if self.shuffle == "none" or not len(ends):
             return Order(ends)
-        size, is_counted = int(ends[-1]), self.piece is not None and self.shuffle_shards is None
-        # Pieces of fewer rows still keep a few large rows from all being open at once.
-        fewest = min(self.piece or 1, _FEWEST_ROWS_PER_LANE) if is_counted else _FEWEST_ROWS_PER_LANE
-        if self.shuffle == "global" or size < fewest * self.lanes:
+        size = int(ends[-1])
+        if self.shuffle == "global" or size < FEWEST_ROWS_PER_LANE * self.lanes:
             return GlobalOrder(ends, self.seed, self.epoch)
         if self.piece is not None:
-            if is_counted:
+            if self.shuffle_shards is None:
                 return PieceOrder(size, self.seed, self.epoch, self.lanes, self.piece)
             ends = _cut_into_pieces(ends, self.piece)
         return LaneOrder(ends, self.seed, self.epoch, self.lanes, self.shuffle_shards)

@@ -24,7 +24,7 @@ def save(location, name="d", first=0, logs=False):
         for start in range(first, first + ROWS, LOG):
             numbers = np.arange(start, start + LOG)
             rows = {"number": numbers, "tokens": [np.full(1 + one % 13, one + 1) for one in numbers]}
-            saver(rows, log=f"log {start}") if logs else saver(rows)
+            saver.append_log(f"log {start}", rows) if logs else saver(rows)
     return config
 
 
@@ -198,7 +198,7 @@ def test_packs_have_padding_in_a_deleted_documents_place(folder_location, method
 def test_a_budget_leaves_deleted_rows_out(folder_location, max_rows):
     def loader():
         options = {"max_tokens": 64, "length": "tokens", "max_rows": max_rows}
-        return DataLoader(Dataset(config, as_dict=True), collate_fn=objds.torch.pad_collate(), **options)
+        return DataLoader(Dataset(config, as_dict=True), collate_fn=objds.torch.pad_collate, **options)
 
     config = save(folder_location)
     first = loader()

@@ -121,7 +121,8 @@ class Concat(Packs):
         sizes = np.asarray(self.storage.read_ranged(self._plan, rows)[0]) + self._eos
         ends, heads = sizes.cumsum(), counts.cumsum() - counts
         numbers: np.ndarray = ends.searchsorted(tokens - self._marks[mark] + (ends - sizes)[heads], "right")
-        return numbers + (firsts - heads)
+        numbers += firsts - heads
+        return numbers
 
     def _look_up(self, parts: np.ndarray) -> None:
         unknown = parts[~self._is_known[parts]].tolist()

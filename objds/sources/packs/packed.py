@@ -125,12 +125,15 @@ class Packed(DatasetSource):
         for place, (item, meant) in enumerate(zip(items.tolist(), context.formers, strict=True)):
             former, index = meant or (None, item)
             wanted.setdefault(former, []).append((place, index))
-        return [self._gathered(*np.array(pairs).T, former, context) for former, pairs in wanted.items()]
+        columns = {former: np.array(pairs).T for former, pairs in wanted.items()}
+        return [
+            self._gathered(places, indices, former, context) for former, (places, indices) in columns.items()
+        ]
 
     def assemble(self, gathered: list[_Gathered], context: Context) -> list[Any]:
         if not gathered:
             return [np.empty((0, self.length), one.dtype) for one in self.output_attributes]
-        return merged([(places, self._columns(*rest)) for places, *rest in gathered])
+        return merged([(one[0], self._columns(*one[1:])) for one in gathered])
 
     def _gathered(
         self, places: np.ndarray, items: np.ndarray, former: Former | None, context: Context
