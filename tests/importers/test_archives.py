@@ -48,7 +48,7 @@ def archive(save, tmp_path):
         save(f"t_{year}", DATA[["t"]].sel(time=year), t={"zlib": True, "chunksizes": (3, 2, 4, 3)})
     for number, start in enumerate((10, 0, 5)):
         save(f"z_{number}", DATA[["z"]].isel(time=slice(start, start + 5)))
-    save("land", DATA[["land"]])
+    save("land", DATA[["land"]].transpose("lon", "lat"))
     return tmp_path / "in"
 
 
@@ -128,6 +128,9 @@ def test_what_cant_be_joined_is_refused(save, refused):
         DataError, "lacks times that others have", [t, save("thin", DATA[["z"]].isel(time=slice(0, None, 2)))]
     )
     refused(DataError, "both have 'z' for the same times", [t, z, save("other", -DATA[["z"]])])
+    series = DATA[["z"]].isel(lat=0, lon=0, drop=True)
+    first, rest = series.isel(time=[0]).assign(more=("time", [1])), series.isel(time=slice(1, None))
+    refused(DataError, "No file has 'more'", [save("first", first), save("rest", rest)])
     flipped = save("flipped", DATA[["z"]].isel(lat=slice(None, None, -1)))
     refused(SchemaError, "The numbers in 'lat'", [t, flipped])
     refused(SchemaError, "The numbers in 'lat'", [t, flipped], select=["t", "z"])

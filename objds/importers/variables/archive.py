@@ -28,6 +28,8 @@ class Archive:
         self._time_axes: dict[str, TimeAxis] = {}
         self._inner: set[str] = set()
         """The dimensions of the rows that have times."""
+        self._order: Names = []
+        """Of the dimensions in the first rows, which constants take too."""
         self._is_optional = self._may_wait = self._waits = self._gives_no_rows = False
         """Of the source that is being surveyed."""
 
@@ -81,9 +83,10 @@ class Archive:
                 return {}
             if dimensions.rows in self._inner:
                 aside, found = dimensions.all_as_constants(), {}
+        self._order = self._order or (dimensions.order if found else [])
         for name, variable in aside.items():
             with table.trying(name, always=True):
-                self._constants.add(name, variable, dimensions.is_coordinate(name), table)
+                self._constants.add(name, variable, dimensions.is_coordinate(name), self._order, table)
         if time is not None:
             with table.trying(time.path):
                 self._time_axes[table.origin] = TimeAxis.of(time)

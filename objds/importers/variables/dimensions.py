@@ -51,6 +51,13 @@ class Dimensions:
         main = self._wanted[self._main].dimensions if self._main else []
         return {name for names in (main, *with_rows) for name in names if name and name != self.rows}
 
+    @property
+    def order(self) -> Names:
+        """Of the dimensions in the largest attribute."""
+        return (
+            [] if self._main is None else self._known_order(self._main) or self._wanted[self._main].dimensions
+        )
+
     def is_coordinate(self, name: str) -> bool:
         return name not in self._all or self._all[name].is_coordinate or self._is_described(name)
 
@@ -114,7 +121,7 @@ class Dimensions:
         for name, one in self._all.items():
             if self._is_described(name) and one.shape and dimensions.issuperset(one.dimensions):
                 found[name] = one
-        return {name: one for name, one in found.items() if not self._table.options.skip.matches(name)}
+        return {name: one for name, one in found.items() if name not in self._table.options.skip}
 
     def _is_described(self, name: str) -> bool:
         return posixpath.basename(name) in self._described

@@ -77,7 +77,7 @@ def _without_static(parts: list[Part], constants: Constants) -> list[Part]:
             continue
         theirs = frozenset[str]().union(*map(_names, others))
         own = [array for array in part.arrays if array.name not in theirs]
-        if own and not any(_is_field(array) and array.name in theirs for array in part.arrays):
+        if own and not any(_holds_data(array) and array.name in theirs for array in part.arrays):
             kept = others
             for array in own:
                 with reading(part.origin):
@@ -86,8 +86,10 @@ def _without_static(parts: list[Part], constants: Constants) -> list[Part]:
     return kept
 
 
-def _is_field(array: Array) -> bool:
-    return any(one.shape for one in array.schema) and "calendar" not in array.meanings.get(array.name, ())
+def _holds_data(array: Array) -> bool:
+    """Each of ERA5's files repeats the times, and a text that names its experiment."""
+    is_label = all(one.dtype.kind == "M" or one.datatype.is_text for one in array.schema)
+    return not is_label and "calendar" not in array.meanings.get(array.name, ())
 
 
 def _placed(parts: list[Part], axes: dict[str, TimeAxis]) -> list[_Placed] | None:
