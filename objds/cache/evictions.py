@@ -11,7 +11,8 @@ from objds.process import after_fork, no_fork
 
 _FILE = "evictions"
 _LINES = 256
-_WATCH_SECONDS = 0.04
+# In a tight cache each download waits for an evicted map to go, so after an eviction the next looks come sooner.
+_WATCH_SECONDS, _ALERT_WATCH_SECONDS, _ALERT_SECONDS = 0.04, 0.005, 0.25
 
 
 def announce(folder: CacheFolder, names: list[str]) -> None:
@@ -61,13 +62,15 @@ def unwatch(folder: CacheFolder, listener: Listener) -> None:
 
 
 def _tell(path: str, evictions: Evictions) -> None:
+    alert_until = 0.0
     while True:
-        time.sleep(_WATCH_SECONDS)
+        time.sleep(_ALERT_WATCH_SECONDS if time.monotonic() < alert_until else _WATCH_SECONDS)
         with no_fork:
             if not _listeners[path]:
                 del _listeners[path]
                 return
         if (names := evictions.news()) != set():
+            alert_until = time.monotonic() + _ALERT_SECONDS
             for listener in _listeners[path].copy():
                 listener(names)
 

@@ -232,7 +232,7 @@ class Lookahead:
     @property
     def _index_cannot_help(self) -> bool:
         """Memory that can't hold the open pieces would serve only a few of their rows."""
-        return self._storage.options.index and self.need > self.budget
+        return self._storage.options.index and self.need > self.budget and not self.fits
 
     @property
     def _room_for_plans(self) -> float:

@@ -25,6 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 SHARDS, ROWS_PER_SHARD = 99, 512
 ROWS = SHARDS * ROWS_PER_SHARD
 VALUES = ROWS * 1024
+NARROW = {"shuffle_shards": 1}  # A hundredth is open, as by default in a large dataset.
 NOTES = 2**15  # The limit leaves out the cache's own notes.
 
 
@@ -63,7 +64,7 @@ def test_an_epoch_through_a_tenth_of_the_dataset(served, tmp_path, ranks, batch_
     def read(rank):
         warnings.simplefilter("error", ObjdsWarning)
         dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit=size // 10)
-        loader = DataLoader(dataset, batch_size, True, rank=rank, world_size=ranks, **options)
+        loader = DataLoader(dataset, batch_size, True, **NARROW, rank=rank, world_size=ranks, **options)
         return joined(numbers_in(batch for batch in loader if step.wait(60) >= 0))
 
     children = [Child(read, rank) for rank in range(ranks)]
@@ -79,7 +80,7 @@ def test_workers_that_were_held_back_end_with_their_pass(served):
 
     def read():
         gc.disable()
-        loader = DataLoader(Dataset(config, cache_limit=size // 10), 1024, True, num_workers=2)
+        loader = DataLoader(Dataset(config, cache_limit=size // 10), 1024, True, **NARROW, num_workers=2)
         return len(list(islice(loader, 12))), len(multiprocessing.active_children())
 
     assert Child(read).result() == (12, 0)
@@ -95,7 +96,7 @@ def test_nodes_download_their_own_bands_and_keep_them_if_they_fit(served, tmp_pa
     def read(rank):
         os.environ["LOCAL_WORLD_SIZE"] = "1"
         dataset = Dataset(config, cache_folder_path=tmp_path / str(rank), cache_limit=size // share)
-        loader = DataLoader(dataset, 128, True, rank=rank, world_size=3)
+        loader = DataLoader(dataset, 128, True, shuffle_shards=2, rank=rank, world_size=3)
         first = joined(numbers_in(loader))
         between.wait(60)
         between.wait(60)
@@ -121,7 +122,7 @@ def test_the_sampler_keeps_the_budget_in_the_stock_loader(served, shuffle):
     proxy, config, size = served
     with warnings.catch_warnings(action="error", category=ObjdsWarning):
         dataset = Dataset(config, cache_limit=size // 10)
-        sampler = BatchSampler(dataset, 128, shuffle)
+        sampler = BatchSampler(dataset, 128, shuffle, **(NARROW if shuffle else {}))
         rows = joined(numbers_in(torch.utils.data.DataLoader(dataset, batch_sampler=sampler)))
     assert sorted(rows) == list(range(ROWS))
     assert downloaded(proxy) <= 1.2 * size
@@ -229,7 +230,7 @@ def test_a_random_sampler_on_a_small_cache_is_right_and_warns_once(served, tmp_p
 def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(served, s3_location):
     proxy, config, size = served
     training = Dataset(config, cache_limit=size // 4)
-    batches = iter(DataLoader(training, 128, True))
+    batches = iter(DataLoader(training, 128, True, **NARROW))
     seen = numbers_in([next(batches)])
     deadline = time.monotonic() + 60
     while training.stats["bytes_downloaded"] < 0.12 * size:
@@ -249,7 +250,7 @@ def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(se
 def test_workers_held_back_by_a_tight_cache_let_go_when_the_loop_leaves(served, persistent):
     _, config, size = served
     dataset = Dataset(config, cache_limit=size // 10)
-    loader = DataLoader(dataset, 1024, True, num_workers=2, persistent_workers=persistent)
+    loader = DataLoader(dataset, 1024, True, **NARROW, num_workers=2, persistent_workers=persistent)
     others = set(multiprocessing.active_children())
     for _ in range(2):
         batches = iter(loader)

@@ -47,7 +47,7 @@ def test_an_epoch_through_a_quarter_of_the_sources(served, tmp_path, weights, wo
     def read():
         warnings.simplefilter("error", ObjdsWarning)
         mix = Mix(opened(configs, cache_folder_path=tmp_path, cache_limit=size // 4), weights)
-        return joined(numbers_in(DataLoader(mix, 128, True, num_workers=workers)))
+        return joined(numbers_in(DataLoader(mix, 128, True, shuffle_shards=3, num_workers=workers)))
 
     child = Child(read)
     assert size // 10 < peak_disk_use(tmp_path, [child]) <= size // 4 + NOTES

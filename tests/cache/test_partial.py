@@ -205,7 +205,7 @@ def test_without_sparse_files_shards_come_whole(config, proxy, monkeypatch):
 
 @pytest.fixture
 def small_disk(tmp_path):
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8m", "tmpfs", tmp_path], check=False).returncode:
+    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=12m", "tmpfs", tmp_path], check=False).returncode:
         pytest.skip("can't mount a tmpfs")
     yield tmp_path
     subprocess.run(["umount", "--lazy", tmp_path], check=True)

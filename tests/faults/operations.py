@@ -15,6 +15,7 @@ from objds.maintain.verify import verify_dataset
 from tests.faults import checkpoints
 from tests.faults.sweep import Operation, rows_of, versions_of, write
 from tests.support.command import leave_orphans, numbered_rows, read_numbers, stored_keys
+from tests.support.numbered import payload
 
 
 class Append(Operation):
@@ -130,6 +131,24 @@ class ColdRead(Operation):
 
 
 class IndexedRead(ColdRead):
+    index = True
+
+
+class PlannedRead(ColdRead):
+    """A planner fetches parts of shards, and in the cache the copies then become whole."""
+
+    def run(self, scene):
+        with Reader(scene.data, index=self.index, cache_folder_path=scene.cache) as reader:
+            with reader.select([0, 3]).batches(2, "ordered") as stream:
+                batch, _ = next(stream)
+            assert batch["number"].tolist() == [0, 3]
+            assert (batch["payload"] == payload([0, 3], 8)).all()
+            if not self.index:
+                reader.prefetch()
+            return reader[:]["number"].tolist()
+
+
+class PlannedIndexedRead(PlannedRead):
     index = True
 
 
@@ -267,6 +286,8 @@ OPERATIONS = {
     "cp_update": CpUpdate(),
     "cold_read": ColdRead(),
     "indexed_read": IndexedRead(),
+    "planned_read": PlannedRead(),
+    "planned_indexed_read": PlannedIndexedRead(),
     "verify": Verify(),
     "link": Link(),
     "linked_read": LinkedRead(),
