@@ -11,6 +11,8 @@ import numpy as np
 from objds.format.links.segments import OFFSET, OWN, SIZE, Encoding, Ints, Segment, grid_of
 
 _CHECKED_TOGETHER = 64 * 1024
+ROWS_CHECKED_TOGETHER = 8 * 1024
+"""The bytes of small rows. A run of them ends anywhere, and so fetches about one stretch more than it needs."""
 
 
 class Address(NamedTuple):

@@ -10,7 +10,7 @@ import numpy as np
 from objds.errors import DataError
 from objds.format.arrays import Ragged
 from objds.format.links.segments import Encoding
-from objds.importers.addresses import Address, stretch_shape
+from objds.importers.addresses import ROWS_CHECKED_TOGETHER, Address
 from objds.importers.batches import BATCH_BYTES, Batch, Packed, even_reads
 from objds.importers.linking.ragged import RaggedAddress, Slices
 from objds.importers.places import Place, SourceFile, file_size, state_of
@@ -128,7 +128,9 @@ def _tokens(corpus: _Corpus) -> Array:
     def slices() -> Slices:
         bounds = corpus.bounds(0, corpus.rows)
         shape = (max(1, int(bounds[-1])),)
-        encoding = Encoding(stretch_shape(shape, itemsize), (), True, itemsize, 0, corpus.dtype, (), (0,))
+        encoding = Encoding(
+            (ROWS_CHECKED_TOGETHER // itemsize,), (), True, itemsize, 0, corpus.dtype, (), (0,)
+        )
         return Slices(Address.contiguous(_TOKENS, encoding, shape, 0), bounds)
 
     array = Array(_TOKENS, (attribute,), corpus.rows, file_size(corpus.tokens), read, place=corpus.tokens)

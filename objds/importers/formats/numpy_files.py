@@ -11,7 +11,7 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.links.segments import Encoding
-from objds.importers.addresses import Address, stretch_shape
+from objds.importers.addresses import ROWS_CHECKED_TOGETHER, Address, stretch_shape
 from objds.importers.fields import AsType, add_array
 from objds.importers.npy import Header, Open, opened_rows, read_header
 from objds.importers.places import Place, SourceFile, file_size
@@ -164,6 +164,12 @@ def _addresses(array: Array, header: Header, size: int) -> dict[str, Address]:
         return {}
     axes = tuple(range(len(header.shape)))[:: -1 if header.fortran else 1]
     shape, item_bytes = tuple(header.shape[axis] for axis in axes), header.dtype.itemsize
+    chunk = stretch_shape(shape, item_bytes)
+    if not header.fortran:
+        chunk = (
+            max(1, min(chunk[0], ROWS_CHECKED_TOGETHER // max(1, math.prod(shape[1:]) * item_bytes))),
+            *chunk[1:],
+        )
     found = {}
     for name, (path, convert) in array.leaves.items():
         offset, dtype = 0, header.dtype
@@ -173,7 +179,6 @@ def _addresses(array: Array, header: Header, size: int) -> dict[str, Address]:
             dtype, offset = fields[field][0], offset + fields[field][1]
         if isinstance(convert, AsType) and dtype.base.names is None:
             stored = np.dtype(f"{dtype.base.str[0]}i8" if dtype.base.kind in "mM" else dtype.base.str)
-            chunk = stretch_shape(shape, item_bytes)
             encoding = Encoding(chunk, (), True, item_bytes, offset, stored, dtype.shape, axes)
             found[name] = Address.contiguous(name, encoding, shape, size - math.prod(shape) * item_bytes)
     return found
