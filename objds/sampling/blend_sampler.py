@@ -12,7 +12,7 @@ from objds.format.digest import digest_of
 from objds.ranks import Cluster
 from objds.sampling.arrays import by_value, numbers_in
 from objds.sampling.blend import NEVER, Blend, Schedule
-from objds.sampling.blend_state import NUMBERS, BlendState, Places, SourceState, Timeline, parse_blend_state
+from objds.sampling.blend_state import NUMBERS, BlendState, SourceState, Timeline, parse_blend_state
 from objds.sampling.orders import Mode
 from objds.sampling.permutation import Ints, scrambled
 from objds.sampling.sampler import Band, Feed, Sampler
@@ -270,15 +270,19 @@ class BlendSampler(Sampler):
     def _by_pass(self, state: State, positions: Ints) -> Iterator[tuple[int, State, Ints, Ints]]:
         """Each pass of a source that these positions reach: the source, the pass, their places, and its positions."""
         assert isinstance(state, BlendState)
-        first = int(positions.min())
-        everyone = state.timeline.places(state.drawn + first, int(positions.max()) + 1 - first)
-        sources, passes, within = Places(*(one.take(positions - first) for one in everyone))
+        timeline, first = state.timeline, int(positions.min())
+        everyone = timeline.draws(state.drawn + first, int(positions.max()) + 1 - first)
+        sources, given = (one.take(positions - first) for one in everyone)
         for number, places in by_value(sources):
-            its = passes.take(places)
-            lowest = int(its.min())
-            for later, some in by_value(its - lowest) if its.max() > lowest else [(0, slice(None))]:
-                epoch = self._pass(state.timeline, number, lowest + later)
-                yield number, epoch, places[some], within.take(places[some])
+            its = given.take(places)
+            ends = np.array([its.min(), its.max()])
+            _, (lowest, highest), (place, _) = timeline.places_after(np.full(2, number), ends)
+            if lowest == highest:
+                yield number, self._pass(timeline, number, int(lowest)), places, its + (place - ends[0])
+                continue
+            _, passes, within = timeline.places_after(np.full(len(its), number), its)
+            for later, some in by_value(passes - lowest):
+                yield number, self._pass(timeline, number, int(lowest) + later), places[some], within[some]
 
     def _place_of(
         self, state: BlendState, position: int, number: int

@@ -53,12 +53,12 @@ class Timeline:
         self._first_lengths, self._lengths = np.array([state.rows for state, _ in sources]), np.array(lengths)
         self._latest: tuple[int, list[int], Places] | None = None
 
-    def places(self, start: int, count: int) -> Places:
+    def draws(self, start: int, count: int) -> tuple[Ints, Ints]:
         if start < self.origin:
             raise RowIndexError(
                 "That step comes before the resume that changed the mix's weights or sources."
             )
-        return self.places_after(*self.blend.draws(start, count))
+        return self.blend.draws(start, count)
 
     def places_after(self, sources: Ints, given: Ints) -> Places:
         """Where these sources are after `given` draws each."""
