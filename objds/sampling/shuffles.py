@@ -81,7 +81,8 @@ def shuffle_for(units: Units, grouped: Grouped, wishes: Wishes) -> Shuffle:
 
     pieces = -(-len(units) // piece)
     if wishes.shuffle_shards is None:
-        lanes = _default_open(pieces / _PIECES_FOR_EACH_OPEN, wishes)
+        # Nodes share the lanes at the edges of their bands in a mix, so there they get twice as many.
+        lanes = _default_open(pieces / _PIECES_FOR_EACH_OPEN * (2 if wishes.share < 1 else 1), wishes)
         if unit_bytes >= _SMALL_PIECE_BYTES:  # With more lanes, a few large rows would be permuted whole.
             lanes = min(lanes, _power_of_two(len(units) / FEWEST_ROWS_PER_LANE))
         # Tiny pieces take many times their size in a cache, so with those the user may ask for fewer.
