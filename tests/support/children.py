@@ -74,7 +74,7 @@ def peak_disk_use(folder, children):
         # A scan is not instant. What two in a row saw did exist at one time.
         peak = max(peak, sum(min(size, before.get(file, 0)) for file, size in now.items()))
         before = now
-        waiting[0].done(0.01)
+        waiting[0].done(0.05)  # Any sooner, and a proxy in this process would hardly get the GIL.
     return peak
 
 

@@ -85,14 +85,14 @@ def test_ranks_that_differ_all_get_an_error(folder_location, tmp_path):
 def test_ranks_agree_without_a_collective_whatever_their_cache_limits(s3_location, tmp_path):
     """The group's backend carries nothing, like NCCL before a GPU is chosen."""
     importlib.import_module("torch.testing._internal.distributed.fake_pg")
-    config = save_numbered(s3_location, 3200, 20)
+    config = save_numbered(s3_location, 3200, 400, width=1016)
     size = int(Dataset(config).view.storage.shards.cached_sizes.max())
 
     def read(rank):
         dist.init_process_group("fake", store=dist.FileStore(f"{tmp_path}/store", 2), world_size=2, rank=rank)
-        limit = [None, 40 * size][rank]
+        limit = [None, 5 * size][rank]
         dataset = Dataset(config, cache_folder_path=tmp_path / str(rank), cache_limit=limit)
-        loader = DataLoader(dataset, 16, True, lanes=8)
+        loader = DataLoader(dataset, 16, True, shuffle_shards=1)
         return joined(numbers_in(loader)), loader.state_dict()
 
     rows, states = zip(*results([Child(read, rank) for rank in range(2)]), strict=True)
