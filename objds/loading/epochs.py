@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from objds.checks import whole_number
-from objds.errors import ObjdsWarning, RowIndexError
+from objds.errors import ConfigError, ObjdsWarning, RowIndexError
 from objds.fetching.planner import smallest_cache_limit
 from objds.loading.source import Source
 from objds.loading.stages.context import Context
@@ -168,6 +168,11 @@ class Epochs(Progress):
         if whole_number("step", step, least=0) >= steps:
             raise RowIndexError(f"Step {step:,} is out of range for an epoch of {steps:,} steps.")
         block = cursor.whole_step(replace(state, position=start + step * cursor.stride))
+        if block.formers is not None and any(one is not None for one in block.formers):
+            raise ConfigError(
+                "This epoch began before a takedown, so its packs are those of an earlier version, and have no "
+                "indices in this one. Ask for a later epoch."
+            )
         return self.source.global_rows(block.items, Context(block.keys))
 
     def _after(self, state: State, following: int, is_finished: bool = False) -> State:

@@ -188,6 +188,10 @@ def test_packs_have_padding_in_a_deleted_documents_place(folder_location, method
         is_gone = np.isin(theirs["input_ids"] - 1, DOOMED)
         assert (ours["input_ids"].numpy() == np.where(is_gone, 0, theirs["input_ids"])).all()
         assert (ours["labels"].numpy() == np.where(is_gone, -100, theirs["labels"])).all()
+    loader = DataLoader(packs(), 10, True)
+    loader.load_state_dict(state)
+    with pytest.raises(ConfigError, match="Ask for a later epoch"):
+        loader.indices_at(9)
 
     take_down(config, [1])
     with pytest.raises(ConfigError, match="begin another epoch"):
