@@ -5,7 +5,7 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, nullcontext, suppress
 from enum import Enum
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -375,6 +375,20 @@ class Lease:
             room.reserve(self.folder, account, self._dataset, item.name, item.size, urgent)[0]
         )
 
+    def _make_room_and_credit(self, item: Item, account: LockedFile, urgent: bool) -> Outcome | None:
+        """Under both locks. Where there is plenty of room, it takes some for the next items too."""
+        self._require_held()
+        self._credit = 0
+        with suppress(FileNotFoundError):
+            os.truncate(self._credit_path, self._writing)
+        if refusal := self._make_room(item, account, urgent):
+            return refusal
+        if size := room.advance(self.folder, account, _FIRST_CREDIT_BYTES, _MOST_CREDIT_BYTES):
+            with open(self._credit_path, "ab") as credit:
+                credit.truncate(self._writing + size)
+            self._credit = size
+        return None
+
     def _borrow(self, item: Item) -> Outcome | None:
         """Link to a copy that another host keeps. None if there is no sound one."""
         if (elsewhere := self._kept_elsewhere) is None:
@@ -394,9 +408,18 @@ class Lease:
 
     def _download(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
         """Into a file of its own name, so that nobody else writes to it, whatever the locks do."""
+        replaces = os.path.lexists(self.path(item)) or os.path.lexists(self.path(item.partial))
         with ExitStack() as cleanup:
-            with self.folder.lock() as account:
-                if refusal := self._make_room(item, account, urgent):
+            with ExitStack() as locks:
+                # Beside a thread that runs Python, only a few downloads a second would get the folder's lock.
+                with self._crediting:
+                    if on_credit := not replaces and item.size + _PAGES_BYTES <= self._credit:
+                        refusal = cleanup.enter_context(self.room_for(item.name, item.size, urgent))
+                    else:
+                        refusal = self._make_room_and_credit(
+                            item, locks.enter_context(self.folder.lock()), urgent
+                        )
+                if refusal:
                     return refusal
                 part = LockedFile.try_open(self._at(DATA, f"{item.name}.{owned_name()}{PART}"))
                 if part is None:
@@ -409,8 +432,8 @@ class Lease:
                     file.write(piece)
             if self.folder.is_on_network:  # A failed write shows only here, and the server sets the mtime.
                 os.fsync(part.descriptor)
-            # Under the lock, so that a scan sees the file under one name or the other.
-            with self.folder.lock():
+            # A scan must count the credit, or see the file under one name or the other.
+            with nullcontext() if on_credit else self.folder.lock():
                 self._require_held()
                 if not part.has_its_name():
                     return Outcome.BUSY

@@ -29,7 +29,7 @@ from objds.process import after_fork
 _SPARE_SHARE, _SPARE_SHARE_IF_SMALL, _ENOUGH_SPARE_BYTES = 0.02, 0.125, 64 * 2**20
 _NEAR_PINS = 4
 _STALE_FROM = 1.5
-_EXTRA_SHARE = 1 / 128
+_EXTRA_SHARE, _ADVANCE_SHARE = 1 / 128, 1 / 32
 # What is left free without a cache_limit: a tenth of the disk up to this, but at most half of what there is.
 _MOST_MARGIN_BYTES = 16 * 2**30
 _MANY_DATASETS = 100
@@ -104,8 +104,7 @@ def reserve(
     """
     given, room = smallest_limit(folder), Room.GRANTED
     # The count may be too high, after a kill or a clearing, and is never too low.
-    numbers = [int(one) for one in account.read().split() if one.isdigit()]
-    used, spare = numbers if len(numbers) == 2 else (0, -1)
+    used, spare = _numbers_in(account)
     if (
         spare < 0
         or used + size > (limit := given or spare)
@@ -127,6 +126,21 @@ def reserve(
     extra = max(0, min(extra, limit - used - size, int(limit * _EXTRA_SHARE)))
     account.rewrite(b"%20d %20d" % (used + (size + extra) * (room is Room.GRANTED), spare))
     return room, extra
+
+
+def advance(folder: CacheFolder, account: LockedFile, least: int, most: int) -> int:
+    """Count some bytes as used for coming downloads, if that is a small share of what is free. Gives how many."""
+    used, spare = _numbers_in(account)
+    if (size := min(most, int(((smallest_limit(folder) or spare) - used) * _ADVANCE_SHARE))) < least:
+        return 0
+    account.rewrite(b"%20d %20d" % (used + size, spare))
+    return size
+
+
+def _numbers_in(account: LockedFile) -> tuple[int, int]:
+    """The bytes in use, and what the disk could spare when that was last looked at; -1 if never."""
+    numbers = [int(one) for one in account.read().split() if one.isdigit()]
+    return (numbers[0], numbers[1]) if len(numbers) == 2 else (0, -1)
 
 
 def _spare(folder: CacheFolder, used: int) -> int:
