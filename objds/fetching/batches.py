@@ -16,6 +16,8 @@ from objds.locks import reading_lock
 from objds.store.transfers import Transfers
 
 _TRANSFER_BYTES, _MOST_JOBS_A_TRANSFER = 2**20, 8
+# Each job takes a connection or two. Past the process's share of those, a transfer's requests would go one by one.
+_MOST_SMALL_TRANSFERS = 14
 
 
 class Job:
@@ -76,22 +78,25 @@ class Batches:
         self._transfers, self._blocks, self._after_each = transfers, blocks, after_each
         self._small: list[tuple[float, int, Job]] = []
         self._arrivals, self._lock = itertools.count(), reading_lock(crowded=True)
-        self._unassigned = 0
-        """The weight of the small jobs, less what the transfers that wait for a place will take."""
+        self._weight = self._waiting_turns = self._running_turns = 0
+        """That of the small jobs, and the transfers for them that wait for a place, or have one."""
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Lowest priority first. A transfer takes the most pressing of the small jobs when it starts."""
-        turns = []
+        turns: list[tuple[Callable[[], None], int, float]] = []
         with self._lock:
             for job in sorted(jobs, key=lambda job: job.priority):
                 if job.is_alone or 2 * job.memory > _TRANSFER_BYTES:
                     turns.append((partial(self._run, [job]), job.memory, job.priority))
-                    continue
-                heapq.heappush(self._small, (job.priority, next(self._arrivals), job))
-                self._unassigned += job.weight
-                if self._unassigned > 0:
-                    self._unassigned -= _TRANSFER_BYTES
-                    turns.append((partial(self._run_small), _TRANSFER_BYTES, job.priority))
+                else:
+                    heapq.heappush(self._small, (job.priority, next(self._arrivals), job))
+                    self._weight += job.weight
+            while (
+                self._waiting_turns * _TRANSFER_BYTES < self._weight
+                and self._waiting_turns + self._running_turns < _MOST_SMALL_TRANSFERS
+            ):
+                self._waiting_turns += 1
+                turns.append((self._run_small, _TRANSFER_BYTES, self._small[0][0]))
         for turn in turns:
             self._transfers.submit(*turn)
 
@@ -101,8 +106,14 @@ class Batches:
             while self._small and weight < _TRANSFER_BYTES:
                 jobs.append(heapq.heappop(self._small)[2])
                 weight += jobs[-1].weight
-            self._unassigned += _TRANSFER_BYTES - weight
-        self._run(jobs)
+            self._weight -= weight
+            self._waiting_turns, self._running_turns = self._waiting_turns - 1, self._running_turns + 1
+        try:
+            self._run(jobs)
+        finally:
+            with self._lock:
+                self._running_turns -= 1
+            self.submit(())
 
     def _run(self, jobs: list[Job]) -> None:
         """In rounds. Tables come first, since jobs that wait for one may want values next."""

@@ -12,6 +12,7 @@ from objds.format.codecs import preload_codecs
 from objds.format.digest import damaged
 from objds.format.entries import SEAL_BYTES, Shard
 from objds.format.table import ArrayBlocks, BlockTable
+from objds.locks import reading_lock
 from objds.process import forks_delayed, preload
 from objds.schema import Schema
 from objds.store import Bytes
@@ -21,6 +22,9 @@ _DRIVER = None if os.name == "nt" else "sec2"
 _READ_BYTES = 2**18
 SEALED = "sealed:"
 """Starts the digest of a stretch that ends with its own: that of the rest of this text, and of its other bytes."""
+
+# Beside a thread that runs Python, downloads that queue for h5py's own lock would get through a few a second.
+_checking = reading_lock(crowded=True)
 
 
 def expand(stored: Bytes, shard: Shard, arrays: Sequence[StoredArray], where: str) -> Iterator[Bytes]:
@@ -77,7 +81,7 @@ def check_with_driver(
     """HDF5 must see the very bytes that the table names. It reads no value and no attribute here."""
     # h5py, because PyTables unpickles the attributes of a file that it opens.
     h5py = preload("h5py")
-    with forks_delayed():
+    with forks_delayed(), _checking:
         try:
             file = _open(h5py, path)
         except OSError as error:

@@ -114,6 +114,8 @@ class Client:
                     results[index] = read(reply, requests[index])
                     if reply.ready:
                         flight.free.append(reply)
+                    if waiting and not failed:
+                        flight.widen(len(waiting) - len(flight.free))
                 except FAULTS as fault:
                     failed.append(index)
                     if isinstance(fault, ObjdsError) or (isinstance(fault, Refusal) and not fault.passing):

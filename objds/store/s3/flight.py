@@ -40,7 +40,7 @@ class Flight:
         # Only once, since the link may just be that slow.
         self._body_stall = stall if patience.retried else min(stall, lateness.body_seconds)
         self._connections = shared_pool().take(signer.origin, width, stall)
-        self.free = self._connections.copy()
+        self.free, self._width = self._connections.copy(), width
         self._flying: dict[Connection, _Sent] = {}  # oldest first
         self._repeatable: deque[tuple[Connection, _Sent]] = deque()
         self._twins: dict[Connection, Connection] = {}
@@ -53,6 +53,14 @@ class Flight:
     def numbers(self) -> set[int]:
         """The requests that await a reply."""
         return {sent.number for sent in self._flying.values()}
+
+    def widen(self, most: int) -> None:
+        """Take connections that the pool couldn't spare at first."""
+        if (wanted := min(most, self._width - len(self._connections))) > 0:
+            with suppress(OSError):
+                more = shared_pool().take(self._signer.origin, wanted, self._stall, least=0)
+                self._connections += more
+                self.free += more
 
     def send(self, number: int) -> None:
         """On one of the `free` connections."""

@@ -30,8 +30,8 @@ class Pool:
         self._contexts: dict[str | None, TlsContext] = {}
         self._connectors = DaemonPool(32, "connect")
 
-    def take(self, origin: Origin, wanted: int, timeout: float) -> list[Connection]:
-        """Between one and `wanted` connections, for the caller alone until it gives them back."""
+    def take(self, origin: Origin, wanted: int, timeout: float, least: int = 1) -> list[Connection]:
+        """Between `least`, which is 0 or 1, and `wanted` connections, for the caller alone until it gives them back."""
         with self._lock:
             idle = self._idle[origin]
             stale = time.monotonic() - _IDLE_SECONDS
@@ -45,7 +45,7 @@ class Pool:
             if len(taken) == wanted:
                 return taken
             room = self._make_room(wanted - len(taken))
-            fresh = [Connection(origin) for _ in range(max(room, 0 if taken else 1))]
+            fresh = [Connection(origin) for _ in range(max(room, 0 if taken else least))]
             self.open.update(fresh)
         try:
             return taken + self._connect(fresh, timeout)
