@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from objds.cache import offline
-from objds.cache.folder import DATA, LEASES, CacheFolder, room_taken
+from objds.cache.folder import CREDIT, DATA, LEASES, CacheFolder, room_taken
 from objds.cache.heartbeat import lease_is_beating
 from objds.cache.locks import LockedFile
 from objds.cache.plans import plans_of
@@ -68,7 +68,7 @@ def _scan(folder: CacheFolder) -> list[Cached]:
             for name in part.names(dataset, DATA):
                 with suppress(FileNotFoundError):
                     status = os.stat(part.at(dataset, DATA, name))
-                    if (name, status.st_ino) not in counted:
+                    if (name, status.st_ino) not in counted and not name.endswith(CREDIT):
                         counted.add((name, status.st_ino))
                         one.files, one.size = one.files + 1, one.size + room_taken(name, status)
     for dataset, paths in plans_of(folder).items():
