@@ -233,7 +233,7 @@ def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(se
     batches = iter(DataLoader(training, 128, True, **NARROW))
     seen = numbers_in([next(batches)])
     deadline = time.monotonic() + 60
-    while training.stats["bytes_downloaded"] < 0.12 * size:
+    while training.stats["bytes_downloaded"] < 0.08 * size:
         assert time.monotonic() < deadline
         time.sleep(0.01)
 

@@ -143,7 +143,7 @@ def test_only_what_changes_is_uploaded_and_only_what_is_named_is_read(proxy, tmp
         edit.add_column(("twice", "int64"), lambda batch: 2 * batch["number"], columns=["number"], workers=1)
 
     cache = {"cache_folder_path": tmp_path / "cache", "clear": False}
-    column(config, **cache)
+    column(config, "label", **cache)
     uploaded, downloaded = cost(lambda: edited(config, add))
     assert 64_000 < uploaded < 128_000 and 64_000 <= downloaded < 200_000
     for change in (
