@@ -200,7 +200,9 @@ def test_the_smallest_limit_holds_for_all_jobs_and_datasets(served, s3_location,
 
     def read(config, rows):
         dataset = Dataset(config, cache_folder_path=tmp_path).select(range(rows))
-        return sorted(joined(numbers_in(DataLoader(dataset, 64, True, shuffle_shards=2)))) == list(range(rows))
+        return sorted(joined(numbers_in(DataLoader(dataset, 64, True, shuffle_shards=2)))) == list(
+            range(rows)
+        )
 
     children = [Child(read, config, 12_000), Child(read, other, len(limited))]
     peak = peak_disk_use(tmp_path, children)
