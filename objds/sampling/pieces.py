@@ -15,7 +15,8 @@ from objds.sampling.orders import Order, Visits, bit_reversal
 from objds.sampling.permutation import Ints, Permutations, keys_at, random_keys
 
 # Saved states depend on these. The first ones keep the keys of each use apart.
-_ZONES, _DEAL, _TIMES, _SPREAD, _JITTER, _PHASES, _PLACES = range(16, 23)
+_ZONES, _DEAL, _TIMES, _SHIFTS, _PHASES, _PLACES = range(16, 22)
+_ROUNDS_IN_STEP = 4
 _MOST_PIECES_A_STRETCH, _FEWEST_STRETCHES = 16, 4
 _VISITS_AT_ONCE, _POSITIONS_AT_ONCE = 2**16, 2**20
 
@@ -32,15 +33,16 @@ class PieceOrder(Order):
         self._stretch = min(max(whole // _FEWEST_STRETCHES, 1), _MOST_PIECES_A_STRETCH)
         self._groups = whole // self._stretch
 
-        self._zones = _spread(lanes, _ZONES, seed)
+        self._zones = _spread(lanes, _ZONES, seed).take(bit_reversal(lanes))
         self._rotations = _below(lanes, self._groups + 1, _DEAL, seed)
         short_sizes = np.empty(lanes, np.int64)
         short_sizes[self._zones] = self._lengths - self._groups * self._stretch * piece
         self._short_before = np.append(0, short_sizes.cumsum())
 
-        self._times = np.append(random_keys(whole, _TIMES, seed, epoch).argsort(), 0)
-        jitter = _below(max(whole, 1), lanes, _JITTER, seed, epoch)
-        self._shifts = (_spread(lanes, _SPREAD, seed, epoch) * whole + jitter) // lanes
+        # Neighbouring pieces come at times far apart, also where they lie in neighbouring stretches.
+        spread = _spread(1 << max(whole - 1, 0).bit_length(), _TIMES, seed, epoch)
+        self._times = np.append(spread[:whole].argsort(), 0)
+        self._shifts = self._shifts_of_zones().take(self._zones)
         self._phases = _below(piece if whole else 1, lanes, _PHASES, seed, epoch)
 
     def rows(self, positions: Ints) -> Ints:
@@ -91,6 +93,16 @@ class PieceOrder(Order):
         low, _, sizes = self._segments(turns, self._segment_at(turns, steps))
         return low, sizes
 
+    def _shifts_of_zones(self) -> Ints:
+        """By how many pieces each lane is behind, such that the next stretch in stored order goes on where one ends."""
+        zones, whole = np.arange(self.lanes), max(self._whole, 1)
+        together = -(-_ROUNDS_IN_STEP * whole // self._stretch)
+        if self.lanes < together:  # Too few to go around that way.
+            return (zones * whole + _below(whole, self.lanes, _SHIFTS, *self._words)) // self.lanes
+        return (
+            _below(whole, self.lanes, _SHIFTS, *self._words).take(zones // together) - zones * self._stretch
+        )
+
     def _segment_at(self, turns: Ints, steps: Ints) -> Ints:
         """The segment from which a lane gives its place number `steps`."""
         along = steps + self._phases.take(turns)
@@ -126,10 +138,10 @@ def _below(limit: int, count: int, *words: int) -> Ints:
     return (random_keys(count, *words) >> np.uint64(1)).astype(np.int64) % limit
 
 
-def _spread(lanes: int, *words: int) -> Ints:
-    """A random permutation, by turn, under which any band of neighbouring lanes is spread evenly."""
+def _spread(size: int, *words: int) -> Ints:
+    """A random permutation of a power of two, under which any run of neighbours is spread evenly."""
     table = np.zeros(1, np.int64)
-    while (count := len(table)) < lanes:
+    while (count := len(table)) < size:
         flips = _below(2, count, count, *words)
         table = np.stack([table + count * flips, table + count * (1 - flips)], 1).ravel()
-    return table.take(bit_reversal(lanes))
+    return table

@@ -15,7 +15,7 @@ def shapes():
         yield int(random.integers(1, 30_000)), 2 ** int(random.integers(8)), int(random.integers(1, 60))
 
 
-@pytest.mark.parametrize(("size", "lanes", "piece"), shapes())
+@pytest.mark.parametrize(("size", "lanes", "piece"), list(shapes()))
 def test_it_is_a_permutation_whose_visits_say_what_is_read_when(size, lanes, piece):
     order, positions = PieceOrder(size, 5, 1, lanes, piece), np.arange(size)
     places = order.rows(positions)
@@ -38,21 +38,29 @@ def test_the_order_never_changes():
     """Saved states count on these."""
     positions = np.array([0, 1, 2, 64, 5000, 99_999])
     assert PieceOrder(100_000, 7, 2, 64, 9).rows(positions).tolist() == [
-        7291,
-        12776,
-        15941,
-        7288,
-        94822,
-        89610,
+        7350,
+        56571,
+        93669,
+        7354,
+        78937,
+        39387,
     ]
     assert PieceOrder(10**13, 0, 0, 4096, 512).rows(positions * 10**8).tolist() == [
-        643585460140,
-        825633151961,
-        833136452329,
-        7920358348967,
-        7234976799119,
-        5761359072001,
+        9844365977428,
+        9991811168652,
+        628077494017,
+        4493678922216,
+        6466571603739,
+        6516896015140,
     ]
+
+
+def test_sorted_classes_come_steadily():
+    """A class's count varies by its mean in a full permutation, and 9 times that by random pieces."""
+    size = 1_000_000
+    classes = PieceOrder(size, 0, 0, 1024, 9).rows(np.arange(size)) // 1000
+    counts = np.array([np.bincount(some, minlength=1000) for some in classes.reshape(50, -1)])
+    assert counts.var() < 2.5 * counts.mean()
 
 
 def test_a_lane_keeps_its_rows_and_reads_them_in_a_new_order():
