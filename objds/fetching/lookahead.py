@@ -210,17 +210,19 @@ class Lookahead:
             self._backend.pin(self, {})
 
     def _begin(self, some: list[_Planned], priorities: list[float]) -> None:
-        owner = weakref.ref(self)  # A transfer must not keep the dataset open.
+        note = weakly(self._note_end)  # A transfer must not keep the dataset open.
 
         def note_end(place: int) -> None:
-            if (this := owner()) is not None:
-                this._ended.append(some[place])
-                if some[place].first < this._awaited_until:
-                    this._wake()
+            note(some[place])
 
         parts = [(one.part, priority) for one, priority in zip(some, priorities, strict=True)]
         for one, download in zip(some, self._backend.downloads.begin(parts, True, note_end), strict=True):
             one.download, one.is_over = download, download.is_over
+
+    def _note_end(self, one: _Planned) -> None:
+        self._ended.append(one)
+        if one.first < self._awaited_until:
+            self._wake()
 
     def _restart(self) -> None:
         for one in self._pending:
@@ -312,3 +314,14 @@ class Lookahead:
             return one.is_over
         self._is_from_start = False
         return True
+
+
+def weakly(method: Callable[..., None]) -> Callable[..., None]:
+    """Calls a method for as long as its object lives."""
+    reference = weakref.WeakMethod(method)
+
+    def call(*arguments: object) -> None:
+        if (bound := reference()) is not None:
+            bound(*arguments)
+
+    return call

@@ -8,15 +8,13 @@ import os
 import sys
 import threading
 import time
-import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from queue import Empty, SimpleQueue
 from typing import NamedTuple
 
-from objds.fetching.lookahead import Lookahead, Read
+from objds.fetching.lookahead import Lookahead, Read, weakly
 from objds.fetching.mapped import MappedShards
 from objds.fetching.stats import BYTES, WAITED
 from objds.fetching.storage import RowStorage
@@ -61,7 +59,7 @@ class Planner:
         self._wakes: SimpleQueue[object] = SimpleQueue()
         self._news: SimpleQueue[None] = SimpleQueue()
         self._storages = {number: one.storage for number, one in enumerate(reads) if one.attributes}
-        wake = partial(_note_arrival, weakref.ref(self))  # A cycle would keep the datasets open.
+        wake = weakly(self._note_arrival)  # A cycle would keep the datasets open.
         self._lookaheads = {number: Lookahead(reads[number], wake) for number in self._storages}
         self._pid = os.getpid()
         self._thread: threading.Thread | None = None
@@ -136,6 +134,10 @@ class Planner:
 
     def _downloaded(self) -> float:
         return sum(one.stats.total(BYTES) for one in self._storages.values())
+
+    def _note_arrival(self) -> None:
+        if self._is_awaited:
+            self._wakes.put(None)
 
     def _work(self) -> None:
         self._due, self._covered = dict.fromkeys(self._lookaheads, 0), dict.fromkeys(self._lookaheads, 0)
@@ -245,8 +247,3 @@ class Planner:
                 ).tolist()
             for one, budget in zip(some, totals, strict=True):
                 one.budget = min(budget, room)
-
-
-def _note_arrival(owner: "weakref.ref[Planner]") -> None:
-    if (planner := owner()) is not None and planner._is_awaited:
-        planner._wakes.put(None)
