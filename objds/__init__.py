@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from objds.samplelog import SampleLog
     from objds.write.ingest import ingest
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 # Imported on first use, to keep `import objds` quick.
 _LAZY: dict[str, str] = {
