@@ -93,11 +93,15 @@ def stopped_early(what: str) -> TransformError:
     )
 
 
+def install_line(extra: str) -> str:
+    return f'pip install "objds[{extra}]"'  # Double quotes work in Windows' shells too.
+
+
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     """Import an optional package, or say which extra provides it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise MissingExtraError(
-            f"{purpose} needs the package {module.partition('.')[0]}: install objds with its [{extra}] extra."
+            f"{purpose} needs the package {module.partition('.')[0]}: {install_line(extra)}"
         ) from error

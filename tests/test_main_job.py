@@ -2,9 +2,13 @@
 
 import os
 import sysconfig
+import tomllib
+from importlib import metadata
 from pathlib import Path
 
 import pytest
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from tests.support.programs import ROOT, aws_variables, run, run_python
 
@@ -72,3 +76,44 @@ with objds.DataSaver(config) as saver:
 print(objds.Reader(config)[0]["x"], sorted({{"torch", "jax"}} & set(sys.modules)))
 """
     assert run_python("-c", program).strip() == "4 []"
+
+
+def modules_of_extras():
+    """The top-level modules of the packages that only an extra asks for."""
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    lines = [line for lines in project["optional-dependencies"].values() for line in lines]
+    packages = {canonicalize_name(Requirement(line).name) for line in lines} - {"objds"}
+    owners = metadata.packages_distributions()
+    return {module for module in owners if packages & set(map(canonicalize_name, owners[module]))}
+
+
+@pytest.mark.slow
+def test_importing_objds_loads_no_extra():
+    # What the required packages load by themselves, where they find it, is not ours.
+    program = """
+import sys, h5py, numcodecs, tables, torch, urllib3
+before = set(sys.modules)
+import objds, objds.cli, objds.torch
+for name in objds.__all__:
+    getattr(objds, name)
+print(*{name.partition(".")[0] for name in set(sys.modules) - before})
+"""
+    loaded, extras = set(run_python("-c", program).split()), modules_of_extras()
+    assert "objds" in loaded and {"PIL", "pyarrow", "jax"} <= extras
+    assert not loaded & extras
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "extra"), [("objds.jax", "jax"), ("objds.torch.transformers", "transformers")]
+)
+def test_a_module_without_its_extra_gives_the_line_to_install(module, extra):
+    program = f"""
+import sys, objds
+sys.modules[{extra!r}] = None
+try:
+    import {module}
+except objds.errors.MissingExtraError as error:
+    print(error)
+"""
+    assert run_python("-c", program).strip().endswith(f'pip install "objds[{extra}]"')

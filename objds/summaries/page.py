@@ -8,7 +8,7 @@ from xml.etree.ElementTree import Element, tostring
 
 from objds.amounts import counted, number_text, size_text
 from objds.checks import whole_number
-from objds.errors import ConfigError
+from objds.errors import ConfigError, install_line
 from objds.fetching.columns import Plan
 from objds.schema import DataAttribute
 from objds.store.new_file import new_file
@@ -67,7 +67,7 @@ def page_of(
     pictures = any(one.datatype.looks_like_picture for one in attributes)
     if pictures and not util.find_spec("PIL"):
         pictures = False
-        notes.append("To see arrays as pictures, install objds with its [image] extra.")
+        notes.append(f"To see arrays as pictures: {install_line('image')}")
     body = [
         _header(rows, len(every)),
         *(tag("p.warning", note) for note in notes),

@@ -193,7 +193,7 @@ def test_a_missing_filter_is_named(path, refused, monkeypatch):
     write_hdf5(path, {"y": Y}, compression=40000, allow_unknown_filter=True)
     refused(DataError, "filter 40000", path)
     monkeypatch.setitem(sys.modules, "hdf5plugin", None)
-    refused(MissingExtraError, r"\[hdf5plugin\] extra", path)
+    refused(MissingExtraError, r"objds\[hdf5plugin\]", path)
 
 
 def test_damaged_files_are_named(path, refused):

@@ -126,4 +126,4 @@ def test_images_come_from_bytes_and_never_from_paths(save, tmp_path, imported, r
 def test_without_pyarrow(save, refused, monkeypatch):
     path = save({"x": [1]})
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
-    refused(MissingExtraError, r"\[parquet\] extra", path)
+    refused(MissingExtraError, r"objds\[parquet\]", path)

@@ -359,7 +359,7 @@ def test_googles_default_credentials_are_read_from_their_file(tmp_path, monkeypa
 )
 def test_a_missing_sdk_names_its_extra(scheme, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
-    with pytest.raises(MissingExtraError, match=rf"\[{extra}\] extra"):
+    with pytest.raises(MissingExtraError, match=rf"objds\[{extra}\]"):
         StorageConfig.from_url(f"{scheme}://data")
 
 

@@ -158,7 +158,7 @@ def test_without_pillow_arrays_are_numbers(folder_location, monkeypatch):
     config = saved(folder_location, [("x", "uint8", (8, 8))], {"x": np.full((1, 8, 8), 7)})
     monkeypatch.setitem(sys.modules, "PIL", None)
     page = text(parsed(Reader(config).show().html))
-    assert "[image] extra" in page and "[7, 7, 7, 7, 7, 7, 7, 7, …] (8, 8)" in page
+    assert "objds[image]" in page and "[7, 7, 7, 7, 7, 7, 7, 7, …] (8, 8)" in page
 
 
 def test_a_page_replaces_only_a_page(folder_location, tmp_path):

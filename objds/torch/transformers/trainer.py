@@ -7,7 +7,7 @@ from typing import Any
 import transformers
 from transformers.trainer_utils import seed_worker
 
-from objds.errors import ConfigError
+from objds.errors import ConfigError, MissingExtraError, install_line
 from objds.labels import TOKENS
 from objds.torch.transformers.base import source_in
 from objds.torch.transformers.collation import Collation, collation_for
@@ -18,9 +18,9 @@ from objds.torch.transformers.resuming import Resuming
 from objds.torch.transformers.weighing import Weighing
 
 if not hasattr(transformers.Trainer, "get_resumed_dataloader"):
-    raise ImportError(
+    raise MissingExtraError(
         f"objds.torch.transformers needs a later Transformers than {transformers.__version__}: "
-        "pip install 'objds[transformers]'"
+        + install_line("transformers")
     )
 
 _NOT_OPTIONS = {
