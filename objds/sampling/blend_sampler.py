@@ -207,7 +207,8 @@ class BlendSampler(Sampler):
         _, lanes, shards, share = self._wishes
         part = float(self._largest_shares[number] / self._largest_shares.sum())
         wishes = Wishes(self._seed(state, number), lanes, shards and shards * part, share * part)
-        return self._sources[number].first_state(state.shuffle, wishes)
+        first = self._sources[number].first_state(state.shuffle, wishes)
+        return replace(first, order_version=state.order_version)  # A saved mix holds one for all its sources.
 
     def _with_newcomers(self, state: State, states: dict[int, State]) -> list[State]:
         """After a change of weights or sources. Those that have given nothing start afresh."""

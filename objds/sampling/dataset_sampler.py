@@ -196,6 +196,7 @@ class DatasetSampler(Sampler):
             saved.position,
             saved.shuffle_shards or None,
             saved.piece or None,
+            blend.order_version,
         )
         return self._resumed(state, saved.sketch), saved.given
 
