@@ -14,8 +14,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 PATH = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
-# The README's commands are in .ci/run, the SLURM script is run below, and the format's block is a diagram.
-RUN_ELSEWHERE = {"README.md": "text", "clusters.md": "bash", "format.md": "text"}
+# The README's commands are in .ci/run, the SLURM script is run below, and the other blocks are diagrams.
+RUN_ELSEWHERE = {"README.md": "text", "clusters.md": "bash", "format.md": "text", "architecture.md": "text"}
 
 SRUN = """#!/bin/sh -e
 for task in 0 1; do

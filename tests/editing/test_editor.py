@@ -172,11 +172,15 @@ def test_a_state_survives_edits_that_move_no_row(config):
     objds.tag(config, "fixed")
     (resumed := loader()).load_state_dict(state)
     edited(config, lambda edit: edit.delete([3]))
+    rest = []
     for (numbers, labels), (same_numbers, new_labels) in zip(batches, resumed, strict=True):
         assert (numbers == same_numbers).all() and (labels == numbers % 10).all() and (new_labels == 77).all()
+        rest += numbers.tolist()
     for _ in range(2):
-        with pytest.raises(ConfigError, match="version=1 to resume"):
-            loader().load_state_dict(state)
+        (resumed := loader()).load_state_dict(state)
+        assert [one for numbers, _ in resumed for one in numbers.tolist()] == [
+            one for one in rest if one != 3
+        ]
         objds.compact(config)
 
 

@@ -151,9 +151,9 @@ def replace_block(config, array, stored):
     (shard,), (image, table) = shards_of(config), image_and_table(config)
     blocks = BlockTable(table, shard, stored_arrays(tuple(config.attributes)), "").blocks
     place = len(image) if shard.compressed else blocks[array].offset
-    blocks[array] = blocks[array]._replace(
-        records=np.array([[place, len(stored), block_checksum(stored)]], "u8")
-    )
+    records = blocks[array].records.copy()
+    records[0] = place, len(stored), block_checksum(stored)
+    blocks[array] = blocks[array]._replace(records=records)
     forge_shard(config, image[:place] + stored + image[place + len(stored) :], encode_table(blocks))
 
 
@@ -162,7 +162,7 @@ def replace_block(config, array, stored):
 )
 def test_a_chunk_that_inflates_past_its_size(folder_location, complib, compress):
     config = save_numbered(folder_location, 8000, 8000, compressor={"complib": complib, "complevel": 1})
-    replace_block(config, 0, compress(bytes(2**23)))
+    replace_block(config, 0, compress(bytes(2**20)))
     for outcome in outcomes(config):
         assert "does not inflate to its stated" in str(outcome)
 

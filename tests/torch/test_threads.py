@@ -63,7 +63,7 @@ def test_three_threads_are_inside_each_stage_at_once(folder_location, stage):
 
 
 def test_three_threads_gather_large_batches_at_once(folder_location, monkeypatch):
-    dataset = Dataset(save_numbered(folder_location, 7, 7, width=2**20), columns=["payload"])
+    dataset = Dataset(save_numbered(folder_location, 7, 7, width=2**21 + 1), columns=["payload"])
     barrier, gather, calls = threading.Barrier(3), Plan.gather, count()
     dataset.prefetch()
 
@@ -160,7 +160,7 @@ def test_reused_buffers_last_two_steps_and_others_for_ever(folder_location, kind
             save_photos(folder_location, 60), decode={"image": ImageDecoder(8)}, columns=["image"]
         )
     else:
-        dataset = Dataset(save_numbered(folder_location, 60, 20, width=2**18), columns=["payload"])
+        dataset = Dataset(save_numbered(folder_location, 60, 20, width=700_000), columns=["payload"])
     own = [values for (values,) in DataLoader(dataset, 3, num_threads=threads)]
     assert torch.equal(torch.cat(own), dataset[:][0])
     seen = []
