@@ -12,7 +12,7 @@ import numpy as np
 
 from objds.errors import NotFoundError
 from objds.fetching.columns import Buffers, Entries, Plan, Spans
-from objds.fetching.crops import CropPlan, StoredRow, cut_by_spans
+from objds.fetching.crops import CropPlan, Cut, StoredRow, cut_by_spans
 from objds.fetching.shards import ShardSet
 from objds.fetching.stats import BYTES, HITS, MISSES, RANGED, REQUESTS, WAITED, Stats
 from objds.format.arrays import Column
@@ -153,28 +153,24 @@ class Blocks:
         corners: list[list[int]],
         out: list[np.ndarray],
     ) -> None:
-        """A block of a native shard holds whole rows, so only linked rows are fetched in part."""
+        """Fetches only the blocks, or the linked chunks, that each box touches."""
         tables, local = self.tables(set(shards.tolist())), (rows - self._shards.starts[shards]).tolist()
         boxes, places = [], self._places(tables)
-        for place, entries in enumerate(plan.entries):
-            whole = []
-            for at, number in enumerate(shards.tolist()):
-                table, crop = tables[number], out[place][at : at + 1]
-                if not isinstance(table, BlockTable) and (
-                    box := crop_of(table, places[number][entries.array], local[at], corners[at], crop)
+        for (array, width, *_), (_, shape), crops in zip(plan.entries, plan.forms, out, strict=True):
+            cuts = []
+            for at, (number, row) in enumerate(zip(shards.tolist(), local, strict=True)):
+                if not isinstance(table := tables[number], BlockTable) and (
+                    box := crop_of(table, places[number][array], row, corners[at], crops[at : at + 1])
                 ):
                     boxes.append(box)
                 else:
-                    whole.append(at)
-            step = max(1, _ROUND_BYTES // entries.width)
-            for some in (whole[first : first + step] for first in range(0, len(whole), step)):
-                (flat,) = self.entries([entries], shards[some], rows[some], None)
-                for at, row in zip(some, flat.reshape(len(some), -1), strict=True):
-                    out[place][at] = plan.box_of(place, row, corners[at])
+                    stored = StoredRow(array, number, row * width, shape[1:])
+                    cuts.append(Cut(stored, plan.box_at(corners[at]), crops[at]))
+            self.cut(cuts)
         self._fill(boxes)
 
-    def cut(self, row: StoredRow, box: tuple[slice, ...], out: np.ndarray) -> None:
-        cut_by_spans(self, row, box, out)
+    def cut(self, cuts: Sequence[Cut]) -> None:
+        cut_by_spans(self, cuts)
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         numbers, places = np.unique(shards, return_inverse=True)

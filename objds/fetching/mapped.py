@@ -21,7 +21,7 @@ import numpy as np
 from objds.cache.mapping import map_budget
 from objds.fetching.cells import Cells
 from objds.fetching.columns import Buffers, Entries, Plan, Spans
-from objds.fetching.crops import CropPlan, StoredRow
+from objds.fetching.crops import CropPlan, Cut
 from objds.fetching.paging import SLOW_SECONDS, Paging
 from objds.fetching.shards import ShardSet
 from objds.locks import reading_lock
@@ -243,11 +243,11 @@ class MappedShards:
             for crop, at, corner in zip(out[place], addresses.tolist(), corners, strict=True):
                 crop[...] = plan.box_of(place, memory[at : at + plan.entries[place].width], corner)
 
-    def cut(self, row: StoredRow, box: tuple[slice, ...], out: np.ndarray) -> None:
-        at = int(self._origins[row.array][row.shard]) + row.start
-        out[...] = np.ndarray(
-            row.shape, out.dtype, _all_bytes()[at : at + math.prod(row.shape) * out.itemsize]
-        )[box]
+    def cut(self, cuts: Sequence[Cut]) -> None:
+        for row, box, out in cuts:
+            at = int(self._origins[row.array][row.shard]) + row.start
+            stored = _all_bytes()[at : at + math.prod(row.shape) * out.itemsize]
+            out[...] = np.ndarray(row.shape, out.dtype, stored)[box]
 
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray:
         return self._sizes[array].take(shards)

@@ -61,8 +61,23 @@ class StoredArray:
     def shuffle_bytes(self) -> int:
         return 1 if self.dtype.kind == "S" else self.dtype.itemsize
 
+    @cached_property
+    def slabs(self) -> dict[int, tuple[int, ...]]:
+        """The HDF5 chunk shapes that split an entry into equal, contiguous parts, by their bytes."""
+        shapes: list[tuple[int, ...]] = []
+        for axis, size in enumerate(self.entry_shape):
+            low = [one for one in range(1, math.isqrt(size) + 1) if size % one == 0]
+            lengths = [*low, *(size // one for one in low)]
+            shapes += [(*[1] * (axis + 1), length, *self.entry_shape[axis + 1 :]) for length in lengths]
+        return {math.prod(shape) * self.dtype.itemsize: shape for shape in shapes}
+
+    def chunk_shape(self, block_size: int) -> tuple[int, ...] | None:
+        """The HDF5 chunk of a block: whole entries, or a slab of one. None if there is no such chunk."""
+        entries, rest = divmod(block_size, self.entry_bytes)
+        return self.slabs.get(block_size) if rest else (entries, *self.entry_shape)
+
     def size_for(self, rows: int) -> int | None:
-        """Its bytes in a shard of so many rows, unless that depends on the values."""
+        """Its bytes in a shard of `rows` rows, unless that depends on the values."""
         return None if self.role == "values" else (rows + (self.role == "offsets")) * self.entry_bytes
 
 

@@ -18,6 +18,7 @@ from objds.format.entries import (
     LINK_FEATURES,
     LINKS,
     SOURCES,
+    SPLIT_ROWS,
     Shard,
     StoredFile,
     count,
@@ -35,7 +36,7 @@ DATASET, SAMPLE_LOG, RUN = "dataset", "sample_log", "checkpoints"
 KINDS = (DATASET, SAMPLE_LOG, RUN)
 APPEND, REPLACE, GC, REMOVE = "append", "replace", "gc", "remove"
 EDIT, COMPACT = "edit", "compact"
-READER_FEATURES = frozenset({LINKS, *LINK_FEATURES, EDITS, RUN, *TYPE_FEATURES})
+READER_FEATURES = frozenset({LINKS, *LINK_FEATURES, SPLIT_ROWS, EDITS, RUN, *TYPE_FEATURES})
 WRITER_FEATURES = frozenset({TAGS, BREAKS, SOURCES})
 
 _WRITES = (APPEND, REPLACE, EDIT, COMPACT)
@@ -234,7 +235,8 @@ def _from_document(document: Any, digest: str, raw: bytes, where: str) -> Commit
     json.dumps([change.additional, change.compressor], allow_nan=False)
     if entries and not change.writes:
         raise ValueError(f"a {change.op} commit can't add objects")
-    if (used := change.reader_features) and (change.kind != DATASET or not set(used) <= set(features)):
+    allowed = set(features) if change.kind == DATASET else {SPLIT_ROWS}.intersection(features)
+    if not allowed.issuperset(used := change.reader_features):
         raise ValueError(f"it can't use the features {used}")
     if change.kind == DATASET and change.shards:
         _check_sizes(change)

@@ -18,6 +18,8 @@ LINKS = "links"
 LINKED_ZARR, LINKED_PICKS, LINKED_RANGES = "linked_zarr", "linked_picks", "linked_ranges"
 LINK_FEATURES = (LINKED_ZARR, LINKED_PICKS, LINKED_RANGES)
 """Those that only some linked shards need."""
+SPLIT_ROWS = "split_rows"
+"""The feature of a shard that has blocks smaller than a row."""
 BREAKS, SOURCES = "breaks", "sources"
 """Side tables, and the features of the same names: a writer that didn't know them would lose them."""
 _SHARD_CODECS = (*CODECS, LINKS)
@@ -47,6 +49,7 @@ class Shard(NamedTuple):
     extra: dict[str, Any] | None = None
     """Further keys of the entry, such as a sample log's schema for this shard."""
     link: Link | None = None
+    split_rows: bool = False
 
     @property
     def table_size(self) -> int:
@@ -68,7 +71,7 @@ class Shard(NamedTuple):
     @property
     def features(self) -> tuple[str, ...]:
         """What a reader must know to read it."""
-        return (LINKS, *self.link.features) if self.link else ()
+        return (LINKS, *self.link.features) if self.link else (SPLIT_ROWS,) * self.split_rows
 
     @property
     def download_size(self) -> int:
@@ -84,6 +87,8 @@ class Shard(NamedTuple):
         if link := file.pop("link"):
             file["link"] = link._asdict()
             del file["values_digest"]
+        if not self.split_rows:
+            del file[SPLIT_ROWS]
         return {**(file.pop("extra") or {}), "rows": file.pop("rows"), "files": [file]}
 
 
@@ -111,8 +116,9 @@ def parse_shards(entries: list[Any]) -> list[Shard]:
         {key: entry[key] for key in entry.keys() - {"rows", "files"}} if len(entry) > 2 else None
         for entry in entries
     ]
+    split = [SPLIT_ROWS in file and typed(file[SPLIT_ROWS], bool) for file in files]
     fields = rows, keys, sizes, digests, codecs, values_sizes, values_digests, offsets, table_digests
-    return list(map(partial(tuple.__new__, Shard), zip(*fields, extras, links, strict=True)))
+    return list(map(partial(tuple.__new__, Shard), zip(*fields, extras, links, split, strict=True)))
 
 
 def _counts(values: list[Any], least: int = 1) -> list[int]:

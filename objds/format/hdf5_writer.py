@@ -1,6 +1,7 @@
 """Has PyTables lay out a shard's blocks as an HDF5 file."""
 
 import io
+import itertools
 import keyword
 import mmap
 import os
@@ -133,7 +134,7 @@ def _write_arrays(file: Any, blocked: list[Blocked], compressor: dict[str, Any])
         if codec_of(compressor) == NONE or not blocks:
             node = file.create_array(group or "/", name, obj=values, createparents=True, track_times=False)
         else:
-            entries = block_size // array.entry_bytes
+            chunk: Any = array.chunk_shape(block_size)
             # blosc shuffles inside its own filter, whatever HDF5 is told.
             filters = tables.Filters(**compressor, shuffle=array.shuffle_bytes > 1)
             node = file.create_carray(
@@ -142,12 +143,13 @@ def _write_arrays(file: Any, blocked: list[Blocked], compressor: dict[str, Any])
                 atom=tables.Atom.from_dtype(array.dtype),
                 shape=values.shape,
                 filters=filters,
-                chunkshape=(entries, *array.entry_shape),
+                chunkshape=chunk,
                 createparents=True,
                 track_times=False,
             )
-            for number, block in enumerate(blocks):
-                node.write_chunk((number * entries, *(0 for _ in array.entry_shape)), block)
+            axes = (range(0, size, step) for size, step in zip(values.shape, chunk, strict=True))
+            for corner, block in zip(itertools.product(*axes), blocks, strict=True):
+                node.write_chunk(corner, block)
         node.attrs.objds_type = np.bytes_(array.attribute.type)
         node.close()
 

@@ -1,5 +1,6 @@
 """Turns a shard's arrays into its bytes and its entry: blocks, HDF5 file, block table and digests."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,6 +18,8 @@ from objds.store import Bytes
 _PLAIN_BLOCK_BYTES = 1024, 16 * 1024
 _CHUNK_BYTES = 4096, 64 * 1024
 _BLOCKS_A_SHARD = 128
+_WHOLE_ROW_BYTES = 2**19
+"""Larger rows of a fixed shape get several blocks each, so that a crop needn't fetch the whole row."""
 
 
 def encode_shard(
@@ -48,6 +51,7 @@ def encode_shard(
         values_digest=digest_of(flat.data for flat in data),
         table_offset=image_size,
         table_digest=digest_of([table]),
+        split_rows=any(one.block_size < one.array.entry_bytes for one in blocked),
     )
     return shard, [*image, table]
 
@@ -55,6 +59,10 @@ def encode_shard(
 def _cut(array: StoredArray, data: np.ndarray, wanted: int, compressor: dict[str, Any]) -> Blocked:
     plain = codec_of(compressor) == NONE
     size = max(1, min(wanted, len(data)) // array.entry_bytes) * array.entry_bytes
+    if array.entry_bytes > _WHOLE_ROW_BYTES:
+        target = (_PLAIN_BLOCK_BYTES if plain else _CHUNK_BYTES)[1]
+        slabs = [one for one in array.slabs if one >= _PLAIN_BLOCK_BYTES[1]]
+        size = min(slabs, key=lambda one: abs(math.log(one / target)), default=size)
     starts = range(0, len(data), size)
     if plain:
         view = data.data

@@ -88,7 +88,9 @@ def _parse(raw: bytes, shard: Shard, arrays: Sequence[StoredArray]) -> list[Arra
     ):
         if size % array.entry_bytes or array.size_for(shard.rows) not in (None, size):
             raise ValueError(f"gives {array.path} {size:,} bytes, which is not {shard.rows:,} rows")
-        if not 0 < block_size <= max(_MAX_BLOCK_BYTES, array.entry_bytes) or block_size % array.entry_bytes:
+        is_split = shard.split_rows and block_size < array.entry_bytes and block_size in array.slabs
+        is_aligned = is_split or block_size % array.entry_bytes == 0
+        if not 0 < block_size <= max(_MAX_BLOCK_BYTES, array.entry_bytes) or not is_aligned:
             raise ValueError(f"gives {array.path} blocks of {block_size:,} bytes")
         count = -(-size // block_size)
         if position + count * _BLOCK_RECORD_BYTES > len(raw):

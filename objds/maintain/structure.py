@@ -70,6 +70,6 @@ def _agrees(h5py: Any, node: Any, array: StoredArray, blocks: ArrayBlocks, codec
     places = [[chunk.byte_offset, chunk.size] for chunk in sorted(chunks, key=lambda one: one.chunk_offset)]
     return bool(
         filters - {_SHUFFLE_FILTER} == _FILTERS[codec]
-        and node.chunks == (blocks.block_size // array.entry_bytes, *array.entry_shape)
+        and node.chunks == array.chunk_shape(blocks.block_size)
         and places == blocks.records[:, :2].tolist()
     )

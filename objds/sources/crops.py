@@ -1,7 +1,7 @@
 """Crops: seeded boxes of rows, whose arrays may differ in shape."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -17,6 +17,9 @@ from objds.schema import DataAttribute
 from objds.sources.base import DatasetSource
 from objds.sources.box import Box
 from objds.sources.rows import INDEX_NAME, Rows, require_stored_rows
+from objds.views.base import Items
+from objds.views.intervals import Ranges
+from objds.views.takedown import Takedown
 from objds.views.view import View
 
 _MOST_PER_ROW = 2**20
@@ -26,7 +29,32 @@ _Gathered = tuple[np.ndarray, dict[str, Any], Any]
 
 
 class _Repeats(View):
-    """The row of each crop."""
+    """The row of each crop: each of a view's rows, several times."""
+
+    def __init__(self, once: View, times: int) -> None:
+        super().__init__(
+            once.storage, once.rows if times == 1 else once.global_rows(slice(None)).repeat(times)
+        )
+        self.once, self._times = once, times
+
+    def before(self, row: int) -> View:
+        return _Repeats(self.once.before(row), self._times)
+
+    def sketch(self) -> int | None:
+        return self.once.sketch()
+
+    def earlier(
+        self, takedown: Takedown, sketch: int | None, doubtful: Ranges | None = None
+    ) -> Iterator[View]:
+        return (_Repeats(one, self._times) for one in self.once.earlier(takedown, sketch, doubtful))
+
+    def successors(self, old: Items, takedown: Takedown, items: np.ndarray) -> np.ndarray:
+        assert isinstance(old, _Repeats)
+        places = self.once.successors(old.once, takedown, items // self._times)
+        return np.where(places < 0, -1, places * self._times + items % self._times)
+
+    def deleted_among(self, takedown: Takedown) -> np.ndarray:
+        return np.ravel(self.once.deleted_among(takedown)[:, None] * self._times + np.arange(self._times))
 
     def rows_for_budget(self) -> View:
         raise ConfigError("Crops all have one size, so they take a batch_size, not max_tokens.")
@@ -72,12 +100,7 @@ class Crops(DatasetSource):
         self._others = _others_of(source, [one.name for one in source.attributes if one.name not in box.axes])
         if self._others is not None:
             self.decodes, self.has_decoders = self._others.decodes, self._others.has_decoders
-        rows = (
-            source.view.rows
-            if self.per_row == 1
-            else source.view.global_rows(slice(None)).repeat(self.per_row)
-        )
-        self.view = _Repeats(storage, rows)
+        self.view = _Repeats(source.view, self.per_row)
 
     def __repr__(self) -> str:
         return f"<{len(self):,} Crops of {self._box.sizes} from {self.dataset!r}>"

@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+import h5py
 import numpy as np
 import pytest
 
@@ -9,6 +10,7 @@ import objds
 import objds.torch
 from objds import Crops, DataEditor, Mix, Reader, Windows
 from objds.errors import ConfigError, DataError, UnknownNameError
+from tests.support.command import objds as command
 from tests.support.saving import epoch_of, one_epoch, save_columns
 
 SHAPES = [(5, 9, 7), (4, 5, 6), (12, 6, 20), (6, 7, 8), (9, 9, 9)]
@@ -86,12 +88,55 @@ def test_crops_in_a_mix_resume_on_other_ranks(folder_location):
     assert resumed == rest and len(rest) == 5
 
 
-def test_index_mode_fetches_only_the_blocks_of_a_box(s3_location):
-    whole = volume(0, (96, 99, 99))
-    reader = Reader(save_columns(s3_location, {"ct": [whole]}, attributes=ATTRIBUTES[:1]), index=True)
-    box = Crops(reader, (8, 8, 8))[0]["ct"]
-    assert (box == volume(0, (8, 8, 8)) + box[0, 0, 0]).all()
-    assert reader.stats["bytes_downloaded"] < whole.nbytes / 8
+@pytest.mark.parametrize("complevel", [0, 1])
+@pytest.mark.parametrize("shape", [ANY, (96, 99, 99)])
+def test_index_mode_fetches_only_the_blocks_of_a_box(s3_location, shape, complevel):
+    rows = [volume(number, (96, 99, 99)) for number in range(2)]
+    options = {"attributes": [("ct", "int32", shape)], "compressor": {"complevel": complevel}}
+    config = save_columns(s3_location, {"ct": rows}, **options)
+    reader = Reader(config, index=True)
+    boxes = Crops(reader, (8, 8, 8))[:]["ct"]
+    assert (boxes == volume(0, (8, 8, 8)) + boxes[:, :1, :1, :1]).all()
+    assert (boxes[:, 0, 0, 0] // 10**6).tolist() == [0, 1]
+    fetched, whole = reader.stats["bytes_downloaded"], Reader(config, index=True)
+    assert (np.stack(whole[:]["ct"]) == rows).all()
+    assert fetched < whole.stats["bytes_downloaded"] / 4
+
+
+@pytest.mark.parametrize("complevel", [0, 1])
+@pytest.mark.parametrize("shape", [(150_001,), (3, 50_000), (2, 181, 401)])
+def test_rows_of_several_blocks_are_whole_in_every_reader(folder_location, tmp_path, shape, complevel):
+    rows = np.random.default_rng(0).integers(99, size=(3, *shape), dtype="int32")
+    config = save_columns(folder_location, {"x": rows}, compressor={"complevel": complevel})
+    (path,) = tmp_path.glob("**/shards/*.h5")
+    with h5py.File(path) as file:
+        assert (file["x"][:] == rows).all()
+    command("verify", config)
+    for index in (False, True):
+        reader = Reader(config, index=index)
+        assert (reader[:]["x"] == rows).all()
+        assert (Crops(reader, shape)[:]["x"] == rows).all()
+        box = Crops(reader, (*shape[:-1], shape[-1] - 1))[1]["x"]
+        assert (box == rows[1, ..., 1:]).all() or (box == rows[1, ..., :-1]).all()
+
+
+@pytest.mark.parametrize(("per_row", "names"), [(1, "01234"), (6, "01234"), (6, "124")])
+def test_a_takedown_leaves_out_all_crops_of_a_row(folder_location, per_row, names):
+    config = saved(folder_location)
+
+    def loader():
+        rows = objds.torch.Dataset(config, as_dict=True)
+        rows = rows.select([name in names for name in objds.Reader(config)[:]["id"]])
+        return objds.torch.DataLoader(objds.torch.Crops(rows, (3, 3, 3), per_row), 1, shuffle=True)
+
+    steps = iter(whole := loader())
+    next(steps)
+    state, rest = whole.state_dict(), [one for batch in steps for one in corners_in(batch, (3, 3, 3))]
+    with DataEditor(config) as edit:
+        edit.delete([1, 3])
+    (resumed := loader()).load_state_dict(state)
+    found = [one for batch in resumed for one in corners_in(batch, (3, 3, 3))]
+    assert [row for row, _ in found] == [row for row, _ in rest if row not in (1, 3)]
 
 
 @pytest.mark.parametrize("index", [False, True])
