@@ -83,7 +83,7 @@ class Patterns:
         return found
 
 
-class Types(Patterns):
+class TypeOverrides(Patterns):
     """The values of --type."""
 
     def __init__(self, given: Mapping[str, str]) -> None:
@@ -96,12 +96,12 @@ class Types(Patterns):
 
 
 @dataclass
-class Options:
+class ImportOptions:
     select: Patterns
     skip: Patterns
     vary: Patterns
     mask: Patterns
-    types: Types
+    types: TypeOverrides
     group: str
     logs: bool | str
     row_axis: str | None

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from objds.errors import import_extra
-from objds.importers.media import AUDIO_ENDINGS, IMAGE_ENDINGS, VIDEO_ENDINGS
-from objds.importers.places import Place, SourceFile
-from objds.importers.survey import Survey
+from objds.importers.files.endings import AUDIO_ENDINGS, IMAGE_ENDINGS, VIDEO_ENDINGS
+from objds.importers.files.places import Place, SourceFile
+from objds.importers.surveying.survey import Survey
 
 _PYARROW = ("pyarrow.parquet", "parquet")
 _CSV_OPTIONS = ("mask", "separator", "quote", "header", "decimal", "encoding")
@@ -154,7 +154,7 @@ _ENTRIES = (
     Format("audio", "images:survey_sounds", AUDIO_ENDINGS, row_per_file=True, needs=("soundfile", "audio")),
     Format(
         "video",
-        "videos:survey_videos",
+        "video.parts:survey_videos",
         VIDEO_ENDINGS,
         row_per_file=True,
         options=("gop",),
@@ -163,8 +163,8 @@ _ENTRIES = (
     ),
     Format(
         "lerobot",
-        "lerobot:survey_lerobot",
-        folder_test="videos:is_lerobot",
+        "video.lerobot:survey_lerobot",
+        folder_test="video.parts:is_lerobot",
         options=("gop", "mask"),
         links=True,
         needs=_PYARROW,

@@ -14,17 +14,25 @@ from objds.config.options import whole_number
 from objds.datatypes.frames.groups import MAX_PACKETS
 from objds.errors import ConfigError, DataError, ObjdsWarning, SchemaError
 from objds.format.digest import digest_of
-from objds.importers.classes import GivenClasses, number_classes, parse_given
-from objds.importers.column_logs import with_log_by
-from objds.importers.copying import RowCopy, copy_files, require_distinct_logs, total_size
-from objds.importers.merging import fit_stored, merge_meanings, merge_schemas
-from objds.importers.neighbours import ImportSaver
-from objds.importers.options import JOINS, LOG_UNITS, ROW_AXES, Options, Patterns, Types, check_choice
-from objds.importers.places import state_of
+from objds.importers.copying.column_logs import with_log_by
+from objds.importers.copying.neighbours import ImportSaver
+from objds.importers.copying.rows import RowCopy, copy_files, require_distinct_logs, total_size
+from objds.importers.files.places import state_of
+from objds.importers.finding.sources import GivenSource, resolve_sources, survey_sources
+from objds.importers.options import (
+    JOINS,
+    LOG_UNITS,
+    ROW_AXES,
+    ImportOptions,
+    Patterns,
+    TypeOverrides,
+    check_choice,
+)
 from objds.importers.registry import FORMATS
-from objds.importers.sources import Source, resolve_sources, survey_sources
-from objds.importers.stored import Stored
-from objds.importers.survey import Misfit, Survey, other_file_advice, reading, row_bytes
+from objds.importers.settling.classes import GivenClasses, number_classes, parse_given
+from objds.importers.settling.schemas import fit_stored, merge_meanings, merge_schemas
+from objds.importers.surveying.stored import StoredDataset
+from objds.importers.surveying.survey import Misfit, Survey, other_file_advice, reading, row_bytes
 from objds.importers.variables.selection import parse_sel
 from objds.names import listing
 from objds.schema import Schema
@@ -76,7 +84,7 @@ class Counted(NamedTuple):
 
 
 def import_data(
-    sources: Source | Iterable[Source],
+    sources: GivenSource | Iterable[GivenSource],
     config: DataConfig,
     *,
     format: str | None = None,
@@ -177,7 +185,7 @@ def import_data(
     given_classes, places = parse_given(classes), resolve_sources(sources, config, timeout)
     history = None if dry_run else history_of(config, timeout)
     dry_run = history is None or write_id in history.write_ids
-    stored = Stored(config, None if refresh or dry_run else history)
+    stored = StoredDataset(config, None if refresh or dry_run else history)
     new_saver = partial(
         ImportSaver,
         num_worker_threads=num_worker_threads,
@@ -237,7 +245,7 @@ def parse_options(
     row_axis: str | None,
     raw: bool,
     split: str | None,
-) -> Options:
+) -> ImportOptions:
     """Those that an import and a link share."""
     check_choice("logs", logs, (False, True, *LOG_UNITS))
     check_choice("row_axis", row_axis, (None, *ROW_AXES))
@@ -248,12 +256,12 @@ def parse_options(
         raise ConfigError(f"types is a dict such as {{'label': 'int32'}}, not {types!r}.")
     if not isinstance(group, str | None):
         raise ConfigError(f"group is the path of one HDF5 group or table, not {group!r}.")
-    return Options(
+    return ImportOptions(
         select=Patterns("--select", select),
         skip=Patterns("--skip", skip),
         vary=Patterns("--vary", vary),
         mask=Patterns("--mask", None),
-        types=Types(types or {}),
+        types=TypeOverrides(types or {}),
         group=(group or "").strip("/"),
         logs=logs,
         row_axis=row_axis,

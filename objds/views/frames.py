@@ -5,7 +5,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from objds.datatypes.frames.groups import Frame, Row, frame_at, parse_row
+from objds.datatypes.frames.groups import Frame, FrameRow, frame_at, parse_row
 from objds.fetching.columns import Plan
 from objds.fetching.edited import EditedRows
 from objds.fetching.storage import RowStorage
@@ -42,12 +42,12 @@ def _frames(storage: RowStorage, attribute: DataAttribute, rows: np.ndarray, col
     return frames
 
 
-def _parsed(numbers: list[int], column: Any) -> dict[int, Row]:
+def _parsed(numbers: list[int], column: Any) -> dict[int, FrameRow]:
     data, bounds = column.data.data, zip(numbers, column.starts.tolist(), column.stops.tolist(), strict=True)
     return {number: parse_row(data[start:stop]) for number, start, stop in bounds}
 
 
-def _span(number: int, frame: Frame, row: Row) -> tuple[int, int]:
+def _span(number: int, frame: Frame, row: FrameRow) -> tuple[int, int]:
     """The stored rows of all the frames in its groups."""
     if not frame.groups:
         return number, number + 1

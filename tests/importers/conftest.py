@@ -44,9 +44,9 @@ def refused(config):
 @pytest.fixture
 def small_batches(monkeypatch):
     """So that small files are read in many pieces."""
-    monkeypatch.setattr("objds.importers.batches.BATCH_BYTES", 200)
-    monkeypatch.setattr("objds.importers.batches._CHUNKED_BYTES", 1000)
-    monkeypatch.setattr("objds.importers.npy._WINDOW_BYTES", 1000)
+    monkeypatch.setattr("objds.importers.surveying.batches.BATCH_BYTES", 200)
+    monkeypatch.setattr("objds.importers.surveying.batches._CHUNKED_BYTES", 1000)
+    monkeypatch.setattr("objds.importers.formats.npy_arrays._WINDOW_BYTES", 1000)
 
 
 @pytest.fixture

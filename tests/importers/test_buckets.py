@@ -16,7 +16,8 @@ from click.testing import CliRunner
 from objds import DataConfig, StorageConfig, import_data
 from objds.cli import main
 from objds.errors import DataError, NotFoundError
-from objds.importers import copying, ranged_file
+from objds.importers.copying.rows import RowCopy
+from objds.importers.files import ranged_file
 from tests.importers.helpers import encoded_image, values_of, write_hdf5, write_tar
 
 WRITERS = {
@@ -68,8 +69,8 @@ def test_every_format_by_url_prefix_and_glob(tmp_path, upload, remote, ending, m
     for source in (url, f"{url}/deep/cls_", f"{url}/**/cls_[0-9]*.{ending}"):
         assert remote(source)["cls"] == [2, 3, 10, 11]
     # The store's own error comes through the format's library.
-    run, key = copying.RowCopy.run, f"in é/deep/cls_2.{ending}"
-    monkeypatch.setattr(copying.RowCopy, "run", lambda *given: (upload.store.delete([key]), run(*given)))
+    run, key = RowCopy.run, f"in é/deep/cls_2.{ending}"
+    monkeypatch.setattr(RowCopy, "run", lambda *given: (upload.store.delete([key]), run(*given)))
     with pytest.raises(NotFoundError, match="cls_2"):
         remote(url)
 
@@ -146,9 +147,7 @@ def test_what_cant_be_read_from_a_bucket(tmp_path, upload, remote, monkeypatch):
     for source in (f"{url}/typo.h5", f"{url}/*.npy", url[:-1]):
         with pytest.raises(NotFoundError, match="does not exist"):
             remote(source)
-    run = copying.RowCopy.run
-    monkeypatch.setattr(
-        copying.RowCopy, "run", lambda *given: (run(*given), upload.store.put("in/a.h5", [b"new"]))
-    )
+    run = RowCopy.run
+    monkeypatch.setattr(RowCopy, "run", lambda *given: (run(*given), upload.store.put("in/a.h5", [b"new"])))
     with pytest.raises(DataError, match=r"a\.h5 changed during the import"):
         remote(url, select="x")

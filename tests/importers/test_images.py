@@ -9,7 +9,7 @@ from PIL import Image
 
 from objds import DataSaver, Reader, import_data
 from objds.errors import ConfigError, ConflictError, DataError, ObjdsWarning
-from objds.importers.copying import RowCopy
+from objds.importers.copying.rows import RowCopy
 from tests.importers.helpers import assert_same, encoded_image, noted, stored_json
 
 

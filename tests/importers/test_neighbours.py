@@ -9,7 +9,7 @@ import objds
 from objds import Reader, import_data
 from objds.cli import main
 from objds.errors import ConfigError, ConflictError, DataError, ObjdsWarning
-from objds.importers.neighbours import Neighbours
+from objds.importers.copying.neighbours import Neighbours
 from tests.importers.helpers import encoded_image, noted, write_hdf5
 from tests.importers.netcdf_files import both_ways, write_days
 from tests.support.windows import stretches

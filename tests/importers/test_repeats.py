@@ -11,7 +11,7 @@ from objds import Reader, import_data, link
 from objds.cli import main
 from objds.errors import ConflictError, DataError, ObjdsWarning
 from objds.format.imported import Imported
-from objds.importers.neighbours import Neighbours
+from objds.importers.copying.neighbours import Neighbours
 from tests.importers.helpers import encoded_image, noted, values_of, write_hdf5
 from tests.importers.netcdf_files import both_ways
 

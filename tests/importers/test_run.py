@@ -108,7 +108,7 @@ def test_sources_that_cant_be_used(tmp_path, refused, config):
 
 
 def test_memory_does_not_grow_with_the_file(tmp_path, config, monkeypatch):
-    monkeypatch.setattr("objds.importers.batches.BATCH_BYTES", 2**18)
+    monkeypatch.setattr("objds.importers.surveying.batches.BATCH_BYTES", 2**18)
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("x", (4096, 2048), "float32", chunks=(16, 2048), fillvalue=1)
     config = config.replace(max_object_size=2**20)

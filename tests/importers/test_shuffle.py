@@ -40,7 +40,7 @@ def test_rows_stay_whole_and_land_anywhere(values, config, monkeypatch, buffer):
 
 
 def test_memory_is_bounded(tmp_path, config, monkeypatch):
-    monkeypatch.setattr("objds.importers.batches.BATCH_BYTES", 2**18)
+    monkeypatch.setattr("objds.importers.surveying.batches.BATCH_BYTES", 2**18)
     monkeypatch.setattr("objds.write.shuffling._BUFFER_BYTES", 2**20)
     path = write_hdf5(tmp_path / "a.h5", {"x": np.zeros((2**13, 2**12), "uint8")})
     config = config.replace(max_object_size=2**20)

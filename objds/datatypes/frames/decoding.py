@@ -16,7 +16,7 @@ _DEEPEST_REORDERING = 16
 _NUMBERS_PER_GROUP = 2**16
 _FRAMES_AT_ONCE = 64
 
-_idle: list["Decoder"] = []
+_idle: list["PacketDecoder"] = []
 """Opening one costs more than a small frame does. A list's own operations need no lock."""
 
 
@@ -27,7 +27,7 @@ def pyav() -> Any:
     return av
 
 
-class Decoder:
+class PacketDecoder:
     """For one thread at a time. It starts none of its own, so it is safe in a forked worker."""
 
     def __init__(self, codec: Codec) -> None:
@@ -82,7 +82,7 @@ def upright(rgb: Any, orientation: int) -> np.ndarray:
 
 
 @contextmanager
-def _decoder_for(codec: Codec) -> Iterator[Decoder]:
+def _decoder_for(codec: Codec) -> Iterator[PacketDecoder]:
     """One that failed, or wasn't run to its end, is not used again."""
     codec, decoder = codec._replace(rate=0), None
     for one in reversed(_idle.copy()):
@@ -91,7 +91,7 @@ def _decoder_for(codec: Codec) -> Iterator[Decoder]:
                 _idle.remove(one)
                 decoder = one
                 break
-    decoder = decoder or Decoder(codec)
+    decoder = decoder or PacketDecoder(codec)
     yield decoder
     if not codec.is_irregular:
         _idle.append(decoder)

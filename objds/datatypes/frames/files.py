@@ -10,8 +10,8 @@ import numpy as np
 import xxhash
 
 from objds.datatypes.casts import Refused
-from objds.datatypes.frames.decoding import Decoder, number_in, pyav, upright
-from objds.datatypes.frames.groups import CODECS, ENTRY, HIDDEN, MAX_PACKETS, Address, Codec, Group
+from objds.datatypes.frames.decoding import PacketDecoder, number_in, pyav, upright
+from objds.datatypes.frames.groups import CODECS, ENTRY, HIDDEN, MAX_PACKETS, Codec, Group, PacketRanges
 from objds.datatypes.frames.units import starts_afresh, stray_parameters
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -27,7 +27,7 @@ class NeedsEncoding(Refused):
 
 
 @dataclass(frozen=True)
-class Track:
+class VideoTrack:
     """The video in a file. The arrays have an entry for each packet, in decoding order."""
 
     open: Opener
@@ -60,7 +60,7 @@ class Track:
                 leading = max(0, int(numbers[0]) - shown) if start else 0
                 group = Group.of(codec, entries, b"".join(packets), leading, before)
                 if with_addresses and min(starts := [_start_of(one, file) for one in packets]) >= 0:
-                    group.address = Address(starts, sizes)
+                    group.address = PacketRanges(starts, sizes)
                 shown, before = shown + group.frames, group.frames
                 yield group
 
@@ -130,7 +130,7 @@ def frame_times(open_file: Opener) -> np.ndarray:
         return np.array([frame.time or 0 for frame in stream.container.decode(stream)])
 
 
-def read_track(open_file: Opener, check: bool = False) -> Track:
+def read_track(open_file: Opener, check: bool = False) -> VideoTrack:
     """Most files show by their packets' headers that each keyframe is a sound start. Others are decoded to see."""
     with opened(open_file) as stream:
         track, is_plain = _listed(open_file, stream)
@@ -145,7 +145,7 @@ def read_track(open_file: Opener, check: bool = False) -> Track:
     return _grouped(track) if is_plain and is_in_order and not check else _verified(track)
 
 
-def _listed(open_file: Opener, stream: Any) -> tuple[Track, bool]:
+def _listed(open_file: Opener, stream: Any) -> tuple[VideoTrack, bool]:
     context = stream.codec_context
     if (name := context.codec.canonical_name) not in CODECS:
         raise NeedsEncoding(f"its codec is {name}, not H.264, HEVC, VP9 or AV1")
@@ -173,7 +173,9 @@ def _listed(open_file: Opener, stream: Any) -> tuple[Track, bool]:
     codecs = {at: one._replace(is_irregular=not is_regular) for at, one in codecs.items()}
     numbers = _numbers([at for _, at in shown], len(sizes))
     seconds = np.array([time or 0 for time in times]) * float(stream.time_base)
-    return Track(open_file, codecs, numbers, np.array(sizes, np.int64), np.array(starts), seconds), is_plain
+    return VideoTrack(
+        open_file, codecs, numbers, np.array(sizes, np.int64), np.array(starts), seconds
+    ), is_plain
 
 
 def _numbers(shown: list[int], packets: int) -> np.ndarray:
@@ -182,7 +184,7 @@ def _numbers(shown: list[int], packets: int) -> np.ndarray:
     return numbers
 
 
-def _grouped(track: Track) -> Track:
+def _grouped(track: VideoTrack) -> VideoTrack:
     """Keeps the starts that all earlier packets' frames are shown before, and all later ones' after."""
     numbers = track.numbers
     shown_before = np.cumsum(numbers >= 0)
@@ -203,7 +205,7 @@ def _decoded(stream: Any) -> Iterator[tuple[int, Any]]:
     yield from ((frame.pts, frame) for frame in context.decode(None))
 
 
-def _verified(track: Track) -> Track:
+def _verified(track: VideoTrack) -> VideoTrack:
     """With the frames of a decode from the start, and only the starts from which those come out the same."""
     with opened(track.open) as stream:
         converter = pyav().video.reformatter.VideoReformatter()
@@ -221,13 +223,13 @@ def _verified(track: Track) -> Track:
     return track
 
 
-def _unsound_groups(track: Track, digests: list[int]) -> Iterator[int]:
+def _unsound_groups(track: VideoTrack, digests: list[int]) -> Iterator[int]:
     converter, shown, before = pyav().video.reformatter.VideoReformatter(), 0, list[Group]()
 
     def is_sound(run: list[Group], frames: range) -> bool:
         expected = {number_in(len(run) - 1, at): digests[shown + at] for at in frames}
         try:
-            decoded = Decoder(run[0].codec).frames(run, expected)
+            decoded = PacketDecoder(run[0].codec).frames(run, expected)
             return {one.pts: _digest(converter, one) for one in decoded if not one.is_corrupt} == expected
         except pyav().FFmpegError:
             return False

@@ -48,7 +48,7 @@ def _codec(data: bytes) -> Codec:
     return Codec._make([CODECS[number], *settings, data[_CODEC.size :]])
 
 
-class Address(NamedTuple):
+class PacketRanges(NamedTuple):
     """Where a group's packets lie in a file, for a link."""
 
     starts: list[int]
@@ -62,7 +62,7 @@ class Group:
 
     def __init__(self, body: bytes) -> None:
         self.body = body
-        self.address: Address | None = None
+        self.address: PacketRanges | None = None
         self.tag: int
         self.frames: int
         self.leading: int
@@ -149,7 +149,7 @@ class RowWriter:
         return b"".join([_ROW.pack(frame.index, len(references)), *references, *held])
 
 
-class Row(NamedTuple):
+class FrameRow(NamedTuple):
     """A stored row."""
 
     frame: int
@@ -159,7 +159,7 @@ class Row(NamedTuple):
     """By their tags."""
 
 
-def parse_row(data: memoryview) -> Row:
+def parse_row(data: memoryview) -> FrameRow:
     try:
         index, count = _ROW.unpack_from(data)
         start = _ROW.size + count * _REFERENCE.size
@@ -170,11 +170,11 @@ def parse_row(data: memoryview) -> Row:
             group = Group(bytes(data[start - size : start]))
             held[group.tag] = group
     except struct.error:
-        return Row(0, (), {})
-    return Row(index, references, held)
+        return FrameRow(0, (), {})
+    return FrameRow(index, references, held)
 
 
-def frame_at(number: int, rows: dict[int, Row]) -> Frame:
+def frame_at(number: int, rows: dict[int, FrameRow]) -> Frame:
     """From stored rows by their numbers. The tags see to it that a row never gets another video's pixels."""
     row = rows[number]
     try:
@@ -188,7 +188,7 @@ class RowReader:
 
     def __init__(self) -> None:
         self._number = -1
-        self._rows: dict[int, Row] = {}
+        self._rows: dict[int, FrameRow] = {}
 
     def read(self, data: bytes) -> Frame:
         self._number = number = self._number + 1

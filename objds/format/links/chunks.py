@@ -11,7 +11,7 @@ from objds.errors import DataError, IntegrityError
 from objds.format.digest import block_checksum, damaged
 from objds.format.links.filters import most_filtered_bytes
 from objds.format.links.index import LinkIndex
-from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, SKIPPED, Segment, Slices, Source
+from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, SKIPPED, PinnedFile, Segment, Slices
 from objds.format.links.sources import (
     GetRanges,
     Sources,
@@ -153,7 +153,7 @@ class ChunkReader:
             back = sorted(range(len(encoding.axes)), key=encoding.axes.__getitem__)
             values = values.transpose(*back, *range(len(back), values.ndim))
             # Copied values are told apart by their shard, which stands where a source has its tag.
-            own = None if segment.source.url else Source("", 0, box.shard_key)
+            own = None if segment.source.url else PinnedFile("", 0, box.shard_key)
             for record, in_chunk, in_box in segment.overlaps():
                 if not record[SIZE]:
                     values[in_box] = encoding.values_in(encoding.fill or bytes(encoding.item_bytes), ())
@@ -217,7 +217,7 @@ class ChunkReader:
                     yield stretch, decoded
 
     def _fetch(self, stretches: Sequence[Stretch]) -> list[Bytes]:
-        def locate(source: Source) -> tuple[Store, str]:
+        def locate(source: PinnedFile) -> tuple[Store, str]:
             return self._sources.open(source.url) if source.url else (self._store, source.tag)
 
         return fetch_stretches(stretches, locate, self._get)

@@ -10,7 +10,7 @@ from objds.schema import NUMBER_TYPES
 
 
 @dataclass(frozen=True)
-class Decoding:
+class Unpacking:
     """From stored numbers to those that they stand for. It takes any block of the array."""
 
     dtype: np.dtype[Any]
@@ -45,7 +45,7 @@ class Decoding:
         }
 
     @classmethod
-    def from_dict(cls, entry: Any) -> "Decoding":
+    def from_dict(cls, entry: Any) -> "Unpacking":
         least, most = (None if entry[name] is None else _from_json(entry[name]) for name in ("least", "most"))
         return cls(
             np.dtype(NUMBER_TYPES[NUMBER_TYPES.index(entry["type"])]),

@@ -16,15 +16,15 @@ from objds.format.arrays import StoredArray, as_bytes
 from objds.format.codecs import decode_block, encode_block
 from objds.format.digest import damaged, digest_of
 from objds.format.entries import MAX_TABLE_BYTES, Shard, count, matching, typed
-from objds.format.links.decoding import Decoding
-from objds.format.links.ranges import Ranges
+from objds.format.links.decoding import Unpacking
+from objds.format.links.ranges import RangeSegment
 from objds.format.links.segments import (
     OFFSET,
     SIZE,
     Encoding,
-    Entries,
+    PinnedFile,
     Segment,
-    Source,
+    SparseField,
     grid_of,
     segment_bytes,
 )
@@ -44,7 +44,7 @@ _ZLIB = {"complib": "zlib", "complevel": 6}
 
 
 def encode_index(arrays: Sequence[StoredArray], segments: Sequence[Sequence[Segment]]) -> bytes:
-    sources: dict[Source, int] = {}
+    sources: dict[PinnedFile, int] = {}
     encodings: dict[Encoding, int] = {}
     starts: dict[Hashable, int] = {}
     tables, total = [np.empty((0, 4), "<u8")], 0
@@ -137,7 +137,7 @@ def _parse(raw: memoryview, arrays: int) -> tuple[list[list[Segment]], int]:
         raise ValueError("it lists far more than an index of its size can")
     document = json.loads(text.decode("ascii"))
     sources = [
-        Source(typed(url, str), count(size, 0, _MAX_NUMBER), typed(tag, str))
+        PinnedFile(typed(url, str), count(size, 0, _MAX_NUMBER), typed(tag, str))
         for url, size, tag in document["sources"]
     ]
     encodings = list(map(_encoding_from_dict, document["encodings"]))
@@ -147,7 +147,7 @@ def _parse(raw: memoryview, arrays: int) -> tuple[list[list[Segment]], int]:
         origin, extent = _numbers(origin, 0), _numbers(extent, 1)
         if encoding.ranges:
             table = records[count(first, 0, chunks) : count(first + extent[0], 0, chunks)]
-            return Ranges.of(sources[count(source, 0, len(sources))], typed(name, str), table)
+            return RangeSegment.of(sources[count(source, 0, len(sources))], typed(name, str), table)
         grid = grid_of(origin, extent, encoding.chunk)
         table = records[count(first, 0, chunks) : first + math.prod(grid)].reshape(*grid, 4)
         return Segment(
@@ -215,7 +215,7 @@ def _encoding_from_dict(entry: Any) -> Encoding:
         _numbers(entry["field_shape"], 1),
         _numbers(entry["axes"], 0),
         bytes.fromhex(entry["fill"]),
-        None if entry["decoding"] is None else Decoding.from_dict(entry["decoding"]),
+        None if entry["decoding"] is None else Unpacking.from_dict(entry["decoding"]),
         ZarrChunks.from_dict(entry["zarr"]) if entry.get("zarr") else None,
         tuple(
             {
@@ -239,12 +239,12 @@ def _encoding_from_dict(entry: Any) -> Encoding:
     return encoding
 
 
-def _entries_from_list(is_column: Any, value_type: Any, places: Any) -> Entries:
+def _entries_from_list(is_column: Any, value_type: Any, places: Any) -> SparseField:
     if set(map(type, typed(places, list))) - {int} or (
         places and not 0 <= min(places) <= max(places) < 2**31
     ):
         raise ValueError("it moves columns to places that can't be")
-    return Entries(typed(is_column, bool), VALUE_TYPES[VALUE_TYPES.index(value_type)], tuple(places))
+    return SparseField(typed(is_column, bool), VALUE_TYPES[VALUE_TYPES.index(value_type)], tuple(places))
 
 
 def _numbers(values: Any, least: int) -> tuple[int, ...]:

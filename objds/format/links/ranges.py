@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from objds.format.links.segments import SIZE, Encoding, Segment, Slices, Source
+from objds.format.links.segments import SIZE, Encoding, PinnedFile, Segment, Slices
 
 MAX_RANGE_BYTES = 2**20
 """A longer value is listed, checked and fetched as several ranges."""
@@ -15,18 +15,18 @@ _ENCODING = Encoding((MAX_RANGE_BYTES,), (), True, 1, 0, np.dtype("u1"), (), (0,
 
 
 @dataclass(frozen=True, eq=False)
-class Ranges(Segment):
+class RangeSegment(Segment):
     """A stretch of an array that is the bytes of its chunks end to end. Each chunk has a size of its own."""
 
     @classmethod
-    def of(cls, source: Source, name: str, records: np.ndarray) -> "Ranges":
+    def of(cls, source: PinnedFile, name: str, records: np.ndarray) -> "RangeSegment":
         """A ValueError unless each record has some bytes, and not too many."""
         sizes = records[:, SIZE]
         if not source.url or not len(sizes) or sizes.min() < 1 or sizes.max() > MAX_RANGE_BYTES:
             raise ValueError(f"{name!r} has ranges that can't be")
         return cls(source, name, _ENCODING, (0,), (int(sizes.sum()),), records)
 
-    def part(self, corner: Sequence[int], sizes: Sequence[int]) -> "Ranges":
+    def part(self, corner: Sequence[int], sizes: Sequence[int]) -> "RangeSegment":
         start = self.origin[0] + corner[0]
         first, last = (self._bounds.searchsorted([start, start + sizes[0] - 1], "right") - 1).tolist()
         inside = start - int(self._bounds[first])

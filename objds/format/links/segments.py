@@ -13,7 +13,7 @@ import numpy as np
 from objds.datatypes.casts import Refused, cast
 from objds.datatypes.sparse import COLUMN, entry_dtype
 from objds.format.entries import LINKED_PICKS, LINKED_RANGES, LINKED_ZARR
-from objds.format.links.decoding import Decoding
+from objds.format.links.decoding import Unpacking
 from objds.format.links.filters import Filter, unfiltered
 from objds.format.links.zarr import ZarrChunks, decoded_chunk
 from objds.store import Bytes
@@ -27,7 +27,7 @@ UNSIZED = -1
 """The size of a Zarr chunk's file, whose tag is then the `pin_of` both."""
 
 
-class Source(NamedTuple):
+class PinnedFile(NamedTuple):
     """A file as it was when it was linked. Without a URL it is the shard's own object."""
 
     url: str
@@ -36,10 +36,10 @@ class Source(NamedTuple):
     """Its ETag, version or time of change."""
 
 
-OWN = Source("", 0, "")
+OWN = PinnedFile("", 0, "")
 
 
-class Entries(NamedTuple):
+class SparseField(NamedTuple):
     """A segment gives one field of sparse entries. That of their columns is listed just before that of their values."""
 
     is_column: bool
@@ -72,13 +72,13 @@ class Encoding(NamedTuple):
     """The dataset's axes in the order of the array's. Rows run along the first."""
     fill: bytes = b""
     """The item that unwritten chunks are full of."""
-    decoding: Decoding | None = None
+    decoding: Unpacking | None = None
     zarr: ZarrChunks | None = None
     picks: tuple[tuple[int, Ints], ...] = ()
     """For some stored axes, the indices within the box that are taken, in their order."""
     ranges: bool = False
     """Its segments are `Ranges`."""
-    entries: Entries | None = None
+    entries: SparseField | None = None
 
     @property
     def is_as_stored(self) -> bool:
@@ -143,7 +143,7 @@ class Encoding(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Segment:
-    source: Source
+    source: PinnedFile
     name: str
     """The dataset's path in its file."""
     encoding: Encoding
@@ -183,11 +183,11 @@ class Segment:
         url = self.source.url
         return url[: max(url.rfind("/"), url.rfind(os.sep)) + 1] + self.encoding.zarr.key(number)
 
-    def source_of(self, record: Sequence[int], checked: bool) -> Source:
+    def source_of(self, record: Sequence[int], checked: bool) -> PinnedFile:
         """The file that holds a chunk."""
         if self.encoding.zarr is None:
             return self.source
-        return Source(self.file_url(record[FILE]), UNSIZED, "" if checked else str(record[CHECKSUM]))
+        return PinnedFile(self.file_url(record[FILE]), UNSIZED, "" if checked else str(record[CHECKSUM]))
 
     def part(self, corner: Sequence[int], sizes: Sequence[int]) -> "Segment":
         """A smaller box, given for the first few of the array's axes."""

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from objds.errors import AccessError, IntegrityError, NotFoundError
 from objds.format.digest import block_checksum
 from objds.format.entries import Shard
-from objds.format.links.segments import UNSIZED, Source
+from objds.format.links.segments import UNSIZED, PinnedFile
 from objds.format.refetch import with_refetch
 from objds.store import Bytes, MissingObject, Range, Store
 from objds.threads import DaemonPool
@@ -32,7 +32,7 @@ NO_SOURCES = Sources()
 
 
 class Stretch(NamedTuple):
-    source: Source
+    source: PinnedFile
     offset: int
     length: int
 
@@ -42,7 +42,7 @@ def plain_ranges(store: Store, ranges: Sequence[Range]) -> Sequence[Bytes]:
 
 
 def fetch_stretches(
-    stretches: Sequence[Stretch], locate: Callable[[Source], tuple[Store, str]], get: GetRanges
+    stretches: Sequence[Stretch], locate: Callable[[PinnedFile], tuple[Store, str]], get: GetRanges
 ) -> list[Bytes]:
     places = {source: locate(source) for source in {one.source for one in stretches}}
     by_store: defaultdict[Store, list[int]] = defaultdict(list)
@@ -58,23 +58,23 @@ def fetch_stretches(
     return [found[number] for number in range(len(stretches))]
 
 
-def pinned(url: str, store: Store, key: str) -> Source:
+def pinned(url: str, store: Store, key: str) -> PinnedFile:
     """A file as it is now."""
     info = store.stat(key)
     if info is None:
         raise gone(url)
-    return Source(url, info.size, info.tag)
+    return PinnedFile(url, info.size, info.tag)
 
 
 def pin_of(size: int, tag: str) -> int:
     return block_checksum(f"{size}:{tag}".encode())
 
 
-def require_unchanged(files: Iterable[Source], sources: Sources, by_tag: bool = True) -> None:
-    def check(source: Source) -> None:
+def require_unchanged(files: Iterable[PinnedFile], sources: Sources, by_tag: bool = True) -> None:
+    def check(source: PinnedFile) -> None:
         now = pinned(source.url, *sources.open(source.url))
         if source.size == UNSIZED:
-            now = Source(now.url, UNSIZED, str(pin_of(now.size, now.tag)))
+            now = PinnedFile(now.url, UNSIZED, str(pin_of(now.size, now.tag)))
         if now.size != source.size:
             raise changed(source.url, f"it has {now.size:,} bytes, and had {source.size:,}")
         if by_tag and now.tag != source.tag:

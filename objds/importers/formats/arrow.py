@@ -7,9 +7,9 @@ from typing import Any
 
 import pyarrow as pa
 
-from objds.importers.places import Place, SourceFile
-from objds.importers.recognising import refuse_lookalike
-from objds.importers.survey import Survey, reading
+from objds.importers.files.places import Place, SourceFile
+from objds.importers.finding.recognising import refuse_lookalike
+from objds.importers.surveying.survey import Survey, reading
 from objds.importers.tabular.partitions import constants_of
 from objds.importers.tabular.table import ArrowSource, add_sources
 

@@ -6,11 +6,11 @@ from pathlib import Path
 import numpy as np
 
 from objds.errors import DataError
-from objds.importers import splits
-from objds.importers.finding import is_hidden, natural
+from objds.importers.files.places import Place, SourceFile, absolute, entries_if_visible
+from objds.importers.finding import splits
+from objds.importers.finding.search import is_hidden, natural
 from objds.importers.options import flags
-from objds.importers.places import Place, SourceFile, absolute, entries_if_visible
-from objds.importers.survey import Part, Survey
+from objds.importers.surveying.survey import Part, Survey
 from objds.names import composed, listing
 from objds.schema import DataAttribute
 from objds.views.classes import LABEL

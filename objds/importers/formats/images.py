@@ -5,12 +5,12 @@ from contextlib import suppress
 from pathlib import Path
 
 from objds.datatypes.registry import kind_of
-from objds.importers.batches import BATCH_BYTES, Batch
+from objds.importers.copying.media_checks import Unread
+from objds.importers.files.places import Place, SourceFile, file_size, read_whole
 from objds.importers.formats.class_folders import ClassFolders
 from objds.importers.formats.masks import paired_masks
-from objds.importers.image_checks import Unread
-from objds.importers.places import Place, SourceFile, file_size, read_whole
-from objds.importers.survey import Part, Survey
+from objds.importers.surveying.batches import BATCH_BYTES, RawBatch
+from objds.importers.surveying.survey import Part, Survey
 from objds.names import listing
 from objds.schema import DataAttribute
 from objds.views.classes import LABEL
@@ -42,8 +42,8 @@ def _add_part(
     rows = zip(*contents.values(), strict=True)
     sizes = [sum(file_size(file.path) for file in row if file.path.is_file()) for row in rows]
 
-    def batch(run: slice) -> Batch:
-        values: Batch = {LABEL: folders.labels[run], "path": [file.name for file in files[run]]}
+    def batch(run: slice) -> RawBatch:
+        values: RawBatch = {LABEL: folders.labels[run], "path": [file.name for file in files[run]]}
         for attribute, its in contents.items():
             if attribute in schema:
                 is_checked = kind_of(survey.expected_type(attribute.name) or attribute.type).is_media
@@ -52,7 +52,7 @@ def _add_part(
                 )
         return {attribute.name: values[attribute.name] for attribute in schema}
 
-    def read() -> Iterator[Batch]:
+    def read() -> Iterator[RawBatch]:
         start = pending = 0
         for stop, size in enumerate(sizes, 1):
             pending += size

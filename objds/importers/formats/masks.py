@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from objds.errors import DataError
+from objds.importers.files.places import SourceFile, read_whole
 from objds.importers.options import flags
-from objds.importers.places import SourceFile, read_whole
-from objds.importers.survey import Survey, reading
+from objds.importers.surveying.survey import Survey, reading
 from objds.names import composed
 from objds.schema import DataAttribute
 

@@ -13,10 +13,10 @@ from typing import Any
 import h5py
 
 from objds.errors import ConfigError, DataError, NotFoundError, SchemaError
-from objds.importers.batches import Batch, even_reads
+from objds.importers.files.places import Place, SourceFile, absolute, entries_if_visible
 from objds.importers.formats.hdf5.files import open_hdf5, require_readable
-from objds.importers.places import Place, SourceFile, absolute, entries_if_visible
-from objds.importers.survey import Part, Survey, Unreadable, reading, row_bytes
+from objds.importers.surveying.batches import RawBatch, even_reads
+from objds.importers.surveying.survey import Part, Survey, Unreadable, reading, row_bytes
 from objds.schema import DataAttribute, Schema, parse_schema
 from objds.store import Bytes, FolderStore, Store
 
@@ -121,7 +121,7 @@ def _on_disk(store: Store, key: str) -> Iterator[Path]:
         yield path
 
 
-def _read_shard(store: Store, key: str, schema: Schema, rows: int) -> Iterator[Batch]:
+def _read_shard(store: Store, key: str, schema: Schema, rows: int) -> Iterator[RawBatch]:
     with _on_disk(store, key) as path, open_hdf5(path, store.url(key)) as file:
         datasets = {}
         for attribute in schema:
@@ -130,7 +130,7 @@ def _read_shard(store: Store, key: str, schema: Schema, rows: int) -> Iterator[B
             except Unreadable as problem:
                 raise DataError(f"{store.url(key)}: {attribute.name!r} {problem}.") from None
 
-        def batch(start: int, stop: int) -> Batch:
+        def batch(start: int, stop: int) -> RawBatch:
             # matorage flattens each row.
             return {one.name: data[start:stop].reshape(-1, *one.shape) for one, data in datasets.items()}
 

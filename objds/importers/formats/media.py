@@ -13,19 +13,19 @@ import pyarrow.compute as pc
 
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
-from objds.importers import splits
-from objds.importers.batches import BATCH_BYTES
+from objds.importers.files.endings import KIND_OF
+from objds.importers.files.places import Place, SourceFile, absolute, file_size, read_whole, split_ending
+from objds.importers.finding import splits
 from objds.importers.formats.csv.parts import csv_sources
 from objds.importers.formats.jsonl.parts import jsonl_sources
 from objds.importers.formats.parquet import parquet_sources
-from objds.importers.formats.videos import add_listed_videos
-from objds.importers.media import KIND_OF
+from objds.importers.formats.video.files import leave_out
+from objds.importers.formats.video.parts import add_listed_videos
 from objds.importers.options import Patterns
-from objds.importers.places import Place, SourceFile, absolute, file_size, read_whole, split_ending
-from objds.importers.survey import Survey, reading
+from objds.importers.surveying.batches import BATCH_BYTES
+from objds.importers.surveying.survey import Survey, reading
 from objds.importers.tabular.kinds import is_list, is_text
 from objds.importers.tabular.table import ArrowSource, add_sources
-from objds.importers.videos import leave_out
 from objds.names import composed, listing
 
 _READERS = {".csv": csv_sources, ".jsonl": jsonl_sources, ".parquet": parquet_sources}

@@ -10,11 +10,11 @@ import numpy as np
 from objds.errors import DataError
 from objds.format.arrays import Ragged
 from objds.format.links.segments import Encoding
-from objds.importers.addresses import ROWS_CHECKED_TOGETHER, Address
-from objds.importers.batches import BATCH_BYTES, Batch, Packed, even_reads
-from objds.importers.linking.ragged import RaggedAddress, Slices
-from objds.importers.places import Place, SourceFile, file_size, state_of
-from objds.importers.survey import Array, Survey, Table, reading
+from objds.importers.files.places import Place, SourceFile, file_size, state_of
+from objds.importers.linking.ragged import ArraySlices, RaggedAddress
+from objds.importers.surveying.addresses import ROWS_CHECKED_TOGETHER, Address
+from objds.importers.surveying.batches import BATCH_BYTES, RaggedColumn, RawBatch, even_reads
+from objds.importers.surveying.survey import Array, PartBuilder, Survey, reading
 from objds.schema import DataAttribute
 
 _HEADER = struct.Struct("<9sQBQQ")
@@ -83,7 +83,7 @@ def survey_megatron(files: Sequence[SourceFile], survey: Survey) -> None:
     if has_sentences:
         survey.note(f"Some documents are several rows. {_DOCUMENT!r} numbers them within their file.")
     for corpus in corpora:
-        table = Table(str(corpus.idx), survey.options, corpus.idx)
+        table = PartBuilder(str(corpus.idx), survey.options, corpus.idx)
         arrays = [
             _tokens(corpus),
             *([_column(corpus, _DOCUMENT, "int64")] if has_sentences else []),
@@ -113,7 +113,7 @@ def _opened(index: Place) -> _Corpus:
 def _tokens(corpus: _Corpus) -> Array:
     attribute, itemsize = DataAttribute(_TOKENS, corpus.dtype.name, (None,)), corpus.dtype.itemsize
 
-    def read(share: float) -> Iterator[Batch]:
+    def read(share: float) -> Iterator[RawBatch]:
         with corpus.tokens.open("rb") as file:
             for start in range(0, corpus.rows, _READ_ROWS):
                 bounds = corpus.bounds(start, min(start + _READ_ROWS, corpus.rows)) * itemsize
@@ -122,16 +122,16 @@ def _tokens(corpus: _Corpus) -> Array:
                     ends = bounds[: count + 1] - bounds[0]
                     data = np.frombuffer(file.read(ends[-1]), np.uint8, ends[-1])
                     shapes = np.diff(ends)[:, None] // itemsize
-                    yield {_TOKENS: Packed(attribute, Ragged(data, ends[:-1], ends[1:], shapes))}
+                    yield {_TOKENS: RaggedColumn(attribute, Ragged(data, ends[:-1], ends[1:], shapes))}
                     bounds = bounds[count:]
 
-    def slices() -> Slices:
+    def slices() -> ArraySlices:
         bounds = corpus.bounds(0, corpus.rows)
         shape = (max(1, int(bounds[-1])),)
         encoding = Encoding(
             (ROWS_CHECKED_TOGETHER // itemsize,), (), True, itemsize, 0, corpus.dtype, (), (0,)
         )
-        return Slices(Address.contiguous(_TOKENS, encoding, shape, 0), bounds)
+        return ArraySlices(Address.contiguous(_TOKENS, encoding, shape, 0), bounds)
 
     array = Array(_TOKENS, (attribute,), corpus.rows, file_size(corpus.tokens), read, place=corpus.tokens)
     array.addresses = {_TOKENS: RaggedAddress(slices, converts=True)}
@@ -141,12 +141,12 @@ def _tokens(corpus: _Corpus) -> Array:
 def _column(corpus: _Corpus, name: str, type_name: str) -> Array:
     attribute = DataAttribute(name, type_name)
 
-    def values(starts: np.ndarray, start: int, stop: int) -> Batch:
+    def values(starts: np.ndarray, start: int, stop: int) -> RawBatch:
         if name == _DOCUMENT:
             return {name: starts.searchsorted(np.arange(start, stop), "right") - 1}
         return {name: corpus.numbers(12 * corpus.rows + 8 * corpus.borders + start, "i1", stop - start)}
 
-    def read(share: float) -> Iterator[Batch]:
+    def read(share: float) -> Iterator[RawBatch]:
         return even_reads(
             partial(values, corpus.document_starts()), corpus.rows, attribute.dtype.itemsize, share
         )

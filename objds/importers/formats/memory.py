@@ -9,9 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 from objds.errors import ConfigError, DataError, ObjdsError
-from objds.importers import splits
-from objds.importers.batches import BATCH_BYTES
-from objds.importers.survey import Survey
+from objds.importers.finding import splits
+from objds.importers.surveying.batches import BATCH_BYTES
+from objds.importers.surveying.survey import Survey
 from objds.importers.tabular.table import ArrowSource, add_sources, refuse_paths
 from objds.names import listing
 

@@ -11,14 +11,14 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.links.segments import Encoding
-from objds.importers.addresses import ROWS_CHECKED_TOGETHER, Address, stretch_shape
-from objds.importers.fields import AsType, add_array
-from objds.importers.npy import Header, Open, opened_rows, read_header
-from objds.importers.places import Place, SourceFile, file_size
-from objds.importers.recognising import refuse_lookalike
-from objds.importers.restore import NpzExport, add_export
-from objds.importers.splits import ALL, SPLIT_OF, split_of
-from objds.importers.survey import Array, OneOpenFile, Survey, Table, Unreadable, reading
+from objds.importers.files.places import Place, SourceFile, file_size
+from objds.importers.finding.recognising import refuse_lookalike
+from objds.importers.finding.splits import ALL, SPLIT_OF, split_of
+from objds.importers.formats.exported import NpzExport, add_export
+from objds.importers.formats.npy_arrays import Header, Open, opened_rows, read_header
+from objds.importers.surveying.addresses import ROWS_CHECKED_TOGETHER, Address, stretch_shape
+from objds.importers.surveying.fields import AsType, add_array
+from objds.importers.surveying.survey import Array, OneOpenFile, PartBuilder, Survey, Unreadable, reading
 from objds.names import listing
 
 _NUMBERING = re.compile(r"[-_. ]*[0-9]+(?:[-_]of[-_][0-9]+)?$|^[0-9]+[-_. ]*")
@@ -56,7 +56,7 @@ def survey_npz(files: Sequence[SourceFile], survey: Survey) -> None:
                 )
                 raise DataError(f"{file.path} is {what}, and import that.")
             survey.options.offer([name.removesuffix(".npy") for name in names])
-            table = Table(str(file.path), survey.options)
+            table = PartBuilder(str(file.path), survey.options)
             for member in archive(file.path).infolist():
                 name = member.filename.removesuffix(".npy")
                 if member.is_dir():
@@ -88,7 +88,7 @@ def survey_npy(files: Sequence[SourceFile], survey: Survey) -> None:
             survey.note(f"{len(paths):,} files are joined end to end as {name!r}. See --join.")
     _pair_by_folder(list(columns.values()))
     for together in zip(*columns.values(), strict=True):
-        table = Table(", ".join(map(str, together)), survey.options, together[0])
+        table = PartBuilder(", ".join(map(str, together)), survey.options, together[0])
         if all(path in known for path in together):
             continue
         if any(path in known for path in together):
@@ -150,7 +150,7 @@ def _open_member(archive: OneOpenFile, path: Place, name: str) -> Any:
     return archive(path).open(name)
 
 
-def _add(table: Table, name: str, open_stream: Open, size: int, alone: bool = False) -> Header:
+def _add(table: PartBuilder, name: str, open_stream: Open, size: int, alone: bool = False) -> Header:
     with open_stream() as stream:
         header = read_header(stream, size)
     prefix = "" if alone and header.dtype.names else name

@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from objds.importers.batches import BATCH_BYTES, read_ahead
+from objds.importers.files.places import Place, SourceFile
+from objds.importers.finding.recognising import refuse_lookalike
 from objds.importers.manifests.delta import stored_field
-from objds.importers.places import Place, SourceFile
-from objds.importers.recognising import refuse_lookalike
-from objds.importers.survey import Survey, reading
+from objds.importers.surveying.batches import BATCH_BYTES, read_ahead
+from objds.importers.surveying.survey import Survey, reading
 from objds.importers.tabular.columns import leaves
 from objds.importers.tabular.partitions import constants_of
 from objds.importers.tabular.table import ArrowSource, add_sources

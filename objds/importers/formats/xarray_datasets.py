@@ -9,10 +9,10 @@ import numpy as np
 import xarray as xr
 
 from objds.errors import ConfigError
-from objds.importers.fields import FieldPath
-from objds.importers.survey import Survey, Table, reading
+from objds.importers.surveying.fields import FieldPath
+from objds.importers.surveying.survey import PartBuilder, Survey, reading
 from objds.importers.variables.archive import Archive
-from objds.importers.variables.base import MakeField, Names, Variable, datetime_fields
+from objds.importers.variables.base import DimensionNames, MakeField, Variable, datetime_fields
 
 _NOT_APPLIED = ("valid_range", "valid_min", "valid_max")
 """xarray ignores them, and leaves them in packed units."""
@@ -31,7 +31,7 @@ def survey_xarray(datasets: Sequence[Any], survey: Survey) -> None:
             raise ConfigError(
                 f"Of xarray's objects, a source is a Dataset or a named DataArray, not {origin}."
             )
-        table = Table(origin, survey.options)
+        table = PartBuilder(origin, survey.options)
         with reading(origin):
             variables = {str(name): _XarrayVariable(name, given) for name in given.variables}
             survey.options.offer(variables)
@@ -67,7 +67,7 @@ class _XarrayVariable(Variable):
         return dtype if isinstance(dtype, np.dtype) and dtype.kind not in "OT" else h5py.string_dtype()
 
     @property
-    def dimensions(self) -> Names:
+    def dimensions(self) -> DimensionNames:
         return list(map(str, self._variable.dims))
 
     def attribute(self, key: str) -> Any:
@@ -81,5 +81,5 @@ class _XarrayVariable(Variable):
     def beside(self) -> list[Variable]:
         return [_XarrayVariable(name, self._dataset) for name in self._dataset.coords]
 
-    def special_fields(self, name: str, table: Table) -> dict[FieldPath, MakeField]:
+    def special_fields(self, name: str, table: PartBuilder) -> dict[FieldPath, MakeField]:
         return datetime_fields(self.dtype)

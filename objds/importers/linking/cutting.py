@@ -12,20 +12,20 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.arrays import OFFSET, Column, Ragged, as_bytes, stored_arrays
-from objds.format.links.segments import Segment, Source
-from objds.importers.addresses import Address
-from objds.importers.batches import Batch, Cursor, side_by_side
-from objds.importers.copying import converted_batch, read_part
+from objds.format.links.segments import PinnedFile, Segment
+from objds.importers.copying.rows import converted_batch, read_part
 from objds.importers.linking.ragged import RaggedAddress, RaggedValues
 from objds.importers.options import flags
-from objds.importers.survey import Array, Part, Survey, reading
+from objds.importers.surveying.addresses import Address
+from objds.importers.surveying.batches import BatchCursor, RawBatch, side_by_side
+from objds.importers.surveying.survey import Array, Part, Survey, reading
 from objds.schema import DataAttribute, Schema
 
 MAX_BAND_BYTES = 2**30
 _LARGE_BAND = 8
 
 
-class Plan(NamedTuple):
+class PlannedShard(NamedTuple):
     """A shard that has yet to be checked and stored."""
 
     rows: int
@@ -88,7 +88,7 @@ class _Linked(NamedTuple):
 
 class _LinkedRagged(NamedTuple):
     address: RaggedAddress
-    source: Source
+    source: PinnedFile
     attribute: DataAttribute
 
 
@@ -127,7 +127,7 @@ class LinkedPart:
         """Each with the reason."""
         self._plain_read = part.read = self._read_copied
 
-    def settle(self, schema: Schema, pins: Mapping[Any, Source], labels: Sequence[str]) -> None:
+    def settle(self, schema: Schema, pins: Mapping[Any, PinnedFile], labels: Sequence[str]) -> None:
         """`labels` are the attributes whose values may be renumbered as they are read."""
         wanted = {attribute.name: attribute for attribute in schema}
         for array in self.part.arrays:
@@ -173,7 +173,7 @@ class LinkedPart:
             )
         return band
 
-    def _read_copied(self) -> Iterator[Batch]:
+    def _read_copied(self) -> Iterator[RawBatch]:
         arrays: list[Array] = [
             array for array in self.part.arrays if any(one.name in self.copied for one in array.schema)
         ]
@@ -181,7 +181,7 @@ class LinkedPart:
 
 
 def _fitted(
-    address: Address, found: DataAttribute, wanted: DataAttribute, source: Source, logs: int
+    address: Address, found: DataAttribute, wanted: DataAttribute, source: PinnedFile, logs: int
 ) -> _Linked | str:
     """What doesn't fit is copied, so that the saver's checks say what is wrong with it."""
     whole = replace(address.whole, source=source)
@@ -236,16 +236,18 @@ class Cutter:
         self._size = 0
         self.copied_bytes = Counter[str]()
 
-    def plans(self, parts: Sequence[LinkedPart]) -> Iterator[Plan]:
+    def plans(self, parts: Sequence[LinkedPart]) -> Iterator[PlannedShard]:
         """The same for the same sources, so that a job can be resumed."""
         for part in parts:
             with ExitStack() as cleanup:
-                cursor = Cursor(cleanup.enter_context(closing(read_part(part.part)))) if part.copied else None
+                cursor = (
+                    BatchCursor(cleanup.enter_context(closing(read_part(part.part)))) if part.copied else None
+                )
                 yield from self._add(part, cursor)
         if self._runs:
             yield self._flush()
 
-    def _add(self, part: LinkedPart, cursor: Cursor | None) -> Iterator[Plan]:
+    def _add(self, part: LinkedPart, cursor: BatchCursor | None) -> Iterator[PlannedShard]:
         band = part.borders(self._target)
         start, rows, target = 0, part.part.rows or 0, self._target
         copied = tuple(one for one in self._schema if one.name in part.copied)
@@ -285,7 +287,9 @@ class Cutter:
                 self._runs.append(_Run(part, start, stop, batches, [ragged]))
             start = stop
 
-    def _copy(self, part: Part, cursor: Cursor, stop: int, schema: Schema) -> Iterator[dict[str, Column]]:
+    def _copy(
+        self, part: Part, cursor: BatchCursor, stop: int, schema: Schema
+    ) -> Iterator[dict[str, Column]]:
         first = cursor.taken
         for batch in cursor.take(stop - first):
             columns = converted_batch(batch, schema, part, first).columns
@@ -293,7 +297,7 @@ class Cutter:
             first = cursor.taken
             yield columns
 
-    def _flush(self) -> Plan:
+    def _flush(self) -> PlannedShard:
         runs, size, self._runs, self._size = self._runs, self._size, [], 0
         arrays: list[list[Segment | bytes]] = []
         for array in stored_arrays(self._schema):
@@ -312,7 +316,7 @@ class Cutter:
             arrays.append(
                 [one if isinstance(one, Segment | bytes) else as_bytes(one).tobytes() for one in pieces]
             )
-        return Plan(sum(run.stop - run.start for run in runs), size, arrays)
+        return PlannedShard(sum(run.stop - run.start for run in runs), size, arrays)
 
 
 def _linked_pieces(one: _Linked, role: str, start: int, stop: int) -> list[Any]:

@@ -6,7 +6,7 @@ from itertools import groupby
 import numpy as np
 
 from objds.datatypes.frames.groups import REFERENCE_BYTES, Frame, RowWriter
-from objds.format.links.segments import Segment, Source
+from objds.format.links.segments import PinnedFile, Segment
 from objds.importers.linking.ragged import ByteRanges, RaggedValues
 from objds.schema import DataAttribute
 
@@ -24,7 +24,7 @@ class LinkedFrames(RaggedValues):
     def byte_bounds(self, attribute: DataAttribute) -> np.ndarray:
         return np.cumsum(self._sizes)
 
-    def pieces(self, start: int, stop: int, source: Source, name: str) -> Iterator[Segment | bytes]:
+    def pieces(self, start: int, stop: int, source: PinnedFile, name: str) -> Iterator[Segment | bytes]:
         every = (piece for row in self._rows[start:stop] for piece in row)
         for is_copied, some in groupby(every, lambda piece: isinstance(piece, bytes)):
             alike = list(some)

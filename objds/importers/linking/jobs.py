@@ -5,7 +5,7 @@ from itertools import islice
 from typing import Any
 
 from objds.format.entries import Shard
-from objds.importers.linking.cutting import Plan
+from objds.importers.linking.cutting import PlannedShard
 from objds.importers.linking.tasks import IndexShards
 from objds.write.ingest.records import Piece
 from objds.write.ingest.schedule import Engine, run_tasks
@@ -14,7 +14,9 @@ _SHARDS_PER_TASK = 4
 _RETRIES = 2
 
 
-def index_all(plans: Iterator[Plan], finished: Sequence[Piece], engine: Engine, bar: Any) -> list[Shard]:
+def index_all(
+    plans: Iterator[PlannedShard], finished: Sequence[Piece], engine: Engine, bar: Any
+) -> list[Shard]:
     """Plans are made as workers fall idle, so that copied values don't pile up."""
     done, starts = {piece.start: piece.shards for piece in finished}, [0]
 

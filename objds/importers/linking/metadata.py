@@ -13,8 +13,8 @@ from typing import IO, Any, NamedTuple
 
 from objds.errors import IntegrityError
 from objds.format.refetch import checked_replies
-from objds.importers.places import BucketPath, file_size
-from objds.importers.ranged_file import RangedFile
+from objds.importers.files.places import BucketPath, file_size
+from objds.importers.files.ranged_file import RangedFile
 from objds.store import Range, Store
 
 _PAGE = 4096

@@ -10,9 +10,9 @@ from typing import NamedTuple
 import numpy as np
 
 from objds.datatypes.sparse import entry_dtype
-from objds.format.links.ranges import MAX_RANGE_BYTES, Ranges
-from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, Entries, Segment, Source
-from objds.importers.addresses import Address
+from objds.format.links.ranges import MAX_RANGE_BYTES, RangeSegment
+from objds.format.links.segments import CHECKSUM, OFFSET, SIZE, PinnedFile, Segment, SparseField
+from objds.importers.surveying.addresses import Address
 from objds.schema import DataAttribute
 
 
@@ -24,7 +24,7 @@ class RaggedValues(ABC):
         """Where each row would start if all lay end to end, and where the last ends."""
 
     @abstractmethod
-    def pieces(self, start: int, stop: int, source: Source, name: str) -> Iterator[Segment | bytes]:
+    def pieces(self, start: int, stop: int, source: PinnedFile, name: str) -> Iterator[Segment | bytes]:
         """What these rows are made of: linked segments, and bytes that are copied."""
 
     def shapes(self, start: int, stop: int) -> np.ndarray | None:
@@ -37,11 +37,11 @@ class RaggedAddress(NamedTuple):
 
     load: Callable[[], RaggedValues]
     converts: bool = False
-    """Whether readers can give the values another type of number, as they can for `Slices`."""
+    """Whether readers can give the values another type of number, as they can for `ArraySlices`."""
 
 
 @dataclass
-class Slices(RaggedValues):
+class ArraySlices(RaggedValues):
     """Row i is `values[bounds[i]:bounds[i + 1]]`, of an array of one dimension."""
 
     values: Address
@@ -50,7 +50,7 @@ class Slices(RaggedValues):
     def byte_bounds(self, attribute: DataAttribute) -> np.ndarray:
         return self.bounds.astype(np.int64) * attribute.dtype.itemsize
 
-    def pieces(self, start: int, stop: int, source: Source, name: str) -> Iterator[Segment]:
+    def pieces(self, start: int, stop: int, source: PinnedFile, name: str) -> Iterator[Segment]:
         first, last = int(self.bounds[start]), int(self.bounds[stop])
         if first < last:
             yield replace(self.values.part((first,), (last - first,)), source=source)
@@ -69,15 +69,15 @@ class SparseRows(RaggedValues):
     def byte_bounds(self, attribute: DataAttribute) -> np.ndarray:
         return np.asarray(self.bounds * entry_dtype(self.value_type).itemsize)
 
-    def pieces(self, start: int, stop: int, source: Source, name: str) -> Iterator[Segment]:
+    def pieces(self, start: int, stop: int, source: PinnedFile, name: str) -> Iterator[Segment]:
         for address, entries in zip((self.indices, self.data), self._entries, strict=True):
-            for one in Slices(address, self.bounds).pieces(start, stop, source, name):
+            for one in ArraySlices(address, self.bounds).pieces(start, stop, source, name):
                 yield replace(one, encoding=one.encoding._replace(entries=entries))
 
     @cached_property
-    def _entries(self) -> tuple[Entries, Entries]:
+    def _entries(self) -> tuple[SparseField, SparseField]:
         places = () if self.places is None else tuple(self.places.tolist())
-        return Entries(True, self.value_type, places), Entries(False, self.value_type)
+        return SparseField(True, self.value_type, places), SparseField(False, self.value_type)
 
 
 @dataclass
@@ -98,12 +98,12 @@ class ByteRanges(RaggedValues):
         )
         return np.append(0, sizes.cumsum())
 
-    def pieces(self, start: int, stop: int, source: Source, name: str) -> Iterator[Segment | bytes]:
+    def pieces(self, start: int, stop: int, source: PinnedFile, name: str) -> Iterator[Segment | bytes]:
         prefixed = self._prefixed[slice(*self._prefixed.searchsorted([start + 1, stop]))]
         for first, last in pairwise([start, *prefixed.tolist(), stop]):
             yield self.prefixes.get(first, b"")
             if len(records := self._records[self._firsts[first] : self._firsts[last]]):
-                yield Ranges.of(source, name, records.copy())
+                yield RangeSegment.of(source, name, records.copy())
 
     def shapes(self, start: int, stop: int) -> np.ndarray | None:
         return None if self.row_shapes is None else self.row_shapes[start:stop]

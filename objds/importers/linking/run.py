@@ -17,21 +17,21 @@ from objds.config.sources import parent_of
 from objds.errors import ConfigError, ConflictError, DataError, IntegrityError
 from objds.format import keys
 from objds.format.entries import Shard, StoredFile
-from objds.format.links.segments import Source as Pinned
+from objds.format.links.segments import PinnedFile
 from objds.format.links.sources import LOOKS_AT_ONCE, Sources, pinned, require_unchanged
-from objds.importers.classes import GivenClasses, parse_given
-from objds.importers.column_logs import with_log_by
-from objds.importers.copying import anchors_by_log, converted_batch
+from objds.importers.copying.column_logs import with_log_by
+from objds.importers.copying.neighbours import Neighbours
+from objds.importers.copying.rows import anchors_by_log, converted_batch
+from objds.importers.files.places import BucketPath, Place, SourceFile
+from objds.importers.finding.repeats import new_sources
+from objds.importers.finding.sources import GivenSource, recognise, resolve_sources
 from objds.importers.linking.cutting import Cutter, LinkedPart
 from objds.importers.linking.jobs import index_all
 from objds.importers.linking.metadata import Scout
-from objds.importers.linking.scans import Scans
+from objds.importers.linking.scans import FileScans
 from objds.importers.linking.tasks import Indexer
-from objds.importers.neighbours import Neighbours
 from objds.importers.options import JOINS, Patterns, check_choice
-from objds.importers.places import BucketPath, Place, SourceFile
 from objds.importers.registry import FORMATS, Format
-from objds.importers.repeats import new_sources
 from objds.importers.run import (
     Counted,
     ImportReport,
@@ -42,9 +42,9 @@ from objds.importers.run import (
     settle,
     warn_of,
 )
-from objds.importers.sources import Source, recognise, resolve_sources
-from objds.importers.stored import Stored
-from objds.importers.survey import Survey, reading
+from objds.importers.settling.classes import GivenClasses, parse_given
+from objds.importers.surveying.stored import StoredDataset
+from objds.importers.surveying.survey import Survey, reading
 from objds.importers.variables.selection import parse_sel
 from objds.names import listing
 from objds.prefetch import PARTING_SECONDS, Prefetch
@@ -68,7 +68,7 @@ _MOST_WORKERS = 32
 
 
 def link(
-    sources: Source | Iterable[Source],
+    sources: GivenSource | Iterable[GivenSource],
     config: DataConfig,
     *,
     quick: bool = False,
@@ -141,11 +141,11 @@ def link(
     history = None if dry_run else history_of(config, timeout)
     dry_run = history is None or write_id in history.write_ids
     with ExitStack() as cleanup:
-        survey = Survey(options, cleanup, Stored(config, None if refresh or dry_run else history))
+        survey = Survey(options, cleanup, StoredDataset(config, None if refresh or dry_run else history))
         survey.is_link = True
         entry, found = _find(places, survey)
         files = _Files(config, timeout)
-        survey.scan = scans = Scans(
+        survey.scan = scans = FileScans(
             None if dry_run else history,
             files.pins,
             quick,
@@ -215,7 +215,7 @@ class _Files(Sources):
         self._own, self._timeout = config.store(timeout), timeout
         self._places: dict[str, tuple[Store, str]] = {}
         self._folders: dict[str, tuple[Store, str]] = {}
-        self.pins: dict[Place | None, Pinned] = {}
+        self.pins: dict[Place | None, PinnedFile] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {"_places": self._places, "_folders": self._folders}
@@ -399,7 +399,7 @@ def _note_copies(survey: Survey, parts: list[LinkedPart], cutter: Cutter) -> Non
         )
 
 
-def _note_access(survey: Survey, config: DataConfig, pins: Iterable[Pinned], quick: bool) -> None:
+def _note_access(survey: Survey, config: DataConfig, pins: Iterable[PinnedFile], quick: bool) -> None:
     if outside := config.replace(allow_sources=None).sources().outside(parent_of(pin.url) for pin in pins):
         survey.note(
             f"The sources lie outside the dataset's store, so readers need allow_sources={outside!r}."

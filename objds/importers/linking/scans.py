@@ -17,9 +17,9 @@ from objds.format import keys
 from objds.format.digest import damaged, digest_of
 from objds.format.entries import SEAL_BYTES
 from objds.format.history import History
-from objds.format.links.segments import Source
+from objds.format.links.segments import PinnedFile
 from objds.format.refetch import with_refetch
-from objds.importers.places import BucketPath, Place, absolute
+from objds.importers.files.places import BucketPath, Place, absolute
 from objds.progress import progress_bar
 from objds.store import FolderStore, Store
 from objds.threads import each
@@ -67,10 +67,10 @@ class _Results:
 
 
 @dataclass
-class Scans:
+class FileScans:
     history: History | None
     """None in a dry run, whose results go to a temporary folder."""
-    pins: Mapping[Any, Source]
+    pins: Mapping[Any, PinnedFile]
     quick: bool
     engine: tuple[str, int | None, Mapping[str, Any]]
     """Its name, its number of workers and Ray's options."""

@@ -19,7 +19,7 @@ from objds.format.links.filters import DEFLATE
 from objds.format.links.index import LinkIndex, encode_index
 from objds.format.links.segments import CHECKSUM, OFFSET, OWN, SIZE, Encoding, Segment, segment_bytes
 from objds.format.links.sources import Sources, Stretch, fetch_stretches, plain_ranges
-from objds.importers.linking.cutting import Plan
+from objds.importers.linking.cutting import PlannedShard
 from objds.importers.linking.zarr_chunks import find_chunks
 from objds.write.ingest.records import Piece, save_record
 from objds.write.ingest.shards import Destination
@@ -32,7 +32,7 @@ class IndexShards(NamedTuple):
     """A few shards side by side, since each mostly waits. `start` is the number of the first."""
 
     start: int
-    plans: list[Plan]
+    plans: list[PlannedShard]
 
     def run(self, job: Job) -> list[Shard]:
         shards = list(job.to.store.traffic.downloads().each(job.fn, self.plans, lambda plan: plan.size))
@@ -50,7 +50,7 @@ class Indexer:
     sources: Sources
     quick: bool
 
-    def __call__(self, plan: Plan) -> Shard:
+    def __call__(self, plan: PlannedShard) -> Shard:
         arrays, copied = stored_arrays(self.to.schema), bytearray()
         segments = [
             self._with_copies(pieces, array.path, copied)

@@ -13,8 +13,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from objds.errors import DataError, import_extra
-from objds.importers.places import Place, SourceFile, absolute, entries_if_visible
-from objds.importers.survey import Declared, Survey, reading
+from objds.importers.files.places import Place, SourceFile, absolute, entries_if_visible
+from objds.importers.surveying.survey import Declared, Survey, reading
 from objds.importers.tabular.partitions import table_folder
 from objds.names import listing
 from objds.threads import each

@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any
 
 from objds.errors import DataError
-from objds.importers.huggingface import features_in
-from objds.importers.places import Place, SourceFile, entries_if_visible
-from objds.importers.survey import Declared, Survey, reading
+from objds.importers.files.places import Place, SourceFile, entries_if_visible
+from objds.importers.surveying.huggingface import features_in
+from objds.importers.surveying.survey import Declared, Survey, reading
 from objds.names import listing
 
 _STATE, _INFO = "state.json", "dataset_info.json"

@@ -11,10 +11,10 @@ import pyarrow.compute as pc
 
 from objds.datatypes.registry import kind_of
 from objds.format.arrays import Ragged, as_bytes
-from objds.importers.batches import Packed
-from objds.importers.fields import Field
 from objds.importers.options import flags
-from objds.importers.survey import Unreadable
+from objds.importers.surveying.batches import RaggedColumn
+from objds.importers.surveying.fields import Field
+from objds.importers.surveying.survey import Unreadable
 from objds.importers.tabular.json_values import json_values, leaf_types
 from objds.importers.tabular.kinds import (
     is_binary,
@@ -138,7 +138,7 @@ def _numpy_name(leaf: Any) -> str:
     return f"float{leaf.bit_width}" if pa.types.is_floating(leaf) else str(leaf)
 
 
-def _split(attribute: DataAttribute, values: np.ndarray, levels: list[np.ndarray]) -> Packed:
+def _split(attribute: DataAttribute, values: np.ndarray, levels: list[np.ndarray]) -> RaggedColumn:
     found = _row_shapes(levels)
     if found is None:
         raise _needs_json(attribute.name, "has rows whose inner lists differ in length")
@@ -147,7 +147,7 @@ def _split(attribute: DataAttribute, values: np.ndarray, levels: list[np.ndarray
         if size is not None:
             shapes[:, axis] = size
     bounds = bounds * values.itemsize
-    return Packed(attribute, Ragged(as_bytes(values), bounds[:-1], bounds[1:], shapes))
+    return RaggedColumn(attribute, Ragged(as_bytes(values), bounds[:-1], bounds[1:], shapes))
 
 
 def _row_shapes(levels: list[np.ndarray]) -> tuple[np.ndarray, np.ndarray] | None:
@@ -179,7 +179,7 @@ def _needs_json(name: str, why: str) -> Unreadable:
 def blobs(attribute: DataAttribute) -> Field:
     """Arrow lays text and bytes out as a shard does."""
 
-    def convert(array: Any) -> Packed:
+    def convert(array: Any) -> RaggedColumn:
         array = storage(array)
         if attribute.datatype.is_text:
             array.validate(full=True)  # Parquet's reader takes any bytes for text.
@@ -188,6 +188,8 @@ def blobs(attribute: DataAttribute) -> Field:
             array = array.fill_null("" if is_text(array.type) else b"")
         _, offsets, data = array.buffers()
         bounds = np.frombuffer(offsets, np.int64, len(array) + 1, 8 * array.offset)
-        return Packed(attribute, Ragged(np.frombuffer(data or b"", np.uint8), bounds[:-1], bounds[1:], None))
+        return RaggedColumn(
+            attribute, Ragged(np.frombuffer(data or b"", np.uint8), bounds[:-1], bounds[1:], None)
+        )
 
     return Field(attribute, convert)

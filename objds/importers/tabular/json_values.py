@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from objds.importers.survey import Unreadable
+from objds.importers.surveying.survey import Unreadable
 from objds.importers.tabular.kinds import is_binary, is_list, is_text, is_time, list_lengths, storage
 from objds.importers.tabular.plain import JsonText
 

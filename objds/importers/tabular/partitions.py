@@ -8,8 +8,8 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from objds.datatypes.registry import kind_of
-from objds.importers.places import Place, SourceFile, absolute
-from objds.importers.survey import Survey
+from objds.importers.files.places import Place, SourceFile, absolute
+from objds.importers.surveying.survey import Survey
 from objds.names import listing
 
 _PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)

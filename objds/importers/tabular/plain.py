@@ -11,8 +11,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from objds.importers.huggingface import FILE_TYPES, Features
-from objds.importers.survey import Survey, Unreadable
+from objds.importers.surveying.huggingface import FILE_TYPES, Features
+from objds.importers.surveying.survey import Survey, Unreadable
 from objds.importers.tabular.kinds import is_binary, is_file, is_list, is_text, list_lengths, storage
 
 ReadFiles = Callable[[str, list[str]], list[bytes]]
@@ -36,7 +36,7 @@ class JsonText(pa.ExtensionType):  # type: ignore[misc]
 
 
 @dataclass(frozen=True)
-class Plain:
+class Simplifier:
     """Gives numbers, text, `JsonText`, bytes, lists, structs and maps. A file is a struct that holds its bytes."""
 
     features: Features

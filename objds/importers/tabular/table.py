@@ -13,17 +13,17 @@ import pyarrow as pa
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.exporters import layout
-from objds.importers.batches import BATCH_BYTES, Batch
-from objds.importers.fields import Field, FieldPath
-from objds.importers.huggingface import FILE_TYPES, Features, class_names, features_of
-from objds.importers.nulls import MASK_ENDING, filler_of, nulls_refused
 from objds.importers.options import flags
-from objds.importers.survey import Part, Survey, Table, Unreadable, reading, row_bytes
+from objds.importers.surveying.batches import BATCH_BYTES, RawBatch
+from objds.importers.surveying.fields import Field, FieldPath
+from objds.importers.surveying.huggingface import FILE_TYPES, Features, class_names, features_of
+from objds.importers.surveying.nulls import MASK_ENDING, filler_of, nulls_refused
+from objds.importers.surveying.survey import Part, PartBuilder, Survey, Unreadable, reading, row_bytes
 from objds.importers.tabular import columns
 from objds.importers.tabular.columns import first_null
 from objds.importers.tabular.json_values import leaf_types
 from objds.importers.tabular.kinds import is_binary, is_file, is_number, is_text, storage, storage_type
-from objds.importers.tabular.plain import Plain, ReadFiles, extension_of
+from objds.importers.tabular.plain import ReadFiles, Simplifier, extension_of
 from objds.names import with_groups
 from objds.schema import DataAttribute
 
@@ -118,8 +118,8 @@ class _ArrowTable:
     def __init__(self, source: ArrowSource, types: dict[str, Any], survey: Survey) -> None:
         self._source, self._survey = source, survey
         self._features = _features(source, survey)
-        self._plain = Plain(self._features, source.read_files, survey)
-        self._table = Table(source.origin, survey.options)
+        self._plain = Simplifier(self._features, source.read_files, survey)
+        self._table = PartBuilder(source.origin, survey.options)
         self._columns: dict[str, _Column] = {}
         self._types: dict[str, Any] = {}
         self._constants = {
@@ -277,7 +277,7 @@ class _ArrowTable:
             if not self._columns[name].masked and self._columns[name].field.attribute.type != "json":
                 self._survey.note(f"Nulls in {name!r} become NaN. --mask also records where they were.")
 
-    def _read(self) -> Iterator[Batch]:
+    def _read(self) -> Iterator[RawBatch]:
         wanted = dict.fromkeys(column.path[0] for column in self._columns.values())
         names = [name for name in wanted if name not in self._constants] or self._source.schema.names[:1]
         has_json = any(column.field.attribute.type == "json" for column in self._columns.values())
@@ -290,7 +290,7 @@ class _ArrowTable:
                     yield self._batch(records.slice(start, step), done + start)
                 done += records.num_rows
 
-    def _batch(self, records: Any, first_row: int) -> Batch:
+    def _batch(self, records: Any, first_row: int) -> RawBatch:
         def top(name: str) -> Any:
             constant = self._constants.get(name)
             return records.column(name) if constant is None else pa.repeat(constant, records.num_rows)
@@ -304,7 +304,7 @@ class _ArrowTable:
         self._accept_nulls(
             with_nulls, f", first at {self._locate(first_row + min(refused))}" if refused else ""
         )
-        batch: Batch = {}
+        batch: RawBatch = {}
         for name, column in self._columns.items():
             with self._naming(name):
                 batch[name] = column.field.convert(arrays[name])

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from objds.errors import DataError
-from objds.importers.places import Place, decompressed
+from objds.importers.files.places import Place, decompressed
 
 MAX_LINE_BYTES = 2**28
 

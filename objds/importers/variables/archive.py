@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
 from objds.errors import ConfigError
-from objds.importers.survey import Part, Survey, Table
+from objds.importers.surveying.survey import Part, PartBuilder, Survey
 from objds.importers.variables.arrays import add_variable
-from objds.importers.variables.base import Names, Variable
+from objds.importers.variables.base import DimensionNames, Variable
 from objds.importers.variables.constants import Constants
 from objds.importers.variables.dimensions import Dimensions
 from objds.importers.variables.joining import join_by_time
@@ -24,11 +24,11 @@ class Archive:
     def __init__(self, survey: Survey) -> None:
         self._survey = survey
         self._selection, self._constants = Selection(survey), Constants(survey)
-        self._orders: dict[str, Names] = {}
+        self._orders: dict[str, DimensionNames] = {}
         self._time_axes: dict[str, TimeAxis] = {}
         self._inner: set[str] = set()
         """The dimensions of the rows that have times."""
-        self._order: Names = []
+        self._order: DimensionNames = []
         """Of the dimensions in the first rows, which constants take too."""
         self._is_optional = self._may_wait = self._waits = self._gives_no_rows = False
         """Of the source that is being surveyed."""
@@ -55,7 +55,7 @@ class Archive:
         parts += [part for number in sorted(added) for part in added[number]]
 
     def arrange(
-        self, variables: Mapping[str, Variable], table: Table, stem: str | None = None
+        self, variables: Mapping[str, Variable], table: PartBuilder, stem: str | None = None
     ) -> dict[str, Callable[[], None]]:
         """For each variable that may give rows, what adds it to the table.
 
@@ -107,7 +107,7 @@ class Archive:
 
         return {name: adding(name) for name in found if name not in aside}
 
-    def add_part(self, table: Table, stem: str | None = None) -> Part | None:
+    def add_part(self, table: PartBuilder, stem: str | None = None) -> Part | None:
         """That of the table which was arranged last, if it has rows."""
         gives_no_rows, self._gives_no_rows = self._gives_no_rows, False
         if gives_no_rows and not table.arrays:

@@ -6,17 +6,17 @@ from functools import partial
 
 import numpy as np
 
-from objds.importers.batches import ReadRows
-from objds.importers.fields import add_array
-from objds.importers.survey import Survey, Table
+from objds.importers.surveying.batches import ReadRows
+from objds.importers.surveying.fields import add_array
+from objds.importers.surveying.survey import PartBuilder, Survey
 from objds.importers.variables import cf
-from objds.importers.variables.base import Read, Variable
+from objds.importers.variables.base import ReadBox, Variable
 from objds.importers.variables.trajectories import flat_rows, note_if_field
 from objds.schema import NUMBER_TYPES
 
 
 def add_variable(
-    table: Table,
+    table: PartBuilder,
     name: str,
     variable: Variable,
     survey: Survey,
@@ -58,7 +58,7 @@ def add_variable(
             array.addresses, array.place = variable.addresses(array), variable.place
 
 
-def _transposed(read: Read, axes: tuple[int, ...], box: tuple[slice, ...]) -> np.ndarray:
+def _transposed(read: ReadBox, axes: tuple[int, ...], box: tuple[slice, ...]) -> np.ndarray:
     slices = dict(zip(axes, box, strict=False))
     block = read(tuple(slices.get(axis, slice(None)) for axis in range(len(axes))))
     return block.transpose(*axes, *range(len(axes), block.ndim))

@@ -10,14 +10,14 @@ import numpy as np
 
 from objds.datatypes.datetimes import Datetimes
 from objds.errors import DataError
-from objds.importers.fields import Field, FieldPath
-from objds.importers.places import Place
-from objds.importers.survey import Array, Survey, Table, Unreadable
+from objds.importers.files.places import Place
+from objds.importers.surveying.fields import Field, FieldPath
+from objds.importers.surveying.survey import Array, PartBuilder, Survey, Unreadable
 from objds.schema import DataAttribute
 
-Names = list[str | None]
+DimensionNames = list[str | None]
 """Of a variable's dimensions. In plain HDF5 and Zarr, few have one."""
-Read = Callable[[tuple[slice, ...]], np.ndarray]
+ReadBox = Callable[[tuple[slice, ...]], np.ndarray]
 """Reads a box, which is given for the first few axes."""
 MakeField = Callable[[str, tuple[int, ...]], Field]
 
@@ -45,7 +45,7 @@ class Variable(Node):
 
     shape: tuple[int, ...]
     chunks: tuple[int, ...] | None
-    opener: Callable[[], Read]
+    opener: Callable[[], ReadBox]
     is_null = False
     """It has not even a scalar's one value."""
 
@@ -56,7 +56,7 @@ class Variable(Node):
 
     @property
     @abstractmethod
-    def dimensions(self) -> Names: ...
+    def dimensions(self) -> DimensionNames: ...
 
     @property
     def is_coordinate(self) -> bool:
@@ -86,7 +86,7 @@ class Variable(Node):
         """Whether netCDF's default fill stands for a missing value."""
         return False
 
-    def special_fields(self, name: str, table: Table) -> dict[FieldPath, MakeField]:
+    def special_fields(self, name: str, table: PartBuilder) -> dict[FieldPath, MakeField]:
         """Those that its format reads in a way of its own."""
         return {}
 
@@ -94,7 +94,7 @@ class Variable(Node):
         """Raises `Unreadable`."""
         return
 
-    def inspect(self, array: Array, table: Table, survey: Survey) -> None:
+    def inspect(self, array: Array, table: PartBuilder, survey: Survey) -> None:
         """Its format's own checks and notes, once it is known to give rows."""
         return
 
@@ -123,7 +123,7 @@ def datetime_fields(dtype: np.dtype[Any]) -> dict[FieldPath, MakeField]:
     return {(): lambda its_name, shape: Field(DataAttribute(its_name, name, shape), np.asarray)}
 
 
-def all_values(opener: Callable[[], Read]) -> np.ndarray:
+def all_values(opener: Callable[[], ReadBox]) -> np.ndarray:
     """As they are stored. Text is of NumPy's type `U`."""
     values = np.asarray(opener()(()))
     if not values.dtype.hasobject:

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from objds import cf_units
-from objds.format.links.decoding import Decoding, as_unsigned
-from objds.importers.fields import Field, field_for
+from objds.format.links.decoding import Unpacking, as_unsigned
 from objds.importers.options import flags
-from objds.importers.survey import Survey, Unreadable
+from objds.importers.surveying.fields import Field, field_for
+from objds.importers.surveying.survey import Survey, Unreadable
 from objds.importers.variables.base import NotText, Variable, all_values
 from objds.schema import DataAttribute
 
@@ -118,7 +118,7 @@ def default_fill(dtype: np.dtype[Any]) -> float:
     return _DEFAULT_FILLS.get(dtype.name, np.nan)
 
 
-def _decoding(variable: Variable, wants_float: bool) -> Decoding:
+def _decoding(variable: Variable, wants_float: bool) -> Unpacking:
     stored = np.dtype(variable.dtype.name)
     unsigned = stored.kind == "i" and (variable.text("_Unsigned") or "").lower() == "true"
     scale, offset = (_numbers(variable, key) for key in ("scale_factor", "add_offset"))
@@ -141,7 +141,7 @@ def _decoding(variable: Variable, wants_float: bool) -> Decoding:
         dtype = np.promote_types(stored, np.float32)
     as_read = as_unsigned if unsigned else np.asarray
     low, high = (as_read(one)[0] if one.size else None for one in limits)
-    return Decoding(dtype, unsigned, tuple(as_read(np.array(missing, stored))), low, high, *factors)
+    return Unpacking(dtype, unsigned, tuple(as_read(np.array(missing, stored))), low, high, *factors)
 
 
 def _bound(variable: Variable, key: str, is_packed: bool) -> np.ndarray:

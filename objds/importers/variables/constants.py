@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from objds.format.digest import digest_of
-from objds.importers.merging import merge_meanings
-from objds.importers.survey import Part, Survey, Table, Unreadable
+from objds.importers.settling.schemas import merge_meanings
+from objds.importers.surveying.survey import Part, PartBuilder, Survey, Unreadable
 from objds.importers.variables import cf
-from objds.importers.variables.base import Names, Variable
+from objds.importers.variables.base import DimensionNames, Variable
 from objds.views.coordinates import CONSTANTS, COORDINATES, array_file
 
 MAX_CONSTANT_BYTES = 2**30
@@ -23,7 +23,9 @@ class Constants:
         self._told: dict[tuple[str, str], Part] = {}
         """For each name and each of its values, the first source that has them."""
 
-    def add(self, name: str, variable: Variable, is_coordinate: bool, order: Names, table: Table) -> None:
+    def add(
+        self, name: str, variable: Variable, is_coordinate: bool, order: DimensionNames, table: PartBuilder
+    ) -> None:
         if variable.nbytes > MAX_CONSTANT_BYTES:
             raise Unreadable("doesn't run along the rows, and is too large to keep as a constant")
         values = cf.values_of(variable)() if variable.shape or not is_coordinate else variable.values()

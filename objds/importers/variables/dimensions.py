@@ -3,9 +3,9 @@
 import posixpath
 from collections.abc import Mapping
 
-from objds.importers.survey import Survey, Table, Unreadable
+from objds.importers.surveying.survey import PartBuilder, Survey, Unreadable
 from objds.importers.variables import cf
-from objds.importers.variables.base import Names, Variable
+from objds.importers.variables.base import DimensionNames, Variable
 from objds.importers.variables.selection import coordinates_of
 
 
@@ -13,7 +13,11 @@ class Dimensions:
     """Of one file or group. `orders` has each attribute's dimensions as the dataset or its first source has them."""
 
     def __init__(
-        self, variables: Mapping[str, Variable], orders: dict[str, Names], table: Table, survey: Survey
+        self,
+        variables: Mapping[str, Variable],
+        orders: dict[str, DimensionNames],
+        table: PartBuilder,
+        survey: Survey,
     ) -> None:
         self._all, self._orders, self._table, self._survey = variables, orders, table, survey
         self._wanted = {name: one for name, one in variables.items() if table.options.wants(name)}
@@ -52,7 +56,7 @@ class Dimensions:
         return {name for names in (main, *with_rows) for name in names if name and name != self.rows}
 
     @property
-    def order(self) -> Names:
+    def order(self) -> DimensionNames:
         """Of the dimensions in the largest attribute."""
         return (
             [] if self._main is None else self._known_order(self._main) or self._wanted[self._main].dimensions
@@ -110,7 +114,7 @@ class Dimensions:
         self._survey.note(f"{name!r} is transposed to {order} where its dimensions have another order.")
         return tuple(map(names.index, order))
 
-    def meaning(self, name: str) -> dict[str, Names]:
+    def meaning(self, name: str) -> dict[str, DimensionNames]:
         return {"dimensions": self._orders[name]} if name in self._orders else {}
 
     def _unselected(self, dimensions: set[str]) -> dict[str, Variable]:
@@ -135,7 +139,7 @@ class Dimensions:
         is_field = len(variable.shape) > 1 and not self._is_described(name)
         return is_field and any(map(self._is_time, variable.dimensions)), variable.size
 
-    def _known_order(self, name: str) -> Names | None:
+    def _known_order(self, name: str) -> DimensionNames | None:
         return self._orders.get(name) or self._survey.stored.meanings.get(name, {}).get("dimensions")
 
     def _row_dimension(self, main: str) -> str | None:

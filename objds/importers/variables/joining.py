@@ -10,9 +10,9 @@ import numpy as np
 
 from objds.cf_units import shift_between
 from objds.errors import DataError
-from objds.importers.addresses import Address
 from objds.importers.options import flags
-from objds.importers.survey import Array, Part, Survey, Table, reading
+from objds.importers.surveying.addresses import Address
+from objds.importers.surveying.survey import Array, Part, PartBuilder, Survey, reading
 from objds.importers.variables.constants import Constants
 from objds.importers.variables.time_axis import TimeAxis
 from objds.names import listing
@@ -121,7 +121,7 @@ def _joined(
     """`times` name the time axes, which are known to agree."""
     first = covering[0]
     origins = ", ".join(one.part.origin for one in covering)
-    table = Table(
+    table = PartBuilder(
         f"{origins} (from row {start - first.start:,} of the first)", survey.options, first.part.place
     )
     by_name: dict[str, tuple[Array, str]] = {}

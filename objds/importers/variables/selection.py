@@ -10,11 +10,11 @@ import numpy as np
 
 from objds.cf_units import within_period
 from objds.errors import ConfigError
-from objds.importers.addresses import Address
-from objds.importers.fields import FieldPath
-from objds.importers.survey import Array, Survey, Table, Unreadable
+from objds.importers.surveying.addresses import Address
+from objds.importers.surveying.fields import FieldPath
+from objds.importers.surveying.survey import Array, PartBuilder, Survey, Unreadable
 from objds.importers.variables import cf
-from objds.importers.variables.base import MakeField, Names, Read, Variable
+from objds.importers.variables.base import DimensionNames, MakeField, ReadBox, Variable
 from objds.names import listing
 
 Picks = dict[int, np.ndarray]
@@ -186,7 +186,7 @@ class Selected(Variable):
         return self._whole.dtype
 
     @property
-    def dimensions(self) -> Names:
+    def dimensions(self) -> DimensionNames:
         return [self._whole.dimensions[axis] for axis in self._axes]
 
     @property
@@ -209,13 +209,13 @@ class Selected(Variable):
     def has_fill(self, default: float) -> bool:
         return self._whole.has_fill(default)
 
-    def special_fields(self, name: str, table: Table) -> dict[FieldPath, MakeField]:
+    def special_fields(self, name: str, table: PartBuilder) -> dict[FieldPath, MakeField]:
         return self._whole.special_fields(name, table)
 
     def require_readable(self) -> None:
         self._whole.require_readable()
 
-    def inspect(self, array: Array, table: Table, survey: Survey) -> None:
+    def inspect(self, array: Array, table: PartBuilder, survey: Survey) -> None:
         self._whole.inspect(array, table, survey)
 
     def addresses(self, array: Array) -> Mapping[str, Any]:
@@ -233,13 +233,13 @@ class Selected(Variable):
 
 
 def _opened(
-    opener: Callable[[], Read], shape: tuple[int, ...], chunks: tuple[int, ...] | None, picks: Picks
-) -> Read:
+    opener: Callable[[], ReadBox], shape: tuple[int, ...], chunks: tuple[int, ...] | None, picks: Picks
+) -> ReadBox:
     return partial(_read_picked, opener(), shape, chunks or shape, picks)
 
 
 def _read_picked(
-    read: Read, shape: tuple[int, ...], chunks: tuple[int, ...], picks: Picks, box: tuple[slice, ...]
+    read: ReadBox, shape: tuple[int, ...], chunks: tuple[int, ...], picks: Picks, box: tuple[slice, ...]
 ) -> np.ndarray:
     """A box at a time, each around indices that are neighbours or share a chunk."""
     sides, wanted = iter(box), []

@@ -11,7 +11,7 @@ import numpy as np
 from objds.cf_units import Shift, shift_between
 from objds.format.breaks import Breaks
 from objds.format.imported import TimeEnd
-from objds.importers.survey import Part, Survey, reading
+from objds.importers.surveying.survey import Part, Survey, reading
 from objds.importers.variables import cf
 from objds.importers.variables.base import Variable
 from objds.importers.variables.dimensions import Dimensions

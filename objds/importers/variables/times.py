@@ -10,9 +10,9 @@ import numpy as np
 
 from objds.cf_units import Shift, shift_between
 from objds.errors import DataError
-from objds.importers.batches import Batch
 from objds.importers.options import flags
-from objds.importers.survey import Array, Part, Survey
+from objds.importers.surveying.batches import RawBatch
+from objds.importers.surveying.survey import Array, Part, Survey
 from objds.importers.variables.cf import missing_times, usual_markers
 from objds.schema import DataAttribute
 
@@ -144,7 +144,7 @@ class _Conversion:
 def _convert(part: Part, array: Array, conversion: _Conversion) -> None:
     name, read = conversion.name, array.read
 
-    def converted(share: float) -> Iterator[Batch]:
+    def converted(share: float) -> Iterator[RawBatch]:
         return ({name: conversion(batch[name])} for batch in read(share))
 
     attribute = DataAttribute(name, conversion.dtype.name, array.schema[0].shape)

@@ -9,10 +9,10 @@ import h5py
 import numpy as np
 
 from objds.errors import DataError
-from objds.importers.batches import ReadRows
-from objds.importers.survey import Log, Part, Survey, Table, Unreadable
+from objds.importers.surveying.batches import ReadRows
+from objds.importers.surveying.survey import Log, Part, PartBuilder, Survey, Unreadable
 from objds.importers.variables import cf
-from objds.importers.variables.base import Read, Variable, all_values
+from objds.importers.variables.base import ReadBox, Variable, all_values
 from objds.importers.variables.constants import MAX_CONSTANT_BYTES, without_marks
 from objds.views.constants import EACH, SHARED, constants_file
 
@@ -20,7 +20,7 @@ _KEPT_BYTES = 2**16
 
 
 def fields_of(
-    variables: Mapping[str, Variable], stem: str, table: Table, survey: Survey
+    variables: Mapping[str, Variable], stem: str, table: PartBuilder, survey: Survey
 ) -> tuple[dict[str, Variable], int]:
     """The fields, and their number of trajectories. All else goes into the file of constants of `stem`."""
     wanted = {name: one for name, one in variables.items() if table.options.wants(name) or one.dtype.names}
@@ -68,7 +68,7 @@ def logs_of(part: Part, stem: str) -> list[Log]:
     return [Log(f"{stem}/{log}", log * length, (log + 1) * length) for log in range(count)]
 
 
-def flat_rows(read_box: Read, length: int) -> ReadRows:
+def flat_rows(read_box: ReadBox, length: int) -> ReadRows:
     """A field's time steps, one trajectory after the other."""
 
     def read(start: int, stop: int) -> np.ndarray:

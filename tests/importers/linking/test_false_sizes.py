@@ -16,7 +16,7 @@ from objds.format.arrays import stored_arrays
 from objds.format.digest import digest_of
 from objds.format.links import filters
 from objds.format.links.index import LinkIndex, _parse, encode_index
-from objds.format.links.segments import Encoding, Segment, Source
+from objds.format.links.segments import Encoding, PinnedFile, Segment
 from tests.support.linking import web_server, write_images
 from tests.support.tampering import contents, shards_of
 
@@ -123,7 +123,8 @@ def test_the_most_regular_index_is_within_the_limit(monkeypatch):
     shape, unwritten = (1,) * 5, np.zeros((1, 1, 1, 1, 1, 4), "u8")
     encoding = Encoding(shape, (), False, 1, 0, np.dtype("u1"), (), (1, 0, 2, 3, 4))
     logs = [
-        Segment(Source("/a", 9, ""), "x", encoding, (n, 0, 0, 0, 0), shape, unwritten) for n in range(9000)
+        Segment(PinnedFile("/a", 9, ""), "x", encoding, (n, 0, 0, 0, 0), shape, unwritten)
+        for n in range(9000)
     ]
     raw = encode_index(stored_arrays((DataAttribute("x", "uint8", ()),)), [logs])
     assert len(_parse(memoryview(raw), 1)[0][0]) == 9000

@@ -9,11 +9,11 @@ import numpy as np
 from objds.datatypes.registry import kind_of
 from objds.datatypes.sparse import sparse_name
 from objds.errors import ConfigError, DataError
-from objds.importers.formats.anndata.frames import Column, column_keys, encoding_of
+from objds.importers.files.places import Place
+from objds.importers.formats.anndata.frames import FrameColumn, column_keys, encoding_of
 from objds.importers.formats.anndata.genes import Genes
 from objds.importers.formats.anndata.matrices import SPARSE, SparseMatrix, dense_as_sparse, dense_with_columns
-from objds.importers.places import Place
-from objds.importers.survey import Array, Survey, Table, Unreadable, reading
+from objds.importers.surveying.survey import Array, PartBuilder, Survey, Unreadable, reading
 from objds.importers.variables.arrays import add_variable
 from objds.importers.variables.base import Group, Node, Variable
 from objds.names import listing
@@ -21,7 +21,7 @@ from objds.schema import DataAttribute
 
 _NOT_OF_CELLS = ("varm", "varp", "obsp", "uns")
 
-Element = Column | SparseMatrix | Array
+Element = FrameColumn | SparseMatrix | Array
 
 
 def is_anndata(top: Node) -> bool:
@@ -38,7 +38,7 @@ def is_element(node: Node) -> bool:
     return encoding_of(node) in ("categorical", *SPARSE)
 
 
-def refuse_element(name: str, table: Table) -> None:
+def refuse_element(name: str, table: PartBuilder) -> None:
     if table.options.wants(name):
         table.problems[name] = (
             "is a part of an AnnData: take that whole with --group, or its arrays with --raw"
@@ -47,13 +47,13 @@ def refuse_element(name: str, table: Table) -> None:
 
 @dataclass
 class _Source:
-    table: Table
+    table: PartBuilder
     elements: dict[str, Element] = field(default_factory=dict)
     places: dict[str, np.ndarray] = field(default_factory=dict)
     """By the name of a list of genes, where its own lie in that."""
 
 
-class Cells:
+class AnnDataFiles:
     def __init__(self, survey: Survey) -> None:
         if survey.options.logs or survey.options.sel:
             raise ConfigError("--logs and --sel are not for AnnData. Use --log-by obs/NAME, and --select.")
@@ -63,7 +63,7 @@ class Cells:
     def add(self, top: Node, origin: str, place: Place) -> None:
         if not isinstance(top, Group) or not is_anndata(top):
             raise DataError(f"{origin} is no AnnData, and other sources are. Import it apart.")
-        source = _Source(table := Table(origin, self._survey.options, place))
+        source = _Source(table := PartBuilder(origin, self._survey.options, place))
         found = list(self._elements_of(top, table))
         table.options.offer([name for name, _, _ in found])
         for name, parent, key in found:
@@ -86,7 +86,7 @@ class Cells:
             table, classes = source.table, dict[str, list[str]]()
             for name, element in source.elements.items():
                 with reading(table.origin), table.trying(name):
-                    if not isinstance(element, Column):
+                    if not isinstance(element, FrameColumn):
                         table.arrays.append(self._matrix(name, element, types[name], source))
                     elif types[name] is None:
                         table.arrays.append(element.values_array(name, table))
@@ -99,7 +99,7 @@ class Cells:
         for genes in self._genes.values():
             genes.keep()
 
-    def _elements_of(self, top: Group, table: Table) -> Iterator[tuple[str, Group, str]]:
+    def _elements_of(self, top: Group, table: PartBuilder) -> Iterator[tuple[str, Group, str]]:
         """Each one's name, its group, and its key in that."""
         present, options = top.names(), table.options
         if "X" in present:
@@ -126,9 +126,9 @@ class Cells:
             advice = " --select raw/X takes that matrix." * ("raw" in others)
             self._survey.note(f"AnnData's {listing(others)} were left out.{advice}")
 
-    def _element(self, name: str, parent: Group, key: str, table: Table) -> Element:
+    def _element(self, name: str, parent: Group, key: str, table: PartBuilder) -> Element:
         if encoding_of(parent) == "dataframe":
-            return Column.of(parent, key)
+            return FrameColumn.of(parent, key)
         node, is_linked = parent.child(key), self._survey.is_link and _genes_of(name) is not None
         if isinstance(node, Group) and encoding_of(node) in SPARSE:
             return SparseMatrix.of(node, is_linked)
@@ -142,7 +142,7 @@ class Cells:
     def _shared_type(self, name: str, elements: list[Element]) -> str | None:
         """That of a sparse matrix or of the codes of categories. None where the values come as they are."""
         expected = self._survey.expected_type(name)
-        if columns := [one for one in elements if isinstance(one, Column)]:
+        if columns := [one for one in elements if isinstance(one, FrameColumn)]:
             if name in self._survey.stored.types:
                 has_classes = name in self._survey.stored.classes
             else:

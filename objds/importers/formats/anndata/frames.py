@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from objds.importers.batches import Batch, even_reads
-from objds.importers.fields import field_for
-from objds.importers.nulls import MASK_ENDING, nulls_refused
-from objds.importers.survey import Array, Table, Unreadable, row_bytes
-from objds.importers.variables.base import Group, Node, Read, Variable, all_values
+from objds.importers.surveying.batches import RawBatch, even_reads
+from objds.importers.surveying.fields import field_for
+from objds.importers.surveying.nulls import MASK_ENDING, nulls_refused
+from objds.importers.surveying.survey import Array, PartBuilder, Unreadable, row_bytes
+from objds.importers.variables.base import Group, Node, ReadBox, Variable, all_values
 from objds.schema import DataAttribute
 
 _OLD_CATEGORIES = "__categories"
@@ -44,16 +44,16 @@ def column_keys(frame: Group) -> list[str]:
 
 
 @dataclass(frozen=True)
-class Column:
+class FrameColumn:
     dtype: np.dtype[Any]
     rows: int
-    values: Callable[[], Read]
+    values: Callable[[], ReadBox]
     categories: np.ndarray | None = None
     """What its values are the codes of. -1 is a missing one."""
-    mask: Callable[[], Read] | None = None
+    mask: Callable[[], ReadBox] | None = None
 
     @classmethod
-    def of(cls, frame: Group, key: str) -> "Column":
+    def of(cls, frame: Group, key: str) -> "FrameColumn":
         node = frame.child(key)
         if isinstance(node, Variable):
             values = variable_in(frame, key)
@@ -79,7 +79,7 @@ class Column:
             raise Unreadable("has missing values")
         return values if self.categories is None else self.categories[values]
 
-    def as_categories(self) -> "Column":
+    def as_categories(self) -> "FrameColumn":
         """AnnData leaves text as it is in a file where no value repeats."""
         if self.categories is not None:
             return self
@@ -87,12 +87,12 @@ class Column:
         is_present = ~self.mask()(()) if self.mask else np.ones(self.rows, bool)
         codes = np.full(self.rows, -1, np.int32)
         categories, codes[is_present] = np.unique(values[is_present], return_inverse=True)
-        return Column(codes.dtype, self.rows, lambda: codes.__getitem__, categories)
+        return FrameColumn(codes.dtype, self.rows, lambda: codes.__getitem__, categories)
 
     def codes_array(self, name: str) -> Array:
         return self._array((DataAttribute(name, "int32"),), lambda codes, *_: {name: codes})
 
-    def values_array(self, name: str, table: Table) -> Array:
+    def values_array(self, name: str, table: PartBuilder) -> Array:
         known = self.categories
         if known is not None:  # The code -1 finds the entry that is added at the end.
             known = np.append(known, np.zeros(1, known.dtype))
@@ -101,7 +101,7 @@ class Column:
             name in table.options.mask
         )
 
-        def batch(values: np.ndarray, missing: np.ndarray, start: int) -> Batch:
+        def batch(values: np.ndarray, missing: np.ndarray, start: int) -> RawBatch:
             if missing.any() and not is_masked:
                 raise nulls_refused(table.origin, [name], f", first at row {start + missing.argmax():,}")
             values = (
@@ -113,15 +113,15 @@ class Column:
 
         return self._array((field.attribute, *[DataAttribute(name + MASK_ENDING, "bool")] * is_masked), batch)
 
-    def _array(self, schema: tuple[DataAttribute, ...], make: Callable[..., Batch]) -> Array:
+    def _array(self, schema: tuple[DataAttribute, ...], make: Callable[..., RawBatch]) -> Array:
         name, size = schema[0].name, row_bytes(schema)
         array = Array(name, schema, self.rows, size and size * self.rows, partial(self._read, name, make))
         return replace(array, addresses={one.name: "a column of cells" for one in schema})
 
-    def _read(self, name: str, make: Callable[..., Batch], share: float) -> Iterator[Batch]:
+    def _read(self, name: str, make: Callable[..., RawBatch], share: float) -> Iterator[RawBatch]:
         read, read_mask = self.values(), self.mask and self.mask()
 
-        def batch(start: int, stop: int) -> Batch:
+        def batch(start: int, stop: int) -> RawBatch:
             values = read(box := (slice(start, stop),))
             missing = read_mask(box).astype(bool) if read_mask else np.zeros(len(values), bool)
             if self.categories is not None:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from objds.errors import DataError
-from objds.importers.formats.anndata.frames import Column, column_keys, index_key
-from objds.importers.survey import Survey, Unreadable
+from objds.importers.formats.anndata.frames import FrameColumn, column_keys, index_key
+from objds.importers.surveying.survey import Survey, Unreadable
 from objds.importers.variables.base import Group
 from objds.importers.variables.constants import keep_array
 from objds.names import listing
@@ -29,14 +29,14 @@ class Genes:
 
     def add(self, frame: Group, origin: str) -> np.ndarray:
         """The place of each of a source's genes among all."""
-        names = [str(name) for name in Column.of(frame, index_key(frame)).all_values().tolist()]
+        names = [str(name) for name in FrameColumn.of(frame, index_key(frame)).all_values().tolist()]
         if not self._names:
             self._names = names
         places = np.arange(len(names), dtype=np.int32) if names == self._names else self._join(names, origin)
         for key in () if self._is_stored else column_keys(frame)[1:]:
             values = None
             with suppress(Unreadable):
-                values = Column.of(frame, key).all_values()
+                values = FrameColumn.of(frame, key).all_values()
             self._columns[key] = self._merged(key, values, places)
         return places
 

@@ -11,15 +11,15 @@ from objds.datatypes.casts import Refused
 from objds.datatypes.sparse import Sparse
 from objds.errors import DataError
 from objds.format.arrays import Ragged
-from objds.importers import batches
-from objds.importers.addresses import Address
-from objds.importers.batches import Batch, Packed
-from objds.importers.fields import AsType
+from objds.importers.files.places import Place
 from objds.importers.formats.anndata.frames import encoding_of, variable_in
 from objds.importers.linking.ragged import RaggedAddress, SparseRows
-from objds.importers.places import Place
-from objds.importers.survey import Array, Unreadable
-from objds.importers.variables.base import Group, Read, Variable
+from objds.importers.surveying import batches
+from objds.importers.surveying.addresses import Address
+from objds.importers.surveying.batches import RaggedColumn, RawBatch
+from objds.importers.surveying.fields import AsType
+from objds.importers.surveying.survey import Array, Unreadable
+from objds.importers.variables.base import Group, ReadBox, Variable
 from objds.schema import DataAttribute
 
 SPARSE = ("csr_matrix", "csc_matrix")
@@ -35,9 +35,9 @@ class SparseMatrix:
     dtype: np.dtype[Any]
     count: int
     is_csr: bool
-    data: Callable[[], Read]
-    indices: Callable[[], Read]
-    indptr: Callable[[], Read]
+    data: Callable[[], ReadBox]
+    indices: Callable[[], ReadBox]
+    indptr: Callable[[], ReadBox]
     addresses: tuple[Address, Address] | str
     """Of its indices and its data, or why they are copied."""
     place: Place | None
@@ -69,7 +69,7 @@ class SparseMatrix:
         assert isinstance(sparse, Sparse)
         blocks = self._row_blocks if self.is_csr else self._transposed_blocks
 
-        def read(share: float) -> Iterator[Batch]:
+        def read(share: float) -> Iterator[RawBatch]:
             return (_packed(block, attribute, places) for block in blocks(sparse.scipy, share))
 
         address: RaggedAddress | str = self.addresses if isinstance(self.addresses, str) else ""
@@ -126,7 +126,7 @@ def dense_as_sparse(array: Array, attribute: DataAttribute, places: np.ndarray |
     sparse = attribute.datatype
     assert isinstance(sparse, Sparse)
 
-    def read(share: float) -> Iterator[Batch]:
+    def read(share: float) -> Iterator[RawBatch]:
         for batch in array.read(share):
             values = batch[array.name]
             widened = values.astype(np.float32) if values.dtype == np.float16 else values
@@ -140,7 +140,7 @@ def dense_with_columns(array: Array, places: np.ndarray, width: int) -> Array:
     dtype = array.schema[0].dtype
     dtype = dtype if len(places) == width else np.promote_types(dtype, np.float32)
 
-    def read(share: float) -> Iterator[Batch]:
+    def read(share: float) -> Iterator[RawBatch]:
         for batch in array.read(share * len(places) / width):
             moved = np.full((len(batch[array.name]), width), 0 if len(places) == width else np.nan, dtype)
             moved[:, places] = batch[array.name]
@@ -152,7 +152,7 @@ def dense_with_columns(array: Array, places: np.ndarray, width: int) -> Array:
     )
 
 
-def _packed(block: Any, attribute: DataAttribute, places: np.ndarray | None) -> Batch:
+def _packed(block: Any, attribute: DataAttribute, places: np.ndarray | None) -> RawBatch:
     sparse = attribute.datatype
     assert isinstance(sparse, Sparse)
     if places is not None:
@@ -166,7 +166,9 @@ def _packed(block: Any, attribute: DataAttribute, places: np.ndarray | None) -> 
             f"In {attribute.name!r}, {refused.cause.partition('. ')[0]}. Choose a type that holds it with --type"
         ) from None
     bounds = block.indptr.astype(np.int64) * entries.itemsize
-    return {attribute.name: Packed(attribute, Ragged(entries.view(np.uint8), bounds[:-1], bounds[1:], None))}
+    return {
+        attribute.name: RaggedColumn(attribute, Ragged(entries.view(np.uint8), bounds[:-1], bounds[1:], None))
+    }
 
 
 def _cuts(bounds: np.ndarray, entries: int) -> list[int]:
@@ -187,5 +189,5 @@ def _addresses(*variables: Variable) -> tuple[Address, Address] | str:
     return found[0], found[1]
 
 
-def _unread(_: float) -> Iterator[Batch]:
+def _unread(_: float) -> Iterator[RawBatch]:
     return iter(())

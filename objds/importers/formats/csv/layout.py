@@ -6,10 +6,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from objds.errors import DataError
+from objds.importers.files.places import Place
 from objds.importers.formats.csv.records import Dialect
 from objds.importers.formats.csv.types import MISSING
-from objds.importers.places import Place
-from objds.importers.survey import Survey
+from objds.importers.surveying.survey import Survey
 from objds.importers.tabular import text
 from objds.names import listing
 
@@ -18,7 +18,7 @@ _HEAD_LINES, _HEAD_LETTERS = 200, 2**20
 _NUMBER = re.compile(r"[+-]?[0-9.,]*[0-9][0-9.,]*([eE][+-]?[0-9]+)?")
 
 
-class Layout(NamedTuple):
+class CsvLayout(NamedTuple):
     dialect: Dialect
     names: list[str]
     """Empty for a column that the header doesn't name."""
@@ -34,7 +34,7 @@ class _Record(NamedTuple):
     last_line: int
 
 
-def find_layout(path: Place, survey: Survey) -> Layout | None:
+def find_layout(path: Place, survey: Survey) -> CsvLayout | None:
     """None for a file that holds nothing."""
     options = survey.options
     head = _head(path, options.encoding, options.header or 0)
@@ -49,7 +49,7 @@ def find_layout(path: Place, survey: Survey) -> Layout | None:
         return None
     if options.header == 0:
         names = [f"column_{number}" for number in range(1, len(records[0].cells) + 1)]
-        return Layout(dialect, names, records[0].first_line - 1, bool(options.quote))
+        return CsvLayout(dialect, names, records[0].first_line - 1, bool(options.quote))
     at = 0 if options.header else _header_among(records)
     header, rows = records[at], records[at + 1 :]
     is_one_column = at and all(len(record.cells) == 1 for record in records[:at]) and not options.separator
@@ -90,7 +90,7 @@ def find_layout(path: Place, survey: Survey) -> Layout | None:
         raise text.bad_line(
             path, header.first_line, f"several columns are named {listing(twice)}. Rename them."
         )
-    return Layout(
+    return CsvLayout(
         dialect,
         names,
         header.last_line,

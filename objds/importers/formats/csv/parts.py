@@ -17,14 +17,14 @@ import pyarrow.compute as pc
 import pyarrow.csv as pa_csv
 
 from objds.errors import DataError
-from objds.importers.batches import read_ahead
-from objds.importers.formats.csv.layout import Layout, find_layout
+from objds.importers.files.places import Place, SourceFile
+from objds.importers.finding.recognising import refuse_lookalike
+from objds.importers.formats.csv.layout import CsvLayout, find_layout
 from objds.importers.formats.csv.quoting import has_quoted_cells
 from objds.importers.formats.csv.records import BadQuote
 from objds.importers.formats.csv.types import CellType, Evidence, choose_types
-from objds.importers.places import Place, SourceFile
-from objds.importers.recognising import refuse_lookalike
-from objds.importers.survey import Survey, reading
+from objds.importers.surveying.batches import read_ahead
+from objds.importers.surveying.survey import Survey, reading
 from objds.importers.tabular import text
 from objds.importers.tabular.partitions import constants_of
 from objds.importers.tabular.table import ArrowSource, add_sources
@@ -70,7 +70,7 @@ def csv_sources(files: Sequence[SourceFile], survey: Survey) -> list[ArrowSource
 
 
 class _CsvFile:
-    def __init__(self, path: Place, layout: Layout, survey: Survey) -> None:
+    def __init__(self, path: Place, layout: CsvLayout, survey: Survey) -> None:
         self.path, self.layout, self._survey = path, layout, survey
         self.names = [name or f"column_{number}" for number, name in enumerate(layout.names, 1)]
         self.rows = 0

@@ -6,15 +6,15 @@ from itertools import islice
 from typing import Any
 
 from objds.errors import DataError
-from objds.importers.formats.csv.layout import Layout
-from objds.importers.places import Place, split_ending
-from objds.importers.survey import Survey
+from objds.importers.files.places import Place, split_ending
+from objds.importers.formats.csv.layout import CsvLayout
+from objds.importers.surveying.survey import Survey
 from objds.importers.tabular import text
 
 _BLOCK_LETTERS = 2**20
 
 
-def has_quoted_cells(path: Place, layout: Layout, survey: Survey) -> bool:
+def has_quoted_cells(path: Place, layout: CsvLayout, survey: Survey) -> bool:
     """For a file in which some cell begins with a quote. It asks where both readings fit."""
     dialect, width = layout.dialect, len(layout.names)
     by_tabs = dialect.separator == "\t" or (width == 1 and split_ending(path.name)[0] in (".tsv", ".tab"))
@@ -46,7 +46,7 @@ def has_quoted_cells(path: Place, layout: Layout, survey: Survey) -> bool:
 
 
 @contextmanager
-def _rows(path: Place, layout: Layout, survey: Survey) -> Iterator[Any]:
+def _rows(path: Place, layout: CsvLayout, survey: Survey) -> Iterator[Any]:
     with text.opened_text(path, survey.options.encoding) as file:
         for _ in islice(file, layout.lines_before):
             pass

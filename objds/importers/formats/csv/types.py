@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.importers.options import flags
-from objds.importers.survey import Survey
+from objds.importers.surveying.survey import Survey
 
 MISSING = ("", "NA", "N/A", "n/a", "#N/A", "<NA>", "null", "NULL", "None", "\\N")
 _MISSING = pa.array(MISSING)

@@ -10,12 +10,12 @@ from typing import Any
 import h5py
 import numpy as np
 
-from objds.format.links.decoding import Decoding
+from objds.format.links.decoding import Unpacking
 from objds.format.links.index import MAX_CHUNK_BYTES
 from objds.format.links.segments import OFFSET, OWN, SIZE, SKIPPED, Encoding, Ints, Segment, grid_of
-from objds.importers.addresses import Address, stretch_shape
-from objds.importers.fields import AsType, FieldPath
-from objds.importers.survey import Array, Unreadable
+from objds.importers.surveying.addresses import Address, stretch_shape
+from objds.importers.surveying.fields import AsType, FieldPath
+from objds.importers.surveying.survey import Array, Unreadable
 
 _AS_STORED = (h5py.h5t.BITFIELD, h5py.h5t.OPAQUE, h5py.h5t.ENUM, getattr(h5py.h5t, "COMPLEX", None))
 _ALL_FILTERS = 2**32 - 1
@@ -60,10 +60,10 @@ def find_addresses(array: Array, dataset: Any, file: Any) -> dict[str, Address |
     found: dict[str, Address | str] = dict.fromkeys(names, "converted")
     for name, (_, convert) in array.leaves.items():
         field = fields[name]
-        if field and (isinstance(convert, AsType | Decoding) or name in opaque):
+        if field and (isinstance(convert, AsType | Unpacking) or name in opaque):
             axes, decoding = (
                 array.axes or tuple(range(len(shape))),
-                convert if isinstance(convert, Decoding) else None,
+                convert if isinstance(convert, Unpacking) else None,
             )
             encoding = Encoding(
                 chunk, filters, not dataset.chunks, dtype.itemsize, *field, axes, fill, decoding

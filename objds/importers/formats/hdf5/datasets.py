@@ -8,15 +8,15 @@ from typing import Any
 import h5py
 import numpy as np
 
-from objds.importers.fields import Field, FieldPath, field_for, ragged_value
 from objds.importers.formats.hdf5 import frames
 from objds.importers.formats.hdf5.addresses import find_addresses
 from objds.importers.formats.hdf5.bit_fields import attribute, bit_field_paths, with_bit_fields
 from objds.importers.formats.hdf5.files import follow, require_readable, text_attribute
 from objds.importers.formats.hdf5.gaps import check_gaps
 from objds.importers.options import flags
-from objds.importers.survey import Array, Survey, Table, Unreadable
-from objds.importers.variables.base import Group, MakeField, Names, Node, Read, Variable
+from objds.importers.surveying.fields import Field, FieldPath, field_for, ragged_value
+from objds.importers.surveying.survey import Array, PartBuilder, Survey, Unreadable
+from objds.importers.variables.base import DimensionNames, Group, MakeField, Node, ReadBox, Variable
 from objds.schema import DataAttribute
 
 _PLACEHOLDER = "This is a netCDF dimension but not a netCDF variable"
@@ -74,7 +74,7 @@ class HDF5Variable(_HDF5Node, Variable):
         return tuple(self.node.chunks or ()) or None
 
     @cached_property
-    def opener(self) -> Callable[[], Read]:  # type: ignore[override]
+    def opener(self) -> Callable[[], ReadBox]:  # type: ignore[override]
         return partial(_opened, self._file, self.path, self.shape, self.dtype)
 
     @cached_property
@@ -86,7 +86,7 @@ class HDF5Variable(_HDF5Node, Variable):
         return dtype
 
     @cached_property
-    def dimensions(self) -> Names:
+    def dimensions(self) -> DimensionNames:
         scales = (self._scale(axis) for axis in range(len(self.shape)))
         return [None if one is None else posixpath.basename(self._file.path_of(one)) for one in scales]
 
@@ -120,7 +120,7 @@ class HDF5Variable(_HDF5Node, Variable):
         is_netcdf = "_Netcdf4Coordinates" in self.node.attrs or "_NCProperties" in self.node.file.attrs
         return is_netcdf or bool(self.node.fillvalue.item() == default)
 
-    def special_fields(self, name: str, table: Table) -> dict[FieldPath, MakeField]:
+    def special_fields(self, name: str, table: PartBuilder) -> dict[FieldPath, MakeField]:
         dtype = self.dtype
         special: dict[FieldPath, MakeField] = {
             path: _bools(dtype if dtype.hasobject and not path else np.dtype("uint8"))
@@ -138,7 +138,7 @@ class HDF5Variable(_HDF5Node, Variable):
     def require_readable(self) -> None:
         require_readable(self.node)
 
-    def inspect(self, array: Array, table: Table, survey: Survey) -> None:
+    def inspect(self, array: Array, table: PartBuilder, survey: Survey) -> None:
         check_gaps(self.node, array.name, table.origin, survey)
         told = frames.block_meanings(self.node, array.name, survey)
         array.meanings |= {one.name: told[one.name] for one in array.schema if one.name in told}
@@ -157,7 +157,7 @@ class HDF5Variable(_HDF5Node, Variable):
         return self.node.dims[axis][0] if has_scale else None
 
 
-def _opened(file: HDF5File, path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Read:
+def _opened(file: HDF5File, path: str, shape: tuple[int, ...], dtype: np.dtype[Any]) -> ReadBox:
     again = file.reopen(path)
     if (again.shape or (), again.dtype) != (shape, dtype):
         raise ValueError(f"{path!r} changed during the import")

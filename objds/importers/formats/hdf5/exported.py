@@ -7,9 +7,9 @@ from typing import Any
 import h5py
 
 from objds.exporters import layout
-from objds.importers.batches import ReadRows
 from objds.importers.formats.hdf5.files import follow, require_readable
-from objds.importers.survey import Unreadable
+from objds.importers.surveying.batches import ReadRows
+from objds.importers.surveying.survey import Unreadable
 from objds.schema import DataAttribute
 
 

@@ -12,10 +12,10 @@ import h5py
 import numpy as np
 
 from objds.errors import DataError, import_extra
+from objds.importers.files.places import Place
+from objds.importers.finding.recognising import refuse_lookalike
 from objds.importers.formats.hdf5.bit_fields import attribute, with_bit_fields
-from objds.importers.places import Place
-from objds.importers.recognising import refuse_lookalike
-from objds.importers.survey import Survey, Table, Unreadable, reading
+from objds.importers.surveying.survey import PartBuilder, Survey, Unreadable, reading
 from objds.importers.variables.base import NotText
 from objds.importers.variables.constants import MAX_METADATA_BYTES
 from objds.schema import MAX_NAME_DEPTH
@@ -37,7 +37,7 @@ def open_hdf5(path: Place, origin: object = None) -> Any:
 
 
 def walk(
-    group: Any, table: Table, survey: Survey, is_whole: Callable[[Any], bool]
+    group: Any, table: PartBuilder, survey: Survey, is_whole: Callable[[Any], bool]
 ) -> Iterator[tuple[str, Any]]:
     """The datasets below a group, by relative name. A MATLAB object counts as one, as does what `is_whole`."""
     visited = 0

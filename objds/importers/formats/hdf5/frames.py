@@ -10,13 +10,13 @@ import h5py
 import numpy as np
 
 from objds.datatypes.registry import kind_of
-from objds.importers.batches import Batch, even_reads
 from objds.importers.formats.hdf5.bit_fields import attribute
 from objds.importers.formats.hdf5.files import follow, require_readable, text_attribute
 from objds.importers.formats.hdf5.pickles import Call, plain_values
-from objds.importers.nulls import MASK_ENDING, nulls_refused
-from objds.importers.options import Options, Patterns
-from objds.importers.survey import Array, Survey, Table, Unreadable, row_bytes
+from objds.importers.options import ImportOptions, Patterns
+from objds.importers.surveying.batches import RawBatch, even_reads
+from objds.importers.surveying.nulls import MASK_ENDING, nulls_refused
+from objds.importers.surveying.survey import Array, PartBuilder, Survey, Unreadable, row_bytes
 from objds.schema import NUMBER_TYPES, DataAttribute
 
 _NOT_A_TIME = np.iinfo(np.int64).min
@@ -57,7 +57,7 @@ def wants_columns(node: Any, survey: Survey) -> bool:
     return kind == "series" and not _has_plain_rows(node, survey.options)
 
 
-def _has_plain_rows(series: Any, options: Options) -> bool:
+def _has_plain_rows(series: Any, options: ImportOptions) -> bool:
     """Whether the chosen datasets of a Series are right side by side.
 
     A level of a MultiIndex lists its distinct values, which only by chance are those of the rows.
@@ -84,7 +84,7 @@ def _has_plain_rows(series: Any, options: Options) -> bool:
     return taken == levels[:1] or all(map(is_in_row_order, levels))
 
 
-def _names_own_datasets(frame: Any, options: Options) -> bool:
+def _names_own_datasets(frame: Any, options: ImportOptions) -> bool:
     """Whether --select or --skip picks a frame's blocks from among what describes them."""
     prefix = frame.name[1:].removeprefix(options.group).strip("/")
 
@@ -124,7 +124,7 @@ def block_meanings(dataset: Any, name: str, survey: Survey) -> dict[str, Any]:
     return meanings
 
 
-def add_frame(table: Table, prefix: str, group: Any, reopen: Callable[[], Any], survey: Survey) -> None:
+def add_frame(table: PartBuilder, prefix: str, group: Any, reopen: Callable[[], Any], survey: Survey) -> None:
     options, frame = table.options, _Frame(group)
     if options.select and not options.select.reaches(prefix):
         options.seen[prefix] = None
@@ -150,12 +150,12 @@ def add_frame(table: Table, prefix: str, group: Any, reopen: Callable[[], Any], 
     )
     rows = frame.rows()
 
-    def read(share: float) -> Iterator[Batch]:
+    def read(share: float) -> Iterator[RawBatch]:
         again = _Frame(reopen())
 
-        def batch(start: int, stop: int) -> Batch:
+        def batch(start: int, stop: int) -> RawBatch:
             blocks = {key: again.block(key, start, stop) for key in {one.dataset for one in columns.values()}}
-            found: Batch = {}
+            found: RawBatch = {}
             for name, column in columns.items():
                 values, present = again.values(column, blocks[column.dataset])
                 if name in masked:

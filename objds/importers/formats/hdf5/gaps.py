@@ -6,7 +6,7 @@ from typing import Any
 import h5py
 
 from objds.importers.formats.hdf5.files import virtual_sources
-from objds.importers.survey import Survey, Unreadable
+from objds.importers.surveying.survey import Survey, Unreadable
 
 
 def check_gaps(dataset: Any, name: str, origin: str, survey: Survey) -> None:

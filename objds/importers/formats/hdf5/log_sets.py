@@ -7,10 +7,10 @@ from typing import Any
 
 import h5py
 
+from objds.importers.files.places import Place
 from objds.importers.formats.hdf5.files import require_readable
 from objds.importers.formats.hdf5.parts import HDF5Files
-from objds.importers.places import Place
-from objds.importers.survey import Part, Survey, Table
+from objds.importers.surveying.survey import Part, PartBuilder, Survey
 from objds.names import listing
 from objds.views.constants import LOG_SETS_FILE, parse_log_sets
 
@@ -37,7 +37,7 @@ class LogSets:
             return []
         nodes = {key: self._opened.node(path, f"{group}/{key}") for key in top}
         lists = {key: node for key, node in nodes.items() if _lists_names(node)}
-        logs, table = {log.name for part in parts for log in part.logs}, Table(str(path), options)
+        logs, table = {log.name for part in parts for log in part.logs}, PartBuilder(str(path), options)
         for key, node in lists.items():
             with table.trying(group, always=True):
                 require_readable(node)

@@ -12,12 +12,12 @@ import h5py
 import numpy as np
 
 from objds.errors import ConfigError, DataError
-from objds.importers.finding import natural
+from objds.importers.files.places import Place, SourceFile, absolute
+from objds.importers.finding.search import natural
 from objds.importers.formats.hdf5.files import keep_attributes, members, require_readable
 from objds.importers.formats.hdf5.log_sets import LogSets
 from objds.importers.formats.hdf5.parts import HDF5Files
-from objds.importers.places import Place, SourceFile, absolute
-from objds.importers.survey import Log, Part, Survey, Table, Unreadable, reading
+from objds.importers.surveying.survey import Log, Part, PartBuilder, Survey, Unreadable, reading
 from objds.names import listing
 from objds.schema import MAX_NAME_DEPTH
 
@@ -90,7 +90,7 @@ class _LogFiles:
 
     def _groups(self, path: Place) -> list[str]:
         keys = self._keys(path)
-        table = Table(str(path), self._options)
+        table = PartBuilder(str(path), self._options)
         for key in keys:
             with table.trying(key, always=True):
                 if not isinstance(self._node(path, key), h5py.Group):
@@ -170,7 +170,7 @@ class _LogFiles:
         part = self._opened.add_part(path, self._below(_ROWS_GROUP))
         assert part is not None
         keep_attributes(self._survey, str(path), "/", self._node(path))
-        beside, rows = Table(str(path), self._options), part.rows or 0
+        beside, rows = PartBuilder(str(path), self._options), part.rows or 0
         logs, anchors = [], {}
         keys = self._beside_rows(path)
         upright = not any(_is_range(self._node(path, key)) for key in keys)
@@ -196,7 +196,7 @@ class _LogFiles:
         part.anchors = anchors
 
     def _anchors(self, path: Place, key: str) -> np.ndarray:
-        table = Table(str(path), self._options)
+        table = PartBuilder(str(path), self._options)
         with table.trying(key, always=True):
             rows = _whole_numbers(self._node(path, key))
         table.require_readable()

@@ -8,10 +8,10 @@ import h5py
 import numpy as np
 
 from objds.datatypes.registry import kind_of
-from objds.importers.batches import Batch, careful_reads, even_reads
-from objds.importers.fields import AsType
 from objds.importers.formats.hdf5.files import require_readable, text_attribute
-from objds.importers.survey import Array, Survey, Table, Unreadable
+from objds.importers.surveying.batches import RawBatch, careful_reads, even_reads
+from objds.importers.surveying.fields import AsType
+from objds.importers.surveying.survey import Array, PartBuilder, Survey, Unreadable
 from objds.schema import DataAttribute
 
 Reopen = Callable[[], Any]
@@ -33,7 +33,7 @@ def is_matlab(node: Any) -> bool:
     return is_references and text_attribute(node.parent, "MATLAB_class") == "struct"
 
 
-def add_variables(table: Table, variables: Sequence[tuple[str, Any, Reopen]], survey: Survey) -> None:
+def add_variables(table: PartBuilder, variables: Sequence[tuple[str, Any, Reopen]], survey: Survey) -> None:
     wanted = [variable for variable in variables if table.options.wants(variable[0])]
     axis = table.options.row_axis or _guess_axis([node for _, node, _ in wanted])
     for name, node, reopen in wanted:
@@ -114,10 +114,10 @@ def _matrix(name: str, node: Any, reopen: Reopen, chosen_axis: str) -> Array:
     row_bytes = node.nbytes // rows
     chunk_rows = node.chunks[axis] if node.chunks else 1
 
-    def read(share: float) -> Iterator[Batch]:
+    def read(share: float) -> Iterator[RawBatch]:
         again = reopen()
 
-        def batch(start: int, stop: int) -> Batch:
+        def batch(start: int, stop: int) -> RawBatch:
             block = np.moveaxis(again[start:stop].T, -1, 0) if axis == 0 else again[..., start:stop].T
             if kind_of(type_name).is_text:  # MATLAB pads the rows of a char matrix with spaces
                 return {name: [_text(codes).rstrip(" ") for codes in block]}
@@ -156,11 +156,11 @@ def _cells(name: str, node: Any, reopen: Reopen) -> Array:
     )
     value_of = _cell_reader(attribute)
 
-    def read(share: float) -> Iterator[Batch]:
+    def read(share: float) -> Iterator[RawBatch]:
         again = reopen()
         file, references = again.file, again[()].reshape(-1)
 
-        def batch(start: int, stop: int) -> Batch:
+        def batch(start: int, stop: int) -> RawBatch:
             values = [value_of(file[reference]) for reference in references[start:stop]]
             return {name: values if attribute.varies else np.stack(values)}
 

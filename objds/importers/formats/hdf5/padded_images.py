@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from objds.errors import SchemaError
 from objds.importers.options import flags
-from objds.importers.survey import Array, Part, Survey, reading
+from objds.importers.surveying.survey import Array, Part, Survey, reading
 from objds.names import listing
 
 _SIGNATURES = (b"\xff\xd8\xff", b"\x89PNG\r\n\x1a\n")

@@ -9,7 +9,9 @@ from typing import Any
 import h5py
 
 from objds.errors import ConfigError
+from objds.importers.files.places import Place, SourceFile
 from objds.importers.formats.anndata.cells import is_element, refuse_element
+from objds.importers.formats.exported import add_export
 from objds.importers.formats.hdf5 import frames, matlab
 from objds.importers.formats.hdf5.addresses import find_addresses
 from objds.importers.formats.hdf5.datasets import HDF5File, HDF5Group, HDF5Variable
@@ -17,9 +19,7 @@ from objds.importers.formats.hdf5.exported import HDF5Export
 from objds.importers.formats.hdf5.files import follow, keep_attributes, open_hdf5, virtual_sources, walk
 from objds.importers.formats.hdf5.padded_images import refuse_untyped_images
 from objds.importers.options import flags
-from objds.importers.places import Place, SourceFile
-from objds.importers.restore import add_export
-from objds.importers.survey import OneOpenFile, Part, Survey, Table, reading
+from objds.importers.surveying.survey import OneOpenFile, Part, PartBuilder, Survey, reading
 from objds.importers.variables.archive import Archive
 from objds.importers.variables.base import Node, Variable
 from objds.names import listing
@@ -40,7 +40,7 @@ class HDF5Files:
     def node(self, path: Place, name: str) -> Any:
         """The group or dataset of that name, whose links may not lead out of the file's folder."""
         node = self._open(path)["/"]  # Older h5py lists a File by name, not in the stored order.
-        table = Table(str(path), self._survey.options)
+        table = PartBuilder(str(path), self._survey.options)
         for key in filter(None, name.split("/")):
             if not isinstance(node, h5py.Group) or node.get(key, getlink=True) is None:
                 there = listing(node) if isinstance(node, h5py.Group) else "no groups"
@@ -64,7 +64,7 @@ class HDF5Files:
     def add_part(self, path: Place, group: str, stem: str | None = None) -> Part | None:
         """With a `stem`, which names their logs, the fields are shaped (trajectory, time, ...)."""
         top, file = self.node(path, group), HDF5File(partial(self._open, path))
-        table = Table(f"{path}:/{group}" if group else str(path), self._survey.options, path)
+        table = PartBuilder(f"{path}:/{group}" if group else str(path), self._survey.options, path)
         found = self._find(top, group, table)
         self._add_arrays(found, file, stem, table)
         nodes = {name: node for name, node, _ in found if isinstance(node, h5py.Dataset)}
@@ -82,7 +82,7 @@ class HDF5Files:
         refuse_untyped_images(self._survey)
         self._open.limit = self.archive.finish()
 
-    def _find(self, top: Any, group: str, table: Table) -> list[Found]:
+    def _find(self, top: Any, group: str, table: PartBuilder) -> list[Found]:
         if isinstance(top, h5py.Group) and not self._is_frame(top):
             below = walk(
                 top, table, self._survey, lambda node: self._is_frame(node) or self._is_element(node)
@@ -105,7 +105,9 @@ class HDF5Files:
             and is_element(HDF5Group(node, "", HDF5File(lambda: node.file)))
         )
 
-    def _add_arrays(self, found: Sequence[Found], file: HDF5File, stem: str | None, table: Table) -> None:
+    def _add_arrays(
+        self, found: Sequence[Found], file: HDF5File, stem: str | None, table: PartBuilder
+    ) -> None:
         applies_netcdf = stem is not None or not table.options.raw
         if applies_netcdf:
             found = [(name.replace(_NAME_CLASH, ""), node, location) for name, node, location in found]

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from objds.errors import DataError
-from objds.importers.places import Place
+from objds.importers.files.places import Place
 from objds.importers.tabular import text
 
 _READ_LETTERS = 2**20

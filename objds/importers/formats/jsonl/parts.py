@@ -20,14 +20,14 @@ import pyarrow as pa
 from objds.config.options import distinct_keys
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
-from objds.importers.batches import read_ahead
+from objds.importers.files.places import Place, SourceFile, decompressed, split_ending
+from objds.importers.finding.recognising import refuse_lookalike
 from objds.importers.formats.jsonl.blocks import BASE64, Types, parsed
 from objds.importers.formats.jsonl.documents import refuse_document, values_in
 from objds.importers.formats.jsonl.types import JSON, merged, type_of, wider
 from objds.importers.options import flags
-from objds.importers.places import Place, SourceFile, decompressed, split_ending
-from objds.importers.recognising import refuse_lookalike
-from objds.importers.survey import Misfit, Survey, reading
+from objds.importers.surveying.batches import read_ahead
+from objds.importers.surveying.survey import Misfit, Survey, reading
 from objds.importers.tabular import text
 from objds.importers.tabular.partitions import constants_of
 from objds.importers.tabular.table import ArrowSource, add_sources

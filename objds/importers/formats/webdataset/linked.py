@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from objds.datatypes.registry import kind_of
-from objds.importers.batches import Batch, careful_reads, even_reads
+from objds.importers.files.places import Place
 from objds.importers.formats.masks import PNG_HEADER_BYTES, is_named_as_mask
 from objds.importers.formats.webdataset.listing import Files, Listing, list_tar
 from objds.importers.formats.webdataset.members import KEY, Members, array_header, usual_type
 from objds.importers.linking.ragged import ByteRanges, RaggedAddress
-from objds.importers.nulls import MASK_ENDING
-from objds.importers.places import Place
-from objds.importers.survey import Array, Survey, Table
+from objds.importers.surveying.batches import RawBatch, careful_reads, even_reads
+from objds.importers.surveying.nulls import MASK_ENDING
+from objds.importers.surveying.survey import Array, PartBuilder, Survey
 from objds.schema import DataAttribute
 
 _NONE = np.empty(0, np.int64)
@@ -61,8 +61,8 @@ class _Tar:
             members.require_whole_row(some)
         self._why_copied = {name: self._add(name, some, keys) for name, some in files.items()}
 
-    def table(self) -> Table:
-        members, table = self._members, Table(str(self._path), self._members.survey.options, self._path)
+    def table(self) -> PartBuilder:
+        members, table = self._members, PartBuilder(str(self._path), self._members.survey.options, self._path)
         for endings, key in self._first_keys.items():
             members.require_present(endings, self._path, key)
         for name, attribute in members.wanted.items():
@@ -130,7 +130,7 @@ class _Tar:
             shapes[files.rows] = list(map(shape_of, files.heads, files.sizes.tolist()))
         return ByteRanges(starts, sizes, prefixes, files.checksums, shapes)
 
-    def _values(self, name: str, share: float) -> Iterator[Batch]:
+    def _values(self, name: str, share: float) -> Iterator[RawBatch]:
         keys, files, _ = self._listing()
         _, starts, sizes, heads, _ = some = files.get(name, _NO_FILES)
         places = dict(zip(some.rows.tolist(), range(len(heads)), strict=True))
@@ -143,7 +143,7 @@ class _Tar:
                     data = heads[at] + tar.read(sizes[at])
                 return self._members.value(name, data, self._path, keys[row])
 
-            def batch(start: int, stop: int) -> Batch:
+            def batch(start: int, stop: int) -> RawBatch:
                 return {name: list(map(value, range(start, stop)))}
 
             if sizes.any():
@@ -151,7 +151,7 @@ class _Tar:
             else:
                 yield from even_reads(batch, self._rows, _SMALL_VALUE_BYTES, share)
 
-    def _mask(self, name: str, share: float) -> Iterator[Batch]:
+    def _mask(self, name: str, share: float) -> Iterator[RawBatch]:
         present = np.full(self._rows, name == KEY)
         present[self._listing().files.get(name, _NO_FILES).rows] = True
         yield {name + MASK_ENDING: present}

@@ -20,11 +20,11 @@ from objds.datatypes.registry import kind_of
 from objds.errors import DataError
 from objds.format.digest import block_checksum
 from objds.format.links.ranges import MAX_RANGE_BYTES
+from objds.importers.files.places import Place
+from objds.importers.finding.recognising import refuse_lookalike
 from objds.importers.formats.webdataset.members import array_header, decoded, usual_type
 from objds.importers.formats.webdataset.tars import is_compressed, rows_in
-from objds.importers.places import Place
-from objds.importers.recognising import refuse_lookalike
-from objds.importers.survey import Unreadable, reading
+from objds.importers.surveying.survey import Unreadable, reading
 
 _LEAST_LINKED_TEXT = 4096
 """Captions and labels are copied, so that reading them alone takes no request for each row."""

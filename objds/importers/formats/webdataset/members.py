@@ -10,13 +10,13 @@ import numpy as np
 
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError
+from objds.importers.files.places import Place
 from objds.importers.formats.masks import is_named_as_mask, type_of_mask
-from objds.importers.npy import Header, read_header
-from objds.importers.nulls import MASK_ENDING, filler_of, nulls_refused
+from objds.importers.formats.npy_arrays import Header, read_header
 from objds.importers.options import flags
-from objds.importers.places import Place
 from objds.importers.registry import FORMAT_OF
-from objds.importers.survey import Misfit, Survey, Unreadable
+from objds.importers.surveying.nulls import MASK_ENDING, filler_of, nulls_refused
+from objds.importers.surveying.survey import Misfit, Survey, Unreadable
 from objds.schema import MAX_ATTRIBUTES, DataAttribute
 
 KEY = "__key__"

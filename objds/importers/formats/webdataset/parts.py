@@ -6,14 +6,14 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from objds.importers.batches import BATCH_BYTES, Batch
+from objds.importers.files.places import Place, SourceFile
+from objds.importers.finding.recognising import refuse_lookalike
 from objds.importers.formats.webdataset.linked import survey_linked
 from objds.importers.formats.webdataset.members import Members
 from objds.importers.formats.webdataset.tars import rows_in
-from objds.importers.nulls import MASK_ENDING
-from objds.importers.places import Place, SourceFile
-from objds.importers.recognising import refuse_lookalike
-from objds.importers.survey import Misfit, Part, Survey, reading
+from objds.importers.surveying.batches import BATCH_BYTES, RawBatch
+from objds.importers.surveying.nulls import MASK_ENDING
+from objds.importers.surveying.survey import Misfit, Part, Survey, reading
 
 _SAMPLE_ROWS = 64
 _BATCH_ROWS = 1024
@@ -57,7 +57,7 @@ def _listed(paths: Sequence[Place], survey: Survey) -> Iterator[tuple[Place, str
             yield from ((path, key, frozenset(contents)) for key, contents in rows)
 
 
-def _batches(members: Members, path: Place) -> Iterator[Batch]:
+def _batches(members: Members, path: Place) -> Iterator[RawBatch]:
     rows: list[dict[str, Any]] = []
     size = 0
     with closing(_samples(path, members.survey)) as samples:

@@ -7,8 +7,8 @@ from collections.abc import Callable, Generator
 from typing import Self, TypeVar
 
 from objds.errors import DataError
-from objds.importers.finding import is_hidden
-from objds.importers.places import Place, decompressed
+from objds.importers.files.places import Place, decompressed
+from objds.importers.finding.search import is_hidden
 
 LEFT_OUT = "Files in the tars that are hidden or have no extension were left out."
 _MEMBER = re.compile(r"((?:.*/)?[^./]+)\.([^/]+)", re.DOTALL)

@@ -7,23 +7,23 @@ from typing import Any
 
 import numpy as np
 
-from objds.format.links.decoding import Decoding
+from objds.format.links.decoding import Unpacking
 from objds.format.links.index import MAX_CHUNK_BYTES
 from objds.format.links.segments import FILE, OFFSET, Encoding, Ints, Segment
 from objds.format.links.zarr import SAFE_CODECS, ZarrChunks, codec_text
-from objds.importers.addresses import Address, chunk_places
-from objds.importers.fields import AsType
-from objds.importers.survey import Array, Unreadable
+from objds.importers.surveying.addresses import Address, chunk_places
+from objds.importers.surveying.fields import AsType
+from objds.importers.surveying.survey import Array, Unreadable
 
 _SHARDING = "sharding_indexed"
 _SAFE = {*SAFE_CODECS, "bytes", "transpose", _SHARDING, "vlen-utf8", "vlen-bytes"}
 
-Codec = dict[str, Any]
+CodecConfig = dict[str, Any]
 """Its settings, with its name as `id`."""
 
 
 def require_safe_codecs(metadata: Any) -> None:
-    def names(codecs: list[Codec]) -> Iterator[str]:
+    def names(codecs: list[CodecConfig]) -> Iterator[str]:
         for codec in codecs:
             yield codec["id"]
             yield from names(_listed([*codec.get("codecs", ()), *codec.get("index_codecs", ())]))
@@ -34,7 +34,7 @@ def require_safe_codecs(metadata: Any) -> None:
 
 def find_addresses(array: Array, stored: Any, name: str) -> dict[str, Address | str]:
     dtype, convert = stored.dtype, array.leaves.get(array.name, ((), None))[1]
-    if dtype.kind not in "biufcS" or not array.rows or not isinstance(convert, AsType | Decoding):
+    if dtype.kind not in "biufcS" or not array.rows or not isinstance(convert, AsType | Unpacking):
         return dict.fromkeys(array.leaves, "variable-length" if dtype.hasobject else "converted")
     if math.prod(stored.chunks) * dtype.itemsize > MAX_CHUNK_BYTES:
         raise Unreadable(f"has chunks of over {MAX_CHUNK_BYTES:,} bytes: save it with smaller ones")
@@ -62,27 +62,27 @@ def find_addresses(array: Array, stored: Any, name: str) -> dict[str, Address | 
         fill=(
             np.zeros((), dtype) if stored.fill_value is None else np.array(stored.fill_value, dtype)
         ).tobytes(),
-        decoding=convert if isinstance(convert, Decoding) else None,
+        decoding=convert if isinstance(convert, Unpacking) else None,
         zarr=_sharded(layout, sharding, math.prod(per_file)) if sharding else layout,
     )
     shape = tuple(stored.shape[axis] for axis in order)
     return {array.name: Address.unlisted(name, encoding, shape, partial(_records, order, grid, per_file))}
 
 
-def _codecs(metadata: Any) -> list[Codec]:
+def _codecs(metadata: Any) -> list[CodecConfig]:
     if metadata.zarr_format == 2:
         return [one.get_config() for one in (*(metadata.filters or ()), metadata.compressor) if one]
     return _listed([one.to_dict() for one in metadata.codecs])
 
 
-def _listed(codecs: Any) -> list[Codec]:
+def _listed(codecs: Any) -> list[CodecConfig]:
     """From Zarr 3's form."""
     return [{**one.get("configuration", {}), "id": one["name"].removeprefix("numcodecs.")} for one in codecs]
 
 
 def _in_memory(
-    metadata: Any, dtype: np.dtype[Any], codecs: list[Codec]
-) -> tuple[Ints, np.dtype[Any], list[Codec]]:
+    metadata: Any, dtype: np.dtype[Any], codecs: list[CodecConfig]
+) -> tuple[Ints, np.dtype[Any], list[CodecConfig]]:
     """The order of a decoded chunk's axes, its type, and the codecs that it takes to get there."""
     order = tuple(range(len(metadata.shape)))
     if metadata.zarr_format == 2:
@@ -107,7 +107,7 @@ def _key_parts(metadata: Any) -> tuple[str, str]:
     return f"c{keys.separator}" * (keys.name == "default"), keys.separator
 
 
-def _sharded(layout: ZarrChunks, sharding: Codec, chunks: int) -> ZarrChunks:
+def _sharded(layout: ZarrChunks, sharding: CodecConfig, chunks: int) -> ZarrChunks:
     first, *others = _listed(sharding["index_codecs"])
     if first != {"id": "bytes", "endian": "little"} or [one["id"] for one in others] not in ([], ["crc32c"]):
         raise Unreadable("has shards with an unusual index: import it")

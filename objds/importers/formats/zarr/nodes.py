@@ -12,12 +12,12 @@ import h5py
 import numpy as np
 import zarr
 
-from objds.importers.fields import FieldPath
-from objds.importers.finding import natural
+from objds.importers.files.places import Place
+from objds.importers.finding.search import natural
 from objds.importers.formats.zarr.addresses import find_addresses, require_safe_codecs
-from objds.importers.places import Place
-from objds.importers.survey import Array, Table, Unreadable
-from objds.importers.variables.base import Group, MakeField, Names, Node, Variable, datetime_fields
+from objds.importers.surveying.fields import FieldPath
+from objds.importers.surveying.survey import Array, PartBuilder, Unreadable
+from objds.importers.variables.base import DimensionNames, Group, MakeField, Node, Variable, datetime_fields
 
 DIMENSIONS = "_ARRAY_DIMENSIONS"
 
@@ -71,7 +71,7 @@ class ZarrVariable(_ZarrNode, Variable):
         return h5py.string_dtype() if dtype.kind in "OT" else dtype
 
     @cached_property
-    def dimensions(self) -> Names:
+    def dimensions(self) -> DimensionNames:
         names = getattr(self._node.metadata, "dimension_names", None) or self.attributes.get(DIMENSIONS)
         if not isinstance(names, list | tuple) or len(names) != len(self.shape):
             return [None] * len(self.shape)
@@ -106,7 +106,7 @@ class ZarrVariable(_ZarrNode, Variable):
                 found.append(self._parent and self._parent.child(key))
         return [node for node in found if isinstance(node, Variable)]
 
-    def special_fields(self, name: str, table: Table) -> dict[FieldPath, MakeField]:
+    def special_fields(self, name: str, table: PartBuilder) -> dict[FieldPath, MakeField]:
         return datetime_fields(self.dtype)
 
     def require_readable(self) -> None:

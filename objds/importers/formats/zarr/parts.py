@@ -4,11 +4,11 @@ import json
 from collections.abc import Iterator, Sequence
 
 from objds.errors import ConfigError, DataError
-from objds.importers.formats.anndata.cells import Cells, is_anndata, is_element, refuse_element
+from objds.importers.files.places import SourceFile, state_of
+from objds.importers.formats.anndata.cells import AnnDataFiles, is_anndata, is_element, refuse_element
 from objds.importers.formats.zarr.nodes import DIMENSIONS, ZarrGroup, ZarrVariable, node_of
 from objds.importers.formats.zarr.stores import open_store
-from objds.importers.places import SourceFile, state_of
-from objds.importers.survey import Log, Survey, Table, Unreadable, reading
+from objds.importers.surveying.survey import Log, PartBuilder, Survey, Unreadable, reading
 from objds.importers.variables.archive import Archive
 from objds.importers.variables.base import Group, Node, Variable
 from objds.importers.variables.constants import MAX_METADATA_BYTES
@@ -23,7 +23,7 @@ def survey_zarr(stores: Sequence[SourceFile], survey: Survey) -> None:
         first = _top(stores[0], survey)
         holds_cells = not survey.options.raw and is_anndata(first)
     if holds_cells:
-        cells = Cells(survey)
+        cells = AnnDataFiles(survey)
         for store in stores:
             with reading(store.path):
                 cells.add(
@@ -37,7 +37,7 @@ def survey_zarr(stores: Sequence[SourceFile], survey: Survey) -> None:
     def add(store: SourceFile) -> None:
         stem, table = (
             store.name.removesuffix(store.path.suffix),
-            Table(_origin(store, survey), survey.options, store.path),
+            PartBuilder(_origin(store, survey), survey.options, store.path),
         )
         with reading(store.path):
             variables = dict(_walk(first if store is stores[0] else _top(store, survey), table, survey))
@@ -71,7 +71,7 @@ def _top(store: SourceFile, survey: Survey) -> Group | Variable:
     return node
 
 
-def _walk(top: Group | Variable, table: Table, survey: Survey) -> Iterator[tuple[str, Variable]]:
+def _walk(top: Group | Variable, table: PartBuilder, survey: Survey) -> Iterator[tuple[str, Variable]]:
     visited = 0
 
     def below(node: Group | Variable, name: str) -> Iterator[tuple[str, Variable]]:
@@ -100,7 +100,7 @@ def _walk(top: Group | Variable, table: Table, survey: Survey) -> Iterator[tuple
     return below(top, top.path.rpartition("/")[2] if isinstance(top, Variable) else "")
 
 
-def _keep_attributes(node: Node, name: str, table: Table, survey: Survey) -> None:
+def _keep_attributes(node: Node, name: str, table: PartBuilder, survey: Survey) -> None:
     assert isinstance(node, ZarrGroup | ZarrVariable)
     kept = {key: value for key, value in node.attributes.items() if key != DIMENSIONS}
     if len(json.dumps(kept)) > MAX_METADATA_BYTES:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from objds.importers.places import Place
+from objds.importers.files.places import Place
 
 METADATA_FILES = ("zarr.json", ".zmetadata", ".zgroup", ".zarray")
 

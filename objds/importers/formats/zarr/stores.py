@@ -12,8 +12,8 @@ from zarr.core.buffer import Buffer, BufferPrototype
 
 from objds.errors import DataError, NotFoundError
 from objds.format.digest import digest_of
+from objds.importers.files.places import Place, state_of
 from objds.importers.formats.zarr.recognising import METADATA_FILES, is_store
-from objds.importers.places import Place, state_of
 from objds.store import Range, Store
 from objds.threads import DaemonPool
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Sequence
 
 from objds.errors import ConfigError
-from objds.importers.places import SourceFile
-from objds.importers.survey import Survey
+from objds.importers.files.places import SourceFile
+from objds.importers.surveying.survey import Survey
 from objds.names import listing
 
 ALL = "all"

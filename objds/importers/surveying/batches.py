@@ -14,8 +14,8 @@ from objds.format.columns import ragged_slice
 from objds.prefetch import Prefetch
 from objds.schema import DataAttribute
 
-Batch = dict[str, Any]
-"""By attribute, an array or a list with one value a row, or `Packed` rows."""
+RawBatch = dict[str, Any]
+"""By attribute, an array or a list with one value a row, or `RaggedColumn` rows."""
 ReadRows = Callable[[int, int], np.ndarray]
 """Reads a range of rows. Each call must start where the last one stopped."""
 
@@ -27,7 +27,7 @@ _STOP_SECONDS = 2
 
 
 @dataclass(frozen=True)
-class Packed:
+class RaggedColumn:
     """Valid rows of a variable-length attribute, end to end as a shard holds them. No row is a Python object."""
 
     attribute: DataAttribute
@@ -36,8 +36,8 @@ class Packed:
     def __len__(self) -> int:
         return len(self.column.starts)
 
-    def __getitem__(self, run: slice) -> "Packed":
-        return Packed(self.attribute, ragged_slice(self.column, run))
+    def __getitem__(self, run: slice) -> "RaggedColumn":
+        return RaggedColumn(self.attribute, ragged_slice(self.column, run))
 
     def __iter__(self) -> Iterator[Any]:
         data, starts, stops, shapes = self.column
@@ -50,7 +50,7 @@ class Packed:
         return map(self.attribute.datatype.savable, map(bytes, pieces))
 
 
-def length(batch: Batch) -> int:
+def length(batch: RawBatch) -> int:
     return len(next(iter(batch.values())))
 
 
@@ -68,8 +68,8 @@ def size_of(values: Any) -> int:
 
 
 def even_reads(
-    read: Callable[[int, int], Batch], rows: int, row_bytes: int, share: float, chunk_rows: int = 1
-) -> Iterator[Batch]:
+    read: Callable[[int, int], RawBatch], rows: int, row_bytes: int, share: float, chunk_rows: int = 1
+) -> Iterator[RawBatch]:
     """Rows of one size, in whole chunks where memory allows, so that each chunk is inflated once."""
     step = max(1, int(BATCH_BYTES * share) // max(row_bytes, 1))
     if step >= chunk_rows:
@@ -82,13 +82,13 @@ def even_reads(
         yield from _copied_pieces(read(start, min(start + tall, rows)), step)
 
 
-def _copied_pieces(batch: Batch, step: int) -> Iterator[Batch]:
+def _copied_pieces(batch: RawBatch, step: int) -> Iterator[RawBatch]:
     """Copies, so that nothing holds a large batch while the next is read."""
     for start in range(0, length(batch), step):
         yield {name: values[start : start + step].copy() for name, values in batch.items()}
 
 
-def careful_reads(read: Callable[[int, int], Batch], rows: int, share: float) -> Iterator[Batch]:
+def careful_reads(read: Callable[[int, int], RawBatch], rows: int, share: float) -> Iterator[RawBatch]:
     """Rows whose sizes show only once they are read: a few at a time, and fewer if they prove large."""
     start, step = 0, 1
     while start < rows:
@@ -99,12 +99,12 @@ def careful_reads(read: Callable[[int, int], Batch], rows: int, share: float) ->
         yield batch
 
 
-class Cursor:
+class BatchCursor:
     """Hands out a stream's rows in runs of any length."""
 
-    def __init__(self, batches: Iterator[Batch]) -> None:
+    def __init__(self, batches: Iterator[RawBatch]) -> None:
         self._batches = batches
-        self._batch: Batch = {}
+        self._batch: RawBatch = {}
         self._start = self._stop = self.taken = 0
 
     def ready(self) -> int:
@@ -116,7 +116,7 @@ class Cursor:
             self._batch, self._start, self._stop = batch, 0, length(batch)
         return self._stop - self._start
 
-    def take(self, rows: int | None) -> Iterator[Batch]:
+    def take(self, rows: int | None) -> Iterator[RawBatch]:
         """So many rows, or all that are left."""
         stop = None if rows is None else self.taken + rows
         while self.taken != stop:
@@ -148,9 +148,9 @@ def read_ahead(
             items.close()
 
 
-def side_by_side(streams: Sequence[Iterator[Batch]]) -> Iterator[Batch]:
+def side_by_side(streams: Sequence[Iterator[RawBatch]]) -> Iterator[RawBatch]:
     """Join streams that hold different attributes of the same rows."""
-    cursors = [Cursor(stream) for stream in streams]
+    cursors = [BatchCursor(stream) for stream in streams]
     while count := min(cursor.ready() for cursor in cursors):
         yield {name: values for cursor in cursors for name, values in next(cursor.take(count)).items()}
     for cursor in cursors:

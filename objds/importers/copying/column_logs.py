@@ -8,8 +8,8 @@ import numpy as np
 
 from objds.errors import ConfigError, DataError
 from objds.format.arrays import Column, Ragged
-from objds.importers.options import Options
-from objds.importers.survey import Part, Survey
+from objds.importers.options import ImportOptions
+from objds.importers.surveying.survey import Part, Survey
 from objds.names import listing
 from objds.schema import Schema
 from objds.write.batch import Batch
@@ -18,7 +18,7 @@ from objds.write.logs import LogWriter
 _NAMING_TYPES = ("str", "string", "bool", "int", "uint", "float")
 
 
-def with_log_by(options: Options, column: str | None) -> Options:
+def with_log_by(options: ImportOptions, column: str | None) -> ImportOptions:
     if column is None:
         return options
     if not isinstance(column, str) or not column:

@@ -12,7 +12,7 @@ from objds.format.entries import SOURCES, Shard, StoredFile
 from objds.format.imported import Imported, TimeEnd, read_imported
 from objds.format.layout import Linked
 from objds.format.snapshot import Snapshot
-from objds.importers.places import Place
+from objds.importers.files.places import Place
 from objds.schema import Schema
 from objds.store import Store
 from objds.threads import each
@@ -21,7 +21,7 @@ _INDEXES_AT_ONCE = 16
 
 
 @dataclass
-class Taken:
+class ImportRecord:
     files: dict[str, str] = field(default_factory=dict)
     """By address, the state of each source that gives rows."""
     sources: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -33,7 +33,7 @@ class Taken:
     """How many --log-by has made."""
 
 
-class Past:
+class EarlierImports:
     """The version that an import appends to. One that replaces all rows, or only reports, has no `store`."""
 
     def __init__(self, store: Store | None, snapshot: Snapshot | None) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import IO, Any, NamedTuple
 
 from objds.errors import AccessError, NotFoundError, import_extra
-from objds.importers.ranged_file import RangedFile
+from objds.importers.files.ranged_file import RangedFile
 from objds.store import Store
 from objds.store.base import ObjectInfo
 

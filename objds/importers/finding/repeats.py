@@ -10,13 +10,13 @@ import numpy as np
 
 from objds.errors import DataError
 from objds.format.digest import digest_of
-from objds.importers.batches import Batch, length
+from objds.importers.files.places import Place, SourceFile, state_of
+from objds.importers.finding.splits import ALL
 from objds.importers.options import flags
-from objds.importers.places import Place, SourceFile, state_of
 from objds.importers.registry import Format
-from objds.importers.splits import ALL
-from objds.importers.survey import Part, Survey, reading
-from objds.importers.taken import address_of
+from objds.importers.surveying.batches import RawBatch, length
+from objds.importers.surveying.record import address_of
+from objds.importers.surveying.survey import Part, Survey, reading
 from objds.names import listing
 
 
@@ -122,7 +122,7 @@ def _folder_state(folder: Place) -> str:
 def _keep_rows(part: Part, kept: np.ndarray) -> None:
     read, locate, rows = part.read, part.locate, np.flatnonzero(kept)
 
-    def read_kept() -> Iterator[Batch]:
+    def read_kept() -> Iterator[RawBatch]:
         start = 0
         for batch in read():
             own = kept[start : start + length(batch)]

@@ -12,12 +12,12 @@ import numpy as np
 from objds.errors import DataError, ObjdsError, SchemaError, StoreError
 from objds.format.breaks import Breaks
 from objds.format.digest import digest_of
-from objds.importers.batches import BATCH_BYTES, Batch, side_by_side
-from objds.importers.huggingface import Features
-from objds.importers.options import Options, flags
-from objds.importers.places import Place, SourceFile
-from objds.importers.stored import Stored
-from objds.importers.taken import Taken
+from objds.importers.files.places import Place, SourceFile
+from objds.importers.options import ImportOptions, flags
+from objds.importers.surveying.batches import BATCH_BYTES, RawBatch, side_by_side
+from objds.importers.surveying.huggingface import Features
+from objds.importers.surveying.record import ImportRecord
+from objds.importers.surveying.stored import StoredDataset
 from objds.names import listing
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
@@ -45,7 +45,7 @@ class Array:
     """None for a scalar."""
     size: int | None
     """Bytes of its values, if they can be known without reading them."""
-    read: Callable[[float], Iterator[Batch]]
+    read: Callable[[float], Iterator[RawBatch]]
     """Takes the share of the memory budget that it may use."""
     meanings: dict[str, Any] = field(default_factory=dict)
     """By attribute, what its numbers stand for: units, an enum's names, a block's columns."""
@@ -58,7 +58,7 @@ class Array:
     complex_pairs: bool = False
     addresses: Mapping[str, Any] = field(default_factory=dict)
     """For a link: by attribute its `Address`, or the reason why it is copied."""
-    read_between: Callable[[int, int, float], Iterator[Batch]] | None = None
+    read_between: Callable[[int, int, float], Iterator[RawBatch]] | None = None
     """As `read`, for only a range of rows."""
     place: Place | None = None
     """The file that those lie in, where that is not its part's."""
@@ -79,7 +79,7 @@ class Part:
     rows: int | None
     """None where only reading them would tell."""
     size: int | None
-    read: Callable[[], Iterator[Batch]]
+    read: Callable[[], Iterator[RawBatch]]
     meanings: dict[str, Any] = field(default_factory=dict)
     logs: Sequence[Log] = ()
     """In order, and relative to this part, like the anchors."""
@@ -111,10 +111,10 @@ class Declared(NamedTuple):
 
 @dataclass
 class Survey:
-    options: Options
+    options: ImportOptions
     cleanup: ExitStack
     """Closes what the readers keep open."""
-    stored: Stored
+    stored: StoredDataset
     thorough: bool = False
     """Infer types from all rows, where a format declares none."""
     sampled: bool = False
@@ -144,7 +144,7 @@ class Survey:
     """Files that go on from the stored ones, and so may replace them."""
     class_order: dict[str, list[str]] = field(default_factory=dict)
     """By attribute, classes in the order that all splits share."""
-    taken: Taken = field(default_factory=Taken)
+    taken: ImportRecord = field(default_factory=ImportRecord)
     states: dict[Place, tuple[int, int]] = field(default_factory=dict)
     """Each file's size and time of change, from before it was read."""
     constant_bytes: int = 0
@@ -220,10 +220,10 @@ class OneOpenFile:
             self._open.pop(next(iter(self._open))).close()
 
 
-class Table:
+class PartBuilder:
     """Gathers the arrays of one file or group, and all that is wrong with them."""
 
-    def __init__(self, origin: str, options: Options, place: Place | None = None) -> None:
+    def __init__(self, origin: str, options: ImportOptions, place: Place | None = None) -> None:
         self.origin, self.place = origin, place
         self.options = options
         self.arrays: list[Array] = []

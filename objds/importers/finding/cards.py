@@ -8,10 +8,10 @@ from dataclasses import replace
 from typing import Any
 
 from objds.errors import ConfigError, DataError, import_extra
-from objds.importers import splits
-from objds.importers.huggingface import card_features
-from objds.importers.places import Place, SourceFile, glob_matches
-from objds.importers.survey import Declared, Survey, reading
+from objds.importers.files.places import Place, SourceFile, glob_matches
+from objds.importers.finding import splits
+from objds.importers.surveying.huggingface import card_features
+from objds.importers.surveying.survey import Declared, Survey, reading
 from objds.names import listing
 
 _CARD, _SAVED_SPLITS = "README.md", "dataset_dict.json"

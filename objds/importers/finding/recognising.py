@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Sequence
 
 from objds.errors import ConfigError, DataError, NotFoundError
-from objds.importers.media import KIND_OF
-from objds.importers.places import Place, SourceFile, file_size, split_ending
+from objds.importers.files.endings import KIND_OF
+from objds.importers.files.places import Place, SourceFile, file_size, split_ending
 from objds.importers.registry import FORMAT_OF, FORMATS
-from objds.importers.survey import reading
+from objds.importers.surveying.survey import reading
 
 _STREAMED = [name for name, entry in FORMATS.items() if entry.streamed]
 _COMPANIONS = [name for name, entry in FORMATS.items() if entry.companion]

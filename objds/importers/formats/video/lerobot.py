@@ -13,15 +13,15 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from objds.errors import ConfigError, DataError
-from objds.importers.batches import Batch
-from objds.importers.finding import natural
-from objds.importers.huggingface import features_of
+from objds.importers.files.places import Place, SourceFile, absolute, read_whole
+from objds.importers.finding.search import natural
+from objds.importers.finding.splits import ALL, resolve_split, several_splits
+from objds.importers.formats.video.files import BadVideo, VideoFile, leave_out, log_part
 from objds.importers.options import flags
-from objds.importers.places import Place, SourceFile, absolute, read_whole
-from objds.importers.splits import ALL, resolve_split, several_splits
-from objds.importers.survey import Array, Part, Survey, reading
+from objds.importers.surveying.batches import RawBatch
+from objds.importers.surveying.huggingface import features_of
+from objds.importers.surveying.survey import Array, Part, Survey, reading
 from objds.importers.tabular.table import ArrowSource, add_sources
-from objds.importers.videos import BadVideo, VideoFile, leave_out, log_part
 from objds.schema import NUMBER_TYPES
 
 _KEPT = ("info.json", "stats.json", "episodes_stats.jsonl")
@@ -92,7 +92,7 @@ class _Dataset:
             add_sources([episode.rows], survey)
             table = survey.parts.pop()
 
-            def read(_share: float) -> Iterator[Batch]:
+            def read(_share: float) -> Iterator[RawBatch]:
                 return table.read()
 
             rows = Array("", table.schema, table.rows, table.size, read)

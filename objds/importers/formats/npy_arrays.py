@@ -12,8 +12,8 @@ from typing import IO, Any, NamedTuple
 import numpy as np
 from numpy.lib import format as npy_format
 
-from objds.importers.batches import ReadRows
-from objds.importers.survey import Unreadable
+from objds.importers.surveying.batches import ReadRows
+from objds.importers.surveying.survey import Unreadable
 
 Open = Callable[[], AbstractContextManager[IO[bytes]]]
 

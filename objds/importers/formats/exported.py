@@ -12,9 +12,9 @@ import numpy as np
 from objds.datatypes.frames.groups import RowReader
 from objds.errors import DataError, FormatError
 from objds.exporters import layout
-from objds.importers.batches import BATCH_BYTES, Batch, ReadRows, careful_reads, even_reads
-from objds.importers.npy import opened_rows, read_header
-from objds.importers.survey import Array, Log, Part, Survey, Table, Unreadable, row_bytes
+from objds.importers.formats.npy_arrays import opened_rows, read_header
+from objds.importers.surveying.batches import BATCH_BYTES, RawBatch, ReadRows, careful_reads, even_reads
+from objds.importers.surveying.survey import Array, Log, Part, PartBuilder, Survey, Unreadable, row_bytes
 from objds.schema import DataAttribute, parse_schema
 from objds.store import Bytes
 
@@ -91,7 +91,7 @@ def add_export(export: Export, origin: str, survey: Survey) -> None:
         raise FormatError(
             f"{origin} was exported by a newer objds (layout {manifest['version']!r}). Upgrade."
         )
-    options, table = survey.options, Table(origin, survey.options)
+    options, table = survey.options, PartBuilder(origin, survey.options)
     schema, rows = parse_schema(manifest["attributes"]), manifest["rows"]
     known = {attribute.name for attribute in schema}
     options.offer(known)
@@ -136,7 +136,7 @@ def _pieces(export: Export, name: str) -> Iterator[Bytes]:
             yield read(start, min(start + BATCH_BYTES, size)).data
 
 
-def _read(export: Export, attribute: DataAttribute, rows: int, share: float) -> Iterator[Batch]:
+def _read(export: Export, attribute: DataAttribute, rows: int, share: float) -> Iterator[RawBatch]:
     name = attribute.name
 
     def typed(values: np.ndarray) -> np.ndarray:
@@ -160,7 +160,7 @@ def _read(export: Export, attribute: DataAttribute, rows: int, share: float) -> 
 
         savable = RowReader().read if attribute.datatype.needs_earlier_rows else attribute.datatype.savable
 
-        def batch(start: int, stop: int) -> Batch:
+        def batch(start: int, stop: int) -> RawBatch:
             values = varying(start, stop)
             if attribute.datatype.is_blob:
                 return {name: [savable(bytes(value)) for value in values]}

@@ -9,12 +9,19 @@ from pathlib import Path
 
 from objds.errors import ConfigError, DataError, NotFoundError
 from objds.format.keys import commit_key
-from objds.importers.manifests.cards import declared_files
+from objds.importers.files.places import (
+    BucketPath,
+    Place,
+    SourceFile,
+    absolute,
+    entries_if_visible,
+    left_of_globs,
+)
+from objds.importers.finding.cards import declared_files
+from objds.importers.finding.recognising import choose_format, format_in_folder, format_of_named, media_tables
 from objds.importers.options import WILDCARD, flags
-from objds.importers.places import BucketPath, Place, SourceFile, absolute, entries_if_visible, left_of_globs
-from objds.importers.recognising import choose_format, format_in_folder, format_of_named, media_tables
 from objds.importers.registry import FORMAT_OF, FORMATS
-from objds.importers.survey import Survey, reading
+from objds.importers.surveying.survey import Survey, reading
 from objds.names import listing
 
 _SYSTEM_FOLDERS = ("__MACOSX", "__pycache__", "@eaDir", "$RECYCLE.BIN", "_temporary", "_delta_log")

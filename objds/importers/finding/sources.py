@@ -8,21 +8,23 @@ from typing import Any
 from objds.config import DataConfig, StorageConfig
 from objds.config.location import is_bucket, is_web, split_url, split_web_url, url_text
 from objds.errors import ConfigError
-from objds.importers.finding import find_files
-from objds.importers.places import BucketPath, Place, SourceFile, state_of
+from objds.importers.files.places import BucketPath, Place, SourceFile, state_of
+from objds.importers.finding.repeats import drop_known_rows, new_sources
+from objds.importers.finding.search import find_files
+from objds.importers.finding.splits import choose_split
 from objds.importers.registry import FORMATS, IN_MEMORY, XARRAY, Format
-from objds.importers.repeats import drop_known_rows, new_sources
-from objds.importers.splits import choose_split
-from objds.importers.survey import Survey
+from objds.importers.surveying.survey import Survey
 from objds.store.http import HttpStore
 
-Source = str | os.PathLike[str] | StorageConfig | Any
+GivenSource = str | os.PathLike[str] | StorageConfig | Any
 """Or a table in memory: Arrow's, pandas' or Hugging Face's."""
 
 _TABLE_LIBRARIES = ("pyarrow", "pandas", "datasets", "xarray")
 
 
-def resolve_sources(sources: Source | Iterable[Source], config: DataConfig, timeout: float) -> list[Any]:
+def resolve_sources(
+    sources: GivenSource | Iterable[GivenSource], config: DataConfig, timeout: float
+) -> list[Any]:
     """Each source as a place, or as the table that it is."""
     is_one = isinstance(sources, str | bytes) or _is_table(sources) or not isinstance(sources, Iterable)
     given = [sources] if is_one else list(sources)  # type: ignore[arg-type]

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import h5py
 import numpy as np
 
-from objds.importers.batches import Batch, ReadRows, careful_reads, even_reads
-from objds.importers.survey import Array, Table, Unreadable, row_bytes
+from objds.importers.surveying.batches import RawBatch, ReadRows, careful_reads, even_reads
+from objds.importers.surveying.survey import Array, PartBuilder, Unreadable, row_bytes
 from objds.schema import NUMBER_TYPES, DataAttribute
 
 Convert = Callable[[Any], Any]
@@ -36,7 +36,7 @@ class AsType:
 
 
 def add_array(
-    table: Table,
+    table: PartBuilder,
     name: str,
     dtype: np.dtype[Any],
     shape: tuple[int, ...],
@@ -63,10 +63,10 @@ def add_array(
     if any(attribute.varies for attribute in schema):
         stored_bytes += 100  # Python's own cost for each object
 
-    def read(first: int, last: int, share: float) -> Iterator[Batch]:
+    def read(first: int, last: int, share: float) -> Iterator[RawBatch]:
         with opened() as read_rows:
 
-            def batch(start: int, stop: int) -> Batch:
+            def batch(start: int, stop: int) -> RawBatch:
                 block = read_rows(first + start, first + stop)
                 return {f.attribute.name: f.convert(_pick(block, path)) for path, f in fields.items()}
 

@@ -8,7 +8,7 @@ from objds.datatypes.casts import Refused
 from objds.datatypes.image import ORIENTATION
 from objds.errors import DataError, import_extra
 from objds.importers.options import flags
-from objds.importers.survey import Part, Survey
+from objds.importers.surveying.survey import Part, Survey
 from objds.schema import DataAttribute
 
 _SHOWN = 1000
@@ -28,7 +28,7 @@ class Unread(bytes):
         return unread
 
 
-class ImageChecks:
+class MediaChecks:
     """Collects every bad image of an import, so that one run names them all."""
 
     def __init__(self, survey: Survey) -> None:

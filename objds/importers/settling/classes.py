@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 
 from objds.errors import ConfigError, DataError
-from objds.importers.batches import Batch
-from objds.importers.huggingface import class_names, features_of
-from objds.importers.survey import Part, Survey, reading
+from objds.importers.surveying.batches import RawBatch
+from objds.importers.surveying.huggingface import class_names, features_of
+from objds.importers.surveying.survey import Part, Survey, reading
 from objds.names import composed, listing
 from objds.schema import DataAttribute
 from objds.views.classes import CLASSES_FILE, LABEL, Classes, encode_classes, parse_classes
@@ -150,7 +150,7 @@ def _renumber(part: Part, name: str, classes: list[str], survey: Survey, fixed: 
             )
     read = part.read
 
-    def renumbered() -> Iterator[Batch]:
+    def renumbered() -> Iterator[RawBatch]:
         for batch in read():
             yield {**batch, name: convert(batch[name])}
 

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from objds.errors import AccessError
-from objds.importers.batches import length
+from objds.importers.files.places import Place, SourceFile, read_whole
+from objds.importers.finding.repeats import new_sources
 from objds.importers.formats.class_folders import ClassFolders
-from objds.importers.places import Place, SourceFile, read_whole
+from objds.importers.formats.video.files import BadVideo, VideoFile, constant_array, leave_out, log_part
 from objds.importers.registry import FORMATS
-from objds.importers.repeats import new_sources
-from objds.importers.survey import Part, Survey
-from objds.importers.videos import BadVideo, VideoFile, constant_array, leave_out, log_part
+from objds.importers.surveying.batches import length
+from objds.importers.surveying.survey import Part, Survey
 from objds.schema import DataAttribute
 from objds.views.classes import LABEL
 

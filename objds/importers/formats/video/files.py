@@ -13,11 +13,11 @@ from objds.datatypes.frames.encoding import DEFAULT_GOP, encoded_frames
 from objds.datatypes.frames.files import NeedsEncoding, frame_times, pixels_in, rate_of, read_track
 from objds.datatypes.frames.groups import frames_of
 from objds.errors import DataError
-from objds.importers.batches import Batch, side_by_side
+from objds.importers.files.places import Place, file_size, state_of
 from objds.importers.linking.frames import LinkedFrames
 from objds.importers.linking.ragged import RaggedAddress
-from objds.importers.places import Place, file_size, state_of
-from objds.importers.survey import Array, Log, Part, Survey
+from objds.importers.surveying.batches import RawBatch, side_by_side
+from objds.importers.surveying.survey import Array, Log, Part, Survey
 from objds.schema import DataAttribute, Schema
 
 _BATCH_FRAMES = 256
@@ -70,7 +70,7 @@ class VideoFile:
         }
         return array
 
-    def _read(self, name: str, start: int, stop: int, _share: float) -> Iterator[Batch]:
+    def _read(self, name: str, start: int, stop: int, _share: float) -> Iterator[RawBatch]:
         with self._naming():
             frames = self._between(start, stop)
             if self._gop:
@@ -115,7 +115,7 @@ class VideoFile:
 def constant_array(schema: Schema, row: Mapping[str, Any], rows: int) -> Array:
     """Values that hold for all frames of a log. `row` is a batch of one."""
 
-    def read(_share: float) -> Iterator[Batch]:
+    def read(_share: float) -> Iterator[RawBatch]:
         for start in range(0, rows, _BATCH_FRAMES):
             count = min(_BATCH_FRAMES, rows - start)
             yield {

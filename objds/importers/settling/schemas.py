@@ -6,9 +6,9 @@ import numpy as np
 
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError, SchemaError
-from objds.importers.batches import Batch, Packed
 from objds.importers.options import flags
-from objds.importers.survey import Part, Survey
+from objds.importers.surveying.batches import RaggedColumn, RawBatch
+from objds.importers.surveying.survey import Part, Survey
 from objds.names import listing
 from objds.schema import NUMBER_TYPES, DataAttribute, Schema, parse_schema
 
@@ -74,10 +74,10 @@ def fit_stored(schema: Schema, stored: Schema, where: str) -> Schema:
     return stored
 
 
-def conform(batch: Batch, schema: Schema) -> Batch:
+def conform(batch: RawBatch, schema: Schema) -> RawBatch:
     """The conversions that a type chosen by the user may need; the saver does the rest."""
     for attribute in schema:
-        if isinstance(values := batch[attribute.name], Packed):
+        if isinstance(values := batch[attribute.name], RaggedColumn):
             if (
                 not attribute.datatype.is_media
                 and attribute.type == values.attribute.type

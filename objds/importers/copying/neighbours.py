@@ -11,9 +11,9 @@ from objds.format.breaks import Breaks
 from objds.format.history import History
 from objds.format.imported import Imported
 from objds.format.snapshot import snapshot_of
-from objds.importers.column_logs import ColumnLogs
-from objds.importers.survey import Part, Survey
-from objds.importers.taken import Past
+from objds.importers.copying.column_logs import ColumnLogs
+from objds.importers.surveying.record import EarlierImports
+from objds.importers.surveying.survey import Part, Survey
 from objds.schema import Schema
 from objds.write.batch import Batch
 from objds.write.logs import LogWriter
@@ -87,7 +87,7 @@ class Neighbours:
         if history.described_by is None or (then and history.version == then.version):
             return
         now = snapshot_of(history)
-        files = Past(history.store, now).imported.files
+        files = EarlierImports(history.store, now).imported.files
         if not self._survey.options.again and not self._survey.taken.files.keys().isdisjoint(files):
             cause = "taken some of the same sources"
         elif self._parts[0][0].continues and then and now.content != then.content:

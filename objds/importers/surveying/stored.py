@@ -16,20 +16,20 @@ from objds.format.digest import checked_bytes
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.snapshot import snapshot_of
-from objds.importers.taken import Past
+from objds.importers.surveying.record import EarlierImports
 from objds.schema import Schema
 from objds.views.classes import CLASSES_FILE, LABEL
 from objds.views.coordinates import METADATA_FILE
 
 
-class Stored:
+class StoredDataset:
     """Empty if there is no such dataset, or if the import replaces it."""
 
     def __init__(self, config: DataConfig, history: History | None) -> None:
         self.url, self._history = config.url, history
         snapshot = snapshot_of(history) if history and history.described_by else None
         self.exists = snapshot is not None
-        self.past = Past(None if history is None else history.store, snapshot)
+        self.past = EarlierImports(None if history is None else history.store, snapshot)
         self.rows = snapshot.rows if snapshot else 0
         self.schema: Schema = snapshot.schema if snapshot else ()
         self.types = {attribute.name: attribute for attribute in self.schema}

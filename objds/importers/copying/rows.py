@@ -14,17 +14,16 @@ from objds.datatypes.frames.groups import Frame, RowWriter
 from objds.datatypes.sizes import MAX_VALUE_BYTES
 from objds.errors import DataError
 from objds.format.arrays import Column, Ragged
-from objds.importers.batches import BATCH_BYTES, Batch, Cursor, Packed, length
-from objds.importers.image_checks import ImageChecks
-from objds.importers.merging import conform
-from objds.importers.neighbours import ImportSaver, Neighbours
-from objds.importers.survey import Log, Part, Survey, reading
+from objds.importers.copying.media_checks import MediaChecks
+from objds.importers.copying.neighbours import ImportSaver, Neighbours
+from objds.importers.settling.schemas import conform
+from objds.importers.surveying.batches import BATCH_BYTES, BatchCursor, RaggedColumn, RawBatch, length
+from objds.importers.surveying.survey import Log, Part, Survey, reading
 from objds.names import listing
 from objds.progress import progress_bar
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
-from objds.write.batch import Batch as Columns
-from objds.write.batch import convert_batch
+from objds.write.batch import Batch, convert_batch
 from objds.write.saver import DataSaver
 from objds.write.shuffling import Shuffler
 
@@ -74,7 +73,7 @@ class RowCopy:
     def __init__(self, survey: Survey, schema: Schema, saver: ImportSaver | None) -> None:
         self._survey, self._schema = survey, schema
         self._saver: Any = saver
-        self._images = ImageChecks(survey)
+        self._images = MediaChecks(survey)
         self._neighbours = Neighbours(survey, schema, saver.side_tables if saver else None)
         seed = survey.options.shuffle
         self._shuffler = None if seed is None or saver is None else Shuffler(seed, survey.cleanup)
@@ -89,7 +88,7 @@ class RowCopy:
         ) as self._bar:
             for part in self._survey.parts:
                 with closing(read_part(part)) as batches:
-                    self._copy(part, Cursor(batches))
+                    self._copy(part, BatchCursor(batches))
         self._images.require_none()
         self._neighbours.finish()
         if self._shuffler is not None:
@@ -98,7 +97,7 @@ class RowCopy:
                     self._saver(columns)
                     bar.update(columns.rows)
 
-    def _copy(self, part: Part, cursor: Cursor) -> None:
+    def _copy(self, part: Part, cursor: BatchCursor) -> None:
         logs = anchors_by_log(part)
         if self._saver is not None and not self._images.refusing:
             try:
@@ -113,17 +112,17 @@ class RowCopy:
             pass
         cursor.require_end()
 
-    def _save(self, batches: Iterator[Columns]) -> None:
+    def _save(self, batches: Iterator[Batch]) -> None:
         for columns in self._while_good(batches):
             (self._shuffler or self._saver)(columns)
 
-    def _while_good(self, batches: Iterator[Columns]) -> Iterator[Columns]:
+    def _while_good(self, batches: Iterator[Batch]) -> Iterator[Batch]:
         for columns in batches:
             if self._images.refusing:
                 raise _BadImage
             yield columns
 
-    def _columns(self, part: Part, cursor: Cursor, stop: int | None) -> Iterator[Columns]:
+    def _columns(self, part: Part, cursor: BatchCursor, stop: int | None) -> Iterator[Batch]:
         for batch in cursor.take(None if stop is None else stop - cursor.taken):
             rows = length(batch)
             first_row = cursor.taken - rows
@@ -135,7 +134,7 @@ class RowCopy:
             self._bar.update(rows)
             yield columns
 
-    def _converted(self, batch: Batch, part: Part, first_row: int) -> tuple[Columns, set[int]]:
+    def _converted(self, batch: RawBatch, part: Part, first_row: int) -> tuple[Batch, set[int]]:
         images = [attribute for attribute in self._schema if isinstance(attribute.datatype, MediaFile)]
         if bad := {
             row for one in images for row in self._images.bad_rows(batch[one.name], one, part, first_row)
@@ -153,7 +152,7 @@ def stored_frames(frames: Sequence[Any], name: str, writer: RowWriter) -> list[b
     return list(map(writer.write, frames))
 
 
-def converted_batch(batch: Batch, schema: Schema, part: Part, first_row: int) -> Columns:
+def converted_batch(batch: RawBatch, schema: Schema, part: Part, first_row: int) -> Batch:
     with _naming(part, first_row):
         return _as_columns(conform(batch, schema), schema)
 
@@ -182,11 +181,11 @@ def _naming(part: Part, first_row: int) -> Iterator[None]:
         raise DataError(f"{part.origin}, in the batch from {part.locate(first_row)}: {cause}") from None
 
 
-def _as_columns(batch: Batch, schema: Schema) -> Columns:
+def _as_columns(batch: RawBatch, schema: Schema) -> Batch:
     packed = {
         name: values.column
         for name, values in batch.items()
-        if isinstance(values, Packed) and len(values.column.data) <= MAX_VALUE_BYTES
+        if isinstance(values, RaggedColumn) and len(values.column.data) <= MAX_VALUE_BYTES
     }
     # Images are checked apart, and frames are joined across batches, so they pass as bytes.
     others = tuple(
@@ -195,7 +194,7 @@ def _as_columns(batch: Batch, schema: Schema) -> Columns:
         if one.name not in packed
     )
     converted = convert_batch({one.name: batch[one.name] for one in others}, others)
-    return Columns(length(batch), {**converted.columns, **packed})
+    return Batch(length(batch), {**converted.columns, **packed})
 
 
 def read_part(part: Part) -> Any:
@@ -232,8 +231,8 @@ def _column_bytes(column: Column) -> int:
 
 
 def _stored_bytes(values: Any) -> int:
-    if isinstance(values, Packed | np.ndarray):
-        return _column_bytes(values.column if isinstance(values, Packed) else values)
+    if isinstance(values, RaggedColumn | np.ndarray):
+        return _column_bytes(values.column if isinstance(values, RaggedColumn) else values)
     return sum(
         value.nbytes
         if isinstance(value, np.ndarray)

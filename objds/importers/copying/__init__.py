@@ -1,0 +1,1 @@
+"""The last step of an import: the rows, logs and files go to a saver."""

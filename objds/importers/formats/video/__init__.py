@@ -1,0 +1,1 @@
+"""Video files, and LeRobot's datasets of them."""

@@ -1,0 +1,1 @@
+"""After the survey: one schema and one numbering of classes for all parts."""

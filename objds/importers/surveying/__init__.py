@@ -1,0 +1,1 @@
+"""The terms in which every format describes its sources."""
