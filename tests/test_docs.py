@@ -65,12 +65,21 @@ def test_the_slurm_script_gives_each_task_its_share(tmp_path):
     assert sorted(map(int, output.split())) == list(range(40))
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def leads_somewhere(page, target):
+    name, _, anchor = target.partition("#")
+    path = page.parent / name if name else page
+    if not anchor or not path.exists():
+        return path.exists()
+    headings = re.findall("^#+ (.*)", BLOCK.sub("", path.read_text()), re.MULTILINE)
+    return anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize("page", [*PAGES, ROOT / "CHANGELOG.md"], ids=lambda page: page.name)
 def test_links_lead_somewhere_and_no_block_escapes(page):
     text = page.read_text()
     assert {language for language, _ in BLOCK.findall(text)} <= {"python", "sh", RUN_ELSEWHERE.get(page.name)}
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", BLOCK.sub("", text))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    targets = re.findall(r"\]\((?!https?:)([^)]+)", BLOCK.sub("", text))
+    assert [target for target in targets if not leads_somewhere(page, target)] == []
 
 
 def test_the_readme_lists_every_page():
