@@ -139,6 +139,7 @@ class Epochs(Progress):
         if (
             self._is_shuffle_chosen
             and saved.order_version == own.order_version
+            and saved.version == own.version  # Other shards give the same arguments another width.
             and shuffles[0] != shuffles[1]
         ):
             differing += ["lanes", "shuffle_shards"]
