@@ -5,7 +5,7 @@ import socket
 
 import pytest
 
-from tests.support import clouds
+from tests.support import clouds, reaper
 from tests.support.minio import ENVIRONMENT, OwnServer, Server, find_minio
 from tests.support.proxy import Proxy
 from tests.support.servers import find_program
@@ -20,6 +20,11 @@ NO_PROGRAM = {
     "azurite-blob": "NO AZURITE: put `azurite-blob` on PATH, or run `make test` with npm",
     "tinyproxy": "NO TINYPROXY: put `tinyproxy` on PATH (Debian's tinyproxy-bin, Homebrew's tinyproxy)",
 }
+
+
+def pytest_configure(config):
+    if not hasattr(config, "workerinput"):
+        config.reaper = reaper.start()
 
 
 def _isolate(patch, cache):
