@@ -35,6 +35,7 @@ from tests.support.clouds import behind_proxy
 from tests.support.command import leave_orphans, objds, read_numbers, save, stored_keys
 from tests.support.numbered import joined, numbers_in, save_numbered
 from tests.support.programs import aws_variables
+from tests.support.retries import GAVE_UP, RETRIED, failed_attempts
 from tests.support.servers import free_ports
 from tests.support.stores import open_store, read_stream
 
@@ -162,10 +163,12 @@ def test_a_server_that_stays_away_is_an_error_at_the_timeout(front, fault):
         "stall": lambda: front.stall(10, times=None),
         "503": lambda: front.status(503, times=None),
     }[fault]()
-    start = time.monotonic()
-    with pytest.raises(UnavailableError, match=r"read \w+://.*/data.*within 0.6 s"):
+    with (
+        failed_attempts() as failed,
+        pytest.raises(UnavailableError, match=r"read \w+://.*/data.*within 0.6 s"),
+    ):
         store.get_ranges([Range("data", 0, 99)] * 3)
-    assert 0.4 < time.monotonic() - start < 5
+    assert RETRIED in failed and GAVE_UP in failed
 
 
 def test_wrong_settings_name_their_cause(cloud, front, monkeypatch):

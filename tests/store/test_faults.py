@@ -7,13 +7,13 @@ import random
 import resource
 import signal
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from objds.errors import AccessError, IntegrityError, StoreError, UnavailableError
 from objds.store import Range
+from tests.support.retries import GAVE_UP, RETRIED, failed_attempts
 from tests.support.stores import open_store, read_stream
 
 DATA = random.Random(0).randbytes(2**20 + 300_000)
@@ -195,10 +195,9 @@ def test_a_server_that_stays_away_is_an_error_at_the_timeout(stored, proxy, faul
         fault, lambda: proxy.status(503, times=None)
     )()
     stored.timeout = 1
-    start = time.monotonic()
-    with pytest.raises(UnavailableError, match=r"read s3://.*/data.*within 1 s"):
+    with failed_attempts() as failed, pytest.raises(UnavailableError, match=r"read s3://.*/data.*within 1 s"):
         stored.get_ranges(RANGES[:30])
-    assert 0.7 < time.monotonic() - start < 5
+    assert RETRIED in failed and GAVE_UP in failed
 
 
 def test_pauses_grow_vary_and_heed_the_server(stored, proxy, monkeypatch):
@@ -222,13 +221,12 @@ def test_ctrl_c_is_prompt_and_harms_no_later_read(stored, proxy, fault):
     proxy.away() if fault == "away" else proxy.block(forwarded=True, times=None)
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.3, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
-    start = time.monotonic()
     try:
-        with pytest.raises(KeyboardInterrupt):
+        with failed_attempts() as failed, pytest.raises(KeyboardInterrupt):
             stored.get_ranges(RANGES)
     finally:
         signal.signal(signal.SIGINT, previous)
-    assert time.monotonic() - start < 5
+    assert GAVE_UP not in failed if fault == "away" else not failed
     proxy.heal()
     proxy.back()
     assert stored.get_ranges(RANGES[::-1]) == PIECES[::-1]

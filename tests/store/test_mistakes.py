@@ -14,6 +14,7 @@ from objds.errors import AccessError, ConfigError, NotFoundError, StoreError, Un
 from objds.store import Range
 from objds.store.tls import TlsContext
 from tests.support.minio import OwnServer
+from tests.support.retries import GAVE_UP, failed_attempts
 from tests.support.stores import open_store, read_stream
 from tests.support.tls import make_certificates
 
@@ -30,10 +31,9 @@ OPERATIONS = [
 
 @contextmanager
 def promptly(kind, match):
-    start = time.monotonic()
-    with pytest.raises(kind, match=match) as caught:
+    with failed_attempts() as failed, pytest.raises(kind, match=match) as caught:
         yield
-    assert time.monotonic() - start < 10
+    assert GAVE_UP not in failed, "it tried until the timeout"
     shown = "".join(map(str, traceback.format_exception(caught.value.with_traceback(None))))
     assert "hush" not in shown and "Signature=" not in shown
 
@@ -137,6 +137,7 @@ def test_a_missing_bucket_is_made_if_allowed(minio, s3_location):
         limited.put("key", [b"x"])
     for _ in range(2):
         open_store(s3_location, bucket=bucket).prepare()
+    assert minio.client.bucket_exists(bucket_name=bucket)
     minio.client.remove_bucket(bucket_name=bucket)
 
 

@@ -20,6 +20,7 @@ from objds.store.transfers.lateness import Lateness
 from objds.store.transfers.width import MeasuredWidth, Throttle, Width
 from tests.support.clouds import behind_proxy
 from tests.support.linking import web_server
+from tests.support.retries import failed_attempts
 from tests.support.stores import open_store, read_stream
 
 DATA = random.Random(0).randbytes(300_000)
@@ -213,9 +214,10 @@ def test_a_late_read_is_asked_again_and_a_late_write_is_not(front):
         lambda: read_stream(store, "data", len(DATA)) == DATA,
     ]
     for read in reads:
-        gate, began = front.block(forwarded=True, method="GET", path="data"), time.monotonic()
-        assert read() and gate.reached.is_set()
-        assert time.monotonic() - began < 10, "it waited for the stall to time out"
+        gate = front.block(forwarded=True, method="GET", path="data")
+        with failed_attempts() as failed:
+            assert read() and gate.reached.is_set()
+        assert not failed, "it waited for the stall to time out"
         gate.release()
     assert store.get_ranges([Range("data", 77, 9)] * 6) == [DATA[77:86]] * 6
     front.log.clear()
@@ -228,34 +230,37 @@ def test_a_late_repeat_is_asked_again_too(proxy):
     store = open_store(proxy.location, timeout=120)
     store.put("data", [DATA])
     as_after_many_reads(store)
-    rule, began = proxy.stall(method="GET", times=2), time.monotonic()
-    assert store.get_ranges([Range("data", 5, 9)]) == [DATA[5:14]]
-    assert rule.hits == 2 and time.monotonic() - began < 10
+    rule = proxy.stall(method="GET", times=2)
+    with failed_attempts() as failed:
+        assert store.get_ranges([Range("data", 5, 9)]) == [DATA[5:14]]
+    assert rule.hits == 2 and not failed
 
 
 @pytest.mark.parametrize("read", ["ranges", "stream"])
 def test_a_body_that_falls_silent_is_asked_again_soon(proxy, monkeypatch, read):
     monkeypatch.setattr("objds.store.transfers.lateness._SILENT_SECONDS", 0.2)
-    store = open_store(proxy.location, timeout=120)
+    for limit in ("objds.store.retry._LONGEST_STALL", "tests.support.proxy._PATIENCE"):
+        monkeypatch.setattr(limit, 3600)  # Nothing else ends the stall within this test.
+    store = open_store(proxy.location, timeout=8 * 3600)
     store.put("data", [DATA])
     as_after_many_reads(store)
-    rule, began = proxy.stall(after=100_000, method="GET"), time.monotonic()
+    rule = proxy.stall(after=100_000, method="GET")
     if read == "stream":
         assert read_stream(store, "data", len(DATA)) == DATA
     else:
         assert store.get_ranges([Range("data", 1, 200_000)] * 2) == [DATA[1:200_001]] * 2
-    assert rule.hits == 1 and time.monotonic() - began < 10
+    assert rule.hits == 1
 
 
 def test_a_late_read_over_tls_is_asked_again(tls_server, tls):
     """A new TLS connection is readable before any reply, with the server's session tickets."""
     open_store(tls).put("data", [DATA])
-    with _relay_that_stalls_once(tls_server.endpoint) as endpoint:
+    with _relay_that_stalls_once(tls_server.endpoint) as (endpoint, stalled):
         store = open_store(tls, endpoint=endpoint, timeout=120)
         as_after_many_reads(store)
-        began = time.monotonic()
-        assert store.get_ranges([Range("data", 5, 9)]) == [DATA[5:14]]
-        assert 0.4 < time.monotonic() - began < 10
+        with failed_attempts() as failed:
+            assert store.get_ranges([Range("data", 5, 9)]) == [DATA[5:14]]
+        assert stalled.is_set() and not failed
 
 
 @contextmanager
@@ -267,6 +272,7 @@ def _relay_that_stalls_once(upstream):
             while data := source.recv(2**16):
                 if stalls and data[0] != 0x16:  # The handshake ends with one plain and one encrypted record.
                     sink.sendall(data[: 11 + int.from_bytes(data[9:11])])
+                    stalled.set()
                     return time.sleep(15)
                 sink.sendall(data)
 
@@ -277,10 +283,10 @@ def _relay_that_stalls_once(upstream):
                 for ends in ((client, server, number == 0), (server, client, False)):
                     threading.Thread(target=pump, args=ends, daemon=True).start()
 
-    port = int(upstream.rpartition(":")[2])
+    port, stalled = int(upstream.rpartition(":")[2]), threading.Event()
     with socket.create_server(("127.0.0.1", 0)) as listener:
         threading.Thread(target=accept, daemon=True).start()
-        yield f"127.0.0.1:{listener.getsockname()[1]}"
+        yield f"127.0.0.1:{listener.getsockname()[1]}", stalled
 
 
 def test_repeats_stay_under_a_tenth_of_the_requests():
