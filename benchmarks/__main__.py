@@ -15,7 +15,7 @@ from benchmarks import peers
 from benchmarks.cases import CASES
 from benchmarks.contenders import PEERS
 from benchmarks.harness import Harness
-from benchmarks.results import DEFAULT_PATH, Results
+from benchmarks.results import DEFAULT_PATH, Results, targets_met
 from benchmarks.workloads import FASHION_MNIST, WORKLOADS
 from tests.support.minio import find_minio
 
@@ -43,10 +43,9 @@ def main() -> int:
                 results.add(outcomes[-1])
                 results.save(options.out)
 
-    verdicts = [target.met for outcome in outcomes for target in outcome.targets]
     failed = [f"{outcome.case} {outcome.workload}".strip() for outcome in outcomes if outcome.errors]
     seconds = sum(outcome.seconds for outcome in outcomes)
-    print(f"\n{sum(verdicts)} of {len(verdicts)} targets met, in {seconds:.0f} s. Results: {options.out}")
+    print(f"\n{targets_met(outcomes)}, in {seconds:.0f} s. Results: {options.out}")
     if failed:
         print(f"Failed: {', '.join(failed)}.")
     return 1 if failed else 0

@@ -45,10 +45,6 @@ class Buckets:
             for item in self._objects(bucket)
         ]
 
-    def uploads(self, bucket: str, endpoint: str, count: int) -> list[str]:
-        sign = self._client_for(endpoint).presigned_put_object
-        return [sign(bucket_name=bucket, object_name=str(number)) for number in range(count)]
-
     def _objects(self, bucket: str):
         return self._client.list_objects(bucket_name=bucket, recursive=True)
 

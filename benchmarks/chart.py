@@ -5,11 +5,11 @@ from pathlib import Path
 import matplotlib
 from matplotlib.figure import Figure
 
-from benchmarks.cases.labels import NUMPY
-from benchmarks.results import AGAINST_PEERS, TIMES, Outcome, figure
+from benchmarks.results import Outcome, figure
 from benchmarks.workloads import WORKLOADS
 
 _OURS, _IN_MEMORY, _PEER, _TEXT = "#1f6feb", "#d0d7de", "#6e7781", "#1f2328"
+_LINES = {"objds": _OURS, "litdata": "#bc4c00", "mosaic": "#1a7f37", "lance": "#8250df"}
 
 
 def save(chart: Figure | None, title: str, path: Path) -> bool:
@@ -26,7 +26,7 @@ def warm_epochs(everything: list[Outcome]) -> Figure | None:
     if not outcomes:
         return None
     first_seen = {
-        one.label: one for outcome in outcomes for one in outcome.measurements if one.label != NUMPY
+        one.label: one for outcome in outcomes for one in outcome.measurements if " at " not in one.label
     }
     labels = sorted(first_seen, key=lambda label: first_seen[label].contender == "limit")
 
@@ -49,32 +49,34 @@ def warm_epochs(everything: list[Outcome]) -> Figure | None:
     return chart
 
 
-def leads(outcomes: list[Outcome]) -> Figure | None:
-    """For each case, a bar from the least to the greatest of its ratios to the best peer."""
-    ratios: dict[str, list[float]] = {}
-    for outcome in outcomes:
-        for target in (one for one in outcome.targets if AGAINST_PEERS in one.what):
-            ratios.setdefault(outcome.title, []).append(target.value)
-    if not ratios:
+def cold_start(outcomes: list[Outcome]) -> Figure | None:
+    """Steps done against time: for each contender, its quickest epoch of `cloud-steps`."""
+    runs = [
+        (one, sample)
+        for outcome in outcomes
+        if outcome.case == "cloud-steps"
+        for one in outcome.measurements
+        for sample in one.samples
+        if "step_ends" in sample
+    ]
+    if not runs:
         return None
-    chart = Figure(figsize=(9.6, 1 + 0.28 * len(ratios)), layout="constrained")
-    panel = chart.subplots()
-    for place, values in enumerate(ratios.values()):
-        panel.plot(values, [place] * len(values), "o-", color=_OURS)
-        ends = dict.fromkeys(f"{figure(one)}{TIMES}" for one in (min(values), max(values)))
-        panel.annotate(
-            " to ".join(ends), (max(values), place), (8, -3), textcoords="offset points", color=_TEXT
-        )
-    panel.axvline(1, color=_PEER, linewidth=1)
-    panel.set(xscale="log", xlim=(0.5, 3 * max(map(max, ratios.values()))), ylim=(len(ratios) - 0.5, -0.5))
-    panel.xaxis.set_major_formatter(f"{{x:g}}{TIMES}")
-    panel.set_yticks(range(len(ratios)), list(ratios))
-    panel.tick_params(axis="y", length=0, colors=_TEXT)
-    panel.spines[["top", "right", "left"]].set_visible(False)
+    best = {one.contender: (one, sample) for one, sample in sorted(runs, key=lambda run: run[1]["busy"])}
+    chart = Figure(figsize=(8.4, 4), layout="constrained")
+    panel, ours = chart.subplots(), best["objds"][1]
+    steps = len(ours["step_ends"])
+    panel.plot([0, ours["busy"] * ours["value"]], [0, steps], ":", color=_PEER, label="with no wait for data")
+    for one, sample in sorted(best.values(), key=lambda run: -run[1]["busy"]):
+        ends, label = [0, *sample["step_ends"]], f"{one.label}: busy {sample['busy']:.0%}"
+        style = {"color": _LINES[one.contender], "linewidth": 3 if one.contender == "objds" else 1.5}
+        panel.step(ends, range(len(ends)), where="post", label=label, **style)
+    panel.set(xlabel="Seconds since opening the dataset", ylabel="Training steps done", xlim=0, ylim=0)
+    panel.spines[["top", "right"]].set_visible(False)
+    chart.legend(loc="outside right center", frameon=False)
     return chart
 
 
 CHARTS = {
-    "benchmark-leads.svg": ("Speed against the best peer, a dot for each workload and loader", leads),
+    "cold-start.svg": ("How busy an accelerator stays in a first epoch, over a cloud-like link", cold_start),
     "benchmark.svg": ("Rows a second in a warm shuffled epoch, without workers", warm_epochs),
 }

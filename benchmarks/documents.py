@@ -32,4 +32,4 @@ def timed_epochs(epoch, count, seconds):
             done += rows * width
             if (spent := time.perf_counter() - start) > seconds:
                 break
-        yield {"value": done * real / places / spent, "seconds": spent, "real": real, "places": places}
+        yield {"value": done * real / places / spent, "seconds": spent}

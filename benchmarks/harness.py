@@ -16,7 +16,7 @@ from benchmarks import peers, proxy, workloads
 from benchmarks.buckets import Buckets
 from benchmarks.contenders import CONTENDERS, PEERS, STORING_PEERS
 from benchmarks.processes import JobFailed, RunningJob, Worker, checkout
-from benchmarks.results import AGAINST_PEERS, TIMES, Measurement, Outcome, Target
+from benchmarks.results import TIMES, Finding, Measurement, Outcome
 from benchmarks.setting import Setting
 from benchmarks.workloads import WORKLOADS, Workload
 from tests.support.minio import OwnServer
@@ -46,8 +46,6 @@ class Job:
     options: dict = field(default_factory=dict)
     workload: Workload | None = None
     """In place of the case's own."""
-    new_process: bool = False
-    """Start from a bare interpreter, for a job that reports the whole process's memory."""
     revision: str = ""
     """Run it on this one of the baselines, and not on the working tree."""
 
@@ -58,13 +56,13 @@ class Harness:
         self.peers = [name for name in PEERS if with_peers and name in options.contenders]
         self._options, self._folder = options, folder
         self._workloads: dict[str, Workload] = {}
-        self._datasets: dict[tuple[str, str], str] = {}
+        self._datasets: dict[tuple, str] = {}
         self._server = stack.enter_context(OwnServer(folder / "server"))
         self._delayed_endpoint = stack.enter_context(
             proxy.delayed(self._server.endpoint, proxy.Link(LATENCY))
         )
         self.buckets = Buckets(self._server)
-        self._workers = {"": stack.enter_context(closing(Worker(folder / "new.log")))}
+        self._workers: dict[str, Worker] = {}
         for name in ("objds", "limit", *self.peers):
             python = {"python": peers.set_up()} if name in PEERS else {}
             worker = Worker(folder / f"{name}.log", CONTENDERS[name].imports, **python)
@@ -115,16 +113,13 @@ class Harness:
                 os.fsync(file.fileno())
         return self._workloads[name]
 
-    def dataset(self, contender: str) -> str:
-        """The bucket that holds the contender's copy of the workload, written now if need be."""
-        if (contender, self.workload.name) not in self._datasets:
-            self.adopt(contender, self.write(contender, self.workload))
-        return self._datasets[contender, self.workload.name]
-
-    def adopt(self, contender: str, bucket: str) -> None:
-        """Offer later cases a copy of the workload, if they have none."""
-        if self._datasets.setdefault((contender, self.workload.name), bucket) == bucket:
-            self.buckets.keep(bucket)
+    def dataset(self, contender: str, workload: Workload | None = None, **options) -> str:
+        """The bucket that holds the contender's copy of the workload. Cases share it, and must not change it."""
+        key = contender, workload or self.workload, *options.items()
+        if key not in self._datasets:
+            self._datasets[key] = self.write(contender, key[1], **options)
+            self.buckets.keep(self._datasets[key])
+        return self._datasets[key]
 
     def write(self, contender: str, workload: Workload, **options) -> str:
         """A bucket that holds `workload`, for this case alone."""
@@ -154,36 +149,50 @@ class Harness:
                     item.samples.append(job.sample())
                     item.memory = job.memory_growth
         for item in found:
-            figures = f"{item.headline:>16}  {item.spread:<24} {item.memory / 1e6:+5.0f} MB  {item.note}"
+            figures = f"{item.headline:>16}  {item.spread:<24} {item.memory / 1e6:+5.0f} MB"
             print(f"  {item.label:<40} {figures}", flush=True)
         self._outcome.measurements += found
         return found
 
     def measure_peers(
-        self, unit: str, job_for: Callable[[str], Job], among=STORING_PEERS
+        self, unit: str, job_for: Callable[[str], Job], among=STORING_PEERS, at_most: int = 0
     ) -> list[Measurement]:
         """One at a time, since their background threads would slow each other."""
         found = []
         for peer in (name for name in self.peers if name in among):
             try:
-                found += self.measure(unit, job_for(peer), at_least=1)
+                found += self.measure(unit, job_for(peer), at_least=1, at_most=at_most)
             except JobFailed as error:
                 self._record_failure(f"{error}".rstrip() + f" (in {peer})")
         return found
 
     def target(self, what: str, value: float, comparison: str, bound: float, unit=TIMES, remark="") -> None:
-        target = Target(what, value, comparison, bound, unit, remark)
-        self._outcome.targets.append(target)
-        verdict = "met" if target.met else "MISSED"
-        print(f"  {verdict:<6} {what}: {target.measured} (target {target.wanted})", flush=True)
+        self._record(Finding(what, value, unit, remark, comparison, bound))
 
-    def against_best_peer(self, ours: Measurement, theirs: list[Measurement], bound: float) -> None:
-        if not theirs:
-            return
-        best = min(theirs, key=ours.speed_over)
-        whom = f"the best of {len(theirs)} peers" if theirs[1:] else "its peer"
-        remark = "or more, " * best.cut_short + best.label
-        self.target(f"{ours.label}: {AGAINST_PEERS} {whom}", ours.speed_over(best), "≥", bound, remark=remark)
+    def show(self, what: str, value: float, unit=TIMES, remark="") -> None:
+        """A figure that has no target."""
+        self._record(Finding(what, value, unit, remark))
+
+    def against_best_peer(
+        self, ours: Measurement, theirs: list[Measurement], bound: float | None = None
+    ) -> None:
+        if theirs:
+            best = min(theirs, key=ours.speed_over)
+            what, remark = f"{ours.label}: speed against the best peer", "or more," * best.cut_short
+            self._record(Finding(what, ours.speed_over(best), TIMES, remark, "≥", bound, best.label))
+
+    def against_baselines(self, ours: Measurement, found: list[Measurement]) -> None:
+        """`found` includes what the jobs of `at_baselines` measured."""
+        by_label = {one.label: one for one in found}
+        for revision in self._options.baselines:
+            earlier = by_label[f"{ours.label} at {revision}"]
+            self.show(f"{ours.label}: of its speed at {revision}", 100 * ours.speed_over(earlier), "%")
+
+    def _record(self, finding: Finding) -> None:
+        self._outcome.findings.append(finding)
+        verdict = "MISSED" if finding.is_missed else "met" if finding.target else ""
+        target = finding.target and f" (target {finding.target})"
+        print(f"  {verdict:<6} {finding.what}: {finding.measured}{target}", flush=True)
 
     def _start(self, job: Job, endpoint: str) -> RunningJob:
         setting = Setting(
@@ -196,7 +205,7 @@ class Harness:
             folder=Path(tempfile.mkdtemp(dir=self.scratch)) if job.revision else self.scratch,
             seconds=self._options.seconds,
         )
-        name = f"objds@{job.revision}" if job.revision else "" if job.new_process else job.contender
+        name = f"objds@{job.revision}" if job.revision else job.contender
         worker = self._workers[name]
         return RunningJob(worker, f"benchmarks.jobs.{job.function}", setting, job.options)
 

@@ -13,7 +13,7 @@ from PIL import Image
 from benchmarks.workloads import Workload, WrongRows
 
 SIDE = 224
-TILE = (500, 375)
+SIZE = (500, 375)
 SOURCES = {
     "scikit-image": [
         f"skimage/data/{name}"
@@ -42,8 +42,7 @@ class Photos(Workload):
             raise WrongRows(f"{self.name}: a blank image among the rows {numbers}.")
 
 
-def generate(folder: Path, rows: int, batch: int, tiles: int) -> Photos:
-    """Each image is `tiles` by `tiles` parts of photographs, so that a large one has real detail throughout."""
+def generate(folder: Path, rows: int, batch: int) -> Photos:
     originals = [
         Image.open(metadata.distribution(package).locate_file(path)).convert("RGB")
         for package, paths in SOURCES.items()
@@ -51,17 +50,14 @@ def generate(folder: Path, rows: int, batch: int, tiles: int) -> Photos:
     ]
     chance, parts = random.Random(0), []
     for original in originals * 8:
-        zoom = min(original.width / TILE[0], original.height / TILE[1]) * chance.uniform(0.85, 1)
-        width, height = zoom * TILE[0], zoom * TILE[1]
+        zoom = min(original.width / SIZE[0], original.height / SIZE[1]) * chance.uniform(0.85, 1)
+        width, height = zoom * SIZE[0], zoom * SIZE[1]
         left, top = chance.uniform(0, original.width - width), chance.uniform(0, original.height - height)
-        parts.append(original.resize(TILE, Image.LANCZOS, (left, top, left + width, top + height)))
+        parts.append(original.resize(SIZE, Image.LANCZOS, (left, top, left + width, top + height)))
     photos = Photos("photos", max(rows, 2 * batch), (3, SIDE, SIDE), "uint8", batch, folder / "photos")
     photos.source.mkdir()
-    image = Image.new("RGB", (TILE[0] * tiles, TILE[1] * tiles))
     for number in range(photos.rows):
-        for across, down in np.ndindex(tiles, tiles):
-            image.paste(chance.choice(parts), (across * TILE[0], down * TILE[1]))
-        image.save(photos.path(number), quality=90)
+        chance.choice(parts).save(photos.path(number), quality=90)
     return photos
 
 

@@ -35,19 +35,17 @@ def checkout(revision: str, folder: Path) -> Path:
 
 
 class Worker:
-    """An interpreter with `modules` imported, which forks for each job; with none, a new one for each."""
+    """An interpreter with `modules` imported, which forks for each job."""
 
     def __init__(
-        self, log: Path, modules: Sequence[str] = (), python: Path | str = sys.executable, root: Path = ROOT
+        self, log: Path, modules: Sequence[str], python: Path | str = sys.executable, root: Path = ROOT
     ) -> None:
         self._log, self._modules, self._python, self._root = log, modules, python, root
-        self._processes: list[subprocess.Popen] = []
         self._control, theirs = socket.socketpair()
         with theirs:
-            if modules:
-                self._start(theirs)
+            self._process = self._start(theirs)
 
-    def _start(self, end: socket.socket) -> None:
+    def _start(self, end: socket.socket) -> subprocess.Popen:
         # The user's own AWS settings, and any proxy, must not lead a client away from the local server.
         inherited = {
             name: value
@@ -61,7 +59,7 @@ class Worker:
             "LITDATA_DISABLE_VERSION_CHECK": "1",
         }
         with open(self._log, "ab") as log:
-            process = subprocess.Popen(
+            return subprocess.Popen(
                 [self._python, "-m", "benchmarks.worker", str(end.fileno()), *self._modules],
                 cwd=self._root,
                 env=inherited | isolated,
@@ -70,7 +68,6 @@ class Worker:
                 stdout=log,
                 stderr=log,
             )
-        self._processes.append(process)
 
     def wait_for_imports(self) -> None:
         """If they failed, `connect` says why."""
@@ -82,10 +79,7 @@ class Worker:
         line = Connection(ours.detach())
         with suppress(OSError, EOFError):
             with theirs:
-                if self._modules:
-                    socket.send_fds(self._control, [b"j"], [theirs.fileno()])
-                else:
-                    self._start(theirs)
+                socket.send_fds(self._control, [b"j"], [theirs.fileno()])
             if line.poll(DEADLINE):
                 return line, line.recv()
         line.close()
@@ -96,9 +90,8 @@ class Worker:
 
     def close(self) -> None:
         self._control.close()
-        for process in self._processes:
-            process.kill()
-            process.wait(30)
+        self._process.kill()
+        self._process.wait(30)
 
 
 class RunningJob:
@@ -129,7 +122,14 @@ class RunningJob:
         return reply
 
     def _private_memory(self) -> int:
-        return memory_status(self._pid, "RssAnon", "RssShmem")
+        """In bytes; 0 once the process has ended."""
+        try:
+            lines = Path(f"/proc/{self._pid}/status").read_text().splitlines()
+        except OSError:
+            return 0
+        return sum(
+            int(line.split()[1]) * 1024 for line in lines if line.startswith(("RssAnon:", "RssShmem:"))
+        )
 
     def close(self) -> None:
         """Lets the job clean up, then ends whatever is left of its process group."""
@@ -141,12 +141,3 @@ class RunningJob:
             time.sleep(0.005)
         with suppress(ProcessLookupError):
             os.killpg(self._pid, signal.SIGKILL)
-
-
-def memory_status(pid: int, *fields: str) -> int:
-    """The sum of those fields of a process's status, in bytes; 0 once it has ended."""
-    try:
-        lines = Path(f"/proc/{pid}/status").read_text().splitlines()
-    except OSError:
-        return 0
-    return sum(int(line.split()[1]) * 1024 for line in lines if line.partition(":")[0] in fields)

@@ -2,11 +2,13 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from benchmarks import ROOT, chart
-from benchmarks.cases import CASES
-from benchmarks.results import AGAINST_PEERS, DEFAULT_PATH, Measurement, Outcome, Results
+from benchmarks.cases import CASES, SECTIONS
+from benchmarks.harness import Case
+from benchmarks.results import DEFAULT_PATH, Finding, Measurement, Outcome, Results, targets_met
 
 START, END = "<!-- results: start -->", "<!-- results: end -->"
 DOCS = ROOT / "docs"
@@ -34,9 +36,7 @@ def main() -> None:
         for name, (title, draw) in chart.CHARTS.items()
         if chart.save(draw(outcomes), title, options.into / name)
     ]
-    summary = "\n\n".join(
-        [*charts, _summary(results.run, outcomes), "### Where a peer wins", _peer_wins(outcomes)]
-    )
+    summary = "\n\n".join([*charts, _summary(results.run, outcomes), *_findings(outcomes)])
     (options.into / "benchmarks.md").write_text(
         f"{before}{START}\n\n{summary}\n\n{END}{after}", encoding="utf-8"
     )
@@ -47,7 +47,6 @@ def main() -> None:
 def _summary(run: dict, outcomes: list[Outcome]) -> str:
     versions = ", ".join(f"{name} {version}" for name, version in run["versions"].items())
     dates = " and ".join(sorted({outcome.date for outcome in outcomes}))
-    verdicts = [target.met for outcome in outcomes for target in outcome.targets]
     done = {(outcome.case, outcome.workload) for outcome in outcomes if outcome.measurements}
     not_run = [
         f"`{name}` {workload}".strip()
@@ -62,23 +61,42 @@ def _summary(run: dict, outcomes: list[Outcome]) -> str:
     ]
     parts = [
         f"Measured on {dates}, on {run['machine']}, with {versions}.",
-        f"{sum(verdicts)} of {len(verdicts)} targets are met. [The tables]({TABLES}) have every figure.",
+        f"{targets_met(outcomes)}. {_peer_wins(outcomes)}\n[The tables]({TABLES}) have every measurement.",
         f"Not run: {', '.join(not_run)}." * bool(not_run),
         "\n".join(["These failed:\n", *failures]) * bool(failures),
     ]
     return "\n\n".join(filter(None, parts))
 
 
+def _is_lost(finding: Finding) -> bool:
+    return bool(finding.peer) and finding.value < 1
+
+
+def _findings(outcomes: list[Outcome]) -> Iterator[str]:
+    """A table for each section."""
+    for heading, cases in SECTIONS.items():
+        rows = [
+            row for case in cases for row in _rows(case, [one for one in outcomes if one.case == case.name])
+        ]
+        if rows:
+            yield f"### {heading}\n\n{_table(['Case', 'Measure', 'Result (target)'], rows)}"
+
+
+def _rows(case: Case, outcomes: list[Outcome]) -> Iterator[list[str]]:
+    """A row for each measure, with all workloads' results in it."""
+    results: dict[str, list[str]] = {}
+    for outcome in outcomes:
+        for finding in outcome.findings:
+            workload = f"{outcome.workload}: " * (len(case.workloads) > 1)
+            target = finding.target and f" ({finding.target}{', **missed**' * finding.is_missed})"
+            results.setdefault(finding.what, []).append(f"{workload}{finding.measured}{target}")
+    for place, (what, found) in enumerate(results.items()):
+        yield ["" if place else f"`{case.name}`: {case.title}", what, "<br>".join(found)]
+
+
 def _peer_wins(outcomes: list[Outcome]) -> str:
-    rows = [
-        [outcome.title, outcome.workload, target.what, target.measured]
-        for outcome in outcomes
-        for target in outcome.targets
-        if AGAINST_PEERS in target.what and target.value < 1
-    ]
-    if not rows:
-        return "No peer that was run was faster in any case."
-    return _table(["Case", "Workload", "Measure", "Ratio"], rows)
+    lost = dict.fromkeys(f"`{one.case}`" for one in outcomes if any(map(_is_lost, one.findings)))
+    return f"A peer is faster in {', '.join(lost)}." if lost else "No peer that was run was faster."
 
 
 def _tables(outcomes: list[Outcome]) -> str:
@@ -92,34 +110,15 @@ def _tables(outcomes: list[Outcome]) -> str:
 
 
 def _section(name: str, outcomes: list[Outcome]) -> str:
-    columns = [outcome.workload or "Result" for outcome in outcomes]
-    measured = _by_row(outcomes, lambda outcome: {one.label: _cell(one) for one in outcome.measurements})
-    judged = _by_row(
-        outcomes,
-        lambda outcome: {
-            target.what: f"{target.measured} ({target.wanted})" + " **missed**" * (not target.met)
-            for target in outcome.targets
-        },
-    )
-    tables = [_table([f"`{name}`", *columns], measured)]
-    if judged:
-        tables.append(_table(["Measured (target)", *columns], judged))
-    return "\n\n".join([f"## {outcomes[0].title}", *tables])
-
-
-def _by_row(outcomes: list[Outcome], cells_of) -> list[list[str]]:
-    cells = [cells_of(outcome) for outcome in outcomes]
-    labels = dict.fromkeys(label for column in cells for label in column)
-    return [[label, *(column.get(label, "") for column in cells)] for label in labels]
+    columns = [{one.label: _cell(one) for one in outcome.measurements} for outcome in outcomes]
+    labels = dict.fromkeys(label for column in columns for label in column)
+    rows = [[label, *(column.get(label, "") for column in columns)] for label in labels]
+    header = [outcomes[0].title, *(outcome.workload or "Result" for outcome in outcomes)]
+    return f"## `{name}`\n\n{_table(header, rows)}"
 
 
 def _cell(measurement: Measurement) -> str:
-    details = [
-        measurement.spread,
-        f"+{measurement.memory / 1e6:.0f} MB",
-        measurement.note,
-    ]
-    return f"{measurement.headline}<br><sub>{'; '.join(filter(None, details))}</sub>"
+    return f"{measurement.headline}<br><sub>{measurement.spread}; +{measurement.memory / 1e6:.0f} MB</sub>"
 
 
 def _table(header: list[str], rows: list[list[str]]) -> str:

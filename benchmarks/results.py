@@ -11,7 +11,6 @@ from benchmarks.workloads import WORKLOADS
 
 DEFAULT_PATH = ROOT / "build/benchmarks.json"
 TIMES = "\N{MULTIPLICATION SIGN}"
-AGAINST_PEERS = "speed against"
 _COMPARISONS = {"≥": operator.ge, "≤": operator.le, "<": operator.lt}
 
 
@@ -47,35 +46,34 @@ class Measurement:
         values = [sample["value"] for sample in self.samples]
         return f"{figure(min(values))} to {figure(max(values))} in {len(values)}" if values[1:] else "one run"
 
-    @property
-    def note(self) -> str:
-        gap = self.median_of("gap")
-        return "" if gap is None else f"source absent for {gap:,.0f} steps"
-
     def speed_over(self, other: "Measurement") -> float:
         return self.median / other.median if self.unit.endswith("/s") else other.median / self.median
 
 
 @dataclass
-class Target:
+class Finding:
+    """A figure worked out from measurements, mostly a ratio. With a `bound` it has a target."""
+
     what: str
     value: float
-    comparison: str
-    bound: float
-    unit: str
+    unit: str = TIMES
     remark: str = ""
+    comparison: str = ""
+    bound: float | None = None
+    peer: str = ""
+    """The peer whose speed `value` is a multiple of, if it is that."""
 
     @property
-    def met(self) -> bool:
-        return _COMPARISONS[self.comparison](self.value, self.bound)
+    def is_missed(self) -> bool:
+        return self.bound is not None and not _COMPARISONS[self.comparison](self.value, self.bound)
 
     @property
     def measured(self) -> str:
-        return f"{figure(self.value)}{self.unit} {self.remark}".strip()
+        return " ".join(filter(None, [f"{figure(self.value)}{self.unit}", self.remark, self.peer]))
 
     @property
-    def wanted(self) -> str:
-        return f"{self.comparison} {self.bound:g}{self.unit}"
+    def target(self) -> str:
+        return "" if self.bound is None else f"{self.comparison} {self.bound:g}{self.unit}"
 
 
 @dataclass
@@ -88,7 +86,7 @@ class Outcome:
     date: str
     seconds: float = 0.0
     measurements: list[Measurement] = field(default_factory=list)
-    targets: list[Target] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
     errors: list[str] = field(default_factory=list)
 
 
@@ -104,7 +102,7 @@ class Results:
         outcomes = [Outcome(**outcome) for outcome in stored["outcomes"]]
         for outcome in outcomes:
             outcome.measurements = [Measurement(**item) for item in outcome.measurements]
-            outcome.targets = [Target(**item) for item in outcome.targets]
+            outcome.findings = [Finding(**item) for item in outcome.findings]
         return cls(stored["run"], outcomes)
 
     def add(self, new: Outcome) -> None:
@@ -117,6 +115,11 @@ class Results:
         partial = path.with_suffix(".partial")
         partial.write_text(json.dumps(asdict(self), indent=1, ensure_ascii=False), encoding="utf-8")
         partial.replace(path)
+
+
+def targets_met(outcomes: list[Outcome]) -> str:
+    targets = [one for outcome in outcomes for one in outcome.findings if one.target]
+    return f"{sum(not one.is_missed for one in targets)} of {len(targets)} targets are met"
 
 
 def figure(value: float) -> str:

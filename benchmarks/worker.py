@@ -51,8 +51,6 @@ def run_job(harness: Connection) -> None:
 
 if __name__ == "__main__":
     descriptor, modules = int(sys.argv[1]), sys.argv[2:]
-    if not modules:
-        run_job(Connection(descriptor))
     for module in modules:
         importlib.import_module(module)
     serve(socket.socket(fileno=descriptor))

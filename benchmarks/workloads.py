@@ -28,8 +28,6 @@ class Workload:
     batch: int
     source: Path | None = None
     """An .npy file of the values. They repeat if it holds fewer than `rows`."""
-    first: int = 0
-    """The number of its first row, if it is a part of another."""
 
     @property
     def row_bytes(self) -> int:
@@ -48,7 +46,7 @@ class Workload:
 
     def pieces(self, size: int = 2**23) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """All values and row numbers, in pieces of about `size` bytes."""
-        start, stop, step = self.first, self.first + self.rows, max(1, size // self.row_bytes)
+        start, stop, step = 0, self.rows, max(1, size // self.row_bytes)
         while start < stop:
             values = self.values[start % len(self.values) :][: min(step, stop - start)]
             yield values, np.arange(start, start + len(values))

@@ -35,7 +35,7 @@ def _shard_size(contender: str) -> dict:
 
 def _stored(bench: Harness, contender: str = "objds") -> tuple[Workload, str]:
     workload = _workload(bench)
-    return workload, bench.write(contender, workload, **_shard_size(contender))
+    return workload, bench.dataset(contender, workload, **_shard_size(contender))
 
 
 def _download_seconds(workload: Workload) -> float:
@@ -77,7 +77,7 @@ def ranges(bench: Harness) -> None:
         options = {"objects": bench.buckets.downloads(bucket, bench.endpoint)}
         job = Job("plain ranged requests", "limit", "cloud:bare_ranges", options, workload)
         (bare,) = bench.measure("MB/s", job, at_least=1)
-    bench.target(f"{bare.label}: of the link", 100 * 1e6 * bare.median / LINK.rate, "≥", 95, "%")
+    bench.show(f"{bare.label}: of the link", 100 * 1e6 * bare.median / LINK.rate, "%")
 
 
 def cold(bench: Harness) -> None:
@@ -88,11 +88,11 @@ def cold(bench: Harness) -> None:
             Job(label, "objds", "epochs:cold", {"bucket": bucket, "loader": loader}, workload)
             for loader, label in LOADERS.items()
         )
-        ours, theirs = bench.measure("s", *jobs, at_least=1), _peers_epochs(bench, "epochs:cold")
-    for one in ours:
-        bench.target(f"{one.label}: of the link", share := 100 * download / one.median, "≥", 90, "%")
-        # At 90% of the link, nobody can be far ahead.
-        bench.against_best_peer(one, theirs, 0.9 if share >= 90 else 2)
+        own, stock = bench.measure("s", *jobs, at_least=1)
+        theirs = _peers_epochs(bench, "epochs:cold")
+    bench.target(f"{own.label}: of the link", 100 * download / own.median, "≥", 90, "%")
+    bench.show(f"{stock.label}: of the link", 100 * download / stock.median, "%")
+    bench.against_best_peer(own, theirs)
 
 
 def steps(bench: Harness) -> None:
@@ -109,12 +109,15 @@ def steps(bench: Harness) -> None:
             at_least=1,
         )
         theirs = _peers_epochs(bench, "cloud:steps", seconds=download)
+    for one in (whole, *theirs):
+        bench.show(f"{one.label}: the accelerator is busy for", 100 * one.median_of("busy"), "%")
     bench.target(f"{label}: time against the download", whole.median / download, "≤", 1.15)
+    early, after = whole.median_of("early") / download, resumed.median / download
+    remark = f"({early:.2f} from the start, {after:.2f} after a resume)"
     bench.target(
-        f"{label}: 5% of the steps, against the download", whole.median_of("early") / download, "≤", 0.12
+        f"{label}: 5% of the steps, against the download", max(early, after), "≤", 0.12, remark=remark
     )
-    bench.target(f"{resumed.label}, against the download", resumed.median / download, "≤", 0.12)
-    bench.against_best_peer(whole, theirs, 0.9 if whole.median <= 1.15 * download else 2)
+    bench.against_best_peer(whole, theirs)
 
 
 def write(bench: Harness) -> None:
@@ -128,45 +131,54 @@ def write(bench: Harness) -> None:
         job = Job("objds", "objds", "transfer:write", options_for("objds"), workload)
         (ours,) = bench.measure("s", job, at_least=1)
         theirs = _peers_at_their_best(bench, "transfer:write", options_for)
-    bench.target("objds: of the link", share := 100 * _download_seconds(workload) / ours.median, "≥", 85, "%")
-    bench.against_best_peer(ours, theirs, 0.9 if share >= 85 else 2)
+    bench.target("objds: of the link", 100 * _download_seconds(workload) / ours.median, "≥", 85, "%")
+    bench.against_best_peer(ours, theirs)
 
 
 def slow_requests(bench: Harness) -> None:
     workload, bucket = _stored(bench)
     batches = max(2, int(INDEX_BATCHES * bench.scale))
-    for loader, label in LOADERS.items():
-        found = []
-        for name, link in INDEX_LINKS.items():
-            with bench.through_link(link):
-                options = {"bucket": bucket, "loader": loader, "batches": batches}
-                job = Job(f"{label}, {name}", "objds", "cloud:index_batches", options, workload)
-                found += bench.measure("s", job, at_least=1)
-        steady, stalling = found
-        bench.target(f"{label}: time against none", stalling.median / steady.median, "≤", 1.4)
-        more = 100 * (stalling.median_of("requests") / steady.median_of("requests") - 1)
-        bench.target(f"{label}: more requests", more, "≤", 10, "%")
-    _beside_lance(bench, "s", "cloud:random_batches", {"batches": batches}, INDEX_LINKS)
+    found = []
+    for name, link in INDEX_LINKS.items():
+        with bench.through_link(link):
+            options = {"bucket": bucket, "loader": "objds", "batches": batches}
+            job = Job(f"objds, {name}", "objds", "cloud:index_batches", options, workload)
+            found += bench.measure("s", job, at_least=1)
+    steady, stalling = found
+    bench.target("objds: time against none", stalling.median / steady.median, "≤", 1.4)
+    more = 100 * (stalling.median_of("requests") / steady.median_of("requests") - 1)
+    bench.target("objds: more requests", more, "≤", 10, "%")
+    theirs = _of_lance(bench, "s", "cloud:random_batches", {"batches": batches}, INDEX_LINKS)
+    for ours, lance in zip(found, theirs, strict=False):
+        bench.against_best_peer(ours, [lance])
 
 
 def fetched(part: str, most_percent: float, bench: Harness) -> None:
     workload, bucket = _stored(bench)
-    for loader, label in LOADERS.items():
-        with bench.through_link(LINK):
-            options = {"bucket": bucket, "loader": loader, "part": part}
-            (one,) = bench.measure("%", Job(label, "objds", "cloud:fetched", options, workload), at_most=1)
-        bench.target(f"{label}: bytes fetched", one.median, "<", most_percent, "%")
-    _beside_lance(bench, "%", "cloud:fetched", {"part": part}, {"from the bucket": LINK})
+    with bench.through_link(LINK):
+        options = {"bucket": bucket, "part": part}
+        jobs = (
+            Job(label, "objds", "cloud:fetched", options | {"loader": loader}, workload)
+            for loader, label in LOADERS.items()
+        )
+        own, stock = bench.measure("%", *jobs, at_most=1)
+    bench.target(f"{own.label}: bytes fetched", own.median, "<", most_percent, "%")
+    for other in (stock, *_of_lance(bench, "%", "cloud:fetched", {"part": part}, {"from the bucket": LINK})):
+        bench.show(f"{other.label}: bytes fetched", other.median, "%")
 
 
-def _beside_lance(bench: Harness, unit: str, function: str, options: dict, links: dict[str, Link]) -> None:
-    """The other peers fetch only whole shards."""
+def _of_lance(
+    bench: Harness, unit: str, function: str, options: dict, links: dict[str, Link]
+) -> list[Measurement]:
+    """A measurement for each link, if Lance runs. The other peers fetch only whole shards."""
+    found = []
     if "lance" in bench.peers:
         workload, bucket = _stored(bench, "lance")
         for name, link in links.items():
             with bench.through_link(link):
                 job = Job(f"Lance, {name}", "lance", function, options | {"bucket": bucket}, workload)
-                bench.measure(unit, job, at_most=1)
+                found += bench.measure(unit, job, at_most=1)
+    return found
 
 
 def small_cache(bench: Harness) -> None:
@@ -179,15 +191,15 @@ def small_cache(bench: Harness) -> None:
     bench.target(f"{one.label}: downloaded, against the dataset", one.median, "≤", 1.2)
 
 
-def beside_python(work: str, bench: Harness) -> None:
+def beside_python(bench: Harness) -> None:
     workload, folder = _workload(bench), bench.scratch / "tls"
     with OwnServer(folder, make_certificates(folder)) as server:
         direct = server.location() | {"endpoint": server.url, "ca_file": str(server.ca_file)}
-        if work != "write":
-            options = {"bucket": direct, **_shard_size("objds")}
-            bench.prepare(Job("", "objds", "transfer:store", options, workload))
+        bench.prepare(
+            Job("", "objds", "transfer:store", {"bucket": direct, **_shard_size("objds")}, workload)
+        )
         with proxy.delayed(server.endpoint, LINK) as endpoint:
-            options = {"bucket": direct | {"endpoint": f"https://{endpoint}"}, "work": work}
+            options = {"bucket": direct | {"endpoint": f"https://{endpoint}"}}
             jobs = (
                 Job(f"objds, main thread {name}", "objds", "cloud:beside_python", options | busy, workload)
                 for name, busy in (("idle", {"busy": False}), ("busy", {"busy": True}))

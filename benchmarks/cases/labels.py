@@ -2,9 +2,8 @@
 
 from benchmarks.contenders import CONTENDERS
 
-LOADERS = {"stock": "objds, stock loader", "objds": "objds, its own loader"}
+LOADERS = {"objds": "objds", "stock": "objds under torch's loader"}
 NUMPY = "NumPy take from memory"
-TENSORS = "TensorDataset in memory"
 
 
 def label_of(contender: str) -> str:

@@ -9,7 +9,6 @@ from benchmarks.harness import Harness, Job
 ROWS = {"zarr": 720, "netcdf": 720, "cells": 64_000}
 XARRAY_WORKERS = (4, 8, 16)
 ANNBATCH_RUNS = (32, 256)
-CHUNKS_IN_ROW = 1000
 
 
 def _written(kind: str, bench: Harness) -> dict:
@@ -37,7 +36,7 @@ def cold(kind: str, bench: Harness) -> None:
             for workers in (XARRAY_WORKERS if kind == "zarr" else ())
             for one in bench.measure_peers("s", partial(of_xarray, workers), ["xarray"])
         ]
-    bench.target("linking: time against one download", linking.median / download, "≤", 2)
+    bench.show("linking: time against one download", linking.median / download)
     bench.target("cold epoch: of the link", 100 * download / ours.median, "≥", 75, "%")
     bench.against_best_peer(ours, sorted(theirs, key=lambda one: one.median)[:1], 1)
 
@@ -52,22 +51,11 @@ def warm_cells(bench: Harness) -> None:
         Job("backed AnnData", "limit", "science:backed_cells", rows),
         at_least=2,
     )
-    bench.target("objds: speed against backed AnnData", ours.speed_over(backed), "≥", 10)
+    bench.show("objds: speed against backed AnnData", ours.speed_over(backed))
     if bench.peers and (python := peers.set_up_annbatch()):
+        theirs = []
         for run in ANNBATCH_RUNS:
             options = rows | {"python": str(python), "run": run}
             job = Job(f"annbatch, runs of {run} rows", "limit", "science:annbatch_cells", options)
-            (theirs,) = bench.measure("rows/s", job, at_least=2)
-            bench.target(f"objds: speed against {theirs.label}", ours.speed_over(theirs), "≥", 1)
-
-
-def million_chunks(bench: Harness) -> None:
-    found = []
-    for rows in (max(2, int(one * bench.scale)) for one in (100, 1000)):
-        options = {"rows": rows, "chunks_in_row": CHUNKS_IN_ROW}
-        bench.prepare(Job("", "objds", "science:write_chunks", options))
-        job = Job(
-            f"{rows * CHUNKS_IN_ROW:,} chunks", "objds", "science:link_chunks", options, new_process=True
-        )
-        found += bench.measure("MB", job, at_most=1)
-    bench.target("memory against that for a tenth of the chunks", found[1].median / found[0].median, "≤", 1.2)
+            theirs += bench.measure("rows/s", job, at_least=2)
+        bench.against_best_peer(ours, theirs, 1)

@@ -5,7 +5,6 @@ count(setting, bucket)               how many rows are stored
 cold(setting, bucket, objects)       a shuffled loader that starts with nothing on the disk
 warm(setting, bucket, objects)       a shuffled loader with everything on the disk
 narrowed(setting, bucket, columns, rows)   the batches of a cold epoch of some columns, or of some rows
-mixed(setting, parts)                the same over several datasets, each (bucket, objects, weight)
 remote(setting, bucket)              functions that fetch one row, and several, using no disk
 orders(setting, rows, shard_rows, batch)   the row numbers of each epoch, in its default shuffle
 photos(setting, workers)             a shuffled loader of random crops, from a local copy of the JPEGs

@@ -9,22 +9,20 @@ import torch
 
 
 class _Rows(torch.utils.data.Dataset):
-    def __init__(self, layout, objects, cache):
-        self._layout, self._objects, self._cache = layout, objects, cache
-        self._files, self._datasets = {}, {}
+    def __init__(self, workload, objects, cache):
+        self._workload, self._objects, self._cache = workload, objects, cache
+        self._datasets = {}
 
     def __len__(self):
-        return self._layout.rows
+        return self._workload.rows
 
     def __getitem__(self, row):
-        file, name, index = self._layout.place(row)
-        if file not in self._files:
+        file, index = divmod(row, self._workload.file_rows)
+        if file not in self._datasets:
             _, size, url = self._objects[file]
             opened = fsspec.filesystem("http", encoded=True).open(url, size=size, **self._cache)
-            self._files[file] = h5py.File(opened, "r")
-        if (file, name) not in self._datasets:
-            self._datasets[file, name] = self._files[file][name]
-        return self._datasets[file, name][index], row
+            self._datasets[file] = h5py.File(opened, "r")["values"]
+        return self._datasets[file][index], row
 
 
 def in_place(setting, objects, workers, **cache):

@@ -39,7 +39,7 @@ def write(setting, bucket, shard_bytes="64MB", workers=4):
         uploads = []
         for values, numbers in setting.workload.pieces():
             for row, number in zip(values, numbers.tolist(), strict=True):
-                if chunk := writer.add_item(number - setting.workload.first, (convert(row), number)):
+                if chunk := writer.add_item(number, (convert(row), number)):
                     uploads.append(pool.submit(upload, chunk))
         last_chunks = writer.done()
         writer.merge()
@@ -68,21 +68,12 @@ def cold(setting, bucket, objects, workers=0):
     return litdata.StreamingDataLoader(dataset, batch_size=setting.workload.batch, num_workers=workers)
 
 
-def _local(setting, objects):
-    # On a local folder it maps the chunks in place.
-    folder = setting.new_folder()
-    bare.download(objects, folder)
-    return _dataset(setting, str(folder / "rows"))
-
-
 def warm(setting, bucket, objects):
-    return litdata.StreamingDataLoader(_local(setting, objects), batch_size=setting.workload.batch)
-
-
-def mixed(setting, parts):
-    # Its default weights are the sizes, and with no others does it finish every source.
-    dataset = litdata.CombinedStreamingDataset([_local(setting, objects) for _, objects, _ in parts])
-    return litdata.StreamingDataLoader(dataset, batch_size=setting.workload.batch)
+    # On a local folder it maps the chunks in place.
+    bare.download(objects, folder := setting.new_folder())
+    return litdata.StreamingDataLoader(
+        _dataset(setting, str(folder / "rows")), batch_size=setting.workload.batch
+    )
 
 
 def remote(setting, bucket):

@@ -1,4 +1,4 @@
-"""The limits of a warm epoch: rows that are already in the process's memory."""
+"""What needs no library: rows in the process's memory, and a file for each image."""
 
 import numpy as np
 import torch
@@ -20,15 +20,8 @@ class Take:
             yield self._values.take(rows, axis=0), self._numbers.take(rows)
 
 
-def warm(setting, loader, workers=0):
-    workload = setting.workload
-    values, numbers = workload.values.copy(), np.arange(workload.rows)
-    if loader == "take":
-        return Take(values, numbers, workload.batch)
-    dataset = torch.utils.data.TensorDataset(torch.from_numpy(values), torch.from_numpy(numbers))
-    return torch.utils.data.DataLoader(
-        dataset, workload.batch, shuffle=True, num_workers=workers, persistent_workers=workers > 0
-    )
+def warm(setting):
+    return Take(setting.workload.values.copy(), np.arange(setting.workload.rows), setting.workload.batch)
 
 
 class _Files(torch.utils.data.Dataset):

@@ -35,15 +35,11 @@ class Loader(torch.utils.data.DataLoader):
         return ((batch["values"], batch["number"]) for batch in super().__iter__())
 
 
-def _dataset(setting, **where):
-    workload = setting.workload
+def _from_bucket(setting, bucket):
+    workload, where = setting.workload, {"remote": f"s3://{bucket}/rows", "local": str(setting.new_folder())}
     return streaming.StreamingDataset(
         shuffle=True, batch_size=workload.batch, predownload=workload.rows, **where
     )
-
-
-def _from_bucket(setting, bucket):
-    return _dataset(setting, remote=f"s3://{bucket}/rows", local=str(setting.new_folder()))
 
 
 def count(setting, bucket):
@@ -59,14 +55,6 @@ def warm(setting, bucket, objects):
     folder = setting.new_folder()
     bare.download(objects, folder)
     return Loader(streaming.LocalDataset(str(folder / "rows")), setting.workload.batch, shuffle=True)
-
-
-def mixed(setting, parts):
-    streams = []
-    for _, objects, rows in parts:
-        bare.download(objects, folder := setting.new_folder())
-        streams.append(streaming.Stream(local=str(folder / "rows"), proportion=rows))
-    return Loader(_dataset(setting, streams=streams), setting.workload.batch)
 
 
 def orders(setting, rows, shard_rows, batch):

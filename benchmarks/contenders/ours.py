@@ -1,8 +1,6 @@
 """objds, with its default settings and so with every check on."""
 
 import itertools
-import os
-from unittest import mock
 
 import numpy as np
 import torch
@@ -17,14 +15,9 @@ def config_for(setting, bucket, **options):
 
 
 def write(setting, bucket, **options):
-    save(setting.workload, **setting.location(bucket), **options)
-
-
-def save(workload, workers=None, **options):
+    workload = setting.workload
     attributes = [("values", workload.dtype, workload.shape), ("number", "int64", ())]
-    with objds.DataSaver(
-        objds.DataConfig(attributes=attributes, **options), num_worker_threads=workers
-    ) as saver:
+    with objds.DataSaver(config_for(setting, bucket, attributes=attributes, **options)) as saver:
         for values, numbers in workload.pieces():
             saver({"values": values, "number": numbers})
 
@@ -33,11 +26,9 @@ def count(setting, bucket):
     return config_for(setting, bucket).get_length
 
 
-def loader_for(dataset, batch, loader="stock", workers=0, shuffle=True, **options):
+def loader_for(dataset, batch, loader="stock", workers=0):
     kind = torch.utils.data.DataLoader if loader == "stock" else objds.torch.DataLoader
-    return kind(
-        dataset, batch, shuffle=shuffle, num_workers=workers, persistent_workers=workers > 0, **options
-    )
+    return kind(dataset, batch, shuffle=True, num_workers=workers, persistent_workers=workers > 0)
 
 
 def cold(setting, bucket, objects=None, index=False, columns=None, rows=None, **options):
@@ -67,16 +58,8 @@ def cached(setting, bucket):
     return dataset
 
 
-def warm(setting, bucket, objects=None, columns=None, **options):
-    return loader_for(
-        cached(setting, bucket).with_options(columns=columns), setting.workload.batch, **options
-    )
-
-
-def mixed(setting, parts):
-    sources = {bucket: cached(setting, bucket) for bucket, _, _ in parts}
-    mix = objds.torch.Mix(sources, {bucket: rows for bucket, _, rows in parts})
-    return loader_for(mix, setting.workload.batch, "objds")
+def warm(setting, bucket, objects=None, **options):
+    return loader_for(cached(setting, bucket), setting.workload.batch, **options)
 
 
 def remote(setting, bucket):
@@ -84,19 +67,15 @@ def remote(setting, bucket):
     return dataset.__getitem__, lambda rows: torch.utils.data.default_collate(dataset.__getitems__(rows))
 
 
-def orders(setting, rows, shard_rows, batch, bucket, shuffle, nodes=1, seed=0):
+def orders(setting, rows, shard_rows, batch, bucket, shuffle, seed):
     config = config_for(setting, bucket, attributes=("number", "int64", ()), max_object_size=8 * shard_rows)
     if not config.get_length:
         with objds.DataSaver(config) as saver:
             saver({"number": np.arange(rows)})
     # Index mode downloads nothing ahead.
-    os.environ["LOCAL_WORLD_SIZE"], dataset = "1", objds.torch.Dataset(config, index=True)
-    samplers = [
-        objds.torch.BatchSampler(dataset, batch // nodes, shuffle, seed=seed, rank=rank, world_size=nodes)
-        for rank in range(nodes)
-    ]
+    sampler = objds.torch.BatchSampler(objds.torch.Dataset(config, index=True), batch, shuffle, seed=seed)
     while True:
-        yield [row for step in zip(*samplers, strict=True) for share in step for row in share]
+        yield [row for step in sampler for row in step]
 
 
 def write_photos(setting, bucket):
@@ -106,8 +85,8 @@ def write_photos(setting, bucket):
             saver({"values": [data], "number": [number]})
 
 
-def photos(setting, bucket, antialias=True, **options):
-    decoder = objds.ImageDecoder(SIDE, crop="random", flip=True, antialias=antialias)
+def photos(setting, bucket, **options):
+    decoder = objds.ImageDecoder(SIDE, crop="random", flip=True)
     dataset = cached(setting, bucket).with_options(decode={"values": decoder})
     return loader_for(dataset, setting.workload.batch, **options)
 
@@ -127,20 +106,6 @@ def delete(setting, bucket, rows, numbers):
         edit.delete(rows)
 
 
-def compact(setting, bucket):
-    objds.compact(config_for(setting, bucket))
-
-
 def column_at(setting, bucket, name, rows):
     with objds.Reader(config_for(setting, bucket), index=True, columns=[name]) as reader:
         return reader[slice(None) if rows is None else rows][name]
-
-
-def edit_often(setting, bucket, edits):
-    """Updates and deletes of three rows, in turn. Only to save time, each starts from the last one's commits."""
-    history, random = config_for(setting, bucket).history(), np.random.default_rng(0)
-    with mock.patch.object(objds.DataConfig, "history", lambda *_: history):
-        for number in range(edits):
-            with objds.DataEditor(config_for(setting, bucket), single_writer=True) as edit:
-                rows = random.choice(len(edit), 3, replace=False)
-                edit.delete(rows) if number % 2 else edit.update(rows, {"number": -rows})

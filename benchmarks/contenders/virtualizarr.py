@@ -1,7 +1,4 @@
-"""VirtualiZarr's manifest, made beforehand, and read by zarr in loader workers, a batch's chunks side by side.
-
-A contiguous dataset is one chunk to its parser. Here each row becomes a chunk, or every read would fetch it all.
-"""
+"""VirtualiZarr's manifest, made beforehand, and read by zarr in loader workers, a batch's chunks side by side."""
 
 import pickle
 
@@ -10,8 +7,7 @@ import torch
 import zarr
 from obspec_utils.registry import ObjectStoreRegistry
 from obstore.store import S3Store
-from virtualizarr.manifests import ChunkManifest, ManifestArray, ManifestGroup, ManifestStore
-from virtualizarr.manifests.utils import copy_and_replace_metadata
+from virtualizarr.manifests import ManifestGroup, ManifestStore
 from virtualizarr.parsers import HDFParser
 
 from benchmarks.setting import REGION
@@ -24,30 +20,9 @@ def _registry(setting, bucket):
 
 
 def index(setting, bucket, objects):
-    layout, registry, chunks = setting.workload, _registry(setting, bucket), []
-    parser = HDFParser(drop_variables=["number", "time", "actions", "rewards"])
-    groups = [parser(f"s3://{bucket}/{one.key}", registry)._group for one in objects]
-    for row in range(layout.rows):
-        file, name, place = layout.place(row)
-        array = groups[file]
-        for key in name.split("/"):
-            array = array[key]
-        if array.metadata.chunks != array.shape:
-            entry = array.manifest.get_entry((*place, *[0] * len(layout.shape)))
-            chunks.append((entry["path"], entry["offset"], entry["length"]))
-        else:
-            entry, before = array.manifest.get_entry((0,) * array.ndim), array.shape[: len(place)]
-            offset = entry["offset"] + np.ravel_multi_index(place, before) * layout.row_bytes
-            chunks.append((entry["path"], offset, layout.row_bytes))
-    paths, offsets, lengths = (
-        np.array(column, dtype).reshape(-1, *[1] * len(layout.shape))
-        for column, dtype in zip(zip(*chunks, strict=True), ("T", "uint64", "uint64"), strict=True)
-    )
-    metadata = copy_and_replace_metadata(
-        array.metadata, [layout.rows, *layout.shape], [1, *layout.shape], new_dimension_names=None
-    )
-    manifest = ChunkManifest.from_arrays(paths=paths, offsets=offsets, lengths=lengths)
-    (setting.folder / "manifest").write_bytes(pickle.dumps(ManifestArray(metadata, manifest)))
+    registry, parser = _registry(setting, bucket), HDFParser(drop_variables=["number"])
+    arrays = [parser(f"s3://{bucket}/{one.key}", registry)._group["values"] for one in objects]
+    (setting.folder / "manifest").write_bytes(pickle.dumps(np.concatenate(arrays)))
 
 
 class _Rows(torch.utils.data.Dataset):

@@ -1,13 +1,11 @@
-"""Saving and loading a model with its optimizer: by objds, by torch.save with boto3, and as bare objects."""
+"""Saving and loading a model with its optimizer: by objds, and by torch.save with boto3."""
 
-import resource
 import time
 
 import torch
 from minio import Minio
 from torch import nn
 
-from benchmarks import bare
 from benchmarks.workloads import WrongRows
 
 _WIDTH = 1024
@@ -32,10 +30,6 @@ def _tensors(state):
 
 def _sums(state):
     return [one.view(torch.int32).numpy().sum(dtype="int32") for one in _tensors(state)]
-
-
-def _peak_memory():
-    return 1024 * resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 
 
 class _Ours:
@@ -93,45 +87,21 @@ def _empty(setting, bucket):
 
 def save(setting, way, layers, bucket):
     state = training(layers)
-    saver = WAYS[way](setting, bucket)  # Its imports are no part of the extra memory.
-    size, before = sum(one.nbytes for one in _tensors(state)), _peak_memory()
     while True:
         _empty(setting, bucket)
-        seconds = _seconds(saver.save, state)
-        yield {"value": seconds, "seconds": seconds, "extra": (_peak_memory() - before) / size}
-        saver = WAYS[way](setting, bucket)
+        seconds = _seconds(WAYS[way](setting, bucket).save, state)
+        yield {"value": seconds, "seconds": seconds}
 
 
-def load(setting, way, layers, bucket, again):
-    """As after a restart, when the optimizer has no memory yet; and `again`, when it has."""
+def load(setting, way, layers, bucket):
+    """As after a restart, when the optimizer has no memory yet."""
     state = training(layers)
     expected = _sums(state)
-
-    def checked_load():
+    while True:
+        state["optimizer"].state.clear()
         for tensor in _tensors(state):
             tensor.zero_()
         seconds = _seconds(WAYS[way](setting, bucket).load, state)
         if _sums(state) != expected:
             raise WrongRows("The state that was loaded is not the one that was saved.")
-        return seconds
-
-    while True:
-        state["optimizer"].state.clear()
-        seconds = checked_load()
-        yield {"value": seconds, "seconds": seconds} | ({"again": checked_load()} if again else {})
-
-
-def bare_save(setting, bucket, urls):
-    bodies = [torch.rand(bare.OBJECT_BYTES // 4).numpy().data.cast("B") for _ in urls]
-    while True:
-        _empty(setting, bucket)
-        seconds = _seconds(bare.upload, urls, bodies)
-        yield {"value": seconds, "seconds": seconds}
-
-
-def bare_load(setting, objects):
-    """Into memory that is mapped already, so with no page faults."""
-    buffers = [torch.ones(one.size, dtype=torch.uint8).numpy().data for one in objects]
-    while True:
-        seconds = _seconds(bare.fetch, objects, buffers)
         yield {"value": seconds, "seconds": seconds}

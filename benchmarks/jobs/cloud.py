@@ -48,6 +48,10 @@ class _Steps:
         self._each, self._overslept = seconds / count, 0.0
         self.ends = []
 
+    @property
+    def busy_seconds(self):
+        return self._each * len(self.ends)
+
     def take(self, values, numbers):
         due = time.perf_counter() + self._each - self._overslept
         self._workload.check(values, numbers)
@@ -66,6 +70,10 @@ def steps(setting, bucket, seconds, limit=math.inf, **options):
         epochs.read(limit - (time.perf_counter() - start), loop.take)
         total, early = loop.ends[-1] - start, loop.ends[: loop.early][-1] - start
         sample = {"value": total, "seconds": total, "early": early, "cut_short": not epochs.finished_epoch}
+        sample |= {
+            "busy": loop.busy_seconds / total,
+            "step_ends": [round(end - start, 3) for end in loop.ends],
+        }
         del epochs
         yield sample
 
@@ -134,24 +142,13 @@ def fetched(setting, bucket, part, **options):
         yield {"value": 100 * size / workload.total_bytes, "seconds": seconds, "requests": requests}
 
 
-def beside_python(setting, bucket, work, busy):
-    """Seconds for `work` on a thread, while the main thread waits, or is `busy` running Python."""
-    contender, workload = module_of(setting.contender), setting.workload
-
-    def download():
-        contender.cold(setting, bucket).dataset.prefetch()
-
-    def index():
-        for batch in itertools.islice(contender.cold(setting, bucket, index=True), 40):
-            workload.check(*batch)
-
-    def write():
-        contender.write(setting, bucket | {"prefix": f"copy-{time.time_ns()}"}, max_object_size=2**21)
-
+def beside_python(setting, bucket, busy):
+    """Seconds for `prefetch()` on a thread, while the main thread waits, or is `busy` running Python."""
+    contender = module_of(setting.contender)
     with ThreadPoolExecutor(1) as pool:
         while True:
             start = time.perf_counter()
-            done = pool.submit({"download": download, "index": index, "write": write}[work])
+            done = pool.submit(lambda: contender.cold(setting, bucket).dataset.prefetch())
             while busy and not done.done():
                 for _ in range(10_000):
                     pass

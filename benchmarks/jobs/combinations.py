@@ -11,9 +11,7 @@ import numpy as np
 
 import objds
 import objds.torch
-from benchmarks.contenders.ours import config_for
 from benchmarks.documents import BATCH, EOS, LENGTH, MAX_TOKENS, VOCABULARY, documents
-from benchmarks.jobs.epochs import timed
 from benchmarks.workloads import WrongRows
 
 ROWS_A_BATCH, WIDTH, GROUPS = 256, 784, 8
@@ -81,44 +79,39 @@ def store(setting, bucket, table, count):
 
 def _source(setting, bucket, count, kind, features):
     """With the rows that its edit deleted."""
-    package = objds if "stream" in features else objds.torch
 
     def opened(name, edited=False):
-        config = _config(setting, bucket, name, edited)
-        rows = (objds.Reader if package is objds else package.Dataset)(
-            config, columns=COLUMNS[kind], as_dict=True
+        rows = objds.torch.Dataset(
+            _config(setting, bucket, name, edited), columns=COLUMNS[kind], as_dict=True
         )
         rows.prefetch()
         if kind == "windows":
-            return package.Windows(rows, {"number": 0, "state": (0, SPAN)})
+            return objds.torch.Windows(rows, {"number": 0, "state": (0, SPAN)})
         return (
-            package.Packed(rows, "input_ids", LENGTH, kind, EOS) if kind in ("concat", "best_fit") else rows
+            objds.torch.Packed(rows, "input_ids", LENGTH, kind, EOS)
+            if kind in ("concat", "best_fit")
+            else rows
         )
 
     first, edited = "0" if features & {"mix", "nested"} else "whole", "edited" in features
     source = opened(first, edited)
     if first == "0":
         others = {name: opened(name) for name in "12"}
-        parts = {"0": source} | ({"others": package.Mix(others)} if "nested" in features else others)
-        source = package.Mix(parts, {name: len(one) for name, one in parts.items()})
+        parts = {"0": source} | ({"others": objds.torch.Mix(others)} if "nested" in features else others)
+        source = objds.torch.Mix(parts, {name: len(one) for name, one in parts.items()})
     return source, _edits(len(_rows_of(first, count)))[0] if edited else []
 
 
-def _epochs(source, kind, features):
-    """A function that gives the next epoch's batches."""
+def _loader(source, kind, features):
     size = {"rows": ROWS_A_BATCH, "windows": WINDOWS_A_BATCH}.get(kind, BATCH)
     options = {"max_tokens": MAX_TOKENS, "length": "input_ids"} if kind == "budget" else {"batch_size": size}
     if "groups" in features:
         options["group_by"] = "group"
     if "weights" in features:
         options["weights"] = 1 + np.arange(len(source)) % 3
-    if "stream" in features:
-        stream = source.batches(mode="epochs", **options)
-        return lambda: (next(stream) for _ in range(stream.steps_per_epoch))
     if kind == "budget":
         options["collate_fn"] = partial(objds.torch.pad_collate, attention_mask=True)
-    loader = objds.torch.DataLoader(source, shuffle=True, **options)
-    return lambda: loader
+    return objds.torch.DataLoader(source, shuffle=True, **options)
 
 
 def _checked(epoch, count, kind, deleted, is_weighted):
@@ -155,44 +148,12 @@ def warm(setting, bucket, count, kind, features=()):
     """Items or tokens a second, over whole epochs. The first is checked."""
     features = set(features)
     source, deleted = _source(setting, bucket, count, kind, features)
-    epoch = _epochs(source, kind, features)
-    each = _checked(epoch(), count, kind, deleted, "weights" in features)
+    loader = _loader(source, kind, features)
+    each = _checked(loader, count, kind, deleted, "weights" in features)
     while True:
         start, epochs = time.perf_counter(), 0
         while (seconds := time.perf_counter() - start) < setting.seconds / 30:
-            for _batch in epoch():
+            for _batch in loader:
                 pass
             epochs += 1
         yield {"value": each * epochs / seconds, "seconds": seconds}
-
-
-def plain_rows(setting, bucket):
-    dataset = objds.torch.Dataset(config_for(setting, bucket))
-    dataset.prefetch()
-    yield from timed(setting, objds.torch.DataLoader(dataset, setting.workload.batch, shuffle=True))
-
-
-def store_small_shards(setting, bucket, count, shards):
-    tokens = documents(count)
-    attributes = [("input_ids", "uint16", (None,)), ("score", "float32", ())]
-    size = sum(one.nbytes + 20 for one in tokens) // shards
-    with objds.DataSaver(
-        _config(setting, bucket, "small", attributes=attributes, max_object_size=size)
-    ) as saver:
-        saver({"input_ids": tokens, "score": np.zeros(count, "float32")})
-    yield {}
-
-
-def opening_packs(setting, bucket, method):
-    """The requests for rows of a node's second rank; also of its first, and of one after an edit of another column."""
-    config, cache = _config(setting, bucket, "small"), setting.new_folder()
-
-    def requests():
-        reader = objds.Reader(config, cache_folder_path=cache)
-        objds.Packed(reader, "input_ids", LENGTH, method, EOS)
-        return reader.stats["requests"]
-
-    start, first, further = time.perf_counter(), requests(), requests()
-    with objds.DataEditor(config) as edit:
-        edit.update([0], {"score": [start]})
-    yield {"value": further, "first": first, "edited": requests(), "seconds": time.perf_counter() - start}

@@ -1,4 +1,4 @@
-"""Jobs that change a stored workload, and that read it afterwards."""
+"""Jobs that change a stored workload."""
 
 import itertools
 import time
@@ -61,27 +61,3 @@ def delete(setting, bucket):
         left = np.delete(left, indices)
         _require(contender, setting, bucket, "number", None, left)
         yield sample
-
-
-def edit_all_ways(setting, bucket, deleted, compacted):
-    """The update gives rows the numbers that they had, so that epochs can still be checked."""
-    contender, rows = module_of(setting.contender), setting.workload.rows
-    contender.add_column(setting, bucket, "embedding", _embeddings(rows))
-    updated = np.linspace(0, rows - 1, UPDATED, dtype=int)
-    contender.update(setting, bucket, updated, updated)
-    contender.delete(setting, bucket, deleted, None)
-    if compacted:
-        contender.compact(setting, bucket)
-    yield {}
-
-
-def many_edits(setting, bucket, edits):
-    module_of(setting.contender).edit_often(setting, bucket, edits)
-    yield {}
-
-
-def opening(setting, bucket):
-    """Milliseconds to open the dataset and read a row, which takes its masks and patches too."""
-    contender = module_of(setting.contender)
-    while True:
-        yield _timed(contender.column_at, setting, bucket, "number", [0])

@@ -1,16 +1,8 @@
 """Jobs of those that read HDF5 files where they lie, other than objds."""
 
-import io
-import mmap
-import shutil
 import time
 import warnings
-import zlib
-from concurrent.futures import ThreadPoolExecutor
 
-import h5py
-
-from benchmarks import bare
 from benchmarks.contenders import module_of
 from benchmarks.jobs.epochs import Epochs
 
@@ -31,30 +23,3 @@ def cold(setting, whole=False, **options):
         seconds, left = time.perf_counter() - start, setting.workload.rows - rows - more
         del epochs
         yield {"value": seconds + (left and left * took / more), "seconds": seconds}
-
-
-def download_and_inflate(setting, objects):
-    """Seconds to copy the files to the disk, and then to inflate their chunks on a thread each."""
-
-    def inflate(path, chunks):
-        with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as data:
-            for offset, size in chunks:
-                zlib.decompress(data[offset : offset + size], bufsize=setting.workload.row_bytes)
-
-    places = list(map(_chunks_in, setting.workload.files())) if setting.workload.name == "gzip" else []
-    while True:
-        folder, start = setting.new_folder(), time.perf_counter()
-        bare.download(objects, folder)
-        download = time.perf_counter() - start
-        with ThreadPoolExecutor(len(objects)) as pool:
-            list(pool.map(inflate, (folder / one.key for one in objects), places))
-        seconds = time.perf_counter() - start
-        shutil.rmtree(folder)
-        yield {"value": seconds, "seconds": seconds, "download": download}
-
-
-def _chunks_in(data):
-    chunks = []
-    with h5py.File(io.BytesIO(data)) as file:
-        file["values"].id.chunk_iter(lambda chunk: chunks.append((chunk.byte_offset, chunk.size)))
-    return chunks

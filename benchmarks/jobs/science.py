@@ -10,7 +10,6 @@ import warnings
 import numpy as np
 
 from benchmarks.contenders import module_of
-from benchmarks.processes import memory_status
 from benchmarks.workloads import WrongRows
 
 GRID = {"level": 4, "lat": 121, "lon": 240}
@@ -178,36 +177,3 @@ def annbatch_cells(setting, rows, python, run):
                 yield {"value": rows / seconds, "seconds": seconds}
         finally:
             peer.kill()
-
-
-def write_chunks(setting, rows, chunks_in_row):
-    """A file for each chunk. Those of a row are links to one, which spares the disk."""
-    import zarr
-
-    path = setting.folder / f"{rows}.zarr"
-    zarr.create_array(
-        path, shape=(rows, chunks_in_row, 4), chunks=(1, 1, 4), dtype="<i4", compressors=None, zarr_format=2
-    )
-    for row in range(rows):
-        (first := path / f"{row}.0.0").write_bytes(np.full(4, row, "<i4").tobytes())
-        for place in range(1, chunks_in_row):
-            os.link(first, f"{path}/{row}.{place}.0")
-    yield {}
-
-
-def link_chunks(setting, rows, chunks_in_row):
-    """The peak memory of the largest process, in MB. A shard has as many chunks as 16 MiB has of 16 KiB."""
-    import resource
-
-    import objds
-
-    config = objds.DataConfig.from_url(setting.folder / f"linked-{rows}", max_object_size=16 * 1024)
-    start = time.perf_counter()
-    objds.link(setting.folder / f"{rows}.zarr", config)
-    seconds = time.perf_counter() - start
-    peak = max(
-        memory_status(os.getpid(), "VmHWM"), 1024 * resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss
-    )
-    if (objds.Reader(config, index=True)[rows - 1][str(rows)] != rows - 1).any():
-        raise WrongRows("The last row is another.")
-    yield {"value": peak / 1e6, "seconds": seconds}

@@ -32,35 +32,6 @@ def write(setting, buckets, rehearsal, **options):
         yield {"value": seconds, "seconds": seconds}
 
 
-def compress(setting, compressor, workers):
-    """Seconds to write into a folder, where no server takes a core."""
-    contender, workload = module_of(setting.contender), setting.workload
-
-    def seconds_for(rows):
-        folder, start = setting.new_folder(), time.perf_counter()
-        contender.save(rows, workers, endpoint=folder, dataset_name="rows", compressor=compressor)
-        seconds = time.perf_counter() - start
-        shutil.rmtree(folder)
-        return seconds
-
-    seconds_for(workload.with_rows(0))
-    _touch(workload.values)
-    while True:
-        seconds = seconds_for(workload)
-        yield {"value": seconds, "seconds": seconds}
-
-
-def bare_upload(setting, url_lists, checked=False):
-    data = memoryview(setting.workload.values).cast("B")
-    bodies = [data[start : start + bare.OBJECT_BYTES] for start in range(0, len(data), bare.OBJECT_BYTES)]
-    _touch(setting.workload.values)
-    for urls in url_lists:
-        start = time.perf_counter()
-        bare.upload(urls, bodies, checked)
-        seconds = time.perf_counter() - start
-        yield {"value": seconds, "seconds": seconds}
-
-
 def bare_download(setting, objects):
     """Seconds to copy the objects to files."""
     while True:
@@ -69,15 +40,6 @@ def bare_download(setting, objects):
         seconds = time.perf_counter() - start
         shutil.rmtree(folder)
         yield {"value": seconds, "seconds": seconds}
-
-
-def bare_scan(setting, objects):
-    """Megabytes of rows a second, received and thrown away."""
-    while True:
-        start = time.perf_counter()
-        bare.download(objects, None)
-        seconds = time.perf_counter() - start
-        yield {"value": setting.workload.total_bytes / seconds / 1e6, "seconds": seconds}
 
 
 def _touch(values):

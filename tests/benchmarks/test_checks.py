@@ -5,7 +5,7 @@ import pytest
 
 from benchmarks import workloads
 from benchmarks.jobs.epochs import Epochs
-from benchmarks.results import Measurement, Outcome, Results, Target
+from benchmarks.results import Finding, Measurement, Outcome, Results
 from benchmarks.workloads import WrongRows
 from tests.support.programs import ROOT, run_python
 
@@ -47,12 +47,15 @@ def test_the_report_shows_misses_failures_and_where_a_peer_wins(tmp_path):
     ours = Measurement("objds", "objds", "s", [{"value": 2.0}])
     theirs = Measurement("Lance", "lance", "s", [{"value": 1.0}])
     results = Results({"machine": "a machine", "versions": {}, "scale": 1})
-    missed = Target("speed against Lance", ours.speed_over(theirs), "≥", 1, "")
-    results.add(Outcome("write", "small", "Writing", "today", 3, [ours, theirs], [missed], ["trace\nBroke"]))
+    missed = Finding("speed", ours.speed_over(theirs), "", comparison="≥", bound=1, peer="Lance")
+    findings = [missed, Finding("a figure with no target", 3, "%")]
+    results.add(Outcome("cold", "small", "Cold", "today", 3, [ours, theirs], findings, ["trace\nBroke"]))
     results.save(tmp_path / "results.json")
     run_python("-m", "benchmarks.report", tmp_path / "results.json", f"--into={tmp_path}", cwd=ROOT)
     page, tables = ((tmp_path / name).read_text() for name in ("benchmarks.md", "benchmark-tables.md"))
-    assert "| Writing | small | speed against Lance | 0.5 |" in page
-    assert "0.5 (≥ 1) **missed**" in tables
-    assert "`write` small: Broke" in page
-    assert "`write` tokens" in page.partition("Not run: ")[2].partition("\n")[0]
+    assert "0 of 1 targets are met. A peer is faster in `cold`." in page
+    assert "| speed | small: 0.5 Lance (≥ 1, **missed**) |" in page
+    assert "| a figure with no target | small: 3% |" in page
+    assert "| Lance | 1 s<br>" in tables
+    assert "`cold` small: Broke" in page
+    assert "`cold` tokens" in page.partition("Not run: ")[2].partition("\n")[0]
