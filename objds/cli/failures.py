@@ -14,11 +14,14 @@ FAILED, INTERRUPTED = 1, 130
 class PlainErrors(click.Group):
     """A group whose commands report mistakes and faults in words, and exit non-zero."""
 
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """The program's entry point. The process is ours, so its warning settings change once, before any thread."""
+        show_warnings_plainly()
+        return super().__call__(*args, **kwargs)
+
     def invoke(self, ctx: click.Context) -> Any:
         try:
-            with warnings.catch_warnings():
-                warnings.showwarning = _show_warning
-                return super().invoke(ctx)
+            return super().invoke(ctx)
         except BrokenPipeError:
             raise  # As in `objds log ... | head`, which click ends quietly.
         except (ObjdsError, OSError) as error:
@@ -28,6 +31,10 @@ class PlainErrors(click.Group):
         except KeyboardInterrupt:
             say("Interrupted.", error=True)
             ctx.exit(INTERRUPTED)
+
+
+def show_warnings_plainly() -> None:
+    warnings.showwarning = _show_warning
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -34,7 +34,7 @@ class Kind(NamedTuple):
     def load(self) -> "type[BucketStore]":
         module, _, name = self.store.rpartition(".")
         for package in self.packages:
-            import_extra(package, self.extra, f"A {self.scheme}:// location")
+            import_extra(package, self.extra, f"A location on {self.scheme}://")
         store: type[BucketStore] = getattr(importlib.import_module(module), name)
         return store
 

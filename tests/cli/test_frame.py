@@ -24,6 +24,18 @@ def test_no_command_imports_torch(folder_location, tmp_path):
     subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, timeout=120)
 
 
+def test_the_program_shows_a_warning_in_words_until_its_last_thread_ends():
+    script = """
+import threading, warnings, objds.cli
+try:
+    objds.cli.main(["cache", "ls"])
+finally:
+    threading.Thread(target=warnings.warn, args=["A late word."]).start()
+"""
+    ended = subprocess.run([sys.executable, "-c", script], check=True, capture_output=True, timeout=120)
+    assert ended.stderr.endswith(b"Warning: A late word.\n") and b"UserWarning" not in ended.stderr
+
+
 def test_ctrl_c_ends_a_waiting_command(proxy):
     config = save_numbered(proxy.location, 2, 2)
     gate = proxy.block(method="GET", path="/shards/")

@@ -2,11 +2,13 @@
 
 import json
 import os
+import warnings
 
 from click.testing import CliRunner
 
 from objds import DataSaver, Reader
 from objds.cli import main
+from objds.cli.failures import show_warnings_plainly
 from objds.maintain.inventory import PATTERNS
 from tests.support.numbered import payload
 from tests.support.programs import aws_variables
@@ -22,7 +24,9 @@ def objds(*words, using=None, status=0):
     configs = [word for word in words if hasattr(word, "bucket")]
     variables = {name: value for one in [*configs, using] for name, value in environment(one).items()}
     texts = [word.url if hasattr(word, "bucket") else os.fspath(word) for word in words]
-    result = CliRunner().invoke(main, texts, env=variables, catch_exceptions=False)
+    with warnings.catch_warnings():  # The program sets them for its whole process.
+        show_warnings_plainly()
+        result = CliRunner().invoke(main, texts, env=variables, catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result
 
