@@ -56,6 +56,21 @@ def test_stored_padding_has_no_labels_and_is_a_document_of_its_own(folder_locati
     }
 
 
+@pytest.mark.parametrize("shift", [False, True])
+@pytest.mark.parametrize("eos", [None, EOS])
+@pytest.mark.parametrize("method", ["concat", "best_fit"])
+def test_stored_padding_is_never_trained_on_wherever_a_pack_cuts_it(folder_location, method, eos, shift):
+    pad = 7
+    ids = [[pad] * left + [10, 11, 12, 13] + [pad] * right for left in range(4) for right in range(4)]
+    masks = [[int(token != pad) for token in row] for row in ids]
+    reader = reader_of(folder_location, ids=ids, attention_mask=masks)
+    for length in range(2, 12):
+        packs = Packed(reader, "ids", length, method, eos, shift=shift)[:]
+        tokens, labels = packs["input_ids"], packs["labels"]
+        predicted_from = tokens[labels != NO] if shift else tokens[:, :-1][labels[:, 1:] != NO]
+        assert len(predicted_from) and pad not in predicted_from and pad not in labels
+
+
 def test_shifted_labels_never_reach_into_the_next_document_or_pack(folder_location):
     reader = reader_of(folder_location, ids=[[10, 11, 12], [20, 21, 22, 23, 24]])
     assert Packed(reader, "ids", 4, shift=True)[:]["labels"].tolist() == [[11, 12, NO, NO], [22, 23, 24, NO]]
