@@ -158,5 +158,5 @@ def _unfinished(read: Any, context: Context) -> tuple[Any, Context]:
 
 def _joined(steps: Iterator[KeyedIndices]) -> KeyedIndices:
     parts = list(steps)
-    items = np.fromiter(chain.from_iterable(part.copy() for part in parts), np.int64)
+    items = np.fromiter(chain.from_iterable(part.numbers() for part in parts), np.int64)
     return KeyedIndices.of(items, joined_context([part.context for part in parts]))

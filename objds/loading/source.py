@@ -13,7 +13,7 @@ from objds.fetching.storage import RowStorage
 from objds.format.arrays import Ragged, as_bytes
 from objds.loading.batchers.batcher import Batcher
 from objds.loading.columns import as_batch, listed, stacked
-from objds.loading.stages.context import Context, KeyedIndices, context_of, numpy_seed
+from objds.loading.stages.context import Context, KeyedIndices, context_of, numpy_seed, without_context
 from objds.loading.stages.functions import Transforming, getitem_of
 from objds.sampling.sampler import Sampler
 from objds.schema import DataAttribute
@@ -187,7 +187,7 @@ class Source(Transforming, ABC):
 
     def items_at(self, key: Any) -> tuple[np.ndarray, Context]:
         """The items that a user's key chooses, with the context that came along or a new one."""
-        items = as_indices(key, self.item_count)
+        items = as_indices(without_context(key), self.item_count)
         return items, context_of(
             key, len(items), self.seed_transforms, self.draw_seed if self.needs_keys else None
         )

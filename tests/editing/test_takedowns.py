@@ -6,12 +6,13 @@ from itertools import islice
 
 import numpy as np
 import pytest
+import torch
 
 import objds
 from objds import DataConfig, DataSaver, Reader
 from objds.errors import ConfigError
 from objds.maintain.gc import collect_garbage
-from objds.torch import DataLoader, Dataset, Mix, Packed, Windows
+from objds.torch import BatchSampler, DataLoader, Dataset, Mix, Packed, Windows
 
 ROWS, LOG = 3000, 50
 DOOMED = np.array([0, 7, 8, 9, 149, 150, *range(400, 500), 1234, 2000, 2999])
@@ -196,6 +197,39 @@ def test_packs_have_padding_in_a_deleted_documents_place(folder_location, method
     take_down(config, [1])
     with pytest.raises(ConfigError, match="begin another epoch"):
         finished(packs(), state)
+
+
+class PassingOn(torch.utils.data.Dataset):
+    def __init__(self, dataset):
+        self.dataset = dataset
+
+    def __getitem__(self, index):
+        return self.dataset[index]
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_wrapped_packs_are_those_of_the_epoch_or_are_refused(folder_location, workers):
+    def resumed(dataset, source):
+        sampler = BatchSampler(source, 10, True)
+        sampler.load_state_dict(state)
+        return sampler, torch.utils.data.DataLoader(dataset, batch_sampler=sampler, num_workers=workers)
+
+    config = save(folder_location)
+    _, state = begun(Packed(Dataset(config), "tokens", 32), 5)
+    take_down(config, compact=False)
+    packs = Packed(Dataset(config), "tokens", 32)
+    expected = [batch["input_ids"].tolist() for batch in finished(packs, state)]
+    for dataset in (packs, PassingOn(packs)):
+        assert [batch["input_ids"].tolist() for batch in resumed(dataset, packs)[1]] == expected
+    for dataset in (
+        torch.utils.data.Subset(packs, range(len(packs))),
+        torch.utils.data.ConcatDataset([packs]),
+    ):
+        sampler, loader = resumed(dataset, packs)
+        with pytest.raises(ConfigError, match=r"began before a takedown.*set_epoch"):
+            next(iter(loader))
+        sampler.set_epoch(1)
+        assert sum(len(batch["input_ids"]) for batch in loader) == len(packs)
 
 
 @pytest.mark.parametrize("max_rows", [None, 1])

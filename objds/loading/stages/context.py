@@ -3,10 +3,11 @@
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
+from objds.errors import ConfigError
 from objds.loading.stages.buffers import Memory
 from objds.sampling.permutation import GOLDEN, Ints, Keys, random_keys, scrambled
 
@@ -63,27 +64,36 @@ class Context:
         return np.empty(shape, np.uint8) if self.buffers is None else self.buffers.empty(name, shape)
 
 
-class KeyedIndices(list[int]):
+class KeyedIndices(list[Any]):
     """A batch's indices, which take their context through any loader to the dataset."""
 
     context: Context
 
     @classmethod
-    def of(cls, indices: Ints, context: Context) -> Self:
-        keyed = cls(indices.tolist())
+    def of(cls, indices: Ints | list[int], context: Context) -> Self:
+        keyed = cls(indices if isinstance(indices, list) else indices.tolist())
         keyed.context = context
+        if context.formers is not None:
+            for at, former in enumerate(context.formers):
+                if former is not None:
+                    keyed[at] = FormerIndex(keyed[at], context[at : at + 1])
         return keyed
 
-    def __iter__(self) -> Iterator[int]:
+    def numbers(self) -> list[int]:
+        """The indices as plain integers, which are right only together with the context."""
+        return self.copy() if self.context.formers is None else list(map(without_context, self.copy()))
+
+    def __iter__(self) -> Iterator[Any]:
         """Each index takes its key along, through a dataset that wraps one of ours."""
-        return (KeyedIndex.of(index, self.context[at : at + 1]) for at, index in enumerate(self.copy()))
+        for at, index in enumerate(self.copy()):
+            yield index if type(index) is FormerIndex else KeyedIndex.of(index, self.context[at : at + 1])
 
     def __reduce__(self) -> tuple[Any, ...]:
         context = self.context
         assert context.keys is not None
         # As bytes, which pickle several times quicker than arrays do.
         return _unpickled, (
-            self.copy(),
+            self.numbers(),
             context.keys.tobytes(),
             context.seeded,
             context.planned,
@@ -92,9 +102,8 @@ class KeyedIndices(list[int]):
 
 
 def _unpickled(indices: list[int], keys: bytes, seeded: bool, planned: bool, formers: Any) -> KeyedIndices:
-    keyed = KeyedIndices(indices)
-    keyed.context = Context(np.frombuffer(keys, np.uint64), seeded, None, planned, None, formers)
-    return keyed
+    context = Context(np.frombuffer(keys, np.uint64), seeded, None, planned, None, formers)
+    return KeyedIndices.of(indices, context)
 
 
 class KeyedIndex(int):
@@ -109,9 +118,43 @@ class KeyedIndex(int):
         return keyed
 
 
+@dataclass(slots=True)
+class FormerIndex:
+    """The index of a pack of the version before a takedown, which only its context identifies.
+
+    It is no integer: a wrapper that turned it into another index would drop the context, and read the wrong pack.
+    """
+
+    number: int
+    context: Context
+
+    def __repr__(self) -> str:
+        return "<a pack from before a takedown, whose index can't be changed>"
+
+    def _refuse(self, *_: object) -> NoReturn:
+        raise ConfigError(
+            "This epoch began before a takedown, so its packs are those of an earlier version, and a wrapper such as "
+            "Subset or ConcatDataset can't renumber them. Give the loader the objds source itself, or begin the next "
+            "epoch with set_epoch()."
+        )
+
+    __index__ = __lt__ = __le__ = __gt__ = __ge__ = _refuse
+    __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __floordiv__ = __mod__ = _refuse
+
+
+CARRIERS = (KeyedIndices, KeyedIndex, FormerIndex)
+"""The types of index that carry a context."""
+
+
+def without_context(key: Any) -> Any:
+    if type(key) is KeyedIndices:
+        return key.numbers()
+    return key.number if type(key) is FormerIndex else key
+
+
 def context_of(key: Any, count: int, seeded: bool, draw: Callable[[], int] | None) -> Context:
     """That which came with these indices. Else they have no place in an order, and `draw` gives a seed instead."""
-    context: Context | None = key.context if type(key) in (KeyedIndices, KeyedIndex) else None
+    context: Context | None = key.context if type(key) in CARRIERS else None
     if context is not None and context.keys is not None and len(context.keys) == count:
         return replace(context, seeded=True, buffers=None) if seeded else context
     return Context(None if draw is None else random_keys(count, draw()), seeded)

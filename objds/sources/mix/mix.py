@@ -13,7 +13,7 @@ from objds.fetching.lookahead import Read
 from objds.loading.batchers.batcher import Batcher
 from objds.loading.columns import merged, scattered
 from objds.loading.source import Source
-from objds.loading.stages.context import Context, KeyedIndex, KeyedIndices
+from objds.loading.stages.context import CARRIERS, Context, KeyedIndices
 from objds.sampling.arrays import by_value
 from objds.sampling.blend import Blend
 from objds.sampling.blend_sampler import BlendSampler
@@ -221,7 +221,7 @@ class Mix(BaseSource):
         return other
 
     def items_at(self, key: Any) -> tuple[np.ndarray, Context]:
-        if self._needs_sampler and type(key) not in (KeyedIndex, KeyedIndices):
+        if self._needs_sampler and type(key) not in CARRIERS:
             raise ConfigError(
                 "This mix has weights or a length, which indices from another sampler would not follow. Read it with "
                 "objds.torch.DataLoader, batch_sampler=objds.torch.BatchSampler(...), or batches(). To look at an "
