@@ -1,5 +1,6 @@
 """Fixtures for every test: a real MinIO, a proxy in front of it, other servers, and places to keep datasets."""
 
+import gc
 import os
 import socket
 
@@ -25,6 +26,17 @@ NO_PROGRAM = {
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         config.reaper = reaper.start()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The frameworks' modules are millions of lasting objects, which the collector would go through again and again."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _isolate(patch, cache):

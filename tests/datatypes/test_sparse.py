@@ -10,7 +10,10 @@ from objds.errors import ConfigError, DataError, SchemaError
 from objds.importers import export_data
 from objds.torch import DataLoader, Dataset, Mix, Windows
 
-pytestmark = pytest.mark.filterwarnings("ignore:Sparse CSR tensor support is in beta")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:Sparse CSR tensor support is in beta",
+    "ignore:Sparse invariant checks:UserWarning:torch.multiprocessing.reductions",
+)
 
 DENSE = (np.arange(40 * 7).reshape(40, 7) % 11 * (np.arange(40) % 5 > 0)[:, None] // 6).astype(
     "float32"
@@ -108,7 +111,8 @@ def test_they_are_queried_shown_and_edited(config, tmp_path):
     np.testing.assert_array_equal(reader[1:]["x"].toarray(), DENSE[2:])
     np.testing.assert_array_equal(reader[:]["y"].toarray(), DENSE[1:])
     assert pa.table(reader)["x"][0].as_py() == {"indices": [4], "values": [1.0]}
-    export_data(config, tmp_path / "a.jsonl")
+    with pytest.warns(objds.ObjdsWarning, match="leaves out the breaks"):
+        export_data(config, tmp_path / "a.jsonl")
     assert '"x":{"indices":[4],"values":[1.0]}' in (tmp_path / "a.jsonl").read_text()
     assert (
         "of 7" in reader.show()._repr_html_() and reader.describe()["attributes"]["x"]["lengths"]["min"] == 0

@@ -234,6 +234,7 @@ class MakesAFolder:
         return os.mkdir, (str(self.path),)
 
 
+@pytest.mark.filterwarnings("ignore:serializing objects with pickle")
 def test_pickles_are_never_loaded(path, tmp_path, imported, refused):
     with tables.open_file(path, "w") as file:
         file.create_array("/", "y", Y[:1]).attrs.extra = MakesAFolder(tmp_path / "loaded")
