@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import socket
 
 import pytest
@@ -13,6 +14,8 @@ from tests.support.servers import find_program
 
 # These libraries read their settings as they are imported.
 os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", NO_ALBUMENTATIONS_UPDATE="1")
+
+ALL_SLOW = re.compile(r"^pytestmark = .*\bmark\.slow\b", re.MULTILINE)
 
 NO_MINIO = "NO MINIO: put `minio` on PATH, set OBJDS_TEST_ENDPOINT, or run `make test`"
 NO_PROGRAM = {
@@ -26,6 +29,12 @@ NO_PROGRAM = {
 def pytest_configure(config):
     if not hasattr(config, "workerinput"):
         config.reaper = reaper.start()
+
+
+def pytest_ignore_collect(collection_path, config):
+    """Files of slow tests alone import whole frameworks, only to be deselected."""
+    is_candidate = config.option.markexpr == "not slow" and collection_path.match("test_*.py")
+    return (is_candidate and ALL_SLOW.search(collection_path.read_text("utf-8")) is not None) or None
 
 
 @pytest.hookimpl(wrapper=True)

@@ -41,7 +41,14 @@ class Datetimes(Numbers):
             raise Refused(
                 f"values of type {values.dtype} are not times; view counts as datetime64 of their unit", 0
             )
-        result = values.astype(self.dtype, copy=False)
+        try:
+            result = values.astype(self.dtype, copy=False)
+        except OverflowError:  # Older NumPy wraps around instead, which the comparison below finds.
+            known = values[~np.isnat(values)]
+            farthest = known[np.abs(known.astype(np.int64)).argmax()]
+            raise Refused(
+                f"{farthest} is outside the range of {self.dtype}. Declare a coarser unit"
+            ) from None
         if result is values or unsafe:
             return result
         changed = (result.astype(values.dtype) != values) & ~np.isnat(values)

@@ -114,9 +114,11 @@ def test_first_needed_covers_every_reference(saved):
 
 def test_a_clip_decodes_each_packet_once(saved, monkeypatch):
     config, frames = saved
-    runs, plain = [], decoding.Decoder.frames
+    runs, plain = [], decoding.PacketDecoder.frames
     monkeypatch.setattr(
-        decoding.Decoder, "frames", lambda self, run, wanted: runs.append(run) or plain(self, run, wanted)
+        decoding.PacketDecoder,
+        "frames",
+        lambda self, run, wanted: runs.append(run) or plain(self, run, wanted),
     )
     windows = objds.Windows(Reader(config), {"video": (0, 24, 2), "number": 0})
     for item in (0, 12, len(windows) - 1):

@@ -10,7 +10,6 @@ import pytest
 import xarray as xr
 import zarr
 from zarr import codecs
-from zarr.codecs import numcodecs as wrapped
 
 from objds import DataConfig, Reader, import_data, link
 from objds.errors import AccessError, DataError, IntegrityError
@@ -18,7 +17,9 @@ from objds.format.links.zarr import codec_text, decoded_chunk
 from objds.maintain.verify import verify_dataset
 from tests.importers.netcdf_files import assert_as_xarray, both_ways, weather
 
-pytestmark = pytest.mark.filterwarnings("ignore::zarr.errors.ZarrUserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::zarr.errors.ZarrUserWarning", "ignore::zarr.errors.UnstableSpecificationWarning"
+)
 
 DATA = weather()
 VALUES = np.arange(1, 1 + 11 * 5 * 7).reshape(11, 5, 7)
@@ -45,7 +46,10 @@ LAYOUTS = {
             "shards": {"shape": (3, 6, 8), "index_location": "start"},
             "filters": codecs.TransposeCodec(order=(1, 2, 0)),
         },
-        "delta": {"filters": wrapped.Delta(dtype="i4"), "compressors": wrapped.Zlib(level=1)},
+        "delta": {
+            "filters": [{"name": "numcodecs.delta", "configuration": {"dtype": "i4"}}],
+            "compressors": [{"name": "numcodecs.zlib", "configuration": {"level": 1}}],
+        },
     },
 }
 

@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -52,6 +53,8 @@ class Child:
 
 
 def _run(sender, function, arguments):
+    if torch := sys.modules.get("torch"):  # OpenMP hangs in a child whose parent has used its threads.
+        torch.set_num_threads(1)
     try:
         sender.send((None, function(*arguments)))
     except BaseException:

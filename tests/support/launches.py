@@ -22,7 +22,6 @@ def start(size, function):
             else {}
         )
         os.environ.update({name: str(value) for name, value in (variables | place).items()})
-        torch.set_num_threads(1)
         if state := sys.modules.get("accelerate.state"):  # Earlier tests of the parent may have made one.
             state.AcceleratorState._reset_state(reset_partial_state=True)
             state.GradientState._reset_state()

@@ -7,7 +7,7 @@ import lightning
 import torch
 from lightning.pytorch import strategies
 from torch import nn
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel
 
 from objds.torch import DataLoader, Dataset
 from tests.support.checkpoints import frozen, noise
@@ -30,7 +30,7 @@ class Model(lightning.LightningModule):
     def configure_model(self):
         if isinstance(self._trainer and self.trainer.strategy, strategies.ModelParallelStrategy):
             for layer in self.layers.values():
-                fully_shard(layer, mesh=self.device_mesh["data_parallel"])
+                torch.distributed.fsdp.fully_shard(layer, mesh=self.device_mesh["data_parallel"])
 
     def loss(self, batch):
         values = batch[1][:, :7] / 255

@@ -1,8 +1,11 @@
 """A tiny language model and a tokenizer of words, built from nothing."""
 
+import pytest
 import tokenizers
 import torch
 import transformers
+
+pytest.importorskip("torch", minversion="2.6", reason="Transformers refuses an older torch")
 
 WORDS = ["<pad>", "<eos>", "<unk>", "user", "assistant", *(f"w{number}" for number in range(59))]
 CHAT = (

@@ -104,6 +104,7 @@ def chats(folder_location):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="Transformers refuses an older torch")
 def test_a_models_loss_is_that_of_the_documents_run_apart(chats, tmp_path):
     from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
 

@@ -7,6 +7,8 @@ import pytest
 import torch
 import transformers
 
+pytest.importorskip("torch", minversion="2.6", reason="Transformers refuses an older torch")
+
 from objds import DataSaver, Reader
 from objds.errors import ConfigError
 from objds.torch import Dataset, Mix, Packed, Windows, pad_collate

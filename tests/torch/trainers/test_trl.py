@@ -5,6 +5,9 @@ import pickle
 import datasets
 import numpy as np
 import pytest
+
+pytest.importorskip("torch", minversion="2.6", reason="Transformers refuses an older torch")
+
 import trl
 
 from objds.errors import ConfigError
