@@ -1,6 +1,8 @@
 """Footage made from a photograph, written and read by PyAV in the plainest way."""
 
+from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
+from functools import wraps
 
 import av
 import numpy as np
@@ -25,6 +27,18 @@ def footage(frames=30, size=(96, 64), start=0):
     return np.stack([whole[top : top + height, left : left + width] for top, left in places])
 
 
+def _on_its_own_thread(function):
+    """Run by root, the AV1 encoder gives its caller real-time priority for good, which starves all other processes."""
+
+    @wraps(function)
+    def call(*arguments, **options):
+        with ThreadPoolExecutor(1) as pool:
+            return pool.submit(function, *arguments, **options).result()
+
+    return call
+
+
+@_on_its_own_thread
 def write_video(path, pictures=None, codec=H264, *, pix_fmt="yuv420p", times=None, rotation=0, sound=False):
     """`times` are in thirtieths of a second. Negative ones make an edit list that hides their frames."""
     pictures = footage() if pictures is None else pictures
