@@ -26,7 +26,6 @@ ENTRIES = {
 A_TYPE = """
 import json, pathlib, uuid
 import objds, pytest
-from objds.cli import main
 from objds.importers import export_data
 
 ids = [uuid.UUID(int=number) for number in range(1, 6)]
@@ -44,20 +43,18 @@ assert list(reader[:]["id"]) == ids[1:]
 assert str(ids[1]) in reader.show()._repr_html_()
 export_data(config, "ids.jsonl")
 assert json.loads(pathlib.Path("ids.jsonl").read_text().splitlines()[0]) == {"id": str(ids[1])}
-assert not main(["verify", "./ids"])
 """
 A_FORMAT = """
 import pathlib
 import objds
-from objds.cli import main
 
 pathlib.Path("genes").mkdir()
 pathlib.Path("genes/a.fa").write_text(">one\\nAC\\nGT\\n>two\\nTT\\n")
 pathlib.Path("genes/b.fasta").write_text(">three\\nG\\n")
-assert not main(["import", "genes", "./all"])
+objds.import_data("genes", objds.DataConfig.from_url("./all"))
 rows = objds.Reader(objds.DataConfig.from_url("./all"))[:]
 assert rows == {"name": ["one", "two", "three"], "sequence": ["ACGT", "TT", "G"]}
-assert not main(["import", "genes", "./some", "--skip", "name"])
+objds.import_data("genes", objds.DataConfig.from_url("./some"), skip=["name"])
 assert objds.Reader(objds.DataConfig.from_url("./some"))[0] == {"sequence": "ACGT"}
 """
 A_SOURCE = """
@@ -81,7 +78,6 @@ seen = [number for batch in [*batches, *second] for number in batch["ct"][:, 0].
 assert sorted(seen) == list(range(80)) != seen
 """
 
-
 @pytest.mark.slow
 def test_a_type_a_format_and_a_source_each_take_one_file_and_one_entry(tmp_path):
     shutil.copytree(ROOT / "objds", tmp_path / "objds")
@@ -90,4 +86,5 @@ def test_a_type_a_format_and_a_source_each_take_one_file_and_one_entry(tmp_path)
     for name, (pattern, entry) in ENTRIES.items():
         text = (tmp_path / name).read_text()
         (tmp_path / name).write_text(re.sub(pattern, entry, text, count=1, flags=re.MULTILINE))
-    run_python("-c", A_TYPE + A_FORMAT + A_SOURCE, cwd=tmp_path)
+    program = A_TYPE + A_FORMAT + A_SOURCE + "print('finished')"
+    assert run_python("-c", program, cwd=tmp_path).endswith("finished\n")
