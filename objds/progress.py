@@ -7,7 +7,7 @@ from typing import Any
 
 from objds.amounts import printable
 from objds.errors import ConfigError
-from objds.ranks import Placement
+from objds.ranks import RankFinder
 
 _QUIET_SECONDS = 1.0
 
@@ -63,7 +63,7 @@ def _is_rank_zero() -> bool:
     if data and data.get_worker_info() and data.get_worker_info().id > 0:
         return False
     with suppress(ConfigError):  # Variables that make no sense are no reason to fail a transfer.
-        placement = Placement()
+        placement = RankFinder()
         if placement.world_size > 1 and (rank := placement.known_rank()) is not None:
             return rank == 0
     return os.environ.get("RANK", os.environ.get("SLURM_PROCID", "0")) == "0"

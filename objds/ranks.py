@@ -34,7 +34,7 @@ class Cluster:
         return range(first, first + self.nodes[self.node])
 
 
-class Placement:
+class RankFinder:
     """Rank and size come from the arguments, else the process group, else torchrun's variables.
 
     They are looked up at each use: Lightning starts its process group after the loaders are built.

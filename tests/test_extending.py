@@ -78,6 +78,7 @@ seen = [number for batch in [*batches, *second] for number in batch["ct"][:, 0].
 assert sorted(seen) == list(range(80)) != seen
 """
 
+
 @pytest.mark.slow
 def test_a_type_a_format_and_a_source_each_take_one_file_and_one_entry(tmp_path):
     shutil.copytree(ROOT / "objds", tmp_path / "objds")

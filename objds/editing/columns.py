@@ -15,11 +15,11 @@ from objds.format.arrays import Column, Ragged, as_bytes, fixed_row_bytes
 from objds.format.columns import joined, part_of, rows_in, taken
 from objds.format.edits import ColumnFile
 from objds.format.entries import Shard
-from objds.format.numbering import Mask
+from objds.format.numbering import DeletedRows
 from objds.schema import DataAttribute, Schema
-from objds.write.batch import Batch, convert_batch
+from objds.write.batch import CheckedBatch, convert_batch
 from objds.write.ingest.shards import Destination
-from objds.write.packer import Packed, Packer
+from objds.write.packer import FilledShard, Packer
 from objds.write.uploader import Uploader
 
 PIECE_BYTES = 16 * 2**20
@@ -49,20 +49,20 @@ class ColumnWriter:
         self._next = row
 
     def add(self, column: Column) -> None:
-        self._submit(self._packer.add(Batch(rows_in(column), {self._attribute.name: column})))
+        self._submit(self._packer.add(CheckedBatch(rows_in(column), {self._attribute.name: column})))
 
     def add_files(self, array: np.ndarray) -> None:
         """Rows that make files of their own, uploaded without a copy. They must not change before `finish`."""
         most = max(1, self._max_size * len(array) // array.nbytes)
         parts = np.array_split(array, -(-len(array) // most))
-        self._submit(Packed(len(part), [as_bytes(part)]) for part in parts)
+        self._submit(FilledShard(len(part), [as_bytes(part)]) for part in parts)
 
     def finish(self) -> list[ColumnFile]:
         self._submit(self._packer.flush())
         placed = zip(self._uploader.finish(), self._firsts, strict=True)
         return [ColumnFile(shard, first, self._attribute) for shard, first in placed]
 
-    def _submit(self, full: Iterable[Packed]) -> None:
+    def _submit(self, full: Iterable[FilledShard]) -> None:
         for packed in full:
             self._firsts.append(self._next)
             self._next += packed.rows
@@ -151,7 +151,7 @@ def side_by_side(batches: Iterable[Sequence[Any]], count: int) -> list[Iterator[
     return list(map(taken_from, queues))
 
 
-def given_values(values: Any, schema: Schema, is_named: bool, mask: Mask, unsafe: bool) -> list[Given]:
+def given_values(values: Any, schema: Schema, is_named: bool, mask: DeletedRows, unsafe: bool) -> list[Given]:
     """`is_named` says that they are a dict by name, or batches that are such dicts."""
     if not is_named:
         parts = [values]
@@ -165,7 +165,9 @@ def given_values(values: Any, schema: Schema, is_named: bool, mask: Mask, unsafe
     ]
 
 
-def _given_columns(values: Any, attribute: DataAttribute, mask: Mask, unsafe: bool) -> Iterator[Column]:
+def _given_columns(
+    values: Any, attribute: DataAttribute, mask: DeletedRows, unsafe: bool
+) -> Iterator[Column]:
     """A user's array, list or batches, for all stored rows."""
     row, name = 0, attribute.name
     for batch in _batches(values, attribute, mask.rows, not mask.count):
@@ -186,7 +188,9 @@ def _given_columns(values: Any, attribute: DataAttribute, mask: Mask, unsafe: bo
         yield from chain.from_iterable(only_blanks((attribute,), mask))
 
 
-def with_blanks(columns: list[Column], schema: Schema, first: int, mask: Mask) -> Iterator[list[Column]]:
+def with_blanks(
+    columns: list[Column], schema: Schema, first: int, mask: DeletedRows
+) -> Iterator[list[Column]]:
     """The values of the global rows from `first` on, with blanks for the deleted rows before and among them."""
     if not mask.count:
         yield columns
@@ -204,7 +208,7 @@ def with_blanks(columns: list[Column], schema: Schema, first: int, mask: Mask) -
         yield [taken(column, order) for column in padded]
 
 
-def only_blanks(schema: Schema, mask: Mask) -> Iterator[list[Column]]:
+def only_blanks(schema: Schema, mask: DeletedRows) -> Iterator[list[Column]]:
     """For a version whose rows are all deleted."""
     return with_blanks([_blanks(one, 0) for one in schema], schema, 0, mask)
 

@@ -10,7 +10,7 @@ import numpy as np
 from objds.config import DataConfig
 from objds.config.options import whole_number
 from objds.editing.moving import Moves, shuffled_logs, tables_after
-from objds.editing.session import Session
+from objds.editing.session import EditSession
 from objds.errors import ConfigError, IntegrityError
 from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
@@ -22,7 +22,7 @@ from objds.store import DEFAULT_TIMEOUT
 from objds.views.frames import shards_near_deleted_frames
 from objds.views.logs import all_logs
 from objds.views.view import View
-from objds.write.batch import Batch, convert_batch
+from objds.write.batch import CheckedBatch, convert_batch
 from objds.write.ingest.shards import Destination, ShardWriter
 from objds.write.shuffling import Shuffler
 from objds.write.uploader import Uploader
@@ -57,7 +57,7 @@ def compact(
     if shuffle not in (True, False):
         raise ConfigError(f"shuffle is True or False, not {shuffle!r:.80}. For a seed, pass seed=.")
     seed = whole_number("seed", seed, 0, 2**128)
-    session = Session(config, write_id, single_writer, timeout)
+    session = EditSession(config, write_id, single_writer, timeout)
     source, to = session.opened, session.destination()
     runs, moves = list[tuple[range, list[Shard]]](), Moves.none(source.snapshot.rows)
     try:
@@ -110,13 +110,13 @@ def rewrite(views: Iterable[View], to: Destination, bar: Any) -> list[Shard]:
     return writer.finish()
 
 
-def _batches(view: View) -> Iterator[tuple[np.ndarray, Batch]]:
+def _batches(view: View) -> Iterator[tuple[np.ndarray, CheckedBatch]]:
     schema = view.storage.snapshot.schema
     videos = tuple(one for one in schema if one.datatype.needs_earlier_rows)
     for rows, columns in view.scan(Plan(view.storage.shards, schema), to_decode=False):
         named = {one.name: column for one, column in zip(schema, columns, strict=True)}
         named |= convert_batch({one.name: named[one.name] for one in videos}, videos).columns
-        yield rows, Batch(len(rows), named)
+        yield rows, CheckedBatch(len(rows), named)
 
 
 def _shuffled(source: RowStorage, to: Destination, seed: int, bar: Any) -> tuple[list[Shard], Moves]:
@@ -132,7 +132,7 @@ def _shuffled(source: RowStorage, to: Destination, seed: int, bar: Any) -> tuple
     with ExitStack() as cleanup:
         shuffler = Shuffler(seed, cleanup)
         for rows, batch in _batches(View(source)):
-            shuffler(Batch(batch.rows, {**batch.columns, _ROW: rows}))
+            shuffler(CheckedBatch(batch.rows, {**batch.columns, _ROW: rows}))
             bar.update(batch.rows // 2)
         for batch in shuffler.batches():
             order[done : done + batch.rows] = np.asarray(batch.columns.pop(_ROW))

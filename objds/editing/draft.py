@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from objds.editing.session import Session
+from objds.editing.session import EditSession
 from objds.editing.updates import Updater
 from objds.errors import DataError
 from objds.fetching.patches import Patch
@@ -59,7 +59,7 @@ class Draft:
         kept = [(one.identity, one.attribute) for one in self.columns]
         return kept == list(self.source.snapshot.contents.attributes.items())
 
-    def change(self, session: Session) -> Change:
+    def change(self, session: EditSession) -> Change:
         """Uploads the updates and the mask. Added columns are there already."""
         uploader, contents = (
             Uploader(session.store, {}, attempt=session.attempt),
@@ -77,14 +77,14 @@ class Draft:
         )
         return replace(change, edit=edit, tables=tuple(masks), files=self._classes(uploader, edit))
 
-    def preview(self, session: Session, columns: list[DraftColumn]) -> RowStorage:
+    def preview(self, session: EditSession, columns: list[DraftColumn]) -> RowStorage:
         """These columns as the edit has left them so far, over the rows that it began with."""
         snapshot = self.source.snapshot
         return session.open(
             replace(snapshot, contents=snapshot.contents.after(self._with_updates(session, columns)))
         )
 
-    def _with_updates(self, session: Session, columns: list[DraftColumn]) -> Change:
+    def _with_updates(self, session: EditSession, columns: list[DraftColumn]) -> Change:
         snapshot = self.source.snapshot
         names = {identity: one.name for identity, one in snapshot.contents.attributes.items()}
         was = tuple(None if one.identity is None else names[one.identity] for one in columns)

@@ -15,7 +15,7 @@ from objds.editing.columns import given_values, write_columns
 from objds.editing.draft import Draft, DraftColumn
 from objds.editing.functions import Computation, compute_columns, default_batch_size
 from objds.editing.races import rebased
-from objds.editing.session import Session
+from objds.editing.session import EditSession
 from objds.errors import (
     ClosedError,
     ConfigError,
@@ -73,7 +73,7 @@ class DataEditor:
         if cast not in ("safe", "unsafe"):
             raise ConfigError(f'cast is "safe" or "unsafe", not {cast!r}.')
         self.config, self._unsafe, self._progress = config, cast == "unsafe", progress
-        self._session = Session(config, write_id, single_writer, timeout, version)
+        self._session = EditSession(config, write_id, single_writer, timeout, version)
         self._draft = Draft.of(self._session.opened)
         self._deleted: list[np.ndarray] = []
         self._job_attempts: list[str] = []

@@ -20,7 +20,7 @@ from objds.editing.columns import (
     with_blanks,
     write_columns,
 )
-from objds.editing.session import Session
+from objds.editing.session import EditSession
 from objds.errors import DataError
 from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
@@ -34,7 +34,7 @@ from objds.progress import progress_bar
 from objds.schema import Schema
 from objds.threads import each
 from objds.views.view import View
-from objds.write.batch import Batch
+from objds.write.batch import CheckedBatch
 from objds.write.ingest.records import attempt_for
 from objds.write.ingest.results import RefusedRows
 from objds.write.ingest.run import Workers, convert
@@ -58,10 +58,12 @@ class Computation:
     batch_size: int
     unsafe: bool
 
-    def __call__(self, rows: range) -> Iterator[Batch]:
+    def __call__(self, rows: range) -> Iterator[CheckedBatch]:
         names = [one.name for one in self.schema]
         parts = self._columns(rows) if rows else only_blanks(self.schema, self.source.mask)
-        return (Batch(rows_in(columns[0]), dict(zip(names, columns, strict=True))) for columns in parts)
+        return (
+            CheckedBatch(rows_in(columns[0]), dict(zip(names, columns, strict=True))) for columns in parts
+        )
 
     def _columns(self, wanted: range) -> Iterator[list[Column]]:
         schema = self.source.snapshot.schema
@@ -113,7 +115,7 @@ def ranges_of(rows: int, step: int) -> list[range]:
 
 
 def compute_columns(
-    session: Session, job: Computation, workers: Workers, number: int
+    session: EditSession, job: Computation, workers: Workers, number: int
 ) -> tuple[list[list[ColumnFile]], str]:
     """Each one's files, and the attempt of the job. `number` tells the functions of one edit apart."""
     snapshot, schema, attempt = job.source.snapshot, job.schema, keys.new_id()

@@ -21,7 +21,7 @@ from objds.store import DEFAULT_TIMEOUT
 from objds.write.ingest.results import RefusedRows, dicts_of
 from objds.write.ingest.run import EngineName, Workers, ingest_into, require_cast
 from objds.write.ingest.shards import Destination
-from objds.write.ingest.tasks import Died, Failure, Job
+from objds.write.ingest.tasks import Died, Failure, IngestJob
 from objds.write.target import history_of
 
 _DECODED_FRAMES = 256
@@ -61,7 +61,7 @@ class _Infer(NamedTuple):
     inputs: Sequence[range]
     source: Schema
 
-    def run(self, job: Job) -> Schema | None:
+    def run(self, job: IngestJob) -> Schema | None:
         batches = (batch for indices in self.inputs for batch in job.fn(indices))
         return next((infer_schema(batch, self.source) for batch in batches), None)
 
@@ -175,7 +175,7 @@ def _has_rows(batch: Mapping[str, Any]) -> bool:
 
 
 def _infer(mapped: _Mapped, inputs: list[range], config: DataConfig, crew: Workers, timeout: float) -> Schema:
-    job = Job(mapped, Destination(config.store(timeout), (), {}, 0, ""), True, False, None)
+    job = IngestJob(mapped, Destination(config.store(timeout), (), {}, 0, ""), True, False, None)
     for _ in range(1 + crew.retries):
         with closing(replace(crew, count=1).start(job)) as engine:
             engine.submit(_Infer(inputs, tuple(mapped.reader.attributes)))

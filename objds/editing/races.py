@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from objds.editing.draft import Draft, DraftColumn
-from objds.editing.session import Session
+from objds.editing.session import EditSession
 from objds.errors import SchemaError
 from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
@@ -17,13 +17,13 @@ from objds.schema import parse_schema
 from objds.views.view import View
 
 
-def rebased(draft: Draft, latest: RowStorage, session: Session) -> Draft:
+def rebased(draft: Draft, latest: RowStorage, session: EditSession) -> Draft:
     """Raises a ConflictError where the two are not independent."""
     return draft if latest is draft.source else _Race(draft, latest, session).merged()
 
 
 class _Race:
-    def __init__(self, draft: Draft, latest: RowStorage, session: Session) -> None:
+    def __init__(self, draft: Draft, latest: RowStorage, session: EditSession) -> None:
         self._draft, self._then, self._now, self._conflict = draft, draft.source, latest, session.conflict
         self._between = session.since()
         self._compacted = any(change.compaction for change in self._between)

@@ -23,7 +23,7 @@ from objds.write.probe import Probe
 from objds.write.target import check_write_options, warn_already_published
 
 
-class Session:
+class EditSession:
     def __init__(
         self,
         config: DataConfig,

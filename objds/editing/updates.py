@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 
 from objds.editing.columns import ColumnWriter
-from objds.editing.session import Session
+from objds.editing.session import EditSession
 from objds.fetching.columns import Plan
 from objds.fetching.patches import Patch, Patches
 from objds.fetching.placement import Placement
@@ -20,7 +20,7 @@ from objds.format.entries import Shard
 from objds.format.links.sources import NO_SOURCES
 from objds.schema import DataAttribute
 from objds.views.view import View
-from objds.write.batch import Batch
+from objds.write.batch import CheckedBatch
 from objds.write.packer import Packer
 from objds.write.uploader import Uploader
 
@@ -29,7 +29,7 @@ _JOINED_PATCH_BYTES = 2**19
 
 
 class Updater:
-    def __init__(self, session: Session, contents: Contents) -> None:
+    def __init__(self, session: EditSession, contents: Contents) -> None:
         self._session, self._contents = session, contents
         self._tracks = Placement(session.store, contents, NO_SOURCES).tracks
         self._patches = Patches(contents, session.store, session.opened.side_table)
@@ -81,7 +81,7 @@ class Updater:
         to, columns = self._session.destination(), {PATCH_ROW: patch.rows, PATCH_VALUE: patch.values}
         packer = Packer(patch_schema(attribute), 2 * _size(patch, attribute))
         uploader = Uploader(to.store, to.compressor, attempt=to.attempt)
-        for packed in (*packer.add(Batch(len(patch.rows), columns)), *packer.flush()):
+        for packed in (*packer.add(CheckedBatch(len(patch.rows), columns)), *packer.flush()):
             uploader.submit(packer.arrays, packed)
         (shard,) = uploader.finish()
         return patch_entry(shard, attribute.name)

@@ -18,7 +18,7 @@ Destination = str | os.PathLike[str] | StorageConfig
 _PART_BYTES = 16 * 2**20
 
 
-class Target:
+class ExportTarget:
     def __init__(self, path: Destination, config: DataConfig) -> None:
         """A bucket's URL is reached with the dataset's server and keys."""
         if not isinstance(path, StorageConfig) and is_bucket(url := url_text("path", path)):

@@ -13,7 +13,7 @@ from objds.config.data import DataConfig, require_config
 from objds.errors import ConfigError, ObjdsWarning, RowIndexError, import_extra
 from objds.exporters import layout
 from objds.exporters.arrays import SINKS, write_files, write_manifest, write_rows
-from objds.exporters.destination import Destination, Target
+from objds.exporters.destination import Destination, ExportTarget
 from objds.exporters.jsonl import write_jsonl
 from objds.format.arrays import Column, Ragged
 from objds.format.columns import ragged_slice, rows_in
@@ -73,7 +73,7 @@ def export_data(
         >>> export_data(DataConfig.from_url("s3://bucket/scans"), "scans.parquet")
     """
     require_config(config)
-    target = Target(path, config)
+    target = ExportTarget(path, config)
     ending = next((one for one in _ENDINGS if target.name.lower().endswith(one)), None)
     if ending is None:
         raise ConfigError(

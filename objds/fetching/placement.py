@@ -14,7 +14,7 @@ from objds.format.arrays import arrays_of, stored_arrays
 from objds.format.contents import Contents
 from objds.format.edits import ColumnFile
 from objds.format.links.sources import Sources
-from objds.format.numbering import Mask
+from objds.format.numbering import DeletedRows
 from objds.sampling.units import RowRuns
 from objds.schema import DataAttribute
 from objds.store import Store
@@ -80,7 +80,7 @@ class Placement:
 class EditedShards(ShardSet):
     """The shards as orders see them: without their deleted rows."""
 
-    def __init__(self, placement: Placement, mask: Mask) -> None:
+    def __init__(self, placement: Placement, mask: DeletedRows) -> None:
         files = placement.files
         super().__init__(files.store, placement.schema, placement.shards, files.sources)
         self.placement, self.mask = placement, mask

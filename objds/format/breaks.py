@@ -8,7 +8,7 @@ import numpy as np
 from objds.format.digest import damaged
 from objds.format.entries import BREAKS
 from objds.format.logs import MAX_TABLE_BYTES, NUMBER, Fetch, Tables, bounded, lie_within
-from objds.format.numbering import Mask
+from objds.format.numbering import DeletedRows
 from objds.store import Store
 
 _RANGE_BYTES = 2 * NUMBER.itemsize
@@ -54,7 +54,7 @@ class Breaks(NamedTuple):
     def within(self, start: int, stop: int) -> "Breaks":
         return Breaks.of(self.starts.clip(start, stop), self.stops.clip(start, stop))
 
-    def left_by(self, mask: Mask) -> "Breaks":
+    def left_by(self, mask: DeletedRows) -> "Breaks":
         """In the numbers of the rows that a mask leaves. Its own gaps are not added."""
         return Breaks.of(mask.rows_before(self.starts), mask.rows_before(self.stops))
 

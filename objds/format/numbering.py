@@ -18,7 +18,7 @@ _FEWEST_LOOKED_UP, _MOST_LOOKED_UP = 64, 2**25
 _FAR = 2**62
 
 
-class Mask:
+class DeletedRows:
     """Deleted rows, as ascending ranges of stored rows that don't overlap."""
 
     def __init__(self, starts: np.ndarray, stops: np.ndarray, stored_rows: int) -> None:
@@ -137,8 +137,8 @@ def read_ranges(tables: Tables, store: Store, fetch: Fetch) -> tuple[np.ndarray,
     return starts, stops
 
 
-def read_mask(tables: Tables, stored_rows: int, deleted: int, store: Store, fetch: Fetch) -> Mask:
-    mask = Mask(*read_ranges(tables, store, fetch), stored_rows)
+def read_mask(tables: Tables, stored_rows: int, deleted: int, store: Store, fetch: Fetch) -> DeletedRows:
+    mask = DeletedRows(*read_ranges(tables, store, fetch), stored_rows)
     if mask.count != deleted or (mask.starts[1:] < mask.stops[:-1]).any():
         raise damaged(store.url(), f"its masks don't hold the {deleted:,} rows that its commits deleted")
     return mask

@@ -17,7 +17,7 @@ from objds.format.digest import damaged, digest_of
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History
 from objds.format.logs import Fetch
-from objds.format.numbering import Mask, RowIds, read_ids, read_mask
+from objds.format.numbering import DeletedRows, RowIds, read_ids, read_mask
 from objds.schema import Schema, require_same_schema
 from objds.store import Store
 
@@ -68,7 +68,7 @@ class Snapshot:
     def rows(self) -> int:
         return self.contents.rows
 
-    def mask(self, store: Store, fetch: Fetch) -> Mask:
+    def mask(self, store: Store, fetch: Fetch) -> DeletedRows:
         return read_mask(self.tables, self.contents.stored_rows, self.contents.deleted, store, fetch)
 
     def row_ids(self, store: Store, fetch: Fetch) -> RowIds:

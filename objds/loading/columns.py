@@ -13,7 +13,7 @@ from objds.datatypes.sparse import Sparse
 from objds.fetching.columns import merge
 from objds.format.arrays import Ragged
 from objds.format.columns import part_of
-from objds.loading.stages.decoders import Stored
+from objds.loading.stages.decoders import StoredColumn
 from objds.loading.stages.decoding import Decoding
 from objds.schema import DataAttribute
 
@@ -30,7 +30,7 @@ class Clips(list[Any]):
     """Windows over arrays that differ in shape: for each item a list of them, or a lone one. Padding is None."""
 
 
-def decoded(decoding: Decoding, attribute: DataAttribute, stored: Stored) -> Any:
+def decoded(decoding: Decoding, attribute: DataAttribute, stored: StoredColumn) -> Any:
     """A gathered column. Numbers stay as they are."""
     decoder = decoding.decoder_of(attribute)
     values, varying = decoder.decode(stored), decoder.varying_axes

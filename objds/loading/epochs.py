@@ -12,7 +12,7 @@ from objds.loading.source import Source
 from objds.loading.stages.context import Context
 from objds.loading.timings import Timings
 from objds.prefetch import shielded
-from objds.ranks import Cluster, Placement
+from objds.ranks import Cluster, RankFinder
 from objds.sampling.cursor import Cursor
 from objds.sampling.permutation import Ints
 from objds.sampling.state import State
@@ -68,7 +68,7 @@ class Epochs(Progress):
     """Whether the loop takes a row that only fills a rank's last step for a real one."""
 
     def __init__(
-        self, source: Source, cursor: Cursor, first: State, placement: Placement, is_shuffle_chosen: bool
+        self, source: Source, cursor: Cursor, first: State, placement: RankFinder, is_shuffle_chosen: bool
     ) -> None:
         """`is_shuffle_chosen` says that the user passed `lanes` or `shuffle_shards`."""
         super().__init__(source, cursor, first)

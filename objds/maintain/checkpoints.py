@@ -10,14 +10,14 @@ import numpy as np
 
 from objds.errors import ConfigError, DataError, IntegrityError, NotFoundError
 from objds.format import keys
+from objds.format.checkpoints import trees
+from objds.format.checkpoints.chunks import by_object, fetch_chunks
+from objds.format.checkpoints.joining import Joined
+from objds.format.checkpoints.manifest import Chunk, Manifest, StoredTensor, read_manifest
+from objds.format.checkpoints.series import Saved, Series, kept
 from objds.format.commit import Commit
 from objds.format.entries import StoredFile
 from objds.format.history import History
-from objds.format.runs import trees
-from objds.format.runs.chunks import by_object, fetch_chunks
-from objds.format.runs.joining import Joined
-from objds.format.runs.manifest import Chunk, Manifest, StoredTensor, read_manifest
-from objds.format.runs.series import Saved, Series, kept
 from objds.store import Store
 from objds.store.new_file import new_file
 

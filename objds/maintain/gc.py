@@ -5,12 +5,12 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from objds.format import keys
+from objds.format.checkpoints.series import Series
 from objds.format.commit import DATASET, GC, MAX_COMMIT_BYTES, RUN, Change
 from objds.format.history import History, pack_commits
 from objds.format.numbering import DELETED, IDS
 from objds.format.publish import publish, require_create_if_absent, require_writable
 from objds.format.refetch import holds
-from objds.format.runs.series import Series
 from objds.maintain import inventory
 from objds.maintain.holders import Holders, holders_of
 from objds.maintain.room import making_room

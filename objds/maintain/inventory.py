@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 from objds.errors import IntegrityError, NotFoundError
 from objds.format import keys
+from objds.format.checkpoints.series import Series
 from objds.format.commit import RUN, Commit
 from objds.format.contents import Contents
 from objds.format.entries import Shard, StoredFile
 from objds.format.history import History, retagged
 from objds.format.refetch import confirmed_listing
-from objds.format.runs.series import Series
 from objds.maintain import checkpoints
 from objds.store import ObjectInfo, Store
 

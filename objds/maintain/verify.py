@@ -7,14 +7,14 @@ from typing import NamedTuple
 from objds.errors import IntegrityError, NotFoundError, SchemaError
 from objds.fetching.patches import Patches
 from objds.format import keys, logs
+from objds.format.checkpoints.manifest import read_manifest
+from objds.format.checkpoints.series import Series
 from objds.format.commit import DATASET, REMOVE, RUN, Commit
 from objds.format.digest import check_stored, checked_bytes, damaged, missing
 from objds.format.entries import Shard
 from objds.format.history import History, pack_commits, read_commit
 from objds.format.links.sources import NO_SOURCES, Sources
 from objds.format.refetch import holds
-from objds.format.runs.manifest import read_manifest
-from objds.format.runs.series import Series
 from objds.format.snapshot import snapshot_of
 from objds.maintain import inventory
 from objds.maintain.inventory import Amount, Entry

@@ -21,7 +21,7 @@ from objds.format.history import History
 from objds.loading.stages.decode import ragged_values
 from objds.samplelog.ranks import Ranks
 from objds.samplelog.saves import EVAL, MOST_EMPTY_ROWS, TRAIN, Column, Save
-from objds.samplelog.stored import DIRECTORY, LogShard, parse_shard, schema_of, stored_layout
+from objds.samplelog.stored import DIRECTORY, LogShard, parse_shard, schema_of, stored_epoch_sizes
 from objds.schema import DataAttribute
 
 _READERS_KEPT = 4
@@ -38,7 +38,7 @@ class Catalog:
     def __init__(self, history: History) -> None:
         require_log(history)
         self.history, self.store = history, history.store
-        self.layout = stored_layout(history)
+        self.epoch_sizes = stored_epoch_sizes(history)
         self.columns: dict[str, dict[str, Column]] = {TRAIN: {}, EVAL: {}}
         self.shards: list[LogShard] = []
         self.last_stamp = 0

@@ -39,7 +39,7 @@ def export_log(
         catalog = Catalog.of(config, timeout)
         spool = _Spool(temporary.parent)
         rows = sum(_spool_part(catalog, part, spool) for part in (TRAIN, EVAL))
-        sizes = {name: np.array(getattr(catalog.layout, name)) for name in _SIZES}
+        sizes = {name: np.array(getattr(catalog.epoch_sizes, name)) for name in _SIZES}
         with open(temporary, "w+b") as file:
             write = np.savez if suffix == ".npz" else _write_hdf5
             write(file, **sizes, **spool.arrays())  # type: ignore[arg-type]

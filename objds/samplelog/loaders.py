@@ -12,12 +12,12 @@ import numpy as np
 
 from objds.errors import ConfigError
 from objds.loading.epochs import Epochs
-from objds.samplelog.layout import Layout
 from objds.samplelog.ranks import Ranks, checked_ranks, job_ranks
+from objds.samplelog.sizes import EpochSizes
 
 
 class Measured(NamedTuple):
-    layout: Layout
+    epoch_sizes: EpochSizes
     ranks: Ranks
     own_batches: list[int] | None = None
     """The size of each of this rank's batches, where they are not regular."""
@@ -49,31 +49,31 @@ def measure(loader: Any, given: Ranks | None) -> Measured:
     samples = own * ranks.world_size
     batch_size, drop_last = (1, False) if batches is None else (batches.batch_size, batches.drop_last)
     source = _length(named.dataset) if isinstance(named, data.DistributedSampler) else samples
-    layout = _regular(samples, batch_size * ranks.world_size, drop_last, source)
-    return Measured(layout, ranks, assumed=not splitters)
+    epoch_sizes = _regular(samples, batch_size * ranks.world_size, drop_last, source)
+    return Measured(epoch_sizes, ranks, assumed=not splitters)
 
 
 def _lanes(epochs: Epochs) -> Measured:
     cursor, placement = epochs.cursor, epochs.placement
     ranks, rows = Ranks(placement.rank, placement.world_size), cursor.sampler.length
-    layout = _regular(rows, cursor.batch_size * ranks.world_size, cursor.tail == "drop", rows)
-    return Measured(layout, ranks, assumed=placement.given_size is None)
+    epoch_sizes = _regular(rows, cursor.batch_size * ranks.world_size, cursor.tail == "drop", rows)
+    return Measured(epoch_sizes, ranks, assumed=placement.given_size is None)
 
 
-def _regular(samples: int, batch_size: int, drop_last: bool, source: int) -> Layout:
+def _regular(samples: int, batch_size: int, drop_last: bool, source: int) -> EpochSizes:
     samples -= samples % batch_size if drop_last else 0
     if not samples:
         raise ConfigError(
             "The loader gives no batch, so there is nothing to log. Check its data and drop_last."
         )
-    return Layout(batch_size, -(-samples // batch_size), samples, source, regular=True)
+    return EpochSizes(batch_size, -(-samples // batch_size), samples, source, regular=True)
 
 
 def _counted(sizes: list[int], ranks: Ranks) -> Measured:
     largest, samples = max(sizes, default=1) * ranks.world_size, sum(sizes) * ranks.world_size
     if not samples or (sizes[-1] and all(size == max(sizes[0], sizes[-1]) for size in sizes[:-1])):
         return Measured(_regular(samples, largest, False, samples), ranks)
-    return Measured(Layout(largest, len(sizes), samples, samples, regular=False), ranks, sizes)
+    return Measured(EpochSizes(largest, len(sizes), samples, samples, regular=False), ranks, sizes)
 
 
 def _length(sized: Any) -> int:

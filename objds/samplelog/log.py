@@ -19,8 +19,8 @@ from objds.samplelog.outbox import import_hdf5
 from objds.samplelog.publisher import create_log
 from objds.samplelog.ranks import checked_ranks
 from objds.samplelog.records import Records
-from objds.samplelog.saves import EVAL, TRAIN, Column, Save, Source, own_copies
-from objds.samplelog.session import Session
+from objds.samplelog.saves import EVAL, TRAIN, Column, Save, SaveOrigin, own_copies
+from objds.samplelog.session import LogSession
 from objds.samplelog.share import Share, find_share
 from objds.samplelog.stored import is_index
 from objds.store import DEFAULT_TIMEOUT
@@ -63,28 +63,30 @@ class SampleLog:
         self._trust_store, self._timeout = single_writer, timeout
         self._measured = None if data_loader is None else measure(data_loader, self._ranks)
         self._closed = False
-        self._sessions: PerProcess[Session] = PerProcess()
+        self._sessions: PerProcess[LogSession] = PerProcess()
         self._shares: PerProcess[Share] = PerProcess()
         catalog = self._open_or_create()
-        self._layout = catalog.layout
+        self._epoch_sizes = catalog.epoch_sizes
         if self._measured is not None:
-            self._layout.require_same(self._measured.layout, self._measured.ranks.world_size, self.config.url)
+            self._epoch_sizes.require_same(
+                self._measured.epoch_sizes, self._measured.ranks.world_size, self.config.url
+            )
             import_hdf5()  # Now, rather than in the first step of training.
-        self._sessions.value = Session(self.config, catalog, self._interval, self._trust_store)
+        self._sessions.value = LogSession(self.config, catalog, self._interval, self._trust_store)
 
     @property
     def batch_size(self) -> int:
         """The samples of a full batch, over all ranks."""
-        return self._layout.batch_size
+        return self._epoch_sizes.batch_size
 
     @property
     def n_samples_per_epoch(self) -> int:
         """The samples that the loaders of all ranks give in an epoch."""
-        return self._layout.n_samples_per_epoch
+        return self._epoch_sizes.n_samples_per_epoch
 
     @property
     def n_batches_per_epoch(self) -> int:
-        return self._layout.n_batches_per_epoch
+        return self._epoch_sizes.n_batches_per_epoch
 
     def save_train_tensors(
         self,
@@ -94,9 +96,9 @@ class SampleLog:
         batch_idx: int | None = None,
     ) -> None:
         """Save this rank's part of a batch, or with `epoch_idx` alone of a whole epoch."""
-        steps = self._layout.steps(step_idx, epoch_idx, batch_idx)
+        steps = self._epoch_sizes.steps(step_idx, epoch_idx, batch_idx)
         columns, values, rows = own_copies(tensors)
-        source = Source(TRAIN, self._share.ranks, columns)
+        source = SaveOrigin(TRAIN, self._share.ranks, columns)
         if step_idx is None and batch_idx is None:
             saves = [
                 Save(source, step, cut.stop - cut.start, {name: array[cut] for name, array in values.items()})
@@ -120,7 +122,7 @@ class SampleLog:
             raise ConfigError(
                 "Evaluation records belong to one step: pass step_idx, or epoch_idx and batch_idx."
             )
-        step = self._layout.steps(step_idx, epoch_idx, batch_idx).start
+        step = self._epoch_sizes.steps(step_idx, epoch_idx, batch_idx).start
         columns, values, rows = own_copies(tensors)
         index = next((name for name in self.index_names if name in values), "")
         if update and not is_index(columns, index):
@@ -129,7 +131,14 @@ class SampleLog:
                 "Add it, or name yours with index_names=. Nothing was saved."
             )
         self._add(
-            [Save(Source(EVAL, self._share.ranks, columns, index if update else None), step, rows, values)]
+            [
+                Save(
+                    SaveOrigin(EVAL, self._share.ranks, columns, index if update else None),
+                    step,
+                    rows,
+                    values,
+                )
+            ]
         )
 
     def read_train_tensors(
@@ -142,7 +151,7 @@ class SampleLog:
         as_numpy: bool = False,
     ) -> dict[str, Any]:
         """The rows of a batch, an epoch or the log that have all these columns, by batch and then by rank."""
-        steps = self._layout.steps_to_read(step_idx, epoch_idx, batch_idx)
+        steps = self._epoch_sizes.steps_to_read(step_idx, epoch_idx, batch_idx)
         return self._read(TRAIN, names, steps, remove_nans, None, as_numpy)
 
     def read_eval_tensors(
@@ -156,7 +165,7 @@ class SampleLog:
         sort_by: str | None = None,
     ) -> dict[str, Any]:
         """The records of a step, an epoch or the log, in position order or by the column `sort_by`."""
-        steps = self._layout.steps_to_read(step_idx, epoch_idx, batch_idx)
+        steps = self._epoch_sizes.steps_to_read(step_idx, epoch_idx, batch_idx)
         return self._read(EVAL, names, steps, remove_nans, sort_by, as_numpy)
 
     def flush(self) -> None:
@@ -176,7 +185,7 @@ class SampleLog:
         self.close()
 
     def __repr__(self) -> str:
-        return f"SampleLog({self.config.url!r}, {self._layout})"
+        return f"SampleLog({self.config.url!r}, {self._epoch_sizes})"
 
     def _open_or_create(self) -> Catalog:
         history = History(self.config.store(self._timeout))
@@ -188,15 +197,15 @@ class SampleLog:
                     f"There is no sample log at {history.store.url()}. Check the location, or pass data_loader "
                     "to start a new one."
                 )
-            create_log(self.config, history, self._measured.layout, self._trust_store)
+            create_log(self.config, history, self._measured.epoch_sizes, self._trust_store)
             self._trust_store = True
         return Catalog(history)
 
     @property
-    def _session(self) -> Session:
+    def _session(self) -> LogSession:
         """A forked or unpickled copy starts its own, without the saves that are its parent's to send."""
         return self._sessions.get(
-            lambda: Session(
+            lambda: LogSession(
                 self.config, Catalog.of(self.config, self._timeout), self._interval, self._trust_store
             )
         )
@@ -204,7 +213,7 @@ class SampleLog:
     @property
     def _share(self) -> Share:
         """Found at the first save, since a framework may start its process group late."""
-        return self._shares.get(lambda: find_share(self._layout, self._measured, self._ranks))
+        return self._shares.get(lambda: find_share(self._epoch_sizes, self._measured, self._ranks))
 
     def _add(self, saves: Sequence[Save]) -> None:
         if self._closed:

@@ -13,8 +13,8 @@ from objds.format.entries import Shard
 from objds.format.history import History
 from objds.format.publish import publish, require_create_if_absent, require_writable
 from objds.samplelog.catalog import Catalog
-from objds.samplelog.layout import Layout
 from objds.samplelog.saves import Save
+from objds.samplelog.sizes import EpochSizes
 from objds.samplelog.stored import encode_saves
 
 
@@ -29,13 +29,13 @@ class Parcel:
     uploaded: list[Shard] | None = None
 
 
-def create_log(config: DataConfig, history: History, layout: Layout, single_writer: bool) -> None:
+def create_log(config: DataConfig, history: History, epoch_sizes: EpochSizes, single_writer: bool) -> None:
     """Publish a log's first commit, unless another rank is quicker."""
     history.store.prepare()
     history.store.single_writer = single_writer
     if not single_writer:
         require_create_if_absent(history.store)
-    change = _change(config, history, layout, keys.new_id(), ())
+    change = _change(config, history, epoch_sizes, keys.new_id(), ())
     publish(history, lambda latest: None if latest.described_by else change)
 
 
@@ -65,7 +65,7 @@ class Publisher:
                 require_create_if_absent(history.store)
                 self._trust_store = True
             parcel.uploaded = self._upload(parcel)
-        change = _change(self._config, history, self._catalog.layout, parcel.attempt, parcel.uploaded)
+        change = _change(self._config, history, self._catalog.epoch_sizes, parcel.attempt, parcel.uploaded)
         publish(history, lambda _: change)
         self._catalog.take_in(history.commits)
 
@@ -86,7 +86,7 @@ class Publisher:
 
 
 def _change(
-    config: DataConfig, history: History, layout: Layout, attempt: str, shards: Sequence[Shard]
+    config: DataConfig, history: History, epoch_sizes: EpochSizes, attempt: str, shards: Sequence[Shard]
 ) -> Change:
     name, additional = config.identity(history)
     return Change(
@@ -97,5 +97,5 @@ def _change(
         additional=additional,
         compressor=config.compressor,
         shards=tuple(shards),
-        extra={"layout": asdict(layout)},
+        extra={"layout": asdict(epoch_sizes)},
     )

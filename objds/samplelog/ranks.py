@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 from objds.checks import whole_number
-from objds.ranks import MAX_RANKS, Placement
+from objds.ranks import MAX_RANKS, RankFinder
 
 
 class Ranks(NamedTuple):
@@ -17,5 +17,5 @@ def checked_ranks(rank: Any, world_size: Any) -> Ranks:
 
 
 def job_ranks() -> Ranks:
-    placement = Placement()
+    placement = RankFinder()
     return checked_ranks(placement.rank, placement.world_size)

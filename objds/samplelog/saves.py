@@ -37,7 +37,7 @@ class Column(NamedTuple):
         return f"{self.type} of shape {self.shape} a sample"
 
 
-class Source(NamedTuple):
+class SaveOrigin(NamedTuple):
     """What the saves in one shard have in common."""
 
     part: str
@@ -48,7 +48,7 @@ class Source(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Save:
-    source: Source
+    source: SaveOrigin
     step: int
     rows: int
     values: dict[str, np.ndarray]

@@ -12,7 +12,7 @@ from objds.process import PerProcess
 from objds.samplelog.catalog import Catalog
 from objds.samplelog.outbox import Outbox
 from objds.samplelog.publisher import Publisher
-from objds.samplelog.saves import EVAL, TRAIN, Column, Save, Source
+from objds.samplelog.saves import EVAL, TRAIN, Column, Save, SaveOrigin
 from objds.samplelog.stored import MAX_STAMP, schema_of
 from objds.samplelog.winners import training_pieces
 from objds.schema import parse_schema
@@ -25,14 +25,14 @@ class _Shared:
         self.saving = threading.Lock()
         self.last_stamp = 0
         self.columns: dict[str, dict[str, Column]] = {TRAIN: {}, EVAL: {}}
-        self.sessions: tuple[weakref.ref[Session], ...] = ()
+        self.sessions: tuple[weakref.ref[LogSession], ...] = ()
 
 
 _places: PerProcess[weakref.WeakValueDictionary[tuple[str, str], _Shared]] = PerProcess()
 _joining: PerProcess[threading.Lock] = PerProcess()
 
 
-class Session:
+class LogSession:
     def __init__(
         self, config: DataConfig, catalog: Catalog, flush_interval: float, trust_store: bool
     ) -> None:
@@ -85,7 +85,7 @@ class Session:
         sessions = [session for one in self._shared.sessions if (session := one()) is not None]
         return [save for session in sessions for save in session.outbox.unsent(part, steps)]
 
-    def _check_types(self, source: Source) -> None:
+    def _check_types(self, source: SaveOrigin) -> None:
         known = self.columns(source.part)
         for column in source.columns:
             if known.get(column.name, column) != column:

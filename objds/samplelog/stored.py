@@ -16,9 +16,9 @@ from objds.format.entries import Shard, count, matching, typed
 from objds.format.history import History
 from objds.format.shard_writer import encode_shard
 from objds.ranks import MAX_RANKS
-from objds.samplelog.layout import MAX_STEP, Layout
 from objds.samplelog.ranks import Ranks
-from objds.samplelog.saves import EVAL, TRAIN, VALUES, Column, Save, Source
+from objds.samplelog.saves import EVAL, TRAIN, VALUES, Column, Save, SaveOrigin
+from objds.samplelog.sizes import MAX_STEP, EpochSizes
 from objds.schema import NUMBER_TYPES, DataAttribute, Schema, parse_schema
 from objds.store import Bytes
 from objds.write.batch import convert_batch
@@ -30,7 +30,7 @@ DIRECTORY = tuple(DataAttribute(name, "int64") for name in ("step", "stamp", "sa
 
 class LogShard(NamedTuple):
     entry: Shard
-    source: Source
+    source: SaveOrigin
     writer: str
     first_step: int
     last_step: int
@@ -69,10 +69,10 @@ def encode_saves(
             yield shard._replace(extra=extra), parts
 
 
-def stored_layout(history: History) -> Layout:
+def stored_epoch_sizes(history: History) -> EpochSizes:
     commit = next(commit for commit in history.commits if commit.change.writes)
     with _checking(history.store.url(keys.commit_key(commit.version))):
-        return Layout.from_dict(commit.change.extra["layout"])
+        return EpochSizes.from_dict(commit.change.extra["layout"])
 
 
 def parse_shard(entry: Shard, where: str) -> LogShard:
@@ -91,7 +91,7 @@ def parse_shard(entry: Shard, where: str) -> LogShard:
         first_step = count(extra["first_step"], 0, MAX_STEP)
         return LogShard(
             entry,
-            Source(part, Ranks(count(extra["rank"], 0, world_size - 1), world_size), columns, update_by),
+            SaveOrigin(part, Ranks(count(extra["rank"], 0, world_size - 1), world_size), columns, update_by),
             matching(extra["writer"], keys.ID),
             first_step,
             count(extra["last_step"], first_step, MAX_STEP),

@@ -12,9 +12,9 @@ def describe_log(config: DataConfig, *, timeout: float = DEFAULT_TIMEOUT) -> dic
     """The sizes, columns and steps of a log, as plain JSON values."""
     catalog = Catalog.of(config, timeout)
     return {
-        "batch_size": catalog.layout.batch_size,
-        "n_samples_per_epoch": catalog.layout.n_samples_per_epoch,
-        "n_batches_per_epoch": catalog.layout.n_batches_per_epoch,
+        "batch_size": catalog.epoch_sizes.batch_size,
+        "n_samples_per_epoch": catalog.epoch_sizes.n_samples_per_epoch,
+        "n_batches_per_epoch": catalog.epoch_sizes.n_batches_per_epoch,
         **{part: _describe_part(catalog, part) for part in (TRAIN, EVAL)},
     }
 

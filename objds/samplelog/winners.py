@@ -11,7 +11,7 @@ from objds.samplelog.saves import Save
 Load = Callable[[Iterable[tuple[Save, str]]], None]
 
 
-class Piece(NamedTuple):
+class WinningRows(NamedTuple):
     """Rows that lie together, and the save that gives each of their columns."""
 
     step: int
@@ -20,29 +20,29 @@ class Piece(NamedTuple):
     columns: dict[str, Save]
 
 
-def training_pieces(saves: Iterable[Save]) -> list[Piece]:
+def training_pieces(saves: Iterable[Save]) -> list[WinningRows]:
     """Each rank's part of each batch, in position order."""
-    pieces: list[Piece] = []
+    pieces: list[WinningRows] = []
     for step, of_step in _by_step(saves):
         *_, latest_run = _runs(of_step)
-        parts: dict[int, Piece] = {}
+        parts: dict[int, WinningRows] = {}
         for save in latest_run:
             rank = save.source.ranks.rank
             if rank not in parts or parts[rank].rows != save.rows:
-                parts[rank] = Piece(step, rank, save.rows, {})
+                parts[rank] = WinningRows(step, rank, save.rows, {})
             parts[rank].columns.update(_columns(save))
         pieces += [parts[rank] for rank in sorted(parts)]
     return pieces
 
 
-def evaluation_pieces(saves: Sequence[Save], load: Load) -> tuple[list[Piece], np.ndarray]:
+def evaluation_pieces(saves: Sequence[Save], load: Load) -> tuple[list[WinningRows], np.ndarray]:
     """A piece for each save, and which of all their rows are read, in order."""
     updated_by = {(save.step, save.source.update_by) for save in saves}
     load((save, name) for save in saves for name in _columns(save) if (save.step, name) in updated_by)
-    pieces: list[Piece] = []
+    pieces: list[WinningRows] = []
     orders, start = [np.empty(0, np.int64)], 0
     for step, of_step in _by_step(saves):
-        pieces += [Piece(step, save.source.ranks.rank, save.rows, _columns(save)) for save in of_step]
+        pieces += [WinningRows(step, save.source.ranks.rank, save.rows, _columns(save)) for save in of_step]
         orders.append(start + _evaluation_order(of_step))
         start += sum(save.rows for save in of_step)
     return pieces, np.concatenate(orders)

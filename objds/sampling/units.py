@@ -87,7 +87,7 @@ class Former(NamedTuple):
     sketch: str
 
 
-class Stored(Protocol):
+class StoredVersion(Protocol):
     """What a sampler knows of the version that its units lie in."""
 
     @property
@@ -110,7 +110,7 @@ class Stored(Protocol):
 
 
 class Units(ABC):
-    storage: Stored
+    storage: StoredVersion
     most_items = 1
     """The most that one unit holds."""
     fills_sections = False

@@ -15,7 +15,7 @@ from objds.loading.source import Source
 from objds.loading.stages.context import Context
 from objds.loading.stages.functions import getitem_of
 from objds.loading.stream import Mode, Stream, tail_of
-from objds.ranks import Placement
+from objds.ranks import RankFinder
 from objds.sampling.sampler import Sampler
 from objds.schema import DataAttribute
 from objds.views.base import Items
@@ -83,7 +83,7 @@ class BaseSource(Source):
             weights=weights,
             group_by=group_by,
         )
-        cluster = Placement(rank, world_size, ranks_per_node, use_group=False).alone()
+        cluster = RankFinder(rank, world_size, ranks_per_node, use_group=False).alone()
         order = {"seed": seed, "shuffle": shuffle, "lanes": lanes, "shuffle_shards": shuffle_shards}
         return Stream(self, batcher, mode, superbatch, cluster, batch_transform, num_threads, **order)
 

@@ -14,7 +14,7 @@ from objds.sources.rows import Rows
 _Axes = dict[str, tuple[int | None, ...]]
 
 
-class Box(NamedTuple):
+class CropBox(NamedTuple):
     sizes: tuple[int, ...]
     grid: tuple[int | None, ...]
     """None where it differs by row."""
@@ -22,7 +22,7 @@ class Box(NamedTuple):
     """For each attribute that is cropped, its axis for each of the box's dimensions, or None if it lacks that one."""
 
     @classmethod
-    def of(cls, option: str, given: Any, attributes: Sequence[DataAttribute], dataset: Rows) -> "Box":
+    def of(cls, option: str, given: Any, attributes: Sequence[DataAttribute], dataset: Rows) -> "CropBox":
         """From the argument `option`: sizes for the first dimensions, after `...` for the last, or by their names."""
         is_listed = isinstance(given, tuple | list)
         is_last = is_listed and bool(given) and given[0] is ...

@@ -15,7 +15,7 @@ from objds.loading.stages.context import Context, Use, uniform
 from objds.loading.stages.functions import checked_function
 from objds.schema import DataAttribute
 from objds.sources.base import DatasetSource
-from objds.sources.box import Box
+from objds.sources.box import CropBox
 from objds.sources.rows import INDEX_NAME, Rows, require_stored_rows
 from objds.views.base import Items
 from objds.views.intervals import Ranges
@@ -89,7 +89,7 @@ class Crops(DatasetSource):
         self.dataset, self.per_row = source, whole_number("per_row", per_row, 1, _MOST_PER_ROW)
         self.transform = checked_function("transform", transform, "one crop")
         self.as_dict, self.seed_transforms = source.as_dict, source.seed_transforms
-        self._box = box = Box.of("size", size, source.attributes, source)
+        self._box = box = CropBox.of("size", size, source.attributes, source)
         self._cropped = [one for one in source.attributes if one.name in box.axes]
         outputs = {one.name: one for one in source.output_attributes}
         outputs |= {one.name: replace(one, shape=box.shape_of(one)) for one in self._cropped}

@@ -23,7 +23,7 @@ from objds.format.logs import anchor_names
 from objds.loading.columns import decoded
 from objds.loading.stages.context import Context
 from objds.loading.stages.decode import DecodeError
-from objds.loading.stages.decoders import Stored
+from objds.loading.stages.decoders import StoredColumn
 from objds.loading.stages.decoding import Decoders, Decoding, OnError
 from objds.loading.stages.functions import checked_function
 from objds.names import chosen
@@ -462,7 +462,7 @@ class Rows(DatasetSource):
         if self._decoded:
             columns, shared = list(columns), dict[str, Any]()
             for place in self._decoded:
-                stored = Stored(columns[place], rows, context, shared)
+                stored = StoredColumn(columns[place], rows, context, shared)
                 columns[place] = decoded(self.decoding, self._plan.attributes[place], stored)
         for place in self._squeezed:
             columns[place] = columns[place].reshape(-1)

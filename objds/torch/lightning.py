@@ -13,7 +13,7 @@ from lightning.fabric.utilities.apply_func import move_data_to_device
 from objds.config import DataConfig
 from objds.errors import NotFoundError
 from objds.torch.checkpoints.lightning.hooks import attach
-from objds.torch.checkpoints.lightning.run import Run
+from objds.torch.checkpoints.lightning.run import LightningRun
 
 
 class CheckpointIO(plugins.CheckpointIO):
@@ -32,7 +32,7 @@ class CheckpointIO(plugins.CheckpointIO):
     def __init__(
         self, location: str | os.PathLike[str] | DataConfig, *, blocking: bool = True, **options: Any
     ) -> None:
-        self._run = Run(location, blocking, options)
+        self._run = LightningRun(location, blocking, options)
 
     def __bool__(self) -> bool:
         # Lightning shows a plugin neither its trainer nor its strategy, and sharded strategies never call it.

@@ -26,7 +26,7 @@ from objds.torch.executor import LoaderExecutor
 from objds.torch.padding import multiple_in
 from objds.torch.sampler import AlreadySplit, BatchSampler
 from objds.torch.sources import as_mix
-from objds.torch.workers.throttle import Throttle
+from objds.torch.workers.throttle import WorkerGate
 
 
 class DataLoader(Accelerated):
@@ -189,7 +189,7 @@ class DataLoader(Accelerated):
         """
         return self._order._epochs.rows_at(step, epoch)
 
-    def _from_workers(self, first: State, seeded: bool, throttle: Throttle) -> Callable[[], Any]:
+    def _from_workers(self, first: State, seeded: bool, throttle: WorkerGate) -> Callable[[], Any]:
         """A call that gives the next batch from `first` on, as torch's own machinery gets it."""
         self._order._handed_over = throttle.admit(
             indices_in(self._order._epochs.cursor.blocks(first), seeded)
@@ -267,6 +267,6 @@ class _Pass(Pass[Any]):
     ) -> Iterator[Any]:
         executor = self._executor
         if executor.has_workers:
-            throttle = Throttle(planner, first.position, self._stride)
+            throttle = WorkerGate(planner, first.position, self._stride)
             executor.take_from_workers = self._loader._from_workers(first, executor.seeded, throttle)
         return executor.batches(blocks, planner, self._stride, self._progress.timings, cleanup)

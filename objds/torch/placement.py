@@ -8,7 +8,7 @@ from typing import Any
 from torch.distributed.device_mesh import DeviceMesh
 
 from objds.errors import ConfigError
-from objds.ranks import Placement
+from objds.ranks import RankFinder
 from objds.torch.callers import frames_in
 
 _LIGHTNING = (
@@ -19,7 +19,7 @@ _LIGHTNING = (
 )
 
 
-class DataParallel(Placement):
+class DataParallel(RankFinder):
     """From the arguments or the mesh, else from Lightning or Accelerate, else the process's own rank."""
 
     def __init__(self, rank: int | None, world_size: int | None, mesh: DeviceMesh | None) -> None:

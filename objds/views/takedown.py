@@ -7,7 +7,7 @@ import numpy as np
 from objds.errors import ConfigError, IntegrityError, NotFoundError
 from objds.fetching.storage import RowStorage
 from objds.format.commit import REPLACE
-from objds.format.numbering import DELETED, Mask
+from objds.format.numbering import DELETED, DeletedRows
 from objds.format.snapshot import Snapshot
 from objds.sampling.arrays import numbers_in
 from objds.sampling.units import RowRuns
@@ -33,7 +33,7 @@ class Takedown:
             )
         self.gone = np.sort(self.old.rows_of(numbers_in(ids.starts, ids.stops - ids.starts)))
         self.runs = Ranges.of_rows(self.gone)
-        self._mask = Mask(*self.runs, old.rows)
+        self._mask = DeletedRows(*self.runs, old.rows)
         self.left = self._mask.rows
         """How many of today's rows that version had. They are the first."""
 

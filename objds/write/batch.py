@@ -13,14 +13,14 @@ from objds.format.columns import rows_in
 from objds.schema import DataAttribute, Schema
 
 
-class Batch(NamedTuple):
+class CheckedBatch(NamedTuple):
     rows: int
     columns: dict[str, Column]
     """May still be the caller's memory. A ragged column's rows lie end to end."""
 
 
-def convert_batch(given: Any, schema: Schema, unsafe: bool = False) -> Batch:
-    if isinstance(given, Batch):  # An import converts its own.
+def convert_batch(given: Any, schema: Schema, unsafe: bool = False) -> CheckedBatch:
+    if isinstance(given, CheckedBatch):  # An import converts its own.
         return given
     require_names(given, schema)
     columns: dict[str, Column] = {}
@@ -41,7 +41,7 @@ def convert_batch(given: Any, schema: Schema, unsafe: bool = False) -> Batch:
         raise DataError(
             f"Attribute {short!r} has no row {rows}: the lengths differ, {lengths}. The batch was not saved."
         )
-    return Batch(rows, columns)
+    return CheckedBatch(rows, columns)
 
 
 def require_names(given: Any, schema: Schema) -> None:

@@ -7,12 +7,12 @@ import numpy as np
 
 from objds.format.arrays import OFFSET, Ragged, StoredArray, as_bytes, fixed_row_bytes, stored_arrays
 from objds.schema import Schema
-from objds.write.batch import Batch
+from objds.write.batch import CheckedBatch
 
 _FIRST_BYTES = 2**27  # A shard may be allowed far more memory than its rows ever need.
 
 
-class Packed(NamedTuple):
+class FilledShard(NamedTuple):
     rows: int
     data: list[np.ndarray]
     """Each stored array, as flat uint8."""
@@ -29,7 +29,7 @@ class Packer:
         self._capacity = min(self._max_rows, max(1, _FIRST_BYTES // max(1, self._row_bytes)))
         self._clear()
 
-    def add(self, batch: Batch) -> Iterator[Packed]:
+    def add(self, batch: CheckedBatch) -> Iterator[FilledShard]:
         ends = np.arange(batch.rows + 1) * self._row_bytes
         for column in batch.columns.values():
             if isinstance(column, Ragged) and batch.rows:
@@ -46,7 +46,7 @@ class Packer:
             if start < batch.rows or self._bytes + self._row_bytes > self._max_bytes:
                 yield from self.flush()
 
-    def flush(self) -> Iterator[Packed]:
+    def flush(self) -> Iterator[FilledShard]:
         """The shard being filled, if it has rows."""
         if self._rows:
             data = [
@@ -57,7 +57,7 @@ class Packer:
             ]
             rows = self._rows
             self._clear()
-            yield Packed(rows, data)
+            yield FilledShard(rows, data)
 
     def _clear(self) -> None:
         self._rows = self._bytes = 0
@@ -82,7 +82,7 @@ class Packer:
             grown[array][:used] = entries[:used]
         self._entries = grown
 
-    def _copy(self, batch: Batch, start: int, stop: int) -> None:
+    def _copy(self, batch: CheckedBatch, start: int, stop: int) -> None:
         first, last = self._rows, self._rows + stop - start
         self._reserve(last)
         for array, entries in self._entries.items():

@@ -16,9 +16,9 @@ from objds.progress import progress_bar
 from objds.schema import MAX_NAME_LENGTH
 from objds.store import DEFAULT_TIMEOUT
 from objds.store.transfers import checked_workers
-from objds.write.batch import Batch, convert_batch, require_names
+from objds.write.batch import CheckedBatch, convert_batch, require_names
 from objds.write.logs import LogWriter, batches_of, parse_anchors, require_inside
-from objds.write.packer import Packed, Packer
+from objds.write.packer import FilledShard, Packer
 from objds.write.target import Target
 from objds.write.uploader import Uploader
 
@@ -168,14 +168,14 @@ class DataSaver:
             "A DataSaver can't be sent to another process. Send the config, and make one there."
         )
 
-    def _add(self, batch: Batch) -> None:
+    def _add(self, batch: CheckedBatch) -> None:
         with self._writing():
             self._uploader.raise_errors()
             if not self._target.already_published:
                 self._upload(self._packer.add(batch))
             self._rows += batch.rows
 
-    def _upload(self, full_shards: Iterable[Packed]) -> None:
+    def _upload(self, full_shards: Iterable[FilledShard]) -> None:
         for packed in full_shards:
             self._uploader.submit(self._packer.arrays, packed)
 

@@ -16,7 +16,7 @@ import numpy as np
 from objds.errors import StoreError
 from objds.format.arrays import Column, Ragged, as_bytes
 from objds.format.columns import end_to_end, joined, part_of
-from objds.write.batch import Batch
+from objds.write.batch import CheckedBatch
 
 _BUFFER_BYTES = 32 * 2**20
 _INDEX_BYTES = 24  # What ordering a row takes, besides its values.
@@ -25,7 +25,7 @@ _INDEX_BYTES = 24  # What ordering a row takes, besides its values.
 class Shuffler:
     def __init__(self, seed: int, cleanup: ExitStack) -> None:
         self._random, self._cleanup = np.random.default_rng(seed), cleanup
-        self._pending: list[Batch] = []
+        self._pending: list[CheckedBatch] = []
         self._pending_bytes = self._spilled_bytes = 0
         self._file: IO[bytes] | None = None
         self._like: dict[str, Column] = {}
@@ -33,7 +33,7 @@ class Shuffler:
         self._offsets: list[np.ndarray] = []
         """For each run, where each of its arrays goes on."""
 
-    def __call__(self, batch: Batch) -> None:
+    def __call__(self, batch: CheckedBatch) -> None:
         if batch.rows:
             self._pending.append(batch)
             arrays = (array for column in batch.columns.values() for array in _arrays(column))
@@ -41,7 +41,7 @@ class Shuffler:
         if self._pending_bytes >= _BUFFER_BYTES:
             self._spill()
 
-    def batches(self) -> Iterator[Batch]:
+    def batches(self) -> Iterator[CheckedBatch]:
         if self._file is None:
             yield from [self._shuffled(self._pending)] if self._pending else []
             return
@@ -53,7 +53,7 @@ class Shuffler:
             if counts.any():
                 yield self._shuffled([self._read(run, int(n)) for run, n in enumerate(counts) if n])
 
-    def _shuffled(self, batches: list[Batch]) -> Batch:
+    def _shuffled(self, batches: list[CheckedBatch]) -> CheckedBatch:
         """Empties `batches`, to free their memory."""
         order = self._random.permutation(sum(batch.rows for batch in batches))
         pieces = {
@@ -61,7 +61,9 @@ class Shuffler:
             for name in batches[0].columns
         }
         batches.clear()
-        return Batch(len(order), {name: _taken(joined(pieces.pop(name)), order) for name in list(pieces)})
+        return CheckedBatch(
+            len(order), {name: _taken(joined(pieces.pop(name)), order) for name in list(pieces)}
+        )
 
     def _spill(self) -> None:
         if not self._pending:
@@ -81,7 +83,7 @@ class Shuffler:
         self._spilled_bytes += self._pending_bytes
         self._pending_bytes = 0
 
-    def _read(self, run: int, rows: int) -> Batch:
+    def _read(self, run: int, rows: int) -> CheckedBatch:
         offsets, places = self._offsets[run], iter(range(len(self._offsets[run])))
 
         def next_array(like: np.ndarray, count: int) -> np.ndarray:
@@ -102,7 +104,7 @@ class Shuffler:
                 )
             else:
                 columns[name] = next_array(like, rows)
-        return Batch(rows, columns)
+        return CheckedBatch(rows, columns)
 
 
 @contextmanager

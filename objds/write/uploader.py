@@ -18,7 +18,7 @@ from objds.format.entries import Shard, StoredFile
 from objds.format.hdf5_writer import preload_writers
 from objds.format.shard_writer import encode_shard
 from objds.store import Bytes, Store
-from objds.write.packer import Packed
+from objds.write.packer import FilledShard
 
 
 class Uploader:
@@ -51,7 +51,7 @@ class Uploader:
         self._shards: list[Future[Shard]] = []
         self._running: set[Future[Shard]] = set()
 
-    def submit(self, arrays: Sequence[StoredArray], packed: Packed) -> None:
+    def submit(self, arrays: Sequence[StoredArray], packed: FilledShard) -> None:
         memory = sum(array.nbytes for array in packed.data)
         self._wait_until_at_most(self._transfers.at_once(memory) - 1)
         key = keys.shard_key(self.attempt, next(self._numbers))
@@ -95,7 +95,7 @@ class Uploader:
             wait(self._running, timeout=0.5, return_when=FIRST_COMPLETED)
             self.raise_errors()
 
-    def _upload(self, key: str, arrays: Sequence[StoredArray], packed: Packed) -> Shard:
+    def _upload(self, key: str, arrays: Sequence[StoredArray], packed: FilledShard) -> Shard:
         shard, parts = encode_shard(key, packed.rows, arrays, packed.data, self._compressor, self._inmemory)
         packed.data.clear()  # So that a worker holds one copy of its shard while it uploads.
         self._store.put(key, parts, self._part_size)

@@ -4,7 +4,7 @@ import pytest
 
 from objds import DataSaver, Reader
 from objds.errors import AccessError
-from objds.format.runs import holds
+from objds.format.checkpoints import holds
 from objds.maintain.gc import collect_garbage
 from objds.store.folder import FolderStore
 from tests.support.checkpoints import frozen, noise, run_at

@@ -7,7 +7,7 @@ import pytest
 import torch.distributed as dist
 
 from objds.errors import ConfigError
-from objds.ranks import Cluster, Placement
+from objds.ranks import Cluster, RankFinder
 from objds.torch import DataLoader, Dataset
 from tests.support.children import Child, results
 from tests.support.groups import in_group
@@ -37,10 +37,10 @@ def test_arguments_then_variables(monkeypatch, arguments, variables, cluster):
     for name, value in variables.items():
         monkeypatch.setenv(name, str(value))
     if isinstance(cluster, Cluster):
-        assert Placement(*arguments).alone() == cluster
+        assert RankFinder(*arguments).alone() == cluster
     else:
         with pytest.raises(ConfigError, match=cluster):
-            Placement(*arguments).alone()
+            RankFinder(*arguments).alone()
 
 
 def test_the_group_outranks_variables_and_may_have_uneven_nodes(s3_location, tmp_path):

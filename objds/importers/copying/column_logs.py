@@ -12,7 +12,7 @@ from objds.importers.options import ImportOptions
 from objds.importers.surveying.survey import Part, Survey
 from objds.names import listing
 from objds.schema import Schema
-from objds.write.batch import Batch
+from objds.write.batch import CheckedBatch
 from objds.write.logs import LogWriter
 
 _NAMING_TYPES = ("str", "string", "bool", "int", "uint", "float")
@@ -52,7 +52,7 @@ class ColumnLogs:
         self._open: tuple[str, int] | None = None
         self._rows = 0
 
-    def add(self, part: Part, batch: Batch) -> None:
+    def add(self, part: Part, batch: CheckedBatch) -> None:
         if not batch.rows:
             return
         values = _values(batch.columns[self._column])

@@ -15,7 +15,7 @@ from objds.importers.copying.column_logs import ColumnLogs
 from objds.importers.surveying.record import EarlierImports
 from objds.importers.surveying.survey import Part, Survey
 from objds.schema import Schema
-from objds.write.batch import Batch
+from objds.write.batch import CheckedBatch
 from objds.write.logs import LogWriter
 from objds.write.saver import DataSaver
 
@@ -37,7 +37,7 @@ class Neighbours:
         self._left_out: list[int] = []
         self._rows = 0
 
-    def add(self, part: Part, kept: Batch, left_out: Collection[int] = ()) -> None:
+    def add(self, part: Part, kept: CheckedBatch, left_out: Collection[int] = ()) -> None:
         """The next batch of a part, and the places in it of the rows that were left out."""
         if not kept.rows and not left_out:
             return

@@ -23,7 +23,7 @@ from objds.names import listing
 from objds.progress import progress_bar
 from objds.schema import DataAttribute, Schema
 from objds.store import Bytes
-from objds.write.batch import Batch, convert_batch
+from objds.write.batch import CheckedBatch, convert_batch
 from objds.write.saver import DataSaver
 from objds.write.shuffling import Shuffler
 
@@ -112,17 +112,17 @@ class RowCopy:
             pass
         cursor.require_end()
 
-    def _save(self, batches: Iterator[Batch]) -> None:
+    def _save(self, batches: Iterator[CheckedBatch]) -> None:
         for columns in self._while_good(batches):
             (self._shuffler or self._saver)(columns)
 
-    def _while_good(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _while_good(self, batches: Iterator[CheckedBatch]) -> Iterator[CheckedBatch]:
         for columns in batches:
             if self._images.refusing:
                 raise _BadImage
             yield columns
 
-    def _columns(self, part: Part, cursor: BatchCursor, stop: int | None) -> Iterator[Batch]:
+    def _columns(self, part: Part, cursor: BatchCursor, stop: int | None) -> Iterator[CheckedBatch]:
         for batch in cursor.take(None if stop is None else stop - cursor.taken):
             rows = length(batch)
             first_row = cursor.taken - rows
@@ -134,7 +134,7 @@ class RowCopy:
             self._bar.update(rows)
             yield columns
 
-    def _converted(self, batch: RawBatch, part: Part, first_row: int) -> tuple[Batch, set[int]]:
+    def _converted(self, batch: RawBatch, part: Part, first_row: int) -> tuple[CheckedBatch, set[int]]:
         images = [attribute for attribute in self._schema if isinstance(attribute.datatype, MediaFile)]
         if bad := {
             row for one in images for row in self._images.bad_rows(batch[one.name], one, part, first_row)
@@ -152,7 +152,7 @@ def stored_frames(frames: Sequence[Any], name: str, writer: RowWriter) -> list[b
     return list(map(writer.write, frames))
 
 
-def converted_batch(batch: RawBatch, schema: Schema, part: Part, first_row: int) -> Batch:
+def converted_batch(batch: RawBatch, schema: Schema, part: Part, first_row: int) -> CheckedBatch:
     with _naming(part, first_row):
         return _as_columns(conform(batch, schema), schema)
 
@@ -181,7 +181,7 @@ def _naming(part: Part, first_row: int) -> Iterator[None]:
         raise DataError(f"{part.origin}, in the batch from {part.locate(first_row)}: {cause}") from None
 
 
-def _as_columns(batch: RawBatch, schema: Schema) -> Batch:
+def _as_columns(batch: RawBatch, schema: Schema) -> CheckedBatch:
     packed = {
         name: values.column
         for name, values in batch.items()
@@ -194,7 +194,7 @@ def _as_columns(batch: RawBatch, schema: Schema) -> Batch:
         if one.name not in packed
     )
     converted = convert_batch({one.name: batch[one.name] for one in others}, others)
-    return Batch(length(batch), {**converted.columns, **packed})
+    return CheckedBatch(length(batch), {**converted.columns, **packed})
 
 
 def read_part(part: Part) -> Any:

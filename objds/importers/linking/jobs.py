@@ -7,7 +7,7 @@ from typing import Any
 from objds.format.entries import Shard
 from objds.importers.linking.cutting import PlannedShard
 from objds.importers.linking.tasks import IndexShards
-from objds.write.ingest.records import Piece
+from objds.write.ingest.records import IngestRecord
 from objds.write.ingest.schedule import Engine, run_tasks
 
 _SHARDS_PER_TASK = 4
@@ -15,7 +15,7 @@ _RETRIES = 2
 
 
 def index_all(
-    plans: Iterator[PlannedShard], finished: Sequence[Piece], engine: Engine, bar: Any
+    plans: Iterator[PlannedShard], finished: Sequence[IngestRecord], engine: Engine, bar: Any
 ) -> list[Shard]:
     """Plans are made as workers fall idle, so that copied values don't pile up."""
     done, starts = {piece.start: piece.shards for piece in finished}, [0]

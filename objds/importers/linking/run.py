@@ -54,11 +54,11 @@ from objds.schema import Schema
 from objds.store import DEFAULT_TIMEOUT, FolderStore, Store
 from objds.threads import DaemonPool
 from objds.views.classes import CLASSES_FILE, LABEL
-from objds.write.batch import Batch
+from objds.write.batch import CheckedBatch
 from objds.write.ingest import records
 from objds.write.ingest.run import check_engine, require_present, start_engine, tidy
 from objds.write.ingest.shards import Destination
-from objds.write.ingest.tasks import Job
+from objds.write.ingest.tasks import IngestJob
 from objds.write.logs import LogWriter
 from objds.write.target import Target, history_of
 from objds.write.uploader import Uploader
@@ -296,13 +296,13 @@ class _Job:
     ) -> int:
         """Returns the bytes of the values."""
         target, to, parts = self._target, self._to, self._parts
-        job = Job(Indexer(to, self._files, self._quick), to, None, False, self._fingerprint)
+        job = IngestJob(Indexer(to, self._files, self._quick), to, None, False, self._fingerprint)
         for part in parts:
             part.borders(to.max_object_size)
             for log in part.part.logs:
                 self._logs.require_free(log.name)
         _note_neighbours(self._survey, target.schema, self._logs)
-        finished = records.finished_pieces(to.store, to.attempt, self._fingerprint, sys.maxsize, self._name)
+        finished = records.finished_records(to.store, to.attempt, self._fingerprint, sys.maxsize, self._name)
         shards: list[Shard] = []
         try:
             with (
@@ -378,7 +378,7 @@ def _note_neighbours(survey: Survey, schema: Schema, writer: LogWriter | None) -
     wanted = tuple(one for one in schema if one.name == survey.options.log_by)
     for part in survey.parts:
         if not wanted:
-            neighbours.add(part, Batch(part.rows or 0, {}))
+            neighbours.add(part, CheckedBatch(part.rows or 0, {}))
             continue
         array = next(
             array for array in part.arrays if any(one.name == wanted[0].name for one in array.schema)

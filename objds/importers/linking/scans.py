@@ -27,7 +27,7 @@ from objds.write.ingest import records
 from objds.write.ingest.run import start_engine
 from objds.write.ingest.schedule import run_tasks
 from objds.write.ingest.shards import Destination
-from objds.write.ingest.tasks import Job
+from objds.write.ingest.tasks import IngestJob
 
 _VERSION = 1
 _RETRIES = 2
@@ -42,7 +42,7 @@ class _Scan(NamedTuple):
     places: dict[str, Place]
     """By the key of its result."""
 
-    def run(self, job: Job) -> None:
+    def run(self, job: IngestJob) -> None:
         def scan(key: str) -> None:
             found = job.fn(self.places[key])
             job.to.store.put(key, [_seal(key, found), found])
@@ -97,7 +97,7 @@ class FileScans:
         self._keys += wanted
         done = records.uploaded_files(store, attempt)
         if left := [(key, place) for key, place in wanted.items() if key not in done]:
-            job = Job(
+            job = IngestJob(
                 partial(_apply, scan, self.quick), Destination(store, (), {}, 0, attempt), None, False, None
             )
             workers = workers if engine == "ray" else min(workers or 1, len(left))

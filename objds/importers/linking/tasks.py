@@ -21,9 +21,9 @@ from objds.format.links.segments import CHECKSUM, OFFSET, OWN, SIZE, Encoding, S
 from objds.format.links.sources import Sources, Stretch, fetch_stretches, plain_ranges
 from objds.importers.linking.cutting import PlannedShard
 from objds.importers.linking.zarr_chunks import find_chunks
-from objds.write.ingest.records import Piece, save_record
+from objds.write.ingest.records import IngestRecord, save_record
 from objds.write.ingest.shards import Destination
-from objds.write.ingest.tasks import Job
+from objds.write.ingest.tasks import IngestJob
 
 _COPIED_CHUNK_BYTES = 16 * 1024
 
@@ -34,9 +34,11 @@ class IndexShards(NamedTuple):
     start: int
     plans: list[PlannedShard]
 
-    def run(self, job: Job) -> list[Shard]:
+    def run(self, job: IngestJob) -> list[Shard]:
         shards = list(job.to.store.traffic.downloads().each(job.fn, self.plans, lambda plan: plan.size))
-        save_record(job.to.store, job.to.attempt, job.fingerprint or "", Piece(self.start, self.stop, shards))
+        save_record(
+            job.to.store, job.to.attempt, job.fingerprint or "", IngestRecord(self.start, self.stop, shards)
+        )
         return shards
 
     @property

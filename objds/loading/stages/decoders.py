@@ -14,7 +14,7 @@ from objds.loading.stages.functions import Stage
 from objds.schema import DataAttribute
 
 
-class Stored(NamedTuple):
+class StoredColumn(NamedTuple):
     """One attribute's values in a batch, as they were gathered."""
 
     column: Any
@@ -64,7 +64,7 @@ class ColumnDecoder:
         """Whether it needs its rows' keys."""
         return False
 
-    def decode(self, stored: Stored) -> Any:
+    def decode(self, stored: StoredColumn) -> Any:
         """An array, or a list with a value for each row. Numbers and sparse rows stay as they are.
 
         Raises `DecodeError`.
@@ -87,7 +87,7 @@ class Decoder(Protocol):
 class Undecoded(ColumnDecoder):
     varying_axes, is_heavy = None, False
 
-    def decode(self, stored: Stored) -> Any:
+    def decode(self, stored: StoredColumn) -> Any:
         if self.attribute.datatype.needs_earlier_rows:
             return stored.column
         return each_value(lambda data, _: bytes(data), stored.column, self.attribute, stored.rows)
@@ -110,7 +110,7 @@ class DenseDecoder(ColumnDecoder):
     def output(self) -> DataAttribute:
         return DataAttribute(self.attribute.name, self._sparse.value_type, self.attribute.shape)
 
-    def decode(self, stored: Stored) -> Any:
+    def decode(self, stored: StoredColumn) -> Any:
         return self._sparse.batch(*stored.column[:3]).toarray()
 
 
@@ -130,7 +130,7 @@ class FunctionDecoder(ColumnDecoder):
     def is_random(self) -> bool:
         return self._stage.takes_rng
 
-    def decode(self, stored: Stored) -> Any:
+    def decode(self, stored: StoredColumn) -> Any:
         column, rows, context, *_ = stored
         keys = context.keys_for(Use.DECODE).tolist() if self.is_random else [0] * len(rows)
         return each_value(

@@ -11,8 +11,8 @@ import numpy as np
 from objds.checks import whole_number
 from objds.errors import ConfigError, DataError, ObjdsError
 from objds.loading.stages.decoders import ColumnDecoder, FunctionDecoder, require_type
-from objds.loading.stages.pixels import CHANNELS, Box, Picture, libraries
-from objds.loading.stages.placed import DRAWS, Boxes, Images, Masks, Placement, resized
+from objds.loading.stages.pixels import CHANNELS, ImageBox, Picture, libraries
+from objds.loading.stages.placed import DRAWS, Boxes, Images, Masks, ViewBoxes, resized
 from objds.names import chosen
 from objds.schema import DataAttribute
 
@@ -154,26 +154,26 @@ class ImageDecoder:
         shown = (f"{name}={getattr(self, name)!r}" for name in [*options, "mode", "antialias", *extras])
         return f"ImageDecoder({', '.join(shown)})"
 
-    def placement(self, width: int, height: int, draws: list[float]) -> Placement:
+    def placement(self, width: int, height: int, draws: list[float]) -> ViewBoxes:
         """Where the views lie in an image of this size."""
         boxes = [
             self._box(width, height, draws[view * DRAWS : (view + 1) * DRAWS]) for view in range(self.views)
         ]
-        return Placement(boxes, width, height)
+        return ViewBoxes(boxes, width, height)
 
-    def _box(self, width: int, height: int, draws: list[float]) -> Box:
+    def _box(self, width: int, height: int, draws: list[float]) -> ImageBox:
         if self.crop == "random":
             box = self._random_box(width, height, draws)
         elif self.crop == "center" and self.size:
             zoom = min(height / self.size[0], width / self.size[1]) * math.sqrt(self.scale[0])
             box = _middle(width, height, zoom * self.size[1], zoom * self.size[0])
         else:
-            box = Box(0, 0, width, height)
+            box = ImageBox(0, 0, width, height)
         if self.flip and draws[0] < 0.5:
-            box = Box(box.left + box.width, box.top, -box.width, box.height)
+            box = ImageBox(box.left + box.width, box.top, -box.width, box.height)
         return box
 
-    def _random_box(self, width: int, height: int, draws: list[float]) -> Box:
+    def _random_box(self, width: int, height: int, draws: list[float]) -> ImageBox:
         """The usual recipe of ImageNet training: a uniform area, a log-uniform shape, and ten tries to fit."""
         (least, most), (narrowest, widest) = self.scale, self.ratio
         for at in range(3, DRAWS, 2):
@@ -181,14 +181,14 @@ class ImageDecoder:
             ratio = narrowest * (widest / narrowest) ** draws[at + 1]
             across, down = round(math.sqrt(area * ratio)), round(math.sqrt(area / ratio))
             if 0 < across <= width and 0 < down <= height:
-                return Box(
+                return ImageBox(
                     int(draws[1] * (width - across + 1)), int(draws[2] * (height - down + 1)), across, down
                 )
         return _middle(width, height, min(width, height * widest), min(height, width / narrowest))
 
 
-def _middle(width: int, height: int, across: float, down: float) -> Box:
-    return Box((width - across) / 2, (height - down) / 2, across, down)
+def _middle(width: int, height: int, across: float, down: float) -> ImageBox:
+    return ImageBox((width - across) / 2, (height - down) / 2, across, down)
 
 
 def _checked_size(size: Any) -> tuple[int, int]:

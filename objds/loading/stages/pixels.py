@@ -21,7 +21,7 @@ _FILTER_STEPS = 16  # Filters are kept for so many scales between one whole numb
 _REDUCING_GAP = 3
 
 
-class Box(NamedTuple):
+class ImageBox(NamedTuple):
     """Part of the upright image. A negative width mirrors it."""
 
     left: float
@@ -71,7 +71,7 @@ class Picture:
         size: tuple[int, int] = self._stored or self._opened.size
         self.width, self.height = size[::-1] if self._orientation in _TRANSPOSED else size
 
-    def resize(self, boxes: Sequence[Box], outs: Sequence[np.ndarray], antialias: bool) -> None:
+    def resize(self, boxes: Sequence[ImageBox], outs: Sequence[np.ndarray], antialias: bool) -> None:
         """Fill each of `outs`, which are `(channels, height, width)`, from one decoding."""
         axes = list(map(self._axes, boxes, outs))
         shrink = min(abs(axis.step) for pair in axes for axis in pair)
@@ -79,7 +79,7 @@ class Picture:
         for (x, y), out in zip(axes, outs, strict=True):
             self._warp(pixels, factor, x, y, out, antialias)
 
-    def _axes(self, box: Box, out: np.ndarray) -> tuple[_Axis, _Axis]:
+    def _axes(self, box: ImageBox, out: np.ndarray) -> tuple[_Axis, _Axis]:
         across = _Axis(box.left, box.width / out.shape[2], out.shape[2])
         down = _Axis(box.top, box.height / out.shape[1], out.shape[1])
         if self._orientation in _MIRRORED_X:

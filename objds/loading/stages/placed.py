@@ -10,18 +10,18 @@ from objds.datatypes.numbers import Numbers
 from objds.errors import ConfigError
 from objds.loading.stages.context import Use, uniform
 from objds.loading.stages.decode import blobs_in, collected, each_value, ragged_values
-from objds.loading.stages.decoders import ColumnDecoder, Stored
-from objds.loading.stages.pixels import CHANNELS, Box, DecodedPicture, Picture
+from objds.loading.stages.decoders import ColumnDecoder, StoredColumn
+from objds.loading.stages.pixels import CHANNELS, DecodedPicture, ImageBox, Picture
 from objds.schema import DataAttribute
 
 DRAWS = 3 + 2 * 10
 """The random numbers that one box takes: for the flip, the place, and the area and shape of each of ten tries."""
 
 
-class Placement(NamedTuple):
+class ViewBoxes(NamedTuple):
     """A box for each view, in an image of this size."""
 
-    boxes: list[Box]
+    boxes: list[ImageBox]
     width: int
     height: int
 
@@ -38,10 +38,10 @@ class Settings(Protocol):
     @property
     def is_random(self) -> bool: ...
 
-    def placement(self, width: int, height: int, draws: list[float]) -> Placement: ...
+    def placement(self, width: int, height: int, draws: list[float]) -> ViewBoxes: ...
 
 
-def resized(picture: Picture, placement: Placement, settings: Settings, out: np.ndarray | None) -> np.ndarray:
+def resized(picture: Picture, placement: ViewBoxes, settings: Settings, out: np.ndarray | None) -> np.ndarray:
     if out is None:
         size = settings.size or (picture.height, picture.width)
         out = np.empty((*_views(settings), CHANNELS[settings.mode], *size), np.uint8)
@@ -58,9 +58,9 @@ class _Placed(ColumnDecoder):
         super().__init__(attribute, follows)
         self._settings = settings
 
-    def _followed(self, stored: Stored, place: int) -> Placement | None:
+    def _followed(self, stored: StoredColumn, place: int) -> ViewBoxes | None:
         """That of the image in the same row of the window, or else of any in the window."""
-        placements: dict[Any, Placement] = stored.shared.get(self.follows or "", {})
+        placements: dict[Any, ViewBoxes] = stored.shared.get(self.follows or "", {})
         slot = stored.slot(place)
         return placements.get(slot) or placements.get(slot[0])
 
@@ -87,12 +87,12 @@ class _Pixels(_Placed):
     def is_random(self) -> bool:
         return self._settings.is_random
 
-    def _draws(self, stored: Stored) -> Any:
+    def _draws(self, stored: StoredColumn) -> Any:
         if not self.is_random:
             return [[]] * len(stored.rows)
         return uniform(stored.context.keys_for(Use.DECODE), DRAWS * self._settings.views).tolist()
 
-    def _batch(self, stored: Stored) -> Any:
+    def _batch(self, stored: StoredColumn) -> Any:
         """One array for all rows, or None for each where their sizes differ."""
         if self._settings.size is None:
             return [None] * len(stored.rows)
@@ -109,7 +109,7 @@ class Images(_Pixels):
         super().__init__(attribute, settings)
         self._channels = (CHANNELS[settings.mode],)
 
-    def decode(self, stored: Stored) -> Any:
+    def decode(self, stored: StoredColumn) -> Any:
         settings, attribute, draws, out = (
             self._settings,
             self.attribute,
@@ -143,7 +143,7 @@ class Images(_Pixels):
 class Masks(_Pixels):
     _type, _channels = "int64", ()
 
-    def decode(self, stored: Stored) -> Any:
+    def decode(self, stored: StoredColumn) -> Any:
         settings, draws, out = self._settings, self._draws(stored), self._batch(stored)
 
         def cut(data: memoryview, place: int) -> np.ndarray:
@@ -209,13 +209,13 @@ class Boxes(_Placed):
     def varying_axes(self) -> tuple[int, ...]:
         return tuple(axis for axis, size in enumerate(self.output.shape) if size is None)
 
-    def decode(self, stored: Stored) -> Any:
+    def decode(self, stored: StoredColumn) -> Any:
         varies = self.attribute.varies
         rows = ragged_values(stored.column, self.attribute, stored.rows) if varies else stored.column
         moved = [self._moved(boxes, self._followed(stored, place)) for place, boxes in enumerate(rows)]
         return moved if varies else np.array(moved, np.float32).reshape(-1, *self.output.datatype.fixed_shape)
 
-    def _moved(self, boxes: np.ndarray, image: Placement | None) -> np.ndarray:
+    def _moved(self, boxes: np.ndarray, image: ViewBoxes | None) -> np.ndarray:
         assert image is not None
         settings, corners = (
             self._settings,

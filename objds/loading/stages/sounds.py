@@ -12,7 +12,7 @@ from objds.datatypes.audio import opened_sound, resampled, soundfile
 from objds.errors import ConfigError, DataError, import_extra
 from objds.loading.stages.context import Use, uniform
 from objds.loading.stages.decode import each_value
-from objds.loading.stages.decoders import ColumnDecoder, FunctionDecoder, Stored, require_type
+from objds.loading.stages.decoders import ColumnDecoder, FunctionDecoder, StoredColumn, require_type
 from objds.schema import DataAttribute
 
 _HIGHEST_RATE = 2**20
@@ -119,7 +119,7 @@ class _Sounds(ColumnDecoder):
     def is_random(self) -> bool:
         return self._decoder.seconds is not None
 
-    def decode(self, stored: Stored) -> Any:
+    def decode(self, stored: StoredColumn) -> Any:
         column, rows, context, *_ = stored
         places = uniform(context.keys_for(Use.DECODE), 1)[:, 0] if self.is_random else np.zeros(len(rows))
         sounds = each_value(

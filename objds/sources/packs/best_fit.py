@@ -1,7 +1,10 @@
 """Packs of whole documents, by best-fit decreasing within sections of shards.
 
-A section's plan is two words for each pack, where its documents are listed and, if it is a full piece of a longer one,
-which (from 1); where the list ends; and the list, counted from the section's first document.
+A section's plan is an array of integers, in this order:
+- two for each pack: where its documents begin in the list below and, if the pack is one full-length fragment of a
+  longer document, that fragment's number (from 1);
+- where the list ends;
+- the list of documents, numbered from the section's first.
 """
 
 from bisect import bisect_left, insort
@@ -14,7 +17,7 @@ from objds.errors import DataError
 from objds.fetching.slices import SequencePlan
 from objds.sampling.arrays import numbers_in
 from objds.schema import DataAttribute
-from objds.sources.packs.pieces import Packs, Pieces, read_pieces
+from objds.sources.packs.fragments import Fragments, Packs, read_fragments
 from objds.views.documents import Documents
 from objds.views.sections import Planned, SectionPlanner, Sections
 from objds.views.view import View
@@ -58,7 +61,7 @@ class BestFit(Sections, Packs):
                     'pass overflow="drop" to leave such rows out, "truncate" to keep their start, or "split".'
                 )
 
-    def pieces(self, packs: np.ndarray, planned: bool) -> Pieces:
+    def fragments(self, packs: np.ndarray, planned: bool) -> Fragments:
         words, length, section = self._cached.words, self._length, self.section_of(packs)
         offsets = self._offsets[section]
         entries = words[(offsets + 2 * (packs - self.edges[section]))[:, None] + np.arange(3)].astype(
@@ -69,13 +72,13 @@ class BestFit(Sections, Packs):
         rows = self.documents.view.global_rows(
             words[numbers_in(offsets + listed, counts)] + self.firsts[section][pack]
         )
-        lengths = np.asarray(read_pieces(self.storage, self._plan, rows, planned)[0])
+        lengths = np.asarray(read_fragments(self.storage, self._plan, rows, planned)[0])
         sizes, nth = lengths + self._eos, nth[pack]
         skips = np.where(nth, nth - 1, (sizes - 1) // length) * (length * self._splits)
         taken = np.minimum(sizes - skips, length)
         filled = np.add.reduceat(taken, counts.cumsum() - counts)
         gaps = length - filled
-        return Pieces(
+        return Fragments(
             rows, lengths, skips, taken, taken.cumsum() - taken + (gaps.cumsum() - gaps)[pack], filled
         )
 
@@ -106,7 +109,7 @@ class _Planner(SectionPlanner):
 
 
 class _Fitted(NamedTuple):
-    pieces: np.ndarray
+    fragments: np.ndarray
     """The indices of the sizes, the largest first, without those of 0."""
     packs: np.ndarray
     """The pack of each of these."""
@@ -114,17 +117,17 @@ class _Fitted(NamedTuple):
 
 
 def _fitted(sizes: np.ndarray, length: int) -> _Fitted:
-    """Puts each piece, the largest first, in the fullest pack that has room. Pieces of one size move together."""
+    """Puts each fragment, the largest first, in the fullest pack that has room. Fragments of one size move together."""
     spare = (length - sizes).astype(np.min_scalar_type(length))  # Small types get a radix sort.
-    pieces = spare.argsort(kind="stable")[: np.count_nonzero(sizes)]
-    ordered = sizes[pieces]
+    fragments = spare.argsort(kind="stable")[: np.count_nonzero(sizes)]
+    ordered = sizes[fragments]
     firsts = np.flatnonzero(np.diff(ordered, prepend=0))
     rooms: list[int] = []
     with_room: dict[int, list[int]] = {}
     placed: list[int] = []
     opened = 0
     for size, count in zip(
-        ordered[firsts].tolist(), np.diff(firsts, append=len(pieces)).tolist(), strict=True
+        ordered[firsts].tolist(), np.diff(firsts, append=len(fragments)).tolist(), strict=True
     ):
         while count:
             at = bisect_left(rooms, size)
@@ -144,14 +147,14 @@ def _fitted(sizes: np.ndarray, length: int) -> _Fitted:
             elif room:
                 with_room[room] = chosen
                 insort(rooms, room)
-    return _Fitted(pieces, np.array(placed, np.int64), opened * length - int(sizes.sum()))
+    return _Fitted(fragments, np.array(placed, np.int64), opened * length - int(sizes.sum()))
 
 
 def _words(sizes: np.ndarray, rests: _Fitted, length: int) -> np.ndarray:
-    """A section's plan. Its packs follow their largest pieces' order in the store, so no stretch has only long ones."""
+    """A section's plan. Packs are in the stored order of their largest fragments, so long ones aren't bunched."""
     full = np.maximum(sizes - 1, 0) // length
     of_full = np.arange(len(sizes)).repeat(full)
-    listed = np.concatenate([of_full, rests.pieces[rests.packs.argsort(kind="stable")]])
+    listed = np.concatenate([of_full, rests.fragments[rests.packs.argsort(kind="stable")]])
     counts = np.concatenate([np.ones_like(of_full), np.bincount(rests.packs)])
     firsts = counts.cumsum() - counts
     order = listed[firsts].argsort(kind="stable")

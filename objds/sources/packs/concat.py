@@ -14,7 +14,7 @@ from objds.progress import progress_bar
 from objds.sampling.arrays import numbers_in
 from objds.sampling.units import Grouped, RowRuns
 from objds.schema import DataAttribute
-from objds.sources.packs.pieces import Packs, Pieces, read_pieces
+from objds.sources.packs.fragments import Fragments, Packs, read_fragments
 from objds.views.documents import Documents
 from objds.views.view import View
 
@@ -81,7 +81,7 @@ class Concat(Packs):
     def over(self, view: View) -> "Concat":
         return Concat(Documents(view, self._attribute), self._attribute, self._length, bool(self._eos))
 
-    def pieces(self, packs: np.ndarray, planned: bool) -> Pieces:
+    def fragments(self, packs: np.ndarray, planned: bool) -> Fragments:
         starts = packs * self._length
         stops = np.minimum(starts + self._length, self.tokens)
         parts = self._edges[1:].searchsorted(starts, "right"), self._edges[1:].searchsorted(stops)
@@ -92,7 +92,7 @@ class Concat(Packs):
         counts = self._marked[self._marks.searchsorted(stops)] - firsts
         numbers, pack = numbers_in(firsts, counts), np.arange(len(packs)).repeat(counts)
         rows = self.documents.view.global_rows(numbers)
-        lengths = np.asarray(read_pieces(self.storage, self._plan, rows, planned)[0])
+        lengths = np.asarray(read_fragments(self.storage, self._plan, rows, planned)[0])
 
         # Where each of these documents begins and ends, counted from the start of its pack.
         sizes = lengths + self._eos
@@ -103,7 +103,7 @@ class Concat(Packs):
         taken = np.minimum(ends, self._length) - within
         kept = (taken > 0).nonzero()[0]
         within = within[kept]
-        return Pieces(
+        return Fragments(
             rows[kept],
             lengths[kept],
             within - begins[kept],

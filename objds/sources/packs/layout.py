@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.sampling.arrays import numbers_in
-from objds.sources.packs.pieces import Pieces
+from objds.sources.packs.fragments import Fragments
 
 
 class PackLayout(NamedTuple):
@@ -13,7 +13,7 @@ class PackLayout(NamedTuple):
     rows: np.ndarray
     places: np.ndarray
     starts: np.ndarray
-    """Those of the pieces and of the stretches of padding. Each of the latter counts as one more document."""
+    """Those of the fragments and of the stretches of padding. Each of the latter counts as one more document."""
     counts: np.ndarray
     eos: np.ndarray
     padding: np.ndarray
@@ -54,14 +54,14 @@ class PackLayout(NamedTuple):
         return rows.repeat(self.counts)
 
 
-def layout_of(pieces: Pieces, length: int) -> PackLayout:
-    total, stored = len(pieces.filled) * length, pieces.stored
-    eos = (pieces.places + stored)[stored < pieces.counts]
-    starts, counts, padding = pieces.places, pieces.counts, eos[:0]
-    if len(padded := (pieces.filled < length).nonzero()[0]):
-        firsts = padded * length + pieces.filled[padded]
-        padding = numbers_in(firsts, length - pieces.filled[padded])
-        edges = np.concatenate([pieces.places, firsts, [total]])
+def layout_of(fragments: Fragments, length: int) -> PackLayout:
+    total, stored = len(fragments.filled) * length, fragments.stored
+    eos = (fragments.places + stored)[stored < fragments.counts]
+    starts, counts, padding = fragments.places, fragments.counts, eos[:0]
+    if len(padded := (fragments.filled < length).nonzero()[0]):
+        firsts = padded * length + fragments.filled[padded]
+        padding = numbers_in(firsts, length - fragments.filled[padded])
+        edges = np.concatenate([fragments.places, firsts, [total]])
         edges.sort()
         starts, counts = edges[:-1], edges[1:] - edges[:-1]
-    return PackLayout(total, pieces.rows, pieces.places, starts, counts, eos, padding)
+    return PackLayout(total, fragments.rows, fragments.places, starts, counts, eos, padding)

@@ -17,8 +17,8 @@ from objds.schema import NUMBER_TYPES, DataAttribute
 from objds.sources.base import DatasetSource
 from objds.sources.packs.best_fit import BestFit, Overflow
 from objds.sources.packs.concat import Concat
+from objds.sources.packs.fragments import Fragments, Packs, read_fragments
 from objds.sources.packs.layout import PackLayout, layout_of
-from objds.sources.packs.pieces import Packs, Pieces, read_pieces
 from objds.sources.rows import INDEX_NAME, Rows, require_stored_rows
 from objds.views.documents import Documents
 from objds.views.survivors import earlier_items
@@ -27,8 +27,8 @@ from objds.views.takedown import Takedown
 _LONGEST = 2**24
 _MARKING_ANSWERS = {LABELS, *LABEL_MASKS} - {MASK}
 
-_Gathered: TypeAlias = tuple[np.ndarray, Pieces, list[Any], Takedown | None]
-"""Some packs' places in the batch, their pieces and values, and the takedown that they came before, if any."""
+_Gathered: TypeAlias = tuple[np.ndarray, Fragments, list[Any], Takedown | None]
+"""Some packs' places in the batch, their fragments and values, and the takedown that they came before, if any."""
 
 
 class Packed(DatasetSource):
@@ -112,7 +112,7 @@ class Packed(DatasetSource):
             >>> documents = Reader(config)[packed.rows(4711)]
         """
         packs = self.view.global_rows(key)
-        return self.view.pieces(packs, True).rows if len(packs) else packs
+        return self.view.fragments(packs, True).rows if len(packs) else packs
 
     def __repr__(self) -> str:
         name = self._plan.attributes[0].name
@@ -141,9 +141,14 @@ class Packed(DatasetSource):
         takedown, packs, plan = (
             (None, self.view, self._plan) if former is None else self._before_takedown(former)
         )
-        pieces = packs.pieces(items, context.planned)
-        plan = plan.cut(pieces.skips, pieces.skips + pieces.stored)
-        return places, pieces, read_pieces(packs.storage, plan, pieces.rows, context.planned), takedown
+        fragments = packs.fragments(items, context.planned)
+        plan = plan.cut(fragments.skips, fragments.skips + fragments.stored)
+        return (
+            places,
+            fragments,
+            read_fragments(packs.storage, plan, fragments.rows, context.planned),
+            takedown,
+        )
 
     def _before_takedown(self, former: Former) -> tuple[Takedown, Packs, SlicePlan]:
         known = self._earlier.get(dict)
@@ -157,10 +162,10 @@ class Packed(DatasetSource):
             known[former] = found[0], packs, SlicePlan(packs.storage.shards, self._plan.attributes)
         return known[former]
 
-    def _columns(self, pieces: Pieces, stored: list[Any], takedown: Takedown | None) -> list[Any]:
+    def _columns(self, fragments: Fragments, stored: list[Any], takedown: Takedown | None) -> list[Any]:
         attributes = self._plan.attributes
-        self._require_parallel(pieces, stored)
-        layout = layout_of(pieces, self.length)
+        self._require_parallel(fragments, stored)
+        layout = layout_of(fragments, self.length)
         values = {
             one.name: column.data.view(one.dtype) for one, column in zip(attributes, stored, strict=True)
         }
@@ -202,13 +207,13 @@ class Packed(DatasetSource):
         labels[layout.places] = labels[layout.padding] = IGNORED
         return labels
 
-    def _require_parallel(self, pieces: Pieces, stored: list[Any]) -> None:
+    def _require_parallel(self, fragments: Fragments, stored: list[Any]) -> None:
         tokens, *others = self._plan.attributes
         for one, column in zip(others, stored[1:], strict=True):
-            if np.count_nonzero(differs := column.shapes[:, 0] != pieces.lengths):
+            if np.count_nonzero(differs := column.shapes[:, 0] != fragments.lengths):
                 bad = int(differs.argmax())
                 raise DataError(
-                    f"Row {pieces.rows[bad]} has {pieces.lengths[bad]:,} of {tokens.name!r} and "
+                    f"Row {fragments.rows[bad]} has {fragments.lengths[bad]:,} of {tokens.name!r} and "
                     f"{column.shapes[bad, 0]:,} of {one.name!r}, so they can't be packed side by side. Leave one "
                     "out, with columns=."
                 )

@@ -8,7 +8,7 @@ import numpy as np
 from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
 from objds.schema import DataAttribute
-from objds.sources.box import Box
+from objds.sources.box import CropBox
 from objds.sources.windows.anchors import PADDED
 from objds.sources.windows.spans import Span, reach_of
 from objds.views.frames import completed
@@ -42,7 +42,7 @@ class WindowReader:
         spans: Mapping[str, Span],
         stretches: Ranges,
         edges: str,
-        crop: Box | None = None,
+        crop: CropBox | None = None,
     ) -> None:
         """`attributes` and `spans` go by column."""
         self._storage, self._stretches, self._crop = storage, stretches, crop

@@ -13,12 +13,12 @@ from objds.errors import ConfigError
 from objds.loading.columns import Arrays, Clips, decoded, listed
 from objds.loading.stages.context import Context, Use, uniform
 from objds.loading.stages.decode import DecodeError
-from objds.loading.stages.decoders import Stored
+from objds.loading.stages.decoders import StoredColumn
 from objds.loading.stages.decoding import Decoders, OnError
 from objds.loading.stages.functions import checked_function
 from objds.schema import DataAttribute
 from objds.sources.base import DatasetSource
-from objds.sources.box import Box
+from objds.sources.box import CropBox
 from objds.sources.rows import INDEX_NAME, UNCHANGED, Rows, require_stored_rows
 from objds.sources.windows.anchors import (
     PADDED,
@@ -253,7 +253,7 @@ class Windows(DatasetSource):
         of_rows = context[np.arange(count).repeat(length)]
         of_rows.buffers = context.buffers if name == attribute.name else None
         try:
-            stored = Stored(windows.values, windows.rows, of_rows, shared, self._spans[name].offsets)
+            stored = StoredColumn(windows.values, windows.rows, of_rows, shared, self._spans[name].offsets)
             values = decoded(self.dataset.decoding, attribute, stored)
         except DecodeError as error:
             error.causes = {place // length: cause for place, cause in error.causes.items()}
@@ -270,8 +270,8 @@ class Windows(DatasetSource):
         return kind(line[0] for line in lines) if single else kind(lines)
 
 
-def _box_of(crop: Any, dataset: Rows, attributes: list[DataAttribute]) -> Box:
-    box = Box.of("crop", crop, attributes, dataset)
+def _box_of(crop: Any, dataset: Rows, attributes: list[DataAttribute]) -> CropBox:
+    box = CropBox.of("crop", crop, attributes, dataset)
     if varying := [one for one in attributes if one.varies and one.name in box.axes]:
         raise ConfigError(
             f"crop needs one grid in all rows of a window, and {varying[0]!r} differs by row. Use Crops for single "

@@ -12,17 +12,17 @@ from objds.checks import whole_number
 from objds.config import DataConfig
 from objds.config.options import seconds
 from objds.errors import ConfigError, IntegrityError, NotFoundError
+from objds.format.checkpoints.manifest import read_manifest
+from objds.format.checkpoints.series import Series
 from objds.format.entries import StoredFile
 from objds.format.history import History
 from objds.format.publish import require_create_if_absent
-from objds.format.runs.manifest import read_manifest
-from objds.format.runs.series import Series
 from objds.maintain.checkpoints import describe_run
 from objds.process import PerProcess
 from objds.store import DEFAULT_TIMEOUT
 from objds.store.transfers import checked_workers
 from objds.threads import DaemonPool
-from objds.torch.checkpoints.group import Group
+from objds.torch.checkpoints.group import RankGroup
 from objds.torch.checkpoints.optimizers import Models
 
 if TYPE_CHECKING:
@@ -174,7 +174,7 @@ class Checkpoints:
         store.single_writer = self._single_writer
         return Series(History(store))
 
-    def _series_to_write(self, group: Group) -> Series:
+    def _series_to_write(self, group: RankGroup) -> Series:
         def make() -> Series:
             series = self._series()
             if group.rank == 0:
@@ -195,11 +195,13 @@ class Checkpoints:
         models: Mapping[str, Any] | None = None,
     ) -> None:
         """`models` name the parameters of optimizers, besides those in the state."""
-        from objds.torch.checkpoints.saving import Save  # torch.distributed.checkpoint is slow to import.
+        from objds.torch.checkpoints.saving import (
+            CheckpointSave,  # torch.distributed.checkpoint is slow to import.
+        )
 
         self.wait()
-        group = Group(self._distributed)
-        save = Save(group, name, step, self._threads)
+        group = RankGroup(self._distributed)
+        save = CheckpointSave(group, name, step, self._threads)
         group.agree(lambda: save.capture(state, models or {}, copy=not blocking))
 
         def publish() -> None:
@@ -230,7 +232,7 @@ class Checkpoints:
 
         rank = None if rank is None else whole_number("rank", rank, least=0)
         self.wait()
-        group, series = Group(self._distributed), self._series()
+        group, series = RankGroup(self._distributed), self._series()
         tried: list[StoredFile] = []
         failure: Exception | None = None
 

@@ -7,8 +7,8 @@ from torch.distributed.checkpoint import metadata
 from torch.distributed.checkpoint.default_planner import DefaultLoadPlanner
 from torch.distributed.checkpoint.planner import ReadItem
 
-from objds.format.runs.chunks import by_object, fetch_chunks
-from objds.format.runs.manifest import Chunk, Manifest, StoredTensor
+from objds.format.checkpoints.chunks import by_object, fetch_chunks
+from objds.format.checkpoints.manifest import Chunk, Manifest, StoredTensor
 from objds.store import Store
 from objds.torch.checkpoints import tensors
 from objds.torch.checkpoints.values import dtype_named

@@ -19,7 +19,7 @@ _PART_BYTES = 4 * 2**20  # TCPStore drops the connection over a value of 8 MiB.
 Outcome = tuple[Any, Exception | None]
 
 
-class Group:
+class RankGroup:
     """The ranks, for one save or load.
 
     They talk through the process group's store: collectives would pickle, and on a background thread they would

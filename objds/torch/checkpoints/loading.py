@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from objds.errors import ConfigError, SchemaError, UnknownNameError
+from objds.format.checkpoints import trees
+from objds.format.checkpoints.joining import AMBIGUOUS, Joined
+from objds.format.checkpoints.manifest import Manifest, StoredTensor
+from objds.format.checkpoints.optimizers import names_in, rearranged
+from objds.format.checkpoints.trees import Node, joined
 from objds.format.digest import damaged
-from objds.format.runs import trees
-from objds.format.runs.joining import AMBIGUOUS, Joined
-from objds.format.runs.manifest import Manifest, StoredTensor
-from objds.format.runs.optimizers import names_in, rearranged
-from objds.format.runs.trees import Node, joined
 from objds.store import Store
 from objds.torch.checkpoints import tensors
 from objds.torch.checkpoints.fetching import fill
-from objds.torch.checkpoints.group import Group
+from objds.torch.checkpoints.group import RankGroup
 from objds.torch.checkpoints.optimizers import MismatchError, Models, Names, is_by_position, saved_positions
 from objds.torch.checkpoints.stateful import (
     Stateful,
@@ -49,7 +49,7 @@ class Load:
         store: Store,
         manifest: Manifest,
         where: str,
-        group: Group,
+        group: RankGroup,
         threads: int | None,
         rank: int | None,
     ) -> None:

@@ -9,9 +9,9 @@ from weakref import WeakValueDictionary
 import torch
 from torch import nn
 
-from objds.format.runs import trees
-from objds.format.runs.optimizers import names_in
-from objds.format.runs.trees import Node
+from objds.format.checkpoints import trees
+from objds.format.checkpoints.optimizers import names_in
+from objds.format.checkpoints.trees import Node
 from objds.torch.checkpoints.stateful import inner_optimizer, plain_name, unwrapped
 
 Models = WeakValueDictionary[str, nn.Module]

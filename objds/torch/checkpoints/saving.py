@@ -12,10 +12,9 @@ from torch.distributed.checkpoint.default_planner import DefaultSavePlanner
 
 from objds.errors import ConfigError, DataError, ObjdsError, ObjdsWarning
 from objds.format import keys
-from objds.format.digest import digest_of
-from objds.format.runs import trees
-from objds.format.runs.chunks import packed
-from objds.format.runs.manifest import (
+from objds.format.checkpoints import trees
+from objds.format.checkpoints.chunks import packed
+from objds.format.checkpoints.manifest import (
     MAX_CHUNK_BYTES,
     Chunk,
     Manifest,
@@ -25,11 +24,12 @@ from objds.format.runs.manifest import (
     boxes_of,
     places_in,
 )
-from objds.format.runs.series import Series
+from objds.format.checkpoints.series import Series
+from objds.format.digest import digest_of
 from objds.ranks import usable_cores
 from objds.store.transfers import Transfers, Width
 from objds.torch.checkpoints import tensors
-from objds.torch.checkpoints.group import Group
+from objds.torch.checkpoints.group import RankGroup
 from objds.torch.checkpoints.stateful import global_generators
 from objds.torch.checkpoints.values import SHARED_BY, Encoder
 
@@ -37,8 +37,8 @@ _MOST_HASHING = 8
 _PER_RANK = 10**9  # object numbers
 
 
-class Save:
-    def __init__(self, group: Group, name: str, step: int, threads: int | None) -> None:
+class CheckpointSave:
+    def __init__(self, group: RankGroup, name: str, step: int, threads: int | None) -> None:
         self._group, self._name, self._step, self._threads = group, name, step, threads
         self._boxes: dict[Any, torch.Tensor] = {}
         """This rank's chunks, once each however many names they have."""

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from objds.errors import DataError, FormatError
-from objds.format.runs.trees import MAX_DEPTH, Node, fields, joined
+from objds.format.checkpoints.trees import MAX_DEPTH, Node, fields, joined
 from objds.torch.checkpoints.optimizers import Names, is_by_position
 from objds.torch.checkpoints.stateful import Stateful, partitioned, stateful
 from objds.torch.checkpoints.tensors import bytes_of, dtype_name, is_dense, obstacle

@@ -11,7 +11,7 @@ from objds.sampling.cursor import Tail
 from objds.torch.accelerate import EpochEnd
 from objds.torch.transformers.base import TrainerPart
 from objds.torch.transformers.collation import Collation
-from objds.torch.transformers.loader import Batch, BatchLoader
+from objds.torch.transformers.loader import BatchLoader, TrainerBatch
 
 _IN_PROCESS = {"num_workers": 0, "multiprocessing_context": None, "prefetch_factor": None, "timeout": 0}
 
@@ -32,7 +32,7 @@ class EvaluationLoader:
     def __len__(self) -> int:
         return sum(steps for _, _, steps in self._parts())
 
-    def __iter__(self) -> Iterator[Batch]:
+    def __iter__(self) -> Iterator[TrainerBatch]:
         end, left, position = EpochEnd(self), len(self), 0
         try:
             for size, tail, steps in self._parts():
@@ -106,7 +106,7 @@ class Evaluating(TrainerPart):
             return super()._get_num_items_in_batch(batch_samples, device)
         if self.compute_loss_func is None and self.get_cp_size() == 1:
             return None
-        batch = Batch(batch_samples[0])
+        batch = TrainerBatch(batch_samples[0])
         scale = self.args.world_size // self.get_tp_size() if self.args.average_tokens_across_devices else 1
         return max(1, batch.weight(self._is_causal)) * scale / self.get_cp_size()
 
@@ -119,7 +119,7 @@ class _Tally:
         self.loss, self.weight = 0.0, 0
         self._rows_of_loss: int | None = None
 
-    def step(self, model: Any, inputs: Batch, *args: Any, **kwargs: Any) -> Any:
+    def step(self, model: Any, inputs: TrainerBatch, *args: Any, **kwargs: Any) -> Any:
         weight = inputs.weight(self._trainer._is_causal)
         loss, *rest = self._step(model, inputs, *args, **kwargs)
         if loss is not None:

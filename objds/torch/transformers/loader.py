@@ -13,7 +13,7 @@ from objds.torch.loader import DataLoader
 from objds.torch.transformers.collation import Collation
 
 
-class Batch(dict[str, Any]):
+class TrainerBatch(dict[str, Any]):
     rows = 0
     is_repeat = False
     """Whether it only keeps this rank in step with the others."""
@@ -44,13 +44,13 @@ class BatchLoader(DataLoader):
         self.generator.manual_seed(int(seed.generate_state(1)[0]))
         return map(self._marked, super().__iter__())
 
-    def _marked(self, masked: Any) -> Batch:
+    def _marked(self, masked: Any) -> TrainerBatch:
         values, mask = masked
         if not isinstance(values, Mapping):
             raise ConfigError(
                 f"A trainer's batches are dicts, and these are of type {type(values).__name__}."
             )
         collation: Any = self.collate_fn
-        batch = Batch(collation.used(values))
+        batch = TrainerBatch(collation.used(values))
         batch.rows, batch.is_repeat = len(mask), not mask.any()
         return batch

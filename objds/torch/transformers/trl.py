@@ -45,10 +45,10 @@ def for_trl(argument: Any, settings: Any, is_trainer: Callable[..., bool]) -> An
             partial(_labelled, [one for one in LABEL_MASKS if not (whole and one == "completion_mask")])
         )
     # These two drop rows whose answer is cut off whole. Such a row gives no gradient, so it may as well stay.
-    return Prepared(source, Steps(steps), keeps_all=is_trainer("SFTTrainer", "DPOTrainer"))
+    return Prepared(source, RowSteps(steps), keeps_all=is_trainer("SFTTrainer", "DPOTrainer"))
 
 
-class Steps:
+class RowSteps:
     def __init__(self, steps: list[Step]) -> None:
         self.all = steps
 
@@ -70,7 +70,7 @@ class Steps:
 class Prepared(datasets.IterableDataset):  # type: ignore[misc]
     """Only the type is Hugging Face's, since TRL checks it."""
 
-    def __init__(self, source: Source, steps: Steps | None, keeps_all: bool = True) -> None:
+    def __init__(self, source: Source, steps: RowSteps | None, keeps_all: bool = True) -> None:
         self.objds_source, self.steps, self._keeps_all = source, steps, keeps_all
 
     def __len__(self) -> int:
@@ -109,7 +109,7 @@ class Prepared(datasets.IterableDataset):  # type: ignore[misc]
     def _with(self, step: Step) -> "Prepared":
         if self.steps is None:
             return self
-        return Prepared(self.objds_source, Steps([*self.steps.all, step]), self._keeps_all)
+        return Prepared(self.objds_source, RowSteps([*self.steps.all, step]), self._keeps_all)
 
 
 def _as_lists(row: Any) -> Row:

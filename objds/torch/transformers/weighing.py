@@ -8,7 +8,7 @@ import torch
 
 from objds.labels import IGNORED, LABELS
 from objds.torch.transformers.base import TrainerPart
-from objds.torch.transformers.loader import Batch
+from objds.torch.transformers.loader import TrainerBatch
 
 
 class Weighing(TrainerPart):
@@ -20,7 +20,12 @@ class Weighing(TrainerPart):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)
         self._mean_weight = None
-        if batches and isinstance(batches[0], Batch) and self._may_differ() and not self._sums_loss(items):
+        if (
+            batches
+            and isinstance(batches[0], TrainerBatch)
+            and self._may_differ()
+            and not self._sums_loss(items)
+        ):
             own = sum(batch.weight(self._is_causal) for batch in batches)
             self._mean_weight = (
                 self.accelerator.gather(torch.tensor([own], device=device)).float().mean().item()
@@ -33,7 +38,7 @@ class Weighing(TrainerPart):
         if self._mean_weight is not None:
             weight = inputs.weight(self._is_causal)
             self.current_gradient_accumulation_steps = self._mean_weight / weight if weight else math.inf
-        elif isinstance(inputs, Batch) and inputs.is_repeat and num_items_in_batch is not None:
+        elif isinstance(inputs, TrainerBatch) and inputs.is_repeat and num_items_in_batch is not None:
             num_items_in_batch = num_items_in_batch + math.inf
         try:
             return super().training_step(model, inputs, num_items_in_batch)
@@ -54,7 +59,7 @@ class Weighing(TrainerPart):
 
 
 def _unlabelled_if_repeat(batch: Any) -> Any:
-    if not (isinstance(batch, Batch) and batch.is_repeat):
+    if not (isinstance(batch, TrainerBatch) and batch.is_repeat):
         return batch
     names = [name for name in (LABELS, "shift_labels") if isinstance(batch.get(name), torch.Tensor)]
     return batch | {name: torch.full_like(batch[name], IGNORED, dtype=torch.int64) for name in names}

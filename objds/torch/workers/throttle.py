@@ -14,7 +14,7 @@ from objds.errors import stopped_early
 from objds.fetching.planner import Planner
 
 
-class Throttle:
+class WorkerGate:
     """Lets through the batches that the planner has covered, and always the one that is waited for."""
 
     def __init__(self, planner: Planner, start: int, stride: int) -> None:

@@ -18,7 +18,7 @@ from objds.errors import ConfigError
 from objds.process import WORKER_NAME, end_with_parent, forget_tokenizer_threads, preload, starting_workers
 from objds.ranks import usable_cores
 from objds.write.ingest.stalls import StallWatch
-from objds.write.ingest.tasks import Died, Failure, Job, Task, run_task
+from objds.write.ingest.tasks import Died, Failure, IngestJob, Task, run_task
 
 _POLL_SECONDS = 0.5
 _EXIT_SECONDS = 5.0
@@ -31,7 +31,7 @@ class _Worker(NamedTuple):
 
 
 class LocalEngine:
-    def __init__(self, job: Job, workers: int | None, start_method: str) -> None:
+    def __init__(self, job: IngestJob, workers: int | None, start_method: str) -> None:
         self.workers = workers or usable_cores()
         if sys.platform == "win32":  # Before Python 3.13, it can wait on only 63 handles at once.
             self.workers = min(self.workers, 60)
@@ -102,7 +102,7 @@ class LocalEngine:
         return _Worker(process, ours)
 
 
-def _serve(pipe: Any, job: Job | bytes, parent: int) -> None:
+def _serve(pipe: Any, job: IngestJob | bytes, parent: int) -> None:
     # Ctrl-C is the parent's to handle. SIG_IGN would pass on to programs that fn starts.
     signal.signal(signal.SIGINT, lambda *_: None)
     _die_with(parent)
@@ -110,14 +110,14 @@ def _serve(pipe: Any, job: Job | bytes, parent: int) -> None:
         # The parent's OpenMP threads don't cross a fork, and torch would wait for them for ever.
         torch.set_num_threads(1)
         torch.seed()
-    if isinstance(job, Job):
+    if isinstance(job, IngestJob):
         forget_tokenizer_threads()
     if random := sys.modules.get("numpy.random"):
         random.seed()  # Else all forked workers would draw the same numbers.
     with suppress(EOFError):
         while message := pipe.recv_bytes():
             try:
-                job = job if isinstance(job, Job) else pickle.loads(job)
+                job = job if isinstance(job, IngestJob) else pickle.loads(job)
                 result = run_task(job, pickle.loads(message))
             except Exception as error:
                 result = Failure.of(ConfigError(f"A worker can't load fn or its inputs: {error!r}"))

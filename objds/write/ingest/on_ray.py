@@ -5,13 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from objds.errors import ConfigError, import_extra
-from objds.write.ingest.tasks import Died, Job, Task, run_task
+from objds.write.ingest.tasks import Died, IngestJob, Task, run_task
 
 _POLL_SECONDS = 0.5
 
 
 class RayEngine:
-    def __init__(self, job: Job, workers: int | None, options: Mapping[str, Any]) -> None:
+    def __init__(self, job: IngestJob, workers: int | None, options: Mapping[str, Any]) -> None:
         self._ray: Any = import_extra("ray", "ray", 'engine="ray"')
         # Left to itself, Ray would start a cluster here, open to the network.
         if not self._ray.is_initialized():

@@ -24,7 +24,7 @@ _RECORD_FORMAT = 1
 _FETCH_AT_ONCE = 256
 
 
-class Piece(NamedTuple):
+class IngestRecord(NamedTuple):
     """The shards that hold exactly the rows of `inputs[start:stop]`."""
 
     start: int
@@ -41,34 +41,36 @@ def attempt_for(write_id: str, history: History) -> str:
     return next(attempt for attempt in attempts if attempt not in history.retired_attempts)
 
 
-def save_record(store: Store, attempt: str, fingerprint: str, piece: Piece) -> None:
-    shards = [shard.to_dict() for shard in piece.shards]
-    document = {"ingest": _RECORD_FORMAT, "job": fingerprint, **piece._asdict(), "shards": shards}
+def save_record(store: Store, attempt: str, fingerprint: str, record: IngestRecord) -> None:
+    shards = [shard.to_dict() for shard in record.shards]
+    document = {"ingest": _RECORD_FORMAT, "job": fingerprint, **record._asdict(), "shards": shards}
     store.put(keys.file_key(attempt, keys.random_number()), [seal(json.dumps(document).encode())])
 
 
-def finished_pieces(store: Store, attempt: str, fingerprint: str, inputs: int, write_id: str) -> list[Piece]:
+def finished_records(
+    store: Store, attempt: str, fingerprint: str, inputs: int, write_id: str
+) -> list[IngestRecord]:
     """In order, and without overlap. Work whose record or shards are damaged or gone is simply not finished."""
     names, present = list(_sizes(store, keys.FILES, attempt)), uploaded_shards(store, attempt)
     if names:  # A name that changed on its way can't be fetched.
         names = sorted(_sizes(store, keys.FILES, attempt).keys() & names)
-    pieces = []
+    records = []
     for first in range(0, len(names), _FETCH_AT_ONCE):
-        for job, piece in filter(
+        for job, record in filter(
             None, map(_parse, store.get_many(names[first : first + _FETCH_AT_ONCE], MAX_COMMIT_BYTES))
         ):
-            if job != fingerprint or piece.stop > inputs:
+            if job != fingerprint or record.stop > inputs:
                 raise ConfigError(
                     f"The unfinished job {write_id!r} in {store.url()} had other inputs, attributes, batched= or "
                     "cast=. Resume it with the same ones in the same order, or use a new write_id."
                 )
-            if all(present.get(shard.key) == shard.size for shard in piece.shards):
-                pieces.append(piece)
-    chosen: list[Piece] = []
+            if all(present.get(shard.key) == shard.size for shard in record.shards):
+                records.append(record)
+    chosen: list[IngestRecord] = []
     # A task that was retried, or that outlived its job, may have recorded the same inputs again.
-    for piece in sorted(pieces, key=lambda piece: (piece.start, -piece.stop)):
-        if not chosen or piece.start >= chosen[-1].stop:
-            chosen.append(piece)
+    for record in sorted(records, key=lambda record: (record.start, -record.stop)):
+        if not chosen or record.start >= chosen[-1].stop:
+            chosen.append(record)
     return chosen
 
 
@@ -128,7 +130,7 @@ def _sizes(store: Store, folder: str, attempt: str) -> dict[str, int]:
     return {one.key: one.size for one in listed if pattern.fullmatch(one.key)}
 
 
-def _parse(raw: bytes) -> tuple[str, Piece] | None:
+def _parse(raw: bytes) -> tuple[str, IngestRecord] | None:
     if seal(b"{" + raw.partition(b",")[2]) != raw:
         return None
     try:
@@ -137,6 +139,6 @@ def _parse(raw: bytes) -> tuple[str, Piece] | None:
         start = entries.count(document["start"], 0, sys.maxsize)
         stop = entries.count(document["stop"], start + 1, sys.maxsize)
         rows = [entries.count(one, 0, sys.maxsize) for one in document.get("rows", ())]
-        return document["job"], Piece(start, stop, parse_shards(document["shards"]), rows)
+        return document["job"], IngestRecord(start, stop, parse_shards(document["shards"]), rows)
     except (ValueError, TypeError, KeyError, RecursionError):
         return None

@@ -10,7 +10,7 @@ from objds.datatypes.frames.groups import Frame
 from objds.datatypes.sizes import is_array, is_sequence, shape_of
 from objds.errors import DataError
 from objds.schema import DataAttribute, Schema
-from objds.write.batch import Batch, convert_batch, require_names
+from objds.write.batch import CheckedBatch, convert_batch, require_names
 
 
 class RefusedRows(DataError):
@@ -29,8 +29,8 @@ def dicts_of(result: Any) -> Iterator[Any]:
     return iter(result)
 
 
-def to_batch(given: Any, schema: Schema, batched: bool | None, unsafe: bool) -> Batch:
-    if isinstance(given, Batch):  # An edit converts its own.
+def to_batch(given: Any, schema: Schema, batched: bool | None, unsafe: bool) -> CheckedBatch:
+    if isinstance(given, CheckedBatch):  # An edit converts its own.
         return given
     require_names(given, schema)
     if not (_is_batch(given, schema) if batched is None else batched):

@@ -21,7 +21,7 @@ from objds.write.ingest.logs import InputLogs
 from objds.write.ingest.on_ray import RayEngine
 from objds.write.ingest.schedule import Conversion, Engine, join_small_shards
 from objds.write.ingest.shards import Destination
-from objds.write.ingest.tasks import Job
+from objds.write.ingest.tasks import IngestJob
 from objds.write.target import Target
 
 EngineName = Literal["processes", "spawn", "ray"]
@@ -95,7 +95,7 @@ class Workers:
         count = None if count is None else whole_number("workers", count, 1, _MAX_WORKERS)
         return cls(count, engine, whole_number("retries", retries, 0), ray_options or {}, progress)
 
-    def start(self, job: Job) -> Engine:
+    def start(self, job: IngestJob) -> Engine:
         return start_engine(self.engine, job, self.count, self.ray_options)
 
 
@@ -147,17 +147,17 @@ def convert(
     if write_id:
         schema = sorted((one.name, one.type, one.shape, one.itemsize) for one in to.schema)
         fingerprint = records.fingerprint_of(inputs, schema, batched, cast, *settings)
-        finished = records.finished_pieces(to.store, to.attempt, fingerprint, len(inputs), write_id)
+        finished = records.finished_records(to.store, to.attempt, fingerprint, len(inputs), write_id)
     with (
         closing(
-            workers.start(Job(fn, to, batched, cast == "unsafe", fingerprint, logs is not None))
+            workers.start(IngestJob(fn, to, batched, cast == "unsafe", fingerprint, logs is not None))
         ) as running,
         progress_bar(label, len(inputs), workers.progress, " inputs") as bar,
     ):
-        pieces = Conversion(inputs, finished, workers.retries, bar).run(running, resumable=bool(write_id))
+        converted = Conversion(inputs, finished, workers.retries, bar).run(running, resumable=bool(write_id))
         if logs is not None:
-            logs.add([rows for piece in pieces for rows in piece.rows])
-        shards = [shard for piece in pieces for shard in piece.shards]
+            logs.add([rows for record in converted for rows in record.rows])
+        shards = [shard for record in converted for shard in record.shards]
         shards = join_small_shards(running, shards, to, workers.retries)
     require_present(shards, to)
     return shards
@@ -190,7 +190,7 @@ def _in_order(inputs: Any) -> Sequence[Any]:
     return inputs if isinstance(inputs, range) else list(inputs)
 
 
-def start_engine(engine: str, job: Job, workers: int | None, ray_options: Mapping[str, Any]) -> Engine:
+def start_engine(engine: str, job: IngestJob, workers: int | None, ray_options: Mapping[str, Any]) -> Engine:
     if engine == "ray":
         return RayEngine(job, workers, ray_options)
     return LocalEngine(job, workers, "fork" if engine == "processes" and sys.platform == "linux" else "spawn")

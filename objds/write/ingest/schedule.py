@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from objds.errors import DataError, IngestError, ObjdsWarning
 from objds.format.entries import Shard
-from objds.write.ingest.records import Piece
+from objds.write.ingest.records import IngestRecord
 from objds.write.ingest.shards import Destination, groups_to_join
 from objds.write.ingest.tasks import Convert, Converted, Died, Failure, Join, Task
 
@@ -40,17 +40,17 @@ class Engine(Protocol):
 class Conversion:
     """Cuts the inputs into ranges as it goes, by how long they turn out to take."""
 
-    def __init__(self, inputs: Sequence[Any], finished: list[Piece], retries: int, bar: Any) -> None:
-        self._inputs, self._pieces, self._retries, self._bar = inputs, list(finished), retries, bar
-        bounds = [0, *chain.from_iterable((piece.start, piece.stop) for piece in finished), len(inputs)]
+    def __init__(self, inputs: Sequence[Any], finished: list[IngestRecord], retries: int, bar: Any) -> None:
+        self._inputs, self._records, self._retries, self._bar = inputs, list(finished), retries, bar
+        bounds = [0, *chain.from_iterable((record.start, record.stop) for record in finished), len(inputs)]
         self._waiting = [gap for gap in zip(bounds[::2], bounds[1::2], strict=True) if gap[0] < gap[1]]
         self._failures: Counter[int] = Counter()
         self._per_second = 0.0
         self._most = 1
         self._began = time.monotonic()
-        bar.update(sum(piece.stop - piece.start for piece in finished))
+        bar.update(sum(record.stop - record.start for record in finished))
 
-    def run(self, engine: Engine, resumable: bool) -> list[Piece]:
+    def run(self, engine: Engine, resumable: bool) -> list[IngestRecord]:
         try:
             while self._waiting or engine.running:
                 while self._waiting and engine.running < engine.workers:
@@ -63,7 +63,7 @@ class Conversion:
                 while resumable and engine.running and time.monotonic() < deadline:
                     engine.finished()
             raise
-        return sorted(self._pieces)
+        return sorted(self._records)
 
     def _next_task(self, workers: int) -> Convert:
         elapsed = time.monotonic() - self._began
@@ -89,15 +89,15 @@ class Conversion:
             self._requeue(start, middle)
             self._requeue(middle, end)
             return
-        piece, seconds, failure = result
-        if done := piece.stop - start:
-            self._pieces.append(piece)
+        record, seconds, failure = result
+        if done := record.stop - start:
+            self._records.append(record)
             self._bar.update(done)
             self._per_second = done / max(seconds, 1e-6)
             self._most = max(self._most, 8 * done)
         if failure:
-            self._failed(piece.stop, failure.summary, failure)
-        self._requeue(piece.stop, end)
+            self._failed(record.stop, failure.summary, failure)
+        self._requeue(record.stop, end)
 
     def _failed(self, place: int, cause: str, failure: Failure | None) -> None:
         """Raises, unless the input may be tried again."""

@@ -13,8 +13,8 @@ from objds.format.entries import Shard
 from objds.format.shard_reader import decode_shard
 from objds.schema import Schema
 from objds.store import Store
-from objds.write.batch import Batch
-from objds.write.packer import Packed, Packer
+from objds.write.batch import CheckedBatch
+from objds.write.packer import FilledShard, Packer
 from objds.write.uploader import Uploader
 
 _UPLOADS_AT_ONCE = 2
@@ -40,9 +40,9 @@ class ShardWriter:
         self._to = to
         self._packer = Packer(to.schema, to.max_object_size)
         self._uploader = Uploader(to.store, to.compressor, workers=_UPLOADS_AT_ONCE, attempt=to.attempt)
-        self._held: Packed | None = None
+        self._held: FilledShard | None = None
 
-    def add(self, batch: Batch) -> None:
+    def add(self, batch: CheckedBatch) -> None:
         for full in self._packer.add(batch):
             self._submit([self._held] if self._held else [])
             self._held = full
@@ -58,10 +58,10 @@ class ShardWriter:
         self._submit(last)
         return self._uploader.finish()
 
-    def _pack(self, batches: Iterable[Batch]) -> list[Packed]:
+    def _pack(self, batches: Iterable[CheckedBatch]) -> list[FilledShard]:
         return [*(full for batch in batches for full in self._packer.add(batch)), *self._packer.flush()]
 
-    def _submit(self, shards: Iterable[Packed]) -> None:
+    def _submit(self, shards: Iterable[FilledShard]) -> None:
         for packed in shards:
             self._uploader.submit(self._packer.arrays, packed)
 
@@ -105,26 +105,26 @@ def first_rows(shards: Sequence[Shard], rows: int, to: Destination) -> list[Shar
     return kept
 
 
-def read_shard(shard: Shard, to: Destination) -> Batch:
+def read_shard(shard: Shard, to: Destination) -> CheckedBatch:
     stored = checked_bytes(to.store, shard.key, shard.size, shard.digest)
-    return Batch(shard.rows, decode_shard(stored, shard, to.schema, to.store.url(shard.key)))
+    return CheckedBatch(shard.rows, decode_shard(stored, shard, to.schema, to.store.url(shard.key)))
 
 
-def _unpack(packed: Packed, schema: Schema) -> Batch:
-    return Batch(packed.rows, columns_of(packed.data, packed.rows, schema))
+def _unpack(packed: FilledShard, schema: Schema) -> CheckedBatch:
+    return CheckedBatch(packed.rows, columns_of(packed.data, packed.rows, schema))
 
 
-def _slice(batch: Batch, start: int, stop: int) -> Batch:
+def _slice(batch: CheckedBatch, start: int, stop: int) -> CheckedBatch:
     def part(column: Column) -> Column:
         return ragged_slice(column, slice(start, stop)) if isinstance(column, Ragged) else column[start:stop]
 
-    return Batch(stop - start, {name: part(column) for name, column in batch.columns.items()})
+    return CheckedBatch(stop - start, {name: part(column) for name, column in batch.columns.items()})
 
 
-def _row_ends(batch: Batch, schema: Schema) -> np.ndarray:
+def _row_ends(batch: CheckedBatch, schema: Schema) -> np.ndarray:
     ends = np.arange(1, batch.rows + 1) * fixed_row_bytes(schema)
     return sum((column.stops for column in batch.columns.values() if isinstance(column, Ragged)), ends)
 
 
-def _size(packed: Packed) -> int:
+def _size(packed: FilledShard) -> int:
     return sum(map(len, packed.data))

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple, Protocol
 
 from objds.errors import DataError
 from objds.format.entries import Shard
-from objds.write.batch import Batch
-from objds.write.ingest.records import Piece, save_record
+from objds.write.batch import CheckedBatch
+from objds.write.ingest.records import IngestRecord, save_record
 from objds.write.ingest.results import RefusedRows, dicts_of, to_batch
 from objds.write.ingest.shards import Destination, ShardWriter, first_rows, join
 
@@ -18,7 +18,7 @@ _END = object()
 
 
 @dataclass(frozen=True)
-class Job:
+class IngestJob:
     fn: Callable[[Any], Any]
     to: Destination
     batched: bool | None
@@ -62,10 +62,10 @@ class Died(NamedTuple):
 
 
 class Converted(NamedTuple):
-    piece: Piece
+    record: IngestRecord
     seconds: float
     failure: Failure | None
-    """That of the input after the piece."""
+    """That of the input after the record."""
 
 
 class Convert(NamedTuple):
@@ -75,7 +75,7 @@ class Convert(NamedTuple):
     inputs: Sequence[Any]
     seconds: float
 
-    def run(self, job: Job) -> Converted:
+    def run(self, job: IngestJob) -> Converted:
         writer, began = ShardWriter(job.to), time.monotonic()
         stop, rows, failure = self.start, list[int](), None
         for one in self.inputs:
@@ -93,27 +93,27 @@ class Convert(NamedTuple):
             if time.monotonic() - began > self.seconds:
                 break
         seconds = time.monotonic() - began
-        piece = Piece(
+        record = IngestRecord(
             self.start, stop, first_rows(writer.finish(), sum(rows), job.to), rows * job.counts_rows
         )
         if job.fingerprint and stop > self.start:
-            save_record(job.to.store, job.to.attempt, job.fingerprint, piece)
-        return Converted(piece, seconds, failure)
+            save_record(job.to.store, job.to.attempt, job.fingerprint, record)
+        return Converted(record, seconds, failure)
 
 
 class Join(NamedTuple):
     place: int
     shards: list[Shard]
 
-    def run(self, job: Job) -> list[Shard]:
+    def run(self, job: IngestJob) -> list[Shard]:
         return join(self.shards, job.to)
 
 
 class Task(Protocol):
-    def run(self, job: Job) -> Any: ...
+    def run(self, job: IngestJob) -> Any: ...
 
 
-def run_task(job: Job, task: Task) -> Any:
+def run_task(job: IngestJob, task: Task) -> Any:
     """The task's result, or a `Failure` that is no input's fault, such as the store's."""
     try:
         return task.run(job)
@@ -121,7 +121,7 @@ def run_task(job: Job, task: Task) -> Any:
         return Failure.of(error)
 
 
-def _batches(job: Job, one: Any) -> Iterator[Batch | Failure]:
+def _batches(job: IngestJob, one: Any) -> Iterator[CheckedBatch | Failure]:
     """One input's batches, which end with a failure if it has one."""
     in_fn = True
     try:

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from objds.errors import AccessError, ConflictError, DataError, IntegrityError, ObjdsWarning
+from objds.format.checkpoints import holds
 from objds.format.digest import digest_of
-from objds.format.runs import holds
 from objds.maintain.gc import collect_garbage
 from objds.maintain.verify import verify_dataset
 from tests.support.checkpoints import frozen, noise, run_at, stored_bytes

@@ -15,11 +15,11 @@ from lightning.pytorch.strategies import FSDPStrategy, ModelParallelStrategy, St
 from torch.utils.data import DataLoader
 
 from objds.errors import ConfigError
-from objds.torch.checkpoints.lightning.layouts import Flattened, Layout, Replicated, Sharded
-from objds.torch.checkpoints.lightning.run import Run
+from objds.torch.checkpoints.lightning.run import LightningRun
+from objds.torch.checkpoints.lightning.strategies import Flattened, Replicated, Sharded, StrategyAdapter
 from objds.torch.checkpoints.stateful import set_global_generators
 
-_LAYOUTS: dict[type, type[Layout]] = {
+_ADAPTERS: dict[type, type[StrategyAdapter]] = {
     Strategy: Replicated,
     ModelParallelStrategy: Sharded,
     FSDPStrategy: Flattened,
@@ -35,17 +35,17 @@ _HOOKS = (
 )
 
 
-def attach(strategy: Any, run: Run) -> None:
+def attach(strategy: Any, run: LightningRun) -> None:
     if _saves_as(strategy, FabricStrategy):
         return  # Fabric's user hands over the whole state.
-    layout = next((layout for kind, layout in _LAYOUTS.items() if _saves_as(strategy, kind)), None)
-    if layout is None:
+    adapter = next((adapter for kind, adapter in _ADAPTERS.items() if _saves_as(strategy, kind)), None)
+    if adapter is None:
         raise ConfigError(
             f"{type(strategy).__name__} saves and loads checkpoints in its own way, so they would not reach "
             f"{run.url}. Give the Trainer one device, DDP, ModelParallelStrategy or FSDPStrategy, with their own "
             "save_checkpoint and load_checkpoint. Under Fabric, save with objds.torch.Checkpoints."
         )
-    hooks = _Hooks(strategy, run, layout(strategy, run))
+    hooks = _Hooks(strategy, run, adapter(strategy, run))
     for name in _HOOKS:
         setattr(strategy, name, getattr(hooks, name))
 
@@ -56,8 +56,8 @@ def _saves_as(strategy: Any, kind: Any) -> bool:
 
 
 class _Hooks:
-    def __init__(self, strategy: Any, run: Run, layout: Layout) -> None:
-        self._strategy, self._run, self._layout = strategy, run, layout
+    def __init__(self, strategy: Any, run: LightningRun, adapter: StrategyAdapter) -> None:
+        self._strategy, self._run, self._adapter = strategy, run, adapter
         self._resumed: tuple[dict[str, Any] | None, list[Any]] | None = None
         """The generators and the loaders' states, from their load until training starts."""
 
@@ -67,22 +67,22 @@ class _Hooks:
         if "callbacks" not in checkpoint:  # Weights alone may be the best checkpoint.
             checkpoint["callbacks"] = {one.state_key: one.state_dict() for one in self._model_checkpoints}
         models = {"state_dict": self._strategy.lightning_module}
-        self._run.save(name, self._layout.to_save(checkpoint), storage_options, self._together, models)
+        self._run.save(name, self._adapter.to_save(checkpoint), storage_options, self._together, models)
 
     def load_checkpoint(self, checkpoint_path: Any, weights_only: bool | None = None) -> dict[str, Any]:
         name = self._of_rank_0(self._run.name_of(checkpoint_path))
         is_fitting = self._trainer.state.fn == "fit"
-        checkpoint = self._layout.load(name, is_fitting, self._together)
+        checkpoint = self._adapter.load(name, is_fitting, self._together)
         loop = checkpoint.get("loops", {}).get("fit_loop", {}).get("state_dict", {})
         if is_fitting:
             self._resumed = self._run.generators(name, self._together), loop.get("combined_loader", [])
         return checkpoint
 
     def optimizer_state(self, optimizer: Any) -> Any:
-        return self._layout.optimizer_state(optimizer)
+        return self._adapter.optimizer_state(optimizer)
 
     def load_optimizer_state_dict(self, checkpoint: dict[str, Any]) -> None:
-        self._layout.load_optimizers(checkpoint)
+        self._adapter.load_optimizers(checkpoint)
 
     def process_dataloader(self, dataloader: Any) -> Any:
         """A resume may skip a validation, so starting one must not draw from the generator that dropout uses."""

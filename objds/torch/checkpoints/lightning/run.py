@@ -14,7 +14,7 @@ from objds.torch.checkpoints.optimizers import Models
 from objds.torch.checkpoints.saving import free_or_warn
 
 
-class Run:
+class LightningRun:
     """With `together`, every rank of the process group makes the call."""
 
     def __init__(

@@ -11,7 +11,7 @@ MAX_STEP = 2**62
 
 
 @dataclass(frozen=True)
-class Layout:
+class EpochSizes:
     batch_size: int
     n_batches_per_epoch: int
     n_samples_per_epoch: int
@@ -21,7 +21,7 @@ class Layout:
     """Whether all batches but the last are full."""
 
     @classmethod
-    def from_dict(cls, stored: Any) -> "Layout":
+    def from_dict(cls, stored: Any) -> "EpochSizes":
         *sizes, regular = (stored[field.name] for field in fields(cls))
         batch_size, batches, samples, source = (count(size, 1, MAX_STEP) for size in sizes)
         if not (batches - 1) * batch_size * typed(regular, bool) < samples <= batches * batch_size:
@@ -57,7 +57,7 @@ class Layout:
             return range(MAX_STEP + 1)
         return self.steps(step_idx, epoch_idx, batch_idx)
 
-    def require_same(self, loader: "Layout", world_size: int, where: str) -> None:
+    def require_same(self, loader: "EpochSizes", world_size: int, where: str) -> None:
         # Padding depends on the number of ranks, so the same data may give a few samples more or fewer.
         same_samples = (
             self.n_samples_per_epoch == loader.n_samples_per_epoch

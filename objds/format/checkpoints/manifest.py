@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 from objds.errors import DataError
 from objds.format import keys
+from objds.format.checkpoints import trees
+from objds.format.checkpoints.trees import Node
 from objds.format.commit import check_depth
 from objds.format.digest import checked_bytes, damaged
 from objds.format.entries import StoredFile, count, matching, typed
-from objds.format.runs import trees
-from objds.format.runs.trees import Node
 from objds.store import Store
 
 MAX_MANIFEST_BYTES = 2**30

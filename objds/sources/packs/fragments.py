@@ -1,4 +1,4 @@
-"""Packs: sequences of one length, made of pieces of documents."""
+"""Packs: sequences of one length, made of fragments of documents."""
 
 from abc import abstractmethod
 from collections.abc import Iterator
@@ -15,7 +15,7 @@ from objds.views.takedown import Takedown
 from objds.views.view import View
 
 
-class Pieces(NamedTuple):
+class Fragments(NamedTuple):
     """Those of some packs, in their order. None is empty."""
 
     rows: np.ndarray
@@ -23,9 +23,9 @@ class Pieces(NamedTuple):
     lengths: np.ndarray
     """How many tokens that row stores."""
     skips: np.ndarray
-    """How many of them come before the piece."""
+    """How many of them come before the fragment."""
     counts: np.ndarray
-    """How long the piece is. It reaches one past the stored tokens where it ends with `eos`."""
+    """How long the fragment is. It reaches one past the stored tokens where it ends with `eos`."""
     places: np.ndarray
     """Where it begins, if the packs are laid end to end."""
     filled: np.ndarray
@@ -59,10 +59,10 @@ class Packs(Items):
         """In all packs together, without the padding."""
 
     @abstractmethod
-    def pieces(self, packs: np.ndarray, planned: bool) -> Pieces:
+    def fragments(self, packs: np.ndarray, planned: bool) -> Fragments:
         """`planned` is as for `RowStorage.read`."""
 
 
-def read_pieces(storage: RowStorage, plan: Plan, rows: np.ndarray, planned: bool) -> list[Column]:
+def read_fragments(storage: RowStorage, plan: Plan, rows: np.ndarray, planned: bool) -> list[Column]:
     # In index mode these are no scan, even where the rows follow each other.
     return storage.read(plan, rows, planned=planned or storage.options.index)

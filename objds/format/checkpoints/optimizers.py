@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import chain, count
 from typing import Any
 
-from objds.format.runs import trees
-from objds.format.runs.trees import Node
+from objds.format.checkpoints import trees
+from objds.format.checkpoints.trees import Node
 
 
 def names_in(node: Node) -> list[list[str | None]]:

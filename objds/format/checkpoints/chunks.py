@@ -4,9 +4,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 
 from objds.errors import NotFoundError
+from objds.format.checkpoints.manifest import Place
 from objds.format.digest import checked_stream, damaged, digest_of, missing
 from objds.format.refetch import with_refetch
-from objds.format.runs.manifest import Place
 from objds.store import Range, Store
 
 _ALONE_FROM = 4 * 2**20

@@ -12,7 +12,7 @@ from torch.distributed._shard.sharded_tensor.api import ShardedTensor
 from torch.distributed.fsdp import FullyShardedDataParallel as FSDP
 
 from objds.errors import SchemaError
-from objds.torch.checkpoints.lightning.run import Run
+from objds.torch.checkpoints.lightning.run import LightningRun
 from objds.torch.checkpoints.optimizers import MismatchError, Models, Names, matched
 from objds.torch.checkpoints.stateful import inner_optimizer, stateful
 
@@ -21,8 +21,8 @@ _NAMES = "optimizer_parameter_names"
 """Our own entry: for each optimizer, its parameters' names by group."""
 
 
-class Layout(ABC):
-    def __init__(self, strategy: Any, run: Run) -> None:
+class StrategyAdapter(ABC):
+    def __init__(self, strategy: Any, run: LightningRun) -> None:
         self._strategy, self._run = strategy, run
 
     @abstractmethod
@@ -52,7 +52,7 @@ class Layout(ABC):
         return checkpoint | {_NAMES: [self._names(one).to_save() for one in self._strategy.optimizers]}
 
 
-class Replicated(Layout):
+class Replicated(StrategyAdapter):
     """One device, or DDP. Other ranks than 0 add only their generators."""
 
     def to_save(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -81,7 +81,7 @@ class Replicated(Layout):
         return _rekeyed(state, {keys[old]: new for new, old in enumerate(chain(*positions))})
 
 
-class Sharded(Layout):
+class Sharded(StrategyAdapter):
     """`ModelParallelStrategy`: DTensors, of which each rank moves its own shards."""
 
     def to_save(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
@@ -102,7 +102,7 @@ class Sharded(Layout):
         return self._run.read(name, without=(_WEIGHTS, _OPTIMIZERS))
 
 
-class Flattened(Layout):
+class Flattened(StrategyAdapter):
     """`FSDPStrategy`. Its flat parameters are filled from whole tensors, which each rank reads."""
 
     def to_save(self, checkpoint: dict[str, Any]) -> dict[str, Any]:

@@ -7,14 +7,14 @@ from typing import NamedTuple, TypeVar
 
 from objds.errors import ConfigError, ConflictError, IntegrityError, NotFoundError, UnavailableError
 from objds.format import keys
+from objds.format.checkpoints import holds
+from objds.format.checkpoints.manifest import Manifest, Pack, read_manifest
 from objds.format.commit import APPEND, RUN, Change, Commit
 from objds.format.digest import damaged, digest_of
 from objds.format.entries import StoredFile, count, typed
 from objds.format.history import History
 from objds.format.publish import publish, require_uploaded
 from objds.format.refetch import confirmed_listing
-from objds.format.runs import holds
-from objds.format.runs.manifest import Manifest, Pack, read_manifest
 from objds.store import ObjectInfo, Store
 
 T = TypeVar("T")

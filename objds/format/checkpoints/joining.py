@@ -5,9 +5,9 @@ import math
 import warnings
 
 from objds.errors import DataError, ObjdsWarning
-from objds.format.runs import optimizers, trees
-from objds.format.runs.manifest import Manifest
-from objds.format.runs.trees import Node
+from objds.format.checkpoints import optimizers, trees
+from objds.format.checkpoints.manifest import Manifest
+from objds.format.checkpoints.trees import Node
 
 AMBIGUOUS = "ambiguous"
 """Tags a tensor of a joined tree for which no rank's values can stand in for the others'. It is never stored."""
