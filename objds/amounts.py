@@ -14,7 +14,7 @@ def counted(number: int, noun: str) -> str:
 
 
 def number_text(number: float | None) -> str:
-    """Integers whole, floats to four digits or their whole part, and a dash for no value."""
+    """A number as text: integers in full, floats to four digits or their whole part, and a dash for None."""
     if number is None:
         return "-"
     if isinstance(number, int):
@@ -28,5 +28,5 @@ def share_text(part: int, whole: int) -> str:
 
 
 def printable(text: str) -> str:
-    """With its control characters escaped, so that they don't act on a terminal."""
+    """The text with its control characters escaped, so that they don't act on a terminal."""
     return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)

@@ -1,4 +1,4 @@
-"""CF's units, which have many spellings, and its times, whose epoch writers choose anew for each file."""
+"""Units and times of the CF conventions: one spelling for each unit, and conversion between time epochs."""
 
 import math
 import re
@@ -11,7 +11,7 @@ import numpy as np
 from objds.errors import ConfigError
 
 NOT_A_TIME = np.iinfo(np.int64).min
-"""As NumPy has it, and as xarray stores it."""
+"""NumPy's NaT as an integer, which is also how xarray stores it."""
 
 _DATE = re.compile(
     r"(\d{1,6})(?:-(\d\d?)(?:-(\d\d?)(?:[ T](\d\d?)(?::(\d\d)(?::(\d\d)(?:\.(?P<fraction>\d{1,9}))?)?)?"
@@ -64,12 +64,12 @@ _SYMBOLS = {name: symbol for symbol, names in _NAMES.items() for name in names.s
 
 
 class Shift(NamedTuple):
-    """Turns counts of one unit since an epoch into counts of another."""
+    """A linear conversion of times from one unit and epoch to another."""
 
     scale: Fraction
     offset: Fraction
     seconds: Fraction = Fraction(1)
-    """Of that other unit."""
+    """The length of the target unit, in seconds."""
 
     @property
     def is_whole(self) -> bool:
@@ -80,7 +80,7 @@ class Shift(NamedTuple):
         return self.scale == 1 and self.offset == 0
 
     def of_floats(self, counts: Any) -> Any:
-        """It divides last, so that 54 hours are exactly 2.25 days."""
+        """Convert float counts. The division comes last, so that 54 hours are exactly 2.25 days."""
         divisor = math.lcm(self.scale.denominator, self.offset.denominator)
         return (
             counts.astype("float64") * float(self.scale * divisor) + float(self.offset * divisor)
@@ -88,7 +88,7 @@ class Shift(NamedTuple):
 
 
 def spelled(units: str | None, calendar: str | None) -> dict[str, Any]:
-    """In one spelling, as far as the units can be parsed."""
+    """The units and calendar in a canonical spelling, as far as they can be parsed."""
     units = " ".join((units or "").split())
     if " since " not in units:
         return {"units": _product(units) or units} if units else {}
@@ -118,7 +118,7 @@ def _product(units: str) -> str | None:
 
 
 def shift_between(found: Mapping[str, Any], target: Mapping[str, Any]) -> Shift | None:
-    """Each is the `units` and `calendar` of some times. None if the one can't be turned into the other."""
+    """The conversion between two time encodings, each a `units` and a `calendar`. None if there is none."""
     if (calendar := found["calendar"]) != target.get("calendar"):
         return None
     ours, theirs = _in_seconds(found["units"], calendar), _in_seconds(target["units"], calendar)
@@ -128,7 +128,7 @@ def shift_between(found: Mapping[str, Any], target: Mapping[str, Any]) -> Shift 
 
 
 def units_of_datetimes(unit: str) -> dict[str, Any]:
-    """Of NumPy's and Arrow's times, which count such units."""
+    """The CF units and calendar of a NumPy or Arrow datetime type with this resolution."""
     return spelled(f"{_NUMPY_UNITS.get(unit, unit)}s since 1970-01-01", None)
 
 
@@ -139,7 +139,7 @@ def is_gregorian(meaning: Mapping[str, Any]) -> bool:
 
 
 def as_datetimes(counts: np.ndarray, is_missing: np.ndarray, meaning: Mapping[str, Any]) -> np.ndarray:
-    """In microseconds, which reach any year, unless they count nanoseconds."""
+    """CF times as datetime64: in nanoseconds if they count those, else in microseconds, which reach any year."""
     found, unix = (
         _in_seconds(units, meaning["calendar"]) for units in (meaning["units"], "s since 1970-1-1")
     )
@@ -174,7 +174,7 @@ def within_period(counts: np.ndarray, first: Any, last: Any, meaning: Mapping[st
 
 
 def _period(date: Any, calendar: str) -> tuple[Fraction, Fraction]:
-    """In seconds, where a year, a month, a day or a finer time begins, and where the next does."""
+    """The start and end, in seconds, of the year, month, day or finer time that a date names."""
     refusal = ConfigError(
         f"{date!r:.60} is no date such as '2020-02' or '2020-02-28T06:00' in the {calendar} calendar."
     )
@@ -202,7 +202,7 @@ def _period(date: Any, calendar: str) -> tuple[Fraction, Fraction]:
 
 
 def _in_seconds(units: str, calendar: str) -> tuple[Fraction, Fraction] | None:
-    """The unit and the epoch."""
+    """The length of the unit and the time of the epoch, both in seconds."""
     if not (time := _UNITS.fullmatch(units)) or time[1].lower() not in _SECONDS:
         return None
     year, month, day, hour, minute, second = (int(number or 0) for number in time.groups()[1:7])

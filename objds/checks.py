@@ -1,4 +1,4 @@
-"""The check of a whole number that users pass, for every layer."""
+"""Validates the integer arguments that users pass."""
 
 import operator
 from contextlib import suppress

@@ -15,7 +15,10 @@ _locks: "set[weakref.ref[threading.RLock]]" = set()
 
 
 class _PolledLock(_thread.RLock):  # type: ignore[misc]
-    """A thread that waits for an ordinary lock gets it first and the GIL second, 5 ms later beside a busy thread.
+    """A lock that is acquired by polling, with the GIL held.
+
+    A thread that blocks on an ordinary lock gets the lock first and the GIL second, 5 ms later beside a busy thread.
+    Others queue up meanwhile, and from then on only 200 get through a second.
 
     Others queue up meanwhile, and from then on only 200 get through a second. This one is taken with the GIL held.
     """
@@ -36,7 +39,7 @@ class _PolledLock(_thread.RLock):  # type: ignore[misc]
 
 
 def reading_lock(crowded: bool = False) -> "threading.RLock":
-    """For short steps that run none of the user's code. It is `crowded` if dozens of threads keep taking it."""
+    """A lock for short steps that run no user code. Pass `crowded` if dozens of threads keep taking it."""
     lock = _PolledLock() if crowded else threading.RLock()
     _locks.add(weakref.ref(lock, _locks.discard))
     return lock
@@ -47,7 +50,10 @@ def is_held_here(lock: "threading.RLock") -> bool:
 
 
 def release_abandoned() -> None:
-    """Frees those that this thread holds. For the outermost frame of a read, after an interrupt."""
+    """Release the reading locks that this thread still holds.
+
+    The outermost frame of a read calls it after an interrupt.
+    """
     for lock in [one() for one in _locks.copy()]:
         with suppress(RuntimeError):  # It isn't held, or no longer.
             while lock is not None:

@@ -15,12 +15,12 @@ Value = TypeVar("Value")
 
 
 def composed(name: str) -> str:
-    """One spelling for a name: macOS writes é as two characters, and other systems as one."""
+    """A name in composed Unicode form: macOS writes é as two characters, and other systems as one."""
     return unicodedata.normalize("NFC", name)
 
 
 def with_groups(name: str) -> Iterator[str]:
-    """`a/b/c`, then `a/b` and `a`."""
+    """A name and its parent groups: `a/b/c`, `a/b` and `a`."""
     while name:
         yield name
         name = name.rpartition("/")[0]
@@ -54,7 +54,7 @@ def chosen(option: str, patterns: Iterable[str], names: Collection[str]) -> list
 
 
 def assigned(option: str, values: Mapping[str, Value], names: Collection[str]) -> dict[str, Value]:
-    """By name, its value in a dict of patterns such as `decode=`."""
+    """Each name's value in a dict keyed by patterns, such as `decode=`."""
     covering: dict[str, list[str]] = {}
     for pattern in values:
         for name in matching(option, pattern, names):

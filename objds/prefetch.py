@@ -21,7 +21,7 @@ def checked_threads(count: int | None) -> int | None:
 
 
 def wanted() -> Sized:
-    """True until the prefetcher that runs this task is stopped. A long task checks it between rows."""
+    """A flag that is truthy until the prefetcher running this task is stopped. A long task checks it between rows."""
     return getattr(_running, "wanted", (True,))
 
 
@@ -57,7 +57,7 @@ class Prefetch(Generic[T]):
             del error  # Its traceback holds this frame.
 
     def ask(self, count: int) -> None:
-        """Have so many results under way."""
+        """Start tasks until `count` results are pending."""
         while len(self._coming) < count:
             slot: _Slot = SimpleQueue()
             self._coming.append(slot)

@@ -75,7 +75,7 @@ def preload(module: str) -> Any:
 
 @contextmanager
 def forks_delayed() -> Iterator[None]:
-    """As `no_fork`, for steps that many threads may take side by side."""
+    """Delays forks like `no_fork`, but several threads may be inside at once."""
     thread = threading.get_ident()
     while _forks_waiting - {thread} and thread not in _delaying and not is_held_here(no_fork):
         time.sleep(_POLL_SECONDS)
@@ -89,7 +89,7 @@ def forks_delayed() -> Iterator[None]:
 
 
 def run_between_forks(function: Callable[..., T], *arguments: Any) -> T:
-    """For a thread of ours. The function may import or take any lock, so we fork no worker meanwhile."""
+    """Call `function` on one of our threads. It may import or take any lock, so we fork no worker meanwhile."""
     thread = threading.get_ident()
     if thread in _running:
         return function(*arguments)
@@ -126,13 +126,13 @@ def is_worker() -> bool:
 
 
 def forget_tokenizer_threads() -> None:
-    """For a forked worker, in which Hugging Face tokenizers would wait for the parent's threads for ever."""
+    """Turn off Hugging Face tokenizers' threads in a forked worker, which would wait for the parent's for ever."""
     if "tokenizers" in sys.modules:
         os.environ["TOKENIZERS_PARALLELISM"] = "false"  # It reads this at every call.
 
 
 def end_with_parent() -> None:
-    """For a worker. Unlike its parent's id, this also tells when a fork server lies between the two."""
+    """Make this worker exit when its parent does. Unlike polling the parent's id, this works through a fork server."""
 
     def watch() -> None:
         multiprocessing.parent_process().join()  # type: ignore[union-attr]

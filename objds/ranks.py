@@ -35,7 +35,7 @@ class Cluster:
 
 
 class RankFinder:
-    """Rank and size come from the arguments, else the process group, else torchrun's variables.
+    """Finds the rank and world size: from the arguments, else the process group, else torchrun's variables.
 
     They are looked up at each use: Lightning starts its process group after the loaders are built.
     """
@@ -78,7 +78,7 @@ class RankFinder:
 
     @property
     def is_whole_group(self) -> bool:
-        """Whether every process of the group has this placement, so that they can talk."""
+        """Whether the ranks are exactly those of the process group, so that they can use its collectives."""
         group = self._group()
         return bool(group and 1 < group.get_world_size() == self.world_size and group.get_rank() == self.rank)
 
@@ -91,7 +91,10 @@ class RankFinder:
         return self.alone()
 
     def alone(self) -> Cluster:
-        """The cluster as the arguments and variables describe it. Every rank must come to the same nodes."""
+        """The cluster as the arguments and variables describe it, without communication.
+
+        All ranks must find the same nodes.
+        """
         rank, world_size = self.rank, self.world_size
         local = self._per_node or launcher_variable("LOCAL_WORLD_SIZE")
         if not local or world_size == 1:

@@ -31,7 +31,7 @@ class DataAttribute:
         name: a `/` in it makes a group.
         type: a NumPy or torch dtype or its name; "string"; or "str", "bytes", "json" or "image", of any size.
         shape: a tuple, or one number.
-        itemsize: the most bytes of a "string".
+        itemsize: the maximum length of a "string", in bytes.
 
     Example:
         >>> DataAttribute("points", "float32", (None, 3))
@@ -59,7 +59,7 @@ class DataAttribute:
 
     @cached_property
     def datatype(self) -> DataType:
-        """What its type does with a value."""
+        """The `DataType` that checks, stores and decodes its values."""
         return TYPES[self.type](self.name, self.type, self.shape, self.itemsize)
 
     @cached_property
@@ -103,7 +103,7 @@ def parse_schema(attributes: Any) -> Schema:
 
 
 def require_same_schema(declared: Schema, stored: Schema, where: str) -> None:
-    """Order is free: values are matched by name."""
+    """Raise unless two schemas have the same attributes, in any order."""
     if set(declared) != set(stored):
         differing = sorted({attribute.name for attribute in set(declared) ^ set(stored)})
         raise SchemaError(
@@ -190,7 +190,10 @@ def _parse_itemsize(name: str, type_name: str, given: Any, implied: int) -> int:
 
 
 def _is_ordered(value: Any) -> bool:
-    """A set's order differs from one process to the next, and would swap columns or dimensions."""
+    """Whether a collection has a fixed order.
+
+    A set's differs between processes, and would swap columns or dimensions.
+    """
     unordered_or_text = isinstance(value, set | frozenset | str | bytes)
     return isinstance(value, Iterable) and not unordered_or_text and getattr(value, "ndim", 1) != 0
 

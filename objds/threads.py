@@ -17,7 +17,7 @@ _IDLE_SECONDS = 2.0
 
 
 def result_of(future: Future[T]) -> T:
-    """For a task that ends by its own timeout. Short waits let Ctrl-C through on Windows."""
+    """Wait for a task that ends by its own timeout. Short waits let Ctrl-C through on Windows."""
     while not wait([future], 0.5).done:
         pass
     return future.result()
@@ -84,7 +84,7 @@ class DaemonPool(Executor):
         return True
 
     def _sleep(self, alarm: threading.Lock) -> bool:
-        """Whether there may be more to do."""
+        """Idle until woken or timed out. Returns whether this thread should look for another task."""
         was_woken = alarm.acquire(timeout=_IDLE_SECONDS)
         with self._lock:
             with suppress(ValueError):
@@ -96,7 +96,7 @@ class DaemonPool(Executor):
 
 
 def each(task: Callable[[T], R], items: Iterable[T], workers: int) -> Iterator[R]:
-    """The results, in order. The first error is raised, and ends the tasks that have not begun."""
+    """`task(item)` for each item, in order, on threads. The first error is raised, and cancels tasks not yet begun."""
     pool = DaemonPool(workers, "each")
     pending: deque[Future[R]] = deque()
     try:

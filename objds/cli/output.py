@@ -31,5 +31,5 @@ def print_table(rows: Iterable[Sequence[object]]) -> None:
 
 
 def amount_text(amount: tuple[int, int], noun: str = "object") -> str:
-    """From a number of objects and their size."""
+    """A count of objects and their total size, as text."""
     return f"{counted(amount[0], noun)} ({size_text(amount[1])})"

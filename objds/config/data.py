@@ -112,11 +112,11 @@ class DataConfig(StorageConfig):
         return snapshot_of(history).rows if history.described_by else 0
 
     def store(self, timeout: float = DEFAULT_TIMEOUT) -> Store:
-        """Internal: the store at the dataset's folder."""
+        """Internal: the `Store` rooted at the dataset's folder."""
         return self.root_store(timeout).child(self._folder_from_url or self._own_folder())
 
     def sources(self, timeout: float = DEFAULT_TIMEOUT) -> AllowedSources:
-        """Internal: the way to the files that it is linked to."""
+        """Internal: access to the source files of a linked dataset."""
         return AllowedSources(self, self.allow_sources, timeout)
 
     def history(self, timeout: float = DEFAULT_TIMEOUT) -> History:
@@ -146,7 +146,7 @@ class DataConfig(StorageConfig):
         return keys.encode_name(self.dataset_name) + (f"@{digest}" if digest else "")
 
     def _stay_in(self, folder: object) -> None:
-        """A URL means that very folder, even one that was renamed or whose `additional` is unknown."""
+        """Pin the config to the folder that a URL named, even one that was renamed or whose `additional` is unknown."""
         if folder != self._own_folder():
             if "/" in location.check_prefix(folder) or not folder:
                 raise ConfigError(f"{folder!r} is not the name of one folder.")

@@ -77,7 +77,7 @@ def _folder_of(url: str) -> Path:
 
 
 def path_text(name: str, given: object) -> str:
-    """The name of a local file or folder."""
+    """A path argument as text: the name of a local file or folder."""
     return _require_no_url(_text(name, given))
 
 
@@ -155,7 +155,7 @@ def split_web_url(url: str) -> tuple[str, str]:
 
 
 def kind_in(url: str | os.PathLike[str]) -> Kind | None:
-    """None for a folder."""
+    """The kind of store that a URL's scheme names, or None for a folder."""
     return kind_of(url_text("A location", url))
 
 

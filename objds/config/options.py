@@ -14,7 +14,7 @@ _SIZE = re.compile(r"\s*([0-9]+(?:\.[0-9]+)?)\s*(?:([kmgtp])(i?))?b?\s*", re.IGN
 
 
 def byte_count(name: str, value: Any, least: int = 1, most: int = 2**63 - 1) -> int:
-    """Bytes, or text such as "200GB" (powers of 1000) or "1.5GiB" (powers of 1024)."""
+    """A size in bytes, from a number or from text such as "200GB" (powers of 1000) or "1.5GiB" (powers of 1024)."""
     if isinstance(value, str):
         match = _SIZE.fullmatch(value)
         if not match:
@@ -35,7 +35,7 @@ def seconds(name: str, value: Any) -> float:
 
 
 def distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """For `json.loads`, which would keep the last of two values without a word."""
+    """An `object_pairs_hook` that refuses a repeated key, of which `json.loads` would silently keep the last."""
     found: dict[str, Any] = {}
     for key, value in pairs:
         if key in found:

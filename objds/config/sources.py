@@ -69,7 +69,10 @@ class AllowedSources(Sources):
         return self._stores[root, place], key
 
     def require_allowed(self, shards: Iterable[Shard]) -> None:
-        """Refuses when a dataset is opened, rather than an hour into training. `open` has the last word."""
+        """Check the sources when a dataset is opened, rather than an hour into training.
+
+        `open` checks each file again.
+        """
         if outside := self.outside(folder for shard in shards if shard.link for folder in shard.link.under):
             raise self._refusal(outside[0], outside)
 

@@ -218,7 +218,10 @@ class StorageConfig:
 
     @classmethod
     def _changed(cls, settings: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-        """Drops what belonged to a setting that changes, but never turns TLS off by itself."""
+        """The settings with `changes` applied.
+
+        What depended on a changed setting is dropped, but TLS is never turned off.
+        """
         stale: dict[str, Any] = {}
         if "endpoint" in changes and not settings.get("secure"):
             stale["secure"] = None
@@ -266,7 +269,7 @@ class StorageConfig:
 
 
 def require_plain_folder(url: str | os.PathLike[str], options: dict[str, Any]) -> None:
-    """Beside a server's settings, `bucket/name` is a slip, and would be written to a local folder."""
+    """Refuse `bucket/name` beside a server's settings: it is a mistyped URL, and would be written to a local folder."""
     given = [name for name in _SERVER_OPTIONS if options.get(name)]
     if given and location.could_be_remote(url):
         raise ConfigError(

@@ -24,7 +24,8 @@ from objds.write.uploader import Uploader
 
 PIECE_BYTES = 16 * 2**20
 _VARYING_ROWS_AT_ONCE = 1024
-# A narrow column's file spans shards until it has this share of a shard's size: a loader pins it with each.
+# A narrow column's file spans shards until it reaches this fraction of a shard's size. A loader pins the file with each
+# of those shards.
 _LEAST_SHARE_OF_SHARD = 1 / 32
 
 
@@ -32,7 +33,7 @@ class Given(NamedTuple):
     attribute: DataAttribute
     columns: Iterator[Column]
     steady: bool = False
-    """Whether no column is written over to make the next, as an iterator of batches may do."""
+    """Whether each column has its own memory. An iterator of batches may reuse one buffer instead."""
 
 
 class ColumnWriter:
@@ -52,7 +53,7 @@ class ColumnWriter:
         self._submit(self._packer.add(CheckedBatch(rows_in(column), {self._attribute.name: column})))
 
     def add_files(self, array: np.ndarray) -> None:
-        """Rows that make files of their own, uploaded without a copy. They must not change before `finish`."""
+        """Upload an array's rows as files of their own, without a copy. It must not change before `finish`."""
         most = max(1, self._max_size * len(array) // array.nbytes)
         parts = np.array_split(array, -(-len(array) // most))
         self._submit(FilledShard(len(part), [as_bytes(part)]) for part in parts)
@@ -101,7 +102,7 @@ class _AlignedWriter:
 def write_columns(
     given: Sequence[Given], shards: Sequence[Shard], to: Destination, bar: Any
 ) -> list[list[ColumnFile]]:
-    """Each attribute's files. They are written abreast, since their values may come from one iterator."""
+    """Write each attribute's column files. All advance together, since their values may come from one iterator."""
     writers = [_AlignedWriter(one, shards, to, bar) for one in given]
     unfinished = list(writers)
     while unfinished:
@@ -118,7 +119,7 @@ def least_size(shards: Sequence[Shard]) -> int:
 
 
 def checked_column(values: Any, attribute: DataAttribute, unsafe: bool) -> Column:
-    """`values` may also come under their name in a dict."""
+    """The values as a checked column. They may also come in a dict, under the attribute's name."""
     named = isinstance(values, Mapping) and values.keys() == {attribute.name}
     return convert_batch(values if named else {attribute.name: values}, (attribute,), unsafe).columns[
         attribute.name
@@ -136,7 +137,7 @@ def parts_of(values: Any, schema: Schema) -> list[Any]:
 
 
 def side_by_side(batches: Iterable[Sequence[Any]], count: int) -> list[Iterator[Any]]:
-    """An iterator for each place in the batches. Unlike `tee`, it keeps nothing that has been taken."""
+    """Splits an iterator of tuples into `count` iterators. Unlike `tee`, it keeps nothing that has been taken."""
     source, queues = iter(batches), [deque[Any]() for _ in range(count)]
 
     def taken_from(own: deque[Any]) -> Iterator[Any]:
@@ -152,7 +153,7 @@ def side_by_side(batches: Iterable[Sequence[Any]], count: int) -> list[Iterator[
 
 
 def given_values(values: Any, schema: Schema, is_named: bool, mask: DeletedRows, unsafe: bool) -> list[Given]:
-    """`is_named` says that they are a dict by name, or batches that are such dicts."""
+    """The user's values for each attribute. `is_named` says that they are a dict by name, or batches of such dicts."""
     if not is_named:
         parts = [values]
     elif isinstance(values, Iterator | list | tuple):
@@ -168,7 +169,7 @@ def given_values(values: Any, schema: Schema, is_named: bool, mask: DeletedRows,
 def _given_columns(
     values: Any, attribute: DataAttribute, mask: DeletedRows, unsafe: bool
 ) -> Iterator[Column]:
-    """A user's array, list or batches, for all stored rows."""
+    """Columns that cover all stored rows, from a user's array, list or batches."""
     row, name = 0, attribute.name
     for batch in _batches(values, attribute, mask.rows, not mask.count):
         try:
@@ -209,7 +210,7 @@ def with_blanks(
 
 
 def only_blanks(schema: Schema, mask: DeletedRows) -> Iterator[list[Column]]:
-    """For a version whose rows are all deleted."""
+    """Blank values for every stored row of a version whose rows are all deleted."""
     return with_blanks([_blanks(one, 0) for one in schema], schema, 0, mask)
 
 
@@ -227,7 +228,7 @@ def _rows_at_once(attribute: DataAttribute) -> int:
 
 
 def is_stored_form(values: Any, attribute: DataAttribute) -> bool:
-    """Whether it is an array that needs no converting."""
+    """Whether the values are an array that can be stored without conversion."""
     return (
         type(values) in (np.ndarray, np.memmap)
         and not attribute.varies
@@ -246,7 +247,7 @@ def _batches(values: Any, attribute: DataAttribute, rows: int, may_be_whole: boo
     if not (isinstance(values, Sequence) or hasattr(values, "shape") or hasattr(values, "__array__")):
         return (_require_batch(one, attribute) for one in values)
     if length_of(values) != rows:
-        # A list is a JSON value too, so too few of those would pass for batches.
+        # A list is a JSON value too, so a JSON column with too few rows must not be taken for batches.
         is_batches = (
             not attribute.datatype.takes_lists and isinstance(values, list) and all(map(is_sequence, values))
         )

@@ -45,7 +45,7 @@ def compact(
     Args:
         config: The dataset. Its `max_object_size` is the size of the new shards.
         shuffle: Rewrite all rows in random order; whole logs, if it has logs. Rows wait in a temporary file.
-        seed: Chooses that order.
+        seed: The seed of the shuffle.
         write_id, single_writer, timeout, progress: As for `DataSaver`.
 
     Returns:
@@ -101,7 +101,7 @@ def compact(
 
 
 def rewrite(views: Iterable[View], to: Destination, bar: Any) -> list[Shard]:
-    """Their rows, in plain shards."""
+    """Write the views' rows as plain shards."""
     writer = ShardWriter(to)
     for view in views:
         for _, batch in _batches(view):
@@ -143,7 +143,7 @@ def _shuffled(source: RowStorage, to: Destination, seed: int, bar: Any) -> tuple
 
 
 def _runs_to_rewrite(source: RowStorage, to: Destination) -> list[range]:
-    """Stretches of shards that are edited or small. One small shard between two others has none to join."""
+    """The ranges of shards that are edited or small. A lone small shard has no neighbour to join, and stays."""
     shards, edited = source.snapshot.shards, shards_near_deleted_frames(source, _edited_shards(source))
     small = [to.is_small(shard.values_size) and not shard.linked for shard in shards]
     groups = groupby(range(len(shards)), lambda number: bool(edited[number] or small[number]))

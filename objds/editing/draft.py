@@ -28,7 +28,7 @@ _NO_ROWS = np.empty(0, np.int64)
 class DraftColumn:
     attribute: DataAttribute
     identity: int | None
-    """None if the edit adds it."""
+    """The attribute's identity in the opened version, or None if the edit adds it."""
     files: list[ColumnFile] = field(default_factory=list)
     updates: list[tuple[np.ndarray, Column]] = field(default_factory=list)
     """Stored rows, with their values."""
@@ -43,7 +43,7 @@ class Draft:
     """The version that its identities and stored rows belong to."""
     columns: list[DraftColumn]
     deleted: np.ndarray
-    """Stored rows, in order."""
+    """The stored rows to delete, sorted."""
     inputs: set[int] = field(default_factory=set)
     """The attributes that functions have read, by identity."""
 
@@ -99,7 +99,7 @@ class Draft:
             if column in patches:
                 rewritten, patch_entries, outdated = updater.write(column.attribute, patches[column])
                 superseded += outdated
-                # One that this edit added is rewritten whole, or not at all.
+                # A file that this edit added is replaced whole, or not at all.
                 by_first = {file.first: file for file in (*files, *rewritten)}
                 files = [by_first[first] for first in sorted(by_first)]
             entries += [*(file.entry(column.attribute.name) for file in files), *patch_entries]
@@ -109,7 +109,7 @@ class Draft:
         )
 
     def _masks(self, uploader: Uploader) -> tuple[list[StoredFile], list[str]]:
-        """The new tables, and the keys of those that they take in."""
+        """The new deletion masks, and the keys of the earlier masks that they supersede."""
         if not len(self.deleted):
             return [], []
         source = self.source
@@ -123,7 +123,7 @@ class Draft:
         return [uploader.put_bytes(DELETED, raw) for raw in tables], [file.key for _, file in small]
 
     def _classes(self, uploader: Uploader, edit: Edit) -> tuple[StoredFile, ...]:
-        """The names of an attribute's classes follow it."""
+        """The updated `classes.json`, so that class names follow a renamed or dropped attribute."""
         names = {was: one.attribute.name for was, one in zip(edit.was, self.columns, strict=True)}
         before = [one.name for one in self.source.snapshot.schema]
         if all(names.get(name) == name for name in before):

@@ -88,7 +88,7 @@ class DataEditor:
 
     @property
     def version(self) -> int:
-        """The version that it opened, which `rows` refer to."""
+        """The version that the editor opened, which row indices refer to."""
         return self._session.opened.snapshot.version
 
     def add_column(
@@ -111,7 +111,7 @@ class DataEditor:
             values: An array, a list, an iterator of batches, or a function. A function is given a dict of
                 columns, and returns a value for each of their rows. For a list of attributes, the values, each
                 batch or each result is a dict by name.
-            columns: Those that the function reads; by default all.
+            columns: The attributes that the function reads; by default all.
             batched: With False, the function is given one row and returns one value.
             batch_size: The most rows that it is given at once; by default 1,024, or fewer if they are large.
             workers, engine, retries, ray_options: As for `ingest`.
@@ -209,7 +209,7 @@ class DataEditor:
 
         Args:
             name: As this editor's earlier calls have left it.
-            new_name: One that no other attribute has.
+            new_name: A name that no other attribute has.
 
         Example:
             >>> edit.rename_column("y", "label")

@@ -1,4 +1,4 @@
-"""What follows a view's rows through `map`: their logs, anchors and breaks, if the function keeps every row."""
+"""Carries a view's logs, anchors and breaks through `map`, if the function keeps every row."""
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -27,7 +27,7 @@ from objds.write.uploader import Uploader
 
 @dataclass
 class RowsChanged:
-    """An empty object that a worker stores once the function has dropped or multiplied a row.
+    """A marker object that a worker stores once the function has dropped or multiplied a row.
 
     Totals can't tell, since a row dropped here and one added there cancel out. It lies among the job's records, so
     a resumed job finds it too.
@@ -68,7 +68,7 @@ class MapTarget(Target):
         check: Callable[[History], None] | None = None,
         extra: dict[str, Any] | None = None,
     ) -> None:
-        # Under an attempt of their own, since the job's records are tidied away with all beside them.
+        # Logs get their own attempt id, since everything under the job's is cleaned up with its records.
         writer = LogWriter(self.history, Uploader(self.store, {}), self._refresh)
         rows, has_changed = sum(shard.rows for shard in shards), self.rows_changed.is_set()
         if has_changed or rows != len(self._view):

@@ -117,7 +117,7 @@ def ranges_of(rows: int, step: int) -> list[range]:
 def compute_columns(
     session: EditSession, job: Computation, workers: Workers, number: int
 ) -> tuple[list[list[ColumnFile]], str]:
-    """Each one's files, and the attempt of the job. `number` tells the functions of one edit apart."""
+    """Each attribute's column files, and the job's attempt id. `number` tells the functions of one edit apart."""
     snapshot, schema, attempt = job.source.snapshot, job.schema, keys.new_id()
     shards = snapshot.shards
     if session.write_id:

@@ -1,4 +1,4 @@
-"""The attributes that some values stand for."""
+"""Infers attributes from the values that a function returns."""
 
 import sys
 from collections.abc import Mapping
@@ -18,7 +18,7 @@ from objds.write.batch import convert_batch
 
 
 def infer_schema(batch: Mapping[str, Any], source: Schema) -> Schema:
-    """A column of the source keeps its attribute where its values can't say as much: an image, or a varying size."""
+    """The schema of a batch. A source column keeps its attribute where the values say less, as for an image."""
     known = {one.name: one for one in source if one.varies or one.type == "string"}
     return parse_schema([_attribute(name, values, known.get(name)) for name, values in batch.items()])
 
@@ -40,7 +40,10 @@ def _attribute(name: str, values: Any, known: DataAttribute | None) -> DataAttri
 
 
 def _suits(known: DataAttribute, inferred: DataAttribute | None) -> bool:
-    """Else a function that changed a column's type would have its values converted back."""
+    """Whether the known attribute still fits.
+
+    A function that changed a column's type must not have it converted back.
+    """
     return inferred is None or known.type == inferred.type or known.datatype.suits(inferred.datatype)
 
 

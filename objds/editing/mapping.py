@@ -56,7 +56,7 @@ class _Mapped:
 
 
 class _Infer(NamedTuple):
-    """A task, since the function may need what only the workers have."""
+    """Infers the schema. It runs as a task, since the function may need what only the workers have."""
 
     inputs: Sequence[range]
     source: Schema
@@ -132,7 +132,7 @@ def map_rows(
 
 
 def _what_it_gives(reader: Reader) -> tuple[Any, ...]:
-    """All that decides a reader's batches. A function that decodes goes by its name, since it has no value."""
+    """Everything that determines a reader's batches, for the job's fingerprint. Decoding functions count by name."""
     view, names, decoding = reader.view, [one.name for one in reader.attributes], reader.decoding
     rows = max((int(some.max()) + 1 for some in view.chunks()), default=0)
     decoders = [decoding.given.get(name, True) for name in names]

@@ -19,7 +19,7 @@ _AT_ONCE = 2**20
 
 
 class Moves(NamedTuple):
-    """Stretches of global rows in their new order. Rows after them all, which were appended since, stay."""
+    """A reordering, as ranges of global rows in their new order. Rows appended after those stay in place."""
 
     starts: np.ndarray
     counts: np.ndarray
@@ -44,7 +44,10 @@ class Moves(NamedTuple):
         return np.where(rows < ends[-1], rows - self.starts[own] + (ends - self.counts)[own], rows)
 
     def breaks_after(self, breaks: Breaks) -> Breaks:
-        """Rows that have moved one by one are left in no order, whichever of them met again by chance."""
+        """The breaks after the move.
+
+        Rows shuffled one by one count as unordered, even where old neighbours meet again.
+        """
         total = int(self.counts.sum())
         if len(self.starts) == total > 1:
             return Breaks.union([Breaks.unordered(total), breaks])
@@ -54,7 +57,7 @@ class Moves(NamedTuple):
 
 
 def shuffled_logs(source: RowStorage, seed: int) -> Moves:
-    """A stretch of rows between logs moves like a log."""
+    """The moves that shuffle whole logs. A range of rows between logs moves like a log."""
     logs = all_logs(source)
     edges = np.unique(np.concatenate([[0, source.snapshot.rows], logs.starts, logs.stops]))
     order = np.random.default_rng(seed).permutation(len(edges) - 1)
@@ -76,7 +79,7 @@ def tables_after(source: RowStorage, moves: Moves) -> Iterator[tuple[str, bytes]
 
 
 def log_tables(source: RowStorage, moves: Moves) -> Iterator[tuple[str, bytes]]:
-    """All of those but the ids."""
+    """As `tables_after`, without the table of row ids."""
     logs = all_logs(source)
     starts = moves.moved(logs.starts)
     stops = starts + logs.stops - logs.starts

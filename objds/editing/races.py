@@ -18,7 +18,7 @@ from objds.views.view import View
 
 
 def rebased(draft: Draft, latest: RowStorage, session: EditSession) -> Draft:
-    """Raises a ConflictError where the two are not independent."""
+    """The draft, applied to the latest version. Raises ConflictError if it depends on what changed meanwhile."""
     return draft if latest is draft.source else _Race(draft, latest, session).merged()
 
 
@@ -94,7 +94,10 @@ class _Race:
         return self._compacted or then != self._now.snapshot.contents.storage[self._after[identity].name]
 
     def _require_unchanged(self, identity: int, then: np.ndarray, now: np.ndarray) -> None:
-        """Goes by the values, since patches are joined and compaction leaves no trace of them."""
+        """Raise if an attribute's values changed.
+
+        It compares values, since patches merge and compaction removes them.
+        """
         if not self._may_be_updated(identity):
             return
         attribute, done = self._before[identity], 0
@@ -109,6 +112,6 @@ class _Race:
 
 
 def _are_same(one: Column, other: Column) -> bool:
-    """By their bytes, so that NaN is NaN."""
+    """Whether two columns have equal bytes, so that NaN equals NaN."""
     pairs: Iterable[Any] = zip(one, other, strict=True) if isinstance(one, Ragged) else [(one, other)]
     return all(ours is None or np.array_equal(as_bytes(ours), as_bytes(theirs)) for ours, theirs in pairs)

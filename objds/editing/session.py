@@ -83,7 +83,7 @@ class EditSession:
         self._probe.require_passed()
 
     def publish(self, propose: Callable[[RowStorage], Change | None]) -> Commit | None:
-        """`propose` is given the latest version, and again after each lost race."""
+        """Commit the change that `propose` makes of the latest version. It is called again after each lost race."""
 
         def checked(history: History) -> Change | None:
             if self._published():
@@ -107,7 +107,7 @@ class EditSession:
         return self._published()
 
     def explain(self, error: Exception) -> None:
-        """An object that is gone is no damage if `gc` has retired the version meanwhile."""
+        """Raise a clearer error if an object is missing because `gc` has retired the version meanwhile."""
         version = self.opened.snapshot.version
         if isinstance(error, IntegrityError) and self.history.update().is_retired(version):
             raise self.conflict(f"`objds gc` has removed version {version}") from error
@@ -126,7 +126,7 @@ class EditSession:
 
 
 def ranged_source(store: Store, snapshot: Snapshot, sources: Sources) -> RowStorage:
-    """Reads only the bytes asked for, and keeps none on disk."""
+    """A version's storage that reads only the bytes asked for, and keeps none on disk."""
     timeout = store.timeout
     return RowStorage(
         store,

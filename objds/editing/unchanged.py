@@ -11,7 +11,7 @@ from objds.sources.reader import Reader
 
 
 def decoded_videos(reader: Reader) -> list[str]:
-    """The videos that it gives as plain pixels."""
+    """The video attributes that a reader gives as plain pixels."""
     videos = (one.name for one in reader.attributes if one.datatype.needs_earlier_rows)
     return [name for name in videos if reader.decoding.given.get(name, True) is True]
 

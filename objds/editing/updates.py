@@ -92,7 +92,7 @@ def _only(patch: Patch, chosen: np.ndarray) -> Patch:
 
 
 def _size(patch: Patch, attribute: DataAttribute) -> int:
-    """That of its values once stored. Offsets have one entry more than rows."""
+    """A patch's stored size in bytes. Offsets have one entry more than rows."""
     values: Column = patch.values
     varying = len(values.data) + 8 if isinstance(values, Ragged) else 0
     return len(patch.rows) * fixed_row_bytes(patch_schema(attribute)) + varying

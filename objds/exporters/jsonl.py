@@ -31,7 +31,7 @@ def write_jsonl(
 
 
 def _strict(line: str) -> str:
-    """Python's encoder writes words that JSON lacks, and has no hook for floats."""
+    """A line as strict JSON. Python's encoder writes NaN and Infinity, and has no hook for floats."""
     if "NaN" not in line and "Infinity" not in line:
         return line
     return _TEXT_OR_NON_FINITE.sub(lambda found: _IN_STRICT_JSON.get(found[0], found[0]), line)

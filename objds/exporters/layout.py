@@ -1,4 +1,4 @@
-"""Where an exported file keeps what plain arrays can't say."""
+"""The names under which an exported file keeps its metadata: what plain arrays can't express."""
 
 from typing import Any
 
@@ -19,13 +19,13 @@ def listed(breaks: Breaks) -> list[list[int]]:
 
 
 def breaks_in(manifest: Any) -> Breaks:
-    """Earlier releases listed none."""
+    """The breaks that an exported file's manifest lists. Files of earlier releases have none."""
     ranges = np.array(manifest.get("breaks", ()), np.int64).reshape(-1, 2)
     return Breaks.of(*ranges.T).within(0, manifest["rows"])
 
 
 def shapes_name(attribute: DataAttribute) -> str | None:
-    """Each row's shape, where its number of values doesn't tell it."""
+    """The name of the array that holds each row's shape, or None if a row's number of values gives its shape."""
     return f"{RESERVED}/shapes/{attribute.name}" if attribute.varies and len(attribute.shape) > 1 else None
 
 

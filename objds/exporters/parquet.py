@@ -10,7 +10,7 @@ _ROW_GROUP_BYTES = 16 * 2**20
 
 
 def write_parquet(path: Path, batches: Any, metadata: dict[bytes, str]) -> None:
-    """`batches` is a `RecordBatchReader`."""
+    """Write a pyarrow `RecordBatchReader` to a Parquet file."""
     schema = batches.schema.with_metadata({**(batches.schema.metadata or {}), **metadata})
     with pq.ParquetWriter(path, schema, compression="zstd", write_page_checksum=True) as writer:
         pending, size = [], 0

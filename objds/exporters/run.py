@@ -150,7 +150,7 @@ def _columns(
 
 
 def _values(schema: Schema, pieces: Iterable[list[Column]]) -> Iterator[list[Any]]:
-    """An array or a list for each attribute, of so few rows that their Python objects take little memory."""
+    """Batches with an array or a list for each attribute, small enough that their Python objects take little memory."""
     for columns in pieces:
         rows = np.arange(rows_in(columns[0]))
         for start in range(0, len(rows), _MOST_OBJECTS):

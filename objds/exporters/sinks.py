@@ -1,4 +1,4 @@
-"""The two kinds of exported file. Both take named arrays a piece at a time."""
+"""The two kinds of exported file. Both take named arrays a batch of rows at a time."""
 
 import shutil
 import zipfile
@@ -20,7 +20,7 @@ class HDF5Sink:
     def __init__(self, path: Path) -> None:
         self._file = h5py.File(path, "w", track_order=True)
         self._borders: dict[str, list[int]] = {}
-        """By array, the first row of each piece that was appended, and the end of the last."""
+        """By array, the first row of each batch that was appended, and the end of the last."""
         self._datasets: dict[str, Any] = {}
 
     def create(self, name: str, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None:

@@ -14,13 +14,16 @@ from objds.errors import ClosedError
 from objds.loading.stream import Stream
 
 _MAX_STEP = 2**32 - 1
-# So many states can advance side by side, each with its own reading ahead.
+# The most states that can advance side by side, each with its own read-ahead.
 _OPEN_STREAMS = 16
 _Form: Any = jax.ShapeDtypeStruct
 
 
 class BatchState(NamedTuple):
-    """`step` alone decides the next batch. The rest is a superbatch kept at hand, and its number."""
+    """The state of a functional stream.
+
+    `step` alone decides the next batch; the other fields cache superbatch `held`.
+    """
 
     step: jax.Array
     held: jax.Array
@@ -47,14 +50,14 @@ class Functions:
         self._take_compiled = jax.jit(self._take)
 
     def init(self, step: Any = 0) -> BatchState:
-        """The state after so many batches."""
+        """The state after `step` batches."""
         step = whole_number("step", step.item() if getattr(step, "shape", None) == () else step, 0, _MAX_STEP)
         return BatchState(*jax.device_put((np.uint32(step), *self._load(step // self._size))))
 
     def next(self, state: BatchState) -> tuple[BatchState, tuple[Any, ...]]:
         """`(state, (batch, mask))`, or with `rng_seed`, `(state, (batch, mask, keys))`."""
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(state)):
-            # A loop of at most one turn: unlike `cond`, it stays lazy under `vmap`.
+            # A loop of at most one iteration: unlike `cond`, it stays lazy under `vmap`.
             state = jax.lax.while_loop(self._is_used_up, self._refill, state)
         elif int(state.step) // self._size != int(state.held):
             with jax.ensure_compile_time_eval():
@@ -73,7 +76,7 @@ class Functions:
         return state.step // self._size != state.held
 
     def _refill(self, state: BatchState) -> BatchState:
-        # Were `held` no argument, XLA would lift the call out of the loop, and so make it at every step.
+        # Without `held` as an argument, XLA would hoist the call out of the loop, and so make it at every step.
         loaded = jax.pure_callback(
             lambda number, _: self._load(number),
             self._form,

@@ -97,11 +97,11 @@ class Stream:
         return functions.init, functions.next, functions.release
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loop is, as small JSON. It is the same on every rank."""
+        """The stream's position, as a small JSON-compatible dict. It is the same on every rank."""
         return self._stream.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from there, with the state's seed and order."""
+        """Resume from a saved state, with its seed and order."""
         self._stream.load_state_dict(state_dict)
 
     def close(self) -> None:
@@ -174,7 +174,7 @@ def split_batches(
 
 
 def _transformed_attributes(reader: BaseSource, is_padded: bool) -> list[DataAttribute]:
-    """Those of the first row. In batches that are padded, what varies in length as stored may do so still."""
+    """The attributes of the first transformed row. With padded batches, variable-length ones may still vary."""
     (row,) = reader.__getitems__(KeyedIndices.of(np.zeros(1, np.int64), Context(np.zeros(1, np.uint64))))
     if not isinstance(row, dict) or any(isinstance(value, Mapping) for value in row.values()):
         raise ConfigError(

@@ -51,7 +51,7 @@ def save(config: DataConfig, tree: Any, **options: Any) -> None:
 
 
 def nested(names: Sequence[str]) -> dict[str, Any]:
-    """Dicts in dicts, with a leaf for each name."""
+    """A nested dict with a leaf for each name, split at `/`."""
     tree: dict[str, Any] = {}
     for name in names:
         *groups, last = name.split("/")
@@ -63,7 +63,7 @@ def nested(names: Sequence[str]) -> dict[str, Any]:
 
 
 def jax_dtypes(attributes: Sequence[DataAttribute]) -> dict[str, np.dtype[Any]]:
-    """What JAX makes of each: 32 bits of 64, unless it is told otherwise."""
+    """Each attribute's dtype in JAX, which narrows 64 bits to 32 unless x64 is enabled."""
     for one in attributes:
         if one.varies or one.type not in NUMBER_TYPES:
             raise SchemaError(f"JAX has no array for {one!r}. Leave it out, with columns= or like=.")
@@ -77,7 +77,7 @@ def jax_dtypes(attributes: Sequence[DataAttribute]) -> dict[str, np.dtype[Any]]:
 
 
 def narrowed(batch: Mapping[str, np.ndarray], name: str, dtype: np.dtype[Any]) -> np.ndarray:
-    """JAX would let integers wrap around."""
+    """A column cast to JAX's dtype. Integers that don't fit are refused, where JAX would let them wrap around."""
     stored = batch[name]
     if isinstance(stored, list):
         raise DataError(

@@ -33,7 +33,7 @@ def require_log(history: History) -> None:
 
 
 class Catalog:
-    """Safe for threads. No lock that a save needs is held during a request."""
+    """The index of a log's saves. It is thread-safe, and no lock that a save needs is held during a request."""
 
     def __init__(self, history: History) -> None:
         require_log(history)
@@ -62,7 +62,7 @@ class Catalog:
             self.take_in(self.history.update().commits)
 
     def take_in(self, commits: Sequence[Commit]) -> None:
-        """Learn from the log's commits 1..N, whoever fetched them."""
+        """Index the saves in the log's commits 1..N, whoever fetched them."""
         with self._lock:
             for commit in commits[self._version :]:
                 where = self.store.url(keys.commit_key(commit.version))
@@ -160,7 +160,7 @@ class Catalog:
     def _read(
         self, shard_keys: list[str], attributes: Sequence[DataAttribute], rows: np.ndarray
     ) -> list[Any]:
-        """Rows of shards that share a schema, counted through them all."""
+        """Read rows of shards that share a schema. Row numbers run through all the shards."""
         shards, remote = self._reader(tuple(shard_keys))
         return remote.read(Plan(shards, attributes), rows)
 

@@ -92,7 +92,7 @@ def _spool_part(catalog: Catalog, part: str, spool: _Spool) -> int:
 
 
 def _stretches(catalog: Catalog, part: str) -> Iterator[range]:
-    """All steps, cut at the starts of shards into ranges whose values fit in memory."""
+    """All steps, as ranges whose values fit in memory. Ranges are cut where shards begin."""
     shards = sorted(
         (one for one in catalog.shards if one.source.part == part), key=lambda one: one.first_step
     )

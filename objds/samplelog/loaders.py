@@ -22,11 +22,11 @@ class Measured(NamedTuple):
     own_batches: list[int] | None = None
     """The size of each of this rank's batches, where they are not regular."""
     assumed: bool = False
-    """Whether the ranks are the job's, for want of a sampler that names them."""
+    """Whether the ranks were assumed to be the job's, because no sampler names them."""
 
 
 def measure(loader: Any, given: Ranks | None) -> Measured:
-    """`given` are the ranks to assume if no sampler names any."""
+    """A loader's epoch sizes and ranks. `given` are the ranks to assume if no sampler names any."""
     if not all(hasattr(loader, name) for name in ("dataset", "sampler", "batch_sampler")):
         raise ConfigError(f"data_loader is a PyTorch DataLoader, not a {type(loader).__name__}.")
     data = sys.modules["torch.utils.data"]
@@ -87,7 +87,7 @@ def _length(sized: Any) -> int:
 
 
 def _batch_sizes(batches: Any, dataset: Any) -> list[int]:
-    """Runs a copy of a batch sampler, since a pass may advance its epoch or its generator."""
+    """The size of each batch. It runs a copy of the batch sampler, since a pass may advance its epoch or generator."""
     length = _length(batches)
     try:
         twin = copy.deepcopy(batches, {id(dataset): dataset})

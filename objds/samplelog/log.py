@@ -76,12 +76,12 @@ class SampleLog:
 
     @property
     def batch_size(self) -> int:
-        """The samples of a full batch, over all ranks."""
+        """The number of samples in a full batch, over all ranks."""
         return self._epoch_sizes.batch_size
 
     @property
     def n_samples_per_epoch(self) -> int:
-        """The samples that the loaders of all ranks give in an epoch."""
+        """The number of samples that the loaders of all ranks give in an epoch."""
         return self._epoch_sizes.n_samples_per_epoch
 
     @property
@@ -203,7 +203,7 @@ class SampleLog:
 
     @property
     def _session(self) -> LogSession:
-        """A forked or unpickled copy starts its own, without the saves that are its parent's to send."""
+        """This process's session. A forked or unpickled log starts its own, without the parent's unsent saves."""
         return self._sessions.get(
             lambda: LogSession(
                 self.config, Catalog.of(self.config, self._timeout), self._interval, self._trust_store
@@ -212,7 +212,7 @@ class SampleLog:
 
     @property
     def _share(self) -> Share:
-        """Found at the first save, since a framework may start its process group late."""
+        """This rank's share of each batch. It is found at the first save, since a process group may start late."""
         return self._shares.get(lambda: find_share(self._epoch_sizes, self._measured, self._ranks))
 
     def _add(self, saves: Sequence[Save]) -> None:

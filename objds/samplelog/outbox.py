@@ -18,7 +18,7 @@ _BOOKKEEPING_BYTES = 64
 
 
 class Outbox:
-    """A parcel leaves when it is full, old or flushed. One that fails stays, and is tried again."""
+    """Queues saves in parcels, each sent when it is full, old or flushed. A parcel that fails is kept and retried."""
 
     def __init__(
         self, send: Callable[[Parcel], None], parcel_bytes: int, interval: float, where: str
@@ -37,7 +37,7 @@ class Outbox:
             self._wait_until(lambda: len(self._waiting) < _MOST_PARCELS_WAITING)
 
     def add(self, saves: Sequence[Save]) -> None:
-        """They go into one commit."""
+        """Queue saves, all for the same commit."""
         with self._changed:
             if self._at_exit is None:
                 self._at_exit = _run_at_exit(self._flush_at_exit)
@@ -128,13 +128,13 @@ class Outbox:
 
 
 def import_hdf5() -> None:
-    """Their exit hooks must be in place to run after ours: h5py first imported during exit crashes Python."""
+    """Import the HDF5 libraries now, so that their exit hooks run after ours. Importing h5py at exit crashes Python."""
     preload("h5py")
     preload("tables")
 
 
 def _run_at_exit(callback: Callable[[], None]) -> "multiprocessing.util.Finalize[None]":
-    """Once, in this process alone. A multiprocessing child runs finalizers, but not `atexit`."""
+    """Run `callback` once when this process ends. A multiprocessing child runs finalizers, but not `atexit`."""
     import_hdf5()
     finalizer = multiprocessing.util.Finalize(None, callback, exitpriority=10)
     atexit.register(finalizer)

@@ -40,7 +40,7 @@ def create_log(config: DataConfig, history: History, epoch_sizes: EpochSizes, si
 
 
 class Publisher:
-    """For one thread at a time."""
+    """Uploads and commits parcels. It is not thread-safe."""
 
     def __init__(self, config: DataConfig, catalog: Catalog, trust_store: bool) -> None:
         self._config, self._catalog, self._trust_store = config, catalog, trust_store
@@ -55,7 +55,7 @@ class Publisher:
         )
 
     def send(self, parcel: Parcel) -> None:
-        """May be repeated after any failure: a parcel is published once."""
+        """Publish a parcel. It may be called again after any failure, and publishes at most once."""
         history = self._history
         if parcel.uploaded is not None and parcel.attempt in history.update().retired_attempts:
             parcel.attempt, parcel.uploaded = keys.new_id(), None

@@ -49,7 +49,7 @@ class Records:
         return rows[~np.concatenate(has_nan)[rows]] if has_nan else rows
 
     def values(self, column: Column, rows: np.ndarray) -> np.ndarray:
-        """The caller's own array. `column` gives its type if no row has it."""
+        """A column's values in these rows, as a new array. `column` gives the type if no row has it."""
         saves = [piece.columns[column.name] for piece in self.pieces if column.name in piece.columns]
         if not saves:
             return np.empty((0, *column.shape), column.attribute.dtype)

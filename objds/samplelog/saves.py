@@ -17,7 +17,7 @@ from objds.schema import NUMBER_TYPES, DataAttribute
 
 TRAIN, EVAL = "train", "eval"
 MOST_EMPTY_ROWS = 2**20
-"""In a save whose columns all have a dimension of 0, and whose size therefore says nothing of its rows."""
+"""The most rows of a save whose columns all have a dimension of 0, so that its bytes don't bound its rows."""
 VALUES = "values/"
 """The group of a shard that holds the user's columns."""
 
@@ -26,11 +26,11 @@ class Column(NamedTuple):
     name: str
     type: str
     shape: tuple[int, ...]
-    """Of one sample."""
+    """The shape of one sample's value."""
 
     @property
     def attribute(self) -> DataAttribute:
-        """In a shard, whose rows are saves. A declared size can't be 0, so that is declared to vary."""
+        """Its attribute in a shard, where each row is a save. A fixed size can't be 0, so such a dimension varies."""
         return _attribute(self)
 
     def __str__(self) -> str:
@@ -52,11 +52,11 @@ class Save:
     step: int
     rows: int
     values: dict[str, np.ndarray]
-    """Of a stored save, the columns loaded so far."""
+    """The values by column. A stored save has only the columns loaded so far."""
     stamp: int = 0
     """When it was made. The later of two saves wins, whichever is flushed first."""
     writer: str = ""
-    """Decides between equal stamps."""
+    """The writer's id, which breaks ties between equal stamps."""
     stored_at: tuple[str, int] | None = None
     """Its shard's key, and its row there."""
 

@@ -19,7 +19,7 @@ from objds.schema import parse_schema
 
 
 class _Shared:
-    """Common to the logs that a process has open at one place, so that each sees the others' saves."""
+    """State shared by a process's logs at one location, so that each sees the others' saves."""
 
     def __init__(self) -> None:
         self.saving = threading.Lock()
@@ -56,7 +56,7 @@ class LogSession:
         return self._shared.columns[part] | self.catalog.columns[part]
 
     def saves(self, part: str, steps: range) -> list[Save]:
-        """All that was flushed by anyone, or saved in this process."""
+        """The saves of these steps that anyone has flushed, or that this process has made."""
         # In this order a save that is being published is found at least once.
         unsent = self._unsent(part, steps)
         self.catalog.refresh()
@@ -133,7 +133,7 @@ def _once(unsent: list[Save], stored: list[Save]) -> list[Save]:
 
 
 def _clash(saves: Sequence[Save], earlier: Sequence[Save]) -> str | None:
-    """Why new saves don't fit beside the columns that their batches keep."""
+    """Why new saves conflict with the earlier columns of their batches, or None if they don't."""
     ranks = saves[0].source.ranks
     for piece in training_pieces(earlier):
         save = saves[piece.step - saves[0].step]

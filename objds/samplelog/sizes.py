@@ -16,7 +16,7 @@ class EpochSizes:
     n_batches_per_epoch: int
     n_samples_per_epoch: int
     n_source_samples: int
-    """Before a sampler padded or cut them to fit the ranks and the batches."""
+    """The number of samples before a sampler padded or cut them to fit the ranks and the batches."""
     regular: bool
     """Whether all batches but the last are full."""
 
@@ -29,7 +29,7 @@ class EpochSizes:
         return cls(batch_size, batches, samples, source, regular)
 
     def samples_in(self, step: int) -> int:
-        """The most that a step's batch holds."""
+        """The most samples that a step's batch holds."""
         full = self.n_batches_per_epoch - 1
         if self.regular and step % self.n_batches_per_epoch == full:
             return self.n_samples_per_epoch - full * self.batch_size

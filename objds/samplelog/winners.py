@@ -64,7 +64,7 @@ def _columns(save: Save) -> dict[str, Save]:
 
 def _evaluation_order(saves: Sequence[Save]) -> np.ndarray:
     lengths = [save.rows for save in saves]
-    # Row `places[i]` made a place, which row `shown[i]` fills now.
+    # Row `places[i]` holds a position in the result, and row `shown[i]` supplies its values.
     places = shown = np.empty(0, np.int64)
     start = 0
     for name, stretch in _stretches(saves):
@@ -106,7 +106,7 @@ def _sample_numbers(saves: Sequence[Save], name: str) -> np.ndarray:
 
 
 def _apply_updates(samples: np.ndarray, updates: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """For rows in order of time: which keep a place of their own, and the row that each shows in the end."""
+    """Applies updates to rows in order of time: which rows keep a position, and the row whose values each one shows."""
     rows = np.arange(len(samples))
     _, first, group = np.unique(samples, return_index=True, return_inverse=True)
     last_update = np.full(len(first), -1)

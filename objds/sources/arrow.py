@@ -56,7 +56,7 @@ def record_batches(
 
 
 def class_labels(attributes: Sequence[DataAttribute], classes: Classes) -> Classes:
-    """Those that Hugging Face accepts: one label a row, and no name twice."""
+    """The classes that Hugging Face's `ClassLabel` accepts: one label a row, and no name twice."""
     single = {attribute.name for attribute in attributes if not attribute.shape}
     return {
         name: names for name, names in classes.items() if name in single and len(set(names)) == len(names)
@@ -64,7 +64,7 @@ def class_labels(attributes: Sequence[DataAttribute], classes: Classes) -> Class
 
 
 def _metadata(attributes: Sequence[DataAttribute], classes: Classes) -> dict[str, str]:
-    """Hugging Face's features are the one common way to say that a column holds images or classes."""
+    """Schema metadata with Hugging Face's features, the one common way to mark a column as images or classes."""
     features: dict[str, Any] = {
         one.name: {"_type": kind} for one in attributes if (kind := one.datatype.hugging_face)
     }

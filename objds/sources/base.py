@@ -1,4 +1,4 @@
-"""What every source offers its user, and what the sources that read one dataset share."""
+"""The base classes of sources: `batches()` for all of them, and what those that read one dataset share."""
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
@@ -64,9 +64,9 @@ class BaseSource(Source):
             group_by: an attribute's name, or a key for each row. Every batch holds one group.
             max_tokens: in place of a `batch_size`, make batches of similar lengths that stay within this budget
                 once they are padded to their longest.
-            length: with that, the attributes whose length or number counts, or a length for each row.
-            max_rows: with that, the most rows in a batch.
-            multiple_of: with that, what the padded length is rounded up to.
+            length: with `max_tokens`, the attributes whose length or number counts, or a length for each row.
+            max_rows: with `max_tokens`, the most rows in a batch.
+            multiple_of: with `max_tokens`, the padded length is rounded up to a multiple of this.
 
         Example:
             >>> with reader.batches(256, seed=1) as stream:

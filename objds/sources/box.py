@@ -17,13 +17,13 @@ _Axes = dict[str, tuple[int | None, ...]]
 class CropBox(NamedTuple):
     sizes: tuple[int, ...]
     grid: tuple[int | None, ...]
-    """None where it differs by row."""
+    """The grid's size in each of the box's dimensions; None where it differs by row."""
     axes: _Axes
     """For each attribute that is cropped, its axis for each of the box's dimensions, or None if it lacks that one."""
 
     @classmethod
     def of(cls, option: str, given: Any, attributes: Sequence[DataAttribute], dataset: Rows) -> "CropBox":
-        """From the argument `option`: sizes for the first dimensions, after `...` for the last, or by their names."""
+        """Parse the argument `option`: sizes for the first dimensions, after `...` for the last, or by their names."""
         is_listed = isinstance(given, tuple | list)
         is_last = is_listed and bool(given) and given[0] is ...
         sizes = given[is_last:] if is_listed else list(given.values()) if isinstance(given, Mapping) else ()
@@ -62,7 +62,7 @@ class CropBox(NamedTuple):
         return box
 
     def corners(self, uniform: np.ndarray, grids: Any = None) -> np.ndarray:
-        """From numbers in [0, 1), one for each item and dimension. `grids` are the items' own, where they differ."""
+        """Each item's corner, from one number in [0, 1) per dimension. `grids` are the items' sizes, if they differ."""
         room = np.array(self.grid if grids is None else grids) - self.sizes
         corners: np.ndarray = (uniform * (room + 1)).astype(np.int64)
         return corners
@@ -81,7 +81,7 @@ class CropBox(NamedTuple):
 
 
 def _by_place(sizes: tuple[int, ...], is_last: bool, attributes: Sequence[DataAttribute]) -> _Axes:
-    """The grid is that of the attributes whose first, or last, dimensions hold the box. Others may have it elsewhere.
+    """Each attribute's axes for a box given by position. The grid comes from those whose first (or last) axes fit it.
 
     Empty if there is no one grid, or an attribute could hold the box and has no one place for it.
     """
@@ -132,7 +132,7 @@ def _by_name(
 
 
 def _places(shape: tuple[int | None, ...], sizes: tuple[int, ...]) -> dict[int, tuple[int | None, ...]]:
-    """By axis, the runs of dimensions that could hold the box."""
+    """The runs of dimensions that could hold the box, by their first axis."""
     runs = {axis: shape[axis : axis + len(sizes)] for axis in range(len(shape) - len(sizes) + 1)}
     return {axis: run for axis, run in runs.items() if _holds(run, sizes)}
 

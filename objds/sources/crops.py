@@ -29,7 +29,7 @@ _Gathered = tuple[np.ndarray, dict[str, Any], Any]
 
 
 class _Repeats(View):
-    """The row of each crop: each of a view's rows, several times."""
+    """Maps crops to rows: each of a view's rows appears `per_row` times."""
 
     def __init__(self, once: View, times: int) -> None:
         super().__init__(
@@ -159,7 +159,7 @@ class Crops(DatasetSource):
 
 
 def _others_of(source: Rows, names: list[str]) -> Rows | None:
-    """The attributes that come whole, by global row."""
+    """A source of the attributes that are not cropped, indexed by global row."""
     if not names:
         return None
     others = copy.copy(source)

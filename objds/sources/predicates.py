@@ -13,7 +13,7 @@ from objds.views.view import View
 
 
 class _Compared(np.ndarray[Any, Any]):
-    """A column. NumPy finds text unequal to all bytes and numbers, which would keep or drop every row in silence."""
+    """A column that refuses to compare text with bytes or numbers, which NumPy would silently find all unequal."""
 
     attribute: DataAttribute | None = None
     is_whole = False
@@ -80,7 +80,7 @@ def _comparable(value: Any, attribute: DataAttribute) -> Any:
 
 
 def rows_where(predicate: Callable[[dict[str, Any]], Any], view: View, plan: Plan) -> Iterator[np.ndarray]:
-    """The global rows for which it holds, some at a time."""
+    """The global rows for which the predicate holds, in batches."""
     for rows, columns in view.scan(plan):
         batch = {
             one.name: _compared(its, one, rows) for one, its in zip(plan.attributes, columns, strict=True)

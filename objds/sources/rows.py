@@ -114,7 +114,7 @@ class Rows(DatasetSource):
 
     @property
     def version(self) -> int:
-        """The version that it opened, and stays on."""
+        """The version of the dataset that was opened. Later writes don't change it."""
         return self.view.storage.snapshot.version
 
     def history(self) -> list[dict[str, Any]]:
@@ -123,7 +123,7 @@ class Rows(DatasetSource):
 
     @property
     def stats(self) -> dict[str, float]:
-        """What reading has cost so far, in this process and its loaders' workers."""
+        """Counters of requests, bytes and cache use so far, in this process and its loaders' workers."""
         return self.view.storage.stats.to_dict()
 
     @property
@@ -151,12 +151,12 @@ class Rows(DatasetSource):
 
     @property
     def logs(self) -> dict[str, RowRange]:
-        """The global `(start, stop)` of each log that has a row here."""
+        """The global `(start, stop)` of each log that has a row in this view."""
         return logs_in(self.view)
 
     @property
     def log_sets(self) -> dict[str, list[str]]:
-        """The named sets of logs that an import found, such as robomimic's, as far as they are here.
+        """The named sets of logs that an import found, such as robomimic's, limited to the logs in this view.
 
         Example:
             >>> validation = reader.select_logs(reader.log_sets["valid"])
@@ -224,7 +224,7 @@ class Rows(DatasetSource):
         return anchor_names(self.view.storage.snapshot.tables)
 
     def anchors(self, name: str) -> np.ndarray:
-        """The global rows of a stored set of anchors, as far as they are here."""
+        """The global rows of a stored set of anchors, limited to those in this view."""
         return anchors_in(self.view, name)
 
     def prefetch(self) -> None:
@@ -238,7 +238,7 @@ class Rows(DatasetSource):
         """Numbers that stay with their rows through every edit and compaction, and are never used again.
 
         Args:
-            indices: Only of these rows.
+            indices: The rows to give ids for. By default all.
 
         Example:
             >>> suspects = reader.row_ids(losses > 3)
@@ -246,7 +246,7 @@ class Rows(DatasetSource):
         return self.view.storage.ids_of(self.view.global_rows(slice(None) if indices is None else indices))
 
     def indices_of(self, ids: Any, *, missing: int | None = None) -> np.ndarray:
-        """The index here of the row with each id.
+        """The index in this view of the row with each id.
 
         Args:
             ids: As `row_ids` gave them, in any version.
@@ -311,7 +311,7 @@ class Rows(DatasetSource):
         Args:
             predicate: gets a dict of columns, a part of the rows at a time, and returns a mask. Each column is an
                 array, of objects where rows differ in size, so it compares row by row.
-            columns: those that it reads. By default, this view's.
+            columns: the attributes that the predicate reads. By default, this view's.
 
         Example:
             >>> threes = reader.filter(lambda rows: rows["label"] == 3, columns=["label"])
@@ -337,7 +337,7 @@ class Rows(DatasetSource):
         """Views `(train, val, test)`; an empty one is None.
 
         Args:
-            train_ratio, val_ratio: their shares. The rest is for testing.
+            train_ratio, val_ratio: the fractions for training and validation. The rest is for testing.
             shuffle, seed: take the rows, or the logs, in a random order.
             by: with "log" the ratios count whole logs.
             stratify: an attribute's name, or a label for each row. Every class is then cut in these ratios.
@@ -366,11 +366,11 @@ class Rows(DatasetSource):
     def describe(
         self, *, sample: int | None = None, seed: int = 0, channel_axis: int | None = None
     ) -> dict[str, Any]:
-        """Figures about each attribute's values, from one pass in bounded memory.
+        """Statistics of each attribute's values, from one pass in bounded memory.
 
         Args:
-            sample: Read only so many random rows.
-            seed: Chooses them.
+            sample: Read only this number of rows, chosen at random.
+            seed: The seed of that choice.
             channel_axis: Also give figures for each channel along this axis of a row.
 
         Returns:
@@ -389,7 +389,7 @@ class Rows(DatasetSource):
         Args:
             rows: How many to show; by default 48, or fewer if they are large.
             sample: How many the plots are made from; by default as many as take seconds.
-            seed: Chooses both.
+            seed: The seed that chooses the rows and the sample.
 
         Returns:
             The page, which a notebook displays.
@@ -477,7 +477,7 @@ class Rows(DatasetSource):
         return other
 
     def choose_columns(self, columns: Sequence[str] | None) -> None:
-        """Settles all that follows from the columns and their decoders."""
+        """Set the columns, and derive the read plan and the outputs from them and their decoders."""
         self._plan = self.plan_for(self._declared if columns is None else columns)
         attributes = self._plan.attributes
         if self.with_index and any(one.name == INDEX_NAME for one in attributes):
@@ -497,7 +497,7 @@ class Rows(DatasetSource):
 
 
 def require_stored_rows(dataset: Any, made: str, advice: str) -> None:
-    """Windows and packs are `made` of the stored rows, so they take no dataset that changes its rows."""
+    """Refuse a dataset that changes its rows, since windows and packs read stored rows. `made` begins the message."""
     if not isinstance(dataset, Rows):
         raise ConfigError(
             f"{made} from a Dataset, a Reader or a view of one, not a {type(dataset).__name__}."

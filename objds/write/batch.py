@@ -16,7 +16,7 @@ from objds.schema import DataAttribute, Schema
 class CheckedBatch(NamedTuple):
     rows: int
     columns: dict[str, Column]
-    """May still be the caller's memory. A ragged column's rows lie end to end."""
+    """The columns by name, which may share the caller's memory. A ragged column's rows lie end to end."""
 
 
 def convert_batch(given: Any, schema: Schema, unsafe: bool = False) -> CheckedBatch:
@@ -60,7 +60,7 @@ def require_names(given: Any, schema: Schema) -> None:
 
 
 def column_of(values: Any, attribute: DataAttribute) -> Column:
-    """From what its data type's `encode_rows` gave."""
+    """A column, from the result of its data type's `encode_rows`."""
     if not attribute.varies:
         fixed: np.ndarray = values
         return fixed

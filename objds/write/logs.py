@@ -33,7 +33,10 @@ class LogWriter:
         self._read: set[str] = set()
         self._stored_up_to = 0
         self.conditions: list[Callable[[History], None]] = []
-        """What those other tables assume of the version that they follow. Each raises if it doesn't hold."""
+        """Checks of what the tables of `add_tables` assume about the preceding version.
+
+        Each raises if it doesn't hold.
+        """
 
     def is_free(self, name: str) -> bool:
         return name not in self._names and name not in self._stored_names(self._history)

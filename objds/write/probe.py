@@ -23,7 +23,7 @@ class Probe:
         require_create_if_absent(self._store, self._remove_later)
 
     def start(self) -> None:
-        """Run it beside the work too. `require_passed` then gives its verdict."""
+        """Start the test in the background. `require_passed` then gives its result."""
         self._started.append(self._pool.submit(self.run))
 
     def require_passed(self) -> None:

@@ -196,7 +196,7 @@ class DataSaver:
 
     @contextmanager
     def _writing(self) -> Iterator[None]:
-        """A failure in here may have lost rows that were accepted, so it ends the saver."""
+        """Guards a write. A failure inside may have lost rows that were accepted, so it closes the saver."""
         self._require_open()
         with self._lock:
             self._require_open()

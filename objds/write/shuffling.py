@@ -31,7 +31,7 @@ class Shuffler:
         self._like: dict[str, Column] = {}
         self._rows_left: list[int] = []
         self._offsets: list[np.ndarray] = []
-        """For each run, where each of its arrays goes on."""
+        """For each run, the file offset at which each of its arrays is read next."""
 
     def __call__(self, batch: CheckedBatch) -> None:
         if batch.rows:
@@ -54,7 +54,7 @@ class Shuffler:
                 yield self._shuffled([self._read(run, int(n)) for run, n in enumerate(counts) if n])
 
     def _shuffled(self, batches: list[CheckedBatch]) -> CheckedBatch:
-        """Empties `batches`, to free their memory."""
+        """The rows of all batches in random order. It empties `batches`, to free their memory."""
         order = self._random.permutation(sum(batch.rows for batch in batches))
         pieces = {
             name: [part_of(batch.columns[name], 0, batch.rows) for batch in batches]

@@ -48,7 +48,10 @@ class Target:
         check: Callable[[History], None] | None = None,
         extra: dict[str, Any] | None = None,
     ) -> None:
-        """`check` sees every history that the commit might follow, and raises to refuse it."""
+        """Commit the write.
+
+        `check` is called with each history that the commit might follow, and raises to refuse it.
+        """
         change = Change(
             op=REPLACE if self._refresh else APPEND,
             attempt=attempt,
@@ -82,7 +85,10 @@ class Target:
             warn_already_published(self.history, self.write_id, attempt)
 
     def _require_same_attributes(self) -> None:
-        """Equal schemas aren't enough: names may have been swapped, or a column dropped and made anew."""
+        """Raise if the attributes changed meanwhile.
+
+        Equal schemas aren't enough: columns may have been swapped or replaced.
+        """
         for commit in self.history.commits[self._opened_at :]:
             edit, schema = commit.change.edit, commit.change.schema
             if edit and (set(schema) != set(self.schema) or edit.was != tuple(one.name for one in schema)):
@@ -112,7 +118,7 @@ def check_write_options(write_id: str | None, refresh: bool, single_writer: bool
 
 
 def warn_already_published(history: History, write_id: str | None, attempt: str | None) -> None:
-    """Unless it was by this attempt."""
+    """Warn that this `write_id` is already published, unless this very attempt published it."""
     commit = history.write_ids.get(write_id) if write_id else None
     if commit and commit.change.attempt != attempt:
         warnings.warn(
@@ -124,7 +130,7 @@ def warn_already_published(history: History, write_id: str | None, attempt: str 
 
 
 def history_of(config: DataConfig, timeout: float) -> History:
-    """Empty where the bucket has yet to be made."""
+    """The dataset's history, which is empty if the bucket doesn't exist yet."""
     history = History(config.store(timeout))
     with suppress(NotFoundError):
         history.update()

@@ -27,7 +27,7 @@ def joined_classes(sources: Mapping[str, Source], is_asked: bool) -> tuple[Class
 
 
 def _numbers(names: list[str], places: dict[tuple[str, int], int]) -> np.ndarray:
-    """Two classes of one dataset may share a name, as ImageNet's two cranes do, and stay apart."""
+    """The mix's label for each of a source's classes. Two that share a name, as ImageNet's cranes do, stay apart."""
     seen: dict[str, int] = {}
     numbers = []
     for name in names:

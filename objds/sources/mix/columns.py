@@ -82,7 +82,7 @@ def _can_pad(one: DataAttribute | None, other: DataAttribute | None) -> bool:
 def padded_to(
     values: np.ndarray, shape: tuple[int, ...], own_mask: np.ndarray | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Filled with zeros at the end of each dimension, and a mask that is true for the real values.
+    """The values, zero-padded at the end of each dimension to `shape`, and a mask that is true for the real ones.
 
     `own_mask` goes by the first dimensions of the values, and is false for those that are padding already.
     """

@@ -42,12 +42,12 @@ class Mix(BaseSource):
     An index counts the items of the sources, one source after the other.
 
     Args:
-        sources: by name: datasets, views, windows, packs or mixes, from any stores, that give the same columns. Each
+        sources: a dict of datasets, views, windows, packs or mixes, from any stores, that give the same columns. Each
             keeps its own decoders and transform.
         weights: a number for each name; or a schedule, which is a list of `(items drawn, such a dict)` that starts
             at 0. By default every item comes once an epoch.
         length: the items in an epoch. By default, as many as the sources have together.
-        with_source: add `mix_source`, the place of each item's source in `sources`.
+        with_source: add `mix_source`, the index of each item's source in `sources`.
         pad: pad the attributes whose sizes differ between sources with zeros, and add `NAME_mask` for each. It
             takes in a mask of that name that a source has.
         join_classes: renumber labels, so that a class has one number in all sources. By default that is done where
@@ -110,7 +110,7 @@ class Mix(BaseSource):
         return label_of(self._classes, self.column_names)
 
     def passes(self, items: int | None = None) -> dict[str, float]:
-        """How often each source is gone through, without reading anything.
+        """The number of passes over each source, computed without reading anything.
 
         Args:
             items: how many are drawn, over all ranks and epochs. By default one epoch's.
@@ -154,7 +154,7 @@ class Mix(BaseSource):
         return f"<Mix of {len(self):,} items from {len(self._names):,} sources: {self._names!r:.200}>"
 
     def use_parts(self, parts: list[Source], common: list[DataAttribute]) -> None:
-        """Settles all that follows from the sources, as the mix reads them."""
+        """Set the sources, and derive the mix's columns and sizes from them."""
         self._parts, self._common = parts, common
         self._padded = [one.name for one in common if one.name in self._padded]
         masks = [
@@ -297,7 +297,7 @@ class Mix(BaseSource):
         return [*(named[one.name] for one in self._common), *masks]
 
     def _completed(self, row: Any, number: int) -> Any:
-        """A row that a transform may have made anything of, with the mix's padding and its source."""
+        """A source's transformed row, with the mix's padding and `mix_source` added."""
         if not (self._padded or self._with_source):
             return row
         if not isinstance(row, MutableMapping | list):
@@ -322,7 +322,10 @@ class Mix(BaseSource):
         return row
 
     def _require_one_form(self, rows: Sequence[Any], number: int) -> None:
-        """Collating would turn differing types into one in silence, and sources may never meet in a batch."""
+        """Raise if the sources' rows differ in type.
+
+        Collating would cast silently, and sources may never share a batch.
+        """
         if not len(rows):
             return
         row = rows[0]

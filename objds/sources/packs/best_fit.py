@@ -112,7 +112,7 @@ class _Fitted(NamedTuple):
     fragments: np.ndarray
     """The indices of the sizes, the largest first, without those of 0."""
     packs: np.ndarray
-    """The pack of each of these."""
+    """The pack that each of those fragments goes in."""
     padding: int
 
 

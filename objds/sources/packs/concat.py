@@ -18,7 +18,7 @@ from objds.sources.packs.fragments import Fragments, Packs, read_fragments
 from objds.views.documents import Documents
 from objds.views.view import View
 
-# Only every so many documents' places are kept, as *marks*. A read gets the lengths of those in between.
+# Only every n-th document's token offset is kept, as a *mark*. A read fetches the lengths of the documents in between.
 _MARK_EVERY = 16
 _TABLES_AT_ONCE = 256
 
@@ -63,7 +63,7 @@ class Concat(Packs):
         return self.documents.digests(digest_of([f"{self.documents.view.digest} {form}".encode()]), version)
 
     def grouped(self) -> Grouped:
-        """A pack belongs to the shard of its first token."""
+        """The packs grouped by shard. A pack belongs to the shard of its first token."""
         edges = -(-self._edges // self._length)
         used = np.diff(edges) > 0
         return Grouped(self.documents.shards[used], edges[1:][used], None)
@@ -75,7 +75,7 @@ class Concat(Packs):
         return self.documents.view.rows_in(edges[: len(low)], edges[len(low) :] + 1, None)
 
     def before(self, row: int) -> "Concat":
-        """The last of these had padding where it now has the first tokens of later rows."""
+        """The packs of the rows before `row`. The last has padding where it now has the first tokens of later rows."""
         return self.over(self.documents.view.before(row))
 
     def over(self, view: View) -> "Concat":
@@ -133,19 +133,22 @@ class Concat(Packs):
             self._note(part, self._places(lengths))
 
     def _places(self, lengths: np.ndarray) -> np.ndarray:
-        """Those of a part's marks, from its start."""
+        """The token offsets of a part's marks, from the part's start."""
         sums = np.add.reduceat(lengths + self._eos, np.arange(0, len(lengths), _MARK_EVERY))
         places: np.ndarray = sums.cumsum() - sums
         return places
 
     def _note(self, part: int, places: np.ndarray) -> None:
-        """Threads may do this side by side: a search for another part's tokens goes the same way meanwhile."""
+        """Record a part's marks.
+
+        It needs no lock: a search for another part's tokens gives the same result meanwhile.
+        """
         self._marks[self._first_mark[part] : self._first_mark[part + 1]] = places + self._edges[part]
         self._is_known[part] = True
 
 
 def _totals(documents: Documents, attribute: DataAttribute) -> Iterator[np.ndarray]:
-    """The stored tokens of each part. A shard's block table has them, if the part is that shard as it was saved."""
+    """The number of stored tokens in each part. The block table has it, if the part is a whole unedited shard."""
     storage, sizes = documents.storage, np.diff(documents.edges)
     saved_rows = np.array([shard.rows for shard in storage.snapshot.shards], np.int64)
     was_saved, edited = storage.edits_of(attribute)

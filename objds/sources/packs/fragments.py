@@ -16,24 +16,24 @@ from objds.views.view import View
 
 
 class Fragments(NamedTuple):
-    """Those of some packs, in their order. None is empty."""
+    """The document fragments of some packs, in order, with one entry in each array for each. None is empty."""
 
     rows: np.ndarray
-    """The global row of each one's document."""
+    """The global row of the fragment's document."""
     lengths: np.ndarray
     """How many tokens that row stores."""
     skips: np.ndarray
-    """How many of them come before the fragment."""
+    """How many of that row's tokens come before the fragment."""
     counts: np.ndarray
     """How long the fragment is. It reaches one past the stored tokens where it ends with `eos`."""
     places: np.ndarray
-    """Where it begins, if the packs are laid end to end."""
+    """The fragment's offset, with the packs laid end to end."""
     filled: np.ndarray
     """For each pack, where its padding begins."""
 
     @property
     def stored(self) -> np.ndarray:
-        """How long each is without its `eos`."""
+        """Each fragment's length without its `eos`."""
         stored: np.ndarray = np.minimum(self.counts, self.lengths - self.skips)
         return stored
 
@@ -51,18 +51,18 @@ class Packs(Items):
 
     @abstractmethod
     def over(self, view: View) -> "Packs":
-        """The same kind of packs, of other rows."""
+        """Packs with the same settings, over another view."""
 
     @property
     @abstractmethod
     def tokens(self) -> int:
-        """In all packs together, without the padding."""
+        """The number of tokens in all packs, without the padding."""
 
     @abstractmethod
     def fragments(self, packs: np.ndarray, planned: bool) -> Fragments:
-        """`planned` is as for `RowStorage.read`."""
+        """The fragments of these packs. `planned` is as for `RowStorage.read`."""
 
 
 def read_fragments(storage: RowStorage, plan: Plan, rows: np.ndarray, planned: bool) -> list[Column]:
-    # In index mode these are no scan, even where the rows follow each other.
+    # In index mode, consecutive documents must not be taken for a scan, which would read ahead.
     return storage.read(plan, rows, planned=planned or storage.options.index)

@@ -13,13 +13,16 @@ class PackLayout(NamedTuple):
     rows: np.ndarray
     places: np.ndarray
     starts: np.ndarray
-    """Those of the fragments and of the stretches of padding. Each of the latter counts as one more document."""
+    """The offsets at which fragments and runs of padding begin. A run of padding counts as one more document."""
     counts: np.ndarray
     eos: np.ndarray
     padding: np.ndarray
 
     def spread(self, values: np.ndarray, dtype: Any, filler: int) -> np.ndarray:
-        """The stored values in their places. They come end to end, or with anything in their gaps."""
+        """The stored values at their offsets, with `filler` in the gaps.
+
+        They come end to end, or already spaced out.
+        """
         gaps = np.concatenate([self.eos, self.padding]) if len(self.padding) else self.eos
         if len(values) < self.size:
             is_stored, stored, values = np.ones(self.size, bool), values, np.empty(self.size, values.dtype)
@@ -30,21 +33,21 @@ class PackLayout(NamedTuple):
         return values
 
     def alongside(self, values: np.ndarray) -> np.ndarray:
-        """An `eos` gets the value of the token before it, if that is its document's."""
+        """Like `spread`, for a column beside the tokens. An `eos` gets the value of its document's last token."""
         spread = self.spread(values, values.dtype, 0)
         following = np.setdiff1d(self.eos, self.places, assume_unique=True)
         spread[following] = spread[following - 1]
         return spread
 
     def positions(self, length: int) -> np.ndarray:
-        """A line for each pack, in the narrowest type that holds them."""
+        """The position ids, a row for each pack, in the narrowest type that holds them."""
         dtype = np.min_scalar_type(length - 1)
         positions: np.ndarray = (self.starts % length).astype(dtype).repeat(self.counts).reshape(-1, length)
         np.subtract(np.arange(length, dtype=dtype), positions, out=positions)
         return positions
 
     def restarting_at(self, places: np.ndarray) -> "PackLayout":
-        """With a new document at each of these places."""
+        """The same layout, with a new document starting at each of these offsets."""
         starts = np.union1d(self.starts, places)
         return self._replace(starts=starts, counts=np.diff(starts, append=self.size))
 

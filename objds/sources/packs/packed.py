@@ -39,14 +39,14 @@ class Packed(DatasetSource):
 
     Args:
         dataset: a dataset or a view of one. Its rows are taken in stored order.
-        attribute: the tokens, which are integers of the shape `(None,)`.
-        length: that of every sequence.
+        attribute: the name of the token ids, which are integers of the shape `(None,)`.
+        length: the number of tokens in every sequence.
         method: "concat" joins the documents and cuts them anywhere. "best_fit" keeps them whole, and pads a little.
             The default is "concat" where documents may be split, and else "best_fit".
         eos: a token to put after each document. It pads too; without it, 0 does.
         overflow: what becomes of a document that doesn't fit: "split", "truncate" or "drop". The default is "split",
-            but rows that have labels or a mask of their answers are refused rather than cut.
-        shift: give each place the label of the next one, for models that don't shift labels themselves.
+            but rows that have labels or a loss mask are refused rather than cut.
+        shift: give each position the label of the next one, for models that don't shift labels themselves.
 
     Example:
         >>> packed = Packed(Reader(config), "input_ids", 2048, eos=0)
@@ -99,7 +99,7 @@ class Packed(DatasetSource):
 
     @property
     def padding(self) -> float:
-        """The share of all places that hold no token."""
+        """The fraction of all packs' positions that is padding."""
         return 1 - self.view.tokens / (len(self) * self.length)
 
     def rows(self, key: Any) -> np.ndarray:
@@ -220,13 +220,13 @@ class Packed(DatasetSource):
 
 
 def _type_holding(stored: np.dtype[Any], *values: int) -> np.dtype[Any]:
-    """The narrowest that holds the stored integers and these, up to int64."""
+    """The narrowest integer type, up to int64, that holds the stored type and `values`."""
     dtype = np.result_type(stored, *map(np.min_scalar_type, values))
     return dtype if dtype.itemsize < 8 else np.dtype(np.int64)
 
 
 def _shifted(values: np.ndarray, layout: PackLayout, filler: int) -> np.ndarray:
-    """Each place has the value of the next one, and the last place of a document the filler."""
+    """The values shifted left by one within each document, whose last position gets `filler`."""
     shifted = np.roll(values, -1)
     shifted[layout.starts - 1] = filler
     return shifted

@@ -69,7 +69,7 @@ class Spaced(Items):
 
 
 class Reach(NamedTuple):
-    """The offsets that a window reads, from one up to another."""
+    """The half-open range of offsets from its anchor that a window reads."""
 
     start: int
     stop: int
@@ -77,7 +77,7 @@ class Reach(NamedTuple):
 
     @property
     def needed(self) -> int:
-        """The rows that must follow an anchor."""
+        """The number of rows that must follow an anchor."""
         return 0 if self.is_padded else max(self.stop - 1, 0)
 
     def around(self, anchors: RowRuns, rows: int) -> RowRuns:
@@ -86,18 +86,21 @@ class Reach(NamedTuple):
 
 
 class Spacing(NamedTuple):
-    """How anchors follow from the stretches in which windows may lie."""
+    """The rule that gives the anchors, from the ranges of rows in which windows may lie."""
 
     stretches: Ranges
     invalid: Ranges
     choose: Callable[[View, Ranges, Ranges], Items]
-    """Takes a view, and those two."""
+    """Gives the anchors, from a view, `stretches` and `invalid`."""
 
     def sketch(self) -> int:
         return sketch_of(np.append(2 * self.stretches.starts, 2 * self.stretches.stops + 1))
 
     def earlier(self, takedown: Takedown, sketch: int | None) -> Iterator[Items]:
-        """A stretch may have begun or ended at a deleted row, or right after one."""
+        """Candidates for the anchors before a takedown.
+
+        A range may have begun or ended at a deleted row, or just after.
+        """
         (starts, stops), (first, last) = takedown.old_ranges(self.stretches), takedown.runs
         known = np.append(2 * starts[~np.isin(starts, last)], 2 * stops[~np.isin(stops, first)] + 1)
         view, invalid = View(takedown.old, range(takedown.old_count)), takedown.old_ranges(self.invalid)
@@ -160,7 +163,10 @@ class Anchors(Items):
         return (Anchors(one, self._form, self._reach) for one in chosen)
 
     def successors(self, old: Items, takedown: Takedown, items: np.ndarray) -> np.ndarray:
-        """With a stride, the windows after a deleted row shift. Each stands for the old one at or before it."""
+        """Today's windows for the items of `old`.
+
+        With a stride, those after a deleted row shift, and replace the nearest.
+        """
         assert isinstance(self._chosen, View | Spaced)
         following = np.where(
             items + 1 < len(old), old.global_rows(np.minimum(items + 1, len(old) - 1)), takedown.old_count
@@ -230,7 +236,7 @@ def every_position(
 def every_row(
     view: View, stretches: Ranges, spans: Mapping[str, Span], stride: int, edges: str, invalid: Ranges
 ) -> Items:
-    """Also those whose windows must be padded."""
+    """Every row as an anchor, including those whose windows must be padded."""
     spaced = Spaced(view.storage, stretches.starts, -((stretches.starts - stretches.stops) // stride), stride)
     if not len(invalid.starts):
         return spaced
@@ -246,7 +252,7 @@ def listed_anchors(
     edges: str,
     invalid: Ranges,
 ) -> View:
-    """`given` is the name of a stored set, or global rows."""
+    """The anchors that the user gave: the name of a stored set, or global rows."""
     anchors = anchors_in(view, given) if isinstance(given, str) else _own_anchors(view, given, stretches)
     anchors, (first, last), count = anchors[::stride], reach_of(spans), 0
     for place in range(0, len(anchors), _ANCHORS_AT_ONCE):

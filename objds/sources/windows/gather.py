@@ -31,7 +31,7 @@ class _Group(NamedTuple):
     is_cropped: bool
     by_row: Plan
     whole: Plan | None
-    """Reads each window as one stretch."""
+    """The plan that reads each window as one range of rows, if it can be."""
 
 
 class WindowReader:
@@ -44,7 +44,7 @@ class WindowReader:
         edges: str,
         crop: CropBox | None = None,
     ) -> None:
-        """`attributes` and `spans` go by column."""
+        """`attributes` and `spans` are keyed by column."""
         self._storage, self._stretches, self._crop = storage, stretches, crop
         self._padded, self._repeats = edges in PADDED, edges == "repeat"
         self._first, self._last = reach_of(spans)
@@ -63,11 +63,11 @@ class WindowReader:
             self._groups.append(_Group(names, offsets, bool(cropped), Plan(shards, some), whole))
 
     def mask(self, anchors: np.ndarray, offsets: Sequence[int]) -> np.ndarray:
-        """For each anchor and offset, whether that row is no padding."""
+        """For each anchor and offset, whether that row is real rather than padding."""
         return self._rows(anchors, offsets)[1]
 
     def row_by_row(self, windows: np.ndarray, anchors: np.ndarray, offsets: Sequence[int]) -> RowByRow:
-        """Windows of fixed size, for a decoder."""
+        """Fixed-size windows in the row-by-row form that a decoder takes."""
         rows, real = self._rows(anchors, offsets)
         return RowByRow(windows.reshape(-1, *windows.shape[2:]), rows.ravel(), real | self._repeats)
 
@@ -77,7 +77,7 @@ class WindowReader:
         """Each column as `(anchors, rows of its span, *shape)`. `corners` are those of each window's crop."""
         odd = self._odd(anchors)
         plain = anchors
-        if 0 < len(odd) < len(anchors):  # A plain window stands in for them, which saves copying all again.
+        if 0 < len(odd) < len(anchors):  # A plain window holds their place, which saves a second copy.
             plain = anchors.copy()
             plain[odd] = np.delete(anchors, odd)[0]
         windows: dict[str, Any] = {}

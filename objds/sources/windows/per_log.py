@@ -42,7 +42,7 @@ class DrawnAnchors(Anchors):
         return self._drawn(self._parts[items], uniform(context.keys_for(Use.ANCHOR), 1)[:, 0])
 
     def rows_in(self, low: np.ndarray, high: np.ndarray, order: np.ndarray | None) -> RowRuns:
-        """All that they may draw from."""
+        """All the rows that these items may draw their windows from."""
         places, owners = numbers_in(low, high - low), np.arange(len(low)).repeat(high - low)
         parts = self._parts[places if order is None else order[places]]
         anchors = RowRuns(self._drawn(parts, 0.0), self._drawn(parts, _ALMOST_ONE) + 1, owners)

@@ -15,7 +15,7 @@ class Span(NamedTuple):
     attribute: str
     offsets: range | tuple[int, ...]
     single: bool = False
-    """Given as one offset, so that its values have no axis of time."""
+    """Whether it was given as one offset, so that its values have no time axis."""
 
     @property
     def start(self) -> int:
@@ -31,7 +31,7 @@ class Span(NamedTuple):
 
     @property
     def form(self) -> tuple[Any, ...]:
-        """For the digest in saved states."""
+        """The span as it enters the digest in saved states."""
         if not isinstance(self.offsets, range):
             return (self.offsets,)
         return (self.start, self.stop, self.single, self.offsets.step)[: 3 if self.is_dense else 4]
@@ -47,7 +47,10 @@ class Span(NamedTuple):
 
 
 def parse_spans(spans: Any, names: Sequence[str]) -> dict[str, Span]:
-    """By column. A key that is none of the `names` is a glob. A name beats a glob, and an earlier glob a later one."""
+    """The span of each column.
+
+    A key that is not in `names` is a glob; a name beats a glob, and an earlier glob a later.
+    """
     if not isinstance(spans, Mapping) or not spans:
         raise ConfigError(f"spans is a dict such as {{'state': (-4, 1), 'meta': 0}}, not {spans!r:.80}.")
     parsed: dict[str, Span] = {}

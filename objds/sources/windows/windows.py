@@ -173,7 +173,7 @@ class Windows(DatasetSource):
         return f"<{len(self):,} Windows of {spans} over {self.dataset!r}>"
 
     def read_from(self, dataset: Rows) -> None:
-        """Settles all that follows from the dataset's decoders."""
+        """Set the dataset, and derive the outputs from its decoders."""
         self.dataset, rows, outputs = dataset, {one.name: one for one in dataset.output_attributes}, []
         dataset.decoding.outputs(list(self._attributes.values()))  # Refuses boxes without their image.
         self._decoded_columns = dataset.decoding.order_of(list(self._attributes.values()))

@@ -13,7 +13,7 @@ from objds.write.uploader import Uploader
 class InputLogs:
     def __init__(self, names: Sequence[str], target: Target, refresh: bool) -> None:
         """Refuses names that are taken before any work is done."""
-        # Under an attempt of their own, since the job's records are tidied away with all beside them.
+        # Logs get their own attempt id, since everything under the job's is cleaned up with its records.
         self._writer = LogWriter(
             target.history,
             Uploader(target.store, target.config.compressor),

@@ -54,7 +54,7 @@ class RayEngine:
             self._ray.cancel(self._tasks.popitem()[0], force=True)
 
     def _require_a_node(self, made_progress: bool) -> None:
-        """Ray would wait for ever. A cluster that scales up gets `timeout` to do so."""
+        """Raise if no node can run the tasks, where Ray would wait for ever. An autoscaling cluster gets `timeout`."""
         now = time.monotonic()
         if made_progress:
             self._last_possible = now

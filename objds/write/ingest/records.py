@@ -31,11 +31,11 @@ class IngestRecord(NamedTuple):
     stop: int
     shards: list[Shard]
     rows: Sequence[int] = ()
-    """Of each input, where those become logs."""
+    """The number of rows of each input, if the inputs become logs."""
 
 
 def attempt_for(write_id: str, history: History) -> str:
-    """The same for every run of a job, until `gc` retires it. All of its objects then age together."""
+    """The job's attempt id: the same for every run, until `gc` retires it. All of its objects then age together."""
     seeds = (json.dumps(["ingest", write_id, generation]).encode() for generation in count())
     attempts = (sha256(seed).hexdigest()[:32] for seed in seeds)
     return next(attempt for attempt in attempts if attempt not in history.retired_attempts)
@@ -50,7 +50,7 @@ def save_record(store: Store, attempt: str, fingerprint: str, record: IngestReco
 def finished_records(
     store: Store, attempt: str, fingerprint: str, inputs: int, write_id: str
 ) -> list[IngestRecord]:
-    """In order, and without overlap. Work whose record or shards are damaged or gone is simply not finished."""
+    """The records of finished work, in order and without overlap. Work with a damaged record or shard is redone."""
     names, present = list(_sizes(store, keys.FILES, attempt)), uploaded_shards(store, attempt)
     if names:  # A name that changed on its way can't be fetched.
         names = sorted(_sizes(store, keys.FILES, attempt).keys() & names)
@@ -83,13 +83,16 @@ def uploaded_files(store: Store, attempt: str) -> dict[str, int]:
 
 
 def remove_leftovers(store: Store, attempt: str, published: Sequence[Shard]) -> None:
-    """The records, and the shards that were joined or made twice. Only for an attempt that can't publish again."""
+    """Delete the records, and the shards that were joined or made twice.
+
+    Only for an attempt that can't publish again.
+    """
     unused = uploaded_shards(store, attempt).keys() - {shard.key for shard in published}
     store.delete([*_sizes(store, keys.FILES, attempt), *sorted(unused)])
 
 
 def fingerprint_of(inputs: Sequence[Any], *settings: Any) -> str:
-    """Equal for equal values, in any process."""
+    """A digest of the job's inputs and settings, which is equal for equal values in any process."""
     try:
         return _digest((list(inputs), settings))
     except (pickle.PicklingError, TypeError, AttributeError, ValueError, RecursionError) as error:

@@ -39,7 +39,10 @@ def to_batch(given: Any, schema: Schema, batched: bool | None, unsafe: bool) -> 
 
 
 def _is_batch(given: Mapping[str, Any], schema: Schema) -> bool:
-    """Decided by shapes alone, so that a bad value is refused and never tips the choice."""
+    """Whether a result is a batch or one row.
+
+    Only shapes decide, so a bad value is refused and never tips the choice.
+    """
     readings = {attribute.name: _readings(given[attribute.name], attribute) for attribute in schema}
     rows = [name for name, reading in readings.items() if reading == (True, False)]
     batches = [name for name, reading in readings.items() if reading == (False, True)]

@@ -110,7 +110,7 @@ def ingest_into(
     extra: dict[str, Any] | None = None,
     logs: InputLogs | None = None,
 ) -> None:
-    """A resumed job must have the same `settings`. `extra` goes into the commit."""
+    """Convert the inputs and publish their rows. A resumed job must have the same `settings`; `extra` is committed."""
     config, write_id = target.config, target.write_id
     attempt = records.attempt_for(write_id, target.history) if write_id else keys.new_id()
     if not target.already_published:

@@ -28,7 +28,7 @@ class Engine(Protocol):
     def running(self) -> int: ...
 
     def submit(self, task: Task) -> None:
-        """Only while fewer than `workers` tasks are running."""
+        """Start a task. Call it only while fewer than `workers` tasks are running."""
 
     def finished(self) -> list[tuple[Any, Any]]:
         """Tasks with their results, after a wait of under a second. There may be none."""
@@ -38,7 +38,7 @@ class Engine(Protocol):
 
 
 class Conversion:
-    """Cuts the inputs into ranges as it goes, by how long they turn out to take."""
+    """Schedules the inputs as ranges, sized by how long earlier inputs took."""
 
     def __init__(self, inputs: Sequence[Any], finished: list[IngestRecord], retries: int, bar: Any) -> None:
         self._inputs, self._records, self._retries, self._bar = inputs, list(finished), retries, bar
@@ -100,7 +100,7 @@ class Conversion:
         self._requeue(record.stop, end)
 
     def _failed(self, place: int, cause: str, failure: Failure | None) -> None:
-        """Raises, unless the input may be tried again."""
+        """Count a failure of the input at `place`, and raise unless it may be retried."""
         name = f"Input {place} ({self._inputs[place]!r:.200})"
         if failure and failure.refused:
             raise DataError(f"{name}: {cause} Nothing was published.")
@@ -121,7 +121,7 @@ class Conversion:
 def run_tasks(
     engine: Engine, tasks: Iterable[Task], retries: int, doing: str, advice: str = ""
 ) -> Iterator[tuple[Any, Any]]:
-    """Each task with its result, as they end. One whose worker dies is run again, and a failure is raised."""
+    """Yields each task with its result as it ends. A task whose worker dies is run again, and a failure is raised."""
     deaths = Counter[int]()
 
     def collect() -> Iterator[tuple[Any, Any]]:

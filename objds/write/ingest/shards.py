@@ -67,7 +67,7 @@ class ShardWriter:
 
 
 def groups_to_join(shards: Sequence[Shard], to: Destination) -> list[list[Shard]]:
-    """All shards, in order, in groups that are to be rewritten together. One by itself stays as it is."""
+    """All shards in order, grouped for rewriting. A group of one stays as it is."""
     groups: list[list[Shard]] = []
     size = 0
     for shard in shards:
@@ -92,7 +92,7 @@ def join(shards: Sequence[Shard], to: Destination) -> list[Shard]:
 
 
 def first_rows(shards: Sequence[Shard], rows: int, to: Destination) -> list[Shard]:
-    """Shards that hold just the first rows of these."""
+    """Shards that hold only the first `rows` rows of `shards`."""
     kept = []
     for shard in shards:
         if shard.rows <= rows:

@@ -13,14 +13,14 @@ _IDLE_TICKS = 1  # Of 10 ms each. A library's timers may still wake a stuck proc
 
 
 class StallWatch:
-    """Warns once. It can't end the job, since a function may rightly wait, as for a slow server."""
+    """Warns once about a worker that uses no CPU. It doesn't end the job, since a function may rightly be waiting."""
 
     def __init__(self) -> None:
         self._next_look = 0.0
         self._seen: dict[int, tuple[object, int]] = {}
 
     def look(self, tasks: Mapping[int, object]) -> None:
-        """`tasks` has the task of each busy worker, by its process id."""
+        """Check the busy workers. `tasks` maps each one's process id to its task."""
         if time.monotonic() < self._next_look:
             return
         self._next_look = time.monotonic() + _IDLE_SECONDS
@@ -42,7 +42,7 @@ class StallWatch:
 
 
 def _ticks_used(pid: int) -> int | None:
-    """None if that is unknown, or if the process has started a program, which may be doing its work."""
+    """A process's CPU time in ticks. None if unknown, or if it has started a program, which may be doing its work."""
     with suppress(OSError):
         if any(path.read_bytes() for path in Path(f"/proc/{pid}/task").glob("*/children")):
             return None

@@ -24,7 +24,7 @@ class IngestJob:
     batched: bool | None
     unsafe: bool
     fingerprint: str | None
-    """None where the job can't be resumed, and so keeps no records."""
+    """Identifies the job in its records. None if it can't be resumed, and so keeps none."""
     counts_rows: bool = False
 
 
@@ -35,7 +35,7 @@ class Failure(NamedTuple):
     trace: str
     pickled: bytes | None
     refused: bool = False
-    """The function worked, and its rows don't fit the attributes."""
+    """Whether the function worked, but its rows don't fit the attributes."""
 
     @classmethod
     def of(cls, error: BaseException, refused: bool = False) -> "Failure":
@@ -65,7 +65,7 @@ class Converted(NamedTuple):
     record: IngestRecord
     seconds: float
     failure: Failure | None
-    """That of the input after the record."""
+    """The failure of the first input after those in the record, if any."""
 
 
 class Convert(NamedTuple):
