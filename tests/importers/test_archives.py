@@ -133,7 +133,24 @@ def test_what_cant_be_joined_is_refused(save, refused):
     refused(DataError, "No file has 'more'", [save("first", first), save("rest", rest)])
     flipped = save("flipped", DATA[["z"]].isel(lat=slice(None, None, -1)))
     refused(SchemaError, "The numbers in 'lat'", [t, flipped])
-    refused(SchemaError, "The numbers in 'lat'", [t, flipped], select=["t", "z"])
+    refused(SchemaError, "--sel lat=A,B", [t, flipped], select=["t", "z"])
+
+
+@pytest.mark.parametrize("dimension", ["level", "time"])
+def test_files_of_one_level_or_one_time_each_are_not_stacked_as_rows(save, config, refused, dimension):
+    data = DATA[["t"]].isel({dimension: [0, 1]})
+    files = [save(f"t{at}", data.isel({dimension: at})) for at in range(2)]
+    refused(DataError, f"'t' for one '{dimension}' each", files, select=["t"])
+    import_data(xr.concat(map(xr.load_dataset, files), dimension), config)
+    reader = Reader(config)
+    np.testing.assert_array_equal(reader[:]["t"], data["t"].transpose("time", *reader.dims["t"]))
+
+
+@both_ways
+def test_rows_run_along_a_time_that_comes_after_space(save, config, take):
+    data = DATA[["t"]].transpose("lat", "lon", "level", "time")
+    take([save(year, data.sel(time=year)) for year in ("2019", "2020")], config)
+    np.testing.assert_array_equal(Reader(config)[:]["t"], data["t"].transpose("time", ...))
 
 
 @pytest.mark.parametrize("calendar", ["standard", "noleap", "360_day"])

@@ -160,7 +160,7 @@ def _add(table: PartBuilder, name: str, open_stream: Open, size: int, alone: boo
 
 def _addresses(array: Array, header: Header, size: int) -> dict[str, Address]:
     """An array in Fortran order is its transpose in C order."""
-    if not array.rows:
+    if not array.rows or 0 in header.shape:
         return {}
     axes = tuple(range(len(header.shape)))[:: -1 if header.fortran else 1]
     shape, item_bytes = tuple(header.shape[axis] for axis in axes), header.dtype.itemsize

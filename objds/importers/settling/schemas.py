@@ -192,6 +192,8 @@ def _other_meaning(name: str, found: Any, part: Part, known: Any, where: str) ->
     advice = f"Convert one, or leave it out with {flags('--skip', [name])}"
     if {"columns", "categories"} & set(found or ()):
         advice = "Import all of them with --from pandas, which makes each column an attribute."
+    elif "coordinates" in (found or {}):
+        advice = f"Save them on one grid, or take the same values of all with --sel {name}=A,B,..."
     elif "missing" in (found or {}):
         advice = f"For NaN in place of both, import all of them with {flags('--type', [f'{name}=float64'])}"
     elif "units" in (found or {}):

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar
 
-from objds.errors import ConfigError
+from objds.errors import ConfigError, DataError
+from objds.importers.options import flags
 from objds.importers.surveying.survey import Part, PartBuilder, Survey
 from objds.importers.variables.arrays import add_variable
 from objds.importers.variables.base import DimensionNames, Variable
@@ -26,6 +27,8 @@ class Archive:
         self._selection, self._constants = Selection(survey), Constants(survey)
         self._orders: dict[str, DimensionNames] = {}
         self._time_axes: dict[str, TimeAxis] = {}
+        self._slices: dict[tuple[str, str], tuple[str, str]] = {}
+        """For each of `Dimensions.slice_coordinates`, its first value and the source of that."""
         self._inner: set[str] = set()
         """The dimensions of the rows that have times."""
         self._order: DimensionNames = []
@@ -83,6 +86,7 @@ class Archive:
                 return {}
             if dimensions.rows in self._inner:
                 aside, found = dimensions.all_as_constants(), {}
+        self._require_same_slice(dimensions, table.origin)
         self._order = self._order or (dimensions.order if found else [])
         for name, variable in aside.items():
             with table.trying(name, always=True):
@@ -106,6 +110,17 @@ class Archive:
             return add
 
         return {name: adding(name) for name in found if name not in aside}
+
+    def _require_same_slice(self, dimensions: Dimensions, origin: str) -> None:
+        for (field, name), coordinate in dimensions.slice_coordinates().items():
+            value = f"{coordinate.values()} {coordinate.text('units') or ''}"
+            first, its_origin = self._slices.setdefault((field, name), (value, origin))
+            if value != first:
+                raise DataError(
+                    f"{its_origin} and {origin} hold {field!r} for one {name!r} each, which no row would tell. Join "
+                    f"them with xarray.open_mfdataset(files, combine='nested', concat_dim={name!r}), and give that "
+                    f"to import_data. To put their rows end to end all the same, pass {flags('--skip', [name])}"
+                )
 
     def add_part(self, table: PartBuilder, stem: str | None = None) -> Part | None:
         """That of the table which was arranged last, if it has rows."""

@@ -15,6 +15,8 @@ from objds.importers.surveying.survey import Survey, Unreadable
 from objds.importers.variables.base import NotText, Variable, all_values
 from objds.schema import DataAttribute
 
+_VERTICAL_NAMES = ("level", "lev", "plev", "pressure_level", "isobaricinhpa", "height", "depth", "altitude")
+_HORIZONTAL_NAMES = ("lat", "latitude", "lon", "longitude")
 _BOUNDS = ("bnds", "bounds")
 _DEFAULT_FILLS = {
     "int8": -127,
@@ -76,6 +78,22 @@ def values_of(variable: Variable) -> Callable[[], np.ndarray]:
         return decoding(values.reshape(-1)).reshape(values.shape) if decoding else values
 
     return read
+
+
+def is_vertical(coordinate: Variable) -> bool:
+    is_marked = coordinate.text("axis") == "Z" or coordinate.text("positive") is not None
+    return is_marked or _own_name(coordinate) in _VERTICAL_NAMES
+
+
+def is_spatial(coordinate: Variable) -> bool:
+    is_marked = coordinate.text("axis") in ("X", "Y") or (coordinate.text("units") or "").startswith(
+        "degrees_"
+    )
+    return is_marked or _own_name(coordinate) in _HORIZONTAL_NAMES or is_vertical(coordinate)
+
+
+def _own_name(variable: Variable) -> str:
+    return variable.path.rpartition("/")[2].lower()
 
 
 def time_units(variable: Variable) -> dict[str, Any]:

@@ -65,6 +65,21 @@ class Dimensions:
     def is_coordinate(self, name: str) -> bool:
         return name not in self._all or self._all[name].is_coordinate or self._is_described(name)
 
+    def slice_coordinates(self) -> dict[tuple[str, str], Variable]:
+        """Scalar coordinates that make the largest variable one slice of a larger one, by its name and theirs.
+
+        That is a level, or a time where the rows would run through space. Ensemble members and stations are runs.
+        """
+        return {
+            (self._main, name): one
+            for name, one in self._all.items()
+            if self._main
+            and not one.shape
+            and self._is_described(name)
+            and name not in self._table.options.skip
+            if cf.is_vertical(one) or (cf.time_units(one) and self._is_spatial(self.rows))
+        }
+
     def without_rows(self) -> dict[str, Variable]:
         """Coordinates and constants. Those of a row's dimensions count even if --select doesn't name them."""
         if self._main is None or not self.named:
@@ -133,6 +148,9 @@ class Dimensions:
     def _is_time(self, dimension: str | None) -> bool:
         return dimension in self._coordinates and bool(cf.time_units(self._coordinates[dimension or ""]))
 
+    def _is_spatial(self, dimension: str | None) -> bool:
+        return dimension in self._coordinates and cf.is_spatial(self._coordinates[dimension or ""])
+
     def _weight(self, name: str) -> tuple[bool, int]:
         """A static field may be larger than a few steps of another."""
         variable = self._wanted[name]
@@ -143,10 +161,15 @@ class Dimensions:
         return self._orders.get(name) or self._survey.stored.meanings.get(name, {}).get("dimensions")
 
     def _row_dimension(self, main: str) -> str | None:
-        """That of earlier rows. Else the largest variable's first, unless another field begins with its time."""
+        """That of earlier rows. Else the largest variable's first.
+
+        Its time comes before that if the first is spatial, or if another field begins with the time.
+        """
         names = self._wanted[main].dimensions
         if (known := self._known_order(main)) and known[0] and known[0] in names:
             return known[0]
+        if self._is_spatial(names[0]):
+            return next(filter(self._is_time, names), names[0])
         fields = (one.dimensions for name, one in self._wanted.items() if not self._is_described(name))
         firsts = {one[0] for one in fields if len(one) > 1}
         return next((one for one in names if one in firsts and self._is_time(one)), names[0])
