@@ -1,5 +1,7 @@
 """Runs the code blocks of the manual: a page's blocks in order, in one empty folder, beside a real MinIO."""
 
+import importlib
+import inspect
 import os
 import re
 import sys
@@ -85,3 +87,23 @@ def test_links_lead_somewhere_and_no_block_escapes(page):
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme] == []
+
+
+def signature_of(name, function):
+    found = inspect.signature(function)
+    bare = [parameter.replace(annotation=parameter.empty) for parameter in found.parameters.values()]
+    return name + str(inspect.Signature(bare)).replace("'", '"')
+
+
+@pytest.mark.slow
+def test_the_reference_has_every_public_name_with_its_signature():
+    reference = (ROOT / "docs/reference.md").read_text()
+    rows = re.findall(r"^\| (?:`(objds[\w.]*)` )?\| `((\w+)\(.*\))` \|", reference, re.MULTILINE)
+    assert len(rows) > 30
+    for module_name, signature, name in rows:
+        if module_name:
+            module = importlib.import_module(module_name)
+            assert [
+                one for one in getattr(module, "__all__", []) if not re.search(rf"\b{one}[`(]", reference)
+            ] == []
+        assert signature == signature_of(name, getattr(module, name))
