@@ -31,6 +31,7 @@ _FilterFunction = ctypes.CFUNCTYPE(
     ctypes.c_void_p,
     ctypes.POINTER(ctypes.c_void_p),
 )
+_CHUNK = (2**16,)  # Older HDF5 lets a chunk be stored in 4 GiB only from this size on.
 
 
 class _FilterClass(ctypes.Structure):
@@ -61,7 +62,7 @@ class _Capture:
         self.size = size
         if size <= self.limit:
             self.output = ctypes.string_at(buffer[0], size)
-        return 1  # The size of the dataset's chunk.
+        return 0  # A failure, so that HDF5 copies nothing.
 
 
 _capture = cache(_Capture)
@@ -82,7 +83,7 @@ def _run(code: int, parameters: tuple[int, ...], stored: Bytes, limit: int) -> b
         with suppress(OSError, RuntimeError, KeyError), h5py.File(image, "r+", rdcc_nbytes=0) as file:
             dataset = h5py.h5d.open(file.id, b"chunk")
             dataset.write_direct_chunk((0,), bytes(stored))
-            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, np.empty(1, np.uint8))
+            dataset.read(h5py.h5s.ALL, h5py.h5s.ALL, np.empty(_CHUNK, np.uint8))
         size, output, capture.output = capture.size, capture.output, b""
     if size < 0:
         raise ValueError(f"the HDF5 filter {code} refuses it")
@@ -104,12 +105,12 @@ def _empty_file(code: int, parameters: tuple[int, ...]) -> bytes:
     if not h5py.h5z.filter_avail(code):
         raise FormatError(f"Linked chunks use the HDF5 filter {code}, which is not installed here.")
     settings = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
-    settings.set_chunk((1,))
+    settings.set_chunk(_CHUNK)
     settings.set_filter(_CAPTURE, _OPTIONAL, ())  # Reading undoes filters from last to first.
     settings.set_filter(_STAND_IN, _OPTIONAL, parameters)
     memory = io.BytesIO()
     with h5py.File(memory, "w", libver="earliest") as file:  # Its headers have no checksums.
-        h5py.h5d.create(file.id, b"chunk", h5py.h5t.NATIVE_UINT8, h5py.h5s.create_simple((1,)), settings)
+        h5py.h5d.create(file.id, b"chunk", h5py.h5t.NATIVE_UINT8, h5py.h5s.create_simple(_CHUNK), settings)
     image = memory.getvalue()
     old, new = (struct.pack("<4H", one, 0, _OPTIONAL, len(parameters)) for one in (_STAND_IN, code))
     if image.count(old) != 1:
