@@ -1,6 +1,7 @@
 """Fixtures for every test: a real MinIO, a proxy in front of it, other servers, and places to keep datasets."""
 
 import gc
+import multiprocessing
 import os
 import re
 import socket
@@ -27,6 +28,8 @@ NO_PROGRAM = {
 
 
 def pytest_configure(config):
+    if multiprocessing.get_all_start_methods()[0] == "forkserver":  # Else each worker would import torch.
+        multiprocessing.set_forkserver_preload(["objds.torch"])
     if not hasattr(config, "workerinput"):
         config.reaper = reaper.start()
 

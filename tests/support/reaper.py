@@ -32,7 +32,7 @@ def _reap(run):
     while _is_alive(run):
         with suppress(psutil.Error):
             started = set(filter(_is_alive, started)) | set(run.children(recursive=True))
-        time.sleep(0.5)
+        time.sleep(1)
     started.discard(psutil.Process())
     for process in list(started):
         with suppress(psutil.Error):
