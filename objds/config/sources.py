@@ -42,7 +42,7 @@ def folders_above(urls: Iterable[str]) -> list[str]:
 
 
 class AllowedSources(Sources):
-    """Those in the dataset's own bucket or store folder, and those below the user's prefixes.
+    """The linked files that may be opened: those in the dataset's bucket or store folder, or under allowed prefixes.
 
     An index holds no endpoint, so keys reach only the server that they were given for.
     """

@@ -146,7 +146,10 @@ def compute_columns(
 
 
 def _read_back(written: list[Shard], to: Destination) -> list[Given]:
-    """The engines write all of a row's values to one shard, and a column file holds one attribute."""
+    """The computed values, read back by attribute.
+
+    The engines write whole rows, and a column file has one attribute.
+    """
     batches = each(partial(read_shard, to=to), written, _READS_AT_ONCE)
     parts = side_by_side((parts_of(batch.columns, to.schema) for batch in batches), len(to.schema))
     return list(map(Given, to.schema, parts))

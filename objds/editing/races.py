@@ -83,7 +83,7 @@ class _Race:
         return np.sort(self._now.mask.stored(now))
 
     def _global_rows(self, stored: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """In both versions; -1 in the later one for a row that is gone."""
+        """These stored rows' global numbers in the old and the new version; -1 in the new for a row that is gone."""
         then = self._then.mask.rows_before(stored)
         return then, self._now.rows_of(self._then.ids_of(then))
 

@@ -24,7 +24,7 @@ from objds.names import chosen, listing
 from objds.progress import progress_bar
 from objds.schema import DataAttribute, Schema
 from objds.sources.reader import Reader
-from objds.sources.stored_values import stored_pieces
+from objds.sources.stored_values import stored_batches
 from objds.store import DEFAULT_TIMEOUT
 from objds.summaries.labels import usable_classes
 from objds.views.classes import CLASSES_FILE
@@ -144,7 +144,7 @@ def _columns(
     reader: Reader, with_ids: bool, to_decode: bool, progress: bool | None
 ) -> Generator[list[Column], None, None]:
     with progress_bar("Exporting", len(reader), progress, unit=" rows") as bar:
-        for rows, columns in stored_pieces(reader.view, reader.attributes, to_decode):
+        for rows, columns in stored_batches(reader.view, reader.attributes, to_decode):
             yield [*columns, reader.view.storage.ids_of(rows)] if with_ids else columns
             bar.update(len(rows))
 

@@ -21,7 +21,7 @@ class Ragged(NamedTuple):
     starts: np.ndarray
     stops: np.ndarray
     shapes: np.ndarray | None
-    """Each row's shape; None for most types that are stored as bytes."""
+    """Each row's shape. None for most types that are stored as bytes."""
 
 
 Column = np.ndarray | Ragged
@@ -77,7 +77,7 @@ class StoredArray:
         return self.slabs.get(block_size) if rest else (entries, *self.entry_shape)
 
     def size_for(self, rows: int) -> int | None:
-        """Its bytes in a shard of `rows` rows, unless that depends on the values."""
+        """The array's bytes in a shard of `rows` rows, or None if that depends on the values."""
         return None if self.role == "values" else (rows + (self.role == "offsets")) * self.entry_bytes
 
 
@@ -96,7 +96,7 @@ def stored_arrays(schema: Schema) -> tuple[StoredArray, ...]:
 
 
 def fixed_row_bytes(schema: Schema) -> int:
-    """What every row takes, before its variable-length values."""
+    """The bytes that every row takes, without its variable-length values."""
     return sum(array.entry_bytes for array in stored_arrays(schema) if array.role != "values")
 
 

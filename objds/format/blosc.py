@@ -23,7 +23,10 @@ _SHUFFLE, _AUTOMATIC_BLOCKS, _THREADS = 1, 0, 1
 
 @cache
 def c_library() -> Any:
-    """None where it exports no symbols, as on Windows. Then numcodecs' own functions serve."""
+    """The c-blosc library inside numcodecs.
+
+    None where it exports no symbols, as on Windows: numcodecs' functions serve.
+    """
     library = ctypes.CDLL(preload(_MODULE).__file__)
     if not hasattr(library, "blosc_compress_ctx"):
         return None

@@ -16,7 +16,7 @@ _RANGES_PER_TABLE = MAX_TABLE_BYTES // _RANGE_BYTES
 
 
 class Breaks(NamedTuple):
-    """Ascending ranges of such rows, which don't touch. Rows in no order are one long range."""
+    """Breaks as ascending ranges of rows, which don't touch. Rows in no order are one long range."""
 
     starts: np.ndarray
     stops: np.ndarray
@@ -38,7 +38,7 @@ class Breaks(NamedTuple):
 
     @classmethod
     def unordered(cls, rows: int) -> "Breaks":
-        """None of so many rows follows another, and nor does a row that is appended to them."""
+        """The breaks of `rows` unordered rows: none follows another, and nor does a row that is appended to them."""
         return cls.of(np.array([0]), np.array([rows + 1 if rows else 0]))
 
     @classmethod
@@ -55,7 +55,7 @@ class Breaks(NamedTuple):
         return Breaks.of(self.starts.clip(start, stop), self.stops.clip(start, stop))
 
     def left_by(self, mask: DeletedRows) -> "Breaks":
-        """In the numbers of the rows that a mask leaves. Its own gaps are not added."""
+        """These breaks in global rows, once the mask's rows are deleted. The gaps that those leave are not added."""
         return Breaks.of(mask.rows_before(self.starts), mask.rows_before(self.stops))
 
     def tables(self) -> list[tuple[str, bytes]]:
@@ -66,7 +66,7 @@ class Breaks(NamedTuple):
 
 
 def read_breaks(tables: Tables, store: Store, fetch: Fetch) -> Breaks:
-    """In stored rows. A table may name the row after its commit's last."""
+    """The breaks in these side tables, in stored rows. A table may name the row after its commit's last."""
     parts = []
     for rows, file in tables:
         if file.name != BREAKS:

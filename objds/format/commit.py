@@ -73,7 +73,7 @@ class Change:
     edit: Edit | None = None
     compaction: Compaction | None = None
     tags: dict[str, int | None] = field(default_factory=dict)
-    """The version that each names from now on; None removes it."""
+    """The version that each tag names from now on. None removes the tag."""
 
     @property
     def writes(self) -> bool:
@@ -82,7 +82,7 @@ class Change:
 
     @property
     def reader_features(self) -> list[str]:
-        """Only what it uses, so that older releases go on reading all else."""
+        """The features that a reader needs. Only those in use are listed, so that older releases read all else."""
         own = {EDITS} if self.op in (EDIT, COMPACT) else set()
         own |= {one.datatype.feature for one in self.schema if one.datatype.feature}
         return sorted(own | {feature for shard in self.shards for feature in shard.features})
@@ -181,7 +181,7 @@ def check_depth(value: Any, limit: int = MAX_JSON_DEPTH) -> None:
 
 
 def _too_many_brackets(raw: bytes) -> bool:
-    """Empty lists take far more memory than text, so their number is bounded before parsing."""
+    """Whether JSON has too many lists and objects to parse. Empty ones take far more memory than their text."""
     opening = (np.frombuffer(raw, np.uint8) | 0x20) == ord("{")  # That bit turns "[" into "{".
     return int(np.count_nonzero(opening)) > 200_000 + len(raw) // 32
 
@@ -258,7 +258,7 @@ def _texts(values: Any) -> tuple[str, ...]:
 
 @lru_cache(maxsize=16)
 def _parse_schema(text: str) -> Schema:
-    """Every commit repeats the schema, so it is parsed once for all of them."""
+    """Parse a schema, with a cache, since every commit repeats it."""
     return parse_schema(
         [
             DataAttribute(one["name"], _known_type(one["type"]), one["shape"], one["itemsize"])

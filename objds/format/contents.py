@@ -13,11 +13,11 @@ from objds.format.numbering import DELETED
 from objds.schema import DataAttribute, Schema
 
 
-class Storage(NamedTuple):
+class ColumnStorage(NamedTuple):
     """Where an attribute's values lie, other than in the shards. Later ones win, and patches over files."""
 
     identity: int
-    """Stays when it is renamed, and is never used again."""
+    """The attribute's identity, which survives a rename and is never used again."""
     files: tuple[ColumnFile, ...] = ()
     patches: tuple[Shard, ...] = ()
 
@@ -30,7 +30,7 @@ class Era(NamedTuple):
 
 
 class Contents:
-    """Rows are stored rows here: those of the shards, deleted or not."""
+    """The shards, files and edits of a version. Rows are stored rows here: those of the shards, deleted or not."""
 
     def __init__(self) -> None:
         self.next_id = self._identities = 0
@@ -38,7 +38,7 @@ class Contents:
 
     def _clear(self) -> None:
         self.schema: Schema = ()
-        self.storage: dict[str, Storage] = {}
+        self.storage: dict[str, ColumnStorage] = {}
         self.shards: list[Shard] = []
         self.eras: list[Era] = []
         self.files: dict[str, StoredFile] = {}
@@ -78,7 +78,7 @@ class Contents:
         yield from self.side_objects()
 
     def side_objects(self) -> Iterator[Shard | StoredFile]:
-        """Those that are read whole."""
+        """The patches, masks and other side objects, which are read whole."""
         yield from self.patches
         yield from self.files.values()
         yield from (table for _, table in self.tables)
@@ -99,7 +99,7 @@ class Contents:
         return other
 
     def apply(self, change: Change) -> None:
-        """Raises a ValueError if the change can't follow."""
+        """Apply the next commit's change. Raises ValueError if it can't follow this version."""
         if not change.writes:
             return
         if change.op == REPLACE:
@@ -119,9 +119,9 @@ class Contents:
         self.files.update((file.name, file) for file in change.files)
         self.tables.extend((range(first, self.stored_rows), table) for table in change.tables)
 
-    def _new_storage(self) -> Storage:
+    def _new_storage(self) -> ColumnStorage:
         self._identities += 1
-        return Storage(self._identities)
+        return ColumnStorage(self._identities)
 
     def _append(self, shards: Iterable[Shard]) -> None:
         for shard in shards:
@@ -184,7 +184,7 @@ class Contents:
         is_first, shards = not self.next_id, shards + self.shards[reached:]
         self.shards, self.eras, self.tables, self._era_is_over = [], [], [], True
         self.stored_rows = self.deleted = 0
-        self.storage = {name: Storage(one.identity) for name, one in self.storage.items()}
+        self.storage = {name: ColumnStorage(one.identity) for name, one in self.storage.items()}
         self._append(shards)
         if change.schema != self.schema or next(new, None) or not (is_first or rows == self.stored_rows):
             raise ValueError("its rows are not those of the version before")
@@ -194,7 +194,7 @@ class Contents:
 
 
 def _covered(files: list[ColumnFile]) -> list[int]:
-    """Where the stretches that they cover start and stop, in turn."""
+    """The bounds of the row ranges that these files cover: start, stop, start, stop and so on."""
     edges = [0, 0]
     for file in files:
         if file.first < edges[-1]:

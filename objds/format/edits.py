@@ -10,7 +10,7 @@ EDITS, TAGS = "edits", "tags"
 """The features: readers must know the first, and writers the second."""
 MAX_ROWS = 2**62
 MAX_PATCH_BYTES = 32 * 2**20
-"""Of the values in all patches of one attribute, which a reader holds in memory."""
+"""The limit on the values in all patches of one attribute, which a reader holds in memory."""
 PATCH_ROW, PATCH_VALUE = "row", "value"
 TAG_NAME = re.compile(r"(?![0-9]+\Z)\w[\w.+/-]{0,127}")
 
@@ -22,7 +22,7 @@ class Edit(NamedTuple):
     """The keys of patches and masks that no longer apply."""
     deleted: int
     updated: dict[str, int]
-    """Rows by attribute. Like `deleted_from`, it is only reported."""
+    """The number of updated rows, by attribute. Like `deleted_from`, it is only reported."""
     deleted_from: tuple[str, ...]
     """The sources of the linked rows among the deleted."""
 
@@ -39,7 +39,7 @@ class Edit(NamedTuple):
 
 class Compaction(NamedTuple):
     replaced: tuple[tuple[int, int, int], ...]
-    """The shards from one number up to another give way to so many of the commit's own."""
+    """`(start, stop, count)`: the shards from `start` to `stop` are replaced by `count` of the commit's own."""
     next_id: int
     shuffled: bool
 
@@ -61,14 +61,14 @@ class ColumnFile(NamedTuple):
     shard: Shard
     first: int
     attribute: DataAttribute
-    """As the file names it."""
+    """The attribute under the name that it has inside the file."""
 
     @property
     def stop(self) -> int:
         return self.first + self.shard.rows
 
     def entry(self, name: str) -> Shard:
-        """For a commit whose schema gives the attribute this name."""
+        """The file's entry in a commit whose schema gives the attribute this name."""
         return self.shard._replace(
             extra={"attribute": name, "name": self.attribute.name, "first": self.first}
         )

@@ -17,7 +17,7 @@ LINKS = "links"
 """The codec of a linked shard, and the feature that its commit names."""
 LINKED_ZARR, LINKED_PICKS, LINKED_RANGES = "linked_zarr", "linked_picks", "linked_ranges"
 LINK_FEATURES = (LINKED_ZARR, LINKED_PICKS, LINKED_RANGES)
-"""Those that only some linked shards need."""
+"""The features that only some linked shards need."""
 SPLIT_ROWS = "split_rows"
 """The feature of a shard that has blocks smaller than a row."""
 BREAKS, SOURCES = "breaks", "sources"
@@ -70,7 +70,7 @@ class Shard(NamedTuple):
 
     @property
     def features(self) -> tuple[str, ...]:
-        """What a reader must know to read it."""
+        """The features that a reader needs for this shard."""
         return (LINKS, *self.link.features) if self.link else (SPLIT_ROWS,) * self.split_rows
 
     @property
@@ -79,7 +79,10 @@ class Shard(NamedTuple):
 
     @property
     def cached_size(self) -> int:
-        """A compressed shard is cached as its decoded values, followed by its table."""
+        """The bytes of the shard in the cache.
+
+        A compressed one is cached as its decoded values, followed by its table.
+        """
         return self.values_size + SEAL_BYTES * self.linked + self.table_size if self.compressed else self.size
 
     def to_dict(self) -> dict[str, Any]:
@@ -93,7 +96,7 @@ class Shard(NamedTuple):
 
 
 def parse_shards(entries: list[Any]) -> list[Shard]:
-    """Checked a field at a time, which for thousands is several times quicker than entry by entry."""
+    """Parse a commit's shard entries. They are checked field by field, which for thousands is several times quicker."""
     files = [file for (file,) in map(itemgetter("files"), entries)]
     rows = _counts([entry["rows"] for entry in entries])
     keys, sizes, digests, codecs, values_sizes, offsets, table_digests = (

@@ -121,7 +121,7 @@ def _write_on_disk(blocked: list[Blocked], compressor: dict[str, Any]) -> tuple[
 
 
 def _cause(error: Exception) -> str:
-    """HDF5 gives the system's error only inside a long trace."""
+    """The system's error, which HDF5 gives only inside a long trace."""
     quoted = re.search(r"error message = '(.*?)'", str(error))
     return quoted[1] if quoted else getattr(error, "strerror", None) or "its disk may be full"
 
@@ -155,7 +155,7 @@ def _write_arrays(file: Any, blocked: list[Blocked], compressor: dict[str, Any])
 
 
 def _natural(path: str) -> str:
-    """With stand-ins for the names that aren't Python identifiers, which PyTables would warn of."""
+    """An HDF5 path with stand-ins for the names that aren't Python identifiers, which PyTables would warn of."""
     return "/".join(
         name
         if not name or (name.isascii() and name.isidentifier() and not keyword.iskeyword(name))

@@ -108,7 +108,10 @@ class History:
         return [one.key for one in islice(listing, _PER_CHECKPOINT)]
 
     def _latest_version(self, listed: list[str]) -> int:
-        """A short listing of exactly the next numbers is believed. A changed name in any other may hide a commit."""
+        """The newest commit's number.
+
+        Only a short listing of exactly the next numbers is trusted without a second look.
+        """
         following = range(self.version + 1, self.version + 1 + len(listed))
         if len(listed) < _PER_CHECKPOINT and listed == list(map(keys.commit_key, following)):
             return self.version + len(listed)
@@ -131,7 +134,7 @@ class History:
             list(checked_replies(versions, fetch, lambda _, raw: self.add(raw)))
 
     def _load_checkpoints(self) -> None:
-        """Checkpoints only save requests: unless they lead to a real commit, the commits are read instead."""
+        """Read the packs of commits. They only save requests: unless they lead to a real commit, they are ignored."""
         names = [
             one.key for one in self.store.objects(keys.CHECKPOINTS) if keys.CHECKPOINT_KEY.fullmatch(one.key)
         ]
@@ -155,7 +158,7 @@ class History:
         )
 
     def _refuse_if_removed(self, last: int) -> None:
-        """A removal deletes the commits from the oldest on, so a gap may be one that is under way."""
+        """Raise if the dataset is being removed. A removal deletes commits from the oldest on, which leaves a gap."""
         with suppress(IntegrityError):
             if read_commit(self.store, last).change.op == REMOVE:
                 raise self._removed() from None

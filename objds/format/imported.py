@@ -25,7 +25,7 @@ class TimeEnd(NamedTuple):
 
 class Imported(NamedTuple):
     files: Mapping[str, str]
-    """By the digest of a file's address, its state when it was last taken."""
+    """Each imported file's state when it was last taken, by the digest of its address."""
     time_end: TimeEnd | None
 
     def tables(self) -> Iterator[tuple[str, bytes]]:
@@ -37,7 +37,7 @@ class Imported(NamedTuple):
 
 
 def read_imported(snapshot: Snapshot, store: Store, fetch: Fetch) -> Imported:
-    """Of all imports into a version. A time axis has an end only while no other rows follow it."""
+    """What all imports into a version have recorded. A time axis has an end only while no other rows follow it."""
     files: dict[str, str] = {}
     end = None
     for rows, file in snapshot.tables:

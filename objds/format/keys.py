@@ -23,7 +23,7 @@ def new_id() -> str:
 
 
 def random_number() -> int:
-    """For an object's key, where several processes upload for one attempt."""
+    """A random number for an object's key, where several processes upload for one attempt."""
     return secrets.randbelow(10**18)
 
 
@@ -66,6 +66,6 @@ def identity_in(folder: str, additional: dict[str, Any]) -> tuple[str, dict[str,
 
 
 def additional_digest(additional: dict[str, Any]) -> str:
-    """Empty for no `additional`."""
+    """The digest of `additional` in a folder's name. It is empty if there is no `additional`."""
     compact = json.dumps(additional, sort_keys=True, separators=(",", ":"))
     return sha256(compact.encode()).hexdigest()[:16] if additional else ""

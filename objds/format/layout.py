@@ -21,7 +21,7 @@ from objds.store import Bytes, Range, Store
 
 Table = BlockTable | LinkIndex
 ReadCopy = Callable[[int, int], bytes]
-"""Takes a size and an offset."""
+"""Reads from a cached copy, given a size and an offset."""
 GetOwnRanges = Callable[[Sequence[Range]], Sequence[Bytes]]
 
 _NEAR_BYTES, _READ_BYTES = 64 * 1024, 2**22
@@ -29,7 +29,7 @@ _NEAR_BYTES, _READ_BYTES = 64 * 1024, 2**22
 
 class Fetcher(NamedTuple):
     download: Callable[[Shard], Iterator[Bytes]]
-    """A shard's own object in pieces. It raises before its end if they are wrong."""
+    """Streams a shard's own object. It raises before its end if the bytes are wrong."""
     chunks: ChunkReader
 
     def whole(self, shard: Shard) -> memoryview:
@@ -47,11 +47,11 @@ class Layout(ABC):
 
     @abstractmethod
     def table(self, raw: Bytes) -> Table:
-        """What finds and checks the pieces of some rows, from the last `table_size` bytes of its object."""
+        """The table that locates and checks the shard's blocks, from the last `table_size` bytes of its object."""
 
     @abstractmethod
     def cached_form(self, fetcher: Fetcher) -> Iterator[Bytes]:
-        """In pieces, and ending with its table. Trust none until the last has come."""
+        """The shard as it is cached, streamed, and ending with its table. Trust nothing until the stream has ended."""
 
     def download_memory(self, store: Store) -> int:
         """About the most bytes that `cached_form` holds."""
@@ -59,7 +59,7 @@ class Layout(ABC):
 
     @abstractmethod
     def cached_parts(self) -> list[tuple[int, str]]:
-        """The size and digest of each stretch of that."""
+        """The size and digest of each consecutive section of the cached form."""
 
     @abstractmethod
     def locate(self, path: str, table: Bytes) -> tuple[list[int], list[int]]:
@@ -70,7 +70,7 @@ class Layout(ABC):
         return _end_to_end(table.sizes)[0]
 
     def frame(self, table: Table, read: ReadCopy, get: GetOwnRanges) -> Iterator[tuple[int, Bytes]]:
-        """What such a form still lacks once it has its arrays and its table, each with its offset."""
+        """The bytes that a partial copy still lacks once it has its arrays and its table, each with its offset."""
         return iter(())
 
 
@@ -135,7 +135,7 @@ class Compressed(Layout):
 
 
 class Linked(Layout):
-    """Linking inflates nothing, so no commit has a digest of these values. The cached form carries its own."""
+    """A shard whose values lie in linked files. Linking decodes nothing, so the cached form carries its own digest."""
 
     def table(self, raw: Bytes) -> LinkIndex:
         return LinkIndex(raw, self.shard, self.arrays, self.where)

@@ -27,7 +27,7 @@ Fetch = Callable[[StoredFile], bytes]
 
 
 class Logs(NamedTuple):
-    """In the order of their rows. They never overlap."""
+    """Named ranges of rows, in row order. They never overlap."""
 
     names: list[str]
     starts: np.ndarray

@@ -51,11 +51,11 @@ class DeletedRows:
         return lie_within(stored, self.starts, self.stops)
 
     def left_of(self, stored: np.ndarray) -> np.ndarray:
-        """The global rows of those that aren't deleted."""
+        """The global rows of those of these stored rows that aren't deleted."""
         return self.rows_before(stored[~self.holds(stored)]) if self.count else stored
 
     def logs_left(self, logs: Logs) -> Logs:
-        """In global rows. A log goes with its last row."""
+        """The logs in global rows. A log disappears when its last row is deleted."""
         if not self.count:
             return logs
         starts, stops = self.rows_before(logs.starts), self.rows_before(logs.stops)
@@ -84,7 +84,7 @@ class RowIds:
         return ids
 
     def stored(self, ids: np.ndarray) -> np.ndarray:
-        """-1 for an id that no stored row has."""
+        """The stored row of each id, or -1 if no stored row has it."""
         order, firsts, stops = self._sorted
         found = lie_within(ids, firsts, stops)
         stored = np.full(len(ids), -1)
@@ -109,7 +109,7 @@ class RowIds:
 
 
 def encode_mask(starts: np.ndarray, stops: np.ndarray) -> list[bytes]:
-    """Tables of ascending ranges. Distances compress far better than rows do."""
+    """Side tables of ascending ranges, as differences, which compress far better than row numbers."""
     tables = []
     for first in range(0, len(starts), _PAIRS_PER_TABLE):
         edges = np.stack([one[first : first + _PAIRS_PER_TABLE] for one in (starts, stops)], 1)
@@ -145,7 +145,7 @@ def read_mask(tables: Tables, stored_rows: int, deleted: int, store: Store, fetc
 
 
 def read_ids(tables: Tables, stored_rows: int, next_id: int, store: Store, fetch: Fetch) -> RowIds:
-    """The last compaction's tables give the ids of its rows. Rows appended since have the newest."""
+    """A version's row ids. The last compaction's tables give those of its rows; rows appended since have the newest."""
     parts, listed = [np.empty((0, 2), np.int64)], 0
     for rows, file in tables:
         if file.name == IDS:

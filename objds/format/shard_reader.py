@@ -21,7 +21,10 @@ from objds.store import Bytes
 _DRIVER = None if os.name == "nt" else "sec2"
 _READ_BYTES = 2**18
 SEALED = "sealed:"
-"""Starts the digest of a stretch that ends with its own: that of the rest of this text, and of its other bytes."""
+"""The prefix of a digest that stands for a self-checked section.
+
+Such a section ends with its own digest, of the text after this prefix and of its other bytes.
+"""
 
 # Beside a thread that runs Python, downloads that queue for h5py's own lock would get through a few a second.
 _checking = reading_lock(crowded=True)
@@ -78,7 +81,7 @@ def preload_readers(shards: Iterable[Shard]) -> None:
 def check_with_driver(
     path: str, blocks: list[ArrayBlocks], arrays: Sequence[StoredArray], where: str
 ) -> None:
-    """HDF5 must see the very bytes that the table names. It reads no value and no attribute here."""
+    """Check that HDF5 finds the arrays at the bytes that the table names. It reads no value and no attribute."""
     # h5py, because PyTables unpickles the attributes of a file that it opens.
     h5py = preload("h5py")
     with forks_delayed(), _checking:

@@ -14,7 +14,7 @@ from objds.format.hdf5_writer import Blocked, write_hdf5
 from objds.format.table import ArrayBlocks, encode_table
 from objds.store import Bytes
 
-# The fewest and the most bytes. In between, a block is small beside a piece, which is a sixteenth of a shard.
+# The bounds of a block's size in bytes. Within them, a block is small beside a piece, which is a sixteenth of a shard.
 _PLAIN_BLOCK_BYTES = 1024, 16 * 1024
 _CHUNK_BYTES = 4096, 64 * 1024
 _BLOCKS_A_SHARD = 128

@@ -32,15 +32,15 @@ class Snapshot:
     content: str
     """Identifies the rows: the digest of the last commit that added, removed or moved any."""
     earlier_rows: dict[str, int]
-    """By the `content` of earlier versions whose rows are the first of these: how many they had."""
+    """The row counts of the earlier versions whose rows are a prefix of this one's, by their `content`."""
     compressor: dict[str, Any]
     contents: Contents
     log: list[dict[str, Any]]
     retired_before: int = 0
-    """As of when it was opened."""
+    """Versions below this one were retired when the snapshot was opened."""
 
     def refuse_if_retired(self, version: int) -> None:
-        """For a state of other rows, where the usual advice is to open its version."""
+        """Raise if a state's version is retired, where the usual advice to open that version would fail."""
         if 0 < version < min(self.retired_before, self.version) and "tags" not in self.log[version - 1]:
             raise ConfigError(
                 f"The state doesn't fit these rows, and `objds gc` has removed its version, {version}. If the view "
@@ -75,7 +75,7 @@ class Snapshot:
         return read_ids(self.tables, self.contents.stored_rows, self.contents.next_id, store, fetch)
 
     def breaks(self, store: Store, fetch: Fetch) -> Breaks:
-        """Those that writers have recorded, in stored rows. Deleted and moved rows leave further ones."""
+        """The breaks that writers have recorded, in stored rows. Deleted and moved rows leave further ones."""
         return read_breaks(self.tables, store, fetch)
 
     def values_digest(self, names: Iterable[str], rows: int) -> str:
@@ -150,7 +150,7 @@ def _apply(contents: Contents, commit: Commit, store: Store) -> None:
 
 
 def require_declared(declared: Schema, history: History, snapshot: Snapshot) -> None:
-    """Edits don't outdate a config: it may declare the attributes from before or after them."""
+    """Raise unless a config's declared attributes match. It may declare those from before or after an edit."""
     with suppress(SchemaError):
         return require_same_schema(declared, snapshot.schema, "")
     schemas: set[frozenset[Any]] = set()

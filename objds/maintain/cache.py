@@ -26,11 +26,11 @@ class Cached:
     size: int = 0
     in_use: bool = False
     records: list[str] = field(default_factory=list)
-    """Its files in the `offline` folder."""
+    """The dataset's files in the `offline` folder."""
 
 
 def list_cache(folder: CacheFolder, only: Sequence[str] = ()) -> list[Cached]:
-    """`only` holds names, or the starts of ids. Changes nothing."""
+    """The cached datasets, or those in `only`, which holds names or the starts of ids. Changes nothing."""
     if not os.path.isdir(folder.user_path):
         return _chosen([], only, folder)
     with _locked(folder):
@@ -38,7 +38,7 @@ def list_cache(folder: CacheFolder, only: Sequence[str] = ()) -> list[Cached]:
 
 
 def clear_cache(folder: CacheFolder, only: Sequence[str] = ()) -> list[Cached]:
-    """Remove those of `list_cache` that are not in use, and give them all."""
+    """Remove the datasets of `list_cache` that are not in use. Returns all of them, removed or not."""
     if not os.path.isdir(folder.user_path):
         return _chosen([], only, folder)
     # A process takes its lease under this lock too, so none can start between the look and the removal.
@@ -88,7 +88,7 @@ def _scan(folder: CacheFolder) -> list[Cached]:
 
 
 def _is_in_use(folder: CacheFolder, dataset: str, is_elsewhere: bool) -> bool:
-    """Leaves the leases of dead processes, by which the next job knows to clean up after them."""
+    """Whether a live process has a lease. Dead processes' leases stay, so that the next job cleans up after them."""
     for name in folder.names(dataset, LEASES):
         if is_elsewhere and lease_is_beating(folder.at(dataset, LEASES, name)):
             return True

@@ -46,7 +46,7 @@ def needed_objects(store: Store, commits: Sequence[Commit], oldest: int) -> dict
 
 
 def overview(history: History) -> dict[str, Any]:
-    """For `objds ls`, which reads no manifest."""
+    """A run's summary for `objds ls`, which reads no manifest."""
     size = sum(one.size for one in history.store.objects(keys.FILES))
     return {"steps": [saved.step for saved in Series(history).kept()], "size": size}
 
@@ -90,7 +90,7 @@ def _brief(saved: Saved) -> dict[str, Any]:
 def export_checkpoint(
     history: History, path: str, name: str | None, only: str | None, overwrite: bool
 ) -> tuple[Saved, int]:
-    """Write the tensors of a checkpoint, or `only` those below one name. Gives it, and their number."""
+    """Write a checkpoint's tensors, or `only` those below one name. Returns the checkpoint and their number."""
     if not path.lower().endswith(".safetensors"):
         raise ConfigError(f"A checkpoint is exported to a file that ends in .safetensors, not to {path!r}.")
     store = history.store
@@ -112,7 +112,7 @@ def export_checkpoint(
 
 
 def _exportable(manifest: Manifest, part: trees.Node, only: str | None) -> dict[str, StoredTensor]:
-    """Widest first, which keeps each aligned."""
+    """The tensors to export, widest dtype first, which keeps each aligned."""
     tensors: dict[str, StoredTensor] = {}
     for name, node in trees.walk(part):
         name = name or str(only)

@@ -18,13 +18,13 @@ _MOST_BATCH_ROWS = 2**14
 
 class ColdRead(NamedTuple):
     first_batch: float | None
-    """Seconds until it came, if it did."""
+    """Seconds until the first batch came, if it did."""
     rate: float | None
     """Bytes downloaded a second, after the first second. None if the download ended too soon to tell."""
 
 
 def time_cold_read(reader: Reader) -> ColdRead:
-    """Leaves the reader's downloads running: close it."""
+    """Time the first seconds of a shuffled epoch. It leaves downloads running, so close the reader afterwards."""
     start, arrivals, stop = time.perf_counter(), list[float](), threading.Event()
 
     def read_epoch() -> None:

@@ -82,7 +82,7 @@ class _FreedError(Exception):
 def _copy_objects(
     original: History, copy: History, copied: dict[str, Entry], workers: int | None, repair: bool
 ) -> list[Entry]:
-    """Gives all that the copy needs, and notes in `copied` what was sent."""
+    """Copy the missing objects. Returns all that the copy needs, and notes in `copied` what was sent."""
     store, oldest = copy.store, max(original.retired_before, copy.retired_before)
     newer = max(original, copy, key=lambda history: history.version)
     needed = inventory.needed_objects(newer.store, newer.commits, oldest)
@@ -124,7 +124,7 @@ def _copy_objects(
 
 
 def _copy_commits(original: History, copy: History, uploaded: list[str]) -> int:
-    """A `gc` or a writer at the destination takes the next number, and so ends this before any harm."""
+    """Copy the new commits. A `gc` or a writer at the destination takes the next number, and so stops this safely."""
     made = 0
     while True:
         _require_same_past(original, copy.update())
@@ -146,7 +146,7 @@ def _copy_commits(original: History, copy: History, uploaded: list[str]) -> int:
 
 
 def _require_known_features(original: History) -> None:
-    """Newer ones may name objects that we don't see."""
+    """Refuse commits with unknown features, which may name objects that we don't see."""
     require_writable(original, original.kind or "")
 
 
@@ -179,7 +179,7 @@ def require_fitting_name(original: History, store: Store) -> None:
 
 
 def require_unused(store: Store) -> None:
-    """A folder of other things was meant as the parent."""
+    """Refuse a destination that holds other things: it was probably meant as the parent folder."""
     files = (one.key for one in store.objects("") if one.key and not one.key.startswith("."))
     if others := [*(set(store.folders()) - set(inventory.PATTERNS)), *islice(files, 1)]:
         raise ConfigError(

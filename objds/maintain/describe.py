@@ -21,7 +21,7 @@ _LISTED_AT_ONCE = 8
 
 
 def list_datasets(config: StorageConfig, timeout: float) -> list[dict[str, Any]]:
-    """Those directly under a prefix, or the one that it names. One that doesn't open has a `problem`."""
+    """The datasets directly under a prefix, or the one that it names. One that doesn't open has a `problem`."""
     root = config.root_store(timeout)
     if root.in_place and os.path.isfile(root.url()):
         raise NotFoundError(f"{root.url()} is a file, not a folder of datasets.")

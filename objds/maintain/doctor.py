@@ -46,7 +46,7 @@ class Finding(NamedTuple):
 
 
 def examine_store(store: Store, write: bool) -> Iterator[Finding]:
-    """Makes no bucket or folder. With `write`, it stores test objects and removes them."""
+    """Check a store, without making a bucket or folder. With `write`, it stores test objects and removes them."""
     shards: list[ObjectInfo] = []
     listed = _attempt("list", lambda: _list(store, shards))
     yield from (Finding(name, OK, value) for name, value in store.connection().items())
@@ -71,7 +71,7 @@ def examine_store(store: Store, write: bool) -> Iterator[Finding]:
 
 
 def examine_dataset(config: DataConfig, folder: CacheFolder, timeout: float) -> Iterator[Finding]:
-    """Nothing, unless there is a dataset that a job would download."""
+    """Time a cold read. It yields nothing unless there is a dataset that a job would download."""
     store = config.store(timeout)
     with suppress(ObjdsError):  # `examine_store` has said what is wrong with the store.
         if not store.in_place and History(store).update().kind == DATASET:
@@ -158,7 +158,7 @@ def _throughput(store: Store, objects: list[ObjectInfo]) -> tuple[str, str]:
 
 
 def _cold_read(config: DataConfig, folder: CacheFolder, timeout: float) -> tuple[str, str]:
-    """Through an empty cache on the cache's disk, which leaves what other jobs have there alone."""
+    """Time a read through an empty cache on the cache's disk, which leaves other jobs' files alone."""
     with folder.clear_errors():
         folder.create()
         scratch = tempfile.TemporaryDirectory(dir=folder.path, ignore_cleanup_errors=True)

@@ -29,13 +29,13 @@ class Garbage:
     outdated: list[ObjectInfo]
     """Needed only by retired versions."""
     attempts: set[str]
-    """Those that have yet to be retired."""
+    """The attempts that have yet to be retired."""
     versions: range
-    """Likewise."""
+    """The versions that have yet to be retired."""
     checkpoints: list[int]
-    """Missing or damaged, and so to be rebuilt."""
+    """The packs of commits that are missing or damaged, and so are to be rebuilt."""
     kept_tags: list[str]
-    """Those that keep a version which would otherwise be retired."""
+    """The tags that keep a version which would otherwise be retired."""
     holders: Holders = field(init=False)
 
     def __bool__(self) -> bool:

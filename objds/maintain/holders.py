@@ -9,7 +9,7 @@ from objds.format.history import History
 class Holders(NamedTuple):
     tags: list[str]
     versions: list[int]
-    """Those that are kept for being recent. The latest is among them until it is compacted."""
+    """The versions that are kept for being recent. The latest is among them until it is compacted."""
     sources: list[str]
     """Linked files, which objds never changes."""
     needs_compaction: bool
@@ -18,7 +18,7 @@ class Holders(NamedTuple):
 
 
 def holders_of(history: History, oldest: int, spared: list[str]) -> Holders:
-    """Any version from before the compaction that follows the last delete counts, since it may hold such a row."""
+    """What may hold a deleted row. That includes any version before the compaction that follows the last delete."""
     clear_from, sources = 0.0, dict[str, None]()
     linked, copied_from = dict[str, None](), list[str]()
     for commit in history.commits:

@@ -86,12 +86,12 @@ def needed_objects(store: Store, commits: Sequence[Commit], oldest: int) -> dict
 
 
 def holding(history: History) -> AbstractContextManager[None]:
-    """A running job frees none of a run's checkpoints meanwhile. Updates the history of a run."""
+    """Keeps a running job from freeing a run's checkpoints meanwhile. It updates the history of a run."""
     return Series(history).holding_all() if history.kind == RUN else nullcontext()
 
 
 def needed_now(history: History) -> Set[str]:
-    """Updates the history. An object that is gone and not among these was freed, and is no damage."""
+    """The keys that are needed after updating the history. A missing object that isn't among them was freed."""
     if history.kind == RUN:
         return Series(history).needed()
     return needed_objects(history.store, history.update().commits, history.retired_before).keys()

@@ -12,7 +12,7 @@ T = TypeVar("T")
 def making_room(
     store: Store, commit: Callable[[], T], doomed: Callable[[], Sequence[ObjectInfo]]
 ) -> tuple[T, list[ObjectInfo]]:
-    """While the commit doesn't fit, delete ahead of it the first few of the objects that it dooms. Gives those too."""
+    """Commit on a full disk, by first deleting a few of the objects that the commit frees. Returns those too."""
     deleted: list[ObjectInfo] = []
     while True:
         try:

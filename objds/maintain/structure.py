@@ -20,7 +20,7 @@ _SHUFFLE_FILTER = 2
 
 
 def check_shard(stored: Bytes, shard: Shard, schema: Schema, where: str) -> None:
-    """Its table, each block, the decoded values and the HDF5 structure. HDF5 reads no value or attribute."""
+    """Check a shard's table, blocks, decoded values and HDF5 structure. HDF5 reads no value or attribute."""
     h5py = preload("h5py")
     arrays = stored_arrays(schema)
     for _ in expand(stored, shard, arrays, where):
@@ -42,7 +42,7 @@ def check_shard(stored: Bytes, shard: Shard, schema: Schema, where: str) -> None
 
 
 def check_linked_shard(stored: Bytes, shard: Shard, schema: Schema, store: Store, sources: Sources) -> None:
-    """Its index, and each chunk in its sources, as far as decoded values."""
+    """Check a linked shard's index, and fetch and decode each of its chunks."""
     index = Linked(shard, stored_arrays(schema), store.url(shard.key)).table(stored[shard.table_offset :])
     Linked.values(index, ChunkReader(store, sources))
     # A file that has only grown still gives the rows that were linked, but no longer means them.

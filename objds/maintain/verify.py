@@ -146,7 +146,7 @@ class _Check:
         return entry.size
 
     def _forget_what_was_freed(self) -> None:
-        """By `gc`, or by a job whose checkpoints we had no right to hold."""
+        """Drop the faults of objects that `gc` freed meanwhile, or a job whose checkpoints we couldn't hold."""
         version = self._history.version
         if self._history.update().version == version:
             return
@@ -165,7 +165,7 @@ class _Check:
                     read_manifest(self._store, saved.file)
 
     def _check_tables(self) -> None:
-        """Side tables and patches are held against each other, as a reader of the latest version would."""
+        """Check side tables and patches against each other, as a reader of the latest version would."""
         store, last_read = self._store, [keys.COMMITS]
 
         def fetch(file: Entry) -> bytes:

@@ -12,7 +12,7 @@ from objds.format.arrays import Column, Ragged
 from objds.format.columns import taken
 from objds.schema import DataAttribute
 from objds.sources.rows import INDEX_NAME, Rows
-from objds.sources.stored_values import stored_pieces
+from objds.sources.stored_values import stored_batches
 from objds.summaries.labels import usable_classes
 from objds.views.classes import Classes
 
@@ -25,7 +25,7 @@ def arrow_stream(rows: Rows, with_index: bool) -> Any:
             "reader.with_options(transform=None)."
         )
     view, stored = rows.view, rows.attributes
-    columns = (columns + [index] * with_index for index, columns in stored_pieces(view, stored))
+    columns = (columns + [index] * with_index for index, columns in stored_batches(view, stored))
     attributes = stored + [DataAttribute(INDEX_NAME, "int64")] * with_index
     return record_batches(
         attributes, columns, class_labels(attributes, usable_classes(view.storage)), half=False

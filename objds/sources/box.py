@@ -72,7 +72,7 @@ class CropBox(NamedTuple):
         return tuple(sizes.get(axis, size) for axis, size in enumerate(attribute.shape))
 
     def plan(self, shards: ShardSet, attributes: Sequence[DataAttribute], corners: np.ndarray) -> CropPlan:
-        """For attributes that have the same `axes`, and the same sizes up to the last of those."""
+        """The plan that reads the boxes of attributes with equal `axes`, and equal sizes up to the last of them."""
         axes = {axis: place for place, axis in enumerate(self.axes[attributes[0].name]) if axis is not None}
         own = np.zeros((len(corners), max(axes) + 1), np.int64)
         own[:, list(axes)] = corners[:, list(axes.values())]

@@ -9,10 +9,12 @@ from objds.format.arrays import Column
 from objds.schema import DataAttribute
 from objds.views.view import View
 
-Piece = tuple[np.ndarray, list[Column]]
+StoredBatch = tuple[np.ndarray, list[Column]]
 """Some global rows, and their columns."""
 
 
-def stored_pieces(view: View, attributes: Sequence[DataAttribute], to_decode: bool = True) -> Iterator[Piece]:
-    """All rows in their order, in pieces of bounded size. Only these attributes are fetched, and none is cached."""
+def stored_batches(
+    view: View, attributes: Sequence[DataAttribute], to_decode: bool = True
+) -> Iterator[StoredBatch]:
+    """All rows in their order, in batches of bounded size. Only these attributes are fetched, and none is cached."""
     return view.scan(Plan(view.storage.shards, attributes), to_decode)

@@ -21,7 +21,7 @@ _LEAST_LINE_VALUES = 16
 
 
 def rows_section(rows: View, among: View, summaries: Sequence[Summary], pictures: bool) -> Element:
-    """`rows` are some of those in `among`."""
+    """The page's section of example rows. `rows` is a subset of the view `among`."""
     names = [summary.attribute.name for summary in summaries]
     found: list[tuple[int, list[Element]]] = []
     for global_rows, columns in rows.scan(Plan(rows.storage.shards, [one.attribute for one in summaries])):

@@ -19,7 +19,7 @@ _CRF = 26
 
 
 def clip(view: View, attribute: DataAttribute, row: int) -> Element:
-    """It ends with its log, and shows no row that the view leaves out."""
+    """The player for a row's video. The clip ends with its log, and shows no row that the view leaves out."""
     storage, stops = view.storage, all_logs(view.storage).stops
     rows = np.arange(row, min([row + _CLIP_FRAMES, storage.shards.rows, *stops[stops > row][:1]]))
     rows = rows[: np.append(view.indices_of(rows) < 0, True).argmax()]

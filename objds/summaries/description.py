@@ -39,7 +39,7 @@ def describe_rows(
 
 
 def sampled(rows: View, count: int, seed: int) -> View:
-    """A view of so many different rows, each as likely as any other, in their order."""
+    """A uniform sample of `count` distinct rows, as a view in their original order."""
     random = np.random.default_rng(whole_number("seed", seed, 0))
     return rows if count >= len(rows) else rows.select(np.sort(random.choice(len(rows), count, False)))
 

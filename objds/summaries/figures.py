@@ -1,4 +1,4 @@
-"""Running figures of a stream of numbers, in constant memory."""
+"""Running statistics of a stream of numbers, in constant memory."""
 
 import math
 from collections import Counter
@@ -21,7 +21,7 @@ class Histogram:
         self.exponent = -1074
 
     def add(self, values: np.ndarray, low: float, high: float) -> None:
-        """`low` and `high` bound all the values so far."""
+        """Count more values. `low` and `high` bound all the values so far."""
         finest = 0.5 if isinstance(low, int) else max(math.ulp(low), math.ulp(high))
         _, needed = math.frexp(max(high / _MOST_BINS - low / _MOST_BINS, finest))
         if needed > self.exponent:

@@ -8,7 +8,7 @@ from objds.views.classes import Classes, classes_by_attribute
 
 
 def usable_classes(source: RowStorage) -> Classes:
-    """Names are an extra here, so a user's own file of the same name must not stop the work."""
+    """A source's classes, or none if `classes.json` is the user's own file: names are optional here."""
     try:
         classes = classes_by_attribute(source)
     except DataError as error:

@@ -25,7 +25,7 @@ _MOST_ATTRIBUTES = 64
 _SAMPLE_ROWS = 2000
 _SAMPLE_FRAMES = 200
 _SAMPLE_BYTES = 64 * 2**20
-_SAMPLE_VALUES = 8000  # Each costs a request.
+_SAMPLE_VALUES = 8000  # The most values to sample. Each costs a request.
 _DECODED_PER_STORED_BYTE = 4
 _POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
 
@@ -88,7 +88,7 @@ def page_of(
 
 
 def _affordable_rows(rows: View, attributes: Sequence[DataAttribute]) -> int:
-    """All of a small dataset, and of another as many as take seconds."""
+    """How many rows to sample: all of a small dataset, else as many as can be read in seconds."""
     snapshot = rows.storage.snapshot
     shards = rows.storage.shards
     size = int(shards.row_bytes @ (shards.ends - shards.starts))

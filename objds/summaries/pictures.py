@@ -16,7 +16,7 @@ _LOSSLESS_SIDE = 96
 
 
 def picture(pixels: np.ndarray, label: str, is_flat: bool = False, side: int = _THUMBNAIL_SIDE) -> Element:
-    """Always encoded anew: stored bytes never reach the browser."""
+    """A thumbnail. It is always encoded anew, so stored bytes never reach the browser."""
     image = thumbnail(pixels, side, is_flat)
     is_small = max(pixels.shape[:2]) <= _LOSSLESS_SIDE
     kind = "png" if is_small or is_flat or "A" in image.mode else "jpeg"
@@ -39,7 +39,7 @@ def data_url(kind: str, data: bytes) -> str:
 
 
 def _as_bytes(pixels: np.ndarray) -> np.ndarray:
-    """Bytes and floats from 0 to 1 keep their brightness. The rest, masks included, is stretched."""
+    """Pixels as uint8. Bytes and floats from 0 to 1 keep their brightness; all else, masks included, is rescaled."""
     if pixels.dtype == np.uint8 and (pixels.shape[2] > 1 or pixels.max() >= 32):
         return pixels
     values = pixels.astype(float)

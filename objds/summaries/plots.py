@@ -40,7 +40,7 @@ def histogram_plot(figures: Figures, subject: str) -> Element | None:
 
 
 def class_plot(classes: Sequence[dict[str, Any]]) -> Element:
-    """All classes in their order, or of many the commonest and the rarest."""
+    """A bar for each class in order or, if there are many, for the commonest and the rarest."""
     total, most = sum(one["count"] for one in classes), max(1, *(one["count"] for one in classes))
 
     def bar(one: dict[str, Any]) -> Element:
@@ -72,7 +72,7 @@ def line_plot(values: np.ndarray) -> Element | None:
 
 
 def unit_range(values: np.ndarray) -> np.ndarray:
-    """Stretched so that the finite values run from 0 to 1. The others become NaN."""
+    """The values rescaled so that the finite ones run from 0 to 1. The others become NaN."""
     halves = np.where(np.isfinite(values), values.astype(float) / 2, np.nan)  # A range may overflow.
     low, high = np.fmin.reduce(halves, axis=None), np.fmax.reduce(halves, axis=None)
     stretched: np.ndarray = (halves - low) / (high - low) if high > low else halves * 0

@@ -23,7 +23,7 @@ class Quantiles:
         self._random = np.random.default_rng(0)
 
     def add(self, values: np.ndarray) -> None:
-        """`values` are finite, and have one dimension."""
+        """Add a one-dimensional array of finite values."""
         level = max(0, self._count.bit_length() - _UNSAMPLED_BITS)
         self._count += len(values)
         if level:
@@ -36,7 +36,7 @@ class Quantiles:
         self._levels[level] = values
 
     def to_dict(self) -> dict[str, float]:
-        """Between two values it interpolates, as `numpy.quantile` does."""
+        """The quantiles by name, interpolated as by `numpy.quantile`."""
         values = np.concatenate(list(self._levels.values()))
         weights = np.concatenate([np.full(len(some), 2**level) for level, some in self._levels.items()])
         order = values.argsort()

@@ -39,7 +39,7 @@ class Summary:
         histograms: bool,
         room: int,
     ) -> None:
-        """`names` are those of its classes, if it has any. Its quantiles may keep about `room` values a level."""
+        """`names` are the attribute's class names, if any. The quantile sketch keeps about `room` values a level."""
         self.attribute, self.names = attribute, names
         self._is_text = attribute.datatype.is_text or attribute.datatype.takes_itemsize
         is_image = attribute.datatype.has_pixels
@@ -94,7 +94,7 @@ class Summary:
                 self._limit_classes()
 
     def classes(self) -> list[dict[str, Any]]:
-        """In the order of their values, with named ones that no row has."""
+        """The count of each class, ordered by value, including named classes that no row has."""
         if self._classes is None:
             return []
         counts = dict.fromkeys(range(len(self.names)), 0) | self._classes
@@ -133,7 +133,7 @@ class Summary:
             self._classes = None
 
     def _add_numbers(self, values: np.ndarray, axis: int | None = None) -> None:
-        """`axis` is that of the channels in `values`; by default they are a batch of rows."""
+        """Add numeric values. `axis` is their channel axis; by default they are a batch of rows."""
         assert self.values
         self.values.add(values)
         self._count_classes(values)

@@ -42,7 +42,7 @@ class _Preparation:
 
     def __init__(self) -> None:
         self.move: Callable[[Any], Any] | None = None
-        """Not None once the loader is prepared."""
+        """Moves a batch to Accelerate's device. None until the loader is prepared."""
         self.gave_whole_length = False
         self.gave_split_length: Callable[[], object] = _no
         self.latest_pass: Callable[[], object] = _no
@@ -61,7 +61,7 @@ class Accelerated(torch.utils.data.DataLoader[Any]):
                 "accelerate."
             ):
                 return _shown_to(caller, self, name)
-            if name == "sampler":  # All that Lightning Fabric reads while it can be asked.
+            if name == "sampler":  # The only attribute that Lightning Fabric reads while it is on the stack.
                 object.__getattribute__(self, "_order")._placement.ask_frameworks()
             return object.__getattribute__(self, name)
 
@@ -85,7 +85,7 @@ class Accelerated(torch.utils.data.DataLoader[Any]):
         return not any(frames_in("transformers.trainer"))  # It takes any loader for a prepared one.
 
     def _accelerated(self, start: Callable[[], Any]) -> Any:
-        """A new pass."""
+        """Start a pass, adapted to Accelerate if the loader is prepared."""
         preparation = _preparation(self)
         if preparation.move is not None:
             return _TrackedPass(start(), preparation.move)
@@ -183,7 +183,7 @@ class EpochEnd:
 
     end_of_dataloader = False
     remainder = 0
-    """How many rows of the last step, gathered from all ranks, are no repeats. 0 keeps all."""
+    """How many rows of the last step, gathered from all ranks, are real rather than repeats. 0 keeps all."""
 
     def __init__(self, owner: object) -> None:
         from accelerate.state import GradientState
@@ -269,7 +269,7 @@ class _RelayedSteps:
 
 
 def refuse_second_split() -> None:
-    """For a batch sampler that has split the rows over the ranks."""
+    """Raise if Accelerate would split the batches again, which our batch sampler has already split over the ranks."""
     for frame in frames_in("accelerate.data_loader"):
         if ".BatchSamplerShard." in function_of(frame):
             raise ConfigError(

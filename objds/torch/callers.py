@@ -15,5 +15,8 @@ def frames_in(*modules: str) -> Iterator[FrameType]:
 
 
 def function_of(frame: FrameType) -> str:
-    """Such as "accelerate.accelerator.Accelerator.prepare". A comprehension counts as its function."""
+    """A frame's function, such as "accelerate.accelerator.Accelerator.prepare".
+
+    A comprehension counts as its function.
+    """
     return f"{frame.f_globals.get('__name__')}.{frame.f_code.co_qualname.partition('.<locals>')[0]}"

@@ -21,7 +21,7 @@ _COLLATOR_MODULES = "transformers.data.data_collator", "transformers.trainer_uti
 
 
 class ListRow(list[Any]):
-    """A row. `listed` has the places that a batch holds as a list, each with the dimensions that vary."""
+    """A row as a list. `listed` maps the positions that collate to a list to their variable dimensions."""
 
     listed: Mapping[Any, tuple[int, ...]] = MappingProxyType({})
 
@@ -59,7 +59,7 @@ class LazyRows(UserList[Any]):
         return self.map_columns(collated)
 
     def map_columns(self, convert: Callable[[Any, Any], Any]) -> Any:
-        """The same, with each column as `convert(key, column)` gives it."""
+        """As `whole`, with each column passed through `convert(key, column)`."""
         if self._rows is not None or (self._first is not None and not self._first_is_unchanged()):
             return None
         keys = range(len(self._columns)) if self._names is None else self._names
@@ -113,7 +113,7 @@ class LazyRows(UserList[Any]):
 
 
 def _refuse_merging_collators(positions: Any) -> None:
-    """Transformers' and TRL's collators add a mask of ones to packs, or number their tokens anew."""
+    """Refuse Transformers' and TRL's collators for packs: they add a mask of ones, or renumber the positions."""
     if not (isinstance(positions, torch.Tensor) and positions.ndim == 2):
         return
     for frame in frames_in(*_COLLATOR_MODULES):

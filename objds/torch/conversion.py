@@ -54,5 +54,5 @@ class TensorSource(Source, torch.utils.data.Dataset[Any]):
         return to_array(value) if isinstance(value, torch.Tensor) else np.asarray(value)
 
     def draw_seed(self) -> int:
-        """From torch's generator, which torch's loader seeds anew in each worker."""
+        """A seed from torch's generator, which torch's loader seeds anew in each worker."""
         return int(torch.empty((), dtype=torch.int64, device="cpu").random_())

@@ -51,12 +51,18 @@ def callers_gpu() -> Callable[[], AbstractContextManager[Any]]:
 
 @cache
 def _copy_stream(index: int) -> torch.cuda.Stream:
-    """One for each GPU. torch deals its streams in turn from a pool of 32, so more would share NCCL's."""
+    """The copy stream of a GPU.
+
+    There is only one: torch deals streams from a pool of 32, so more would share NCCL's.
+    """
     return torch.cuda.Stream(index)  # type: ignore[no-untyped-call]
 
 
 class Transfer:
-    """Made on the loop's thread, which also calls `receive`. Any number of threads may `send`."""
+    """Copies batches to a device.
+
+    The loop's thread creates it and calls `receive`; any number of threads may `send`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
@@ -67,7 +73,7 @@ class Transfer:
             self._loop_stream, self._copy_stream = torch.cuda.current_stream(index), _copy_stream(index)
 
     def send(self, batch: Any) -> tuple[Any, list[torch.Tensor]]:
-        """The batch, all on the device by now, and those of its tensors that the copy stream made."""
+        """Copy a batch to the device. Returns it, and those of its tensors that were allocated on the copy stream."""
         if self._device.type != "cuda":
             return map_movable(self._moved, batch), []
         copies: list[torch.Tensor] = []
@@ -98,7 +104,7 @@ class Transfer:
 
 
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
-    """It keeps its layout, such as channels-last.
+    """A pinned copy that keeps the layout, such as channels-last. torch's allocator reuses the memory.
 
     torch's allocator reuses the memory. Keep none of it here: a forked worker that freed it would call CUDA, and die.
     """

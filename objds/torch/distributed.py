@@ -43,14 +43,14 @@ def agree(plan: dict[str, Any], group: dist.ProcessGroup | None = None) -> Clust
 
 
 def meet(topic: str) -> tuple[Store, int]:
-    """A part of the group's store, and a number that all ranks get and none has had before. A collective call."""
+    """A namespace in the group's store, and a fresh number that all ranks get. A collective call."""
     store = torch._C._distributed_c10d.PrefixStore(topic, dist.distributed_c10d._get_default_store())
     rank = dist.get_rank()
     return store, _answer(store, rank, "0") if rank else _judge(store, dist.get_world_size(), "0", len)
 
 
 def _judge(store: Store, size: int, own: str, rule: Callable[[list[Any]], Any]) -> int:
-    """Rank 0 opens a new turn, and gives its verdict once all have answered in it."""
+    """Rank 0's side: open a new round, and publish the verdict once all ranks have answered in it."""
     turn: int = store.add("objds/turn", 1)
     answers = [json.loads(store.get(f"objds/{turn}/{rank}") if rank else own) for rank in range(size)]
     store.set(f"objds/{turn}/verdict", json.dumps(rule(answers)))
@@ -59,7 +59,7 @@ def _judge(store: Store, size: int, own: str, rule: Callable[[list[Any]], Any]) 
 
 
 def _answer(store: Store, rank: int, answer: str) -> int:
-    """Answer in each open turn until one is judged.
+    """Another rank's side: answer in each open round until one has a verdict.
 
     torchrun's store outlives a restart, so the latest turn may be one that an earlier rank 0 left open.
     """

@@ -25,7 +25,7 @@ _limit_this_threads_team = getattr(ctypes.PyDLL(torch._C.__file__), "omp_set_num
 
 class LoaderExecutor(Executor):
     take_from_workers: Callable[[], Any] | None = None
-    """Set before `batches` by a loader that has workers."""
+    """Gives the workers' next batch. A loader that has workers sets it before calling `batches`."""
 
     def __init__(self, loader: Any, cluster: Cluster) -> None:
         self.has_workers, self.masked, self.reuses_buffers = (

@@ -46,14 +46,14 @@ class DataLoader(Accelerated):
             shuffled unless `shuffle=False`.
         max_tokens: in place of a `batch_size`, make batches of similar lengths that stay within this budget,
             padding included. They are shuffled unless `shuffle=False`.
-        length: with that, the attributes whose length or number counts, or a length for each row.
-        max_rows: with that, the most rows in a batch.
+        length: with `max_tokens`, the attributes whose length or number counts, or a length for each row.
+        max_rows: with `max_tokens`, the most rows in a batch.
         drop_last: drop the last step if it is incomplete on any rank.
         with_mask: yield `(batch, mask)`. The ranks' last batches are padded to one length, and the mask is
             false for the padding.
         rank, world_size: by default the data-parallel ones of Lightning or Accelerate, else those of the process
             group, else of torchrun's variables.
-        mesh: in their place, the data-parallel dimension of a `DeviceMesh`.
+        mesh: instead of `rank` and `world_size`, the data-parallel dimension of a `DeviceMesh`.
         batch_transform: a function of each collated batch, which runs ahead of the loop.
         num_threads: how many batches are read, decoded and transformed side by side. By default this rank's
             share of the cores where there is decoding to do, else one for a `batch_transform` or a `device`.
@@ -61,7 +61,7 @@ class DataLoader(Accelerated):
             batch, and put them back afterwards.
         reuse_buffers: let a batch be overwritten once the loop asks for the second batch after it.
         device: deliver the batches on this device.
-        options: those of torch's `DataLoader`, but for `sampler` and `batch_sampler`.
+        options: further arguments of torch's `DataLoader`, except `sampler` and `batch_sampler`.
 
     Example:
         >>> loader = DataLoader(Dataset(config), batch_size=256, shuffle=True)
@@ -143,7 +143,7 @@ class DataLoader(Accelerated):
 
     @property
     def stats(self) -> dict[str, float]:
-        """The `seconds` that the loop has run, the share of them that it `waited` for batches, and for what.
+        """Where the loop's time went: its `seconds`, the fraction that it `waited` for batches, and what it waited for.
 
         The shares `store`, `disk`, `decoding`, `transforms` and `workers` add up to at most `waited`.
 
@@ -158,11 +158,11 @@ class DataLoader(Accelerated):
         self._order.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loop is, as small JSON. It is the same on every rank."""
+        """The loader's position, as a small JSON-compatible dict. It is the same on every rank."""
         return self._order.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on with the rest of the saved epoch: from the next batch of a pass under way, or in the next pass."""
+        """Resume the saved epoch: from the next batch if a pass is under way, or else in the next pass."""
         self._order.load_state_dict(state_dict)
         self._has_loaded_state = True
 
@@ -170,7 +170,7 @@ class DataLoader(Accelerated):
         """Jump over batches without reading them. Call it on every rank.
 
         Args:
-            steps: how many, into later epochs if need be.
+            steps: the number of batches, which runs into later epochs if need be.
 
         Example:
             >>> loader.skip(1)  # Pass over a batch that always fails.
@@ -190,7 +190,7 @@ class DataLoader(Accelerated):
         return self._order._epochs.rows_at(step, epoch)
 
     def _from_workers(self, first: State, seeded: bool, throttle: WorkerGate) -> Callable[[], Any]:
-        """A call that gives the next batch from `first` on, as torch's own machinery gets it."""
+        """A function that gives the workers' next batch, from the state `first` on, through torch's own iterator."""
         self._order._handed_over = throttle.admit(
             indices_in(self._order._epochs.cursor.blocks(first), seeded)
         )
@@ -243,7 +243,7 @@ class _Pass(Pass[Any]):
         return self._progress.cursor.tail == "fill"
 
     def last_step(self) -> tuple[int, int]:
-        """The rows of all ranks in the epoch's last step, and this rank's items in it. Repeats don't count."""
+        """The number of real rows in the epoch's last step: over all ranks, and on this rank."""
         cursor, last = self._progress.cursor, replace(self._first, position=self._end - self._stride)
         return len(cursor.whole_step(last).items), cursor.steps(last).last_batch(pad=False)[1]
 

@@ -62,16 +62,16 @@ def pad_collate(
 
     Args:
         batch: a list of rows, which are dicts, lists, tuples or bare tensors.
-        value: fills the gaps; one number, or one for each of a row's keys or positions.
+        value: the padding: one number, or one for each of a row's keys or positions.
         dims: which dimensions vary, by key or position. By default those declared; in rows that a transform built
             anew, the first of every tensor.
-        side: where the gaps go.
+        side: "right" or "left", where the padding goes.
         multiple_of: rounds the padded size up.
         attention_mask: give a dict of plain tensors and an `attention_mask`, as Transformers takes it. Packs get
             no mask, which would let their documents attend to each other.
-        labels: with that, add the tokens as the `labels` where the rows have none. Labels are -100 wherever a row's
+        labels: with `attention_mask`, add the tokens as the `labels` where the rows have none. Labels are -100 wherever a row's
             `attention_mask`, `assistant_masks`, `completion_mask` or `loss_mask` is 0.
-        tokens: with that, the keys that get a mask and labels. By default `input_ids`, or those of a preference pair.
+        tokens: with `attention_mask`, the keys that get a mask and labels. By default `input_ids`, or those of a preference pair.
         flat: pad nothing, and give all documents as one sequence with their bounds, as Transformers takes packs.
 
     Example:
@@ -112,7 +112,7 @@ class Rounding:
 
 
 def multiple_in(collate: Any) -> Any:
-    """What this `collate_fn` rounds lengths up to, as far as that can be seen."""
+    """The multiple that a `collate_fn` rounds lengths up to, as far as that can be seen."""
     if isinstance(collate, Rounding):
         return collate.multiple_of
     is_ours = isinstance(collate, partial) and collate.func is pad_collate
@@ -252,7 +252,7 @@ def _filler(key: Any, fill: float, dtype: torch.dtype) -> bytes:
 
 @lru_cache(maxsize=64)
 def _encoded(_text: str, fill: float, dtype: torch.dtype) -> bytes:
-    """The text keeps 0.0 and -0.0 apart in the cache."""
+    """The fill value's bytes. `_text` is only a cache key, which keeps 0.0 and -0.0 apart."""
     one = torch.full((1,), fill, dtype=dtype, device="cpu")
     if not (dtype.is_floating_point or dtype.is_complex) and one.item() != fill:
         raise ValueError

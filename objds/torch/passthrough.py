@@ -28,7 +28,7 @@ class Rebuilt:
 
 
 def listed_values(row: ListRow | DictRow) -> dict[Any, tuple[Any, tuple[int, ...]]]:
-    """Taken before the transform, which may change the row."""
+    """A row's variable-length values and dimensions, by key. Call it before the transform, which may change the row."""
     return {key: (row[key], varying) for key, varying in row.listed.items()}
 
 

@@ -20,7 +20,7 @@ _LIGHTNING = (
 
 
 class DataParallel(RankFinder):
-    """From the arguments or the mesh, else from Lightning or Accelerate, else the process's own rank."""
+    """Finds the data-parallel rank: from the arguments or the mesh, else Lightning or Accelerate, else the process."""
 
     def __init__(self, rank: int | None, world_size: int | None, mesh: DeviceMesh | None) -> None:
         self._group_name = None
@@ -47,13 +47,16 @@ class DataParallel(RankFinder):
 
     @property
     def mesh_group(self) -> Any:
-        """Kept by its name, so that a loader can be pickled."""
+        """The mesh's process group. Only its name is stored, so that a loader can be pickled."""
         if self._group_name is None or not (dist := self._group()):
             return None
         return dist.distributed_c10d._resolve_process_group(self._group_name)
 
     def ask_frameworks(self) -> None:
-        """Lightning can be asked only while it is the caller, so the answer is kept."""
+        """Ask Lightning or Accelerate for the ranks.
+
+        The answer is kept, as Lightning is reachable only while it calls.
+        """
         if self.is_given or self.is_lightnings or not (dist := self._group()):
             return
         share = _lightnings_share()
@@ -64,7 +67,7 @@ class DataParallel(RankFinder):
 
 
 def accelerates_state() -> Any:
-    """None until an `Accelerator` has been made."""
+    """Accelerate's shared state, or None until an `Accelerator` has been made."""
     module = sys.modules.get("accelerate.state")
     return module.AcceleratorState() if module and module.is_initialized() else None
 

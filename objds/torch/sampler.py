@@ -107,11 +107,11 @@ class BatchSampler(Sampler[list[int]]):
         self._epochs.set_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """How far the batches handed out have come, as small JSON. It is the same on every rank."""
+        """The position after the batches handed out, as a small JSON-compatible dict. It is the same on every rank."""
         return self._epochs.state_dict()
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on with the rest of the saved epoch, on any number of ranks."""
+        """Resume the saved epoch, on any number of ranks."""
         self._epochs.load(state_dict)
         self._agreed = None
 
@@ -128,7 +128,10 @@ class BatchSampler(Sampler[list[int]]):
         self._epochs.cursor.tail = tail
 
     def _batches(self) -> Iterator[list[int]]:
-        """A generator, since torch's loader asks for iterators that it never uses."""
+        """One pass.
+
+        It is a generator, and so starts lazily, since torch's loader asks for iterators that it never uses.
+        """
         if self._placement.world_size > 1:
             refuse_second_split()
         if self._finished.value is not None:

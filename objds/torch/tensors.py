@@ -42,7 +42,7 @@ def torch_column(column: Any, attribute: DataAttribute) -> Any:
 
 
 def _sparse_tensor(matrix: Any) -> torch.Tensor:
-    """Of a CSR array that has been checked."""
+    """A sparse tensor from a CSR array that has been checked."""
     bounds, columns, values = map(torch.from_numpy, (matrix.indptr, matrix.indices, matrix.data))
     return torch.sparse_csr_tensor(bounds, columns, values, size=matrix.shape, check_invariants=False)
 
@@ -62,7 +62,7 @@ class Decoded(list[torch.Tensor]):
 
 
 class Varying:
-    """Rows that differ in shape, end to end. A tensor for each costs more than the read, so they come last."""
+    """Rows that differ in shape, end to end. Their tensors are made lazily, since that costs more than the read."""
 
     def __init__(self, column: Ragged, attribute: DataAttribute) -> None:
         assert column.shapes is not None
@@ -95,7 +95,7 @@ class Varying:
 
 
 def varying_dimensions(column: Any) -> tuple[int, ...]:
-    """Those that may differ between a column's rows; none for what is not tensors."""
+    """The dimensions that may differ between a column's rows. Empty unless the rows are tensors."""
     if type(column) is Varying:
         return tuple(axis for axis, size in enumerate(column.attribute.shape) if size is None)
     return column.varying if type(column) is Decoded else ()

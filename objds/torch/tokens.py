@@ -52,7 +52,7 @@ def with_masks(
     make_labels: bool,
     fill: Callable[[str, torch.Tensor], Any],
 ) -> dict[str, Any]:
-    """From pairs of values and lengths. Integers are widened first, so that `fill` may give what they can't store."""
+    """A padded batch with masks, from `(values, lengths)` pairs. Integers become int64 first, so any `fill` fits."""
     result, filled = _new_dict(), {}
     always_wide = [*keys, LABELS, *(beside(key, LABELS) for key in keys)]
     for key, column in batch.items():
@@ -79,7 +79,7 @@ def with_masks(
 def _add_mask_and_labels(
     batch: dict[str, Any], filled: dict[str, torch.Tensor], tokens: str, make_labels: bool
 ) -> None:
-    """`filled` is false where a sequence was padded here."""
+    """Add the attention mask and labels for the key `tokens`. `filled` is false where our collate padded."""
     labels, mask, positions = (beside(tokens, name) for name in (LABELS, MASK, POSITIONS))
 
     def is_parallel(one: str, other: str) -> bool:
@@ -113,7 +113,7 @@ def masked_labels(labels: torch.Tensor, masks: Iterable[torch.Tensor]) -> torch.
 
 
 def holds_packs(positions: torch.Tensor, is_real: torch.Tensor | None = None) -> bool:
-    """Whether a second document begins in some line."""
+    """Whether a second document begins in any row of the batch."""
     begins = positions[..., 1:] == 0
     return bool((begins if is_real is None else begins & is_real[..., 1:] & is_real[..., :-1]).any())
 
@@ -125,7 +125,7 @@ def are_shifted(labels: torch.Tensor, tokens: torch.Tensor) -> bool:
 
 
 def flattened(batch: Sequence[Any]) -> dict[str, Any]:
-    """All documents as one sequence. They are the rows, or in packs, what begins at each position 0."""
+    """All documents as one sequence. A document is a row or, in packs, begins at each position 0."""
     flat, lengths = _joined(batch)
     is_shifted = POSITIONS in flat and LABELS in flat and are_shifted(flat[LABELS], flat[TOKENS])
     masks = [flat[key] for key in LABEL_MASKS if key in flat]
@@ -153,7 +153,7 @@ def flattened(batch: Sequence[Any]) -> dict[str, Any]:
 
 
 def _joined(batch: Sequence[Any]) -> tuple[dict[str, Any], list[int]]:
-    """The batch with each sequence that runs along the tokens as one line, and the rows' lengths."""
+    """The batch with each per-token column concatenated into one sequence, and the rows' lengths."""
     columns = batch.map_columns(_as_read) if type(batch) is LazyRows else None
     if columns is None:
         if any(row.keys() != batch[0].keys() for row in batch):
@@ -201,7 +201,7 @@ def _as_read(_key: Any, column: Any) -> Any:
 
 
 def _lengths(column: Any) -> list[int] | None:
-    """None unless each row is a flat sequence of numbers."""
+    """The length of each row, or None unless each is a flat sequence of numbers."""
     if isinstance(column, torch.Tensor):
         return [column.shape[1]] * len(column) if column.ndim == 2 else None
     return list(map(len, column)) if all(map(_is_numbers, column)) else None

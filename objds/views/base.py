@@ -15,7 +15,7 @@ from objds.views.takedown import Takedown
 
 
 class Items(Units):
-    """Each lies in one shard of `storage`: that of its row, of its anchor, or of its first token."""
+    """A dataset's items. Each belongs to one shard of `storage`: that of its row, its anchor or its first token."""
 
     storage: RowStorage
     pads_deleted_rows = False
@@ -42,19 +42,19 @@ class Items(Units):
     def before(self, row: int) -> "Items": ...
 
     def sketch(self) -> int | None:
-        """What `earlier` will need to know of these, if anything."""
+        """The sketch that a state must hold for `earlier` to work, or None if none is needed."""
         return None
 
     def earlier(self, takedown: Takedown, sketch: int | None) -> Iterator["Items"]:
-        """What these may have been before the takedown. The caller tells by their digests."""
+        """Candidates for these items as they were before the takedown. The caller picks one by its digest."""
         return iter(())
 
     def successors(self, old: "Items", takedown: Takedown, items: np.ndarray) -> np.ndarray:
-        """For items of such `old` ones, their indices here, or -1."""
+        """Today's index of each of these items of `old`, or -1 for one that is gone."""
         raise NotImplementedError
 
     def deleted_among(self, takedown: Takedown) -> np.ndarray | None:
-        """Called on such old items: those without a successor, if that is quickly told."""
+        """For the items before a takedown: those without a successor, or None if that is slow to find."""
         return None
 
     def rows_for_budget(self) -> Any:

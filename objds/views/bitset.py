@@ -39,7 +39,7 @@ class Bitset:
         return self.between(0, len(self))
 
     def between(self, start: int, stop: int) -> np.ndarray:
-        """The rows of these indices, as an array."""
+        """The rows at the indices from `start` to `stop`, as an array."""
         if start >= stop:
             return np.empty(0, np.int64)
         first, last = self.take(np.array([start, stop - 1])).tolist()
@@ -68,7 +68,7 @@ class Bitset:
         return rows
 
     def searchsorted(self, rows: np.ndarray) -> np.ndarray:
-        """How many come before each of these rows."""
+        """How many of the set's rows come before each of `rows`."""
         word, bit = np.divmod(np.clip(rows, 0, 64 * len(self._words) - 1), 64)
         below = self._words.take(word) & (np.uint64(1) << bit.astype(np.uint64)) - np.uint64(1)
         counts = _COUNTS.take(below.view(np.uint8)).reshape(-1, 8).sum(axis=1, dtype=np.int64)
@@ -78,7 +78,7 @@ class Bitset:
 
 
 def ascending_rows(chunks: Iterable[np.ndarray], total: int) -> np.ndarray | Bitset:
-    """The smaller way to hold these rows, which must ascend, of a dataset of so many."""
+    """Ascending rows as an array or a bitset, whichever is smaller. `total` is the dataset's number of rows."""
     listed, count, bits = [np.empty(0, np.int64)], 0, None
     for chunk in chunks:
         listed.append(chunk)

@@ -36,7 +36,7 @@ def label_of(classes: Classes, columns: Sequence[str]) -> list[str]:
 
 
 def parse_classes(stored: Any) -> Classes:
-    """A plain list belongs to `label`."""
+    """The classes in a `classes.json`. A plain list belongs to the attribute `label`."""
     by_name = {LABEL: stored} if isinstance(stored, list) else stored
     if not isinstance(by_name, dict) or not all(isinstance(names, list) for names in by_name.values()):
         raise ValueError("it holds no lists of names")

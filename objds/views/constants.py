@@ -14,7 +14,7 @@ EACH, SHARED = "each/", "shared/"
 
 
 def constants_file(stem: str) -> str:
-    """That of the logs `stem/0`, `stem/1` and so on."""
+    """The name of the file with the constants of the logs `stem/0`, `stem/1` and so on."""
     return f"constants/{stem}.npz"
 
 

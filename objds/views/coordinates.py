@@ -29,7 +29,7 @@ def array_file(kind: str, name: str) -> str:
 
 
 class NamedArrays(Mapping[str, np.ndarray]):
-    """Each is read when it is asked for."""
+    """A mapping of names to arrays, each of which is read when it is asked for."""
 
     def __init__(self, loaders: Mapping[str, Callable[[], np.ndarray]]) -> None:
         self._loaders = loaders
@@ -116,7 +116,7 @@ def foreign_file(storage: RowStorage, name: str) -> DataError:
 
 
 def _time_attributes(storage: RowStorage) -> dict[DataAttribute, dict[str, Any]]:
-    """Those with one time a row, each with its units and calendar."""
+    """The attributes that hold one time a row, each with its units and calendar."""
     meanings, found = _meanings(storage), {}
     for one in storage.snapshot.schema:
         meaning = meanings.get(one.name, {})

@@ -20,14 +20,14 @@ _SHARDS_AT_ONCE = 256
 
 
 class Documents:
-    """A *part* is those that lie in one shard. `shards` and `edges` have the shard and the bounds of each."""
+    """A view's rows as documents. A *part* is those in one shard; `shards` and `edges` give its shard and bounds."""
 
     def __init__(self, view: View, lengths: DataAttribute | np.ndarray) -> None:
-        """`lengths` are those of an attribute, or given in the view's order."""
+        """`lengths` is an attribute to measure, or a length for each row in the view's order."""
         grouped = view.grouped()
         self.storage, self.shards, self.edges = view.storage, grouped.shards, np.append(0, grouped.ends)
         self.order = grouped.order
-        """The index in the given view of each; None where they are the same."""
+        """Each document's index in the given view, or None if the view is in stored order."""
         self.view = view if self.order is None else view.select(self.order)
         self._lengths = (
             lengths if self.order is None or isinstance(lengths, DataAttribute) else lengths[self.order]
@@ -37,7 +37,7 @@ class Documents:
         return int(self.edges[-1])
 
     def lengths(self, parts: Sequence[int]) -> Iterator[np.ndarray]:
-        """Those of each of these parts in turn."""
+        """The documents' lengths, for each of these parts in turn."""
         parts = np.asarray(parts, np.int64).tolist()
         sizes = np.diff(self.edges)[parts]
         while len(sizes):
@@ -47,19 +47,19 @@ class Documents:
             parts, sizes = parts[count:], sizes[count:]
 
     def named_row(self, number: int) -> str:
-        """A document, as the user can find it."""
+        """A document's name for messages, by which the user can find it."""
         index = number if self.order is None else int(self.order[number])
         row = int(self.view.global_rows(number)[0])
         return f"Row {index}" + f" (global row {row})" * (row != index)
 
     @property
     def measure(self) -> str:
-        """Names what the lengths are of."""
+        """A name for what the lengths measure."""
         given = self._lengths
         return repr(given.name) if isinstance(given, DataAttribute) else digest_of([given.astype("<i8").data])
 
     def cached(self, purpose: str, make: Callable[[], Iterable[np.ndarray]]) -> CachedPlan:
-        """A plan over these documents, which one process makes for its node. `purpose` names all else that it uses."""
+        """A plan over these documents, which one process makes for its node. `purpose` is the rest of its cache key."""
         snapshot = self.storage.snapshot
         key = digest_of([f"{snapshot.content} {self.view.digest} {purpose}".encode()])
         return CachedPlan(self.storage.options.cache, snapshot.dataset_id, key, make)
@@ -124,7 +124,7 @@ def _hash_changes(documents: Documents, attribute: DataAttribute) -> Iterator[np
 def lengths_of(
     storage: RowStorage, attribute: DataAttribute, rows: np.ndarray, as_saved: bool = False
 ) -> np.ndarray:
-    """The size of global rows along the first dimension that varies, in seconds or in bytes. Downloads no shard."""
+    """Each global row's length: its first variable dimension, else its seconds or bytes. Downloads no shard."""
     read = storage.backend().read_saved if as_saved else storage.read_ranged
     if attribute.shape == (None,):
         return np.asarray(read(SequencePlan(storage.shards, [attribute]), rows)[0])

@@ -63,7 +63,7 @@ def _has_deleted(storage: RowStorage, spans: np.ndarray) -> np.ndarray:
 
 
 def shards_near_deleted_frames(storage: RowStorage, shards: np.ndarray) -> np.ndarray:
-    """Which shards must be rewritten with these: those that share a group with a deleted frame."""
+    """The further shards that must be rewritten with these, because they share a group of frames with a deleted one."""
     videos = [one for one in storage.snapshot.schema if one.datatype.needs_earlier_rows]
     chosen, layout = shards.copy(), storage.shards
     if videos and storage.mask.count:
@@ -75,7 +75,7 @@ def shards_near_deleted_frames(storage: RowStorage, shards: np.ndarray) -> np.nd
 
 
 def _is_stored_anew(storage: RowStorage, attribute: DataAttribute, row: int) -> bool:
-    """Whether its frame can't keep its packets, or the frame of a row that holds them for it can't."""
+    """Whether a row's frame must be encoded again, because its packets, or the row that holds them, can't be kept."""
     plan = Plan(storage.shards, [attribute])
 
     def holds_deleted(rows: np.ndarray) -> bool:

@@ -26,7 +26,7 @@ class Ranges(NamedTuple):
 
     @classmethod
     def outside(cls, starts: np.ndarray, stops: np.ndarray) -> "Ranges":
-        """What none of these ranges covers. They may overlap, and come in any order."""
+        """The ranges that none of these covers. They may overlap, and come in any order."""
         first, last = np.append(-_FAR, np.sort(stops)), np.append(np.sort(starts), _FAR)
         return cls(first[first < last], last[first < last])
 
@@ -40,11 +40,11 @@ class Ranges(NamedTuple):
         return Ranges(starts, np.minimum(self.stops[own], other.stops[theirs])), own
 
     def cut_at(self, rows: np.ndarray) -> "Ranges":
-        """With a new range starting at each of these ascending rows."""
+        """The same rows, with a new range starting at each of these ascending rows."""
         return self.intersect(Ranges(np.append(-_FAR, rows), np.append(rows, _FAR)))[0] if len(rows) else self
 
     def around(self, rows: np.ndarray) -> "Ranges":
-        """The range of each row, which must be in one."""
+        """The range that holds each row. Every row must be in one."""
         places = self.stops.searchsorted(rows, "right")
         return Ranges(self.starts[places], self.stops[places])
 

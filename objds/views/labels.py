@@ -14,7 +14,7 @@ from objds.views.view import View
 
 
 def labels_in(items: Items, given: Any, option: str) -> np.ndarray:
-    """From an attribute's name, or from the labels themselves. Errors name the argument `option`."""
+    """Each item's label, from an attribute's name or from the labels themselves. Errors name the argument `option`."""
     if isinstance(given, str):
         return items.stored_labels(lambda view: _stored(view, attribute_of(view.storage, given), option))
     try:

@@ -29,12 +29,12 @@ class LogRanges(dict[str, RowRange]):
 
 
 def all_logs(storage: RowStorage) -> Logs:
-    """In global rows."""
+    """All logs of a version, in global rows."""
     return _logs(storage)[1]
 
 
 def _logs(storage: RowStorage) -> tuple[Logs, Logs]:
-    """As stored, and as deletions leave them."""
+    """The logs in stored rows, and in global rows once deletions are applied."""
     if storage not in _loaded:
         stored = read_logs(storage.snapshot.tables, storage.store, storage.side_table)
         _loaded[storage] = stored, storage.mask.logs_left(stored)
@@ -75,7 +75,7 @@ def anchors_in(view: View, name: str) -> np.ndarray:
 
 
 def recorded_breaks(storage: RowStorage) -> Breaks:
-    """In global rows, without those that deleted and moved rows leave."""
+    """The breaks that writers recorded, in global rows. Deleted and moved rows leave further ones."""
     if storage not in _breaks:
         _breaks[storage] = storage.snapshot.breaks(storage.store, storage.side_table).left_by(storage.mask)
     return _breaks[storage]

@@ -32,7 +32,7 @@ class Planned(NamedTuple):
 
 class _Table(NamedTuple):
     stops: Any
-    """The part after the section's last."""
+    """For each section, the part after its last."""
     items: Any
     words: Any
     tokens: Any
@@ -41,7 +41,7 @@ class _Table(NamedTuple):
 @dataclass(frozen=True)
 class SectionPlanner(ABC):
     room: int
-    """The tokens that an item holds."""
+    """The number of tokens that an item holds."""
 
     @property
     @abstractmethod
@@ -50,15 +50,15 @@ class SectionPlanner(ABC):
 
     @abstractmethod
     def sizes(self, lengths: np.ndarray, documents: Documents, part: int) -> np.ndarray:
-        """The room that each document of this part takes."""
+        """The number of tokens that each document of this part takes in an item."""
 
     @abstractmethod
     def plan(self, sizes: np.ndarray, first: int, must_end: bool) -> Planned | None:
-        """For the documents from number `first` on. None if the section should have more."""
+        """Plan a section of the documents from number `first` on. None if it should take in more documents."""
 
 
 class Sections(Items):
-    """The units are numbered section by section."""
+    """Units planned by section, and numbered section by section."""
 
     fills_sections = True
 
@@ -100,7 +100,7 @@ class Sections(Items):
         )
 
     def before(self, row: int) -> Self:
-        """Only whole sections, so rows that were appended to the last one give another digest."""
+        """The units before `row`, in whole sections only. Rows appended to the last section give another digest."""
         other: Self = copy.copy(self)
         stop = int(self.firsts.searchsorted(len(self._view.before(row)), "right"))
         other.parts, other.edges, other.firsts = self.parts[:stop], self.edges[:stop], self.firsts[:stop]

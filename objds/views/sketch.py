@@ -19,7 +19,7 @@ _BYTES = _WORDS * _BITS // 8
 
 
 def sketch_of(numbers: np.ndarray) -> int:
-    """A number that occurs twice cancels out."""
+    """The sketch of a set of numbers. A number that occurs twice cancels out."""
     mixed, words = scrambled((numbers.astype(np.uint64) + np.uint64(1)) * GOLDEN), np.zeros(_WORDS, "<u8")
     for word, places in by_value(_word_of(mixed)) if len(numbers) else ():
         words[word] = np.bitwise_xor.reduce(mixed[places])
@@ -27,7 +27,7 @@ def sketch_of(numbers: np.ndarray) -> int:
 
 
 def solve(sketch: int, unknowns: np.ndarray) -> np.ndarray | None:
-    """Which lines of `unknowns` together have that sketch. None if none do, or if it can't tell."""
+    """Which rows of `unknowns` together have this sketch, as a mask. None if none do, or if it is ambiguous."""
     if len(unknowns) > _WORDS * _BITS:
         return None
     mixed = scrambled((unknowns.astype(np.uint64) + np.uint64(1)) * GOLDEN)

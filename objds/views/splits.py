@@ -51,7 +51,7 @@ def split_view(
     labels: np.ndarray | None = None,
     stable: bool = False,
 ) -> list[View | None]:
-    """`labels` has the class of each row, to stratify by."""
+    """The train, validation and test views. `labels` has the class of each row, to stratify by."""
     ratios = _Ratios(_ratio("train_ratio", train_ratio), _ratio("val_ratio", val_ratio))
     if sum(ratios) > 1:
         raise ConfigError(f"train_ratio={train_ratio} and val_ratio={val_ratio} sum to more than 1.")
@@ -83,7 +83,7 @@ def _ratio(name: str, value: Any) -> Fraction:
 
 
 def _hashed(ids: np.ndarray, ratios: _Ratios, seed: int) -> np.ndarray:
-    """The side of each id, which depends on no other."""
+    """The split that each id goes to, from its own hash alone."""
     keys = keys_at(ids, _STABLE, seed, seed >> 64) >> np.uint64(1)
     val, test = (np.uint64(int(share * 2**63)) for share in (ratios.train, ratios.train + ratios.val))
     sides: np.ndarray = (keys >= val).astype(np.int8) + (keys >= test)
@@ -91,7 +91,10 @@ def _hashed(ids: np.ndarray, ratios: _Ratios, seed: int) -> np.ndarray:
 
 
 def _stratified(labels: np.ndarray, order: np.ndarray | None, ratios: _Ratios) -> np.ndarray:
-    """The side of each. A class is cut in this order, and what rounding takes from one goes to the next."""
+    """The split that each row goes to.
+
+    Classes are cut in `order`, and each one's rounding error carries to the next.
+    """
     _, classes, sizes = np.unique(labels, return_inverse=True, return_counts=True)
     classes = classes.astype(np.min_scalar_type(len(sizes)))  # Small types get a radix sort.
     by_class = (
@@ -107,7 +110,7 @@ def _stratified(labels: np.ndarray, order: np.ndarray | None, ratios: _Ratios) -
 
 
 def _shares(sizes: np.ndarray, total: int) -> np.ndarray:
-    """Whole numbers in the proportions of the sizes, each within 1 of its share, that add up to the total."""
+    """Integers in the proportions of `sizes`, each within 1 of its exact share, that add up to `total`."""
     whole = max(1, int(sizes.sum()))
     running = (sizes.cumsum().astype(object) * total + whole // 2) // whole
     shares: np.ndarray = np.diff(running.astype(np.int64), prepend=0)
@@ -121,7 +124,7 @@ def _by_log(
     labels: np.ndarray | None,
     seed: int | None,
 ) -> list[Any]:
-    """The view's indices on each side, log by log. With a `seed`, a log's name decides its side."""
+    """The view's indices in each split, log by log. With a `seed`, a hash of a log's name decides its split."""
     logs, rows = all_logs(view.storage), view.rows
     if not logs.names:
         raise ConfigError(f'by="log" needs logs, and {view.storage.store.url()} has none. See append_log.')

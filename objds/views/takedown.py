@@ -17,12 +17,12 @@ _MOST_GONE = 2**27
 
 
 class Takedown:
-    """*Old* rows are global ones of that version. The rows that are left must have kept their order."""
+    """Maps *old* rows, the global rows of an earlier version, to today's. Those left must have kept their order."""
 
     def __init__(self, storage: RowStorage, old: Snapshot, is_compacted: bool) -> None:
         self.is_compacted, self.old_count = is_compacted, old.rows
         self.old = storage.with_snapshot(old if is_compacted else _renumbered(storage.snapshot, old))
-        """Numbers rows as that version did. Its values are today's, unless they have been compacted since."""
+        """A storage that numbers rows as that version did. Its values are today's, unless compacted since."""
         ids = _runs_of_ids(self.old, old.rows).intersect(
             Ranges.outside(*_runs_of_ids(storage, storage.snapshot.rows))
         )[0]
@@ -39,7 +39,7 @@ class Takedown:
 
     @classmethod
     def since(cls, storage: RowStorage, version: int, content: str) -> "Takedown | None":
-        """None unless that version's content begins with these digits, and only deletes lie between it and this."""
+        """The takedown since `version`. None if its content digest differs, or if more than deletes lie in between."""
         later = storage.snapshot.log[version:] if 0 < version < storage.snapshot.version else []
         changes = [one.get("changes", {}) for one in later]
         if (
@@ -59,7 +59,7 @@ class Takedown:
         return self._mask.stored(rows)
 
     def old_ranges(self, ranges: Ranges) -> Ranges:
-        """Each from its first row to its last, with the deleted ones in between."""
+        """Today's ranges in old rows, each from its first row to its last, with the deleted ones in between."""
         starts, stops = ranges.starts[ranges.starts < self.left], np.minimum(ranges.stops, self.left)
         return Ranges(self.old_rows(starts), self.old_rows(stops[: len(starts)] - 1) + 1)
 
@@ -79,7 +79,7 @@ class Takedown:
 
 
 def _runs_of_ids(storage: RowStorage, rows: int) -> Ranges:
-    """Those of the first rows, in ascending order."""
+    """The ranges of row ids of the first `rows` rows, in ascending order."""
     starts = np.union1d(storage.gaps, [0]).astype(np.int64)
     starts = starts[starts < rows]
     firsts = storage.ids_of(starts)

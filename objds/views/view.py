@@ -100,12 +100,12 @@ class View(Items):
         return View(self.storage, self.rows[: np.append(self.rows >= row, True).argmax()])
 
     def count_before(self, rows: np.ndarray) -> np.ndarray:
-        """How many of its rows, which must ascend, come before each of these."""
+        """How many of the view's rows come before each of `rows`. The view must be in stored order."""
         own = self.rows
         return np.clip(rows - own.start, 0, len(own)) if isinstance(own, range) else own.searchsorted(rows)
 
     def sketch(self) -> int | None:
-        """Of the rows at which it begins or ceases to have any."""
+        """A sketch of the rows at which the view's runs begin and end."""
         if len(self) == self.storage.shards.rows or not self.ascends:
             return None
         chunks: Iterable[Any] = [self.rows] if isinstance(self.rows, range) else self.chunks()
@@ -114,7 +114,10 @@ class View(Items):
     def earlier(
         self, takedown: Takedown, sketch: int | None, doubtful: Ranges | None = None
     ) -> Iterator["View"]:
-        """Any of the `doubtful` old rows may have been among them too. By default, those are the deleted ones."""
+        """Candidates for this view before a takedown.
+
+        Any `doubtful` old row may have been in it: by default the deleted.
+        """
         if not self.ascends:
             return
         left = self.before(takedown.left)
@@ -144,7 +147,7 @@ class View(Items):
         return found
 
     def runs(self) -> Ranges:
-        """Of its rows, which must ascend. One may begin where another ends."""
+        """The view's rows as ranges. The view must be in stored order. A range may begin where another ends."""
         chunks: Iterable[Any] = (
             [self.rows] if isinstance(self.rows, range) or not len(self) else self.chunks()
         )
@@ -160,9 +163,9 @@ class View(Items):
         return cls(storage, ascending_rows(rows, storage.shards.rows))
 
     def scan(self, plan: Plan, to_decode: bool = True) -> Iterator[tuple[np.ndarray, list[Any]]]:
-        """(global rows, columns) for all rows, in pieces of bounded size, by ranged reads.
+        """(global rows, columns) for all rows, in batches of bounded size, by ranged reads.
 
-        With `to_decode`, a piece has only so many video frames as fit in memory once they are decoded.
+        With `to_decode`, a batch has only as many video frames as fit in memory once they are decoded.
         """
         storage, varying = self.storage, [one for one in plan.attributes if one.varies and plan.has_values]
         step = max(1, _SCAN_BYTES // (64 + plan.row_bytes))
@@ -206,7 +209,7 @@ class View(Items):
 
     @cached_property
     def digest(self) -> str:
-        """The same for the same rows in the same order, however they were chosen."""
+        """A digest that is equal for the same rows in the same order, however they were chosen."""
         first, last = self.global_rows([0, -1]).tolist() if len(self) else (0, -1)
         if self.ascends and last - first + 1 == len(self):
             return digest_of([f"{first}+{len(self)}".encode()])

@@ -38,7 +38,7 @@ def by_object(digests: Iterable[str], places: dict[str, Place]) -> list[list[str
 def fetch_chunks(
     store: Store, digests: Sequence[str], places: dict[str, Place], into: memoryview | None = None
 ) -> list[memoryview]:
-    """One group of `by_object`, and no byte beside it. A chunk that is a whole object may go `into` memory."""
+    """Fetch exactly the chunks of one group of `by_object`. A chunk that is a whole object may go `into` memory."""
     first = places[digests[0]]
 
     def fetch_whole() -> list[memoryview]:

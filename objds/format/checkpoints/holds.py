@@ -23,7 +23,7 @@ _EXPIRY_SECONDS = 20 * 60.0  # Above the clock skew that S3 accepts.
 
 
 def held_version(key: str) -> int | None:
-    """None for any object but a hold."""
+    """The version that a hold's key names, or None for any other object."""
     is_hold = keys.attempt_of(key) == _ATTEMPT and keys.FILE_KEY.fullmatch(key)
     return int(key.rpartition("-")[2]) // _PER_VERSION if is_hold else None
 
@@ -34,7 +34,7 @@ def has_expired(hold: ObjectInfo) -> bool:
 
 @contextmanager
 def hold(store: Store, *versions: int) -> Iterator[None]:
-    """Does nothing for a reader that may not write."""
+    """Keep a hold stored for the length of the block. It does nothing for a reader that may not write."""
     own = secrets.randbelow(_PER_VERSION)
     held = [keys.file_key(_ATTEMPT, version * _PER_VERSION + own) for version in versions]
     ended, renewing = threading.Event(), threading.Lock()

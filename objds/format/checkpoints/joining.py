@@ -17,7 +17,7 @@ _BATCH_NORM_BUFFERS = ("running_mean", "running_var", "num_batches_tracked", "_e
 
 
 class Joined:
-    """Where ranks differ under one name, the tree has the lowest rank's value."""
+    """The joined state of all ranks. Where they differ under one name, the tree has the lowest rank's value."""
 
     def __init__(self, manifest: Manifest) -> None:
         self._manifest = manifest
@@ -83,7 +83,7 @@ class Joined:
         return {**nodes[0], "dict": items}
 
     def _holds_arrays(self, node: Node) -> bool:
-        """A tensor of one element is a number, such as a loss."""
+        """Whether a node holds an array. A tensor of one element counts as a number, such as a loss."""
         shapes = (self._manifest.tensors[found["tensor"]].shape for _, found in trees.tensors_in(node))
         return any(math.prod(shape) > 1 for shape in shapes)
 

@@ -62,7 +62,7 @@ class StoredTensor(NamedTuple):
             raise ValueError("the chunks don't make up their tensor")
 
 
-class Pack(NamedTuple):
+class ChunkObject(NamedTuple):
     """One object: chunks end to end, each given as its digest and its size."""
 
     key: str
@@ -74,7 +74,7 @@ class Pack(NamedTuple):
         return StoredFile("", self.key, sum(size for _, size in self.chunks), self.digest)
 
     @classmethod
-    def from_json(cls, entry: Any) -> "Pack":
+    def from_json(cls, entry: Any) -> "ChunkObject":
         key, digest, chunks = entry
         listed = tuple((matching(one, keys.ID), count(size, 1, MAX_CHUNK_BYTES)) for one, size in chunks)
         return cls(matching(key, keys.FILE_KEY), matching(digest, keys.ID), listed)
@@ -94,7 +94,7 @@ class Manifest:
     ranks: Sequence[tuple[int, int]]
     """For each rank, the trees of its state and of its random generators."""
     tensors: Sequence[StoredTensor]
-    objects: Sequence[Pack]
+    objects: Sequence[ChunkObject]
 
     @cached_property
     def places(self) -> dict[str, Place]:
@@ -117,7 +117,7 @@ class Manifest:
         return raw
 
 
-def places_in(objects: Iterable[Pack]) -> dict[str, Place]:
+def places_in(objects: Iterable[ChunkObject]) -> dict[str, Place]:
     places = {}
     for pack in objects:
         offset = 0
@@ -158,7 +158,7 @@ def _from_document(document: Any) -> Manifest:
         trees=document["trees"],
         ranks=[(count(state, 0, last), count(random, 0, last)) for state, random in document["ranks"]],
         tensors=list(map(StoredTensor.from_json, document["tensors"])),
-        objects=list(map(Pack.from_json, document["objects"])),
+        objects=list(map(ChunkObject.from_json, document["objects"])),
     )
     count(len(manifest.ranks), 1, 2**24)
     for tree in manifest.trees:

@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeVar
 from objds.errors import ConfigError, ConflictError, IntegrityError, NotFoundError, UnavailableError
 from objds.format import keys
 from objds.format.checkpoints import holds
-from objds.format.checkpoints.manifest import Manifest, Pack, read_manifest
+from objds.format.checkpoints.manifest import ChunkObject, Manifest, read_manifest
 from objds.format.commit import APPEND, RUN, Change, Commit
 from objds.format.digest import damaged, digest_of
 from objds.format.entries import StoredFile, count, typed
@@ -50,7 +50,7 @@ def kept(store: Store, commits: Sequence[Commit], oldest: int = 0) -> list[Saved
 
 
 class Series:
-    """For one thread at a time."""
+    """The checkpoints of one run. It is not thread-safe."""
 
     def __init__(self, history: History) -> None:
         self.history, self.store = history, history.store
@@ -92,7 +92,7 @@ class Series:
             yield
 
     def despite_freeing(self, work: Callable[[], T]) -> T:
-        """Does work that reads manifests, and again if a job has dropped one of them meanwhile."""
+        """Call `work`, which reads manifests, and retry it if a job has dropped one of them meanwhile."""
         deadline = time.monotonic() + self.store.timeout
         while time.monotonic() < deadline:
             before = {saved.file.key for saved in self.kept()}
@@ -111,7 +111,10 @@ class Series:
 
     @contextmanager
     def _holding(self, choose: Callable[[], list[Saved]]) -> Iterator[list[Saved]]:
-        """`choose` updates the history. What it chooses again after the holds are stored is safe."""
+        """Hold the checkpoints that `choose` gives.
+
+        It updates the history, and is asked again once the holds are stored.
+        """
         held: set[int] = set()
         with ExitStack() as stack:
             for tries in range(_PICKS):
@@ -119,14 +122,17 @@ class Series:
                 if not (wanted := {saved.commit.version for saved in chosen} - held):
                     yield chosen
                     return
-                # A job that saves quickly is met by holds on the versions that it has yet to make.
+                # To keep up with a job that saves quickly, also hold the versions that it has yet to make.
                 wanted |= set(range(self.history.version + 1, self.history.version + 2**tries)) - held
                 stack.enter_context(holds.hold(self.store, *wanted))
                 held |= wanted
         raise self._outrun()
 
-    def reusable(self, name: str, step: int) -> list[Pack]:
-        """The objects of the checkpoint before this one. Not of a later one, so that saving again repairs it."""
+    def reusable(self, name: str, step: int) -> list[ChunkObject]:
+        """The objects whose chunks a save may reuse: the previous checkpoint's.
+
+        A later one's are not, so saving repairs.
+        """
         before = [saved for saved in self.update() if saved.name != name and saved.step <= step]
         if before:
             with suppress(IntegrityError):

@@ -19,7 +19,7 @@ def joined(name: str, key: object) -> str:
 
 
 def children(node: Node) -> list[tuple[Any, Node]]:
-    """With their keys or places. Keys other than text and numbers are nodes themselves."""
+    """A node's children, with their keys or positions. Keys other than text and numbers are nodes themselves."""
     if is_tagged(node, "dict"):
         return [(key, child) for key, child in node["dict"]]
     if isinstance(node, dict):
@@ -57,7 +57,7 @@ def renumbered(node: Node, number: Callable[[int], int]) -> Node:
 
 
 def find(tree: Node, name: str) -> Node:
-    """What has this dotted name. A model's keys hold dots, so a submodule is the keys that start alike."""
+    """The node with this dotted name. A model's keys hold dots, so a submodule is all the keys with its prefix."""
     below = [(str(key), child) for key, child in children(tree)]
     for key, child in below:
         if key == name:

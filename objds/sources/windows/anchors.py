@@ -189,7 +189,7 @@ class Anchors(Items):
 
 
 def stretches_of(view: View, cross_breaks: bool = False) -> Ranges:
-    """Where a window may lie: consecutive rows of one log, all in the view, with no break between them."""
+    """The ranges in which a window may lie: consecutive rows of one log, all in the view, without a break."""
     logs, runs = all_logs(view.storage), Ranges.of_rows(view.rows)
     runs = Ranges(logs.starts, logs.stops).intersect(runs)[0] if logs.names else runs
     if cross_breaks:

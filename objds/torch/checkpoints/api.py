@@ -40,11 +40,11 @@ class Checkpoints:
 
     Args:
         location: a folder, a bucket's URL, or a `DataConfig` for a server that needs settings.
-        keep: after each save, free all but the last so many. By default all stay.
+        keep: keep the newest `keep` checkpoints, and free the others after each save. By default all stay.
         distributed: `False` if only this process uses them, although it is in a process group.
         num_worker_threads: objects that each rank moves at a time. By default as many as help.
         single_writer: allow a store that ignores create-if-absent.
-        timeout: seconds that the store may be silent.
+        timeout: seconds without progress before an error.
 
     Example:
         >>> checkpoints = Checkpoints("s3://bucket/runs/a", keep=3)
@@ -194,7 +194,7 @@ class Checkpoints:
         blocking: bool,
         models: Mapping[str, Any] | None = None,
     ) -> None:
-        """`models` name the parameters of optimizers, besides those in the state."""
+        """Save a state. `models` are further models, beyond those in the state, that name optimizers' parameters."""
         from objds.torch.checkpoints.saving import (
             CheckpointSave,  # torch.distributed.checkpoint is slow to import.
         )
@@ -227,7 +227,7 @@ class Checkpoints:
     def _with_checkpoint(
         self, name: str | None, use: Callable[["Load"], T], rank: int | None
     ) -> tuple[int, T] | None:
-        """Rank 0 picks and holds it for all. One that can't be held may be freed, and is then picked anew."""
+        """Call `use` on a checkpoint that rank 0 picks and holds for all. If it is freed meanwhile, pick again."""
         from objds.torch.checkpoints.loading import Load
 
         rank = None if rank is None else whole_number("rank", rank, least=0)

@@ -35,7 +35,7 @@ _PROBLEMS_SHOWN = 12
 _USE_AS_MANY_RANKS = "(load on as many ranks, or choose one with rank=)"
 
 Targets = dict[int, torch.Tensor]
-"""By the `id` of a tensor's node: where it is loaded to."""
+"""The tensor that each saved one is loaded into, by the `id` of its node."""
 
 
 class Load:
@@ -63,12 +63,12 @@ class Load:
         self._fills: dict[Any, tuple[str, torch.Tensor, StoredTensor]] = {}
         self._problems: list[str] = []
         self._surplus: dict[str, str] = {}
-        """What this rank has no use for, with the problem that it is unless another rank has."""
+        """Saved entries that this rank doesn't use, each with the error to report if no other rank does."""
         self._taken: set[str] = set()
         self._owners: dict[str, torch.nn.Module | torch.Tensor] = {}
         self._optimizers: list[tuple[Any, Stateful, Node, str]] = []
         self._trials: list[Callable[[], object]] = []
-        """Changes that only their object can judge, such as a loader's state. They come first, and are undone."""
+        """Loads that only their object can validate, such as a loader's state. They are tried first, and undone."""
         self._undo: list[Callable[[], object]] = []
         self._last: list[Callable[[], object]] = []
 
@@ -80,7 +80,7 @@ class Load:
         return set(trees.fields(trees.part_of(self._tree(name), name, self._where)))
 
     def values(self, names: Sequence[str | None]) -> list[Any]:
-        """New values, with their tensors on the CPU."""
+        """The saved values of these names, as new objects with their tensors on the CPU."""
         made: list[Callable[[], Any]] = []
 
         def fetch() -> None:
@@ -97,7 +97,7 @@ class Load:
         return made()
 
     def into(self, state: MutableMapping[str, Any], models: Models) -> None:
-        """`models` name the parameters of optimizers, and take in those of `state`."""
+        """Load in place. `models` name optimizers' parameters; those in `state` are added to them."""
         self._owners.update(models)
         surplus = self._group.exchange(lambda: self._match(state), _union)
         taken = surplus and self._group.exchange(lambda: [*self._taken.intersection(surplus)], _union)
@@ -130,12 +130,15 @@ class Load:
         return trees.part_of(tree, name, self._where)
 
     def _of_all_stages(self, name: str, own: Node) -> Node:
-        """For a model or an optimizer whose layers have moved between the ranks."""
+        """The saved state of all pipeline stages, for a model or optimizer whose layers have moved between ranks."""
         found = None if self._is_chosen else _found(self._joined.tree, name)
         return own if found is None else found[0]
 
     def _match(self, state: MutableMapping[str, Any]) -> list[str]:
-        """Changes nothing. Gives what the checkpoint holds beyond this rank's objects."""
+        """Match a state to the checkpoint without changing it.
+
+        Returns the saved names that this rank has no object for.
+        """
         for key in state:
             if (found := _found(self._tree(str(key)), str(key))) is None:
                 self._problems.append(f"{key!r} is not in the checkpoint")
@@ -197,7 +200,7 @@ class Load:
             self._trials.append(lambda: self._joined.warn(name))
 
     def _own_generator(self, holder: Stateful, name: str) -> None:
-        """As with the global ones, an added rank keeps its own: two ranks must not draw the same numbers."""
+        """Restore a generator from this rank's own state. An added rank keeps its own, so that no two draw alike."""
         rank = self._group.rank
         if rank < len(self._manifest.ranks) and (found := _found(self._manifest.state(rank), name)):
             made = self._promise(found[0], {})
@@ -333,7 +336,7 @@ class Load:
         return len(self._problems) == known
 
     def _bind_moments(self, live: Any, own: dict[str, Any], node: Node, name: str, targets: Targets) -> Node:
-        """A fresh optimizer has no tensors to load into, so they are made where its parameters lie, sharded alike."""
+        """Allocate a fresh optimizer's state tensors to load into, on their parameters' devices and sharded alike."""
         parameters = dict(enumerate(one for group in live.param_groups for one in group["params"]))
         if (zero := partitioned(live)) is not None:
             mine = {id(one) for group in zero.optim.param_groups for one in group["params"]}
@@ -413,7 +416,7 @@ class Load:
         self._problems.append(f"{name!r} {problem}")
 
     def _promise(self, node: Node, targets: Targets, name: str = "") -> Callable[[], Any]:
-        """Gives the node's value once its tensors are fetched."""
+        """A function that gives the node's value once its tensors are fetched."""
         for inner, found in trees.tensors_in(node):
             if id(found) not in targets:
                 fresh = _empty(self._manifest.tensors[found["tensor"]])
@@ -428,7 +431,7 @@ class Load:
 
 
 def _found(tree: Node, name: str) -> tuple[Node] | None:
-    """In a tuple, since None is a value too."""
+    """The node of this name in a 1-tuple, since None is a value too; or None if there is none."""
     try:
         return (trees.find(tree, name),)
     except UnknownNameError:

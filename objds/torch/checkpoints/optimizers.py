@@ -15,18 +15,18 @@ from objds.format.checkpoints.trees import Node
 from objds.torch.checkpoints.stateful import inner_optimizer, plain_name, unwrapped
 
 Models = WeakValueDictionary[str, nn.Module]
-"""By their dotted names in a state."""
+"""Models by their dotted names in a state."""
 
 
 class MismatchError(Exception):
-    """Its text goes on from the optimizer's name."""
+    """An optimizer doesn't match the saved one. The message is meant to follow the optimizer's name."""
 
 
 class Names(NamedTuple):
     """What an optimizer's parameters are called."""
 
     groups: list[list[list[str]]]
-    """A tied parameter has several names, and one that is in no model has none."""
+    """Each parameter's names, by group. A tied parameter has several, and one that is in no model has none."""
     known: list[str]
     """The names of all parameters of their models, in order."""
 
@@ -83,7 +83,7 @@ def saved_positions(optimizer: Any, names: Names, node: Node, model_order: Seque
 
 
 def matched(ours: Names, theirs: Sequence[Sequence[str | None]]) -> list[list[int]]:
-    """Parameters that have no name on one side are paired in order."""
+    """The saved position of each of our parameters, matched by name. Those without a name are paired in order."""
     counts = list(map(len, ours.groups)), list(map(len, theirs))
     other_groups = MismatchError(
         f"has groups of {counts[0]} parameters here, and {counts[1]} in the checkpoint"

@@ -17,8 +17,8 @@ from objds.format.checkpoints.chunks import packed
 from objds.format.checkpoints.manifest import (
     MAX_CHUNK_BYTES,
     Chunk,
+    ChunkObject,
     Manifest,
-    Pack,
     Shape,
     StoredTensor,
     boxes_of,
@@ -104,7 +104,7 @@ class CheckpointSave:
         return {"name": self._name, "trees": self._trees, "tensors": described}
 
     def _deal(self, told: list[Any]) -> list[Any]:
-        """Each chunk that the store lacks goes to the least busy of the ranks that have it."""
+        """Assign the uploads: each chunk that the store lacks goes to the least busy of the ranks that have it."""
         for rank, one in enumerate(told):
             if one["name"] != self._name:
                 raise ConfigError(f"Rank 0 saves step {self._name}, and rank {rank} step {one['name']}.")
@@ -126,8 +126,8 @@ class CheckpointSave:
             shares[rank].append(digest)
         return [(self._attempt, share) for share in shares]
 
-    def _upload(self, attempt: str, digests: list[str]) -> list[Pack]:
-        def put(numbered: tuple[int, list[str]]) -> Pack:
+    def _upload(self, attempt: str, digests: list[str]) -> list[ChunkObject]:
+        def put(numbered: tuple[int, list[str]]) -> ChunkObject:
             number, pack = numbered
             key, parts = keys.file_key(attempt, number), [tensors.bytes_of(self._by_digest[d]) for d in pack]
             self._series.store.put(key, parts)
@@ -137,7 +137,7 @@ class CheckpointSave:
                     "A tensor changed while it was being saved, so nothing was published. Stop whatever writes "
                     "to it, or save with blocking=False."
                 )
-            return Pack(key, whole, tuple(zip(pack, map(len, parts), strict=True)))
+            return ChunkObject(key, whole, tuple(zip(pack, map(len, parts), strict=True)))
 
         def copied_bytes(numbered: tuple[int, list[str]]) -> int:
             boxes = (self._by_digest[digest] for digest in numbered[1])
@@ -151,7 +151,7 @@ class CheckpointSave:
         return tensors.on_threads(put, numbered, uploads, copied_bytes)
 
     def _commit(self, told: list[Any], keep: int | None) -> list[None]:
-        merged, uploaded = self._merged, [Pack.from_json(pack) for packs in told for pack in packs]
+        merged, uploaded = self._merged, [ChunkObject.from_json(pack) for packs in told for pack in packs]
         manifest = Manifest(merged.trees, merged.ranks, merged.tensors, [*self._reused, *uploaded])
         self._series.add(self._name, self._step, manifest, self._attempt, keep)
         free_or_warn(self._series)
@@ -166,7 +166,7 @@ def free_or_warn(series: Series) -> None:
 
 
 def _whole_ids(named: list[tuple[str, Any]]) -> Iterator[str | None]:
-    """What the shards of one tensor have in common.
+    """For each sharded tensor, an id that its shards on all ranks share.
 
     Two stages of a pipeline may use the same name, and so may {"a.b": x, "a": {"b": y}}.
     """
@@ -196,7 +196,7 @@ def _share_items(states: list[trees.Node]) -> None:
 
 
 def _merge(states: list[list[trees.Node]], parts: list[list[tuple[str | None, StoredTensor]]]) -> Manifest:
-    """Joins the shards of each tensor, and lists what ranks have alike once."""
+    """The manifest of all ranks: each tensor's shards are joined, and equal states are listed once."""
     shards: dict[str, dict[Shape, Chunk]] = {}
     for whole, part in (pair for own in parts for pair in own):
         for chunk in part.chunks if whole else ():

@@ -49,7 +49,7 @@ def stateful(value: Any) -> Stateful | None:
 
 
 def plain_name(name: str) -> str:
-    """Without what `torch.compile` and the wrappers of FSDP and activation checkpointing put into it."""
+    """A parameter's name without the parts that `torch.compile`, FSDP and activation checkpointing add."""
     return _WRAPPERS.sub("", name)
 
 
@@ -70,7 +70,7 @@ def buffer_slots(module: nn.Module) -> dict[str, tuple[nn.Module, str]]:
 
 
 def inner_optimizer(optimizer: Any) -> Any:
-    """Without the wrapper of Lightning or Accelerate."""
+    """The optimizer inside a wrapper of Lightning or Accelerate."""
     return getattr(optimizer, "optimizer", optimizer)
 
 
@@ -81,7 +81,7 @@ def partitioned(optimizer: Any) -> Any:
 
 
 def _of_module(wrapped: nn.Module) -> Stateful:
-    """Names are those of the bare model, so that it loads with any wrappers or none."""
+    """A module's state under the bare model's names, so that it loads with any wrappers or none."""
     module = unwrapped(wrapped)
 
     def get() -> dict[str, Any]:
@@ -112,7 +112,7 @@ def _of_optimizer(optimizer: Any) -> Stateful:
     parameters = [one for group in zero.param_groups for one in group["params"]]
 
     def get() -> dict[str, Any]:
-        """Its own `state_dict()` needs a collective, which pickles all state to one rank."""
+        """This rank's part of the state. The optimizer's `state_dict()` would need a collective that pickles it all."""
         own = zero.optim.state
         state = {position: own[one] for position, one in enumerate(parameters) if one in own}
         return {**torch.optim.Optimizer.state_dict(zero), "state": state}

@@ -30,7 +30,7 @@ def local_part(tensor: Any) -> torch.Tensor:
 
 
 def obstacle(tensor: Any) -> str | None:
-    """Why its values can't be read or written as one box of memory. The text goes on from its name."""
+    """Why a tensor can't be read or written as one box of memory, as text to follow its name; or None."""
     if hasattr(type(tensor), "local_shards"):
         return "is a ShardedTensor, and only DTensors can be sharded"
     if is_sharded(tensor) and any(one.is_partial() for one in tensor.placements):
@@ -57,7 +57,7 @@ def _is_wrapper(tensor: torch.Tensor) -> bool:
 
 
 def _shows_inner_values(wrapper: Any) -> bool:
-    """True of the weights of float8 training, which only change how they are gathered. Not of quantized ones."""
+    """Whether a wrapper's values are those of its inner tensor: true of float8 training, not of quantized weights."""
     try:
         inner = local_part(wrapper)
         if (inner.shape, inner.dtype) != (wrapper.shape, wrapper.dtype):
@@ -105,7 +105,7 @@ def memory_of(tensor: torch.Tensor) -> memoryview | None:
 
 
 def copied(tensor: torch.Tensor) -> torch.Tensor:
-    """In order, on the CPU."""
+    """A contiguous copy on the CPU."""
     copy = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
     bits(copy).copy_(bits(tensor.resolve_conj().resolve_neg()))
     return copy
@@ -116,14 +116,14 @@ def bytes_of(tensor: torch.Tensor) -> memoryview:
 
 
 def identity(tensor: torch.Tensor) -> tuple[Any, ...]:
-    """The same for tied weights, while they live. A device without addresses ties nothing."""
+    """A key that is equal for tied weights, while they live. On a device without addresses nothing is tied."""
     local = local_part(tensor)
     layout = local.shape, local.stride(), local.dtype, local.is_conj(), local.is_neg()
     return local.device, local.data_ptr() or object(), *layout
 
 
 def finish_kernels(tensors: Iterable[torch.Tensor]) -> None:
-    """Worker threads have CUDA streams of their own, which don't wait for the caller's."""
+    """Wait for the tensors' devices, since our threads' CUDA streams don't wait for the caller's."""
     for device in {tensor.device for tensor in tensors if tensor.is_cuda}:
         torch.cuda.synchronize(device)
 
@@ -131,7 +131,7 @@ def finish_kernels(tensors: Iterable[torch.Tensor]) -> None:
 def on_threads(
     task: Callable[[T], R], items: Iterable[T], queue: Transfers, memory: Callable[[T], int] = lambda _: 0
 ) -> list[R]:
-    """An error is raised only once no task is running, since tasks read and write the caller's tensors."""
+    """Run a task for each item. Errors are raised only once none is running, since they use the caller's tensors."""
     in_inference = torch.is_inference_mode_enabled()
 
     def in_callers_mode(item: T) -> R:

@@ -192,7 +192,7 @@ _SCALARS: dict[str, Callable[[str], Any]] = {
 
 
 def decode(node: Node, tensor_at: Callable[[Node], torch.Tensor]) -> Any:
-    """`tensor_at` gives the loaded tensor for a tensor's node."""
+    """The Python value of a node. `tensor_at` gives the loaded tensor for a tensor's node."""
 
     def value_of(child: Node) -> Any:
         return decode(child, tensor_at)

@@ -23,12 +23,15 @@ class TrainerPart(_Trainer):  # type: ignore[misc]
 
     @property
     def _is_causal(self) -> bool:
-        """The trainer goes by a model's name, and so misses some, such as `GPT2LMHeadModel`."""
+        """Whether the model is a causal LM.
+
+        The trainer goes by its name, and misses some, such as `GPT2LMHeadModel`.
+        """
         model = self.model.get_base_model() if hasattr(self.model, "get_base_model") else self.model
         return self._loss_shifts_labels or any(one.__name__ in _CAUSAL_MODELS for one in type(model).__mro__)
 
 
 def source_in(dataset: Any) -> Source | None:
-    """The objds source that it is, or that it stands for under TRL."""
+    """The objds source that a dataset is, or that it stands in for under TRL; else None."""
     source = as_mix(getattr(dataset, "objds_source", dataset))
     return source if isinstance(source, Source) else None

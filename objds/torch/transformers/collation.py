@@ -76,14 +76,17 @@ def collation_for(trainer: Any, dataset: Any, has_transform: bool) -> Collation:
 
 
 def with_dict_rows(source: Source) -> Source:
-    """A transform keeps getting the rows that it was written for."""
+    """The source with rows as dicts. A transform still gets the form of row that it was written for."""
     if source.changes_rows or source.as_dict:
         return source
     return source.narrowed_to(source.column_names)
 
 
 def _is_replaced(collator: Any, source: Source) -> bool:
-    """The defaults of Transformers don't pad labels, and neither they nor TRL's know our packs."""
+    """Whether our collate replaces this one.
+
+    Transformers' defaults don't pad labels, and they and TRL's break packs.
+    """
     if type(collator).__module__ == "trl.trainer.sft_trainer":
         return POSITIONS in source.column_names
     return collator is default_data_collator or type(collator) is DataCollatorWithPadding
@@ -105,7 +108,7 @@ def _default_collate(trainer: Any, source: Source) -> Collate:
 
 
 def _needs_flat_packs(config: Any) -> bool:
-    """FlashAttention and recurrent layers find documents by their bounds in one line. Else that costs more."""
+    """Whether packs must be flattened to one sequence with bounds, as FlashAttention and recurrent layers need."""
     recurrent = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     return bool(recurrent) or "flash" in (config._attn_implementation or "")
 

@@ -27,7 +27,7 @@ class EvaluationLoader:
         self._options = options
         self.ranks = BatchLoader(collation, **options)._order._placement.world_size
         self.real_ranks = self.ranks
-        """How many of them have real rows in the step under way. They are the first."""
+        """How many ranks have real rows in the current step. They are the lowest ones."""
 
     def __len__(self) -> int:
         return sum(steps for _, _, steps in self._parts())
@@ -48,7 +48,7 @@ class EvaluationLoader:
             end.close()
 
     def _parts(self) -> list[tuple[int, Tail, int]]:
-        """Each one's batch size, tail and steps."""
+        """The batch size, tail and number of steps of each phase of the pass."""
         whole, rest = divmod(len(self.dataset), self.batch_size * self.ranks)
         shorter, single = divmod(rest, self.ranks)
         return [
@@ -136,7 +136,7 @@ class _Tally:
         return recursively_apply(self._real, self._trainer.accelerator.gather(values))
 
     def _real(self, gathered: Any) -> Any:
-        """Less the repeats, and the copies from processes that hold parts of one model."""
+        """Gathered values without the repeats, and without the copies from processes that hold parts of one model."""
         ranks = self._loader.ranks
         by_rank = gathered.unflatten(0, (ranks, self._trainer.args.world_size // ranks, -1))
         return by_rank[: self._loader.real_ranks, 0].flatten(0, 1)

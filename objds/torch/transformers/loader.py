@@ -19,7 +19,7 @@ class TrainerBatch(dict[str, Any]):
     """Whether it only keeps this rank in step with the others."""
 
     def weight(self, shifts_labels: bool) -> int:
-        """What its mean loss is the mean of: its labels, or else its rows."""
+        """The number that the batch's mean loss is divided by: its labels, or else its rows."""
         labels = self.get("shift_labels", self.get(LABELS))
         if self.is_repeat or not isinstance(labels, torch.Tensor):
             return 0 if self.is_repeat else self.rows

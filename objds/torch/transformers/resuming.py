@@ -20,7 +20,7 @@ STATE_FILE = "objds_loader.json"
 
 class Resuming(TrainerPart):
     _checkpoint: str | None = None
-    """The one that this run began from."""
+    """The checkpoint that this run resumed from."""
     _loader: BatchLoader | None = None
     _resumed_epoch: int | None = None
     _before_step: tuple[int, dict[str, Any]] | None = None

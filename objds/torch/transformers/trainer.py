@@ -29,7 +29,7 @@ _NOT_OPTIONS = {
     "with_mask": "The trainer counts each row once without it.",
     "reuse_buffers": "The trainer holds several batches at once.",
 }
-# Those that don't change which rows come when.
+# The loader options that don't change which rows come when.
 _EVALUATION_OPTIONS = (
     "batch_transform",
     "num_threads",
@@ -164,7 +164,7 @@ class TrainerMixin(KeepingDocumentsApart, Resuming, Weighing, Evaluating):
         return bool(strategy == "random")
 
     def _takes_unequal_batches(self) -> bool:
-        """Other losses may gather a value for each row, which needs as many rows on every rank."""
+        """Whether ranks may have batches of different sizes. Custom losses may gather a value for each row."""
         modules = "transformers.trainer", "trl.trainer.sft_trainer"
         return self.compute_loss.__module__ in modules
 

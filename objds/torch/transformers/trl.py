@@ -68,7 +68,10 @@ class RowSteps:
 
 
 class Prepared(datasets.IterableDataset):  # type: ignore[misc]
-    """Only the type is Hugging Face's, since TRL checks it."""
+    """The stand-in for a source.
+
+    It has the type of a Hugging Face dataset, since TRL checks that, and nothing else of it.
+    """
 
     def __init__(self, source: Source, steps: RowSteps | None, keeps_all: bool = True) -> None:
         self.objds_source, self.steps, self._keeps_all = source, steps, keeps_all
@@ -113,7 +116,7 @@ class Prepared(datasets.IterableDataset):  # type: ignore[misc]
 
 
 def _as_lists(row: Any) -> Row:
-    """Numbers as a Hugging Face dataset gives them. Images stay tensors."""
+    """A row with numbers as Python lists, as a Hugging Face dataset gives them. Images stay tensors."""
     if not isinstance(row, Mapping):
         raise ConfigError(
             "TRL's rows are dicts. Open the dataset with as_dict=True, and let its transform return one."
@@ -122,7 +125,7 @@ def _as_lists(row: Any) -> Row:
 
 
 def _labelled(masks: list[str], row: Row) -> Row:
-    """TRL honours only some masks, and would take stored padding for tokens."""
+    """A row with labels that honour all its masks. TRL knows only some, and would train on stored padding."""
     if TOKENS not in row:
         return row
     labels: list[int] = row[LABELS if LABELS in row else TOKENS]

@@ -15,7 +15,7 @@ class Weighing(TrainerPart):
     """A loss is either a sum that is divided by the step's `num_items_in_batch`, or its batch's own mean."""
 
     _mean_weight: float | None = None
-    """Of this step's batches on a rank, added up. None where their means are averaged as they are."""
+    """The summed weight of a rank's batches in this step. None if their mean losses are averaged unweighted."""
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> Any:
         batches, items = super().get_batch_samples(epoch_iterator, num_batches, device)

@@ -20,21 +20,21 @@ from objds.process import PerProcess, after_fork
 
 MAX_SLOTS = 32
 LEAST_BYTES = 2**15
-"""Up to here, the pipe is quicker."""
+"""Tensors up to this size are quicker through the pipe."""
 _HEADER = 64  # Its first byte is the slot's state. The worker sets LENT, and the receiver the others.
 _FREE, _LENT, _RETIRED = range(3)
 
 
 class Loan(NamedTuple):
-    """Where some bytes are. It must be sent by multiprocessing's pickler, and taken once."""
+    """A reference to bytes in a slot. It must be sent by multiprocessing's pickler, and taken once."""
 
     ring: bytes
     slot: int
     size: int
     memory: torch.Tensor | None
-    """Only with a slot's first loan."""
+    """The slot's shared memory, sent only with its first loan."""
     lifeline: Any
-    """Only with a ring's first: a pipe that closes when the worker ends."""
+    """A pipe that closes when the worker ends, sent only with a ring's first loan."""
 
 
 class _Lender:
@@ -76,7 +76,7 @@ class _Lender:
         return Loan(self._name, at, len(data), memory, lifeline)
 
     def _unused(self) -> list[int]:
-        """Smallest first."""
+        """The free slots, smallest first."""
         unused = (at for at, slot in enumerate(self._slots) if slot[0] != _LENT and at not in self._in_use)
         return sorted(unused, key=lambda at: len(self._slots[at]))
 
@@ -86,7 +86,7 @@ class _Lender:
 
 
 class _Borrower:
-    """Only the thread that takes a loader's batches uses it."""
+    """The receiving side of the rings. Only the thread that takes a loader's batches uses it."""
 
     def __init__(self) -> None:
         self.slots: dict[int, memoryview] = {}

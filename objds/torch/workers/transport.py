@@ -15,7 +15,7 @@ from objds.torch.workers import ring
 
 
 def piped(value: Any) -> Any:
-    """Something that unpickles as `value`."""
+    """A stand-in that crosses to the parent process quickly, and unpickles as `value`."""
     plain = type(value) is torch.Tensor and value.is_cpu and value.layout is torch.strided
     if plain and not (value.requires_grad or value.is_nested or value.is_quantized or value.is_shared()):
         return _Bytes(value) if value.nbytes else value

@@ -34,7 +34,7 @@ class Destination:
 
 
 class ShardWriter:
-    """Holds the last full shard back, so that it can share its rows with a small remainder."""
+    """Writes shards of even size, by holding the last full one back to share its rows with a small remainder."""
 
     def __init__(self, to: Destination) -> None:
         self._to = to

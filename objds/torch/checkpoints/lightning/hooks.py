@@ -134,7 +134,7 @@ class _Hooks:
 
 
 def _is_taken(filepath: Any, trainer: Any) -> bool:
-    """`ModelCheckpoint` looks on the disk before it reuses a name, and so would replace a checkpoint that it keeps."""
+    """Whether a checkpoint has this name. `ModelCheckpoint` would look on the disk, and replace one that it keeps."""
     kept = (
         (*one.best_k_models, one.best_model_path, one.last_model_path)
         for one in trainer.checkpoint_callbacks

@@ -15,7 +15,7 @@ from objds.torch.checkpoints.saving import free_or_warn
 
 
 class LightningRun:
-    """With `together`, every rank of the process group makes the call."""
+    """A run's checkpoints, named by Lightning's paths. With `together`, every rank of the process group calls."""
 
     def __init__(
         self, location: str | os.PathLike[str] | DataConfig, blocking: bool, options: dict[str, Any]
@@ -29,7 +29,7 @@ class LightningRun:
         return self._alone.config.url
 
     def names(self) -> list[str]:
-        """In the order of saving."""
+        """The checkpoints' names, in the order of saving."""
         self.wait()
         return [saved.name for saved in self._alone._series().update()]
 
@@ -58,7 +58,7 @@ class LightningRun:
     def read(
         self, name: str, only: Collection[str] | None = None, without: Collection[str] = ()
     ) -> dict[str, Any]:
-        """As rank 0 had it, which is what Lightning keeps, with sharded tensors whole."""
+        """A checkpoint as rank 0 had it, which is what Lightning keeps, with sharded tensors whole."""
 
         def read(load: Load) -> dict[str, Any]:
             keys = [key for key in load.entries if key not in without and (only is None or key in only)]

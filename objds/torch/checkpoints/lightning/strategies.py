@@ -27,7 +27,7 @@ class StrategyAdapter(ABC):
 
     @abstractmethod
     def to_save(self, checkpoint: dict[str, Any]) -> dict[str, Any]:
-        """This rank's part."""
+        """This rank's part of the checkpoint."""
 
     @abstractmethod
     def load(self, name: str, is_fitting: bool, together: bool) -> dict[str, Any]:
@@ -112,7 +112,7 @@ class Flattened(StrategyAdapter):
         return checkpoint if self._strategy.is_global_zero else {"global_step": checkpoint.get("global_step")}
 
     def optimizer_state(self, optimizer: Any) -> Any:
-        """By name, where Lightning's own would be by position."""
+        """An optimizer's state, keyed by parameter name where Lightning's own would be by position."""
         if self._is_sharded:
             return super().optimizer_state(optimizer)
         with self._whole_tensors(rank0_only=True):
@@ -155,7 +155,7 @@ class Flattened(StrategyAdapter):
 
 
 def _optimizers_in(checkpoint: dict[str, Any]) -> list[tuple[dict[str, Any], Any]]:
-    """Each one's state, and its parameters' names by group, or None if they aren't known."""
+    """Each saved optimizer's state, and its parameters' names by group (None if they aren't known)."""
     found, stored = [], dict(enumerate(checkpoint.get(_NAMES, ())))
     for place, state in enumerate(checkpoint.get(_OPTIMIZERS, ())):
         keys = [group["params"] for group in state.get("param_groups", ())]
@@ -176,7 +176,7 @@ def _rekeyed(state: dict[str, Any], new_keys: dict[Any, Any]) -> dict[str, Any]:
 
 
 def _as_dtensor(tensor: Any) -> torch.Tensor:
-    """FSDP cuts a tensor into even runs of rows, as `Shard(0)` does."""
+    """A sharded tensor as a DTensor. FSDP cuts it into even runs of rows, as `Shard(0)` does."""
     from torch.distributed.device_mesh import DeviceMesh
     from torch.distributed.tensor import DTensor, Shard
 
