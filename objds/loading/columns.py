@@ -31,7 +31,7 @@ class Clips(list[Any]):
 
 
 def decoded(decoding: Decoding, attribute: DataAttribute, stored: StoredColumn) -> Any:
-    """A gathered column. Numbers stay as they are."""
+    """A gathered column, decoded. Numbers stay as they are."""
     decoder = decoding.decoder_of(attribute)
     values, varying = decoder.decode(stored), decoder.varying_axes
     if varying is None or type(values) is not list or not all(map(_is_array, values)):
@@ -40,7 +40,7 @@ def decoded(decoding: Decoding, attribute: DataAttribute, stored: StoredColumn) 
 
 
 def _is_array(value: Any) -> bool:
-    """Of numbers, in NumPy or in a framework."""
+    """Whether a value is a numeric array, of NumPy or of a framework."""
     if isinstance(value, np.ndarray):
         return value.dtype.kind in "biufc" and value.ndim > 0
     return hasattr(value, "__dlpack__") and value.ndim > 0
@@ -65,7 +65,7 @@ def as_batch(column: Any, attribute: DataAttribute) -> Any:
 
 
 def size_of(columns: Sequence[Any]) -> int:
-    """About how many bytes they take."""
+    """The approximate size of these columns, in bytes."""
     return sum(
         one.data.nbytes if type(one) is Ragged else one.nbytes if type(one) is np.ndarray else 1024 * len(one)
         for one in columns
@@ -103,7 +103,7 @@ def _merged(places: list[np.ndarray], pieces: Sequence[Any]) -> Any:
 
 
 def scattered(parts: Sequence[tuple[np.ndarray, Iterable[Any]]]) -> list[Any]:
-    """One list from the values of several, each given with their places in it."""
+    """One list, merged from several. Each comes with the positions that its values take in the result."""
     values: list[Any] = [None] * sum(len(places) for places, _ in parts)
     for places, some in parts:
         for place, value in zip(places.tolist(), some, strict=True):

@@ -27,14 +27,14 @@ class Progress:
         self.source, self.cursor = source, cursor
         self.timings = Timings()
         self.upcoming = first
-        """Where the next pass begins. While one is running, `prepare` brings it up to date."""
+        """The state at which the next pass begins. While one is running, `prepare` brings it up to date."""
         # Not the iterator itself: a cycle would keep downloads going.
         self.running: tuple[State, int] | None = None
         """The first state of the pass that handed over the latest batch, and its position."""
         self.following = 0
-        """The epoch after that pass."""
+        """The number of the epoch after that pass."""
         self.is_jumping = False
-        """Whether `upcoming` was loaded or skipped to, and no pass has gone on from it yet."""
+        """Whether `upcoming` was set by a load or a skip, and no pass has started from it yet."""
         self.revision = object()
         """Replaced with each change that an iterator has to notice."""
 
@@ -43,7 +43,7 @@ class Progress:
         return self.upcoming if self.running is None else self.state_at(*self.running)
 
     def state_at(self, first: State, position: int) -> State:
-        """That of a pass which began at `first`."""
+        """The state at `position` of a pass that began at `first`."""
         return self.cursor.after(first, (position - first.position) // self.cursor.stride)
 
     def prepare(self) -> None:
@@ -105,7 +105,7 @@ class Epochs(Progress):
         self.is_jumping, self.revision = False, object()
 
     def place(self, cluster: Cluster) -> None:
-        """Take this place in a cluster, refusing a cache that is too small for it."""
+        """Set this rank's place in the cluster, and refuse a cache that is too small for it."""
         self.cursor.cluster = cluster
         state, limit = self.upcoming, self._cache_limit()
         plan = (cluster.nodes, replace(state, epoch=0, position=0), limit)
@@ -151,7 +151,7 @@ class Epochs(Progress):
         self.jump_to(saved)
 
     def skip(self, steps: int) -> None:
-        """To the state that taking `steps` more batches would give."""
+        """Jump to the state that taking `steps` more batches would give."""
         cursor, state = self._sized_cursor(), self.state
         if whole_number("steps", steps, least=0):
             if not cursor.count(cursor.sampler.length, cursor.stride):
@@ -190,7 +190,10 @@ class Epochs(Progress):
         return shielded(look_up) if self.is_jumping else look_up()  # A jump may be taken inside next().
 
     def _sized_cursor(self) -> Cursor:
-        """Before the first pass the nodes may be unknown, but steps depend only on the number of ranks."""
+        """The cursor, with the right world size.
+
+        The nodes may be unknown before a pass, but steps don't depend on them.
+        """
         if self.cursor.cluster.world_size != self.placement.world_size:
             self.cursor.cluster = Cluster(0, (self.placement.world_size,))
         return self.cursor

@@ -38,7 +38,7 @@ class Executor:
     has_workers = False
     """Whether other processes read, transform and collate the rows."""
     lead = 0
-    """How many steps they read beyond the one that the planner was told of."""
+    """How many steps the workers read beyond the planner's position."""
     parting_seconds: float | None = PARTING_SECONDS
     """How long the end of a pass waits for a running task."""
 
@@ -52,7 +52,7 @@ class Executor:
         seeded: bool,
         runs_ahead: bool,
     ) -> None:
-        """`dataset` is a source, or a user's wrapper of one. `runs_ahead` asks for a thread in any case."""
+        """`dataset` is a source, or a user's wrapper of one. `runs_ahead` asks for a background thread in any case."""
         self._dataset, self._collate = dataset, collate
         # By the type, so that a wrapper which forwards unknown names still sees its rows.
         self._is_columnar = issubclass(type(dataset), Source) and dataset.is_columnar
@@ -87,7 +87,7 @@ class Executor:
 
     @property
     def lag(self) -> int:
-        """How many steps may still be read behind the one that the planner was told of."""
+        """How many steps behind the planner's position may still be read."""
         return 0 if self.has_workers else (self._depth + 1) * self.superbatch - 1
 
     def batches(
@@ -120,7 +120,7 @@ class Executor:
         return task()
 
     def _finisher(self) -> Finish:
-        """`_finish`, without its empty steps where it is only a conversion: each call shows in small batches."""
+        """`_finish`, or the bare conversion if there is nothing else to do: each call shows in small batches."""
         is_bare = (
             self._collate is None and self._transform is None and not (self._delivers or self.has_workers)
         )
@@ -136,7 +136,7 @@ class Executor:
         return self._delivered(batch, context)
 
     def _collated(self, read: Any, context: Context) -> Any:
-        """From columns, from indices where the dataset makes its own rows, or from a worker."""
+        """A collated batch: from columns, from indices if the dataset makes its own rows, or from a worker."""
         dataset = self._dataset
         if self.has_workers:
             return read

@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 class Pass(Generic[T]):
-    """A batch counts in the same instant that it is handed over.
+    """An iterator whose state counts each batch in the same instant that it hands the batch over.
 
     After an error, an interrupt, a fork or a jump, all that was reading ahead is dropped, and made anew from the state.
     """
@@ -50,7 +50,7 @@ class Pass(Generic[T]):
         raise NotImplementedError
 
     def _prepare(self) -> None:
-        """Called before `upcoming` is taken up."""
+        """A hook that is called before a pass starts from `upcoming`."""
 
     def _drop_readers(self) -> None:
         """Called after a failed read, which may have harmed what outlives a pass."""
@@ -143,7 +143,10 @@ class Pass(Generic[T]):
         self._intact.value = True
 
     def _planned(self, reads: list[Read], first: State) -> list[Read]:
-        """What index mode fetches stays in this process, so it is planned only if all of it is read here."""
+        """The reads to plan.
+
+        Index mode's bytes stay in this process, so they are planned only if it does the reading.
+        """
         has_own_lanes = (
             first.shuffle == "lanes"
             and first.order_version > 2

@@ -22,10 +22,10 @@ from objds.views.indices import as_indices, is_one_index
 
 
 class Source(Transforming, ABC):
-    """Users subclass sources, so the members here have names that theirs are unlikely to have."""
+    """Numbered items that can be read in batches. Users subclass sources, so members here have unusual names."""
 
     framework = "objds"
-    """The package that has the kinds of source which give this one's arrays."""
+    """The package whose sources give the same kind of arrays as this one."""
     nesting = 0
     """How many mixes deep its datasets lie."""
     as_dict = True
@@ -44,7 +44,7 @@ class Source(Transforming, ABC):
 
     @abstractmethod
     def __len__(self) -> int:
-        """The items in an epoch."""
+        """The number of items in an epoch."""
 
     @property
     def item_count(self) -> int:
@@ -65,7 +65,7 @@ class Source(Transforming, ABC):
 
     @abstractmethod
     def gather(self, items: np.ndarray, context: Context) -> Any:
-        """All that needs stored bytes, for the items of one batch or of several."""
+        """Read the stored values of these items, for one batch or several. All I/O happens here."""
 
     @abstractmethod
     def assemble(self, gathered: Any, context: Context) -> list[Any]:
@@ -80,7 +80,7 @@ class Source(Transforming, ABC):
         return items
 
     def narrowed_to(self, names: Sequence[str]) -> Self:
-        """The same items as dicts, which need hold no other columns than these."""
+        """The same items as dicts, with at least these columns. It may leave the others out."""
         other = copy.copy(self)
         other.as_dict = True
         return other
@@ -92,7 +92,7 @@ class Source(Transforming, ABC):
 
     @property
     def needs_sampler(self) -> bool:
-        """Whether an epoch is something else than each item once, so that only objds's samplers draw it rightly."""
+        """Whether an epoch differs from each item once, so that only objds's samplers draw it correctly."""
         return False
 
     @property
@@ -177,7 +177,7 @@ class Source(Transforming, ABC):
         return np.asarray(value)
 
     def draw_seed(self) -> int:
-        """For items that come without keys."""
+        """A random seed, for items that come without keys."""
         return numpy_seed()
 
     # Indexing
@@ -216,7 +216,7 @@ class Source(Transforming, ABC):
 
 
 def _renumbered(column: Any, attribute: DataAttribute, numbers: np.ndarray) -> Any:
-    """Negative labels mean "none", and stay."""
+    """A column of labels, mapped through `numbers`. Negative labels mean "none", and stay."""
     if type(column) is Ragged:
         return column._replace(
             data=as_bytes(_renumbered(column.data.view(attribute.dtype), attribute, numbers))

@@ -104,11 +104,11 @@ class Stream:
         return self._pass.value.__next__()
 
     def state_dict(self) -> dict[str, Any]:
-        """Where the loop is, as small JSON. It is the same on every rank."""
+        """The stream's position, as a small JSON-compatible dict. It is the same on every rank."""
         return {"mode": self.mode, **self._cursor.sampler.saved(self._cursor.after(self._progress.state, 0))}
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Go on from there, with the state's seed and order."""
+        """Resume from a saved state, with its seed and order."""
         marked = isinstance(state_dict, Mapping) and "order_version" in state_dict
         if marked and state_dict.get("mode") != self.mode:
             theirs = f"a stream with mode={state_dict['mode']!r:.80}" if "mode" in state_dict else "a loader"

@@ -8,13 +8,13 @@ CAUSES = STORE, DISK, DECODING, TRANSFORMS, WORKERS = "store", "disk", "decoding
 
 
 class Timings:
-    """Seconds. Threads add to them without a lock, since a rare loss changes no share."""
+    """Seconds spent in each stage. Threads add to them without a lock, since a rare lost update hardly shows."""
 
     def __init__(self) -> None:
         self.in_loop = self.waited = 0.0
         self.busy = dict.fromkeys(CAUSES, 0.0)
         self.threads = 1
-        """How many share the work on batches."""
+        """The number of threads that share the work on batches."""
 
     def timed(self, cause: str, call: Callable[..., Any], *arguments: Any) -> Any:
         began = perf_counter()

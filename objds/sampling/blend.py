@@ -19,11 +19,11 @@ _ONE = 2**64
 NEVER = 2**62
 
 Schedule = Sequence[tuple[int, Sequence[Fraction | int]]]
-"""From which position on each list of shares holds. The first starts at 0, and each sums to 1."""
+"""Pairs of a position and the sources' shares from there on. The first starts at 0, and shares sum to 1."""
 
 
 class _Fork(NamedTuple):
-    """Of its first n positions, `(n * slope + offset) // 2**64` go left."""
+    """A node of the tree. Of its first n positions, `(n * slope + offset) // 2**64` go left."""
 
     left: int
     right: int
@@ -32,7 +32,7 @@ class _Fork(NamedTuple):
 
 
 class _Phase:
-    """One list of shares. Nodes are numbered from the sources on; `owed` is how far each source is behind."""
+    """The tree for one list of shares. The sources are its first nodes; `owed` is how far each source is behind."""
 
     def __init__(
         self, start: int, shares: Sequence[Fraction | int], before: list[int], owed: list[Fraction]
@@ -112,7 +112,7 @@ class Blend:
         return self._starts[bisect_right(self._starts, position)]
 
     def draws(self, start: int, count: int) -> tuple[Ints, Ints]:
-        """The source of each of `count` positions, and how many items it has given before."""
+        """The source of each of `count` positions, and how many items that source has given before it."""
         sources, draws, done = np.empty(count, np.int64), np.empty(count, np.int64), 0
         while done < count:
             phase, end = self._phase(start + done)
@@ -123,7 +123,7 @@ class Blend:
         return sources, draws
 
     def position_of(self, source: int, draw: int, near: int) -> int:
-        """Where a source gives that draw, or the end of the phase that holds at `near` if that comes first."""
+        """The position of a source's `draw`-th item, or the end of the phase at `near` if that comes first."""
         phase, end = self._phase(near)
         return min(phase.position_of(source, draw), end)
 

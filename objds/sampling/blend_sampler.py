@@ -31,7 +31,7 @@ class BlendSampler(Sampler):
     def __init__(
         self, sources: Mapping[str, Sampler], firsts: Ints, schedule: Schedule | None, items: int
     ) -> None:
-        """`firsts` has the mix's number for each source's first item. Without a `schedule`, each comes once."""
+        """`firsts` has the mix's index of each source's first item. Without a `schedule`, each item comes once."""
         self._names, self._sources, self._firsts = list(sources), list(sources.values()), firsts
         self._each_once, self.item_count = schedule is None, items
         lengths = [one.length for one in self._sources]
@@ -72,7 +72,7 @@ class BlendSampler(Sampler):
         return self._with_timeline(state, drawn * self._each_once, sources, timeline.dropped)
 
     def abandoned(self, state: State) -> State:
-        """The schedule and the sources' passes go on from what the loop took."""
+        """The state after leaving an epoch early: the schedule and the sources go on from what the loop took."""
         assert isinstance(state, BlendState)
         if not self._each_once:
             return replace(state, rows=state.position)
@@ -160,7 +160,7 @@ class BlendSampler(Sampler):
         return positions
 
     def bands(self, state: State, steps: Steps) -> list[Band]:
-        """From a sample of the coming steps. A row outside its node's band is merely not read ahead."""
+        """Each node's band, estimated from the coming steps. A row outside its node's band is merely not read ahead."""
         nodes = steps.cluster.nodes
         if not _deals_by_lane(state, steps):
             return [Band(range(state.lanes), state.lanes)] * len(nodes)
@@ -203,7 +203,7 @@ class BlendSampler(Sampler):
         return self.loaded(progress, blend), progress["given"]
 
     def _first_state_of(self, number: int, state: State) -> State:
-        """The sources divide `shuffle_shards` by their weights."""
+        """A source's first state. The sources divide `shuffle_shards` by their weights."""
         _, lanes, shards, share = self._wishes
         part = float(self._largest_shares[number] / self._largest_shares.sum())
         wishes = Wishes(self._seed(state, number), lanes, shards and shards * part, share * part)
@@ -211,7 +211,7 @@ class BlendSampler(Sampler):
         return replace(first, order_version=state.order_version)  # A saved mix holds one for all its sources.
 
     def _with_newcomers(self, state: State, states: dict[int, State]) -> list[State]:
-        """After a change of weights or sources. Those that have given nothing start afresh."""
+        """The sources' states after a change of weights or sources. Those that have given nothing start afresh."""
         if state.content != self._digest:
             states = {number: one for number, one in states.items() if one.epoch or one.position}
         return [states.get(one) or self._first_state_of(one, state) for one in range(len(self._sources))]
@@ -227,7 +227,7 @@ class BlendSampler(Sampler):
             ) from None
 
     def _seed(self, state: State, number: int) -> int:
-        """By name, so that two sources of one size aren't read in step, and none depends on the others."""
+        """A source's seed, from its name: two of one size aren't read in step, and none depends on the others."""
         return int(digest_of([f"{state.seed} {self._names[number]!a}".encode()])[:15], 16)
 
     def _with_timeline(
@@ -244,7 +244,7 @@ class BlendSampler(Sampler):
         )
 
     def _source_states(self, state: BlendState) -> Iterator[SourceState]:
-        """Each source at the state's position."""
+        """Each source's state at the blend's position."""
         timeline = state.timeline
         given = np.array(timeline.blend.counts(state.drawn + state.position))
         # A pass that has just ended is still the current one, or an epoch without weights would begin another.
@@ -269,7 +269,7 @@ class BlendSampler(Sampler):
         return known[2]
 
     def _by_pass(self, state: State, positions: Ints) -> Iterator[tuple[int, State, Ints, Ints]]:
-        """Each pass of a source that these positions reach: the source, the pass, their places, and its positions."""
+        """These positions by source and pass: the source, the pass's state, their indices, and its own positions."""
         assert isinstance(state, BlendState)
         timeline, first = state.timeline, int(positions.min())
         everyone = timeline.draws(state.drawn + first, int(positions.max()) + 1 - first)
@@ -288,7 +288,7 @@ class BlendSampler(Sampler):
     def _place_of(
         self, state: BlendState, position: int, number: int
     ) -> tuple[State, int, Callable[[int], int]]:
-        """A source's pass at this position, its place in it, and the position at which it reaches a later place."""
+        """A source's pass at this position, its position in it, and a map from its later positions to the blend's."""
         timeline, now = state.timeline, state.drawn + position
         given, (_, passes, places) = timeline.at(now)
         place = int(places[number])

@@ -29,7 +29,7 @@ class Places(NamedTuple):
 
     sources: Ints
     passes: Ints
-    """Counted from the epoch of the source's `SourceState`."""
+    """The number of the pass, counted from the epoch of the source's `SourceState`."""
     positions: Ints
 
 
@@ -44,7 +44,7 @@ class Timeline:
         lengths: Sequence[int],
         dropped: Mapping[str, Any],
     ) -> None:
-        """`lengths` are those of later passes, which an append makes longer than the current one.
+        """`lengths` are those of the sources' later passes, which an append makes longer than the current one.
 
         `dropped` has the saved progress of sources that have left the mix, and may come back.
         """
@@ -79,10 +79,10 @@ class Timeline:
 
 @dataclass(frozen=True)
 class BlendState(State):
-    """`content` stands for the weights, and `view` for how each source is shuffled."""
+    """A mix's state. `content` is a digest of the weights, and `view` of how each source is shuffled."""
 
     drawn: int = field(default=0, compare=False)
-    """The positions before this epoch."""
+    """The number of positions before this epoch."""
     timeline: Timeline = field(default=None, compare=False)  # type: ignore[assignment]
 
 

@@ -30,7 +30,7 @@ class Block(NamedTuple):
 
     epoch: State
     position: int
-    """Where the first step begins."""
+    """The position at which the first step begins."""
     items: Ints
     edges: list[int]
     """Where each batch begins among the items, and where the last ends."""
@@ -45,7 +45,7 @@ class Block(NamedTuple):
         return len(self.edges) - 1
 
     def padded_to(self, size: int) -> "Block":
-        """With each shorter batch filled by repeats of its last item."""
+        """The block with each batch shorter than `size` filled by repeats of its last item."""
         if len(self.items) == self.steps * size:
             return self
         edges = np.array(self.edges)[:, None]
@@ -59,17 +59,17 @@ class Block(NamedTuple):
 
 class Cursor:
     def __init__(self, sampler: Sampler, batch_size: int, tail: Tail) -> None:
-        """A batch is `batch_size` positions. That is one, where the batcher has planned whole batches."""
+        """A batch takes `batch_size` positions: 1 if the batcher has planned whole batches."""
         self.sampler, self.batch_size, self.tail = sampler, batch_size, tail
         self.cluster = Cluster()
 
     @property
     def stride(self) -> int:
-        """The positions that all ranks together take in a step."""
+        """The number of positions that all ranks together take in a step."""
         return self.batch_size * self.cluster.world_size
 
     def count(self, positions: int, stride: int) -> int:
-        """The steps that take this many positions."""
+        """The number of steps that it takes to consume `positions`."""
         return positions // stride if self.tail == "drop" else -(-positions // stride)
 
     def epoch(self, state: State, epoch: int) -> State:
@@ -103,7 +103,7 @@ class Cursor:
         return review(state, [demands[band] for band in bands], limit)
 
     def steps(self, state: State) -> Steps:
-        """The rest of the state's epoch."""
+        """The steps of the rest of the state's epoch."""
         cluster = self.cluster
         if not self.sampler.is_shared and state.order_version > 2:  # Each rank keeps to lanes of its own.
             cluster = Cluster(cluster.rank, (1,) * cluster.world_size)
@@ -111,7 +111,7 @@ class Cursor:
         return Steps(state.rows, state.position, self.batch_size, cluster, lanes, whole, self.tail == "fill")
 
     def blocks(self, state: State, keyed: bool = True) -> Iterator[Block]:
-        """The rest of the state's epoch."""
+        """The blocks of the rest of the state's epoch."""
         steps, position = self.steps(state), state.position
         for all_slots, real in steps.blocks(self.tail == "pad", self.sampler.datasets):
             at_once = len(all_slots) if self.sampler.most_items == 1 else _PLANNED_AT_ONCE
@@ -127,7 +127,7 @@ class Cursor:
                 position += len(lines) * self.stride
 
     def endless(self, state: State, keyed: bool = True) -> Iterator[Block]:
-        """Epoch after epoch, from a state that has a step left."""
+        """The blocks of epoch after epoch, from a state that has a step left."""
         while True:
             taken = 0
             for block in self.blocks(state, keyed):

@@ -42,7 +42,7 @@ class _Progress(NamedTuple):
     shuffle_shards: int
     given: int
     piece: int = 0
-    """Absent before order 3."""
+    """The units in a piece. States from before order 3 have none."""
     sketch: str = ""
 
 
@@ -51,7 +51,7 @@ class Past(Protocol):
 
     @property
     def sketch(self) -> str:
-        """Goes into a saved state, and comes back in `Former`."""
+        """The view's sketch, which goes into a saved state and comes back in `Former`."""
 
     def survivors(self, former: Former) -> Survivors | None: ...
 
@@ -70,7 +70,7 @@ class DatasetSampler(Sampler):
         self._latest: tuple[State, Order] | None = None
         self._past, self._sketches = past, dict[str, str]()
         self._holes: dict[State, Holes] = {}
-        """For the epochs that began before a takedown."""
+        """The holes of each epoch that began before a takedown."""
 
     def first_state(self, shuffle: Mode, wishes: Wishes) -> State:
         state = self.epoch(State("", 0, "", "", 0, shuffle, wishes.seed, 1), 0)
@@ -142,7 +142,10 @@ class DatasetSampler(Sampler):
         return bit_reversal(total).take(positions & (total - 1))
 
     def deal(self, state: State, steps: Steps, slots: Ints) -> Ints:
-        """Holes put the positions out of step with the lanes, so each step is sorted by them here."""
+        """As `Sampler.deal`.
+
+        Holes put the positions out of step with the lanes, so each step is sorted by lane here.
+        """
         if len(steps.cluster.nodes) == 1 or not self._holes_in(state):
             return slots
         start = int(slots[0, 0] - (slots[0, 0] - steps.start) % steps.stride)
@@ -201,7 +204,7 @@ class DatasetSampler(Sampler):
         return self._resumed(state, saved.sketch), saved.given
 
     def _resumed(self, saved: State, sketch: str) -> State:
-        """A saved state as one of these units, or of those before an append or a delete. Refuses any other."""
+        """A saved state, matched to these units or to those before an append or a delete. Refuses any other."""
         own, snapshot = self.epoch(saved, saved.epoch), self._storage.snapshot
         if saved.dataset_id == own.dataset_id and saved.content != own.content:
             if saved.content in snapshot.earlier_rows:
@@ -241,7 +244,7 @@ class DatasetSampler(Sampler):
         return self._holes.get(replace(state, position=0)) if self._holes else None
 
     def _as_stored(self, state: State) -> State:
-        """A saved state counts the holes too, so that it outlives further takedowns."""
+        """The state as it is saved: its position counts the holes too, so that it survives further takedowns."""
         if not (holes := self._holes_in(state)):
             return state
         return replace(
@@ -252,7 +255,7 @@ class DatasetSampler(Sampler):
         return self._sketches.get(state.content, self._past.sketch)
 
     def _at(self, content: str) -> tuple[Units, Grouped]:
-        """The units of an epoch over that content: the earlier ones alone, if it began before an append."""
+        """The units of an epoch over this content: only the earlier ones, if it began before an append."""
         snapshot = self._storage.snapshot
         if content not in self._by_content and content in snapshot.earlier_rows:
             units = self._units.before(snapshot.earlier_rows[content])

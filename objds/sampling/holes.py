@@ -8,19 +8,19 @@ from objds.sampling.permutation import Ints
 
 class Holes:
     def __init__(self, positions: Ints) -> None:
-        """They ascend."""
+        """`positions` are the holes, in ascending order."""
         self._positions, self._following = positions, positions - np.arange(len(positions))
 
     def __len__(self) -> int:
         return len(self._positions)
 
     def in_order(self, counted: Ints) -> Ints:
-        """The order's own position for each that the loop counts."""
+        """Positions as the loop counts them, without the holes, converted to the order's own."""
         positions: Ints = counted + self._following.searchsorted(counted, "right")
         return positions
 
     def counted(self, positions: Ints) -> Ints:
-        """The reverse. A hole counts as the next position that is none."""
+        """The inverse of `in_order`. A hole maps to the next position that is not one."""
         counted: Ints = positions - self._positions.searchsorted(positions)
         return counted
 

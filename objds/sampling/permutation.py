@@ -26,7 +26,7 @@ def random_keys(count: int, *words: int) -> Keys:
 
 
 def keys_at(places: np.ndarray, *words: int) -> Keys:
-    """Some of the keys that `random_keys` gives."""
+    """The keys of `random_keys` at these indices."""
     state = np.zeros(1, np.uint64)
     for word in words:
         state = scrambled((state + GOLDEN) ^ np.uint64(word % 2**64))

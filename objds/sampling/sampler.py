@@ -30,18 +30,18 @@ class Demand(NamedTuple):
     """What a node reads of one dataset in one of its epochs. The bytes are estimates, for all columns."""
 
     visits: Callable[[int, int], Visits]
-    """Those that overlap the positions from one up to another."""
+    """Gives the visits that overlap a half-open range of positions."""
     rows_in: Callable[[Ints, Ints], RowRuns]
     shards: Ints
-    """Those that any node reads."""
+    """The shards that any node reads."""
     total: int
-    """Their bytes in a cache."""
+    """The bytes that those shards take in a cache."""
     share: float
-    """This node's part of that."""
+    """The part of `total` that this node reads."""
     need: int
     """The least cache that holds this node's open pieces."""
     open_share: float
-    """The part of all units that all nodes together have open."""
+    """The fraction of all units that all nodes together have open."""
     shard_bytes: float
     lanes: int
     is_dense: bool
@@ -55,23 +55,23 @@ class Feed(NamedTuple):
 
     epoch: State
     place: int
-    """Its position in that epoch of its own."""
+    """The dataset's position in its own epoch."""
     demand: Callable[[Band], Demand]
     position_of: Callable[[int], int]
-    """The sampler's position at which the dataset reaches a later place, or an earlier one at which to ask again."""
+    """Maps a later `place` to the sampler's position that reaches it, or to an earlier one at which to ask again."""
 
 
 class Sampler(ABC):
     length: int
-    """The positions in an epoch."""
+    """The number of positions in an epoch."""
     item_count: int
-    """The items in an epoch; more than `length` where a position is a batch."""
+    """The number of items in an epoch; more than `length` if a position is a batch."""
     most_items: int
-    """The most at one position."""
+    """The most items at one position."""
     datasets: int
     """How many datasets it draws from. They are numbered depth first, as a source lists its storages."""
     is_shared: bool
-    """Whether the ranks of a node share what they fetch of any of them."""
+    """Whether the ranks of a node share what they fetch of any of those datasets."""
 
     @abstractmethod
     def first_state(self, shuffle: Mode, wishes: Wishes) -> State: ...
@@ -106,12 +106,12 @@ class Sampler(ABC):
         """The lane of each position, out of `total` or of the order's own. A step is cut over the nodes by it."""
 
     def deal(self, state: State, steps: Steps, slots: Ints) -> Ints:
-        """The positions that fall to these slots of their steps, which have a line each."""
+        """The positions at these slots of each step, as an array with a row for each step."""
         return slots
 
     @abstractmethod
     def bands(self, state: State, steps: Steps) -> list[Band]:
-        """Each node's band."""
+        """The band of lanes that each node draws from."""
 
     # Planning downloads
 
@@ -126,8 +126,8 @@ class Sampler(ABC):
 
     @abstractmethod
     def progress(self, state: State, given: int) -> Any:
-        """Its entry in a blend's saved state, after `given` draws."""
+        """This source's entry in a blend's saved state, after `given` draws."""
 
     @abstractmethod
     def resumed_within(self, blend: State, seed: int, progress: Any) -> tuple[State, int]:
-        """The state and the number of draws in such an entry."""
+        """The state and the number of draws that an entry from `progress` holds."""

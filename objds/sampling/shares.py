@@ -9,7 +9,7 @@ _HALVINGS = 50
 
 
 def share_out(total: int, shares: ArrayLike, least: ArrayLike, most: ArrayLike) -> Ints:
-    """In proportion to the shares, but within bounds. What one can't use goes to the others.
+    """Divide `total` in proportion to `shares`, within `least` and `most`. What one can't use goes to the others.
 
     The parts come to more than the total only where the lower bounds do.
     """

@@ -27,13 +27,13 @@ _MOST_LISTED = 2**22
 
 
 class Wishes(NamedTuple):
-    """The user's arguments, or a source's part of those of its mix."""
+    """The user's shuffle arguments, or a source's part of those of its mix."""
 
     seed: int
     lanes: int | None = None
     shuffle_shards: float | None = None
     share: float = 1.0
-    """Of its mix's draws."""
+    """The source's fraction of its mix's draws."""
 
     @classmethod
     def checked(cls, seed: int, lanes: int | None, shuffle_shards: int | None) -> "Wishes":
@@ -47,7 +47,7 @@ class Wishes(NamedTuple):
 
 
 class Shuffle(NamedTuple):
-    """As in a `State`."""
+    """The chosen shuffle settings, with the meanings that they have in a `State`."""
 
     lanes: int
     shuffle_shards: int | None
@@ -96,7 +96,7 @@ def shuffle_for(units: Units, grouped: Grouped, wishes: Wishes) -> Shuffle:
 
 
 def _listed(pieces: int, piece: int | None, per_shard: float, for_each_open: int, wishes: Wishes) -> Shuffle:
-    """For pieces that must keep to the borders of sections or chunks."""
+    """The shuffle for pieces that must keep to the borders of sections or chunks."""
     usual = _default_open(pieces / for_each_open, wishes)
     if wishes.shuffle_shards is None:
         lanes = wishes.lanes or usual
@@ -107,14 +107,14 @@ def _listed(pieces: int, piece: int | None, per_shard: float, for_each_open: int
 
 
 def _default_open(wanted: float, wishes: Wishes) -> int:
-    """The sources of a large mix divide the usual numbers."""
+    """The default number of open pieces. The sources of a large mix divide it among them."""
     share = 2.0 ** math.ceil(math.log2(max(wishes.share, 1 / MOST_OPEN)))
     fewest = max(_FEWEST_OPEN * min(1, _SOURCES_AT_FULL_WIDTH * share), _FEWEST_OPEN_IN_A_MIX)
     return _power_of_two(max(min(wanted, MOST_OPEN * share), fewest))
 
 
 def _units_in_a_chunk(units: Units, grouped: Grouped) -> int:
-    """A linked chunk is fetched whole or not at all."""
+    """The number of units in a linked chunk, which is fetched whole or not at all."""
     rows = units.storage.chunk_rows(int(grouped.shards[0]))
     if rows == 1:
         return 1

@@ -39,7 +39,7 @@ class State:
     piece: int | None = None
     """How many units a piece holds. With neither of the two, each lane reads one shard at a time: order 1."""
     order_version: int = ORDER_VERSION
-    """That of the release in which the run began."""
+    """The order's version in the release that began the run."""
 
     def __post_init__(self) -> None:
         if not (0 < self.lanes <= MOST_LANES and self.lanes & (self.lanes - 1) == 0):

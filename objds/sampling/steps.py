@@ -15,11 +15,11 @@ _ROWS_AT_ONCE = 16384
 _MOST_DATASETS_AT_ONCE = 4  # Each dataset of a blend has calls of its own, and so gets as many rows.
 _MOST_PHASES = 256
 MOST_POSITIONS = 2**19
-"""Of all ranks in one block of steps, since a blend works out every one of them."""
+"""The most positions of all ranks in one block of steps, since a blend works out every one of them."""
 
 
 class Lines(NamedTuple):
-    """One rank's positions, a line for each step. Past the first `real` of a line, they are repeats."""
+    """One rank's positions, with a row for each step. Past the first `real` of a row, they are repeats."""
 
     positions: Ints
     real: int
@@ -102,7 +102,7 @@ class Steps:
         return offsets
 
     def _node_share(self, phase: int, ranks: range) -> Ints:
-        """A line of offsets for each of the node's ranks. They depend only on the turn a step starts at."""
+        """Each of the node's ranks' offsets in a step. They depend only on the lane that the step starts at."""
         share = self._shares.get(phase)
         if share is None:
             offsets = self._by_lane(phase, self.stride).reshape(-1, self.batch_size)

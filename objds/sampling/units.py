@@ -11,15 +11,15 @@ from objds.sampling.permutation import Ints
 
 
 class RowRuns(NamedTuple):
-    """Runs of rows, each of which one of several ranges of places needs."""
+    """Runs of rows, each needed by one of several ranges of places."""
 
     starts: Ints
     stops: Ints
     owners: Ints
-    """The number of each one's range. They ascend, and so do the runs of one range."""
+    """The index of each run's range. These ascend, and so do the runs of one range."""
 
     def cut_at(self, edges: Ints) -> tuple["RowRuns", Ints]:
-        """With a new run at each of these ascending rows, and how many of them come at or before each run."""
+        """The runs split at these ascending rows, and how many of those rows come at or before each run."""
         first = edges.searchsorted(self.starts, "right")
         counts = edges.searchsorted(self.stops) + 1 - first
         between, bounds = numbers_in(first, counts), np.concatenate([[0], edges, [2**62]])
@@ -33,7 +33,7 @@ class Grouped(NamedTuple):
     """Units, grouped by the shard that holds them."""
 
     shards: np.ndarray
-    """The shards that hold any."""
+    """The shards that hold any unit."""
     ends: np.ndarray
     """The running count of units over those shards."""
     order: np.ndarray | None
@@ -73,9 +73,9 @@ class Drawn(NamedTuple):
 
     items: Ints
     counts: Ints | None = None
-    """How many each position has; None for one each."""
+    """The number of items at each position, or None for one each."""
     formers: np.ndarray | None = None
-    """For each item None, or the `Former` of the packs that it is really from, with its index among those."""
+    """For each item None or, for a pack from before a takedown, its `Former` and its index among those packs."""
 
 
 class Former(NamedTuple):
@@ -112,7 +112,7 @@ class StoredVersion(Protocol):
 class Units(ABC):
     storage: StoredVersion
     most_items = 1
-    """The most that one unit holds."""
+    """The most items that one unit holds."""
     fills_sections = False
     """Whether a unit draws on all of its section, so that a section can't be cut into pieces."""
     overlap = 0.0
@@ -124,7 +124,7 @@ class Units(ABC):
     @property
     @abstractmethod
     def digest(self) -> str:
-        """Equal for equal units in the same order."""
+        """A digest that is equal for equal units in the same order."""
 
     @abstractmethod
     def grouped(self) -> Grouped: ...
@@ -143,7 +143,7 @@ class Units(ABC):
         return len(self)
 
     def bytes_each(self, in_shards: float) -> float:
-        """About how much is fetched for one unit, given its share of the shards that hold any."""
+        """The approximate bytes fetched for one unit, given its share of the bytes of the shards that hold units."""
         return in_shards
 
     def expand(self, units: Ints, seed: int, epoch: int) -> Drawn:
@@ -161,7 +161,7 @@ class Survivors(Units):
     @property
     @abstractmethod
     def content(self) -> str:
-        """That of the earlier version."""
+        """The content digest of the earlier version."""
 
     @abstractmethod
     def gone(self, seed: int, epoch: int) -> Ints:

@@ -19,7 +19,7 @@ DRAW = 1 << _BITS
 
 
 class RowWeights:
-    """`marks` has the end of each row on the line."""
+    """Rows laid along the line of draws. `marks` has the end of each row on it."""
 
     def __init__(self, given: Any, rows: int, order: Ints | None) -> None:
         """`order` has the index of each row, as they are grouped by shard."""
@@ -71,7 +71,7 @@ class WeightedOrder(Order):
         return self._marks.searchsorted(self._points(draws), "right")
 
     def visits(self, band: range, start: int, stop: int) -> Visits:
-        """One for each run of the rows that are drawn."""
+        """A visit for each run of the rows that are drawn."""
         low, high, first, last = self._order.visits(band, start, stop)
         places, visit = self._row_of(numbers_in(low, high - low)), np.arange(len(low)).repeat(high - low)
         begins = (np.diff(places, prepend=0) > 1) | (np.diff(visit, prepend=-1) > 0)
@@ -96,7 +96,7 @@ class Slots:
     """
 
     def __init__(self, lengths: Ints, segments: Ints) -> None:
-        """`lengths` are the rows' on the line, and `segments` the edges of the segments among them."""
+        """`lengths` are the rows' lengths on the line of draws, and `segments` the edges of the segments among them."""
         self._marks = np.append(0, lengths.cumsum())
         self._starts, self._totals = self._marks[segments[:-1]], np.diff(self._marks[segments])
         self._counts = np.maximum((self._totals + DRAW // 2) >> _BITS, self._totals > 0)

@@ -112,7 +112,7 @@ def socket_budget() -> int:
 
 
 def open_socket(host: str, port: int, timeout: float) -> socket.socket:
-    """Connects to the host's addresses in turn, since each of a cloud's carries only so much."""
+    """Connects to the host's addresses in turn, since each of a cloud's has limited bandwidth."""
     *others, last = _in_turn(socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM))
     for entry in others:
         with suppress(OSError):

@@ -69,9 +69,10 @@ def pad_collate(
         multiple_of: rounds the padded size up.
         attention_mask: give a dict of plain tensors and an `attention_mask`, as Transformers takes it. Packs get
             no mask, which would let their documents attend to each other.
-        labels: with `attention_mask`, add the tokens as the `labels` where the rows have none. Labels are -100 wherever a row's
-            `attention_mask`, `assistant_masks`, `completion_mask` or `loss_mask` is 0.
-        tokens: with `attention_mask`, the keys that get a mask and labels. By default `input_ids`, or those of a preference pair.
+        labels: with `attention_mask`, add the tokens as the `labels` where the rows have none. Labels are -100
+            wherever a row's `attention_mask`, `assistant_masks`, `completion_mask` or `loss_mask` is 0.
+        tokens: with `attention_mask`, the keys that get a mask and labels. By default `input_ids`, or those of a
+            preference pair.
         flat: pad nothing, and give all documents as one sequence with their bounds, as Transformers takes packs.
 
     Example:

@@ -38,7 +38,7 @@ class Batcher:
 
     @property
     def shuffles(self) -> bool:
-        """Whether it is shuffled by default."""
+        """Whether its batches are shuffled by default."""
         return self.weights is not None
 
     def cursor(self, sampler: Sampler) -> Cursor:
@@ -55,11 +55,11 @@ class Batcher:
 
     @property
     def has_arrays(self) -> bool:
-        """Whether it was given a value for each item, which it lacks for those that were deleted."""
+        """Whether it was given an array with a value for each item, which can't cover items deleted since."""
         return self.weights is not None or not isinstance(self.group_by, str | None)
 
     def part(self, start: int, stop: int, total: int) -> Self:
-        """The batcher of one source of a mix, which has these of the mix's items."""
+        """The batcher for one source of a mix, whose items are `start` to `stop` of the mix's `total`."""
         if self.weights is not None:
             raise ConfigError(
                 "weights= is for the rows of one dataset. Give a mix's weights to Mix(), by source."
@@ -77,7 +77,7 @@ class Batcher:
         return f"{self.batch_size:,} rows"
 
     def _keys_and_weights(self, items: Items) -> tuple[Ints | None, Ints | None]:
-        """Both in the order of the items' shards."""
+        """The items' group keys and weights, both ordered by shard."""
         order, keys, weights = items.grouped().order, None, None
         if self.group_by is not None:
             labels = labels_in(items, self.group_by, "group_by")

@@ -35,7 +35,7 @@ class Budgets(Sections):
     def __init__(
         self, documents: Documents, budget: Budget, groups: Ints | None, weights: Ints | None
     ) -> None:
-        """`groups` and `weights` are in the order of the documents; the latter as lengths on the line of draws."""
+        """`groups` and `weights` are in the documents' order. Weights are in fixed point, as `RowWeights.lengths`."""
         super().__init__(documents, _Planner(budget.room, budget, groups, weights), "Planning batches")
         self.most_items, self._slots, self._first_slots = budget.room, None, self.firsts
         if weights is not None:
@@ -77,7 +77,7 @@ class Budgets(Sections):
 
 
 def shuffled_in_bands(places: Ints, edges: Ints, seed: int, epoch: int) -> Ints:
-    """Where each place goes in this epoch, within the band between two of the `edges`."""
+    """Where each place goes in this epoch's shuffle, which keeps it in its band between two of the `edges`."""
     band = edges.searchsorted(places, "right")
     starts = edges[band - 1]
     bands = Permutations(edges[band] - starts, keys_at(starts, BAND_KEYS, seed, epoch))
@@ -145,7 +145,7 @@ class _Planner(SectionPlanner):
         return Planned(len(cuts) - 1, np.concatenate([cuts, order, [len(bands)], bands]).astype("<u4"))
 
     def _cut(self, cuts: list[int], bands: list[int], widths: list[int], sums: Ints, waste: int) -> int:
-        """Adds where one group's batches end, and gives the most that they take with their padding.
+        """Append the ends of one group's batches to `cuts`, and return the most tokens that they take with padding.
 
         A batch reaches past its first band only while its padding stays within `waste`.
         """

@@ -24,7 +24,7 @@ class Groups(Units):
     fills_sections = True
 
     def __init__(self, items: Items, keys: Ints, weights: Ints | None, batch_size: int, whole: bool) -> None:
-        """`keys` and `weights` go by the items as grouped by shard. With `whole`, short batches are left out."""
+        """`keys` and `weights` are for the items ordered by shard. With `whole`, short batches are left out."""
         self.storage, self._items, self._by_shard = items.storage, items, items.grouped()
         self._keys, self._weights, self.most_items, self._whole = keys, weights, batch_size, whole
         self._sorted = keys.argsort(kind="stable")
@@ -69,7 +69,7 @@ class Groups(Units):
         return Grouped.of_sections(shards.sections, firsts[self._bounds], edges)
 
     def rows_in(self, low: Ints, high: Ints, order: Ints | None) -> RowRuns:
-        """The few rows that a batch has beyond its own section are read by range."""
+        """The rows of these batches' sections. The few that a batch has beyond its section are read by range."""
         edges = np.append(0, self._section_ends)
         return self._items.rows_in(
             edges[self._sections[low]], edges[self._sections[high - 1] + 1], self._by_shard.order

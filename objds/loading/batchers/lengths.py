@@ -21,11 +21,11 @@ class Budget(NamedTuple):
     given: float
     """The user's `max_tokens`."""
     room: int
-    """What a batch's rows times its longest length may come to, in ticks."""
+    """The limit on a batch's rows times its longest length, in ticks."""
     multiple: int
     max_rows: int | None
     ticks: float = 1
-    """For each unit of length. More than one where lengths have fractions."""
+    """Ticks for each unit of length. More than one where lengths have fractions, as seconds do."""
     columns: int = 1
 
     def shown(self, ticks: int) -> str:
@@ -66,7 +66,7 @@ def measured(
 
 
 def names_attributes(given: Any) -> bool:
-    """Whether it names attributes, rather than giving a value for each row."""
+    """Whether an argument names attributes, rather than giving a value for each row."""
     return isinstance(given, str) or (
         isinstance(given, list | tuple) and bool(given) and all(isinstance(one, str) for one in given)
     )

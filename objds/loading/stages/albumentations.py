@@ -27,7 +27,7 @@ _MOST_OBJECTS = 20_000
 
 @contextmanager
 def on_global_generators(function: object) -> Iterator[None]:
-    """Meanwhile, the pipelines that `function` holds or names draw from the generators of NumPy and `random`."""
+    """Makes the pipelines that `function` holds or names draw from the global generators of NumPy and `random`."""
     own = [(one, one.random_generator, one.py_random) for one in _pipelines_of(function)]
     try:
         for pipeline, _, _ in own:

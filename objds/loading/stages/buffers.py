@@ -9,7 +9,7 @@ import numpy as np
 
 class Memory(Protocol):
     def empty(self, name: object, shape: tuple[int, ...]) -> np.ndarray:
-        """Bytes for the column of this name."""
+        """An uninitialized uint8 array for the column of this name."""
 
 
 class Reused:

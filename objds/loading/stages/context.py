@@ -13,7 +13,7 @@ from objds.sampling.permutation import GOLDEN, Ints, Keys, random_keys, scramble
 
 
 class Use(IntEnum):
-    """Each stage draws numbers of its own from a key."""
+    """Salts a key for each stage, so that stages draw unrelated numbers from it."""
 
     DECODE = 0
     TRANSFORM = 1
@@ -35,20 +35,20 @@ def uniform(keys: Keys, count: int) -> np.ndarray:
 
 @dataclass(slots=True)
 class Context:
-    """Index it like the batch's rows, to get the context of some of them."""
+    """What travels with a batch's items. Index it like the batch's rows, to get the context of some of them."""
 
     keys: Keys | None = None
-    """None where the rows have no place in an order, and nothing needs to draw."""
+    """Each row's random key. None if the rows come from no order, and nothing is random."""
     seeded: bool = False
     """Whether transforms find the global generators seeded by their key."""
     buffers: Memory | None = None
-    """Where the whole batch may be built."""
+    """Reusable memory in which the whole batch may be built."""
     planned: bool = False
     """Whether a planner fetches these rows, so that reading them need start no download."""
     mask: np.ndarray | None = None
-    """For a loop that asked: false for the rows that only pad the batch."""
+    """With `with_mask`: false for the rows that only pad the batch."""
     formers: np.ndarray | None = None
-    """For an epoch that began before a takedown: the packs that it really means, as in `Drawn`."""
+    """In an epoch that began before a takedown: the earlier packs that the items stand for, as in `Drawn`."""
 
     def __getitem__(self, places: Any) -> "Context":
         keys, formers = self.keys, self.formers
@@ -60,7 +60,7 @@ class Context:
         return scrambled(self.keys ^ np.uint64(use))
 
     def empty(self, name: object, shape: tuple[int, ...]) -> np.ndarray:
-        """Bytes for the column of this name."""
+        """An uninitialized uint8 array for the column of this name."""
         return np.empty(shape, np.uint8) if self.buffers is None else self.buffers.empty(name, shape)
 
 
@@ -153,7 +153,7 @@ def without_context(key: Any) -> Any:
 
 
 def context_of(key: Any, count: int, seeded: bool, draw: Callable[[], int] | None) -> Context:
-    """That which came with these indices. Else they have no place in an order, and `draw` gives a seed instead."""
+    """The context that came with these indices, or else a new one with keys from the seed that `draw` gives."""
     context: Context | None = key.context if type(key) in CARRIERS else None
     if context is not None and context.keys is not None and len(context.keys) == count:
         return replace(context, seeded=True, buffers=None) if seeded else context

@@ -17,7 +17,7 @@ class DecodeError(DataError):
     """Values are as they were saved, and can't be decoded."""
 
     causes: dict[int, str]
-    """For each place in the batch that failed."""
+    """The reason for each position in the batch that failed."""
 
 
 def ragged_values(column: Any, attribute: DataAttribute, rows: np.ndarray, decode: bool = True) -> list[Any]:
@@ -54,7 +54,7 @@ def each_value(
 
 
 def collected(results: Iterable[tuple[int, Any]], attribute: DataAttribute, rows: np.ndarray) -> list[Any]:
-    """The results in the order of their places. The error names the first row that failed, and knows all."""
+    """The results in batch order. If any failed, the error names the first such row, and lists all in `causes`."""
     values: list[Any] = [None] * len(rows)
     errors, is_wanted = dict[int, Exception](), wanted()
     for place, result in results:

@@ -19,13 +19,13 @@ class StoredColumn(NamedTuple):
 
     column: Any
     rows: np.ndarray
-    """Global ones."""
+    """The global row of each value."""
     context: Context
-    """With a key for each row."""
+    """The batch's context, with a key for each row."""
     shared: dict[str, Any]
     """By attribute, what its decoder leaves for those that follow it in this batch."""
     offsets: Sequence[int] = (0,)
-    """Those of each item's rows in their window."""
+    """The offsets of each item's rows in their window."""
 
     def slot(self, place: int) -> tuple[int, int]:
         """A row's item and offset, which it has in common with the other attributes' values."""
@@ -42,7 +42,7 @@ class ColumnDecoder:
     """An attribute that must be decoded first, if it is read."""
 
     def require_among(self, names: Collection[str]) -> None:
-        """Raises `ConfigError` if it needs an attribute that is not read."""
+        """Raise `ConfigError` if the decoder needs an attribute that is not among `names`."""
 
     @property
     def output(self) -> DataAttribute:
@@ -51,7 +51,7 @@ class ColumnDecoder:
 
     @property
     def varying_axes(self) -> tuple[int, ...] | None:
-        """Those in which its values may differ, if they are arrays. None if they never are."""
+        """The axes in which its values may differ, if they are arrays. None if they never are."""
         return self.attribute.datatype.varying_axes
 
     @property
@@ -81,7 +81,7 @@ class Decoder(Protocol):
     def column_decoders(
         self, attribute: DataAttribute, schema: Mapping[str, DataAttribute], decode: Mapping[str, Any]
     ) -> list[ColumnDecoder]:
-        """For that attribute, and for any other that it changes. Raises `ConfigError` if the type doesn't suit it."""
+        """The decoders for an attribute, and for any other that it changes. Raises `ConfigError` for a wrong type."""
 
 
 class Undecoded(ColumnDecoder):

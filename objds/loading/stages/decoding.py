@@ -60,7 +60,7 @@ class Decoding:
         return [decoder.output for decoder in decoders]
 
     def order_of(self, attributes: Sequence[DataAttribute]) -> list[int]:
-        """The places of those that need decoding, in the order in which to do it."""
+        """The indices of the attributes that need decoding, in the order in which to decode them."""
         follows = [self.decoder_of(one).follows is not None for one in attributes]
         places = (at for at, one in enumerate(attributes) if one.varies or follows[at])
         return sorted(places, key=follows.__getitem__)
@@ -70,13 +70,13 @@ class Decoding:
         return any(self.decoder_of(one).is_heavy for one in attributes)
 
     def draws(self, attributes: Sequence[DataAttribute]) -> bool:
-        """Whether they need their rows' keys."""
+        """Whether decoding these attributes draws random numbers from their rows' keys."""
         return bool(self._decoders) and any(self.decoder_of(one).is_random for one in attributes)
 
     def recovered(
         self, error: DecodeError, read: Callable[[np.ndarray], T], rows: np.ndarray, items: Items
     ) -> T:
-        """What `read` gives once other items stand in for those that failed. Raises unless that was asked for."""
+        """The result of `read` with substitutes for the items that failed. Raises unless `on_error` is "substitute"."""
         if self.on_error == "raise":
             raise error
         chosen, tries, causes = rows.copy(), np.zeros(len(rows), int), dict[int, str]()
@@ -102,7 +102,7 @@ class Decoding:
 
 
 def _stand_in(items: Items, row: int, attempt: int) -> int:
-    """Always one of the same items, so that no split leaks into another. It depends on nothing but the row."""
+    """The substitute for a row. It depends only on the row, and is one of `items`, so no split leaks into another."""
     if items not in _grouped:
         _grouped[items] = items.grouped()
     grouped = _grouped[items]

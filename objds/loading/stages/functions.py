@@ -26,7 +26,7 @@ class Stage:
         return self._rng_kind is not None
 
     def each(self, values: Iterable[Any], context: Context) -> list[Any]:
-        """The result for each value, of which the context has one key each."""
+        """Call the function on each value, with that value's key from the context."""
         try:
             if not (self.takes_rng or context.seeded):
                 return [self.function(value) for value in values]
@@ -39,7 +39,7 @@ class Stage:
             raise stopped_early(self._name) from error
 
     def whole(self, batch: Any, context: Context) -> Any:
-        """The result for a batch, which goes by the key of its first row."""
+        """Call the function on a whole batch, with the key of its first row."""
         return self.each([batch], context[:1] if self.takes_rng or context.seeded else context)[0]
 
     def call(self, value: Any, key: int) -> Any:
@@ -72,7 +72,7 @@ class Transforming:
 
 
 def getitem_of(dataset: Any) -> Stage:
-    """A `__getitem__` of the user's is a transform like any other."""
+    """A user's `__getitem__` as a stage, so that it is seeded like any transform."""
     return Stage(partial(operator.getitem, dataset), f"{type(dataset).__name__}.__getitem__", Use.GETITEM)
 
 
@@ -83,7 +83,7 @@ def checked_function(name: str, function: Any, of: str) -> Any:
 
 
 def _rng_kind(function: Callable[..., Any]) -> object:
-    """How its parameter `rng` is passed; None if it has none, or the user has filled it in."""
+    """How a function's parameter `rng` is passed. None if it has none, or the user has already bound it."""
     if isinstance(function, partial) and "rng" in function.keywords:
         return None
     torch = sys.modules.get("torch")

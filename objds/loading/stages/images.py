@@ -36,7 +36,7 @@ class ImageDecoder:
         ratio: the range of a random box's width over its height, by default `(3 / 4, 4 / 3)`.
         mode: `"RGB"`, `"L"` for grey, or `"RGBA"`.
         antialias: filter before shrinking, as Pillow does.
-        views: cut each image so many times, from one decoding. A row is then `(views, C, H, W)`.
+        views: the number of crops of each image, from one decoding. A row is then `(views, C, H, W)`.
         boxes: attributes of shape `(n, 4)`, in the image's pixels, that are moved with the crop and clipped to it.
         box_format: whether those hold two corners, or as COCO's do a corner, a width and a height.
 
@@ -123,7 +123,7 @@ class ImageDecoder:
     def _image_of(
         self, mask: DataAttribute, schema: Mapping[str, DataAttribute], decode: Mapping[str, Any]
     ) -> str | None:
-        """The image whose box a mask takes: of those that are cut alike, the one with the likest name."""
+        """The image whose crop box a mask follows: of those with the same crop settings, the closest by name."""
         images = {
             name: one
             for name, one in decode.items()
@@ -139,7 +139,7 @@ class ImageDecoder:
 
     @property
     def cut(self) -> tuple[Any, ...]:
-        """All that decides a box."""
+        """The settings that determine a crop box."""
         shape = self.size[0] / self.size[1] if self.size and self.crop == "center" else None
         return self.crop, self.flip, self.scale, self.ratio, self.views, shape
 

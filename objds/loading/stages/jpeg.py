@@ -12,7 +12,7 @@ _UNWRITTEN = np.frombuffer(bytes.fromhex("9d02f46b1ce8a73550cf7e1188d3269ab441fd
 
 
 def may_have_exif(jpeg: bytes | memoryview) -> bool:
-    """Saves asking Pillow, which holds the GIL for a twentieth of the time that decoding takes."""
+    """A quick test that saves asking Pillow, which holds the GIL for a twentieth of the decoding time."""
     markers = [marker for marker, _ in _segments(jpeg)]
     return _APP1 in markers or _START_OF_SCAN not in markers
 

@@ -17,7 +17,7 @@ from objds.process import is_worker
 CHANNELS = {"RGB": 3, "L": 1, "RGBA": 4}
 _COLOUR_SPACES = {"RGB": "RGB", "L": "GRAY", "RGBA": "RGBA"}
 _MIRRORED_X, _MIRRORED_Y, _TRANSPOSED = (2, 3, 6, 7), (3, 4, 7, 8), (5, 6, 7, 8)
-_FILTER_STEPS = 16  # Filters are kept for so many scales between one whole number and the next.
+_FILTER_STEPS = 16  # The number of cached filters between one whole scale and the next.
 _REDUCING_GAP = 3
 
 
@@ -118,7 +118,10 @@ class Picture:
         opencv.split(resized, list(out))
 
     def _plain_jpeg_size(self) -> tuple[int, int] | None:
-        """None for all that is left to Pillow: other formats, CMYK, and sizes that it would warn of."""
+        """The size of a plain JPEG.
+
+        None for what Pillow must decode: other formats, CMYK, and sizes that it warns of.
+        """
         try:
             height, width, colours, _ = self._jpeg.decode_jpeg_header(self._data)
         except (ValueError, KeyError):  # The latter for a rare kind of subsampling.
@@ -200,7 +203,7 @@ def _reach(axis: _Axis, factor: int) -> tuple[slice, float, float]:
 
 @lru_cache(maxsize=256)
 def _filter(steps: int) -> np.ndarray:
-    """The blur that makes bilinear interpolation as wide as Pillow's filter is when it shrinks by so much.
+    """The blur that widens bilinear interpolation to Pillow's filter at this shrink factor.
 
     That is a triangle for a whole scale, and between two, the mix of theirs that has the right variance.
     """

@@ -27,7 +27,7 @@ class ViewBoxes(NamedTuple):
 
 
 class Settings(Protocol):
-    """Those of an `ImageDecoder`."""
+    """The settings of an `ImageDecoder`."""
 
     size: tuple[int, int] | None
     mode: Any
@@ -59,7 +59,7 @@ class _Placed(ColumnDecoder):
         self._settings = settings
 
     def _followed(self, stored: StoredColumn, place: int) -> ViewBoxes | None:
-        """That of the image in the same row of the window, or else of any in the window."""
+        """The boxes of the followed image: in the same row of the window, or else in any row of it."""
         placements: dict[Any, ViewBoxes] = stored.shared.get(self.follows or "", {})
         slot = stored.slot(place)
         return placements.get(slot) or placements.get(slot[0])
@@ -93,7 +93,7 @@ class _Pixels(_Placed):
         return uniform(stored.context.keys_for(Use.DECODE), DRAWS * self._settings.views).tolist()
 
     def _batch(self, stored: StoredColumn) -> Any:
-        """One array for all rows, or None for each where their sizes differ."""
+        """The output: one array for all rows, or a None for each row if their sizes differ."""
         if self._settings.size is None:
             return [None] * len(stored.rows)
         output = self.output
@@ -179,7 +179,7 @@ def _nearest(start: float, extent: float, count: int, scale: float, size: int) -
 
 
 class Boxes(_Placed):
-    """A box outside the crop keeps its place in the list, beside its label, and has no area."""
+    """Moves bounding boxes with their image's crop. One outside the crop keeps its place in the list, with no area."""
 
     is_heavy = False
 

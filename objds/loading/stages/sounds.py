@@ -48,7 +48,7 @@ class AudioDecoder:
 
     @property
     def samples(self) -> int | None:
-        """Of a stretch."""
+        """The number of samples in a crop of `seconds`, or None without one."""
         return None if self.seconds is None else round(self.seconds * self.rate)
 
     def __call__(self, data: bytes, rng: np.random.Generator | None = None) -> np.ndarray:
@@ -69,7 +69,7 @@ class AudioDecoder:
         return [FunctionDecoder(attribute, self) if is_own_code else _Sounds(attribute, self)]
 
     def decode_at(self, data: bytes | memoryview, place: float) -> np.ndarray:
-        """`place`, from 0 up to 1, says where among all the stretches of its length this one lies."""
+        """Decode a sound. `place`, from 0 up to 1, chooses where the crop begins."""
         with opened_sound(data) as sound:
             rate, start, stop, skipped = sound.samplerate, 0, -1, 0
             if self.samples is not None:
@@ -103,7 +103,7 @@ class _Sounds(ColumnDecoder):
         super().__init__(attribute)
         self._decoder = decoder
         self._samples = decoder.samples if decoder.mono else None
-        """Where a batch is one array."""
+        """The samples of each row, if a batch is one array."""
 
     @property
     def output(self) -> DataAttribute:

@@ -125,7 +125,7 @@ def _cut(ends: Ints, line: Ints, lane_ends: Ints) -> _Pieces:
 
 
 def _strides(sizes: Ints, rounds: Rounds, seed: int, epoch: int) -> tuple[Ints, Ints] | None:
-    """A stride through each piece and a start, so that a slice samples all of it. None if no piece is sliced."""
+    """A stride and a start for each piece, so that a slice samples all of it. None if no piece is sliced."""
     if (rounds.first == rounds.last).all():
         return None
     strides = np.clip(sizes * 618 // 1000, 1, _LONGEST_STRIDE)

@@ -18,7 +18,7 @@ _TICKS = 64
 
 class Rounds(NamedTuple):
     sizes: Ints
-    """The rows of each round, lane after lane."""
+    """The number of rows in each round, lane after lane."""
     first: Ints
     last: Ints
     """For each piece, the rounds in which it is open."""
@@ -80,6 +80,6 @@ def mixed_rounds(sizes: Ints, counts: Ints, width: Ints, seed: int, epoch: int) 
 
 
 def _repeated(counts: Ints) -> tuple[Ints, Ints]:
-    """Each number from 0 as often as `counts` says, and which of its repeats each is."""
+    """Each index `i` repeated `counts[i]` times, and the number of each repeat."""
     which = np.repeat(np.arange(len(counts)), counts)
     return which, np.arange(len(which)) - (np.cumsum(counts) - counts)[which]
