@@ -22,6 +22,7 @@ from objds.format.snapshot import snapshot_of
 from objds.torch import DataLoader, Dataset, Windows
 from objds.views.classes import CLASSES_FILE, encode_classes
 from tests.support.editing import ROWS, append, column, edited, saved
+from tests.support.retries import giving_up_soon
 
 PAIRS = np.arange(2 * ROWS, dtype="float32").reshape(ROWS, 2)
 
@@ -107,9 +108,9 @@ def test_it_is_one_commit_or_nothing(config):
 def test_a_commit_can_be_tried_again_after_an_outage(proxy):
     config = saved(proxy.location)
     proxy.status(503, method="PUT", path="/files/", times=None)
-    edit = DataEditor(config, timeout=0.3)
+    edit = DataEditor(config)
     edit.rename_column("label", "y")
-    with pytest.raises(UnavailableError):
+    with giving_up_soon(), pytest.raises(UnavailableError):
         edit.commit()
     proxy.heal()
     assert edit.commit() == 2

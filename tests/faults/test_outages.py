@@ -16,6 +16,7 @@ from objds import DataConfig, DataSaver, Reader
 from objds.errors import AccessError, ClosedError, NotFoundError, UnavailableError
 from objds.torch import Dataset
 from tests.support.numbered import joined, numbers_in, payload, save_numbered
+from tests.support.retries import giving_up_soon
 from tests.support.sts import ShortLived, access_keys, assume_role, revoke
 
 FAULTS = {
@@ -71,15 +72,14 @@ def test_thirty_seconds_away_in_mid_upload_and_mid_epoch(proxy):
     assert epoch(Dataset(config)) == list(range(300))
 
 
-@pytest.mark.slow
 def test_away_for_good_is_an_error_and_readers_recover_afterwards(proxy):
     config = save_numbered(proxy.location, 20, 10)
-    readers = [Reader(config, index=index, timeout=1) for index in (False, True)]
-    saver = DataSaver(config, timeout=1)
+    readers = [Reader(config, index=index) for index in (False, True)]
+    saver = DataSaver(config)
     saver(rows(20, 25))
     proxy.away()
     for attempt in (lambda: readers[0][15], readers[0].prefetch, lambda: readers[1][15], saver.disconnect):
-        with pytest.raises(UnavailableError, match=proxy.endpoint):
+        with giving_up_soon(), pytest.raises(UnavailableError, match=proxy.endpoint):
             attempt()
     proxy.back()
     assert [reader[15]["number"] for reader in readers] == [15, 15]
@@ -88,11 +88,11 @@ def test_away_for_good_is_an_error_and_readers_recover_afterwards(proxy):
 
 def test_a_failed_publish_can_be_tried_again_without_duplicates(proxy):
     config = save_numbered(proxy.location, 10, 10)
-    saver = DataSaver(config, timeout=1)
+    saver = DataSaver(config)
     saver(rows(10, 15))
     # The commit lands, and neither its reply nor the reading back comes through.
     proxy.lose_reply(path=r"0000000002\.json", times=None)
-    with pytest.raises(UnavailableError):
+    with giving_up_soon(), pytest.raises(UnavailableError):
         saver.disconnect()
     proxy.heal()
     with pytest.raises(ClosedError, match="disconnect"):

@@ -35,7 +35,7 @@ from tests.support.clouds import behind_proxy
 from tests.support.command import leave_orphans, objds, read_numbers, save, stored_keys
 from tests.support.numbered import joined, numbers_in, save_numbered
 from tests.support.programs import aws_variables
-from tests.support.retries import GAVE_UP, RETRIED, failed_attempts
+from tests.support.retries import GAVE_UP, RETRIED, failed_attempts, giving_up_soon
 from tests.support.servers import free_ports
 from tests.support.stores import open_store, read_stream
 
@@ -224,8 +224,8 @@ def test_an_object_replaced_between_two_pieces_is_refused(azure_location, monkey
 
 def test_an_upload_damaged_on_the_way_is_never_stored(front):
     front.hook(lambda request: setattr(request, "body", request.body.replace(b"sound", b"wrong")), times=None)
-    store = open_store(front.location, timeout=0.5)
-    with pytest.raises(StoreError):
+    store = open_store(front.location)
+    with giving_up_soon(), pytest.raises(StoreError):
         store.put("key", [b"sound bytes"])
     assert open_store(front.location).stat("key") is None
 

@@ -13,7 +13,7 @@ import pytest
 
 from objds.errors import AccessError, IntegrityError, StoreError, UnavailableError
 from objds.store import Range
-from tests.support.retries import GAVE_UP, RETRIED, failed_attempts
+from tests.support.retries import GAVE_UP, RETRIED, failed_attempts, giving_up_soon
 from tests.support.stores import open_store, read_stream
 
 DATA = random.Random(0).randbytes(2**20 + 300_000)
@@ -81,8 +81,7 @@ def test_an_ignored_range_is_never_taken_for_the_range(stored, proxy):
     proxy.hook(lambda request: request.headers.update(range="bytes=1-700"))
     assert stored.get_ranges(RANGES[:1]) == PIECES[:1]
     proxy.ignore_range(times=None)
-    stored.timeout = 0.5
-    with pytest.raises(UnavailableError, match="ignored the range"):
+    with giving_up_soon(), pytest.raises(UnavailableError, match="ignored the range"):
         stored.get_ranges(RANGES[:2])
 
 
@@ -265,8 +264,7 @@ def test_the_proxy_still_resets_and_refuses_while_a_forked_child_lives(stored, p
         proxy.reset()
         assert stored.get_ranges(RANGES[:1]) == PIECES[:1]
         proxy.away()
-        stored.timeout = 0.5
-        with pytest.raises(UnavailableError, match="refused"):
+        with giving_up_soon(), pytest.raises(UnavailableError, match="refused"):
             stored.get_ranges(RANGES[:1])
     finally:
         child.kill()

@@ -1,5 +1,6 @@
 """Tells from a store's retries what it waited for, which a clock can't on a busy machine."""
 
+from collections import Counter
 from contextlib import contextmanager
 from unittest import mock
 
@@ -19,3 +20,16 @@ def failed_attempts():
 
     with mock.patch.object(Patience, "pause", noting):
         yield outcomes
+
+
+@contextmanager
+def giving_up_soon():
+    """After two retries. A short timeout would also fail sound requests on a busy machine."""
+    pause, retries = Patience.pause, Counter()
+
+    def counting(patience, *arguments, **options):
+        retries[patience] += 1
+        return retries[patience] <= 2 and pause(patience, *arguments, **options)
+
+    with mock.patch.object(Patience, "pause", counting):
+        yield

@@ -23,6 +23,7 @@ from tests.importers.helpers import assert_same
 from tests.support.command import flip_a_byte, objds, objds_json, stored_keys
 from tests.support.linking import upload, write_images
 from tests.support.released import released
+from tests.support.retries import giving_up_soon
 
 
 @pytest.fixture
@@ -170,8 +171,8 @@ def test_an_interrupted_link_goes_on_and_a_changing_source_is_refused(tmp_path, 
             stored.append(request)
 
     proxy.hook(fail_late, method="PUT", path="/shards/", times=None)
-    with pytest.raises(UnavailableError):
-        link(url, config, workers=1, timeout=0.5)
+    with giving_up_soon(), pytest.raises(UnavailableError):
+        link(url, config, workers=1)
     broken.clear()
     link(url, config, engine="spawn", workers=1)
     assert len(stored) == len(stored_keys(config, "shards")) == 12
