@@ -44,11 +44,11 @@ class Prefetch(Generic[T]):
     def __iter__(self) -> Self:
         return self
 
-    def __next__(self, timeout: float | None = None) -> T:
+    def __next__(self) -> T:
         self.ask(self.depth + 1)
         result: T
         # Every task ends by itself, within the store's timeout of its last progress.
-        result, error = self._coming.popleft().get(timeout=timeout)
+        result, error = self._coming.popleft().get()
         if error is None:
             return result
         try:
@@ -97,13 +97,9 @@ class Prefetch(Generic[T]):
         return True
 
 
-def shielded(call: Callable[[], T], timeout: float | None = None) -> T:
-    """Makes a call that takes locks out of reach of Ctrl-C, and waits for it. Raises `Empty` after `timeout`.
-
-    With a timeout it always runs on another thread, and so is safe in a finaliser: the collector may run one
-    while its thread holds the very lock that the call needs.
-    """
-    if timeout is None and threading.current_thread() is not threading.main_thread():
+def shielded(call: Callable[[], T]) -> T:
+    """Makes a call that takes locks on another thread, out of reach of Ctrl-C, and waits for its result."""
+    if threading.current_thread() is not threading.main_thread():
         return call()  # Only the main thread gets signals.
     single = Prefetch(iter([call]), 1, 0, "call")
     try:
@@ -111,7 +107,7 @@ def shielded(call: Callable[[], T], timeout: float | None = None) -> T:
     except RuntimeError:  # Python is ending, and starts no more threads.
         return call()
     try:
-        result = single.__next__(timeout)
+        result = single.__next__()
         single.stop(wait=1)  # Or its thread would keep what the call refers to alive a little longer.
         return result
     finally:

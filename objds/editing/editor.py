@@ -1,8 +1,6 @@
 """DataEditor: changes columns and rows without rewriting the rest, in one commit or not at all."""
 
 import os
-import warnings
-import weakref
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Literal, Self
@@ -20,7 +18,6 @@ from objds.errors import (
     ClosedError,
     ConfigError,
     DataError,
-    ObjdsWarning,
     RowIndexError,
     SchemaError,
     StoreError,
@@ -38,6 +35,7 @@ from objds.views.indices import as_indices, is_one_index
 from objds.write.batch import convert_batch
 from objds.write.ingest.records import remove_leftovers
 from objds.write.ingest.run import EngineName, Workers
+from objds.write.target import warn_if_dropped
 
 
 class DataEditor:
@@ -81,7 +79,7 @@ class DataEditor:
         self._ended_because: str | None = None
         self._may_commit = True
         self._published: int | None = None
-        self._dropped = weakref.finalize(self, _warn_unpublished, self._session.store.url(), self._pid)
+        self._dropped = warn_if_dropped(self, self._session.store.url(), "commit")
 
     def __len__(self) -> int:
         return self._session.opened.snapshot.rows
@@ -308,9 +306,3 @@ class DataEditor:
     def _end(self, because: str) -> None:
         self._ended_because = self._ended_because or because
         self._dropped.detach()
-
-
-def _warn_unpublished(url: str, pid: int) -> None:
-    if os.getpid() == pid:
-        message = f"A DataEditor for {url} was dropped and published nothing. Use `with`, or call commit()."
-        warnings.warn(message, ObjdsWarning, stacklevel=1)

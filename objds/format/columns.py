@@ -7,6 +7,8 @@ import numpy as np
 
 from objds.format.arrays import Column, Ragged
 
+_VIEWS_AT_ONCE = 4096  # A memoryview takes 200 bytes, far more than a short row.
+
 
 def rows_in(column: Column) -> int:
     return len(column.starts if isinstance(column, Ragged) else column)
@@ -17,9 +19,16 @@ def taken(column: Column, places: np.ndarray) -> Column:
     if not isinstance(column, Ragged):
         return column.take(places, 0)
     view, starts, stops = column.data.data, column.starts[places], column.stops[places]
-    data = bytearray().join([view[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)])
+    data = _concatenated(view, starts[:_VIEWS_AT_ONCE], stops[:_VIEWS_AT_ONCE])
+    for first in range(_VIEWS_AT_ONCE, len(starts), _VIEWS_AT_ONCE):
+        some = slice(first, first + _VIEWS_AT_ONCE)
+        data += _concatenated(view, starts[some], stops[some])
     shapes = None if column.shapes is None else column.shapes[places]
     return end_to_end(np.frombuffer(data, np.uint8), stops - starts, shapes)
+
+
+def _concatenated(view: memoryview, starts: np.ndarray, stops: np.ndarray) -> bytearray:
+    return bytearray().join([view[a:b] for a, b in zip(starts.tolist(), stops.tolist(), strict=True)])
 
 
 def joined(pieces: Sequence[Any]) -> Column:

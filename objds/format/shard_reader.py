@@ -109,21 +109,25 @@ def _open(h5py: Any, path: str) -> Any:
     return h5py.File(path, "r", driver=_DRIVER)
 
 
+def declared_dataset(h5py: Any, file: Any, array: StoredArray, blocks: ArrayBlocks) -> Any:
+    """An array's low-level HDF5 dataset, or None unless it lies in this file with its declared shape and type."""
+    path = b""
+    for part in array.path.encode().split(b"/")[1:]:
+        path += b"/" + part
+        # Any other link could lead out of this file.
+        if file.links.get_info(path).type != h5py.h5l.TYPE_HARD:
+            return None
+    dataset = h5py.h5d.open(file, path)
+    settings = dataset.get_create_plist()
+    if settings.get_layout() == h5py.h5d.VIRTUAL or settings.get_external_count():
+        return None
+    shape = (blocks.size // array.entry_bytes, *array.entry_shape)
+    return dataset if dataset.shape == shape and dataset.dtype == array.dtype else None
+
+
 def _agrees(h5py: Any, file: Any, array: StoredArray, blocks: ArrayBlocks) -> bool:
     try:
-        path = b""
-        for part in array.path.encode().split(b"/")[1:]:
-            path += b"/" + part
-            # Any other link could lead out of this file.
-            if file.links.get_info(path).type != h5py.h5l.TYPE_HARD:
-                return False
-        dataset = h5py.h5d.open(file, path)
-        if dataset.get_create_plist().get_layout() == h5py.h5d.VIRTUAL:
-            return False
-        return bool(
-            dataset.shape == (blocks.size // array.entry_bytes, *array.entry_shape)
-            and dataset.dtype == array.dtype
-            and (not blocks.size or dataset.get_offset() == blocks.offset)
-        )
+        dataset = declared_dataset(h5py, file, array, blocks)
+        return dataset is not None and (not blocks.size or dataset.get_offset() == blocks.offset)
     except (KeyError, OSError, RuntimeError, TypeError, ValueError):
         return False

@@ -11,13 +11,13 @@ from objds.loading.batchers.lengths import names_attributes
 from objds.schema import DataAttribute
 
 
-def is_sequence(attribute: DataAttribute) -> bool:
+def has_varying_length(attribute: DataAttribute) -> bool:
     return attribute.shape[:1] == (None,)
 
 
 class Padding:
     def __init__(self, attributes: Sequence[DataAttribute], options: Mapping[str, Any]) -> None:
-        self._sequences = [one.name for one in attributes if is_sequence(one)]
+        self._sequences = [one.name for one in attributes if has_varying_length(one)]
         self._max_tokens, self._multiple = options["max_tokens"], options.get("multiple_of", 1)
         self._max_rows, length = options.get("max_rows") or self._max_tokens, options.get("length")
         self._has_one_length = isinstance(length, str)

@@ -9,7 +9,7 @@ import numpy as np
 
 from objds.errors import ConfigError, UnknownNameError
 from objds.jax.functional import BatchState, Functions
-from objds.jax.padding import Padding, is_sequence
+from objds.jax.padding import Padding, has_varying_length
 from objds.jax.trees import flatten, jax_dtypes, narrowed, nested
 from objds.loading.stages.context import Context, KeyedIndices
 from objds.loading.stream import Mode
@@ -27,7 +27,7 @@ class _Trees:
         if options.get("max_tokens") is not None:
             self.padding = Padding(attributes, options)
             attributes = [
-                replace(one, shape=one.shape[1:]) if is_sequence(one) else one for one in attributes
+                replace(one, shape=one.shape[1:]) if has_varying_length(one) else one for one in attributes
             ]
         self.dtypes = jax_dtypes(attributes)
 
@@ -181,7 +181,7 @@ def _transformed_attributes(reader: BaseSource, is_padded: bool) -> list[DataAtt
             f"A transform for a JAX stream returns a flat dict of arrays, with `/` in names to nest them, "
             f"not {row!r:.80}."
         )
-    sequences = {one.name for one in reader.output_attributes if is_padded and is_sequence(one)}
+    sequences = {one.name for one in reader.output_attributes if is_padded and has_varying_length(one)}
     values = {name: np.asarray(value) for name, value in row.items()}
     return [
         DataAttribute(name, "str", ())

@@ -9,7 +9,7 @@ from objds.format.entries import Shard
 from objds.format.layout import Linked
 from objds.format.links.chunks import ChunkReader
 from objds.format.links.sources import Sources, require_unchanged
-from objds.format.shard_reader import expand
+from objds.format.shard_reader import declared_dataset, expand
 from objds.format.table import ArrayBlocks, BlockTable
 from objds.process import no_fork, preload
 from objds.schema import Schema
@@ -49,27 +49,19 @@ def check_linked_shard(stored: Bytes, shard: Shard, schema: Schema, store: Store
     require_unchanged((one.source for some in index.segments for one in some), sources, by_tag=False)
 
 
-def _agrees(h5py: Any, node: Any, array: StoredArray, blocks: ArrayBlocks, codec: str) -> bool:
-    for part in array.path.split("/")[1:]:
-        # Any other link could lead out of this file.
-        if not (isinstance(node, h5py.Group) and isinstance(node.get(part, getlink=True), h5py.HardLink)):
-            return False
-        node = node[part]
-    if not isinstance(node, h5py.Dataset) or node.is_virtual or node.external:
-        return False
-    shape = (blocks.size // array.entry_bytes, *array.entry_shape)
-    if node.shape != shape or node.dtype != array.dtype:
+def _agrees(h5py: Any, file: Any, array: StoredArray, blocks: ArrayBlocks, codec: str) -> bool:
+    if (dataset := declared_dataset(h5py, file.id, array, blocks)) is None:
         return False
     if not blocks.size:
         return True
     if not _FILTERS[codec]:
-        return bool(node.id.get_offset() == blocks.offset)
-    settings, chunks = node.id.get_create_plist(), list[Any]()
+        return bool(dataset.get_offset() == blocks.offset)
+    settings, chunks = dataset.get_create_plist(), list[Any]()
     filters = {settings.get_filter(number)[0] for number in range(settings.get_nfilters())}
-    node.id.chunk_iter(chunks.append)
+    dataset.chunk_iter(chunks.append)
     places = [[chunk.byte_offset, chunk.size] for chunk in sorted(chunks, key=lambda one: one.chunk_offset)]
     return bool(
         filters - {_SHUFFLE_FILTER} == _FILTERS[codec]
-        and node.chunks == array.chunk_shape(blocks.block_size)
+        and settings.get_chunk() == array.chunk_shape(blocks.block_size)
         and places == blocks.records[:, :2].tolist()
     )

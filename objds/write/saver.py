@@ -2,15 +2,13 @@
 
 import os
 import threading
-import warnings
-import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, Literal, Self
 
 from objds.config import DataConfig
 from objds.config.options import byte_count
-from objds.errors import ClosedError, ConfigError, DataError, ObjdsWarning
+from objds.errors import ClosedError, ConfigError, DataError
 from objds.format.entries import Shard, StoredFile
 from objds.progress import progress_bar
 from objds.schema import MAX_NAME_LENGTH
@@ -19,7 +17,7 @@ from objds.store.transfers import checked_workers
 from objds.write.batch import CheckedBatch, convert_batch, require_names
 from objds.write.logs import LogWriter, batches_of, parse_anchors, require_inside
 from objds.write.packer import FilledShard, Packer
-from objds.write.target import Target
+from objds.write.target import Target, warn_if_dropped
 from objds.write.uploader import Uploader
 
 _PART_SIZES = 5 * 2**20, 5 * 2**30  # S3's bounds
@@ -91,7 +89,7 @@ class DataSaver:
         self._uploaded: tuple[Sequence[Shard], Sequence[StoredFile]] | None = None
         self._published = False
         self._ended_because: str | None = None
-        self._dropped = weakref.finalize(self, _warn_unpublished, self._target.store.url(), self._pid)
+        self._dropped = warn_if_dropped(self, self._target.store.url(), "disconnect")
 
     def __call__(self, batch: Mapping[str, Any], filetype: bool = False) -> None:
         """Save a batch: each attribute's values, one a row. With `filetype=True`, whole files by name."""
@@ -219,11 +217,3 @@ class DataSaver:
         self._ended_because = self._ended_because or because
         self._dropped.detach()
         self._bar.close()
-
-
-def _warn_unpublished(url: str, pid: int) -> None:
-    if os.getpid() == pid:
-        message = (
-            f"A DataSaver for {url} was dropped and published nothing. Use `with`, or call disconnect()."
-        )
-        warnings.warn(message, ObjdsWarning, stacklevel=1)

@@ -8,14 +8,13 @@ random batch, but every run is read in order.
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from itertools import pairwise
 from typing import IO
 
 import numpy as np
 
 from objds.errors import StoreError
 from objds.format.arrays import Column, Ragged, as_bytes
-from objds.format.columns import end_to_end, joined, part_of
+from objds.format.columns import end_to_end, joined, part_of, taken
 from objds.write.batch import CheckedBatch
 
 _BUFFER_BYTES = 32 * 2**20
@@ -62,14 +61,14 @@ class Shuffler:
         }
         batches.clear()
         return CheckedBatch(
-            len(order), {name: _taken(joined(pieces.pop(name)), order) for name in list(pieces)}
+            len(order), {name: taken(joined(pieces.pop(name)), order) for name in list(pieces)}
         )
 
     def _spill(self) -> None:
         if not self._pending:
             return
         run = self._shuffled(self._pending)
-        self._like = {name: _taken(column, np.arange(0)) for name, column in run.columns.items()}
+        self._like = {name: taken(column, np.arange(0)) for name, column in run.columns.items()}
         offsets = []
         with _scratch():
             self._file = self._file or self._cleanup.enter_context(tempfile.TemporaryFile(prefix="objds-"))  # noqa: SIM115
@@ -123,16 +122,3 @@ def _arrays(column: Column) -> list[np.ndarray]:
         return [column]
     values = column.data[column.starts[0] : column.stops[-1]]
     return [column.stops - column.starts, values, *([] if column.shapes is None else [column.shapes])]
-
-
-def _taken(column: Column, order: np.ndarray) -> Column:
-    if not isinstance(column, Ragged):
-        taken: np.ndarray = column[order]
-        return taken
-    starts, stops, view = column.starts[order], column.stops[order], column.data.data
-    data = bytearray()
-    for first, last in pairwise(range(0, len(order) + 4096, 4096)):  # A view takes 200 bytes.
-        bounds = zip(starts[first:last].tolist(), stops[first:last].tolist(), strict=True)
-        data += b"".join([view[start:stop] for start, stop in bounds])
-    shapes = None if column.shapes is None else column.shapes[order]
-    return end_to_end(np.frombuffer(data, np.uint8), stops - starts, shapes)

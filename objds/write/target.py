@@ -1,6 +1,8 @@
 """The dataset that a write goes to: checked before the first upload, and published to after the last."""
 
+import os
 import warnings
+import weakref
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
@@ -115,6 +117,20 @@ def check_write_options(write_id: str | None, refresh: bool, single_writer: bool
         raise ConfigError(
             f"refresh and single_writer are True or False, not {refresh!r} and {single_writer!r}."
         )
+
+
+def warn_if_dropped(writer: object, url: str, publishing_method: str) -> "weakref.finalize[[], object]":
+    """A finalizer that warns in this process, and not in its forks. Detach it once the writer has ended."""
+    kind, pid = type(writer).__name__, os.getpid()
+    message = (
+        f"A {kind} for {url} was dropped and published nothing. Use `with`, or call {publishing_method}()."
+    )
+
+    def warn() -> None:
+        if os.getpid() == pid:
+            warnings.warn(message, ObjdsWarning, stacklevel=1)
+
+    return weakref.finalize(writer, warn)
 
 
 def warn_already_published(history: History, write_id: str | None, attempt: str | None) -> None:
