@@ -101,7 +101,7 @@ class AzureStore(SdkStore[ContainerClient]):
         _tokens.pop(self._sign_in, None)
 
     def _find_login(self) -> Login:
-        """Its source is (account, key), a SAS token, or nothing."""
+        """The Azure login to use. Its source is `(account, key)`, a SAS token, or nothing."""
         settings = self.settings
         if settings.access_key:
             return Login("access_key= and secret_key=", (settings.access_key, settings.secret_key))

@@ -18,7 +18,7 @@ class ObjectInfo(NamedTuple):
     modified: float
     """Seconds since 1970, by the store's clock."""
     tag: str = ""
-    """Changes whenever the contents do: an ETag, a version or a file's exact time. Only `stat` gives it."""
+    """A tag that changes with the contents: an ETag, a version or a file's exact time. Only `stat` gives it."""
 
 
 class Range(NamedTuple):
@@ -58,7 +58,7 @@ class Store(ABC):
     @property
     @abstractmethod
     def identity(self) -> str:
-        """Tells this root from any other, on other servers too. Holds no secret."""
+        """Text that tells this root from any other, on other servers too. Holds no secret."""
 
     @property
     def traffic(self) -> Traffic:
@@ -85,7 +85,7 @@ class Store(ABC):
         """Exactly the bytes of each range, fetched side by side."""
 
     def get_large_ranges(self, ranges: Sequence[Range]) -> Sequence[Bytes]:
-        """The same, for megabytes that are soon dropped: the results may be parts of one block of memory."""
+        """As `get_ranges`, for megabytes that are soon dropped: the results may share one block of memory."""
         return self.get_ranges(ranges)
 
     @abstractmethod

@@ -21,7 +21,7 @@ _CREATE_ATTEMPTS = 3
 class Kind(NamedTuple):
     scheme: str
     store: str
-    """`module.Class`."""
+    """The store's class, as `module.Class`."""
     settings: frozenset[str]
     """The optional fields of `BucketSettings` that it heeds."""
     bucket_pattern: str
@@ -109,7 +109,7 @@ class BucketStore(Store):
 
     @abstractmethod
     def _put_if_absent(self, key: str, data: bytes, patience: Patience) -> bool:
-        """False if the key is taken, perhaps by an earlier attempt of this call."""
+        """Create an object. False if the key is taken, perhaps by an earlier attempt of this call."""
 
     def _full(self, key: str) -> str:
         return self._root + check_key(key)

@@ -233,7 +233,7 @@ def _replace(temporary: Path, path: Path) -> bool:
 
 
 def _is_special(path: str) -> bool:
-    """A device, or a named pipe, which would block for ever whoever opened it."""
+    """Whether a path is a device, or a named pipe, which would block for ever whoever opened it."""
     with suppress(OSError):
         return stat.S_IFMT(os.stat(path).st_mode) not in (stat.S_IFREG, stat.S_IFDIR)
     return False

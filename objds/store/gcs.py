@@ -46,7 +46,7 @@ class GcsStore(SdkStore[Bucket]):
         return os.environ.get("STORAGE_EMULATOR_HOST") or "https://storage.googleapis.com"
 
     def _find_login(self) -> Login:
-        """Its source is the file of application default credentials, if those apply."""
+        """The Google login to use. Its source is the file of application default credentials, if those apply."""
         if self.settings.session_token:
             return Login("session_token=")
         if self.settings.credentials is not None:

@@ -28,7 +28,7 @@ _CONTENT_RANGE = re.compile(r"bytes (?:(\d{1,20})-(\d{1,20})|\*)/(\d{1,20})")
 
 
 class HttpStore(Store):
-    """`may_follow` is asked before each redirect, and raises to refuse it."""
+    """A read-only store on a web server. `may_follow` is called before each redirect, and raises to refuse it."""
 
     stream_memory = WHOLE_BYTES
 

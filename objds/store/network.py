@@ -29,7 +29,7 @@ class Proxy:
     host: str
     """`host:port`."""
     url: str = field(repr=False)
-    """With its user and password."""
+    """The proxy's URL, with its user and password."""
 
     @property
     def authorization(self) -> str:
@@ -41,7 +41,7 @@ class Proxy:
         return f"Proxy-Authorization: Basic {base64.b64encode(login.encode()).decode()}\r\n"
 
     def tunnel_error(self, status: int) -> OSError:
-        """For its refusal of a CONNECT: a passing fault, or an objds error."""
+        """The error for a proxy's refusal of a CONNECT: a transient fault, or an objds error."""
         if status >= 500:
             return ConnectionError(f"the proxy answered HTTP {status}")
         return AccessError(
@@ -145,6 +145,6 @@ def _connected(entry: Any, connect_timeout: float, timeout: float) -> socket.soc
 
 
 def chosen_ca_file(*candidates: str | None) -> str | None:
-    """The first of these that is set, or else `SSL_CERT_FILE`."""
+    """The CA file: the first of those given that is set, or else `SSL_CERT_FILE`."""
     chosen = next(filter(None, candidates), os.environ.get("SSL_CERT_FILE"))
     return os.path.abspath(os.path.expanduser(chosen)) if chosen else None

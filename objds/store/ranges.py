@@ -9,7 +9,7 @@ from objds.store.transfers import Traffic, count_moved, is_abandoned
 from objds.store.transfers.queue import current_queue
 
 WHOLE_BYTES = 24 * 2**20
-"""The most that is one request: a shard of the default size is."""
+"""The largest download that is made as one request. A shard of the default size is below it."""
 RANGE_BYTES = 8 * 2**20
 
 ReadRange = Callable[[int, int, memoryview | None], Generator[Bytes, None, None]]

@@ -38,6 +38,6 @@ SCHEMES = ", ".join(f"{scheme}://" for scheme in KINDS)
 
 
 def kind_of(location: str) -> Kind | None:
-    """None for a folder, and for a scheme that no store has."""
+    """The kind of bucket at a location. None for a folder, and for a scheme that no store has."""
     scheme, is_url, _ = location.partition("://")
     return KINDS.get(scheme.lower()) if is_url else None

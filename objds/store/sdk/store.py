@@ -91,14 +91,14 @@ class SdkStore(BucketStore, Generic[C]):
 
     @abstractmethod
     def _upload_parts(self, name: str, parts: list[list[memoryview]]) -> None:
-        """The whole of it, by way of `_send_parts` and `_write`."""
+        """Upload a whole object in parts, by way of `_send_parts` and `_write`."""
 
     @abstractmethod
     def _look(self, name: str, stall: float) -> ObjectInfo: ...
 
     @abstractmethod
     def _list(self, prefix: str, after: str, token: str | None, size: int, stall: float) -> Page:
-        """`after` is a hint."""
+        """One page of a listing. `after` is only a hint: earlier names may come too."""
 
     @abstractmethod
     def _remove(self, name: str, stall: float) -> None: ...

@@ -65,7 +65,7 @@ class TlsContext(ssl.SSLContext):
 
 
 class _Relay:
-    """Forks share their parent's, which lasts until all of them have ended. One that was killed is replaced."""
+    """The relay process. Forks share their parent's, which lasts until all have ended. A killed one is replaced."""
 
     def __init__(self) -> None:
         self._control: socket.socket | None = None
@@ -76,7 +76,7 @@ class _Relay:
         self._starting: PerProcess[threading.Lock] = PerProcess()
 
     def control(self) -> socket.socket | None:
-        """None where no relay can run."""
+        """The relay's control socket, or None where no relay can run."""
         if not (self._control and _is_open(self._control)):
             with self._starting.get(threading.Lock):
                 if self._can_start and not (self._control and _is_open(self._control)):
