@@ -284,7 +284,9 @@ class _ArrowTable:
         done = 0
         with closing(self._source.batches(names)) as batches:
             for records in batches:
-                pieces = max(1, records.nbytes // BATCH_BYTES, has_json * records.num_rows // _MOST_JSON_ROWS)
+                pieces = max(
+                    1, _size_of(records) // BATCH_BYTES, has_json * records.num_rows // _MOST_JSON_ROWS
+                )
                 step = max(1, -(-records.num_rows // pieces))
                 for start in range(0, records.num_rows, step):
                     yield self._batch(records.slice(start, step), done + start)
@@ -318,3 +320,10 @@ class _ArrowTable:
             yield
         except Unreadable as problem:
             raise DataError(f"{self._source.origin}: {name!r} {problem}") from None
+
+
+def _size_of(records: Any) -> int:
+    try:
+        return int(records.nbytes)
+    except TypeError:  # Older Arrow can't tell how much of its buffers a list view or a string view uses.
+        return int(records.get_total_buffer_size())
