@@ -6,6 +6,9 @@ ARGS ?=
 # More than the cores of a small machine, since many tests wait for a server or a timeout.
 JOBS ?= 3
 
+# The tests start hundreds of processes, each of which would compile objds again.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 PIP_INSTALL := -m pip install --quiet --disable-pip-version-check
 
