@@ -16,6 +16,7 @@ from objds.errors import AccessError, DataError, IntegrityError
 from objds.format.links.zarr import codec_text, decoded_chunk
 from objds.maintain.verify import verify_dataset
 from tests.importers.netcdf_files import assert_as_xarray, both_ways, weather
+from tests.support.programs import run_python
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::zarr.errors.ZarrUserWarning", "ignore::zarr.errors.UnstableSpecificationWarning"
@@ -192,6 +193,20 @@ def test_a_chunk_is_not_inflated_past_its_size(name):
     for wrong, size in ((stored, 100), (stored[:-9], 2**22)):
         with pytest.raises(ValueError, match=r"inflate|cut short|not valid"):
             decoded_chunk(wrong, text, size)
+
+
+def test_a_checksum_that_needs_the_extra_is_not_taken_for_damage():
+    program = """
+import sys
+sys.modules["google_crc32c"] = sys.modules["crc32c"] = None
+from objds.errors import MissingExtraError
+from objds.format.links.zarr import codec_text, decoded_chunk
+try:
+    decoded_chunk(bytes(4), (codec_text({"id": "crc32c"}),), 0)
+except MissingExtraError as error:
+    print(error)
+"""
+    assert run_python("-c", program).strip().endswith('pip install "objds[zarr]"')
 
 
 @both_ways

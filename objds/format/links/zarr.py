@@ -14,6 +14,7 @@ from objds.errors import import_extra
 from objds.format.entries import count, matching, typed
 from objds.format.links.claims import BLOSC, claimed_size
 from objds.format.links.filters import inflated, most_filtered_bytes
+from objds.process import preload
 from objds.store import Bytes
 
 _GZIP_WINDOW = 31
@@ -110,7 +111,9 @@ def _decoder(text: str) -> Callable[[Bytes, int], Bytes]:
         return lambda stored, limit: inflated(_STREAMS[name](), name, stored, limit)
     if name == "lzma":
         return _from_lzma
-    numcodecs = import_extra("numcodecs", "zarr", f"Reading linked chunks with the codec {name!r}")
+    numcodecs = preload("numcodecs")
+    if name == "crc32c" and name not in numcodecs.registry.codec_registry:  # Else it would pass for damage.
+        import_extra("google_crc32c", "zarr", f"Reading linked chunks with the codec {name!r}")
 
     def decode(stored: Bytes, limit: int) -> Bytes:
         try:
