@@ -15,7 +15,6 @@ import pytest
 
 import objds
 from objds.errors import ConfigError, IngestError
-from tests.importers.helpers import write_tar
 from tests.support.ingestion import (
     assert_holds,
     config_for,
@@ -25,6 +24,7 @@ from tests.support.ingestion import (
     stored_keys,
     wait_until,
 )
+from tests.support.linkable import WRITERS, assert_as_imported, write_source
 from tests.support.linking import upload, write_images
 
 
@@ -102,10 +102,10 @@ def run_jobs(location, folder):
     objds.link(upload(folder / "a.h5", linked), linked, engine="ray")
     with objds.Reader(linked) as reader:
         assert (reader[:]["image"] == images["image"]).all()
-    tar, of_tars = write_tar(folder / "a.tar", [("a.bin", b"first")]), linked.replace(dataset_name="tars")
-    objds.link(upload(tar, of_tars), of_tars, engine="ray")
-    with objds.Reader(of_tars) as reader:
-        assert reader[0]["bin"] == b"first"
+    for kind in WRITERS:
+        source, its = write_source(kind, folder), linked.replace(dataset_name=kind, max_object_size=8192)
+        objds.link(source, its, engine="ray")
+        assert_as_imported(source, its)
 
     with objds.DataEditor(linked) as edit:
         edit.add_column(("twice", "int64"), lambda b: 2 * b["number"], columns=["number"], engine="ray")
