@@ -1,7 +1,6 @@
 """Cases over a link like a cloud bucket's, at an eighth of the scale so that two cores can carry it."""
 
 from collections.abc import Callable
-from functools import partial
 
 from benchmarks import proxy
 from benchmarks.cases.labels import LOADERS, label_of
@@ -18,7 +17,8 @@ INDEX_LINKS = {"no slow requests": LINK, "1% slow": LINK_WITH_STALLS}
 TOTAL_BYTES = 640e6
 SHARD_BYTES = 2 * 2**20
 PEER_SHARD_BYTES = 8_000_000
-PEER_WORKERS = (4, 8, 16, 32)
+PEER_WORKERS = (2, 4, 8, 16, 32)
+FIRST_WORKERS = 16
 PEERS = ("litdata", "mosaic", "lance")
 PEER_PATIENCE = 2.3
 """A peer's epoch is cut short after this many times the download."""
@@ -42,20 +42,40 @@ def _download_seconds(workload: Workload) -> float:
     return workload.total_bytes / LINK.rate
 
 
+def _pace(run: Measurement) -> float:
+    """Seconds for the whole, also of a run that was cut short."""
+    return run.median / (run.median_of("share") if run.cut_short else 1)
+
+
+def _at_its_best(
+    bench: Harness, peer: str, function: str, options_for: Callable[[str], dict]
+) -> list[Measurement]:
+    """A peer's fastest run, if any. It tries numbers of workers until half and twice the best number were slower."""
+    runs: dict[int, Measurement] = {}
+    untried = [FIRST_WORKERS]
+    while untried:
+        options = options_for(peer) | {"workers": (workers := untried[0])}
+        if "limit" in options:  # A run that is behind the best one needn't finish.
+            options["limit"] = min([options["limit"], *(one.median for one in runs.values())])
+        job = Job(f"{label_of(peer)}, {workers} workers", peer, function, options, _workload(bench))
+        if not (found := bench.measure_peers("s", lambda _, job=job: job, [peer], at_most=1)):
+            return []
+        runs[workers] = found[0]
+        best = min(runs, key=lambda one: (runs[one].cut_short, _pace(runs[one])))
+        untried = [one for one in (best // 2, best * 2) if one in PEER_WORKERS and one not in runs]
+    return [runs[best]]
+
+
 def _peers_at_their_best(
     bench: Harness, function: str, options_for: Callable[[str], dict]
 ) -> list[Measurement]:
-    """Each peer's fastest run, of one with each number of workers. For use inside `through_link`."""
-
-    def job_for(workers: int, peer: str) -> Job:
-        options = options_for(peer) | {"workers": workers}
-        return Job(f"{label_of(peer)}, {workers} workers", peer, function, options, _workload(bench))
-
-    best = []
-    for peer in PEERS:
-        runs = [one for n in PEER_WORKERS for one in bench.measure_peers("s", partial(job_for, n), [peer])]
-        best += sorted(runs, key=lambda one: (one.cut_short, one.median))[:1]
-    return best
+    """For use inside `through_link`."""
+    return [
+        one
+        for peer in PEERS
+        if peer in bench.peers
+        for one in _at_its_best(bench, peer, function, options_for)
+    ]
 
 
 def _peers_epochs(bench: Harness, function: str, **options: float) -> list[Measurement]:

@@ -69,7 +69,7 @@ def steps(setting, bucket, seconds, limit=math.inf, **options):
         epochs = Epochs(contender.cold(setting, bucket, **options), setting.workload)
         epochs.read(limit - (time.perf_counter() - start), loop.take)
         total, early = loop.ends[-1] - start, loop.ends[: loop.early][-1] - start
-        sample = {"value": total, "seconds": total, "early": early, "cut_short": not epochs.finished_epoch}
+        sample = {"value": total, "seconds": total, "early": early, **epochs.progress}
         sample |= {
             "busy": loop.busy_seconds / total,
             "step_ends": [round(end - start, 3) for end in loop.ends],

@@ -19,6 +19,11 @@ class Epochs:
         self._last = None
         self.finished_epoch = False
 
+    @property
+    def progress(self):
+        """What a sample says of an epoch that may have been cut short."""
+        return {"cut_short": not self.finished_epoch, "share": self._done / self._workload.rows or 1}
+
     def read(self, limit=math.inf, each_batch=None):
         """To the end of the epoch, or for `limit` seconds. Gives the rows read and the time taken."""
         numbers, done, batch = self._numbers, self._done, None
@@ -77,6 +82,6 @@ def cold(setting, bucket, limit=None, **options):
         epochs = Epochs(contender.cold(setting, bucket, **options), setting.workload)
         opening = time.perf_counter() - start
         seconds = opening + epochs.read(limit - opening)[1]
-        sample = {"value": seconds, "seconds": seconds, "cut_short": not epochs.finished_epoch}
+        sample = {"value": seconds, "seconds": seconds, **epochs.progress}
         del epochs
         yield sample
