@@ -78,6 +78,7 @@ class EditedRows(Backend):
     def _read_part(track: Track, plan: Plan, stored: np.ndarray, fetch: _Fetch) -> list[Column]:
         if (
             plan.length < 2
+            or not track.splits_shards
             or not (cut := track.stretches(stored) != track.stretches(stored + plan.length - 1)).any()
         ):
             return fetch(plan, track.rows(stored))

@@ -15,6 +15,7 @@ from objds.format.contents import Contents
 from objds.format.edits import ColumnFile
 from objds.format.links.sources import Sources
 from objds.format.numbering import DeletedRows
+from objds.sampling.arrays import Bins
 from objds.sampling.units import RowRuns
 from objds.schema import DataAttribute
 from objds.store import Store
@@ -23,12 +24,13 @@ from objds.store import Store
 class Track:
     """Stretches of stored rows, each of which lies in one file. Attributes that lie together share one."""
 
-    def __init__(self, ends: np.ndarray, files: np.ndarray, shifts: np.ndarray) -> None:
+    def __init__(self, ends: np.ndarray, files: np.ndarray, shifts: np.ndarray, splits_shards: bool) -> None:
         self.ends, self.files, self._shifts = ends, files, shifts
+        self.splits_shards, self._bins = splits_shards, Bins(ends)
         self._shift = int(shifts[0]) if len(shifts) and (shifts == shifts[0]).all() else None
 
     def stretches(self, stored: np.ndarray) -> np.ndarray:
-        return self.ends.searchsorted(stored, "right")
+        return self._bins.of(stored)
 
     def rows(self, stored: np.ndarray) -> np.ndarray:
         if self._shift is not None:
@@ -74,7 +76,7 @@ class Placement:
             start, stop = ends.searchsorted([file.first, file.stop], "right")
             numbers[start:stop], shifts[start:stop] = number, self.files.starts[number] - file.first
         last = np.diff(numbers, append=-1) != 0
-        return Track(ends[last], numbers[last], shifts[last])
+        return Track(ends[last], numbers[last], shifts[last], len(np.setdiff1d(ends[last], self.ends)) > 0)
 
 
 class EditedShards(ShardSet):

@@ -11,6 +11,7 @@ from objds.format.arrays import StoredArray, stored_arrays
 from objds.format.entries import Shard
 from objds.format.layout import Layout, kind_of
 from objds.format.links.sources import NO_SOURCES, Sources
+from objds.sampling.arrays import Bins
 from objds.sampling.units import RowRuns
 from objds.schema import DataAttribute, Schema
 from objds.store import Store
@@ -47,10 +48,11 @@ class ShardSet:
         self.rows = int(counts.sum())
         evenly_filled = len(counts) and (counts[:-1] == counts[0]).all() and counts[-1] <= counts[0]
         self._rows_each = int(counts[0]) if evenly_filled else 0
+        self._bins = Bins(self.ends)
 
     def locate(self, rows: np.ndarray) -> np.ndarray:
         """The shard of each row."""
-        return rows // self._rows_each if self._rows_each else self.ends.searchsorted(rows, "right")
+        return rows // self._rows_each if self._rows_each else self._bins.of(rows)
 
     def run_of(self, number: int) -> Run:
         return self.runs[bisect_right(self._stops, number)]

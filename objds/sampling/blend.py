@@ -15,11 +15,21 @@ import numpy as np
 
 from objds.sampling.permutation import Ints
 
-_ONE = 2**64
+_ONE, _HALF = 2**64, np.uint64(32)
 NEVER = 2**62
+_MOST_OFFSETS = 2**31
 
 Schedule = Sequence[tuple[int, Sequence[Fraction | int]]]
 """Pairs of a position and the sources' shares from there on. The first starts at 0, and shares sum to 1."""
+
+
+class Draws(NamedTuple):
+    """Those of some positions that one source gives."""
+
+    places: Ints
+    """Their indices among the positions."""
+    given: Ints
+    """How many items the source has given before each."""
 
 
 class _Fork(NamedTuple):
@@ -64,19 +74,22 @@ class _Phase:
                 pending += (fork.left, left), (fork.right, count - left)
         return counts
 
-    def split(self, position: int, places: Ints) -> Iterator[tuple[int, int, Ints]]:
-        pending = [(self.root, position - self.start, places)]
+    def split(self, first: int, offsets: Ints, places: Ints) -> Iterator[tuple[int, Draws]]:
+        """Each source that gives some of the positions `first + offsets`. Offsets are below `_MOST_OFFSETS`."""
+        pending = [(self.root, first - self.start, offsets.view(np.uint64), places)]
         while pending:
-            node, count, places = pending.pop()
+            node, count, ahead, places = pending.pop()
             if (fork := self.forks.get(node)) is None:
-                yield node, self.before[node] + count, places
+                yield node, Draws(places, ahead.view(np.int64) + (self.before[node] + count))
                 continue
             left, rest = divmod(count * fork.slope + fork.offset, _ONE)
+            went_left, fractions = _divided(ahead, fork.slope, rest)
             # A position goes left where adding the slope once more would overflow.
-            sums = np.arange(len(places), dtype=np.uint64) * np.uint64(fork.slope) + np.uint64(rest)
-            is_left = sums > np.uint64(_ONE - 1 - fork.slope)
-            sides = (fork.left, left, places[is_left]), (fork.right, count - left, places[~is_left])
-            pending += [side for side in sides if len(side[2])]
+            is_left = fractions > np.uint64(_ONE - 1 - fork.slope)
+            if len(some := is_left.nonzero()[0]):
+                pending.append((fork.left, left, went_left[some], places[some]))
+            if len(some := (~is_left).nonzero()[0]):
+                pending.append((fork.right, count - left, (ahead - went_left)[some], places[some]))
 
     def position_of(self, source: int, draw: int) -> int:
         node, needed = source, draw - self.before[source] + 1
@@ -111,16 +124,20 @@ class Blend:
     def phase_end(self, position: int) -> int:
         return self._starts[bisect_right(self._starts, position)]
 
-    def draws(self, start: int, count: int) -> tuple[Ints, Ints]:
-        """The source of each of `count` positions, and how many items that source has given before it."""
-        sources, draws, done = np.empty(count, np.int64), np.empty(count, np.int64), 0
-        while done < count:
-            phase, end = self._phase(start + done)
-            some = np.arange(done, min(count, end - start))
-            for source, first, places in phase.split(start + done, some):
-                sources[places], draws[places] = source, np.arange(first, first + len(places))
-            done += len(some)
-        return sources, draws
+    def draws(self, positions: Ints) -> dict[int, Draws]:
+        """The draws of each source at these positions, which may come in any order."""
+        found: dict[int, list[Draws]] = {}
+        places = np.arange(len(positions))
+        while len(places):
+            phase, end = self._phase(first := int(positions.min()))
+            is_later = positions >= min(end, first + _MOST_OFFSETS)
+            now = ~is_later if is_later.any() else slice(None)
+            for source, draws in phase.split(first, positions[now] - first, places[now]):
+                found.setdefault(source, []).append(draws)
+            positions, places = positions[is_later], places[is_later]
+        return {
+            source: Draws(*map(np.concatenate, zip(*some, strict=True))) for source, some in found.items()
+        }
 
     def position_of(self, source: int, draw: int, near: int) -> int:
         """The position of a source's `draw`-th item, or the end of the phase at `near` if that comes first."""
@@ -144,3 +161,15 @@ class Blend:
             ]
             self._phases[number] = _Phase(start, self._schedule[number][1], counts, owed)
         return self._phases[wanted], self._starts[wanted + 1]
+
+
+def _divided(counts: np.ndarray, slope: int, rest: int) -> tuple[np.ndarray, np.ndarray]:
+    """`divmod(counts * slope + rest, 2**64)`, worked out in halves of 32 bits."""
+    (slope_high, slope_low), (rest_high, rest_low) = (
+        map(np.uint64, divmod(one, 2**32)) for one in (slope, rest)
+    )
+    quotients = counts * slope_low + rest_low
+    quotients >>= _HALF
+    quotients += counts * slope_high + rest_high
+    quotients >>= _HALF
+    return quotients, counts * np.uint64(slope) + np.uint64(rest)

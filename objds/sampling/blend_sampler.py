@@ -271,11 +271,8 @@ class BlendSampler(Sampler):
     def _by_pass(self, state: State, positions: Ints) -> Iterator[tuple[int, State, Ints, Ints]]:
         """These positions by source and pass: the source, the pass's state, their indices, and its own positions."""
         assert isinstance(state, BlendState)
-        timeline, first = state.timeline, int(positions.min())
-        everyone = timeline.draws(state.drawn + first, int(positions.max()) + 1 - first)
-        sources, given = (one.take(positions - first) for one in everyone)
-        for number, places in by_value(sources):
-            its = given.take(places)
+        timeline = state.timeline
+        for number, (places, its) in timeline.draws(state.drawn + positions).items():
             ends = np.array([its.min(), its.max()])
             _, (lowest, highest), (place, _) = timeline.places_after(np.full(2, number), ends)
             if lowest == highest:

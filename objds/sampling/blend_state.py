@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from objds.errors import ConfigError, RowIndexError
-from objds.sampling.blend import Blend
+from objds.sampling.blend import Blend, Draws
 from objds.sampling.permutation import Ints
 from objds.sampling.state import ADVICE, State, require_known_version
 
@@ -53,12 +53,12 @@ class Timeline:
         self._first_lengths, self._lengths = np.array([state.rows for state, _ in sources]), np.array(lengths)
         self._latest: tuple[int, list[int], Places] | None = None
 
-    def draws(self, start: int, count: int) -> tuple[Ints, Ints]:
-        if start < self.origin:
+    def draws(self, positions: Ints) -> dict[int, Draws]:
+        if positions.min() < self.origin:
             raise RowIndexError(
                 "That step comes before the resume that changed the mix's weights or sources."
             )
-        return self.blend.draws(start, count)
+        return self.blend.draws(positions)
 
     def places_after(self, sources: Ints, given: Ints) -> Places:
         """Where these sources are after `given` draws each."""

@@ -293,7 +293,7 @@ class DatasetSampler(Sampler):
         if latest is None or latest[0] != key:
             _, ends, units, _ = self._at(state.content)[1]
             if self._weights is not None:
-                order: Order = WeightedOrder(ends, self._weights.marks, state)
+                order: Order = WeightedOrder(ends, self._weights, state)
             elif state.shuffle == "none" and units is not None:
                 order = ScatteredOrder(ends, units)
             else:

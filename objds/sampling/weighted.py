@@ -6,7 +6,7 @@ import numpy as np
 
 from objds.errors import ConfigError
 from objds.format.digest import digest_of
-from objds.sampling.arrays import numbers_in
+from objds.sampling.arrays import Bins, numbers_in
 from objds.sampling.orders import Order, Visits
 from objds.sampling.permutation import Ints, keys_at, random_keys, scrambled
 from objds.sampling.state import State
@@ -39,6 +39,7 @@ class RowWeights:
             raise ConfigError("All weights are zero, so there is no row to draw.")
         totals = np.cumsum((weights if order is None else weights[order]) / weights.max())
         self.marks: Ints = (totals / totals[-1] * (rows << _BITS)).astype("<i8")
+        self.bins = Bins(self.marks)
         self.digest = digest_of([self.marks.view(np.uint8).data])
 
     @property
@@ -53,10 +54,10 @@ class WeightedOrder(Order):
     So a row's count is less than two off what its weight says, and the lanes still read each piece once.
     """
 
-    def __init__(self, ends: Ints, marks: Ints, state: State) -> None:
+    def __init__(self, ends: Ints, weights: RowWeights, state: State) -> None:
         super().__init__(ends)
-        self._marks, self._key = marks, random_keys(1, _WEIGHTS, state.seed, state.epoch)
-        borders = marks[ends - 1]
+        self._bins, self._key = weights.bins, random_keys(1, _WEIGHTS, state.seed, state.epoch)
+        borders = weights.marks[ends - 1]
         draws = (borders >> _BITS) + (self._points(borders >> _BITS) < borders)
         self._order = state.order(draws[np.diff(draws, prepend=0) > 0])
         self.lanes = self._order.lanes
@@ -68,7 +69,7 @@ class WeightedOrder(Order):
         return self._row_of(self._order.redrawn(positions, words, is_global))
 
     def _row_of(self, draws: Ints) -> Ints:
-        return self._marks.searchsorted(self._points(draws), "right")
+        return self._bins.of(self._points(draws))
 
     def visits(self, band: range, start: int, stop: int) -> Visits:
         """A visit for each run of the rows that are drawn."""

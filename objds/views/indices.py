@@ -18,8 +18,8 @@ def is_one_index(key: Any) -> bool:
 def as_indices(key: Any, length: int) -> np.ndarray:
     """An int64 array from an index, a slice, a sequence of indices or a mask. It must not be changed."""
     indices = _as_int64(key, length)
-    # As unsigned numbers, the negative ones are out of range too.
-    if len(indices) and np.maximum.reduce(indices.view(np.uint64)) >= length:
+    # As unsigned numbers, the negative ones are out of range too. For a batch, `argmax` is quicker than `max`.
+    if len(indices) and not 0 <= indices.item(indices.view(np.uint64).argmax()) < length:
         outside = (indices < -length) | (indices >= length)
         if outside.any():
             raise _out_of_range(indices[outside][0], length)
@@ -37,8 +37,9 @@ def _as_int64(key: Any, length: int) -> np.ndarray:
     if type(key) is np.ndarray and key.dtype is _INT64 and key.ndim == 1:
         return key
     if isinstance(key, list) and key and type(key[0]) is int:
+        plain = key if type(key) is list else list.copy(key)  # A subclass may iterate slowly.
         try:
-            return np.frombuffer(struct.pack(f"{len(key)}q", *list.copy(key)), _INT64)
+            return np.frombuffer(struct.pack(f"{len(key)}q", *plain), _INT64)
         except (TypeError, struct.error):
             pass
     if isinstance(key, slice):

@@ -12,7 +12,7 @@ from objds.format.arrays import as_bytes
 from objds.format.digest import digest_of
 from objds.format.logs import lie_within
 from objds.loading.stages.context import Context
-from objds.sampling.arrays import numbers_in
+from objds.sampling.arrays import Bins, numbers_in
 from objds.sampling.units import Grouped, RowRuns
 from objds.sources.windows.spans import Span, reach_of, stretches_read
 from objds.views.base import Items
@@ -35,6 +35,7 @@ class Spaced(Items):
         self._firsts, self._counts = firsts[counts > 0], counts[counts > 0]
         self._ends = self._counts.cumsum()
         self._shifts = self._firsts - (self._ends - self._counts) * stride
+        self._runs = Bins(self._ends)
         self._length = int(self._counts.sum())
 
     def __len__(self) -> int:
@@ -42,7 +43,7 @@ class Spaced(Items):
 
     def global_rows(self, key: Any) -> np.ndarray:
         indices = as_indices(key, self._length)
-        rows: np.ndarray = self._shifts.take(self._ends.searchsorted(indices, "right"))
+        rows: np.ndarray = self._shifts.take(self._runs.of(indices))
         rows += indices if self._stride == 1 else indices * self._stride
         return rows
 
