@@ -80,11 +80,18 @@ class Batches:
         self._arrivals, self._lock = itertools.count(), reading_lock(crowded=True)
         self._weight = self._waiting_turns = self._running_turns = 0
         """That of the small jobs, and the transfers for them that wait for a place, or have one."""
+        self._waiting_jobs = 0
+
+    @property
+    def has_waiting(self) -> bool:
+        """Whether some job has not started yet."""
+        return self._waiting_jobs > 0
 
     def submit(self, jobs: Sequence[Job]) -> None:
         """Lowest priority first. A transfer takes the most pressing of the small jobs when it starts."""
         turns: list[tuple[Callable[[], None], int, float]] = []
         with self._lock:
+            self._waiting_jobs += len(jobs)
             for job in sorted(jobs, key=lambda job: job.priority):
                 if job.is_alone or 2 * job.memory > _TRANSFER_BYTES:
                     turns.append((partial(self._run, [job]), job.memory, job.priority))
@@ -117,6 +124,8 @@ class Batches:
 
     def _run(self, jobs: list[Job]) -> None:
         """In rounds. Tables come first, since jobs that wait for one may want values next."""
+        with self._lock:
+            self._waiting_jobs -= len(jobs)
         requests: dict[Job, Request] = {}
         replies: dict[Job, Any] = {job: None for job in jobs if job.take()}
         with self._blocks.filling():

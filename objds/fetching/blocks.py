@@ -5,12 +5,12 @@ import threading
 import time
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
 
-from objds.errors import NotFoundError
+from objds.errors import IntegrityError, NotFoundError
 from objds.fetching.columns import Buffers, Entries, Plan, Spans
 from objds.fetching.crops import CropPlan, Cut, StoredRow, cut_by_spans
 from objds.fetching.shards import ShardSet
@@ -20,7 +20,7 @@ from objds.format.digest import missing
 from objds.format.layout import Table
 from objds.format.links.chunks import NEAR_BYTES, NEAR_BYTES_IN_BULK, Box, ChunkReader, boxes_of, crop_of
 from objds.format.refetch import checked_replies
-from objds.format.table import BlockTable
+from objds.format.table import BlockTable, small_arrays_bytes
 from objds.locks import reading_lock
 from objds.store import Bytes, MissingObject, Range, Store
 
@@ -111,13 +111,13 @@ class Blocks:
     def stretches(self, wanted: Sequence[tuple[int, Sequence[tuple[int, int, int]]]]) -> list[np.ndarray]:
         """For each array, the bytes of some (shard, start, stop), end to end."""
         tables = self.tables({run[0] for _, some in wanted for run in some})
-        copies: defaultdict[Block, list[tuple[memoryview, int, int, int]]] = defaultdict(list)
+        copies: defaultdict[Block, list[tuple[int, int, int, int]]] = defaultdict(list)
         results = []
         boxes: list[Box] = []
-        places = self._places(tables)
+        places, is_filling = self._places(tables), self.caller.is_filling
         for number, some in wanted:
             results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
-            target, filled = results[-1].data, 0
+            target, filled = len(results) - 1, 0
             for shard, start, stop in some:
                 array = places[shard][number]
                 if not isinstance(table := tables[shard], BlockTable):
@@ -126,9 +126,10 @@ class Blocks:
                     continue
                 block_size, count = table.blocks[array].block_size, 1
                 # A long stretch takes little work for each block, and isn't kept: it would push out all else.
-                long = stop - start >= max(_LONG_BYTES, _LONG_BLOCKS * block_size) or (
-                    self.caller.is_filling and stop - start >= _LONG_BLOCKS_OF_A_PART * block_size
-                )
+                fewest = _LONG_BLOCKS_OF_A_PART * block_size
+                if not is_filling or table.sizes[array] <= table.small_bytes:
+                    fewest = max(_LONG_BYTES, _LONG_BLOCKS * block_size)
+                long = stop - start >= fewest
                 while start < stop:
                     block, within = divmod(start, block_size)
                     if long and not self._shards.entries[shard].compressed:
@@ -138,9 +139,12 @@ class Blocks:
                     start += size
                     filled += size
         for key, values in self._values(copies, tables):
-            view = memoryview(values)
+            flat = np.frombuffer(values, np.uint8)
             for target, filled, within, size in copies[key]:
-                target[filled : filled + size] = view[within : within + size]
+                if is_filling and size == len(results[target]):  # It is only written out, so needs no copy.
+                    results[target] = flat[within : within + size]
+                else:
+                    results[target].data[filled : filled + size] = flat.data[within : within + size]
         if boxes:
             self._fill(boxes)
         return results
@@ -182,12 +186,30 @@ class Blocks:
         tables = {number: self._tables.get(number) for number in numbers}
         if absent := [number for number, table in tables.items() if table is None]:
 
-            def fetch(some: Sequence[int]) -> list[bytes]:
-                entries = (self._shards.entries[number] for number in some)
-                return self._fetch([Range(one.key, one.table_offset, one.table_size) for one in entries])
+            def fetch(some: Sequence[int]) -> Sequence[Bytes]:
+                return self._fetch([self._tail_of(number) for number in some])
 
-            tables.update(zip(absent, checked_replies(absent, fetch, self._parsed), strict=True))
+            tables.update(zip(absent, checked_replies(absent, fetch, self._from_tail), strict=True))
         return tables
+
+    def _tail_of(self, number: int) -> Range:
+        """A shard's table, and the bytes before it in which the writer puts small arrays."""
+        shard = self._shards.entries[number]
+        start = max(0, shard.table_offset - small_arrays_bytes(shard, self._shards.run_of(number).arrays))
+        return Range(shard.key, start, shard.size - start)
+
+    def _from_tail(self, number: int, tail: Bytes) -> Table:
+        """Keeps the blocks that came with the table."""
+        shard = self._shards.entries[number]
+        table, start = self._parsed(number, bytes(tail[-shard.table_size :])), shard.size - len(tail)
+        if isinstance(table, BlockTable):
+            for array, blocks in enumerate(table.blocks):
+                is_among = blocks.size <= table.small_bytes and blocks.offset >= start
+                for index, (at, size, _) in enumerate(blocks.records.tolist() if is_among else ()):
+                    with suppress(IntegrityError):  # The read that needs it meets that itself.
+                        values = table.decode(array, index, bytes(tail[at - start : at - start + size]))
+                        self._blocks.put((number, array, index, 1), values, len(values))
+        return table
 
     def table_from(self, number: int, read: Callable[[], bytes]) -> Table:
         """A shard's table, where its bytes are at hand."""
@@ -211,7 +233,7 @@ class Blocks:
         """The values of each block, in any order."""
         absent = []
         for block in wanted:
-            values = self._blocks.get(block)
+            values = self._blocks.get(block) if block[3] == 1 else None
             if values is None:
                 number, array, index, count = block
                 records, last = tables[number].blocks[array].records, index + count - 1
@@ -220,17 +242,19 @@ class Blocks:
             else:
                 yield block, values
 
-        def fetch(requests: Sequence[list[_Placed]]) -> list[bytes]:
+        def fetch(requests: Sequence[list[_Placed]]) -> Sequence[Bytes]:
             entries = self._shards.entries
             return self._fetch([Range(entries[r[0][0]].key, r[0][1], _length(r)) for r in requests])
 
-        def decode(request: list[_Placed], body: bytes) -> list[tuple[Block, Bytes]]:
-            start = request[0][1]
-            # Slices are copies, so that one kept block doesn't hold on to the whole reply.
-            return [
-                (block, tables[number].decode(*block[1:3], body[at - start : at - start + size], block[3]))
-                for number, at, size, block in request
-            ]
+        def decode(request: list[_Placed], body: Bytes) -> list[tuple[Block, Bytes]]:
+            start, decoded = request[0][1], []
+            for number, at, size, block in request:
+                _, array, index, count = block
+                stored = body[at - start : at - start + size]
+                # A single block is kept, and must not hold on to the whole reply.
+                values = tables[number].decode(array, index, bytes(stored) if count == 1 else stored, count)
+                decoded.append((block, values))
+            return decoded
 
         for requests in _in_rounds(sorted(absent)):
             for decoded in checked_replies(requests, fetch, decode):
@@ -239,7 +263,7 @@ class Blocks:
                         self._blocks.put(block, values, len(values))
                     yield block, values
 
-    def _fetch(self, ranges: Sequence[Range]) -> list[bytes]:
+    def _fetch(self, ranges: Sequence[Range]) -> Sequence[Bytes]:
         store = self._shards.store
         try:
             return self._get_ranges(store, ranges)
@@ -247,12 +271,12 @@ class Blocks:
             url = error.url if isinstance(error, MissingObject) else store.url(ranges[0].key)
             raise missing(url) from error
 
-    def _get_ranges(self, store: Store, ranges: Sequence[Range]) -> list[bytes]:
+    def _get_ranges(self, store: Store, ranges: Sequence[Range]) -> Sequence[Bytes]:
         began = time.monotonic()
         if self.caller.waited:
             store = copy.copy(store)
             store.timeout = max(store.timeout - self.caller.waited, store.timeout / 2)
-        bodies = store.get_ranges(ranges)
+        bodies = (store.get_large_ranges if self.caller.is_filling else store.get_ranges)(ranges)
         self.caller.requests += len(ranges)
         self._stats.add(REQUESTS, len(ranges))
         self._stats.add(BYTES, size := sum(map(len, bodies)))

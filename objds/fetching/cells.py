@@ -11,11 +11,9 @@ from objds.cache.partial import Record
 from objds.fetching.parts import Part
 from objds.fetching.shards import Run
 from objds.format.layout import Table, rows_in_a_block
+from objds.format.table import SMALL_SHARE
 from objds.locks import reading_lock
 from objds.store import Bytes
-
-# A smaller array comes whole with the first part that needs any of it.
-_SMALL_SHARE = 1 / 128
 
 
 class Copy(Protocol):
@@ -39,7 +37,7 @@ class Rows(NamedTuple):
 class Cells:
     def __init__(self, table: Table, run: Run, rows: int, offsets: Sequence[int]) -> None:
         self.table, self.offsets, self._run, self._rows = table, offsets, run, rows
-        small = _SMALL_SHARE * sum(table.sizes)
+        small = SMALL_SHARE * sum(table.sizes)
         self.rows_each = [
             rows if size <= small else rows_in_a_block(table, number, array, rows)
             for number, (array, size) in enumerate(zip(run.arrays, table.sizes, strict=True))

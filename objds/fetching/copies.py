@@ -53,6 +53,7 @@ class Copies(ABC):
 
     def __init__(self, shards: ShardSet, blocks: Blocks) -> None:
         self.shards, self.mapped, self.blocks = shards, MappedShards(shards), blocks
+        self.has_margins = any(array.attribute.datatype.needs_earlier_rows for array in shards.arrays)
 
     @abstractmethod
     def bring(self, part: Part, urgent: bool) -> Steps[Outcome]:

@@ -21,18 +21,20 @@ _BEGUN_AT_ONCE, _FINISHED_AT_ONCE = 8, 4
 class Downloads:
     """Those of one reader. Whoever asks for the same part shares its transfer.
 
-    Beginning and finishing a partial copy have queues of their own, since they move few bytes. Most copies get their
-    last part at the end of an epoch, so finishing is kept narrow, or it would hold up the loop.
+    Beginning and finishing a partial copy have queues of their own, since they move few bytes. A full copy serves
+    reads before it is finished, so finishing is kept narrow, and waits until no part does.
     """
 
     def __init__(self, copies: Copies, transfers: Transfers) -> None:
-        self.copies, self._values = copies, Batches(transfers, copies.blocks)
+        self.copies, self._values = copies, Batches(transfers, copies.blocks, self._submit_finishes)
         queue_for = copies.shards.store.traffic.downloads
         self._beginnings = Batches(queue_for(_BEGUN_AT_ONCE), copies.blocks, self._submit_ready)
         self._finishes = Batches(queue_for(_FINISHED_AT_ONCE), copies.blocks)
         self._under_way: dict[Part, Job] = {}
         self._ready: list[Job] = []
         """Those whose copy has just been begun."""
+        self._full: list[Job] = []
+        """The jobs that will finish full copies."""
         self._lock, self._closed = reading_lock(crowded=True), False
 
     def submit(self, parts: Sequence[tuple[Part, float]], urgent: bool) -> list[Job]:
@@ -90,6 +92,13 @@ class Downloads:
         with self._lock:
             jobs = [self._ready.pop() for _ in range(len(self._ready))]
         self._values.submit(jobs[::-1])
+        self._submit_finishes()
+
+    def _submit_finishes(self) -> None:
+        if self._full and not self._values.has_waiting:
+            with self._lock:
+                jobs = [self._full.pop() for _ in range(len(self._full))]
+            self._finishes.submit(jobs)
 
     def _bring(self, part: Part, urgent: bool) -> Steps[Outcome]:
         copies = self.copies
@@ -97,14 +106,15 @@ class Downloads:
             return Outcome.NO_ROOM
         outcome = Outcome.READY if copies.has(part) else (yield from copies.bring(part, urgent))
         if (
-            outcome is Outcome.READY
+            copies.has_margins
+            and outcome is Outcome.READY
             and (margin := (yield from copies.margin_of(part)))
             and not copies.has(margin)
         ):
             outcome = yield from copies.bring(margin, urgent)
         if not part.is_whole and self._can_finish(part.shard):
             whole = whole_part(copies.shards, part.shard)
-            self._finishes.submit([self._new_job(whole, 0, self._finish(whole, urgent))])
+            self._full.append(self._new_job(whole, 0, self._finish(whole, urgent)))
         return outcome
 
     def _can_finish(self, number: int) -> bool:

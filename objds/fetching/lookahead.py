@@ -25,9 +25,13 @@ _MOST_AHEAD, _FEWEST_AHEAD = 4096, 16
 # Enough to keep the transfers busy. Planning more at once would hold up the first of them.
 _MOST_PENDING = 384
 _VISITS_AT_ONCE, _PLACES_AT_ONCE = 128, 2**21
-# The rest of a budget is for parts that have been read, and share a copy with one that hasn't. With less left for
-# those, more copies are evicted before their last part was read. Only the open pieces may take the larger share.
-_SHARE_FOR_PLANS, _MOST_SHARE_FOR_PLANS = 0.6, 0.8
+# Eviction takes a whole copy, so it also takes the planned parts in it, which are then fetched again. Two pieces of a
+# shard are seldom planned together within a short share of the epoch. Beyond that, plans get little of the budget.
+_SHORT_SHARE, _SHARE_FOR_LONG_PLANS, _SHARE_FOR_PLANS = 1 / 24, 0.15, 0.6
+# The open pieces, and some that follow them, may take more.
+_TIMES_THE_OPEN, _MOST_SHARE_FOR_PLANS = 1.5, 0.8
+# Joining pieces saves requests, but delays the next ones. So it takes this lead, in parts, for each piece joined.
+_LEAD_TO_JOIN, _JOINED = 192, (16, 4)
 _BUSY_SECONDS, _NO_ROOM_SECONDS, _CROWDED_SECONDS = 1.5, 0.25, 30.0
 # These concern particular rows, and the read that needs those meets them itself.
 _ERRORS_OF_ROWS = (IntegrityError, FormatError, DataError, NotFoundError)
@@ -73,7 +77,7 @@ class Lookahead:
         self._until: int | None = None
         """Visits that begin before this position have been listed."""
         self._has_more = self._is_from_start = False
-        self._span = 0
+        self._span = self._joined = 0
         self._pins: Counter[int] = Counter()
         self._seen_drop, self._crowded_until, self._awaited_until = MappedShards.last_drop, 0.0, 0
 
@@ -142,6 +146,7 @@ class Lookahead:
         if self._index_cannot_help:
             self._until = self._length
             return sys.maxsize
+        self._joined = self._pieces_to_join(stop)
         most_new = self._most_pending - self._under_way()
         if self._until is None:  # The first step's parts go out before any more are listed.
             self._until, self._is_from_start, most_new = place, place == 0, 0
@@ -238,12 +243,24 @@ class Lookahead:
 
     @property
     def _room_for_plans(self) -> float:
-        room = max(_SHARE_FOR_PLANS * self.budget, min(self.need, _MOST_SHARE_FOR_PLANS * self.budget))
+        room = _SHARE_FOR_PLANS * self.budget
+        if self._demand.lanes > 1:
+            room = min(room, max(_SHORT_SHARE * self.total, _SHARE_FOR_LONG_PLANS * self.budget))
+        room = max(room, min(_TIMES_THE_OPEN * self.need, _MOST_SHARE_FOR_PLANS * self.budget))
         return min(room, self.need + self._copies.most_ahead)
 
     @property
     def _most_pending(self) -> int:
-        return max(_FEWEST_AHEAD, int(_MOST_PENDING * self.share))
+        return max(_FEWEST_AHEAD, int(_MOST_PENDING * self.share / max(self._joined, 1)))
+
+    def _pieces_to_join(self, stop: int) -> int:
+        """How many pieces a part should take at least; 0 unless its neighbours will be read here too."""
+        demand = self._demand
+        if not (self.fits and demand.is_dense and demand.share == 1) or self._storage.options.index:
+            return 0
+        arrived = self._pending[0].first if self._pending else sys.maxsize
+        lead = sum(stop <= one.first < arrived for one in self._held) / self.share
+        return next((count for count in _JOINED if lead >= count * _LEAD_TO_JOIN), 1)
 
     def _under_way(self) -> int:
         return sum(not one.is_over for one in self._pending) - len(self._held_up)
@@ -261,7 +278,6 @@ class Lookahead:
         is_few = len(sizes) < _VISITS_AT_ONCE and (not len(sizes) or sizes[-1] < _PLACES_AT_ONCE)
         self._span = 2 * self._span if is_few else max(1, self._span // 2)
         cuts = np.flatnonzero(np.diff(sizes // _PLACES_AT_ONCE)) + 1
-        widen = self.fits and demand.is_dense and demand.share == 1 and not self._storage.options.index
         for some in (visits.chosen(one) for one in np.split(np.arange(len(sizes)), cuts) if len(one)):
             # Visits that begin together share their parts.
             begins = np.append(True, some.first[1:] > some.first[:-1])
@@ -275,7 +291,7 @@ class Lookahead:
                 skipped = np.all(self._mapped.complete[list(arrays)], axis=0) if self.fits else None
                 found += [
                     _Planned(firsts[owner], lasts[owner], part, self._copies.size_of(part))
-                    for owner, part in parts_of(self._copies.shards, arrays, stored, widen, skipped)
+                    for owner, part in parts_of(self._copies.shards, arrays, stored, self._joined, skipped)
                 ]
             self._coming += sorted(found, key=lambda one: one.first)
 

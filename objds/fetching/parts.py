@@ -47,12 +47,12 @@ def parts_of(
     shards: ShardSet,
     arrays: tuple[int, ...],
     runs: RowRuns,
-    widen: bool = False,
+    joined: int = 0,
     skipped: np.ndarray | None = None,
 ) -> Iterator[tuple[int, Part]]:
     """One for each owner and shard, with that owner, but none for the shards that `skipped` marks.
 
-    With `widen`, short runs take their neighbours along. That is for where those will be read too, and there is room.
+    Runs that are short beside `joined` pieces take their neighbours along.
     """
     (starts, stops, owners), numbers = runs.cut_at(shards.ends)
     if skipped is not None:
@@ -61,8 +61,9 @@ def parts_of(
         return
     firsts, row_bytes = shards.starts[numbers], shards.bytes_a_row(arrays, numbers)
     starts, stops, rows = starts - firsts, stops - firsts, shards.ends[numbers] - firsts
-    if widen:
-        enough = np.maximum(rows // _PIECES_A_SHARD, _WORTH_A_REQUEST_BYTES // row_bytes).astype(np.int64)
+    if joined:
+        piece = np.maximum(rows // _PIECES_A_SHARD, _WORTH_A_REQUEST_BYTES // row_bytes).astype(np.int64)
+        enough = joined * piece
         grain = np.where(2 * (stops - starts) < enough, enough, 1)
         grain[enough >= rows] = rows[enough >= rows]
         starts, stops = starts // grain * grain, np.minimum(-(-stops // grain) * grain, rows)

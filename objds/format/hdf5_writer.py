@@ -128,7 +128,8 @@ def _cause(error: Exception) -> str:
 
 def _write_arrays(file: Any, blocked: list[Blocked], compressor: dict[str, Any]) -> None:
     tables = preload("tables")
-    for array, data, block_size, blocks in blocked:
+    # Small arrays come last, so that one request brings them with the block table.
+    for array, data, block_size, blocks in sorted(blocked, key=lambda one: -len(one.data)):
         values = data.view(array.dtype).reshape(-1, *array.entry_shape)
         group, _, name = _natural(array.path).rpartition("/")
         if codec_of(compressor) == NONE or not blocks:

@@ -17,6 +17,9 @@ _HEADER = struct.Struct("<8sQ")
 _ARRAY = struct.Struct("<QQ")
 _BLOCK_RECORD_BYTES = 24
 _MAX_BLOCK_BYTES = 2**20  # unless it is one entry
+SMALL_SHARE = 1 / 128
+"""An array with at most this share of its shard's values is small. It lies beside the table, and is fetched whole."""
+_BETWEEN_ARRAYS_BYTES = 512
 
 
 class ArrayBlocks(NamedTuple):
@@ -39,6 +42,13 @@ def encode_table(blocks: Sequence[ArrayBlocks]) -> bytes:
     return b"".join([_HEADER.pack(_MAGIC, len(blocks)), *sizes, *records])
 
 
+def small_arrays_bytes(shard: Shard, arrays: Sequence[StoredArray]) -> int:
+    """About what a shard's small arrays of known size take before its table."""
+    most = 0 if shard.compressed else int(SMALL_SHARE * shard.values_size)
+    sizes = (array.size_for(shard.rows) for array in arrays)
+    return min(sum(size + _BETWEEN_ARRAYS_BYTES for size in sizes if size and size <= most), 2 * most)
+
+
 class BlockTable:
     """A shard's table, checked against its commit and its schema before any number in it is used."""
 
@@ -52,7 +62,7 @@ class BlockTable:
         except ValueError as error:
             raise damaged(where, f"its block table {error}") from None
         self.sizes = [one.size for one in self.blocks]
-        self.memory = len(raw)
+        self.memory, self.small_bytes = len(raw), SMALL_SHARE * shard.values_size
 
     def block_bytes(self, array: int) -> int:
         return self.blocks[array].block_size

@@ -27,6 +27,7 @@ from objds.sampling.cursor import Block
 
 STEPS_KEPT = 2
 """With reused buffers, a batch is intact until the loop asks for the one that comes this many steps later."""
+_TRIAL_STEPS, _SLOW_STEP_SECONDS = 4, 0.001
 
 
 class Executor:
@@ -75,7 +76,9 @@ class Executor:
             self.threads = num_threads
         else:
             self.threads = decoding_threads(cluster) if reads_here and dataset.decodes else int(asked)
-        self._depth = self.threads + min(self.threads, 4)
+        self._may_add_thread = not self.threads and num_threads is None and reads_here and self._is_columnar
+        threads = self.threads or int(self._may_add_thread)
+        self._depth = threads + min(threads, 4)
 
     @property
     def is_keyed(self) -> bool:
@@ -96,17 +99,31 @@ class Executor:
         self._timings, timings.threads = timings, max(1, self.threads)
         buffers = cycle([Reused() for _ in range(self._depth + STEPS_KEPT)]) if self.reuses_buffers else None
         reading = Reading(blocks, planner, stride, timings, self.seeded, self.masked, buffers)
+        if self._may_add_thread:
+            tasks = self._tasks(reading, _unfinished)
+            return starmap(self._finisher(), chain.from_iterable(self._by_the_loops_pace(tasks, cleanup)))
         hands_over = self.threads and self._finishes_in_loop
         tasks = self._tasks(reading, _unfinished if hands_over else self._finisher())
         if not self.threads:
             return map(operator.call, tasks)
+        ahead = self._ahead(tasks, cleanup)
+        return starmap(self._finisher(), ahead) if hands_over else ahead
+
+    def _by_the_loops_pace(self, tasks: Iterator[Task], cleanup: ExitStack) -> Iterator[Iterator[Any]]:
+        """A thread gathers during the loop's steps, unless the first few are quicker than the hand-over is worth."""
+        before = self._timings.in_loop
+        yield map(operator.call, islice(tasks, _TRIAL_STEPS))
+        is_slow = self._timings.in_loop - before > _TRIAL_STEPS * _SLOW_STEP_SECONDS
+        yield self._ahead(tasks, cleanup) if is_slow else map(operator.call, tasks)
+
+    def _ahead(self, tasks: Iterator[Task], cleanup: ExitStack) -> Iterator[Any]:
         # Making a task gathers its rows, or takes them from a worker, and may import as well.
         made = map(run_between_forks, repeat(next), repeat(tasks))
         guarded = map(partial, repeat(run_between_forks), repeat(self._run_on_thread), made)
-        ahead = Prefetch(guarded, self.threads, self._depth, "loader")
+        ahead = Prefetch(guarded, max(1, self.threads), self._depth, "loader")
         cleanup.callback(ahead.stop, self.parting_seconds)
         ahead.ask(self._depth)
-        return starmap(self._finisher(), ahead) if hands_over else ahead
+        return ahead
 
     def _tasks(self, reading: Reading, finish: Finish) -> Iterator[Task]:
         if self._is_columnar:
