@@ -54,7 +54,11 @@ class CachedRows(Backend):
                 self._stats.add(HITS, len(rows))
                 columns = plan.gather(mapped, shards, rows, out)
         download, scan = download or self._options.offline, None
-        if download and (columns is None or (self._scans.running and not mapped.has_everything)):
+        if (
+            download
+            and plan.scope is None
+            and (columns is None or (self._scans.running and not mapped.has_everything))
+        ):
             if self._closed:
                 raise closed(self._shards)
             scan = (
@@ -195,13 +199,23 @@ class CachedRows(Backend):
         if self._options.offline:  # Their copies need only be checked, and may be partial.
             parts = [no_rows_of(number) for number in numbers.tolist()]
         else:
-            parts = [
-                part for _, part in parts_of(self._shards, plan.arrays, all_rows_of(self._shards, numbers))
-            ]
+            parts = self._parts_in(plan, numbers)
         if self._waiting.goes_first(parts, len(parts) + len(rows) * len(plan.entries)):
             return parts, 0
         self._waiting.wait(parts, self._is_urgent(rows, shards))
         return [], int(lacking.sum())
+
+    def _parts_in(self, plan: Plan, numbers: np.ndarray) -> list[Part]:
+        """All that later reads with this plan may need of these shards."""
+        chosen = {
+            part.shard: part
+            for arrays, runs in (
+                plan.scope.stored_runs(plan.attributes, numbers) if plan.scope is not None else ()
+            )
+            for _, part in parts_of(self._shards, arrays, runs)
+        }
+        everything = parts_of(self._shards, plan.arrays, all_rows_of(self._shards, numbers))
+        return [chosen.get(part.shard, part) for _, part in everything]
 
     def _is_urgent(self, rows: np.ndarray, shards: np.ndarray) -> bool:
         """Only a scan may evict what is in use. A random sampler would download a shard for every row."""

@@ -1,7 +1,7 @@
 """Gathers the columns of some rows, from whatever can give a shard's bytes."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import reduce
 from typing import Any, NamedTuple, Protocol, Self
 
@@ -11,6 +11,7 @@ from objds.fetching.shards import ShardSet
 from objds.format.arrays import OFFSET, Column, Ragged, arrays_of
 from objds.format.columns import end_to_end, joined, spliced, taken
 from objds.format.digest import damaged
+from objds.sampling.units import RowRuns
 from objds.schema import DataAttribute
 
 Buffers = Sequence[np.ndarray | None] | None
@@ -47,8 +48,18 @@ class ShardBytes(Protocol):
     def array_sizes(self, array: int, shards: np.ndarray) -> np.ndarray: ...
 
 
+class Scope(Protocol):
+    def stored_runs(
+        self, attributes: Sequence[DataAttribute], shards: np.ndarray
+    ) -> Iterator[tuple[tuple[int, ...], RowRuns]]:
+        """Its rows in these shards, as `ShardSet.located` gives them."""
+
+
 class Plan:
     """What to fetch for some attributes, worked out once."""
+
+    scope: Scope | None = None
+    """Set where only a few of a shard's rows will ever be read, so that the others aren't downloaded."""
 
     def __init__(
         self, shards: ShardSet, attributes: Sequence[DataAttribute], values: bool = True, length: int = 0
@@ -78,6 +89,11 @@ class Plan:
         self.row_bytes = sum(entries.width for entries in self.entries)
         """What a row takes, without its variable-length values."""
         self.forms = [(one.dtype, tuple(filter(None, (length, *one.shape)))) for one in attributes]
+
+    def within(self, scope: Scope | None) -> Self:
+        other = copy.copy(self)
+        other.scope = scope
+        return other
 
     def narrowed(self, shards: ShardSet, attributes: Sequence[DataAttribute]) -> Self:
         """The same kind of read, of some of its attributes."""

@@ -29,7 +29,7 @@ _VISITS_AT_ONCE, _PLACES_AT_ONCE = 128, 2**21
 # shard are seldom planned together within a short share of the epoch. Beyond that, plans get little of the budget.
 _SHORT_SHARE, _SHARE_FOR_LONG_PLANS, _SHARE_FOR_PLANS = 1 / 24, 0.15, 0.6
 # The open pieces, and some that follow them, may take more.
-_TIMES_THE_OPEN, _MOST_SHARE_FOR_PLANS = 1.5, 0.8
+_MOST_SHARE_FOR_PLANS = 0.8
 # Joining pieces saves requests, but delays the next ones. So it takes this lead, in parts, for each piece joined.
 _LEAD_TO_JOIN, _JOINED = 192, (16, 4)
 _BUSY_SECONDS, _NO_ROOM_SECONDS, _CROWDED_SECONDS = 1.5, 0.25, 30.0
@@ -246,7 +246,8 @@ class Lookahead:
         room = _SHARE_FOR_PLANS * self.budget
         if self._demand.lanes > 1:
             room = min(room, max(_SHORT_SHARE * self.total, _SHARE_FOR_LONG_PLANS * self.budget))
-        room = max(room, min(_TIMES_THE_OPEN * self.need, _MOST_SHARE_FOR_PLANS * self.budget))
+        least = self.need + min(self.need, _SHORT_SHARE * self.total) / 2
+        room = max(room, min(least, _MOST_SHARE_FOR_PLANS * self.budget))
         return min(room, self.need + self._copies.most_ahead)
 
     @property

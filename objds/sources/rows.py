@@ -472,13 +472,14 @@ class Rows(DatasetSource):
         return self._plan.attributes
 
     def _with_view(self, view: View) -> Self:
-        other = copy.copy(self)
-        other.view = view
+        other: Self = copy.copy(self)
+        other.view, other._plan = view, self._plan.within(view if view.is_sparse else None)
         return other
 
     def choose_columns(self, columns: Sequence[str] | None) -> None:
         """Set the columns, and derive the read plan and the outputs from them and their decoders."""
-        self._plan = self.plan_for(self._declared if columns is None else columns)
+        plan = self.plan_for(self._declared if columns is None else columns)
+        self._plan = plan.within(self.view if self.view.is_sparse else None)
         attributes = self._plan.attributes
         if self.with_index and any(one.name == INDEX_NAME for one in attributes):
             raise ConfigError(

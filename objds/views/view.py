@@ -1,6 +1,6 @@
 """A choice of a version's rows. It copies none of them."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, reduce
 from operator import xor
 from typing import Any
@@ -13,7 +13,8 @@ from objds.format.arrays import Ragged, as_bytes
 from objds.format.columns import part_of
 from objds.format.digest import digest_of
 from objds.sampling.arrays import numbers_in
-from objds.sampling.units import Grouped
+from objds.sampling.units import Grouped, RowRuns
+from objds.schema import DataAttribute
 from objds.views.base import Items
 from objds.views.bitset import Bitset, ascending_rows
 from objds.views.frames import completed
@@ -25,6 +26,7 @@ from objds.views.takedown import Takedown
 _SCAN_BYTES = 32 * 2**20
 _ROWS_AT_ONCE = 2**18
 _FRAMES_AT_ONCE = 128
+_SPARSE_SHARE = 0.25
 _ROWS_SAMPLED, _BLOCK_BYTES = 4096, 16 * 1024
 
 
@@ -194,6 +196,24 @@ class View(Items):
         sample = self.global_rows(slice(_ROWS_SAMPLED))
         row_bytes = float(self.storage.values_sizes.sum()) / self.storage.snapshot.contents.stored_rows
         return min(in_shards, 1 + row_bytes + _BLOCK_BYTES * float((np.diff(sample, prepend=-2) != 1).mean()))
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether it is a scattered choice of few of the rows."""
+        return not isinstance(self.rows, range) and len(self) < _SPARSE_SHARE * self.storage.shards.rows
+
+    def stored_runs(
+        self, attributes: Sequence[DataAttribute], shards: np.ndarray
+    ) -> Iterator[tuple[tuple[int, ...], RowRuns]]:
+        ordered, known = self._ascending, self.storage.shards
+        shards = shards[shards < len(known.ends)]  # The others are the files of added columns.
+        firsts, ends = ordered.count_before(known.starts[shards]), ordered.count_before(known.ends[shards])
+        rows = ordered.global_rows(numbers_in(firsts, ends - firsts))
+        return known.located(attributes, RowRuns(rows, rows + 1, np.zeros_like(rows)))
+
+    @cached_property
+    def _ascending(self) -> "View":
+        return View(self.storage, self.rows if self.ascends else np.unique(self.global_rows(slice(None))))
 
     def grouped(self) -> Grouped:
         shard_ends, order = self.storage.shards.ends, None

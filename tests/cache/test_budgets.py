@@ -289,6 +289,42 @@ def test_a_filter_fetches_only_its_columns_and_a_view_only_its_rows(served):
     assert downloaded(proxy) < 0.08 * size
 
 
+@pytest.mark.parametrize("reordered", [False, True])
+def test_torchs_loader_fetches_only_a_sparse_views_rows(served, reordered):
+    proxy, config, size = served
+    rows = [row for row in range(ROWS) if row % 400 < 20][:: -1 if reordered else 1]
+    loader = torch.utils.data.DataLoader(Dataset(config).select(rows), 64, shuffle=True)
+    assert sorted(joined(numbers_in(loader))) == sorted(rows)
+    cold = downloaded(proxy)
+    assert cold < 0.1 * size
+    list(loader)
+    assert downloaded(proxy) == cold
+
+
+def test_a_table_brings_the_small_columns_along(served):
+    proxy, config, _ = served
+    reader = Reader(config, index=True, columns=["number"])
+    assert reader[:]["number"].tolist() == list(range(ROWS))
+    assert len(proxy.requests("GET", "/shards/")) == SHARDS
+
+
+@pytest.mark.slow
+def test_pieces_are_joined_once_the_downloads_are_ahead_of_the_loop(served, monkeypatch):
+    proxy, config, size = served
+    monkeypatch.setattr("objds.fetching.lookahead._MOST_PENDING", 16)
+    monkeypatch.setattr("objds.fetching.lookahead._VISITS_AT_ONCE", 8)
+    monkeypatch.setattr("objds.fetching.lookahead._LEAD_TO_JOIN", 1)
+    dataset = Dataset(config)
+    batches = iter(DataLoader(dataset, 8, True, shuffle_shards=2))
+    first, deadline = numbers_in([next(batches)]), time.monotonic() + 60
+    while dataset.stats["bytes_downloaded"] < VALUES:
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    assert sorted(joined(first + numbers_in(batches))) == list(range(ROWS))
+    whole = [one for one in proxy.requests("GET", "/shards/") if "range" not in one.headers]
+    assert len(whole) > SHARDS // 4 and downloaded(proxy) < 1.05 * size
+
+
 def test_stats_match_the_server_with_workers(s3_location, proxy):
     config = save_numbered(s3_location, 640, 64, width=1016).replace(endpoint=proxy.endpoint)
     proxy.delay(0.05, path="/shards/")
