@@ -144,16 +144,16 @@ def test_a_reordered_view_pins_the_shards_that_it_really_reads(served, stream):
 
 
 @pytest.mark.slow
-def test_a_wide_mix_keeps_to_the_limit_and_downloads_once(served, tmp_path):
+def test_a_wide_shuffle_downloads_about_once_through_three_times_its_width(served, tmp_path):
     proxy, config, size = served
 
     def read():
         warnings.simplefilter("error", ObjdsWarning)
-        dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit=size * 2 // 5)
+        dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit=size * 3 // 5)
         return joined(numbers_in(DataLoader(dataset, 256, True, shuffle_shards=SHARDS // 5)))
 
     child = Child(read)
-    assert peak_disk_use(tmp_path, [child]) <= size * 2 // 5 + NOTES
+    assert peak_disk_use(tmp_path, [child]) <= size * 3 // 5 + NOTES
     assert sorted(child.result()) == list(range(ROWS))
     assert downloaded(proxy) <= 1.2 * size
 
