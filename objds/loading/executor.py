@@ -76,7 +76,8 @@ class Executor:
             self.threads = num_threads
         else:
             self.threads = decoding_threads(cluster) if reads_here and dataset.decodes else int(asked)
-        self._may_add_thread = not self.threads and num_threads is None and reads_here and self._is_columnar
+        only_gathers = reads_here and self._is_columnar and not dataset.has_decoders
+        self._may_add_thread = only_gathers and not self.threads and num_threads is None
         threads = self.threads or int(self._may_add_thread)
         self._depth = threads + min(threads, 4)
 

@@ -112,6 +112,23 @@ def test_threads_stay_within_a_tight_cache(s3_location):
     assert dataset.stats["bytes_downloaded"] < 1.2 * 16_000 * 1032
 
 
+@pytest.mark.parametrize(("num_threads", "added"), [(None, 1), (0, 0)])
+def test_plain_rows_are_gathered_beside_a_slow_loop(folder_location, num_threads, added):
+    dataset, collated_on = Dataset(save_numbered(folder_location, 200, 50)), set()
+
+    def collate(rows):
+        collated_on.add(threading.current_thread())
+        return torch.utils.data.default_collate(rows)
+
+    before, seen, new = set(threading.enumerate()), [], set()
+    for batch in DataLoader(dataset, 10, True, collate_fn=collate, num_threads=num_threads):
+        time.sleep(0.003)
+        seen += numbers_in([batch])
+        new |= {one for one in set(threading.enumerate()) - before if one.name == "objds-loader"}
+    assert len(new) == added and collated_on == {threading.current_thread()}
+    assert seen == numbers_in(DataLoader(dataset, 10, True))
+
+
 def test_the_default_is_a_thread_a_core_for_decoding_and_none_for_plain_rows(folder_location):
     def threads_used(dataset, **options):
         before = set(threading.enumerate())
