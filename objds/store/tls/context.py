@@ -92,8 +92,8 @@ class _Relay:
                 os.waitpid(self._pid, os.WNOHANG)
         with no_fork:
             ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-            with theirs, suppress(OSError, NotImplementedError):
-                # In a session of its own, Ctrl-C doesn't cut off the uploads that follow it.
+            with theirs, suppress(OSError):
+                # In a process group of its own, Ctrl-C doesn't cut off the uploads that follow it.
                 self._pid = os.posix_spawn(
                     sys.executable,
                     [sys.executable, "-I", "-S", relay.__file__],
@@ -103,7 +103,7 @@ class _Relay:
                         (os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0),
                         (os.POSIX_SPAWN_DUP2, 1, 2),
                     ],
-                    setsid=True,
+                    setpgroup=0,
                 )
         ours.settimeout(_START_SECONDS)
         with suppress(OSError):
