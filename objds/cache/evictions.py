@@ -16,7 +16,7 @@ _WATCH_SECONDS, _ALERT_WATCH_SECONDS, _ALERT_SECONDS = 0.04, 0.005, 0.25
 
 
 def announce(folder: CacheFolder, names: list[str]) -> None:
-    """Under the folder's lock."""
+    """Record these evictions. Hold the folder's lock."""
     lines = [*_lines(folder), *(f"{new_id()} {name}" for name in names)]
     with open(folder.at(_FILE), "w", encoding="ascii") as file:
         file.write("\n".join(lines[-_LINES:]))
@@ -47,7 +47,7 @@ after_fork(_listeners.clear)
 
 
 def watch(folder: CacheFolder, listener: Listener) -> None:
-    """Have `listener` told the `news`, until `unwatch`. All readers of a folder share one thread."""
+    """Call `listener` with the `news` of evictions, until `unwatch`. All readers of a folder share one thread."""
     with no_fork:
         if folder.path not in _listeners:
             _listeners[folder.path] = set()

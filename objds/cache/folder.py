@@ -73,7 +73,7 @@ class CacheFolder:
         return self.path != self.user_path
 
     def other_hosts(self) -> list[Self]:
-        """The same user's other parts. Their locks can't be relied on from here."""
+        """The same user's folders of other hosts. Their locks can't be relied on from here."""
         paths = [self.user_path]
         with suppress(FileNotFoundError), os.scandir(os.path.join(self.user_path, _HOSTS)) as hosts:
             paths += [host.path for host in hosts if host.is_dir()]
@@ -91,7 +91,7 @@ class CacheFolder:
         os.makedirs(self.path, exist_ok=True)
 
     def warn_if_on_network(self) -> None:
-        """Once for a process and the workers that it starts."""
+        """Warn once for a process and the workers that it starts."""
         if self.is_on_network and not self._has_warned and self.root not in _warned_of:
             _warned_of.add(self.root)
             warnings.warn(
@@ -131,7 +131,7 @@ class CacheFolder:
             return os.fstat(probe.fileno()).st_blocks * 512 < _PROBE_BYTES
 
     def check_mark(self, name: str, status: os.stat_result) -> str:
-        """Names a file as it is now. Any write changes its ctime, which, unlike mtime, can't be set back."""
+        """The name of the mark that a file was checked. It includes the ctime, which any write changes for good."""
         if name.endswith(PARTIAL):  # It keeps changing.
             return f"{name}-{status.st_ino}"
         # But on Windows stat and fstat disagree about it, and on a network another host's link changes it.
@@ -139,7 +139,7 @@ class CacheFolder:
         return f"{name}-{status.st_ino}-{status.st_size}-{status.st_mtime_ns}-{changed}"
 
     def live_leases(self, dataset: str) -> list[LeaseTerms]:
-        """Under the lock. Removes the leases of dead processes on the way."""
+        """The live leases, after removing those of dead processes. Hold the folder's lock."""
         terms = []
         for name in self.names(dataset, LEASES):
             path = self.at(dataset, LEASES, name)
@@ -149,7 +149,7 @@ class CacheFolder:
         return terms
 
     def tidy(self, dataset: str, *, even_kept: bool = False) -> None:
-        """Under the lock, for a dataset that nobody uses: remove what no run asked to keep."""
+        """Remove what no run asked to keep, of a dataset that nobody uses. Hold the folder's lock."""
         kept = set() if even_kept else self.kept(dataset)
         if not kept:
             shutil.rmtree(self.at(dataset), ignore_errors=True)

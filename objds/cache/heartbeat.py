@@ -1,4 +1,7 @@
-"""Shows others that this process still runs. A lock can't: it outlasts a suspension, and may end at the host."""
+"""Shows others that this process still runs.
+
+A lock can't: a suspended process keeps it, and other hosts may not see it.
+"""
 
 import os
 import threading

@@ -78,7 +78,7 @@ class Lease:
             heartbeat.for_leases().add(self._file)
 
     def release(self) -> None:
-        """The last one out removes what no run asked to keep."""
+        """End the lease. A dataset's last lease removes what no run asked to keep."""
         if not self._file.is_open:
             return
         try:
@@ -92,14 +92,14 @@ class Lease:
             self._file.close()
 
     def pin(self, sizes: Mapping[str, int]) -> None:
-        """Until the next call, these are evicted only for what another loader needs much sooner."""
+        """Replace this lease's pins. A pinned copy is evicted only for one that another loader needs much sooner."""
         pins = [f"{name} {size}" for name, size in sizes.items()]
         if pins != self._pins:
             self._pins = pins
             self._write_terms()
 
     def hold(self, name: str) -> None:
-        """Nobody evicts this while the lease lasts."""
+        """Protect a file from eviction for as long as the lease lasts."""
         self._held.add(name)
         self._write_terms()
 
@@ -162,7 +162,7 @@ class Lease:
         return self._is_ready(item) or (or_partial and not item.in_place and self._is_ready(item.partial))
 
     def take_over(self, item: Item, or_partial: bool) -> Outcome | None:
-        """Under a claim: check what another process, job or host has left. None if there is nothing sound."""
+        """Check a copy that another process, job or host has left, under a claim. None if there is no valid one."""
         if self.is_ready(item, or_partial):
             return Outcome.READY
         if item.in_place:
@@ -247,7 +247,7 @@ class Lease:
 
     @contextmanager
     def claim_on(self, item: Item) -> Iterator[Outcome | None]:
-        """Gives None unless someone else has it. It only spares others the same work: no byte depends on it."""
+        """Claim the item. Yields None unless someone else has it. Claims only avoid duplicate downloads."""
         path = self._at(DATA, item.name + PART)
         if heartbeat.claim_is_beating(path):
             yield Outcome.ARRIVING
@@ -264,7 +264,7 @@ class Lease:
                         claim.remove()
 
     def _check_partial(self, item: Item) -> bool:
-        """Take over what an earlier job left, if it is sound."""
+        """Adopt a partial copy that an earlier job left, if it is valid."""
         with suppress(FileNotFoundError, PermissionError), PartialCopy(self.path(item), item.size) as copy:
             if copy.is_sound():
                 self._mark_checked(item, copy.status())
@@ -274,7 +274,7 @@ class Lease:
         return False
 
     def begin_partial(self, item: Item, ending: Bytes, urgent: bool) -> Outcome:
-        """Under a claim: make a copy that has only the bytes that the item ends with."""
+        """Create a partial copy that has only the item's last bytes, `ending`. Hold the item's claim."""
         name, item = item.name, item.partial
         with self.room_for(name, len(ending), urgent) as refusal:
             if refusal or not (
@@ -339,7 +339,7 @@ class Lease:
             touch(self._at(KEPT, item.name))
 
     def _pass_on_kept(self, item: Item) -> None:
-        """What an earlier run kept of the item stays kept once it is whole."""
+        """If an earlier run kept the partial copy, mark the whole copy as kept too."""
         with suppress(FileNotFoundError):
             os.replace(self._at(KEPT, item.partial.name), self._at(KEPT, item.name))
 
@@ -365,7 +365,7 @@ class Lease:
         return Outcome.READY
 
     def _make_room(self, item: Item, account: LockedFile, urgent: bool) -> Outcome | None:
-        """Under the lock. None once there is room."""
+        """Evict to make room for the item, and return None on success. Hold the folder's lock."""
         if os.path.lexists(self.path(item)):
             room.retire(self.folder, self._dataset, item.name)
         if os.path.lexists(self.path(item.partial)):
@@ -376,7 +376,7 @@ class Lease:
         )
 
     def _make_room_and_credit(self, item: Item, account: LockedFile, urgent: bool) -> Outcome | None:
-        """Under both locks. Where there is plenty of room, it takes some for the next items too."""
+        """Make room for the item, and for the next ones too if there is plenty. Hold both locks."""
         self._require_held()
         self._credit = 0
         with suppress(FileNotFoundError):
@@ -407,7 +407,7 @@ class Lease:
         return Outcome.READY if self._check_copy(item) else None
 
     def _download(self, item: Item, fetch: Callable[[], Iterable[Bytes]], urgent: bool) -> Outcome:
-        """Into a file of its own name, so that nobody else writes to it, whatever the locks do."""
+        """Download into a file with a unique name, so that nobody else writes to it, even if locks don't work."""
         replaces = os.path.lexists(self.path(item)) or os.path.lexists(self.path(item.partial))
         with ExitStack() as cleanup:
             with ExitStack() as locks:

@@ -36,7 +36,7 @@ else:
     import fcntl
 
     def try_lock(descriptor: int, shared: bool = False) -> bool | None:
-        """None where the file system has no locks."""
+        """Try to lock a file, and return whether that worked, or None where the file system has no locks."""
         try:
             fcntl.flock(descriptor, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -61,7 +61,7 @@ class LockedFile:
 
     @classmethod
     def try_open(cls, path: str, create: bool = True) -> Self | None:
-        """None if someone else holds it, or has just renamed or removed it."""
+        """Open and lock a file. None if someone else holds it, or has just renamed or removed it."""
         with forks_delayed():
             descriptor = os.open(path, os.O_RDWR | getattr(os, "O_BINARY", 0) | (os.O_CREAT * create), 0o600)
             file = cls(path, descriptor)
@@ -79,7 +79,7 @@ class LockedFile:
         return None
 
     def has_its_name(self) -> bool:
-        """False once it was removed or renamed. The path may lead to someone else's file by then."""
+        """Whether the path still leads to this file, which may have been removed or renamed."""
         try:
             return os.path.samestat(os.fstat(self.descriptor), os.stat(self.path))
         except FileNotFoundError:
@@ -132,7 +132,7 @@ def _owner_lives(path: str) -> bool:
 
 
 def remove_if_unlocked(path: str) -> bool:
-    """Whether the file is gone now."""
+    """Remove a file that nobody holds, and return whether it is gone."""
     try:
         file = LockedFile.try_open(path, create=False)
         if file is not None:

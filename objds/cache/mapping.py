@@ -51,7 +51,7 @@ class Mapping:
         return ctypes.string_at(self.address + self.size - size, size)
 
     def is_among(self, names: set[str]) -> bool:
-        """A partial copy may have become whole since it was mapped, and have that name."""
+        """Whether its file has one of these names, also if it was a partial copy and has become whole since."""
         return self.name in names or self.name.removesuffix(PARTIAL) in names
 
     def was_removed(self) -> bool:

@@ -12,7 +12,7 @@ _NETWORK = re.compile(
 
 
 def network_file_system(path: str) -> str | None:
-    """Its type, such as "nfs4". None for a local disk, and on systems other than Linux."""
+    """The type of the path's network file system, such as "nfs4". None for a local disk, and except on Linux."""
     path, nearest, kind = os.path.join(os.path.realpath(path), ""), "", ""
     with suppress(OSError), open(_MOUNTS, "rb") as mounts:
         for line in mounts:

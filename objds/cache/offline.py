@@ -54,7 +54,7 @@ def recall(folder: CacheFolder, store: Store) -> History:
 
 
 def kept_version(folder: CacheFolder, history: History) -> int | None:
-    """Of the versions that were opened to be kept, the newest that is all there, or else the newest."""
+    """The newest kept version that is wholly cached, or else the newest kept version."""
     newest = None
     with folder.clear_errors():
         for dataset, version in sorted(filter(None, map(version_mark, records(folder))), reverse=True):
@@ -67,7 +67,7 @@ def kept_version(folder: CacheFolder, history: History) -> int | None:
 
 
 def records_folder(folder: CacheFolder) -> str:
-    """All hosts share it."""
+    """The folder of the saved commits, which all hosts share."""
     return os.path.join(folder.user_path, "offline")
 
 

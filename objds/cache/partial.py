@@ -24,7 +24,7 @@ _READ_BYTES = 2**13
 
 
 class Record(NamedTuple):
-    """Some rows of an array are there. With a `claim`, someone is only fetching them."""
+    """A journal entry: some rows of an array are in the file, or with a `claim`, are being fetched."""
 
     array: int
     first: int
@@ -32,7 +32,7 @@ class Record(NamedTuple):
     offset: int = 0
     size: int = 0
     checksum: int = 0
-    """Of those bytes of the file. In a claim, the time at which it lapses, in milliseconds."""
+    """The checksum of those bytes. In a claim, the time at which it lapses, in milliseconds."""
     claim: int = 0
 
 
@@ -64,7 +64,7 @@ class PartialCopy:
         return os.fstat(self._descriptor)
 
     def records(self, skipped: int = 0) -> list[Record]:
-        """From that number on, up to the first that isn't whole."""
+        """The journal's records after the first `skipped`, up to the first incomplete one."""
         raw, start = b"", self._start + skipped * _RECORD_BYTES
         while len(more := self.read(_READ_BYTES, start + len(raw))) == _READ_BYTES:
             raw += more
@@ -86,7 +86,7 @@ class PartialCopy:
             rest = rest[os.write(self._descriptor, rest) :]
 
     def write(self, offset: int, values: Bytes) -> int:
-        """Gives their checksum."""
+        """Write values at an offset, and return their checksum."""
         if self._appends:
             self._require_partial()
         self._set_appending(False)
@@ -116,7 +116,7 @@ class PartialCopy:
         return os.pread(self._descriptor, size, offset)
 
     def _require_partial(self) -> None:
-        """Any write would count as damage to the whole copy that another process has made of it."""
+        """Raise if another process has finished this copy, since any write would then count as damage."""
         if self.status().st_size == self._size:
             raise Gone
 
@@ -127,7 +127,7 @@ class PartialCopy:
 
 
 def journal_start(size: int) -> int:
-    """Always past the end, so that the size tells a partial copy from a whole one."""
+    """The journal's offset. It is past the shard's end, so that the size tells a partial copy from a whole one."""
     return (size // _RECORD_BYTES + 1) * _RECORD_BYTES
 
 

@@ -129,7 +129,7 @@ def reserve(
 
 
 def advance(folder: CacheFolder, account: LockedFile, least: int, most: int) -> int:
-    """Count some bytes as used for coming downloads, if that is a small share of what is free. Gives how many."""
+    """Reserve bytes for coming downloads, if that is a small share of the free room. Returns how many."""
     used, spare = _numbers_in(account)
     if (size := min(most, int(((smallest_limit(folder) or spare) - used) * _ADVANCE_SHARE))) < least:
         return 0
@@ -155,7 +155,7 @@ def retire(folder: CacheFolder, dataset: str, name: str) -> None:
 
 
 def _take_out(folder: CacheFolder, dataset: str, name: str) -> bool:
-    """False while someone is known to map the file; until then its bytes count."""
+    """Evict a file. Returns False while someone is known to map it, since its bytes count until then."""
     path = folder.at(dataset, DATA, name)
     with suppress(FileNotFoundError):
         status = os.stat(path)
@@ -226,7 +226,7 @@ def _bytes(entries: list[_Entry]) -> int:
 
 
 def _evict(folder: CacheFolder, victims: list[_Entry], wanted: int) -> int:
-    """Evict `wanted` bytes, and tell how many are free already."""
+    """Evict `wanted` bytes, and return how many of them are free already."""
     freed, names = 0, []
     for dataset, name, size, _ in victims:
         if wanted <= 0:

@@ -103,9 +103,9 @@ class _ImportCommand(click.Command):
 def import_command(access: Access, **options: Any) -> None:
     """Make a dataset from existing files, or append them to one.
 
-    A SOURCE is a file (HDF5, netCDF-4, Zarr, AnnData, MATLAB 7.3, .npy, .npz, Parquet, Arrow, CSV, JSON Lines or a
-    WebDataset tar), a folder or glob of such files or of images, sounds or videos, or a LeRobot or matorage
-    dataset, on disk or in a bucket. DEST is s3://bucket/prefix/name or a folder.
+    A SOURCE is a file (HDF5, netCDF-4, Zarr, AnnData, MATLAB 7.3, .npy, .npz, Parquet, Arrow, CSV, JSON Lines, a
+    WebDataset tar or Megatron's .idx), a folder or glob of such files or of images, sounds or videos, or a Hugging
+    Face, Delta, LeRobot or matorage dataset, on disk or in a bucket. DEST is s3://bucket/prefix/name or a folder.
     """
     from objds.importers import import_data  # h5py would slow every other command's start
 

@@ -35,9 +35,9 @@ _AS_FOR_IMPORT = {
 def link_command(access: Access, **options: Any) -> None:
     """Make a dataset of files where they lie, or append them to one.
 
-    A SOURCE is a file (HDF5, netCDF-4, MATLAB 7.3, .npy, an uncompressed WebDataset tar or Megatron's .idx), a
-    Zarr store, or a folder or glob of them, on disk or in a bucket, or such a file on a web server. DEST gets
-    only an index. If it is interrupted, run it again.
+    A SOURCE is a file (HDF5, netCDF-4, AnnData, MATLAB 7.3, .npy, a video, an uncompressed WebDataset tar or
+    Megatron's .idx), a Zarr store, a LeRobot dataset, or a folder or glob of them, on disk or in a bucket, or such
+    a file on a web server. DEST gets only an index. If it is interrupted, run it again.
     """
     from objds.importers import link  # h5py would slow every other command's start
 

@@ -14,7 +14,7 @@ _EXACT_IN_FLOAT64 = 2**53
 
 
 def to_array(value: Any) -> np.ndarray:
-    """Without a copy where that can be done, and without changing any value."""
+    """A value as an array with the same numbers, without a copy if possible."""
     if type(value) is np.ndarray:
         return value
     if _is_tensor(value):
@@ -41,7 +41,7 @@ def to_array(value: Any) -> np.ndarray:
 
 
 def require_no_gaps(value: Any) -> None:
-    """NumPy would put the hidden value, or NaN, where a masked or an Arrow array has none."""
+    """Refuse masked values and Arrow's nulls, which NumPy would turn into the hidden value or NaN."""
     if isinstance(value, np.ma.MaskedArray) and np.ma.is_masked(value):
         raise Refused(
             "a masked value has nothing to store; fill it first",

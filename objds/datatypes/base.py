@@ -52,7 +52,7 @@ class DataType(ABC):
     length_unit: ClassVar[str] = "bytes"
     """What `lengths` counts, unless its shape varies."""
     varying_axes: ClassVar[tuple[int, ...] | None] = None
-    """Those in which decoded blobs may differ. None if they are not arrays."""
+    """The axes in which decoded blobs may differ. None if they are not arrays."""
     hugging_face: ClassVar[str | None] = None
     """The feature that marks it in exported Arrow and Parquet."""
 
@@ -62,7 +62,7 @@ class DataType(ABC):
 
     @classmethod
     def name_for(cls, dtype: np.dtype[Any]) -> str | None:
-        """Its name for a NumPy type, if that is one of its own."""
+        """This type's name for a NumPy dtype, or None if the dtype belongs to another type."""
         return dtype.name if dtype.name in cls.names else None
 
     # Storing
@@ -70,7 +70,7 @@ class DataType(ABC):
     @cached_property
     @abstractmethod
     def dtype(self) -> np.dtype[Any]:
-        """Of its values in memory; uint8 for a blob."""
+        """The dtype of its values in memory; uint8 for a blob."""
 
     @property
     def stored_dtype(self) -> np.dtype[Any]:
@@ -91,11 +91,11 @@ class DataType(ABC):
         return len(self.shape)
 
     def shapes_of(self, stored: Sequence[Any]) -> list[tuple[int, ...]]:
-        """Those integers, for what `encode_rows` gave."""
+        """The rows of the stored array `shapes`, for the values that `encode_rows` gave."""
         return [value.shape for value in stored]
 
     def lengths(self, sizes: np.ndarray, shapes: Any) -> np.ndarray:
-        """Of rows that vary, from their stored sizes and shapes."""
+        """The lengths of variable-length rows, from their stored sizes and shapes."""
         return sizes if self.is_blob else np.asarray(shapes[:, self.shape.index(None)])
 
     def first_needed(self, sizes: np.ndarray) -> np.ndarray:
@@ -107,7 +107,7 @@ class DataType(ABC):
         """A user's column, checked: one array, or where rows vary a list of arrays or of bytes. Raises `Refused`."""
 
     def suits(self, inferred: "DataType") -> bool:
-        """Whether a function's results that look like that other type are still of this one."""
+        """Whether a function's results can be stored as this type, though they look like the `inferred` one."""
         return False
 
     # Decoding
@@ -134,7 +134,7 @@ class DataType(ABC):
         return self.has_pixels
 
     def preview(self, raw: Any) -> Preview:
-        """For a page. It may raise for a value that doesn't decode."""
+        """The value as `show` displays it. It may raise for a value that doesn't decode."""
         return np.asarray(raw)
 
     def brief(self, raw: Any) -> str:
@@ -142,7 +142,7 @@ class DataType(ABC):
         return listed_briefly(np.asarray(raw))
 
     def plain(self, raw: Any) -> Any:
-        """In Python's own types, for `--json`."""
+        """The value in Python's own types, for `--json`."""
         return np.asarray(raw).tolist()
 
     # Exporting. `binary` says that the user wants strings as bytes.
@@ -175,7 +175,7 @@ class Blob(DataType):
 
     @abstractmethod
     def encode(self, value: Any) -> bytes:
-        """Raises `Refused`."""
+        """The stored bytes of one value. Raises `Refused`."""
 
     def encode_rows(self, given: Any, unsafe: bool) -> Any:
         return each_row(self.encode, given)

@@ -74,7 +74,7 @@ def _fit(values: np.ndarray, integer: np.dtype[Any]) -> Any:
 
 
 def _cast_objects(values: np.ndarray, dtype: np.dtype[Any], unsafe: bool) -> np.ndarray:
-    """One by one, for Python numbers that no single NumPy type holds exactly."""
+    """Cast Python numbers one by one, where no single NumPy type holds them all exactly."""
     result = np.empty(values.shape, dtype)
     for place, value in np.ndenumerate(values):
         if not isinstance(value, int | float | complex | np.number | np.bool_):

@@ -77,7 +77,7 @@ class Datetimes(Numbers):
 
 
 def _instant(value: Any) -> np.datetime64:
-    """One with a zone becomes UTC."""
+    """A date as a `datetime64`, in UTC if it has a time zone."""
     try:
         if hasattr(value, "to_datetime64"):  # pandas', which has nanoseconds
             return np.datetime64(value.to_datetime64())

@@ -54,7 +54,7 @@ class Image(MediaFile):
         return file.getvalue()
 
     def image_of(self, pixels: np.ndarray) -> Any:
-        """Takes what reading an image gives."""
+        """A Pillow image of an array, which is shaped as reading an image gives it."""
         is_gray = pixels.ndim == 2 and pixels.dtype in ("uint8", "uint16", "int32", "float32")
         has_channels = pixels.ndim == 3 and pixels.dtype == "uint8" and pixels.shape[2] in (2, 3, 4)
         if not (is_gray or has_channels) or not pixels.size:

@@ -49,12 +49,12 @@ def is_sparse(value: Any) -> bool:
 
 
 def is_array(value: Any) -> bool:
-    """Not one of objects, whose shape says nothing of theirs."""
+    """Whether it is an array, other than one of objects, whose shape says nothing of theirs."""
     return hasattr(value, "shape") and getattr(getattr(value, "dtype", None), "kind", "") != "O"
 
 
 def shape_of(value: Any) -> tuple[int, ...]:
-    """Along the first item of each level."""
+    """The shape of a nested value, going by the first item at each level."""
     shape: list[int] = []
     while len(shape) <= MAX_DIMENSIONS and is_sequence(value) and hasattr(value, "__len__"):
         if is_array(value):

@@ -71,7 +71,7 @@ class Sparse(Blob):
         return bytes(self.encode_rows([value], False)[0])
 
     def entries_of(self, matrix: Any, unsafe: bool = False) -> np.ndarray:
-        """Of a CSR array, in the order of their rows."""
+        """The stored entries of a CSR array, in the order of their rows."""
         entries = np.empty(matrix.nnz, self.entry)
         entries["column"] = matrix.indices[: matrix.nnz]
         try:
@@ -139,7 +139,7 @@ class Sparse(Blob):
         return matrix
 
     def rows_of(self, batch: Any) -> list[Any]:
-        """As CSR arrays of one dimension."""
+        """A batch's rows, as CSR arrays of one dimension."""
         return [
             self.scipy.csr_array(
                 (batch.data[start:stop], batch.indices[start:stop], [0, stop - start]), self.shape

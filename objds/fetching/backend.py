@@ -1,4 +1,4 @@
-"""What a reader asks of the place that it gathers rows from."""
+"""The interface through which a reader gathers stored rows."""
 
 from typing import Protocol
 
@@ -11,10 +11,10 @@ from objds.format.arrays import Column
 
 
 class Backend(Protocol):
-    """One process's way to a version's rows. Threads may share it. Rows are global, in range, and at least one."""
+    """Reads a version's rows in one process, from any thread. Callers pass at least one global row, all in range."""
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None, download: bool = True) -> list[Column]:
-        """Without `download`, what no copy has is fetched by range, and nothing else for its sake."""
+        """Gather these rows. Without `download`, uncached rows are fetched by range, and start no download."""
 
     def read_saved(self, plan: Plan, rows: np.ndarray) -> list[Column]:
         """The values that the rows' shards were written with, before any update. It downloads nothing."""

@@ -31,6 +31,6 @@ class DownloadBar:
                 time.sleep(_POLL_SECONDS)
                 bar.update((done := int(self._stats.total(BYTES))) - shown)
                 shown = done
-        # Or a store that is always a little behind would print a bar again and again.
+        # Otherwise a store that is always a little behind would print a bar again and again.
         time.sleep(_IDLE_SECONDS)
         self._showing.release()

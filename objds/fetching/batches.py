@@ -21,7 +21,7 @@ _MOST_SMALL_TRANSFERS = 14
 
 
 class Job:
-    """One attempt at a part. Thousands wait at once: as Futures, a dozen objects each, they would keep the GC busy."""
+    """One attempt to fetch a part. It is not a Future: thousands wait at once, and would keep the GC busy."""
 
     __slots__ = (
         "_followers",
@@ -54,7 +54,7 @@ class Job:
         return max(self.memory, _TRANSFER_BYTES // _MOST_JOBS_A_TRANSFER)
 
     def take(self) -> bool:
-        """Whether the caller is the one to end it."""
+        """Claim the job, and return whether this caller got it and so must end it."""
         with self._lock:
             was_taken, self._is_taken = self._is_taken, True
         return not was_taken
@@ -88,7 +88,7 @@ class Batches:
         return self._waiting_jobs > 0
 
     def submit(self, jobs: Sequence[Job]) -> None:
-        """Lowest priority first. A transfer takes the most pressing of the small jobs when it starts."""
+        """Queue jobs. A transfer that starts takes the small jobs with the lowest priority numbers."""
         turns: list[tuple[Callable[[], None], int, float]] = []
         with self._lock:
             self._waiting_jobs += len(jobs)
@@ -123,7 +123,10 @@ class Batches:
             self.submit(())
 
     def _run(self, jobs: list[Job]) -> None:
-        """In rounds. Tables come first, since jobs that wait for one may want values next."""
+        """Run the jobs' requests in rounds.
+
+        Block tables come first, since jobs that wait for one ask for values next.
+        """
         with self._lock:
             self._waiting_jobs -= len(jobs)
         requests: dict[Job, Request] = {}
@@ -144,7 +147,7 @@ class Batches:
         self._after_each()
 
     def _replies(self, requests: list[Request]) -> list[Any]:
-        """An error takes the place of the replies that it concerns."""
+        """Send the requests, and return each one's reply or error."""
         try:
             if not any(one.stretches for one in requests):
                 tables = self._blocks.tables(one.shard for one in requests)

@@ -39,7 +39,7 @@ _Placed = tuple[int, int, int, Block]  # shard, offset, stored size
 
 
 class _Recent:
-    """What was used last, up to so many bytes."""
+    """A least-recently-used cache with a limit in bytes."""
 
     def __init__(self, limit: int) -> None:
         self._limit, self._used = limit, 0
@@ -63,13 +63,13 @@ class _Recent:
 
 
 class _Caller(threading.local):
-    """What concerns one thread's read."""
+    """The state of one thread's read."""
 
     requests = 0
     is_filling = False
-    """It goes into a copy, so no read is waiting for it, and little of it is worth keeping here."""
+    """Whether the read fills a copy. No batch waits for it then, and its blocks are seldom worth keeping here."""
     waited = 0.0
-    """How much of the timeout it has spent before."""
+    """The seconds of the timeout that were spent before this read."""
 
 
 class Blocks:
@@ -193,26 +193,26 @@ class Blocks:
         return tables
 
     def _tail_of(self, number: int) -> Range:
-        """A shard's table, and the bytes before it in which the writer puts small arrays."""
+        """The byte range of a shard's block table, and of the small arrays that the writer puts just before it."""
         shard = self._shards.entries[number]
         start = max(0, shard.table_offset - small_arrays_bytes(shard, self._shards.run_of(number).arrays))
         return Range(shard.key, start, shard.size - start)
 
     def _from_tail(self, number: int, tail: Bytes) -> Table:
-        """Keeps the blocks that came with the table."""
+        """Parse the block table from a shard's tail, and keep the blocks that came with it."""
         shard = self._shards.entries[number]
         table, start = self._parsed(number, bytes(tail[-shard.table_size :])), shard.size - len(tail)
         if isinstance(table, BlockTable):
             for array, blocks in enumerate(table.blocks):
                 is_among = blocks.size <= table.small_bytes and blocks.offset >= start
                 for index, (at, size, _) in enumerate(blocks.records.tolist() if is_among else ()):
-                    with suppress(IntegrityError):  # The read that needs it meets that itself.
+                    with suppress(IntegrityError):  # The read that needs this block raises the error.
                         values = table.decode(array, index, bytes(tail[at - start : at - start + size]))
                         self._blocks.put((number, array, index, 1), values, len(values))
         return table
 
     def table_from(self, number: int, read: Callable[[], bytes]) -> Table:
-        """A shard's table, where its bytes are at hand."""
+        """A shard's block table, from bytes that need no request."""
         table: Table = self._tables.get(number) or self._parsed(number, read())
         return table
 
@@ -251,7 +251,7 @@ class Blocks:
             for number, at, size, block in request:
                 _, array, index, count = block
                 stored = body[at - start : at - start + size]
-                # A single block is kept, and must not hold on to the whole reply.
+                # A lone block is cached, and a view would keep the whole reply alive.
                 values = tables[number].decode(array, index, bytes(stored) if count == 1 else stored, count)
                 decoded.append((block, values))
             return decoded
@@ -287,7 +287,7 @@ class Blocks:
 
 
 def _runs(shards: np.ndarray, starts: np.ndarray, stops: np.ndarray) -> Iterator[tuple[int, int, int]]:
-    """(shard, start, stop), with stretches that follow each other joined."""
+    """The (shard, start, stop) of each byte range, with adjacent ranges joined."""
     if len(shards) > _FEW_ROWS:
         breaks = (shards[1:] != shards[:-1]) | (starts[1:] != stops[:-1])
         first, last = np.append(True, breaks), np.append(breaks, True)
@@ -306,7 +306,7 @@ def _in_rounds(placed: list[_Placed]) -> Iterator[list[list[_Placed]]]:
     for item in placed:
         number, offset, size, block = item
         near = number == shard and 0 <= offset - end <= _NEAR_BYTES and offset - start < _REQUEST_BYTES
-        # A long stretch has a reply to itself, which then needs no copy.
+        # A long range gets a request of its own, so its reply needs no copy.
         if near and block[3] == requests[-1][-1][3][3] == 1:
             requests[-1].append(item)
             total += offset - end

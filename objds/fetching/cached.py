@@ -83,7 +83,7 @@ class CachedRows(Backend):
         return self._blocks.table_from(number, lambda: raw)
 
     def pin(self, owner: object, sizes: Mapping[int, int], left: Iterable[int] = ()) -> None:
-        """Keep exactly these shards for `owner`, soonest needed first. Those that it has `left` are unmapped."""
+        """Replace `owner`'s pins with these shards, soonest needed first. Unmap those in `left`."""
         with self._planning:
             self._pins = {one: held for one, held in (self._pins | {owner: sizes}).items() if held}
             wanted = dict.fromkeys(chain.from_iterable(zip_longest(*self._pins.values())), 0)
@@ -187,7 +187,10 @@ class CachedRows(Backend):
     def _map(
         self, plan: Plan, rows: np.ndarray, shards: np.ndarray, download: bool
     ) -> tuple[list[Part], int]:
-        """Map what is cached or arrives in time. Gives what to download after the read, and the rows waited for."""
+        """Map the shards that are cached or arrive in time.
+
+        Returns the parts to download after the read, and the number of rows waited for.
+        """
         assert self._waiting is not None
         for number in np.unique(shards).tolist():
             self.copies.open(number)

@@ -27,7 +27,7 @@ class Copy(Protocol):
 
 
 class Rows(NamedTuple):
-    """Of an array, which goes by its number in the shard."""
+    """A range of rows of one array, which is given by its number in the shard."""
 
     array: int
     first: int
@@ -65,7 +65,7 @@ class Cells:
         return True
 
     def catch_up(self, copy: Copy) -> bool:
-        """Whether that completed an array."""
+        """Apply the journal's new records, and return whether they completed an array."""
         known, has_completed = self.known, False
         records = copy.records(known)
         with self._lock:
@@ -87,7 +87,7 @@ class Cells:
         return self._unmarked(part, self.flags)
 
     def unclaimed(self, part: Part, claim: int) -> list[Rows]:
-        """What is missing, and in no live claim that was made before this one."""
+        """The rows of a part that are missing, and not covered by a live claim made before `claim`."""
         if not part.runs:
             return []
         now, flags, first_row, end = time.time() * 1000, self.flags.copy(), part.runs[0][0], part.runs[-1][1]

@@ -19,7 +19,7 @@ _NO_DATA = np.empty(0, np.uint8)
 
 
 class Entries(NamedTuple):
-    """For each row, `length` entries of an array: from its own on, or with `after=1` from the next."""
+    """A request for `length` entries of an array for each row, starting at that row, or with `after=1` at the next."""
 
     array: int
     width: int
@@ -28,7 +28,7 @@ class Entries(NamedTuple):
 
 
 class Spans(NamedTuple):
-    """For each row, a stretch of an array's bytes."""
+    """A request for one byte range of an array for each row."""
 
     array: int
     starts: np.ndarray
@@ -36,12 +36,12 @@ class Spans(NamedTuple):
 
 
 class ShardBytes(Protocol):
-    """Each result is flat, writable and the caller's own."""
+    """Reads shards' arrays. Each result is flat, writable and not shared."""
 
     def entries(
         self, wanted: Sequence[Entries], shards: np.ndarray, rows: np.ndarray, out: Buffers
     ) -> list[np.ndarray]:
-        """`out` offers buffers, which may be left unused."""
+        """Read the entries for these rows. The buffers in `out` may be used for the results, or ignored."""
 
     def spans(self, wanted: Sequence[Spans], shards: np.ndarray) -> list[np.ndarray]: ...
 
@@ -66,7 +66,7 @@ class Plan:
     ) -> None:
         """Without `values`, a variable-length column has its sizes and shapes, and no data.
 
-        With a `length`, each row stands for so many from it on, which must be of fixed size and in one shard.
+        With a `length`, each row starts a window of that many rows, which must be of fixed size and in one shard.
         """
         self.shards, self.attributes, self.has_values, self.length = shards, tuple(attributes), values, length
         self.varies = any(attribute.varies for attribute in attributes)
@@ -85,9 +85,9 @@ class Plan:
                     self.entries.append(Entries(self._numbers[array], array.entry_bytes, after=1))
         fixed = {one.array for one in self.entries}
         self.arrays = tuple(sorted(fixed.union(self._values_arrays) if values else fixed))
-        """The numbers of those that it reads."""
+        """The numbers of the arrays that this plan reads."""
         self.row_bytes = sum(entries.width for entries in self.entries)
-        """What a row takes, without its variable-length values."""
+        """The bytes of a row, without its variable-length values."""
         self.forms = [(one.dtype, tuple(filter(None, (length, *one.shape)))) for one in attributes]
 
     def within(self, scope: Scope | None) -> Self:
@@ -96,7 +96,7 @@ class Plan:
         return other
 
     def narrowed(self, shards: ShardSet, attributes: Sequence[DataAttribute]) -> Self:
-        """The same kind of read, of some of its attributes."""
+        """The same plan for a subset of its attributes."""
         other = copy.copy(self)
         Plan.__init__(other, shards, attributes, self.has_values, self.length)
         return other
@@ -104,7 +104,7 @@ class Plan:
     def overwritten(
         self, column: Column, attribute: DataAttribute, places: np.ndarray, rows: Column
     ) -> Column:
-        """A gathered column with whole rows put in. `places` count rows, through all windows end to end."""
+        """The column with `rows` written at `places`, which count rows through all windows end to end."""
         if isinstance(column, Ragged):
             assert isinstance(rows, Ragged)
             return spliced(column, places, rows)
@@ -113,15 +113,15 @@ class Plan:
 
     @property
     def template(self) -> "Plan":
-        """The lasting plan, where this one was made from it for one read."""
+        """The reusable plan from which this one was made for a single read."""
         return self
 
     def for_read(self, other: Self) -> Self:
-        """This plan, with what `other` says of each row of its one read."""
+        """A copy of this plan with `other`'s per-row arguments, for a single read."""
         return self
 
     def of_rows(self, places: np.ndarray) -> "Plan":
-        """The plan for some of the rows that this one is for."""
+        """The plan for the rows at `places` of this plan's read."""
         return self
 
     def gather(
@@ -132,7 +132,7 @@ class Plan:
         return self.shaped(source.entries(self.entries, shards, rows, out), len(rows))
 
     def shaped(self, flat: Sequence[np.ndarray], rows: int) -> list[Column]:
-        """Columns of fixed size, from their bytes."""
+        """Fixed-size columns, as typed and shaped views of their bytes."""
         return [
             np.ndarray((rows, *shape), dtype, one)
             for one, (dtype, shape) in zip(flat, self.forms, strict=True)
@@ -215,7 +215,7 @@ def _sound(
     shapes: np.ndarray | None,
     available: np.ndarray,
 ) -> np.ndarray:
-    """Offsets are stored data too, and become addresses."""
+    """Which rows have valid offsets and shapes. These come from the store, and are about to be used as addresses."""
     sound: np.ndarray = ((starts | stops | counts) >= 0) & (stops <= available)
     if attribute.datatype.is_blob:
         return sound

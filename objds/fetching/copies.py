@@ -21,7 +21,7 @@ from objds.fetching.shards import ShardSet
 from objds.format.arrays import OFFSET, arrays_of
 from objds.format.digest import damaged
 
-# After that, whoever needs the same cells fetches them too.
+# After this time a claim lapses, and others fetch the same cells themselves.
 _CLAIM_SECONDS = 5
 _ROUND_BYTES = 16 * 2**20
 _MOST_EARLIER_ROWS = 1024
@@ -33,7 +33,7 @@ T = TypeVar("T")
 
 
 class Request(NamedTuple):
-    """For the bytes of some (array, start, stop) of a shard. With none, for its table."""
+    """A request for some (array, start, stop) byte ranges of a shard, or with no ranges for its block table."""
 
     shard: int
     stretches: Sequence[tuple[int, int, int]] = ()
@@ -44,7 +44,7 @@ Steps: TypeAlias = Generator[Request, Any, T]
 
 
 class Copies(ABC):
-    """Threads may share it."""
+    """A process's copies of shards, on disk or in memory. Threads may share it."""
 
     most_ahead: int
     """The bytes that are worth fetching ahead where not everything fits."""
@@ -57,15 +57,15 @@ class Copies(ABC):
 
     @abstractmethod
     def bring(self, part: Part, urgent: bool) -> Steps[Outcome]:
-        """Fetch and map what is missing of it. Never waits for another process."""
+        """Fetch and map what is missing of a part. Never waits for another process."""
 
     @abstractmethod
     def open(self, number: int) -> None:
-        """Map what others have brought of a shard."""
+        """Map what other processes have fetched of a shard."""
 
     @abstractmethod
     def pin(self, sizes: Mapping[int, int]) -> None:
-        """Keep these shards, soonest needed first, of which about that many bytes are wanted."""
+        """Protect these shards from eviction. `sizes` has the bytes wanted of each, soonest needed first."""
 
     @abstractmethod
     def room(self, wanted: int) -> int:
@@ -76,18 +76,18 @@ class Copies(ABC):
 
     @abstractmethod
     def _room_for(self, number: int, size: int, urgent: bool) -> AbstractContextManager[Outcome | None]:
-        """Gives None if that many bytes may be written meanwhile."""
+        """Reserve `size` bytes for the block's duration. Yields None on success, or else the outcome."""
 
     def goes_alone(self, part: Part) -> bool:
-        """Whether bringing it waits for the store by itself."""
+        """Whether fetching this part blocks on the store itself, and so can't share a transfer."""
         return False
 
     def size_of(self, part: Part) -> int:
-        """The room that a part takes."""
+        """The bytes that a part takes in the cache."""
         return part.size
 
     def memory_for(self, part: Part) -> int:
-        """About what bringing it holds meanwhile."""
+        """About how much memory it takes to fetch a part."""
         return min(part.size, _ROUND_BYTES)
 
     def has(self, part: Part) -> bool:
@@ -115,7 +115,10 @@ class Copies(ABC):
         return part._replace(arrays=tuple(arrays), runs=tuple(sorted(runs))) if runs else None
 
     def _fill(self, part: Part, cells: Cells, copy: Copy, urgent: bool) -> Steps[Outcome]:
-        """Claims only spare others the same work: no byte's rightness depends on them."""
+        """Claim and fetch a part's missing cells.
+
+        Claims only avoid duplicate downloads: correctness doesn't need them.
+        """
         claim = os.getpid() << 32 | next(_claims) % 2**32
         self._catch_up(part.shard, cells, copy)
         known = cells.known
@@ -194,7 +197,7 @@ class Copies(ABC):
         return bounds
 
     def _offsets(self, number: int, wanted: Sequence[Rows]) -> Steps[list[np.ndarray]]:
-        """From the copy if it has them, as it mostly has by now."""
+        """Read offsets from the copy, which usually has them by now, or else from the store."""
         own, in_dataset = [rows.array for rows in wanted], self._in_dataset(number)
         arrays, runs = tuple({in_dataset[one] for one in own}), tuple(sorted(rows[1:] for rows in wanted))
         with self.mapped.gathering.lock:
@@ -211,12 +214,12 @@ class Copies(ABC):
         return Request(number, [(in_dataset[own], *pair) for own, pair in zip(arrays, bounds, strict=True)])
 
     def _in_dataset(self, number: int) -> dict[int, int]:
-        """Each array's number among the dataset's, by that in the shard."""
+        """A map from the arrays' numbers in this shard to their numbers in the dataset."""
         return {own: array for array, own in self.shards.run_of(number).places.items()}
 
 
 def _in_rounds(wanted: list[Rows], cells: Cells, rows: int) -> Iterator[list[Rows]]:
-    """In groups of about `_ROUND_BYTES` at most."""
+    """Split the wanted rows into groups of at most about `_ROUND_BYTES`."""
     batch, total = list[Rows](), 0.0
     for array, first, stop in wanted:
         each, row_bytes = cells.rows_each[array], cells.table.sizes[array] / rows

@@ -82,7 +82,7 @@ class CropPlan(Plan):
         return column
 
     def box_of(self, place: int, row: Any, corner: Sequence[int]) -> np.ndarray:
-        """From the bytes of a whole row of that attribute."""
+        """Cut the box of attribute `place` out of a whole row's bytes."""
         dtype, shape = self.forms[place]
         return np.ndarray(shape[1:], dtype, row)[self.box_at(corner)]
 

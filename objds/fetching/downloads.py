@@ -13,13 +13,13 @@ from objds.locks import reading_lock
 from objds.store.transfers import Transfers
 
 NOW = -1.0
-"""The priority of what a read is waiting for. A planner's is the step that needs the part."""
+"""The priority of a part that a read is waiting for. A planned part's priority is the step that needs it."""
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS, _HURRIED_PAUSE_SECONDS = 0.05, 2.0, 0.005
 _BEGUN_AT_ONCE, _FINISHED_AT_ONCE = 8, 4
 
 
 class Downloads:
-    """Those of one reader. Whoever asks for the same part shares its transfer.
+    """One reader's downloads. Callers that ask for the same part share its transfer.
 
     Beginning and finishing a partial copy have queues of their own, since they move few bytes. A full copy serves
     reads before it is finished, so finishing is kept narrow, and waits until no part does.
@@ -32,13 +32,13 @@ class Downloads:
         self._finishes = Batches(queue_for(_FINISHED_AT_ONCE), copies.blocks)
         self._under_way: dict[Part, Job] = {}
         self._ready: list[Job] = []
-        """Those whose copy has just been begun."""
+        """The jobs whose partial copy has just been created."""
         self._full: list[Job] = []
         """The jobs that will finish full copies."""
         self._lock, self._closed = reading_lock(crowded=True), False
 
     def submit(self, parts: Sequence[tuple[Part, float]], urgent: bool) -> list[Job]:
-        """Each comes with its priority."""
+        """Queue a job for each of these parts, at the priority that it comes with."""
         copies, found, values, beginnings, parked = self.copies, [], list[Job](), list[Job](), []
         with self._lock:
             for part, priority in parts:
@@ -60,7 +60,7 @@ class Downloads:
         return found
 
     def abandon(self) -> None:
-        """Start no more of them. Safe in a finaliser, since it takes no lock."""
+        """Start no more jobs. Safe in a finaliser, since it takes no lock."""
         self._closed = True
 
     def _job_for(self, part: Part, priority: float, urgent: bool, new_jobs: list[Job]) -> Job:
@@ -122,13 +122,13 @@ class Downloads:
         return cells is not None and cells.is_full and self.copies.makes_whole
 
     def _finish(self, whole: Part, urgent: bool) -> Steps[Outcome]:
-        """The copy may have been evicted while this waited, and must not be fetched again for it."""
+        """Finish a full copy. If it was evicted while this job waited, it is not fetched again."""
         return (yield from self._bring(whole, urgent)) if self._can_finish(whole.shard) else Outcome.READY
 
     def begin(
         self, parts: Sequence[tuple[Part, float]], urgent: bool, wake: Callable[[int], object] = id
     ) -> list["Download"]:
-        """`wake` is called with a part's place among these, on any thread, when an attempt at it has ended."""
+        """Start downloading parts. When an attempt ends, `wake` is called with that part's index, on any thread."""
         downloads = [Download(self, *one, urgent, wake, place) for place, one in enumerate(parts)]
         lacking = [place for place, one in enumerate(downloads) if not one.is_over]
         for place, job in zip(lacking, self.submit([parts[place] for place in lacking], urgent), strict=True):
@@ -137,7 +137,7 @@ class Downloads:
 
 
 class Download:
-    """One caller's wish for a part. It is tried again only while that caller polls."""
+    """One caller's request for a part. It is retried only while that caller polls."""
 
     def __init__(
         self,
@@ -151,9 +151,9 @@ class Download:
         self.part, self._downloads, self._priority, self._urgent = part, downloads, priority, urgent
         self._wake, self._place = wake, place
         self.result: Outcome | BaseException | None = Outcome.READY if downloads.copies.has(part) else None
-        """That of the latest attempt that has ended."""
+        """The result of the latest attempt that has ended."""
         self.since = self._ended = time.monotonic()
-        """When the attempts began to end that way."""
+        """Since when the attempts have had that result."""
         self._pause = _FIRST_PAUSE_SECONDS
         self._job: Job | None = None
 
@@ -166,7 +166,7 @@ class Download:
         return self._job is not None
 
     def poll(self, hurried: bool = False) -> bool:
-        """Whether it is over. `hurried` says that someone is waiting for it."""
+        """Retry if that is due, and return whether the download is over. `hurried` says that a read is waiting."""
         if self._job is not None and (result := self._job.result) is not None:
             self._job, self._ended = None, time.monotonic()
             if result is not self.result:
@@ -183,7 +183,7 @@ class Download:
         return False
 
     def wait(self, seconds: float) -> None:
-        """Until a hurried `poll` may have news."""
+        """Wait until `poll(hurried=True)` may have news."""
         if (job := self._job) is not None:
             ended = threading.Event()
             job.when_ended(lambda _: ended.set())
@@ -192,7 +192,7 @@ class Download:
             time.sleep(_HURRIED_PAUSE_SECONDS)
 
     def held_up_for(self, outcome: Outcome) -> float:
-        """For how many seconds its attempts have ended that way."""
+        """For how many seconds the attempts have ended with this outcome."""
         return max(self._ended - self.since, 1e-9) if self.result is outcome else 0.0
 
     def cancel(self) -> None:

@@ -16,7 +16,7 @@ from objds.format.columns import ragged_slice, taken
 
 _Fetch = Callable[[Plan, np.ndarray], list[Column]]
 _Hit = tuple[int, Patch, np.ndarray, np.ndarray]
-"""A column, its patch, the places that it changes, and theirs in the patch."""
+"""A column, its patch, the places in the column that change, and their places in the patch."""
 
 
 class _Part(NamedTuple):
@@ -41,7 +41,7 @@ class EditedRows(Backend):
         return self.read_stored(plan, self._mask.stored(rows), download)
 
     def read_stored(self, plan: Plan, stored: np.ndarray, download: bool = False) -> list[Column]:
-        """Of stored rows, which may be deleted ones."""
+        """Read by stored row numbers, which may include deleted rows."""
         route, fetch = self._route(plan), partial(self._files.read, download=download)
         columns: list[Any] = [None] * len(plan.attributes)
         for part in route.parts:

@@ -18,7 +18,7 @@ from objds.locks import reading_lock
 from objds.store import Bytes
 
 MOST_BYTES = 2**30
-"""For the pieces that a shuffle keeps open."""
+"""The memory limit for the pieces that a shuffle keeps open."""
 _USUAL_BYTES = 128 * 2**20
 
 
@@ -27,7 +27,7 @@ class _MemoryCopy:
 
     def __init__(self, size: int) -> None:
         pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        if sys.platform == "linux":  # Or each small part could take a huge page.
+        if sys.platform == "linux":  # Otherwise each small part could take a huge page.
             with suppress(OSError):
                 pages.madvise(mmap.MADV_NOHUGEPAGE)
         self._pages = np.frombuffer(pages, np.uint8)
@@ -45,7 +45,7 @@ class _MemoryCopy:
         return 0
 
     def close(self) -> None:
-        """The pages go with the last reference, since a transfer may still be writing."""
+        """Drop the pages without unmapping them, since a transfer may still be writing."""
 
 
 class MemoryCopies(Copies):
@@ -97,7 +97,7 @@ class MemoryCopies(Copies):
         yield None
 
     def _trim(self) -> None:
-        """Keep what nobody has pinned within bounds: whole copies first, then those with parts that were read."""
+        """Limit unpinned memory: drop unpinned copies first, then pinned ones whose parts were mostly read."""
         spare = {one: copy.used - self._pins.get(one, 0) for one, (copy, _) in self._copies.items()}
         unpinned = [one for one in spare if one not in self._pins]
         excess = sum(spare[one] for one in unpinned) + sum(self._pins.values()) - _USUAL_BYTES

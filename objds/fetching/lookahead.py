@@ -33,7 +33,7 @@ _MOST_SHARE_FOR_PLANS = 0.8
 # Joining pieces saves requests, but delays the next ones. So it takes this lead, in parts, for each piece joined.
 _LEAD_TO_JOIN, _JOINED = 192, (16, 4)
 _BUSY_SECONDS, _NO_ROOM_SECONDS, _CROWDED_SECONDS = 1.5, 0.25, 30.0
-# These concern particular rows, and the read that needs those meets them itself.
+# These errors concern particular rows, so the read that needs those rows raises them.
 _ERRORS_OF_ROWS = (IntegrityError, FormatError, DataError, NotFoundError)
 
 
@@ -56,7 +56,7 @@ class _Planned:
 
 
 class Lookahead:
-    """Positions here are the dataset's own."""
+    """Plans and fetches one dataset's parts. Positions count that dataset's items, not a mix's."""
 
     def __init__(self, read: Read, wake: Callable[[], None]) -> None:
         """`wake` is called, on any thread, when `covers` may have news."""
@@ -67,12 +67,12 @@ class Lookahead:
         self.need = self.total = 0
         """The bytes of the open pieces, and of all that an epoch reads."""
         self.is_settled = self._mapped.has_everything
-        """Whether all that any epoch reads is there."""
+        """Whether everything that any epoch reads is cached."""
         self._epoch: tuple[State, Band] | None = None
         self._held: list[_Planned] = []
         self._pending: deque[_Planned] = deque()
         self._ended: deque[_Planned] = deque()
-        """Those whose transfer has ended since the last look."""
+        """The planned parts whose transfer has ended since the last check."""
         self._held_up: set[_Planned] = set()
         self._until: int | None = None
         """Visits that begin before this position have been listed."""
@@ -91,7 +91,7 @@ class Lookahead:
 
     @property
     def is_held_up(self) -> bool:
-        """Whether some download moves on only while `covers` is called."""
+        """Whether some download needs a retry, which only a call to `covers` starts."""
         return bool(self._held_up)
 
     @property
@@ -127,7 +127,7 @@ class Lookahead:
         self._restart()
 
     def notice_drops(self) -> bool:
-        """Plan anew if a copy is gone that was counted on. Whether that was so."""
+        """Plan again if a copy that the plan relied on was evicted. Returns whether one was."""
         since, self._seen_drop = self._seen_drop, MappedShards.last_drop
         if since == self._seen_drop:
             return False
@@ -139,7 +139,10 @@ class Lookahead:
         return is_lost
 
     def move(self, start: int, place: int, stop: int, step_of: Callable[[int], float]) -> int:
-        """Positions from `start` on are still being read, and `place` to `stop` next. Gives where to move again."""
+        """Advance the plan, and return the position at which to call this again.
+
+        Positions from `start` on are still being read, and those from `place` to `stop` come next.
+        """
         if self.fits and self._has_everything():
             self.release(is_settled=True)
             return sys.maxsize
@@ -238,7 +241,7 @@ class Lookahead:
 
     @property
     def _index_cannot_help(self) -> bool:
-        """Memory that can't hold the open pieces would serve only a few of their rows."""
+        """Whether index mode's memory is too small for the open pieces, and would serve only a few of their rows."""
         return self._storage.options.index and self.need > self.budget and not self.fits
 
     @property
@@ -305,13 +308,14 @@ class Lookahead:
         self._backend.pin(self, pins, () if self.fits else left)
 
     def _is_over(self, one: _Planned, is_due: bool, is_awaited: bool) -> bool:
-        """Whether to stop waiting for it. What has not come by then is read by range."""
+        """Whether to stop waiting for a part. Rows that haven't arrived by then are read by range."""
         download = one.download
         if not download.poll(is_due):
             if not is_due:
                 return False
             now, no_room = time.monotonic(), download.held_up_for(Outcome.NO_ROOM)
-            if no_room > _NO_ROOM_SECONDS:  # Not a slower rank's pins then, but another job's.
+            # After this long the room is held by another job's pins, not a slower rank's.
+            if no_room > _NO_ROOM_SECONDS:
                 self._crowded_until = now + _CROWDED_SECONDS
             if (
                 not (no_room and now < self._crowded_until)
@@ -334,7 +338,7 @@ class Lookahead:
 
 
 def weakly(method: Callable[..., None]) -> Callable[..., None]:
-    """Calls a method for as long as its object lives."""
+    """Wrap a bound method, so that it doesn't keep its object alive and does nothing once that is gone."""
     reference = weakref.WeakMethod(method)
 
     def call(*arguments: object) -> None:

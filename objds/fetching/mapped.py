@@ -48,7 +48,7 @@ class Gathering:
 
     @property
     def lock(self) -> "threading.RLock":
-        """Each thread holds its own from `lacking` to the end of its gather, so none waits for another."""
+        """This thread's lock, held from `lacking` to the end of its gather. Threads don't wait for each other."""
         try:
             lock: threading.RLock = self._own.lock
         except AttributeError:
@@ -59,7 +59,7 @@ class Gathering:
         return lock
 
     def wait(self) -> None:
-        """For the gathers under way."""
+        """Wait for the gathers that are under way."""
         with self._joining:
             locks = list(self._locks)
         for lock in locks:
@@ -71,7 +71,7 @@ _gathering: PerProcess[Gathering] = PerProcess()
 
 
 class MappedShards:
-    """A map is anything with an `address` and a `close`. It has `Cells` while its copy is partial."""
+    """A reader's mapped shards. A map has an `address` and a `close`, and also `Cells` while its copy is partial."""
 
     last_drop = 0
     """The tick at which the process last lost a map."""
@@ -267,7 +267,7 @@ class MappedShards:
         return len(self._maps)
 
     def drop_oldest(self, most: int) -> int:
-        """Gives how many maps it closed. None if the reader is busy, since waiting for its lock could deadlock."""
+        """Close up to `most` maps, and return how many. A busy reader closes none, since waiting could deadlock."""
         if not self._changing.acquire(blocking=False):
             return 0
         try:

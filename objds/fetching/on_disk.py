@@ -110,7 +110,7 @@ class DiskCopies(Copies):
         return self.lease.room(wanted)
 
     def file_path(self, file: StoredFile) -> str:
-        """Always a copy, so that a caller who changes it harms no store."""
+        """The path of a cached file. It is always a copy, so a caller who changes it harms no store."""
         extension = _EXTENSION.search(file.name)  # Some libraries tell a file's format by it.
         item = Item(f"{file.digest}-file{extension[0] if extension else ''}", [(file.size, file.digest)])
         self.lease.hold(item.name)
@@ -129,7 +129,7 @@ class DiskCopies(Copies):
         return self.lease.path(item)
 
     def absent(self, numbers: Iterable[int]) -> list[int]:
-        """Those that have no whole copy, checked or not."""
+        """The shards that have no whole copy, checked or not."""
         items = ((number, self.item(number)) for number in numbers)
         return [
             number for number, item in items if item.in_place or not os.path.exists(self.lease.path(item))
@@ -157,7 +157,7 @@ class DiskCopies(Copies):
         return self.lease.room_for(self.name(number), size, urgent)
 
     def _ensure(self, part: Part, urgent: bool) -> Steps[Outcome]:
-        """Have a copy, whole or partial."""
+        """Make sure that the shard has a copy, whole or partial."""
         number, shards, lease = part.shard, self.shards, self.lease
         item = self.item(number)
         if self.goes_alone(part):
@@ -241,7 +241,7 @@ class DiskCopies(Copies):
 
         try:
             outcome = self.lease.finish(item, copy, partial(with_refetch, complete))
-        except IntegrityError:  # Of the copy or of the shard. A whole download will tell which.
+        except IntegrityError:  # Either the copy or the shard is damaged. A whole download will tell which.
             self.lease.discard_partial(item)
             outcome = Outcome.BUSY
         self.open(number)
@@ -268,5 +268,5 @@ class DiskCopies(Copies):
             bar.update(size)
 
     def _drop_evicted_maps(self, names: set[str] | None) -> None:
-        """An idle worker must let go too, or its maps would hold the disk space."""
+        """Unmap evicted copies. An idle worker must do so too, or its maps would hold the disk space."""
         self.mapped.drop_where(FileMap.was_removed if names is None else lambda one: one.is_among(names))

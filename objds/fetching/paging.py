@@ -23,7 +23,7 @@ class Paging:
         self._seen = threading.local()
 
     def fetch(self, starts: np.ndarray, stops: np.ndarray) -> None:
-        """Start reading these stretches of the address space."""
+        """Ask the system to start loading these address ranges."""
         if len(starts):
             # Neighbours share a call.
             breaks = np.abs(starts[1:] - stops[:-1]) > 4096
@@ -31,7 +31,7 @@ class Paging:
             will_need(starts[np.append(True, breaks)], stops[np.append(breaks, True)])
 
     def review(self) -> None:
-        """Call it after a gather that was slow, and after each one while it is on."""
+        """Decide whether to page ahead. Call it after a slow gather, and after every gather while paging is on."""
         reads = _disk_reads()
         before, self._seen.reads = getattr(self._seen, "reads", reads), reads
         self._quiet = 0 if self._seen.reads != before else self._quiet + 1

@@ -1,4 +1,4 @@
-"""Parts: what one transfer brings of one shard, and the way from runs of rows to them."""
+"""Parts: the rows and arrays of one shard that one transfer fetches, and how runs of rows are cut into them."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -19,9 +19,9 @@ _RUN_BYTES, _PART_BYTES = 8 * 1024, 8 * 1024
 class Part(NamedTuple):
     shard: int
     arrays: tuple[int, ...]
-    """By their numbers among the dataset's."""
+    """The arrays' numbers in the dataset."""
     runs: tuple[tuple[int, int], ...]
-    """Rows of that shard, each from one up to another."""
+    """Half-open ranges of rows in that shard."""
     size: int
     """About how many bytes it takes."""
     is_whole: bool
@@ -35,7 +35,7 @@ def whole_part(shards: ShardSet, number: int) -> Part:
 
 
 def no_rows_of(number: int) -> Part:
-    """Bringing it begins a copy, or checks the one that is there."""
+    """An empty part. Fetching it creates the shard's copy, or checks the existing one."""
     return Part(number, (), (), 0, False)
 
 

@@ -28,13 +28,13 @@ class Patch:
 
     @classmethod
     def latest(cls, parts: Sequence[tuple[np.ndarray, Column]]) -> "Patch":
-        """From rows in any order. Where one is given twice, its last value counts."""
+        """A patch from rows in any order. Where a row is given twice, its last value counts."""
         rows = np.concatenate([rows for rows, _ in parts])
         distinct, from_end = np.unique(rows[::-1], return_index=True)
         return cls(distinct, taken(joined([values for _, values in parts]), len(rows) - 1 - from_end))
 
     def find(self, stored: np.ndarray, length: int = 1) -> tuple[np.ndarray, np.ndarray]:
-        """The places of the rows that it holds, and their places in it.
+        """The places of the patched rows in a read, and their places in this patch.
 
         Each of `stored` begins a window of `length` rows, and places count through all windows end to end.
         """

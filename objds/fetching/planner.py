@@ -43,14 +43,14 @@ class _Status(NamedTuple):
     epoch: State | None
     covers: int
     due: int
-    """The position at which the planner should move again."""
+    """The position at which the planner should advance again."""
     is_far: bool = False
     """Whether much is missing for the next step."""
     error: BaseException | None = None
 
 
 class Planner:
-    """Batches are read up to `lead` steps beyond the position that it was told of, or `lag` behind it."""
+    """Fetches ahead of one pass. Batches may be read up to `lead` steps beyond its position, or `lag` behind it."""
 
     def __init__(self, cursor: Cursor, reads: Sequence[Read], lead: int = 0, lag: int = 0) -> None:
         self._cursor, self._stride = cursor, cursor.stride
@@ -70,7 +70,7 @@ class Planner:
 
     @property
     def covers(self) -> int:
-        """The first position whose rows may not have come yet."""
+        """The first position whose rows may not have arrived yet."""
         return _EVERYTHING if self._is_settled or self._is_released else self._status.covers
 
     def advance(self, epoch: State, position: int) -> None:
@@ -108,7 +108,7 @@ class Planner:
         return is_covered or self._is_settled or self._is_released
 
     def _wait(self, epoch: State, position: int) -> None:
-        """Each download ends by itself. After a while the step is read by range, if that isn't hopeless too."""
+        """Wait for a step's parts. After a while, give up if ranged reads can serve the step instead."""
         storage, began = next(iter(self._storages.values())), time.monotonic()
         timeout, downloaded, moved_at = storage.options.timeout, -1.0, -math.inf
         self._is_awaited = True
@@ -223,7 +223,7 @@ class Planner:
             self._due[number] = max(feed.position_of(min(due, feed.epoch.rows)), position + 1)
 
     def _divide(self, epoch: State, position: int, active: dict[int, Lookahead], is_new: bool) -> None:
-        """Choose the datasets to fetch, and their parts of the room."""
+        """Choose the datasets to fetch, and divide the cache's room among them."""
         sampler, self._room_checked = self._cursor.sampler, time.monotonic()
         shares, self._shares_change = sampler.shares(epoch, position, _STEPS_BEFORE * self._stride)
         sharing: defaultdict[str | None, list[int]] = defaultdict(list)

@@ -1,4 +1,4 @@
-"""Reads ahead of callers that go through the rows in order without a loader. The further they come, the further."""
+"""Reads ahead of callers that go through the rows in order without a loader. A longer scan reads further ahead."""
 
 from dataclasses import dataclass, field
 
@@ -17,7 +17,7 @@ _MOST_SCANS = 4
 
 
 def is_ascending(rows: np.ndarray) -> bool:
-    """Whether they go up in steps so small that the rows between are worth fetching too."""
+    """Whether the rows ascend in such small steps that the rows between are worth fetching too."""
     steps = np.diff(rows)
     return bool(((steps > 0) & (steps <= _STRIDE)).all())
 
@@ -27,7 +27,7 @@ class Scan:
     arrays: tuple[int, ...]
     next_row: int
     size: float = 0
-    """The bytes that it has come."""
+    """The bytes that the scan has read so far."""
     until: int = 0
     """The first row that hasn't been asked for."""
     due: int = 0
@@ -46,7 +46,7 @@ class Scans:
         self._lock = reading_lock()
 
     def follow(self, plan: Plan, rows: np.ndarray, may_begin: bool) -> Scan | None:
-        """The scan that these rows go on with, if any. It takes no lock."""
+        """The scan that these rows continue, if any. It takes no lock."""
         first = int(rows[0])
         alike = (
             one
@@ -93,7 +93,7 @@ class Scans:
 
     @staticmethod
     def wait(scan: Scan, shards: np.ndarray, rows: np.ndarray) -> None:
-        """For the parts on their way that hold these rows, which are counted within their shards."""
+        """Wait for the downloads that hold these rows, which are numbered within their shards."""
         for download in scan.downloads:
             ((first, stop),) = download.part.runs
             if ((shards == download.part.shard) & (first <= rows) & (rows < stop)).any():

@@ -1,4 +1,4 @@
-"""The shards of one version, and the way from a global row to its shard."""
+"""The shards of one version, and which of them holds each global row."""
 
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ class Run(NamedTuple):
     stop: int
     arrays: tuple[StoredArray, ...]
     places: dict[int, int]
-    """By its number among the dataset's arrays, each one's number among these."""
+    """A map from the arrays' numbers in the dataset to their numbers in these entries."""
 
 
 class ShardSet:
@@ -74,7 +74,7 @@ class ShardSet:
         return tuple(number for number, array in enumerate(self.arrays) if array.attribute in attributes)
 
     def bytes_a_row(self, arrays: Sequence[int], numbers: np.ndarray) -> np.ndarray:
-        """What a row takes of these arrays in each of these shards. All variable-length values count as one."""
+        """The bytes of a row in these arrays, for each shard. All variable-length values count as one array."""
         wanted = [self.arrays[one] for one in arrays]
         fixed = np.full(
             len(numbers), sum(one.entry_bytes for one in wanted if one.role != "values"), np.float64

@@ -76,7 +76,7 @@ class SlicePlan(SequencePlan):
     _template: Plan | None = None
 
     def cut(self, skips: np.ndarray, ends: np.ndarray) -> Self:
-        """For as many rows: the values from one place up to another, as far as the row has them."""
+        """A plan that reads each row's values from `skips` up to `ends`, or to the row's end if that comes first."""
         other = object.__new__(type(self))
         vars(other).update(vars(self), _skips=skips, _ends=ends, _template=self.template)
         return other

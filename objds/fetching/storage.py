@@ -120,13 +120,13 @@ class RowStorage:
         return rows_in_a_block(table, largest, self.stored.run_of(shard).arrays[largest], entry.rows)
 
     def read(self, plan: Plan, rows: np.ndarray, out: Buffers = None, planned: bool = False) -> list[Column]:
-        """The columns of global rows, which must be in range. For `planned` ones, all downloads are a planner's."""
+        """The columns of global rows, which must be in range. With `planned`, only a planner starts downloads."""
         if not len(rows):
             return plan.gather(Blocks(self.shards, self.stats), rows, rows)
         return self.backend().read(plan, rows, out, not planned)
 
     def read_ranged(self, plan: Plan, rows: np.ndarray) -> list[Column]:
-        """The same, for a few columns of many shards. What no copy has is fetched by range, and not kept."""
+        """Read a few columns of many shards. Uncached rows are fetched by range, and not kept."""
         return self.read(plan, rows, planned=True)
 
     def snapshot_at(self, version: int) -> Snapshot:
@@ -165,7 +165,7 @@ class RowStorage:
         return _contents(self.store, self.options, None if self.options.index else self.cache(), file)
 
     def prefetch(self, shards: np.ndarray, attributes: Sequence[DataAttribute]) -> None:
-        """Download and check, whole, what holds these attributes of these shards' rows, and all files."""
+        """Download and check all files, and each whole object that holds these attributes of these shards."""
         located = self.shards.located(attributes, all_rows_of(self.shards, shards))
         numbers = [shards[:0], *(runs.cut_at(self.stored.ends)[1] for _, runs in located)]
         self.files().prefetch(np.unique(np.concatenate(numbers)).tolist())
@@ -201,7 +201,7 @@ class RowStorage:
         return self._files.value or self._files.get(self._open_files)
 
     def cache(self) -> DiskCopies:
-        """Index mode too keeps the dataset's files in the cache."""
+        """The cache on disk, which index mode uses too for the dataset's files."""
         if self._closed:
             raise closed(self.stored)
         return self._cache.value or self._cache.get(self._open_cache)
@@ -256,7 +256,7 @@ def _as_file(entry: Shard | StoredFile) -> StoredFile:
 
 
 def _close_dropped(close: Callable[[], object], pid: int) -> None:
-    """On another thread, because the collector may run this while the present one holds the cache's lock."""
+    """Close on another thread: the collector may call this while the current thread holds the cache's lock."""
     if os.getpid() == pid:
         with suppress(RuntimeError):  # The interpreter is ending, and has closed it already.
             thread = threading.Thread(target=close, name="objds-close")

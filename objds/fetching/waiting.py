@@ -46,7 +46,7 @@ class Waiting:
         self._is_under_way, self._is_trickling = True, False
 
     def begin(self, parts: Collection[Part], urgent: bool) -> tuple[list[Download], bool]:
-        """Also says whether one of them failed before, other than by an outage."""
+        """Start these downloads. Also returns whether one of them failed before, other than by an outage."""
         has_failed = False
         for part in parts:
             earlier = self._begun.get(part)

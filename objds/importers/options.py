@@ -27,7 +27,7 @@ class Patterns:
             raise ConfigError(f"{flag.lstrip('-')} is a name or a list of names, not {given!r}.")
         self._patterns = [composed(text).strip("/") for text in texts]
         self._globs = {pattern for pattern in self._patterns if WILDCARD.search(pattern)}
-        """Those that no name has been seen to spell."""
+        """The patterns that are taken as globs, since no name has equalled them."""
         self._globbed: dict[str, str] = {}
         """By glob, a name that it has matched."""
         self._used: set[str] = set()
@@ -59,7 +59,7 @@ class Patterns:
         return self.position(name) is not None
 
     def matches(self, name: str) -> bool:
-        """As `in`, for a name that is not on offer: no pattern counts as used."""
+        """Like `in`, but for a name that can't be imported, so the matching pattern doesn't count as used."""
         return bool(self._covering(name))
 
     def reaches(self, group: str) -> bool:

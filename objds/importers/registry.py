@@ -33,7 +33,7 @@ class Format:
     aliases: tuple[str, ...] = ()
     """Other values of --from, which the surveyor finds in `Options.format`."""
     options: tuple[str, ...] = ()
-    """Those that it takes, of the options that only some formats take."""
+    """The format-specific options that it takes."""
     needs: tuple[str, str] | None = None
     """An optional package, and the extra that has it."""
     streamed: bool = False
@@ -46,7 +46,7 @@ class Format:
     """Its surveyor fills `Array.addresses`, so its rows can stay where they lie."""
 
     def current(self, files: list[SourceFile], survey: Survey) -> list[SourceFile]:
-        """Those that their manifests count."""
+        """The files that their manifests still list."""
         if self.manifest is None:
             return files
         self._require_package()

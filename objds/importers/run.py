@@ -143,7 +143,7 @@ def import_data(
         classes: The names of the labels in their order, or a file of them.
         shuffle: Write the rows in random order. A number is the seed.
         check: Decode every image, sound and frame.
-        gop: Encode videos anew as H.264, with at most so many frames from one keyframe to the next.
+        gop: Encode videos anew as H.264, with at most this many frames from one keyframe to the next.
         on_error: "skip" leaves out bad images, sounds, videos and episodes.
         separator, quote, header, decimal, encoding: How to read CSV, where that is ambiguous. `quote` is
             "double" or "none". `header` is a line's number, or 0 for none.
@@ -246,7 +246,7 @@ def parse_options(
     raw: bool,
     split: str | None,
 ) -> ImportOptions:
-    """Those that an import and a link share."""
+    """Check the options that an import and a link share."""
     check_choice("logs", logs, (False, True, *LOG_UNITS))
     check_choice("row_axis", row_axis, (None, *ROW_AXES))
     check_choice("raw", raw, (False, True))

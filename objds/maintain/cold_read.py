@@ -12,7 +12,7 @@ from objds.threads import DaemonPool
 COLD_SECONDS = 4.0
 _RAMP_SECONDS = 1.0  # Transfers find their width meanwhile.
 _LOOK_SECONDS = 0.02
-_BATCH_BYTES = 2**22  # So large that the loop keeps up with the link.
+_BATCH_BYTES = 2**22  # Large enough for the loop to keep up with the link.
 _MOST_BATCH_ROWS = 2**14
 
 

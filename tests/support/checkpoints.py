@@ -21,7 +21,7 @@ def noise(seed, count=1000):
 
 
 def training(seed, steps=0, width=8):
-    """A state with tied weights and buffers, after so many steps."""
+    """A state with tied weights and buffers, after `steps` steps."""
     torch.manual_seed(seed)
     model = nn.Sequential(
         nn.Linear(width, width), nn.BatchNorm1d(width), nn.Dropout(), nn.Linear(width, width)

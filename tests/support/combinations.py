@@ -254,7 +254,7 @@ def best_fit(kinds, a, _=None):
 
 
 def _mixed(kinds, cases, passes=None):
-    """With `passes`, it has weights and a length that go through each source so many times."""
+    """With `passes`, it has weights and a length that go through each source that many times."""
     repeated = list(zip(cases, passes or [1, 1], strict=True))
     counts = {str(place): len(one.source) * times for place, (one, times) in enumerate(repeated)}
     options = {"weights": counts, "length": sum(counts.values())} if passes else {}

@@ -28,7 +28,7 @@ def sources(tmp_path_factory):
 
 
 def state_after(mix, steps, batch_size=10, state=None):
-    """The rows of so many steps, and the state as it comes back from a file."""
+    """The rows of `steps` steps, and the state as it comes back from a file."""
     loader = DataLoader(mix, batch_size, True)
     if state is not None:
         loader.load_state_dict(state)

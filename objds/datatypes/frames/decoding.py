@@ -17,7 +17,7 @@ _NUMBERS_PER_GROUP = 2**16
 _FRAMES_AT_ONCE = 64
 
 _idle: list["PacketDecoder"] = []
-"""Opening one costs more than a small frame does. A list's own operations need no lock."""
+"""Decoders to reuse, since opening one costs more than a small frame. List operations need no lock."""
 
 
 @cache
@@ -28,7 +28,7 @@ def pyav() -> Any:
 
 
 class PacketDecoder:
-    """For one thread at a time. It starts none of its own, so it is safe in a forked worker."""
+    """Decodes packets, for one thread at a time. It starts no threads, so it is safe in a forked worker."""
 
     def __init__(self, codec: Codec) -> None:
         self.codec, self._av = codec, pyav()
@@ -70,7 +70,7 @@ class PacketDecoder:
 
 
 def number_in(place: int, frame: int) -> int:
-    """Of a frame of the group at this place in a run."""
+    """The number within a run of a frame, given its group's `place` there and its number in that group."""
     return place * _NUMBERS_PER_GROUP + frame
 
 
@@ -83,7 +83,7 @@ def upright(rgb: Any, orientation: int) -> np.ndarray:
 
 @contextmanager
 def _decoder_for(codec: Codec) -> Iterator[PacketDecoder]:
-    """One that failed, or wasn't run to its end, is not used again."""
+    """Borrow a decoder. One that failed, or wasn't run to its end, is not reused."""
     codec, decoder = codec._replace(rate=0), None
     for one in reversed(_idle.copy()):
         if one.codec == codec:
@@ -144,7 +144,7 @@ def _decode_run(
 
 
 def decoded_in_order(frames: Sequence[Frame]) -> Iterator[np.ndarray | Exception]:
-    """In bounded memory."""
+    """Each frame's pixels or error, in order and in bounded memory."""
     for start in range(0, len(frames), _FRAMES_AT_ONCE):
         found = dict(decode_frames(frames[start : start + _FRAMES_AT_ONCE]))
         yield from map(found.pop, range(len(found)))

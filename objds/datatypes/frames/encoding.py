@@ -22,7 +22,7 @@ _FRAMES_PER_FILE = 1024
 def encoded_frames(
     pictures: Iterable[Any], gop: int = DEFAULT_GOP, crf: int = DEFAULT_CRF, rate: float = DEFAULT_RATE
 ) -> Iterator[Frame]:
-    """As H.264, in bounded memory. Their size may change on the way."""
+    """Encode pictures as H.264, in bounded memory. Their size may change on the way."""
     for _, alike in groupby(map(_checked, pictures), np.shape):
         for first in alike:
             some = chain([first], islice(alike, max(1, _FRAMES_PER_FILE // gop) * gop - 1))  # noqa: B031
@@ -31,7 +31,7 @@ def encoded_frames(
 
 
 def mp4_of(pictures: Iterator[np.ndarray], gop: int, crf: int, rate: float) -> bytes:
-    """Of at least one frame, all of one size. With `crf=0` nothing is lost."""
+    """An MP4 file of one or more pictures of one size. With `crf=0` it is lossless."""
     av, file, first = pyav(), io.BytesIO(), next(pictures)
     height, width, _ = first.shape
     converter = av.video.reformatter.VideoReformatter()

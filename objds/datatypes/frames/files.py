@@ -23,7 +23,7 @@ _BLOCK_HEADER_BYTES = 16
 
 
 class NeedsEncoding(Refused):
-    """The frames are sound, and their packets can't be kept."""
+    """The frames are valid, but their packets can't be stored as they are."""
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,7 @@ class VideoTrack:
 
     open: Opener
     codecs: dict[int, Codec]
-    """By the packet from which each holds."""
+    """Each codec, by the first packet that it applies to."""
     numbers: np.ndarray
     """The frame that it shows, or -1."""
     sizes: np.ndarray
@@ -66,7 +66,7 @@ class VideoTrack:
 
 
 def _start_of(packet: Any, file: IO[bytes]) -> int:
-    """Of its bytes in the file, or -1. Matroska gives the place of a header before them."""
+    """A packet's offset in the file, or -1. Matroska reports the offset of a header before it."""
     if packet.pos is None:
         return -1
     position = file.tell()
@@ -125,13 +125,13 @@ def rate_of(open_file: Opener) -> float:
 
 
 def frame_times(open_file: Opener) -> np.ndarray:
-    """In seconds, of a file in any codec, by decoding it."""
+    """The frames' times in seconds, found by decoding a file in any codec."""
     with opened(open_file) as stream:
         return np.array([frame.time or 0 for frame in stream.container.decode(stream)])
 
 
 def read_track(open_file: Opener, check: bool = False) -> VideoTrack:
-    """Most files show by their packets' headers that each keyframe is a sound start. Others are decoded to see."""
+    """Index a file's packets. If their headers don't prove each keyframe a safe start, the file is decoded too."""
     with opened(open_file) as stream:
         track, is_plain = _listed(open_file, stream)
     with opened(open_file) as stream:
@@ -185,7 +185,7 @@ def _numbers(shown: list[int], packets: int) -> np.ndarray:
 
 
 def _grouped(track: VideoTrack) -> VideoTrack:
-    """Keeps the starts that all earlier packets' frames are shown before, and all later ones' after."""
+    """Keep only the group starts that divide the frames: all earlier packets are shown before all later ones."""
     numbers = track.numbers
     shown_before = np.cumsum(numbers >= 0)
     is_clean = np.maximum.accumulate(numbers) + 1 == shown_before
@@ -206,7 +206,7 @@ def _decoded(stream: Any) -> Iterator[tuple[int, Any]]:
 
 
 def _verified(track: VideoTrack) -> VideoTrack:
-    """With the frames of a decode from the start, and only the starts from which those come out the same."""
+    """Decode the whole file, and keep only the group starts from which decoding gives the same frames."""
     with opened(track.open) as stream:
         converter = pyav().video.reformatter.VideoReformatter()
         found = [(packet, _digest(converter, frame)) for packet, frame in _decoded(stream)]
@@ -247,7 +247,7 @@ def _digest(converter: Any, frame: Any) -> int:
 
 
 def _orientation(frame: Any) -> int:
-    """From the display matrix, which phones write in place of turning their pictures."""
+    """A frame's orientation, from the display matrix that phones write instead of rotating their pictures."""
     if (matrix := frame.side_data.get("DISPLAYMATRIX")) is None:
         return 0
     a, b, _, c, d = np.frombuffer(matrix, np.int32)[:5].tolist()

@@ -66,9 +66,9 @@ class Group:
         self.tag: int
         self.frames: int
         self.leading: int
-        """So many frames are shown before the keyframe, and need the group before this one too."""
+        """The number of frames that are shown before the keyframe, and need the previous group too."""
         self.frames_before: int
-        """That group's frames, if any are leading."""
+        """The number of frames in the previous group, if any frames are leading."""
         self.tag, self._codec_size, self._entries, self.frames, self.leading, self.frames_before = (
             _GROUP.unpack_from(body)
         )
@@ -91,7 +91,7 @@ class Group:
         return _codec(self.body[_GROUP.size : _GROUP.size + self._codec_size])
 
     def packets(self) -> list[tuple[int, memoryview]]:
-        """Each with the number of the frame that it shows."""
+        """The packets, each with the number of the frame that it shows."""
         start, view, packets = _GROUP.size + self._codec_size, memoryview(self.body), []
         entries = np.frombuffer(view, ENTRY, self._entries, start)
         start += entries.nbytes
@@ -108,7 +108,7 @@ class Frame:
     """One frame of a video, still compressed. A saver stores it without decoding it."""
 
     groups: tuple[Group, ...]
-    """Its own comes last. There is none where the stored row made no sense."""
+    """The groups that it needs, its own last. Empty if the stored row was invalid."""
     index: int
     holds_deleted: bool = False
     """Its groups also show rows that were deleted, so they must not be stored anywhere else."""
@@ -156,7 +156,7 @@ class FrameRow(NamedTuple):
     references: Sequence[tuple[int, int]]
     """For each group that it needs: how many stored rows back that lies, and its tag."""
     held: dict[int, Group]
-    """By their tags."""
+    """The groups that lie in this row, by their tags."""
 
 
 def parse_row(data: memoryview) -> FrameRow:
@@ -175,7 +175,7 @@ def parse_row(data: memoryview) -> FrameRow:
 
 
 def frame_at(number: int, rows: dict[int, FrameRow]) -> Frame:
-    """From stored rows by their numbers. The tags see to it that a row never gets another video's pixels."""
+    """The frame of stored row `number`. The tags ensure that it never gets another video's pixels."""
     row = rows[number]
     try:
         return Frame(tuple(rows[number - back].held[tag] for back, tag in row.references), row.frame)

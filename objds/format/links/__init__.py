@@ -1,1 +1,1 @@
-"""Linked shards: an index of chunks in other people's HDF5 files, and the way from those chunks to rows."""
+"""Linked shards: an index of chunks in users' own files, and the decoding of those chunks into rows."""

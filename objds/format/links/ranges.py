@@ -20,7 +20,7 @@ class RangeSegment(Segment):
 
     @classmethod
     def of(cls, source: PinnedFile, name: str, records: np.ndarray) -> "RangeSegment":
-        """A ValueError unless each record has some bytes, and not too many."""
+        """A segment of these records. Raises ValueError if one is empty or too long."""
         sizes = records[:, SIZE]
         if not source.url or not len(sizes) or sizes.min() < 1 or sizes.max() > MAX_RANGE_BYTES:
             raise ValueError(f"{name!r} has ranges that can't be")

@@ -77,7 +77,7 @@ class Encoding(NamedTuple):
     picks: tuple[tuple[int, Ints], ...] = ()
     """For some stored axes, the indices within the box that are taken, in their order."""
     ranges: bool = False
-    """Its segments are `Ranges`."""
+    """Whether its segments are `RangeSegment`s."""
     entries: SparseField | None = None
 
     @property
@@ -166,7 +166,7 @@ class Segment:
 
     @property
     def box_shape(self) -> Ints:
-        """Of its rows before any are picked from them."""
+        """The shape of its rows before `picks` are applied."""
         return (*(self.extent[axis] for axis in self.encoding.axes), *self.encoding.field_shape)
 
     @property
@@ -221,7 +221,7 @@ def grid_of(origin: Ints, extent: Ints, chunk: Ints) -> Ints:
 
 
 def segment_bytes(segment: Segment, dtype: np.dtype[Any]) -> int:
-    """What it takes in an array of that type."""
+    """The bytes that a segment takes in an array of that type."""
     count = segment.rows * math.prod(segment.row_shape)
     if entries := segment.encoding.entries:
         return 0 if entries.is_column else count * entry_dtype(entries.value_type).itemsize

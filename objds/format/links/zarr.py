@@ -50,7 +50,7 @@ class ZarrChunks(NamedTuple):
     prefix: str
     separator: str
     grid: tuple[int, ...]
-    """Of the files, which are numbered in C order."""
+    """The shape of the grid of files, which are numbered in C order."""
     codecs: tuple[str, ...]
     """As `codec_text` gives them, in the order of encoding."""
     per_shard: int = 0
@@ -148,7 +148,7 @@ def _claimed(name: str, stored: Bytes) -> int:
 
 
 def _zstd_bound(stored: Bytes) -> int:
-    """Of all its frames. One that doesn't state its size gives at most 128 KiB a block."""
+    """The most bytes that all its frames decode to. A frame without a stated size gives at most 128 KiB a block."""
     at = total = 0
     while at < len(stored):
         if bytes(stored[at : at + 4]) != b"\x28\xb5\x2f\xfd":

@@ -41,7 +41,7 @@ def require_distinct_logs(parts: Sequence[Part]) -> None:
 
 
 def total_size(parts: Sequence[Part]) -> int:
-    """Where a format doesn't tell sizes, the first rows stand for the others."""
+    """The bytes of all parts' values. Where a format doesn't tell them, they are estimated from the first rows."""
     unknown = [part for part in parts if part.size is None and part.rows]
     sampled_rows = sampled_bytes = 0
     if unknown:
@@ -68,7 +68,7 @@ class _BadImage(Exception):
 
 
 class RowCopy:
-    """Without a saver it only checks and counts."""
+    """Copies the parts' rows to a saver. Without a saver it only checks and counts them."""
 
     def __init__(self, survey: Survey, schema: Schema, saver: ImportSaver | None) -> None:
         self._survey, self._schema = survey, schema

@@ -105,7 +105,7 @@ class SourceFile(NamedTuple):
 
 
 def absolute(place: Place) -> Place:
-    """With links left as they are."""
+    """The absolute path, without resolving symbolic links."""
     return Path(os.path.abspath(place)) if isinstance(place, Path) else place
 
 
@@ -129,7 +129,7 @@ def glob_matches(pattern: str, name: str) -> bool:
 
 
 def entries_if_visible(folder: Place) -> list[Place]:
-    """For a look around the sources, where the user may have no rights."""
+    """A folder's entries, or none if the user has no right to list it."""
     with suppress(PermissionError, FileNotFoundError, NotADirectoryError):
         return list(folder.iterdir())
     return []

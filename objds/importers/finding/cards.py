@@ -36,7 +36,7 @@ _UNFOLLOWED = (
 
 
 def declared_files(folder: Place, files: list[SourceFile], survey: Survey) -> list[SourceFile]:
-    """Those of a folder's files that the wanted subset and split are made of. All, if nothing declares any."""
+    """The files of the wanted subset and split, or all of them if the folder declares none."""
     named = {file.name: file for file in files}
     if _SAVED_SPLITS in named:
         with reading(path := named[_SAVED_SPLITS].path), path.open("rb") as file:
@@ -111,7 +111,7 @@ def _follow_settings(subset: Mapping[str, Any], path: Place, survey: Survey) -> 
 
 
 def _patterns(subset: Mapping[str, Any]) -> dict[str, list[str]]:
-    """By split. Under "" are those whose files' names tell the split."""
+    """The file patterns by split. Those under "" match files whose names tell their split."""
     given = _as_list(subset.get("data_files"))
     if not given:
         found = {"": ["**"]} if subset.get("data_dir") else {}

@@ -27,7 +27,7 @@ _LOOKALIKES = {
 
 
 def format_in_folder(path: Place, wanted: str | None) -> str | None:
-    """By name alone, or a backup such as run.h5.bak would be imported too."""
+    """The format of a file in a folder, by its name alone, or a backup such as run.h5.bak would be imported too."""
     if not path.suffix:
         is_data = wanted not in ("images", *_RECORDINGS) and path.is_file() and not path.name.startswith("_")
         return _sniff(path) if is_data else None

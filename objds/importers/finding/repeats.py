@@ -21,7 +21,7 @@ from objds.names import listing
 
 
 def new_sources(found: Sequence[SourceFile], entry: Format, survey: Survey) -> list[SourceFile]:
-    """Those of these files or folders that are to be taken. They are noted in `survey.taken`."""
+    """The files or folders that are to be imported now. They are noted in `survey.taken`."""
     new = list(compress(found, _are_new(found, survey, entry.state_of if entry.folder_state else None)))
     for folder, listed in survey.tables.items():
         _require_only_grown(folder, listed, survey)
@@ -44,7 +44,10 @@ def _require_only_grown(folder: Place, listed: Sequence[Place], survey: Survey) 
 
 
 def drop_known_rows(survey: Survey) -> None:
-    """Where each row is a file. It takes all of them to tell their classes and splits, so these go only now."""
+    """Drop the files that were imported before, where each row is a file.
+
+    This comes last, since it takes all files to tell their classes and splits.
+    """
     for part in survey.parts:
         if not all(is_new := _are_new(part.files, survey)):
             _keep_rows(part, np.array(is_new))

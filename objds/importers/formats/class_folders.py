@@ -38,7 +38,7 @@ class ClassFolders:
             depth = _split_depth(files, survey)
             files, names = _chosen_with_classes(files, depth, survey, noun)
         self.files = list(files)
-        """Those of the wanted split."""
+        """The files of the wanted split."""
         self.classes = sorted(set(names), key=natural)
         numbers = {name: number for number, name in enumerate(self.classes)}
         self.labels = np.array([numbers[name] for name in names], "int64")

@@ -67,7 +67,7 @@ def _add_part(
 
 
 def _read(places: Sequence[Place]) -> list[bytes]:
-    """With a stand-in for each file that can't be read, for the checks to report."""
+    """The files' bytes, with a stand-in for each file that can't be read, which the checks then report."""
     if not all(isinstance(place, Path) for place in places):
         with suppress(FileNotFoundError):
             return read_whole(places)

@@ -36,7 +36,7 @@ class Pairs:
 
 
 def paired_masks(files: Sequence[SourceFile], survey: Survey) -> Pairs | None:
-    """None unless some file is named as the mask of another."""
+    """Pair images with their masks. None if no file is named as the mask of another."""
     stored = survey.stored.types
     if survey.options.raw or (stored and "mask" not in stored):
         return None
@@ -60,7 +60,7 @@ def paired_masks(files: Sequence[SourceFile], survey: Survey) -> Pairs | None:
 
 
 def type_of_mask(name: str, file: bytes, example: str, survey: Survey) -> str:
-    """For files that are named like masks, by the first of them."""
+    """The type of files that are named like masks, going by the first of them."""
     if expected := survey.expected_type(name):
         return expected
     if file[PNG_HEADER_BYTES - 1 : PNG_HEADER_BYTES] not in _GREY_OR_PALETTE:
@@ -74,7 +74,7 @@ def type_of_mask(name: str, file: bytes, example: str, survey: Survey) -> str:
 
 
 def is_named_as_mask(name: str) -> bool:
-    """A file's name, or its extensions in a tar."""
+    """Whether a file's name, or its extensions in a tar, mark it as a mask."""
     return f".{name.lower()}".endswith(tuple(f".{word}.png" for word in _MASK_WORDS))
 
 

@@ -30,7 +30,7 @@ class _Corpus(NamedTuple):
     dtype: np.dtype[Any]
     rows: int
     borders: int
-    """One more than its documents."""
+    """The number of document boundaries, which is one more than the documents."""
     has_modes: bool
 
     def numbers(self, offset: int, dtype: str, count: int) -> np.ndarray:

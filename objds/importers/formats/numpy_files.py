@@ -120,7 +120,7 @@ def _pair_by_folder(columns: list[list[Place]]) -> None:
 
 def _columns(paths: list[Place], join: str | None, split: str | None) -> dict[str, list[Place]]:
     def stem(path: Place) -> str:
-        """Without the split, so that `x_train` and `x_test` both give `x`."""
+        """A file's name without its split, so that `x_train` and `x_test` both give `x`."""
         if split is None:
             return path.stem
         words = "|".join(map(re.escape, [*SPLIT_OF, *([split] if split != ALL else [])]))

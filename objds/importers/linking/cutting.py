@@ -124,7 +124,7 @@ class LinkedPart:
         self.linked: dict[str, _Linked] = {}
         self.ragged: dict[str, _LinkedRagged] = {}
         self.copied: dict[str, str] = {}
-        """Each with the reason."""
+        """The attributes that are copied, each with the reason."""
         self._plain_read = part.read = self._read_copied
 
     def settle(self, schema: Schema, pins: Mapping[Any, PinnedFile], labels: Sequence[str]) -> None:
@@ -149,7 +149,7 @@ class LinkedPart:
                     self.linked[found.name] = address
 
     def borders(self, target: int) -> _Band:
-        """Those of the attribute with the most bytes, unless another's chunks are too large to fetch twice."""
+        """Where to cut shards: at the largest attribute's chunks, unless another's are too large to fetch twice."""
         if not self.linked:
             return _Band(1, self.part.rows or 1)
 
@@ -237,7 +237,7 @@ class Cutter:
         self.copied_bytes = Counter[str]()
 
     def plans(self, parts: Sequence[LinkedPart]) -> Iterator[PlannedShard]:
-        """The same for the same sources, so that a job can be resumed."""
+        """Plan the shards. The same sources give the same plan, so that a job can be resumed."""
         for part in parts:
             with ExitStack() as cleanup:
                 cursor = (

@@ -28,7 +28,7 @@ class RaggedValues(ABC):
         """What these rows are made of: linked segments, and bytes that are copied."""
 
     def shapes(self, start: int, stop: int) -> np.ndarray | None:
-        """Only for arrays of several dimensions, of which some vary."""
+        """The rows' shapes, for arrays of several dimensions of which some vary. Otherwise None."""
         return None
 
 
@@ -114,7 +114,7 @@ class ByteRanges(RaggedValues):
 
     @cached_property
     def _firsts(self) -> np.ndarray:
-        """Each row's first record."""
+        """The index of each row's first record."""
         return np.append(0, (-(-self.sizes.astype(np.int64) // MAX_RANGE_BYTES)).cumsum())
 
     @cached_property

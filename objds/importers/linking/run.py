@@ -356,7 +356,7 @@ class _Job:
 def _fingerprint(
     parts: list[LinkedPart], files: _Files, schema: Schema, config: DataConfig, quick: bool, classes: bytes
 ) -> str:
-    """Of all that decides what the shards hold."""
+    """A digest of everything that decides what the shards hold."""
     taken = [
         (
             part.part.origin,

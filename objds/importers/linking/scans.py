@@ -37,7 +37,7 @@ _FETCHED_AT_ONCE, _FETCHED_BYTES = 32, 2**25
 
 
 class _Scan(NamedTuple):
-    """A few files side by side, since each mostly waits."""
+    """Scans a few files concurrently, since each scan mostly waits."""
 
     places: dict[str, Place]
     """By the key of its result."""
@@ -82,7 +82,7 @@ class FileScans:
     def __call__(
         self, scan: Callable[[Place, bool], bytes], places: Sequence[Place]
     ) -> list[Callable[[], bytes]]:
-        """For each place, what fetches its result."""
+        """Run `scan` on the workers, and return for each place a function that fetches its result."""
         engine, workers, ray_options = self.engine
         if self.history is None:
             folder = self.cleanup.enter_context(tempfile.TemporaryDirectory(prefix="objds-"))
@@ -133,7 +133,7 @@ def _apply(scan: Callable[[Place, bool], bytes], quick: bool, place: Place) -> b
 
 
 def _plain(place: Place) -> Place:
-    """As a worker can open it, and without the survey's habit of fetching twice."""
+    """The place in a form that a worker can open, and that doesn't fetch twice as the survey's does."""
     return BucketPath(place.store, place.key) if isinstance(place, BucketPath) else absolute(place)
 
 

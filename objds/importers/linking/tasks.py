@@ -29,7 +29,7 @@ _COPIED_CHUNK_BYTES = 16 * 1024
 
 
 class IndexShards(NamedTuple):
-    """A few shards side by side, since each mostly waits. `start` is the number of the first."""
+    """Indexes a few shards concurrently, since each mostly waits. `start` is the number of the first."""
 
     start: int
     plans: list[PlannedShard]
@@ -140,7 +140,7 @@ class Indexer:
         return Segment(OWN, name, encoding, (0,), (len(data),), records)
 
     def _hash(self, segments: Sequence[Segment]) -> None:
-        """Gives their records checksums."""
+        """Read the segments' chunks, and put their checksums in the records."""
         listed = list(map(_stretches, segments))
         checksums = {one: 0 for some in listed for one in some if one.length}
         for requests in in_rounds(checksums, NEAR_BYTES_IN_BULK):

@@ -15,7 +15,7 @@ _STATE, _INFO = "state.json", "dataset_info.json"
 
 
 def listed_files(files: Sequence[SourceFile], survey: Survey) -> list[SourceFile]:
-    """Without the files that their folder's state no longer lists."""
+    """The files, without those that their folder's `state.json` no longer lists."""
     if survey.options.raw:
         return list(files)
     folders: dict[Place, tuple[set[str], Declared] | None] = {}

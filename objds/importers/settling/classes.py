@@ -167,7 +167,7 @@ def _numbers_of(numbers: dict[str, int], origin: str, names: Iterable[str | byte
 
 
 def _looked_up(table: np.ndarray, where: str, values: Any) -> Any:
-    """A negative number stands for no class, and stays."""
+    """Renumber labels by a table. A negative number stands for no class, and stays."""
     if not isinstance(values, np.ndarray):
         return [_looked_up(table, where, row) for row in values]
     if values.size and values.max() >= len(table):

@@ -26,7 +26,7 @@ class Address(NamedTuple):
     def unlisted(
         cls, name: str, encoding: Encoding, shape: Ints, locate: Callable[[Segment], np.ndarray] | None
     ) -> "Address":
-        """It takes no memory for each chunk. Without `locate`, all are unwritten."""
+        """An address whose chunks aren't listed, and so take no memory. Without `locate`, all are unwritten."""
         origin = (0,) * len(shape)
         records = np.broadcast_to(np.zeros(4, np.uint64), (*grid_of(origin, shape, encoding.chunk), 4))
         return cls(Segment(OWN, name, encoding, origin, shape, records), locate)
@@ -41,7 +41,7 @@ class Address(NamedTuple):
         return _without_unpicked_chunks(replace(part, chunks=self.locate(part)) if self.locate else part)
 
     def between(self, start: int, stop: int) -> "Address":
-        """Only these rows."""
+        """The address of only these rows."""
         return self._replace(whole=self.whole.part((start,), (stop - start,)))
 
     def from_group(self) -> "Address":
@@ -52,7 +52,7 @@ class Address(NamedTuple):
         return self._replace(whole=replace(whole, encoding=whole.encoding._replace(zarr=layout)))
 
     def picking(self, picks: Mapping[int, np.ndarray]) -> "Address":
-        """Only these indices along some of the array's axes. Those of the rows must be consecutive."""
+        """The address of only these indices along some axes. Along the rows' axis they must be consecutive."""
         whole = self.whole
         picks = {whole.encoding.axes[axis]: some for axis, some in picks.items()}
         spans = [picks.get(axis, np.array([0, whole.extent[axis] - 1])) for axis in whole.encoding.axes]

@@ -117,7 +117,7 @@ class BatchCursor:
         return self._stop - self._start
 
     def take(self, rows: int | None) -> Iterator[RawBatch]:
-        """So many rows, or all that are left."""
+        """The next `rows` rows, or with None all that are left."""
         stop = None if rows is None else self.taken + rows
         while self.taken != stop:
             count = self.ready() if stop is None else min(stop - self.taken, self.ready())

@@ -23,7 +23,7 @@ _MOST_FIELDS = 2**16
 
 
 def features_of(metadata: object) -> Features:
-    """From the text under a schema's key `huggingface`."""
+    """The features in the text under an Arrow schema's key `huggingface`."""
     with suppress(ValueError, KeyError, TypeError, AttributeError, RecursionError):
         return features_in(json.loads(metadata)["info"]["features"])  # type: ignore[arg-type]
     return {}
@@ -34,7 +34,7 @@ def features_in(tree: Any) -> Features:
 
 
 def card_features(fields: list[Any]) -> tuple[Features, dict[str, str]]:
-    """From a card's YAML. Also the attribute types of the columns that hold one number or text."""
+    """The features in a card's YAML, and the attribute types of the columns that hold one number or text."""
     # YAML's aliases can make a short card describe any number of fields.
     features = dict(islice(_card_leaves("", fields), _MOST_FIELDS))
     dtypes = {str(one["name"]): one["dtype"] for one in fields if isinstance(one.get("dtype"), str)}

@@ -71,7 +71,7 @@ class StoredDataset:
             raise self.foreign_file(name) from None
 
     def json(self, name: str, kind: type) -> Any:
-        """One of its files, or else an empty value of that type."""
+        """The JSON in one of the dataset's files, or an empty `kind` if there is no such file."""
         if name not in self.files:
             return kind()
         with suppress(ValueError, RecursionError):

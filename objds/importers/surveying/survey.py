@@ -128,7 +128,7 @@ class Survey:
     tables: dict[Place, list[Place]] = field(default_factory=dict)
     """By the folder of a manifest, all files that it lists."""
     subsets: list[str] = field(default_factory=list)
-    """Those that cards declare."""
+    """The subsets that cards declare."""
     beside: Sequence[SourceFile] = ()
     """The files that a table of metadata may name."""
     parts: list[Part] = field(default_factory=list)
@@ -299,7 +299,7 @@ class PartBuilder:
 
 
 def _covering(names: list[str], among: list[str]) -> list[str]:
-    """Where they are many, their groups instead, as far as those hold nothing else."""
+    """The names for a message. Where there are many, a group stands for its names if it holds no others."""
     if len(names) <= 20:
         return names
     kept = {name.partition("/")[0] for name in set(among) - set(names)}

@@ -79,7 +79,7 @@ def with_nulls_typed(kind: Any, other: Any) -> Any:
 
 
 def arrow_type(attribute: DataAttribute | None) -> Any:
-    """One that imports as this attribute, if there is any."""
+    """An Arrow type that imports as this attribute, if there is one."""
     if attribute is None or attribute.type not in NUMBER_TYPES:
         return attribute and {"str": pa.string(), "bytes": pa.binary()}.get(attribute.type)
     with suppress(pa.ArrowException):

@@ -45,7 +45,7 @@ def json_values(array: Any) -> list[Any]:
 
 
 def leaf_types(name: str, kind: Any) -> Iterator[tuple[str, Any]]:
-    """Each with its path, in which lists have no name."""
+    """Each leaf of a nested type, with its path. Lists add nothing to the path."""
     if not pa.types.is_nested(kind):
         yield name, kind
     for child in map(kind.field, range(kind.num_fields)):

@@ -28,12 +28,12 @@ def is_number(kind: Any) -> bool:
 
 
 def is_file(kind: Any) -> bool:
-    """As Hugging Face stores one."""
+    """Whether this is the struct in which Hugging Face stores a file."""
     return pa.types.is_struct(kind) and {child.name for child in kind} == {"bytes", "path"}
 
 
 def storage_type(kind: Any) -> Any:
-    """Without the extension or encoding around it."""
+    """An Arrow type without the extension or encoding around it."""
     if isinstance(kind, pa.BaseExtensionType):
         return storage_type(kind.storage_type)
     return storage_type(kind.value_type) if _is_any(kind, "dictionary", "run_end_encoded") else kind

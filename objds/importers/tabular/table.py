@@ -53,9 +53,9 @@ class ArrowSource:
     """The dotted paths that are known to hold nulls."""
     locate: Callable[[int], str] | None = None
     json_columns: Collection[str] = ()
-    """Those whose text is known to be valid JSON."""
+    """The columns whose text is known to be valid JSON."""
     features: Features = field(default_factory=dict)
-    """Those that go before a manifest's and the schema's own."""
+    """Features that take precedence over a manifest's and the schema's own."""
     read_files: ReadFiles = refuse_paths
 
 

@@ -13,7 +13,7 @@ MAX_LINE_BYTES = 2**28
 
 @contextmanager
 def opened_text(path: Place, encoding: str | None) -> Iterator[io.TextIOWrapper]:
-    """With its line ends as they are."""
+    """Open a file as text, without translating its line ends."""
     try:
         with decompressed(path) as file:
             yield io.TextIOWrapper(file, encoding or "utf-8-sig", newline="")
@@ -32,7 +32,7 @@ def bad_line(path: Place, line: int, cause: str) -> DataError:
 
 
 def whole_lines(file: Any, size: int, path: Place) -> Any:
-    """So many letters or bytes, and the rest of the line that they end in."""
+    """Read `size` letters or bytes, and the rest of the line that they end in."""
     start, rest = file.read(size), file.readline(MAX_LINE_BYTES)
     if len(rest) == MAX_LINE_BYTES:
         raise DataError(f"{path} has a line of over {MAX_LINE_BYTES:,} bytes, which is the limit.")

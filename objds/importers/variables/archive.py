@@ -32,7 +32,7 @@ class Archive:
         self._inner: set[str] = set()
         """The dimensions of the rows that have times."""
         self._order: DimensionNames = []
-        """Of the dimensions in the first rows, which constants take too."""
+        """The order of dimensions in the first rows, which constants take too."""
         self._is_optional = self._may_wait = self._waits = self._gives_no_rows = False
         """Of the source that is being surveyed."""
 
@@ -123,7 +123,7 @@ class Archive:
                 )
 
     def add_part(self, table: PartBuilder, stem: str | None = None) -> Part | None:
-        """That of the table which was arranged last, if it has rows."""
+        """Add the part of the table that was arranged last, if it has rows."""
         gives_no_rows, self._gives_no_rows = self._gives_no_rows, False
         if gives_no_rows and not table.arrays:
             if not self._waits:

@@ -16,7 +16,7 @@ from objds.importers.surveying.survey import Array, PartBuilder, Survey, Unreada
 from objds.schema import DataAttribute
 
 DimensionNames = list[str | None]
-"""Of a variable's dimensions. In plain HDF5 and Zarr, few have one."""
+"""The names of a variable's dimensions. In plain HDF5 and Zarr, few have one."""
 ReadBox = Callable[[tuple[slice, ...]], np.ndarray]
 """Reads a box, which is given for the first few axes."""
 MakeField = Callable[[str, tuple[int, ...]], Field]
@@ -28,13 +28,13 @@ class NotText(DataError):
 
 class Node(ABC):
     path: str
-    """Within its file."""
+    """Its path within its file."""
     place: Place | None = None
     """The file that its addresses refer to, where that is not the one that was named."""
 
     @abstractmethod
     def attribute(self, key: str) -> Any:
-        """None if there is none."""
+        """The value of a metadata attribute, or None if there is none."""
 
     def text(self, key: str) -> str | None:
         return value if isinstance(value := self.attribute(key), str) else None
@@ -47,7 +47,7 @@ class Variable(Node):
     chunks: tuple[int, ...] | None
     opener: Callable[[], ReadBox]
     is_null = False
-    """It has not even a scalar's one value."""
+    """Whether it has no values at all, not even a scalar's."""
 
     @property
     @abstractmethod
@@ -64,7 +64,7 @@ class Variable(Node):
         return self.dimensions == [self.path.rpartition("/")[2]]
 
     def coordinate(self, axis: int) -> "Variable | None":
-        """That of one of its dimensions, if the format can find it outside the variable's group."""
+        """The coordinate of one of its dimensions, if the format can find it outside the variable's group."""
         return None
 
     @abstractmethod
@@ -87,7 +87,7 @@ class Variable(Node):
         return False
 
     def special_fields(self, name: str, table: PartBuilder) -> dict[FieldPath, MakeField]:
-        """Those that its format reads in a way of its own."""
+        """The fields that its format reads in a way of its own."""
         return {}
 
     def require_readable(self) -> None:
@@ -124,7 +124,7 @@ def datetime_fields(dtype: np.dtype[Any]) -> dict[FieldPath, MakeField]:
 
 
 def all_values(opener: Callable[[], ReadBox]) -> np.ndarray:
-    """As they are stored. Text is of NumPy's type `U`."""
+    """All values of a variable, as they are stored. Text is of NumPy's type `U`."""
     values = np.asarray(opener()(()))
     if not values.dtype.hasobject:
         return values

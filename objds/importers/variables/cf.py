@@ -112,7 +112,7 @@ def times_of(variable: Variable) -> Callable[[np.ndarray], np.ndarray]:
 
 
 def missing_times(values: np.ndarray, stated: Any) -> np.ndarray:
-    """Where they are NaN, one of the `stated` markers, or what xarray or netCDF store for a missing time."""
+    """Which times are missing: NaN, one of the `stated` markers, or xarray's or netCDF's own marker."""
     if values.dtype.kind == "f":
         return np.asarray(np.isnan(values))
     missing = np.zeros(values.shape, bool)
@@ -163,7 +163,7 @@ def _decoding(variable: Variable, wants_float: bool) -> Unpacking:
 
 
 def _bound(variable: Variable, key: str, is_packed: bool) -> np.ndarray:
-    """In the stored type, or empty if that can't hold it."""
+    """A valid bound in the stored type, or an empty array if that type can't hold it."""
     given = _numbers(variable, key)
     with np.errstate(all="ignore"):
         cast = given.astype(variable.dtype.name)
@@ -173,7 +173,10 @@ def _bound(variable: Variable, key: str, is_packed: bool) -> np.ndarray:
 
 
 def missing_values(variable: Variable, as_floats: bool = False) -> list[Any]:
-    """In the stored type, as far as that can hold them. Integers have netCDF's default fill only `as_floats`."""
+    """The markers of missing values that the stored type can hold.
+
+    For integers, netCDF's default fill counts only with `as_floats`.
+    """
     given = [*_numbers(variable, "_FillValue"), *_numbers(variable, "missing_value")]
     is_float = variable.dtype.kind == "f"
     if (is_float or as_floats) and variable.attribute("_FillValue") is None and _has_default_fill(variable):
@@ -203,7 +206,7 @@ def _numbers(variable: Variable, key: str) -> np.ndarray:
 
 
 def _units(variable: Variable) -> dict[str, Any]:
-    """In one spelling, as far as that is plain."""
+    """Its units, in one spelling where that is unambiguous."""
     described = variable
     if variable.path.endswith(_BOUNDS) and variable.attribute("units") is None:
         name = variable.path.rpartition("/")[2]  # Bounds have the units of their coordinate.

@@ -69,7 +69,7 @@ def keep_array(survey: Survey, file: str, values: np.ndarray, origin: str) -> No
 
 
 def without_marks(values: np.ndarray) -> np.ndarray:
-    """In native byte order, and without what h5py notes on a type."""
+    """The values in native byte order, and without h5py's metadata on their dtype."""
     return values if values.dtype.names else values.astype(np.dtype(values.dtype.str).newbyteorder("="))
 
 

@@ -10,7 +10,10 @@ from objds.importers.variables.selection import coordinates_of
 
 
 class Dimensions:
-    """Of one file or group. `orders` has each attribute's dimensions as the dataset or its first source has them."""
+    """The dimensions of one file or group.
+
+    `orders` has each attribute's, as the dataset or its first source has them.
+    """
 
     def __init__(
         self,
@@ -57,7 +60,7 @@ class Dimensions:
 
     @property
     def order(self) -> DimensionNames:
-        """Of the dimensions in the largest attribute."""
+        """The order of dimensions in the largest attribute."""
         return (
             [] if self._main is None else self._known_order(self._main) or self._wanted[self._main].dimensions
         )

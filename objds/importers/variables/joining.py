@@ -93,7 +93,7 @@ def _holds_data(array: Array) -> bool:
 
 
 def _placed(parts: list[Part], axes: dict[str, TimeAxis]) -> list[_Placed] | None:
-    """None if their times can't be compared."""
+    """The parts placed among the times of all, or None if their times can't be compared."""
     found = []
     for part in parts:
         axis = axes[part.origin]

@@ -115,7 +115,7 @@ class Selection:
 
 
 def coordinates_of(variables: Mapping[str, Variable]) -> dict[str, Variable]:
-    """By dimension."""
+    """The coordinate variables, by dimension."""
     found = {one.dimensions[0]: one for one in variables.values() if one.is_coordinate and one.shape}
     tried = set(found)
     for variable in variables.values():
@@ -131,7 +131,7 @@ def _listed(labels: Any) -> list[Any]:
 
 
 def _like(label: Any, values: np.ndarray, where: str) -> Any:
-    """In the coordinate's type, so that 0.1 finds a float32. The command gives text."""
+    """A label in the coordinate's type, so that 0.1 finds a float32. The command gives labels as text."""
     try:
         if values.dtype.kind in "SU":
             return str(label).encode() if values.dtype.kind == "S" else str(label)
@@ -153,7 +153,7 @@ def _place_of(label: Any, values: np.ndarray, where: str) -> int:
 
 
 def _between(values: np.ndarray, labels: slice, where: str) -> np.ndarray:
-    """With both ends. A lone one counts in the coordinate's own direction."""
+    """The indices in a range of labels, both ends included. An open range runs in the coordinate's direction."""
     low, high = (None if end is None else _like(end, values, where) for end in (labels.start, labels.stop))
     if len(values) and values[0] > values[-1]:
         low, high = high, low
@@ -241,7 +241,7 @@ def _opened(
 def _read_picked(
     read: ReadBox, shape: tuple[int, ...], chunks: tuple[int, ...], picks: Picks, box: tuple[slice, ...]
 ) -> np.ndarray:
-    """A box at a time, each around indices that are neighbours or share a chunk."""
+    """Read picked indices one box at a time. A box covers indices that are neighbours or share a chunk."""
     sides, wanted = iter(box), []
     for axis, size in enumerate(shape):
         some = picks[axis] if axis in picks else np.arange(size)

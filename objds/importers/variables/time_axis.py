@@ -17,10 +17,10 @@ from objds.importers.variables.base import Variable
 from objds.importers.variables.dimensions import Dimensions
 
 _KEPT_TIMES = 1024
-"""Of each file. Most have no more, and so need not be opened again."""
+"""The times kept of each file. Most have no more, and so need not be opened again."""
 _TIMES_AT_ONCE = 2**20
 _GAP = 1.5
-"""In usual steps. Months and years vary by less, and one missing row makes two."""
+"""In usual steps. Months and years vary by less, and one missing row makes a gap of two."""
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from objds.schema import DataAttribute
 
 _MOST_ROUNDING_SECONDS = 1e-3
 _MOST_FRACTION = 1e-6
-"""Of a unit. A float that is nearer than this to a whole number is that number."""
+"""A float that is within this fraction of a unit from a whole number counts as that number."""
 
 
 def settle_times(survey: Survey) -> None:
@@ -60,7 +60,7 @@ def settle_times(survey: Survey) -> None:
 
 
 def _common_type(name: str, arrays: list[Array], shifts: list[Shift], survey: Survey) -> np.dtype[Any] | None:
-    """None if that is for the merging of schemas to say."""
+    """The type for all these times, or None if the merging of schemas decides it."""
     if wanted := survey.expected_type(name):
         return np.dtype(wanted) if wanted.startswith(("int", "uint", "float")) else None
     types = [array.schema[0].dtype for array in arrays]

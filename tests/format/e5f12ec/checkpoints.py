@@ -36,7 +36,7 @@ def model():
 
 
 def training(layers, steps):
-    """The state after so many steps, which draw no random numbers."""
+    """The state after `steps` steps, which draw no random numbers."""
     optimizer = torch.optim.AdamW(layers.parameters(), 0.01)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     for step in range(steps):

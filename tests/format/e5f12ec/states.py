@@ -403,7 +403,7 @@ class Run:
         return self
 
     def take(self, steps):
-        """So many batches, through as many epochs as that takes."""
+        """The next `steps` batches, through as many epochs as that takes."""
         taken = []
         with self._environment():
             while len(taken) < steps:

@@ -50,7 +50,7 @@ class _Source:
     table: PartBuilder
     elements: dict[str, Element] = field(default_factory=dict)
     places: dict[str, np.ndarray] = field(default_factory=dict)
-    """By the name of a list of genes, where its own lie in that."""
+    """For each list of genes, by name, the places of this source's genes in the joined list."""
 
 
 class AnnDataFiles:
@@ -100,7 +100,7 @@ class AnnDataFiles:
             genes.keep()
 
     def _elements_of(self, top: Group, table: PartBuilder) -> Iterator[tuple[str, Group, str]]:
-        """Each one's name, its group, and its key in that."""
+        """Each element's name, its group, and its key in that group."""
         present, options = top.names(), table.options
         if "X" in present:
             yield "X", top, "X"
@@ -140,7 +140,7 @@ class AnnDataFiles:
         return array
 
     def _shared_type(self, name: str, elements: list[Element]) -> str | None:
-        """That of a sparse matrix or of the codes of categories. None where the values come as they are."""
+        """The type of a sparse matrix, or of category codes, over all files. None where values come as they are."""
         expected = self._survey.expected_type(name)
         if columns := [one for one in elements if isinstance(one, FrameColumn)]:
             if name in self._survey.stored.types:

@@ -35,7 +35,7 @@ def index_key(frame: Group) -> str:
 
 
 def column_keys(frame: Group) -> list[str]:
-    """Its index first."""
+    """The keys of a data frame's index, and then of its columns."""
     order = frame.attribute("column-order")
     listed = [
         one.decode() if isinstance(one, bytes) else str(one) for one in ([] if order is None else order)

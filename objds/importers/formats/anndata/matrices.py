@@ -24,7 +24,7 @@ from objds.schema import DataAttribute
 
 SPARSE = ("csr_matrix", "csc_matrix")
 _TRANSPOSED_ENTRIES = 2**24
-"""A CSC matrix is read once for each so many entries."""
+"""The entries that one pass over a CSC matrix gathers."""
 _SCANNED_ENTRIES = 2**21
 
 
@@ -39,7 +39,7 @@ class SparseMatrix:
     indices: Callable[[], ReadBox]
     indptr: Callable[[], ReadBox]
     addresses: tuple[Address, Address] | str
-    """Of its indices and its data, or why they are copied."""
+    """The addresses of its indices and its data, or the reason why they are copied."""
     place: Place | None
 
     @classmethod
@@ -172,7 +172,7 @@ def _packed(block: Any, attribute: DataAttribute, places: np.ndarray | None) -> 
 
 
 def _cuts(bounds: np.ndarray, entries: int) -> list[int]:
-    """Borders between rows, about so many entries apart."""
+    """Row numbers that cut the matrix into stretches of about `entries` entries."""
     inner = bounds.searchsorted(np.arange(entries, bounds[-1], entries))
     return sorted({0, *inner.tolist(), len(bounds) - 1})
 

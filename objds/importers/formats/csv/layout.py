@@ -25,7 +25,7 @@ class CsvLayout(NamedTuple):
     lines_before: int
     """The lines above the first row."""
     quoting_is_known: bool
-    """By the user's word, or since the header has quotes."""
+    """Whether the user has chosen the quoting, or the header has quotes."""
 
 
 class _Record(NamedTuple):
@@ -35,7 +35,7 @@ class _Record(NamedTuple):
 
 
 def find_layout(path: Place, survey: Survey) -> CsvLayout | None:
-    """None for a file that holds nothing."""
+    """Detect a file's layout. None for an empty file."""
     options = survey.options
     head = _head(path, options.encoding, options.header or 0)
     separator = options.separator
@@ -111,7 +111,7 @@ def _head(path: Place, encoding: str | None, at_least: int) -> list[str]:
 
 
 def _records(lines: list[str], dialect: Dialect) -> list[_Record]:
-    """Those that hold anything."""
+    """The records of these lines that aren't empty."""
     records, last = [], 0
     for cells, line in dialect.records(lines, strict=False):
         if any(map(str.strip, cells)):
@@ -148,7 +148,7 @@ def _separator(head: list[str], quoted: bool, path: Place) -> str:
 
 
 def _header_among(records: list[_Record]) -> int:
-    """A title or a remark fills the first cell, and at most half of the columns."""
+    """Find the header below any titles and remarks, which fill the first cell and at most half of the columns."""
     width, _ = _usual_width(records)
     rows = [record.cells for record in records if len(record.cells) == width]
     used = sum(any(map(str.strip, column)) for column in zip(*rows, strict=True))

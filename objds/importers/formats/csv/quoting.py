@@ -15,7 +15,7 @@ _BLOCK_LETTERS = 2**20
 
 
 def has_quoted_cells(path: Place, layout: CsvLayout, survey: Survey) -> bool:
-    """For a file in which some cell begins with a quote. It asks where both readings fit."""
+    """Whether quotes enclose cells, in a file where some cell begins with one. Raises if both readings fit."""
     dialect, width = layout.dialect, len(layout.names)
     by_tabs = dialect.separator == "\t" or (width == 1 and split_ending(path.name)[0] in (".tsv", ".tab"))
     if width == 1 and not by_tabs:

@@ -55,7 +55,7 @@ class Dialect:
             yield cells, count
 
     def whole_records(self, block: str, file: Any) -> tuple[str, int]:
-        """A block with the lines that its last cell goes on in, and how much of that has sound quotes."""
+        """Extend a block to the end of its last cell. Also returns how much of it is validly quoted."""
         if not self.quoted or '"' not in block:
             return block, len(block)
         pieces, sound = [], 0
@@ -107,7 +107,7 @@ class Dialect:
 
     @cached_property
     def _cells(self) -> re.Pattern[str]:
-        """A few thousand at a time, since each takes memory until the match ends."""
+        """A pattern that matches a few thousand cells at a time, since each takes memory until the match ends."""
         opening, border = self._opening.pattern, self._border
         return re.compile(
             rf'(?:(?>{opening}{_INSIDE}"|(?!{opening})[^{border}]*)(?:[{border}]|\Z)){{0,4096}}'

@@ -151,7 +151,7 @@ def _true_corners(dataset: Any, listed: np.ndarray) -> np.ndarray:
 
 
 def _has_chunk(dataset: Any, corner: list[int]) -> bool:
-    """By the lookup that HDF5's reads use. `get_chunk_info_by_coord` goes through the listing."""
+    """Whether a chunk exists, by the lookup that HDF5's reads use. `get_chunk_info_by_coord` uses the listing."""
     try:
         return all(map(operator.lt, corner, dataset.shape)) and bool(dataset.id.read_direct_chunk(corner)[1])
     except RuntimeError:

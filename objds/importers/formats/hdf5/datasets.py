@@ -116,7 +116,10 @@ class HDF5Variable(_HDF5Node, Variable):
         return not (self._has_attributes or self.node.fillvalue)
 
     def has_fill(self, default: float) -> bool:
-        """One that is not filled in advance has none in HDF5's terms, yet netCDF4 writes it for masked values."""
+        """Whether it has a fill value.
+
+        HDF5 says no if it isn't filled in advance, yet netCDF4 writes it when masking.
+        """
         is_netcdf = "_Netcdf4Coordinates" in self.node.attrs or "_NCProperties" in self.node.file.attrs
         return is_netcdf or bool(self.node.fillvalue.item() == default)
 

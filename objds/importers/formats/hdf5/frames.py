@@ -42,7 +42,7 @@ class _Column:
 
 
 def wants_columns(node: Any, survey: Survey) -> bool:
-    """A Series and a plain table are arrays as they are, and programs rely on those names."""
+    """Whether to import it by columns. By default a Series and a plain table keep their arrays' own names."""
     kind = text_attribute(node, "pandas_type") if isinstance(node, h5py.Group) else None
     if kind not in ("frame", "series", "frame_table", "series_table") or survey.options.raw:
         return False
@@ -212,7 +212,7 @@ class _Frame:
         return block
 
     def values(self, column: _Column, block: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """With zeros, empty text or NaN for the missing ones, and which are present."""
+        """A column's values, with zeros, empty text or NaN for the missing ones, and which are present."""
         values = block[column.field] if column.field else block
         values = values[:, column.position] if values.ndim > 1 else values
         if column.categories is not None:

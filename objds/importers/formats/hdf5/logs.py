@@ -245,7 +245,7 @@ def _is_range(node: Any) -> bool:
 
 
 def _is_pair(node: Any) -> bool:
-    """A range, or a column of two, which may as well be two anchors."""
+    """Whether it may be a log's (start, end). A column of two rows may also be two anchors."""
     return _is_range(node) or (_is_numbers(node) and node.shape == (2, 1))
 
 

@@ -53,7 +53,7 @@ def _guess_axis(nodes: list[Any]) -> str:
 
 
 def _row_axis(node: Any, axis: str) -> int:
-    """In the file's order of dimensions, which is the reverse of MATLAB's."""
+    """The rows' axis in the file's order of dimensions, which is the reverse of MATLAB's."""
     if text_attribute(node, "MATLAB_class") == "char":
         return -1
     if _is_vector(node.shape):

@@ -1,4 +1,4 @@
-"""Where the registry enters this format."""
+"""The HDF5 format's entry point, which the registry names."""
 
 from collections.abc import Sequence
 

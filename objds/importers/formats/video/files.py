@@ -43,7 +43,7 @@ class VideoFile:
         with self._naming():
             self._track = track = None if self._gop else read_track(self._open, survey.options.check)
             self.times = np.sort(track.times[track.numbers >= 0] if track else frame_times(self._open))
-            """Of each frame, in seconds."""
+            """Each frame's time, in seconds."""
             if not len(self.times):
                 raise Refused("it has no frame that decodes")
         if track and track.frames > _LONG_GROUP * len(track.starts):

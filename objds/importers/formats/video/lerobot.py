@@ -102,7 +102,7 @@ class _Dataset:
         return log_part(episode.rows.origin, episode.name, arrays)
 
     def _entries(self) -> list[dict[str, Any]]:
-        """Those of the wanted split."""
+        """The episodes of the wanted split."""
         if self._is_joined:
             chunks = _sorted(self._place("meta/episodes"))
             entries = [one for chunk in chunks for file in _sorted(chunk) for one in _records(file)]
@@ -149,7 +149,7 @@ class _Dataset:
         )
 
     def _read_table(self, place: Place) -> Any:
-        """With each row's task as text, and with the sizes that the features declare."""
+        """A data file's table, with each row's task as text, and with the sizes that the features declare."""
         table = pq.read_table(pa.BufferReader(read_whole([place])[0]))
         for at, column in enumerate(table.schema):
             feature = self._info["features"].get(column.name, {})
@@ -216,7 +216,7 @@ def _sorted(folder: Place) -> list[Place]:
 
 
 def _records(place: Place) -> list[dict[str, Any]]:
-    """Without each episode's statistics."""
+    """A metadata file's records, without each episode's statistics."""
     file = pq.ParquetFile(pa.BufferReader(read_whole([place])[0]))
     records: list[dict[str, Any]] = file.read(
         [one for one in file.schema_arrow.names if not one.startswith("stats/")]

@@ -54,7 +54,7 @@ class _Tar:
             members.survey.note(note)
         self._rows = len(keys)
         self._first_keys: dict[frozenset[str], str] = {}
-        """By the extensions of a row, the first that has those."""
+        """For each set of extensions, the key of the first row that has it."""
         for key, endings in zip(keys, found.endings_by_row(), strict=True):
             self._first_keys.setdefault(frozenset(endings), key)
         for some in self._first_keys:

@@ -33,7 +33,7 @@ _NUMBERS = ("rows", "starts", "sizes", "head_ends", "checksums")
 
 
 class Files(NamedTuple):
-    """Those of one extension. Each is its head, which is copied, and then a range of the tar."""
+    """A tar's files of one extension. Each is a head, which is copied, and then a range of the tar."""
 
     rows: np.ndarray
     starts: np.ndarray

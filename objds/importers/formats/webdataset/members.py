@@ -42,7 +42,7 @@ class Members:
         self._are_neighbours = False
 
     def add(self, name: str, start: bytes, size: int, origin: str) -> None:
-        """A file of so many bytes. Only the `start` of an array or a mask is looked at, as far as its header."""
+        """Note a file of `size` bytes. Of an array or a mask, only the header in `start` is read."""
         kind = self._type_of(name)
         if kind_of(kind).has_pixels and is_named_as_mask(name):
             kind = self.kinds.get(name) or type_of_mask(name, start, origin, self.survey)
@@ -118,13 +118,13 @@ class Members:
 
 
 def usual_type(name: str) -> str | None:
-    """None for an array. What isn't known stays bytes, pickles too."""
+    """The type for an extension, or None for an array. Unknown ones stay bytes, pickles too."""
     ending = name.rpartition(".")[2]
     return None if ending == "npy" else _TYPES.get(ending, "bytes")
 
 
 def array_header(start: bytes, size: int) -> tuple[Header, int]:
-    """That of a .npy file, and its length."""
+    """The header of a .npy file, and the header's length."""
     header = read_header(stream := io.BytesIO(start), size)
     if header.dtype.kind not in "biufc":
         raise Unreadable(f"holds {header.dtype}, not numbers")

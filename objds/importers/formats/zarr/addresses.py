@@ -76,7 +76,7 @@ def _codecs(metadata: Any) -> list[CodecConfig]:
 
 
 def _listed(codecs: Any) -> list[CodecConfig]:
-    """From Zarr 3's form."""
+    """Zarr 3's codecs as numcodecs' settings."""
     return [{**one.get("configuration", {}), "id": one["name"].removeprefix("numcodecs.")} for one in codecs]
 
 

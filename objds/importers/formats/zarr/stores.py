@@ -22,7 +22,7 @@ _REQUESTS_AT_ONCE = 32
 
 
 def open_store(folder: Place) -> Any:
-    """Its top group or array."""
+    """Open a store's top group or array."""
     if not is_store(folder):
         raise DataError(f"{folder} is no Zarr store: it has none of {', '.join(METADATA_FILES)}.")
     if isinstance(folder, Path):
@@ -31,7 +31,7 @@ def open_store(folder: Place) -> Any:
 
 
 def state_of_store(folder: Place) -> str:
-    """It changes when the store is written anew or an array grows. Listing all chunks could take hours."""
+    """A state that changes when the store is rewritten or an array grows. Listing all chunks could take hours."""
     files = [folder / name for name in METADATA_FILES]
     told = [f"{file.name}{state_of(file)}" for file in files if file.is_file()]
     top = open_store(folder)
