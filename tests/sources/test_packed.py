@@ -95,7 +95,7 @@ def test_best_fit_fills_as_one_piece_at_a_time_does(sizes):
         rooms.remove(room) if room < 12 else None
         rooms.append(room - size)
     fitted = _fitted(sizes := np.array(sizes, np.int64), 12)
-    assert sorted(12 - np.bincount(fitted.packs, sizes[fitted.pieces])) == sorted(rooms)
+    assert sorted(12 - np.bincount(fitted.packs, sizes[fitted.fragments])) == sorted(rooms)
     assert fitted.padding == sum(rooms)
 
 
