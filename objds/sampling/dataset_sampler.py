@@ -272,7 +272,7 @@ class DatasetSampler(Sampler):
         total = int(self._storage.cached_sizes[shards].sum())
         pieces, places = order.open_at_once(lanes)
         unit_bytes = min(units.bytes_each(total / max(order.size, 1)), total)
-        need = (places + pieces * units.overlap) * unit_bytes * (1 + _PIECE_OVERHEAD_SHARE)
+        open_bytes = (places + pieces * units.overlap) * unit_bytes * (1 + _PIECE_OVERHEAD_SHARE)
         share = len(lanes) / order.lanes
         return Demand(
             visits=partial(_counted_visits, order, lanes, holes) if holes else partial(order.visits, lanes),
@@ -280,7 +280,7 @@ class DatasetSampler(Sampler):
             shards=shards,
             total=total,
             share=share,
-            need=min(int(need) + pieces * _PIECE_OVERHEAD_BYTES, total),
+            open_bytes=int(open_bytes) + pieces * _PIECE_OVERHEAD_BYTES,
             open_share=places / share / max(order.size, 1),
             shard_bytes=max(total / max(len(shards), 1), 1),
             lanes=order.lanes,

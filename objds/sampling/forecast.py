@@ -9,6 +9,8 @@ from objds.sampling.state import MOST_LANES, State
 _LARGE_WASTE, _LARGE_WASTE_OF_A_MIX = 1.2, 1.4
 _NEGLIGIBLE_BYTES = 2**30
 _LANES_A_NODE = 8
+# Pieces differ in size, so fewer of them don't take proportionally less.
+_SHARE_ADVISED = 0.85
 
 
 def review(state: State, demands: Sequence[Sequence[Demand]], limit: int | None) -> str | None:
@@ -29,7 +31,8 @@ def review(state: State, demands: Sequence[Sequence[Demand]], limit: int | None)
     need = max(sum(one.need for one in some) for some in demands)
     if limit is not None and limit < need:
         shards = sum(one.total / one.shard_bytes * one.open_share for one in demands[0])
-        fitting = int(shards * limit / need)
+        open_bytes = max(sum(one.open_bytes for one in some) for some in demands)
+        fitting = int(_SHARE_ADVISED * shards * limit / open_bytes)
         fewer = f", or start a new epoch with shuffle_shards={fitting} and no lanes" if fitting else ""
         return (
             f"cache_limit is {limit} bytes, too small for the pieces that the shuffle keeps open, so some rows "

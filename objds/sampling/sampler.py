@@ -38,8 +38,8 @@ class Demand(NamedTuple):
     """The bytes that those shards take in a cache."""
     share: float
     """The part of `total` that this node reads."""
-    need: int
-    """The least cache that holds this node's open pieces."""
+    open_bytes: int
+    """What this node's open pieces take in a cache, counting what they share once for each."""
     open_share: float
     """The fraction of all units that all nodes together have open."""
     shard_bytes: float
@@ -48,6 +48,11 @@ class Demand(NamedTuple):
     """Whether most of those shards' rows are read."""
     repeats: bool
     """Whether every epoch reads the same rows."""
+
+    @property
+    def need(self) -> int:
+        """The least cache that holds this node's open pieces."""
+        return min(self.open_bytes, self.total)
 
 
 class Feed(NamedTuple):

@@ -99,7 +99,6 @@ def test_streams_budgets_and_mixes(pair, mode):
         assert drawn(Mix(packs).batches(len(once))) == sorted(once * 2)
 
 
-@pytest.mark.filterwarnings("ignore:With lanes=2")
 def test_a_shuffled_loader_with_a_small_cache(pair):
     with Dataset(pair[0], columns=["n"], cache_limit=60_000) as edited, Reader(pair[1]) as plain:
         loader = DataLoader(edited, 8, shuffle=True, lanes=2)

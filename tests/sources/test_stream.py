@@ -12,7 +12,7 @@ from objds.errors import ClosedError, ConfigError, IntegrityError
 from tests.support.logs import ZLIB
 from tests.support.numbered import payload, save_numbered
 
-pytestmark = pytest.mark.filterwarnings("error::objds.ObjdsWarning", "ignore:With lanes")
+pytestmark = pytest.mark.filterwarnings("error::objds.ObjdsWarning")
 MODES = ["random", "shuffle", "epochs", "ordered"]
 
 

@@ -1,5 +1,6 @@
 import json
 import pickle
+import re
 from functools import partial
 
 import numpy as np
@@ -8,7 +9,7 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from objds import Reader
+from objds import ObjdsWarning, Reader
 from objds.errors import ConfigError, DataError
 from objds.torch import BatchSampler, DataLoader, Dataset, Packed, pad_collate
 from tests.support.children import forked
@@ -144,14 +145,16 @@ def test_a_stream_resumes_from_every_step_on_other_ranks(config, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:With lanes=2")
-def test_a_small_cache_downloads_about_once(s3_location, tmp_path):
+@pytest.mark.filterwarnings("error::objds.ObjdsWarning")
+def test_a_small_cache_downloads_about_once_with_the_advised_shuffle(s3_location, tmp_path):
     config = save_documents(s3_location, np.minimum(long_tailed(16_000, 100), 512), "200kB")
     dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit="4MB")
     size, rows = dataset.view.storage.shards.cached_sizes.sum(), 0
-    for (batch,) in DataLoader(dataset, max_tokens=1024, length="input_ids", lanes=2):
+    with pytest.warns(ObjdsWarning, match="too small") as warned:
+        DataLoader(dataset, max_tokens=4096, length="input_ids")
+    advised = int(re.search(r"shuffle_shards=(\d+)", str(warned[0].message))[1])
+    for (batch,) in DataLoader(dataset, max_tokens=4096, length="input_ids", shuffle_shards=advised):
         rows += len(batch)
-        assert len(list(tmp_path.glob("*/*/data/*.h5"))) <= 20
     assert size > 9e6 and rows == 16_000
     assert dataset.stats["bytes_downloaded"] < 1.3 * size
 

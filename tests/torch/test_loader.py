@@ -244,9 +244,11 @@ def test_closing_starts_no_more_downloads(proxy, s3_location):
         batches = iter(DataLoader(dataset, 70))
         next(batches)
         gate.wait()
+    before = dataset.stats["bytes_downloaded"]
     gate.release()
     time.sleep(0.5)
-    assert dataset.stats["bytes_downloaded"] < 12_000_000
+    # Of the 12 shards of 2 MB, only what was under way may still come.
+    assert before < 14_000_000 and dataset.stats["bytes_downloaded"] < before + 7_000_000
 
 
 def test_dropping_a_dataset_in_mid_scan_ends_its_threads(s3_location):

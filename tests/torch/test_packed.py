@@ -60,7 +60,6 @@ def test_torchs_loader_and_workers_give_the_same(config, method, start):
 
 
 @pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:With lanes=2")
 @pytest.mark.parametrize("method", METHODS)
 def test_a_small_cache_downloads_about_once(s3_location, tmp_path, method):
     config = save_documents(s3_location, long_tailed(12_000, 150), "200kB")

@@ -13,7 +13,7 @@ from tests.support.children import forked
 from tests.support.logs import ZLIB, rows_of, save_logs
 from tests.support.numbered import payload, save_numbered
 
-pytestmark = pytest.mark.filterwarnings("error::objds.ObjdsWarning", "ignore:With lanes")
+pytestmark = pytest.mark.filterwarnings("error::objds.ObjdsWarning")
 LENGTHS = [40, 3, 0, 1, 70, 12]
 LOG_OF = np.repeat(np.arange(len(LENGTHS)), LENGTHS).tolist()
 SPANS = {"obs/state": (-2, 4), "number": 0}
