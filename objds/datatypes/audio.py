@@ -1,6 +1,7 @@
 """The type audio: a sound file, with its number of samples, channels and rate beside it."""
 
 import io
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +17,10 @@ from objds.errors import import_extra
 _MOST_CHANNELS, _HIGHEST_RATE = 256, 2**20
 _MOST_VALUES = 2**31
 _PLAYED_SECONDS, _PLAYED_RATE = 10, 22_050
+_MP3_HEADER = re.compile(rb"(?:Xing|Info)\0\0\0[\x03\x07\x0b\x0f].{4}(?P<size>.{4})", re.DOTALL)
+_MP3_TAG_BYTES = 128
+_MP3_SLACK_SAMPLES, _MP3_SLACK_BYTES = 2304, 4096
+"""Two frames of an encoder's padding."""
 
 
 def soundfile() -> Any:
@@ -109,15 +114,29 @@ class Audio(MediaFile):
 def _facts(file: bytes, what: str, to_end: bool = False) -> tuple[int, int, int]:
     try:
         with opened_sound(file) as sound:
-            if (
-                to_end and sound.format == "FLAC" and sound.frames
-            ):  # Its header doesn't know that it was cut short.
-                sound.seek(sound.frames - 1)
+            if to_end and sound.format == "FLAC" and sound.frames:
+                sound.seek(sound.frames - 1)  # Fails if the file was cut short.
+            if to_end and sound.format == "MP3" and not _ends_as_stated(sound, file):
+                raise Refused(
+                    f"{what} is an MP3 file whose header gives a wrong length, or none. "
+                    "`ffmpeg -i OLD.mp3 -c copy NEW.mp3` mends that without loss"
+                )
             return sound.frames, sound.channels, sound.samplerate
     except ValueError as error:
         raise Refused(
             f"{what} is damaged, or no WAV, FLAC, MP3 or Ogg file ({str(error).rstrip('.')})"
         ) from None
+
+
+def _ends_as_stated(mp3: Any, file: bytes) -> bool:
+    """libsndfile trusts the header, or guesses from the first frame's bit rate, and reads no further than that."""
+    header = _MP3_HEADER.search(file)
+    if header and abs(header.start() + int.from_bytes(header["size"]) - len(file)) <= _MP3_TAG_BYTES:
+        return True
+    is_reached = len(mp3.read(dtype="int16")) >= 0.99 * mp3.frames - _MP3_SLACK_SAMPLES
+    rest = mp3.name.read(_MP3_SLACK_BYTES + 1)
+    goes_on = len(rest) > _MP3_SLACK_BYTES and rest.startswith(b"\xff")  # With a frame, and not with tags.
+    return is_reached and not goes_on
 
 
 def _described(samples: int, channels: int, rate: int) -> str:

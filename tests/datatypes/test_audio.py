@@ -39,6 +39,16 @@ def test_files_stay_as_they_are_beside_their_facts(folder_location, files, tmp_p
     assert reader.show().html.count("<audio ") == 4
 
 
+def test_an_mp3_file_of_another_length_than_it_states_is_refused(folder_location):
+    whole = sound_file(4, 44_100, format="MP3")
+    without_header = whole[whole.index(b"\xff\xfb", 4) :]
+    for wrong in (whole + whole, whole[: len(whole) // 2], without_header):
+        with pytest.raises(DataError, match=r"wrong length.*ffmpeg"):
+            save(folder_location, [wrong])
+    tagged = [whole + b"TAG" + bytes(125), whole + b"APETAGEX" + bytes(9000)]
+    assert Reader(save(folder_location, tagged)).lengths("audio").tolist() == [4, 4]
+
+
 def test_samples_are_stored_without_loss(folder_location):
     tone = sweep(0.1, 8000, 2)
     assert np.array_equal(
