@@ -127,6 +127,12 @@ def shift_between(found: Mapping[str, Any], target: Mapping[str, Any]) -> Shift 
     return Shift(ours[0] / theirs[0], (ours[1] - theirs[1]) / theirs[0], theirs[0])
 
 
+def unit_of_instants(meaning: Mapping[str, Any]) -> str | None:
+    """NumPy's unit, if an imported attribute counts the times of a NumPy or Arrow datetime type."""
+    found = re.fullmatch(r"(?:datetime64|timestamp|date32|date64)(?:\[(\w+).*)?", str(meaning.get("time")))
+    return found and {"day": "D", None: "ns"}.get(found[1], found[1])
+
+
 def units_of_datetimes(unit: str) -> dict[str, Any]:
     """The CF units and calendar of a NumPy or Arrow datetime type with this resolution."""
     return spelled(f"{_NUMPY_UNITS.get(unit, unit)}s since 1970-01-01", None)

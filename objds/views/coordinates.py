@@ -9,7 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from objds.cf_units import NOT_A_TIME, as_datetimes, is_gregorian, units_of_datetimes, within_period
+from objds.cf_units import (
+    NOT_A_TIME,
+    as_datetimes,
+    is_gregorian,
+    unit_of_instants,
+    units_of_datetimes,
+    within_period,
+)
 from objds.errors import ConfigError, DataError, UnknownNameError
 from objds.fetching.columns import Plan
 from objds.fetching.storage import RowStorage
@@ -20,8 +27,6 @@ from objds.views.view import View
 
 METADATA_FILE = "import.json"
 COORDINATES, CONSTANTS = "coords", "constants"
-
-_INSTANTS = re.compile(r"(?:datetime64|timestamp|date32|date64)(?:\[(\w+).*)?")
 
 
 def array_file(kind: str, name: str) -> str:
@@ -126,8 +131,8 @@ def _time_attributes(storage: RowStorage) -> dict[DataAttribute, dict[str, Any]]
             found[one] = units_of_datetimes(np.datetime_data(one.dtype)[0])
         elif "calendar" in meaning and meaning.get("decoded", True):
             found[one] = meaning
-        elif instants := _INSTANTS.fullmatch(str(meaning.get("time"))):
-            found[one] = units_of_datetimes(instants[1] or "ns")
+        elif unit := unit_of_instants(meaning):
+            found[one] = units_of_datetimes(unit)
     return found
 
 

@@ -71,6 +71,28 @@ def test_they_are_exported(config, tmp_path, ending):
         np.testing.assert_array_equal(Reader(again)[:]["time"], TIMES, strict=True)
 
 
+def test_parquet_gives_them_back_when_asked(config, tmp_path):
+    export_data(config, path := tmp_path / "a.parquet")
+    again = config.replace(dataset_name="again", attributes=None)
+    types = {one.name: one.type for one in config.attributes}
+    objds.import_data(path, again, types=types)
+    objds.import_data(path, again, types=types, again=True)
+    for at in range(8):
+        for name, expected in Reader(config)[at % 4].items():
+            np.testing.assert_array_equal(Reader(again)[at][name], expected, strict=True)
+
+
+@pytest.mark.parametrize("add", [objds.import_data, objds.link])
+def test_imported_counts_keep_their_unit(tmp_path, add):
+    np.save(tmp_path / "t.npy", TIMES.astype("M8[s]"))
+    np.save(tmp_path / "n.npy", np.arange(4))
+    config = DataConfig(tmp_path, dataset_name="d")
+    with pytest.raises(DataError, match=r"no timestamps.*without --type"):
+        add(tmp_path / "n.npy", config, types={"n": "datetime64[ms]"})
+    add(tmp_path / "t.npy", config, types={"t": "datetime64[ms]"})
+    np.testing.assert_array_equal(Reader(config)[:]["t"], TIMES.astype("M8[s]").astype("M8[ms]"), strict=True)
+
+
 def test_they_are_shown_and_edited(config):
     with objds.DataEditor(config) as editor:
         editor.update([1], {"time": ["2020-02-02"]})

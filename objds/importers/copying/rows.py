@@ -127,7 +127,7 @@ class RowCopy:
             rows = length(batch)
             first_row = cursor.taken - rows
             with _naming(part, first_row):
-                columns, left_out = self._converted(conform(batch, self._schema), part, first_row)
+                columns, left_out = self._converted(conform(batch, self._schema, part), part, first_row)
             self._neighbours.add(part, columns, left_out)
             self.rows += columns.rows
             self.size += sum(map(_column_bytes, columns.columns.values()))
@@ -154,7 +154,7 @@ def stored_frames(frames: Sequence[Any], name: str, writer: RowWriter) -> list[b
 
 def converted_batch(batch: RawBatch, schema: Schema, part: Part, first_row: int) -> CheckedBatch:
     with _naming(part, first_row):
-        return _as_columns(conform(batch, schema), schema)
+        return _as_columns(conform(batch, schema, part), schema)
 
 
 def anchors_by_log(part: Part) -> Iterator[tuple[Log, dict[str, np.ndarray]]]:

@@ -84,6 +84,8 @@ class NpzExport:
 
 
 def add_export(export: Export, origin: str, survey: Survey) -> None:
+    if survey.is_link:
+        raise DataError(f"{origin} was exported by objds, and can't be linked. Import it.")
     if export.length(layout.MANIFEST) > _MAX_MANIFEST_BYTES:
         raise ValueError(f"its manifest is over {_MAX_MANIFEST_BYTES:,} bytes")
     manifest = json.loads(_whole(export, layout.MANIFEST).tobytes())

@@ -118,7 +118,7 @@ class LinkedPart:
     def __init__(self, part: Part, survey: Survey) -> None:
         if part.place is None:
             raise DataError(
-                f"{part.origin} was exported by objds or names no video, and can't be linked. Import it."
+                f"{part.origin} can't be linked: of a table, only the videos that it names can be. Import it."
             )
         self.part, self._survey = part, survey
         self.linked: dict[str, _Linked] = {}
@@ -193,6 +193,8 @@ def _fitted(
         whole = replace(whole, encoding=whole.encoding._replace(dtype=np.dtype("u1")))
         size = math.prod(whole.row_shape) // (logs or 1)
         return _Linked(address._replace(whole=whole), logs, (size,), size)
+    if _becomes_times(found, wanted):
+        return "converted"
     if wanted.varies:
         pairs = zip(wanted.shape, shape, strict=False)
         fits = len(wanted.shape) == len(shape) and all(one in (None, other) for one, other in pairs)
@@ -205,6 +207,11 @@ def _fitted(
     return _Linked(address._replace(whole=whole), logs, shape, math.prod(shape) * wanted.dtype.itemsize)
 
 
+def _becomes_times(found: DataAttribute, wanted: DataAttribute) -> bool:
+    """A reader's cast would take the numbers for counts of the wanted unit."""
+    return wanted.dtype.kind == "M" and found.type != wanted.type
+
+
 def _is_bare_file(attribute: DataAttribute) -> bool:
     """Whether its values are any bytes, with nothing stored beside them."""
     return attribute.datatype.is_binary and not attribute.datatype.shape_width
@@ -213,6 +220,8 @@ def _is_bare_file(attribute: DataAttribute) -> bool:
 def _fits(address: RaggedAddress, found: DataAttribute, wanted: DataAttribute) -> bool:
     if found.datatype.is_blob or wanted.datatype.is_blob:
         return found.type == wanted.type or (found.datatype.is_binary and _is_bare_file(wanted))
+    if _becomes_times(found, wanted):
+        return False
     pairs = zip(wanted.shape, found.shape, strict=False)
     is_alike = len(wanted.shape) == len(found.shape) and all(one in (None, other) for one, other in pairs)
     return is_alike and (found.type == wanted.type or (address.converts and wanted.dtype.kind != "S"))

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from objds.cf_units import unit_of_instants
 from objds.datatypes.registry import kind_of
 from objds.errors import DataError, SchemaError
 from objds.importers.options import flags
@@ -74,7 +75,7 @@ def fit_stored(schema: Schema, stored: Schema, where: str) -> Schema:
     return stored
 
 
-def conform(batch: RawBatch, schema: Schema) -> RawBatch:
+def conform(batch: RawBatch, schema: Schema, part: Part) -> RawBatch:
     """The conversions that a type chosen by the user may need; the saver does the rest."""
     for attribute in schema:
         if isinstance(values := batch[attribute.name], RaggedColumn):
@@ -89,7 +90,23 @@ def conform(batch: RawBatch, schema: Schema) -> RawBatch:
             batch[attribute.name] = [_as_bytes(value, attribute) for value in batch[attribute.name]]
         elif attribute.datatype.is_text:
             batch[attribute.name] = [_as_text(value, attribute) for value in batch[attribute.name]]
+        elif attribute.dtype.kind == "M":
+            batch[attribute.name] = _as_times(batch[attribute.name], attribute, part)
     return batch
+
+
+def _as_times(values: Any, attribute: DataAttribute, part: Part) -> Any:
+    """Counts become times only in the unit that their source states. Text is left to the saver."""
+    if isinstance(values, list):
+        return [_as_times(one, attribute, part) for one in values]
+    if not isinstance(values, np.ndarray) or values.dtype.kind not in "biuf":
+        return values
+    if (unit := unit_of_instants(part.meanings.get(attribute.name, {}))) is None:
+        raise DataError(
+            f"{attribute.name!r} holds numbers, and no timestamps, so it can't be {attribute.type}. Import it into "
+            "a new dataset without --type; between() also reads times whose units follow the CF conventions."
+        )
+    return values.astype(np.int64).view(f"M8[{unit}]")
 
 
 def _as_text(value: Any, attribute: DataAttribute) -> Any:

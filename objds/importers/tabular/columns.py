@@ -29,6 +29,12 @@ from objds.importers.tabular.kinds import (
 from objds.importers.tabular.plain import JsonText
 from objds.schema import NUMBER_TYPES, DataAttribute
 
+_NAT = np.iinfo(np.int64).min
+
+
+def is_datetime(type_name: str | None) -> bool:
+    return (type_name or "").startswith("datetime64")
+
 
 def field_for(name: str, kind: Any, wanted: str | None, sample: Callable[[], Any]) -> Field:
     """The field's `convert` takes an Arrow array. It turns missing rows into NaN, zeros or empty values.
@@ -43,7 +49,7 @@ def field_for(name: str, kind: Any, wanted: str | None, sample: Callable[[], Any
         return blobs(DataAttribute(name, "str"))
     if wanted != "json":
         if is_number(leaf) and (sizes.count(None) < 2 or _is_rectangular(sample(), len(sizes))):
-            return _numbers(name, leaf, tuple(sizes))
+            return _numbers(name, leaf, tuple(sizes), is_time(leaf) and is_datetime(wanted))
         if pa.types.is_decimal(kind):
             return Field(DataAttribute(name, "str"), lambda array: [one or "" for one in json_values(array)])
         if is_text(kind) or is_binary(kind):
@@ -104,8 +110,9 @@ def first_null(array: Any) -> int:
     return int(pc.index(array.is_null(), True).as_py())
 
 
-def _numbers(name: str, leaf: Any, shape: tuple[int | None, ...]) -> Field:
-    dtype = np.dtype(f"int{leaf.bit_width}" if is_time(leaf) else _numpy_name(leaf))
+def _numbers(name: str, leaf: Any, shape: tuple[int | None, ...], has_nat: bool) -> Field:
+    stored = np.dtype(f"int{leaf.bit_width}" if is_time(leaf) else _numpy_name(leaf))
+    dtype, filler = (np.dtype("int64"), _NAT) if has_nat else (stored, stored.type(0).item())
     attribute = DataAttribute(name, dtype.name, shape)
 
     def convert(array: Any) -> Any:
@@ -113,11 +120,12 @@ def _numbers(name: str, leaf: Any, shape: tuple[int | None, ...]) -> Field:
         for _ in shape:
             levels.append(list_lengths(flat))
             flat = flat.flatten()
-            if flat.null_count and (len(levels) < len(shape) or dtype.kind != "f"):
+            if flat.null_count and (len(levels) < len(shape) or not (dtype.kind == "f" or has_nat)):
                 raise _needs_json(name, "has nulls inside its lists")
-        flat = flat.view(pa.from_numpy_dtype(dtype)) if is_time(leaf) else flat
+        if is_time(leaf):
+            flat = flat.view(pa.from_numpy_dtype(stored)).cast(pa.from_numpy_dtype(dtype))
         if dtype.kind != "f" and flat.null_count:
-            flat = flat.fill_null(dtype.type(0).item())
+            flat = flat.fill_null(filler)
         values = flat.to_numpy(zero_copy_only=False)
         if not shape:
             return values

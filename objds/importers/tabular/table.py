@@ -22,7 +22,15 @@ from objds.importers.surveying.survey import Part, PartBuilder, Survey, Unreadab
 from objds.importers.tabular import columns
 from objds.importers.tabular.columns import first_null
 from objds.importers.tabular.json_values import leaf_types
-from objds.importers.tabular.kinds import is_binary, is_file, is_number, is_text, storage, storage_type
+from objds.importers.tabular.kinds import (
+    is_binary,
+    is_file,
+    is_number,
+    is_text,
+    is_time,
+    storage,
+    storage_type,
+)
 from objds.importers.tabular.plain import ReadFiles, Simplifier, extension_of
 from objds.names import with_groups
 from objds.schema import DataAttribute
@@ -105,13 +113,13 @@ class _Column:
     """Its Arrow field."""
     field: Field
     masked: bool
+    has_nat: bool
 
     @property
     def holds_nulls(self) -> bool:
         attribute = self.field.attribute
-        return (
-            self.masked or attribute.type == "json" or (attribute.dtype.kind == "f" and not attribute.shape)
-        )
+        has_nan = attribute.dtype.kind == "f" or self.has_nat
+        return self.masked or attribute.type == "json" or (has_nan and not attribute.shape)
 
 
 class _ArrowTable:
@@ -190,7 +198,8 @@ class _ArrowTable:
                 if name in self._columns:
                     raise Unreadable("is the name of two columns")
                 found = self._file_field(name, file_type) if file_type else self._field(path, column)
-                self._columns[name] = _Column(path, column, found, name in options.mask)
+                has_nat = is_time(kind) and columns.is_datetime(self._survey.expected_type(name))
+                self._columns[name] = _Column(path, column, found, name in options.mask, has_nat)
 
     def _file_type(self, name: str, kind: Any) -> str | None:
         """Unless the user or the stored rows want a file's bytes and path apart, or as JSON."""
