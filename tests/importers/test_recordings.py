@@ -5,6 +5,7 @@ import json
 import tarfile
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
 from PIL import Image
@@ -112,6 +113,42 @@ def test_bad_videos_are_named(source, config):
         import_data(source / "good.mp4", config, shuffle=True)
     with pytest.warns(ObjdsWarning, match="Left out 2"):
         assert import_data(source, config, on_error="skip").rows == 30
+
+
+@pytest.mark.parametrize("gop", [None, 4])
+def test_a_matroska_file_that_was_cut_short_is_refused(source, config, gop):
+    whole = write_video(source / "a.mkv").read_bytes()
+    write(source, {"a.mkv": whole[: len(whole) * 3 // 4]})
+    with pytest.raises(DataError, match=f"cut short.*of its {len(whole):,} bytes"):
+        import_data(source, config, gop=gop)
+    with av.open(source / "a.mkv", "w", options={"live": "1"}) as live:  # It states no size.
+        stream = live.add_stream("libx264", 30, width=96, height=64)
+        for frame in [*map(av.VideoFrame.from_ndarray, footage(5)), None]:
+            live.mux(stream.encode(frame))
+    assert import_data(source, config, gop=gop).rows == 5
+
+
+def test_encoding_anew_hides_no_damage(source, config):
+    with av.open(path := write_video(source / "a.mp4")) as file:
+        keyframe = bytes([one for one in file.demux() if one.is_keyframe][1])
+    path.write_bytes(path.read_bytes().replace(keyframe[100:140], b"\xff" * 40))
+    with pytest.raises(DataError, match="its frame 8 is damaged"):
+        import_data(source, config, gop=4)
+
+
+def test_tables_that_give_no_logs_are_refused_with_the_cause(source, config):
+    write(source, {"a.jpg": snapshot(0), "metadata.csv": b"file_name,text\na.jpg,one\n"})
+    with pytest.raises(DataError, match="only the videos that it names"):
+        link(source, config)
+    write_video(source / "a.mp4")
+    write(source, {"metadata.csv": b"file_name,text\na.mp4,one\na.mp4,two\n"})
+    with pytest.raises(DataError, match=r"names a.mp4 in .* list of captions"):
+        import_data(source, config)
+    (source / "metadata.csv").unlink()
+    (source / "a.jpg").unlink()
+    write(source, {"metadata.jsonl": b'{"file_name": "a.mp4", "text": ["one", "two"]}'})
+    import_data(source, config)
+    assert Reader(config)[29]["text"] == ["one", "two"]
 
 
 def test_a_recording_beside_other_data_is_a_stray(source, config):

@@ -1,5 +1,6 @@
 """Video files: which packet shows which frame, and where decoding can start."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -20,6 +21,7 @@ Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 _CONTAINERS = {"format_whitelist": "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm"}
 _PROBED_FRAMES = 8
 _BLOCK_HEADER_BYTES = 16
+_MATROSKA_MAGIC, _MATROSKA_SEGMENT, _MATROSKA_HEADER_BYTES = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", 256
 
 
 class NeedsEncoding(Refused):
@@ -85,7 +87,7 @@ def opened(open_file: Opener) -> Iterator[Any]:
     try:
         with (
             open_file() as file,
-            av.open(_not_empty(file), "r", container_options=_CONTAINERS, **lenient) as container,
+            av.open(_whole(file), "r", container_options=_CONTAINERS, **lenient) as container,
         ):
             moving = [
                 one
@@ -100,11 +102,25 @@ def opened(open_file: Opener) -> Iterator[Any]:
         raise Refused(f"it is damaged, or no MP4, MOV, MKV or WebM file ({error.strerror})") from None
 
 
-def _not_empty(file: IO[bytes]) -> IO[bytes]:
-    if not file.read(1):
+def _whole(file: IO[bytes]) -> IO[bytes]:
+    """FFmpeg reads a Matroska file that was cut short as a shorter video, with no error."""
+    if not (start := file.read(_MATROSKA_HEADER_BYTES)):
         raise Refused("it is empty")
+    if (size := file.seek(0, os.SEEK_END)) < (stated := _matroska_size(start)):
+        raise Refused(f"it is cut short: it has {size:,} of its {stated:,} bytes")
     file.seek(0)
     return file
+
+
+def _matroska_size(start: bytes) -> int:
+    """Where the segment ends. It is 0 for other formats, and for a live recording, which leaves that open."""
+    rest = start.partition(_MATROSKA_SEGMENT)[2]
+    if not (start.startswith(_MATROSKA_MAGIC) and rest):
+        return 0
+    width = 9 - rest[0].bit_length()
+    unknown = 2 ** (7 * width) - 1
+    size = int.from_bytes(rest[:width]) & unknown
+    return 0 if size == unknown else len(start) - len(rest) + width + size
 
 
 def _packets(stream: Any) -> Iterator[Any]:
@@ -115,7 +131,7 @@ def pixels_in(open_file: Opener) -> Iterator[np.ndarray]:
     """All frames of a file in any codec, upright."""
     with opened(open_file) as stream:
         converter = pyav().video.reformatter.VideoReformatter()
-        for frame in stream.container.decode(stream):
+        for frame in _undamaged(stream):
             yield upright(converter.reformat(frame, format="rgb24", threads=1), _orientation(frame))
 
 
@@ -127,7 +143,15 @@ def rate_of(open_file: Opener) -> float:
 def frame_times(open_file: Opener) -> np.ndarray:
     """The frames' times in seconds, found by decoding a file in any codec."""
     with opened(open_file) as stream:
-        return np.array([frame.time or 0 for frame in stream.container.decode(stream)])
+        return np.array([frame.time or 0 for frame in _undamaged(stream)])
+
+
+def _undamaged(stream: Any) -> Iterator[Any]:
+    """FFmpeg paints over damage, which nothing could find again once the frame is encoded anew."""
+    for number, frame in enumerate(stream.container.decode(stream)):
+        if frame.is_corrupt:
+            raise Refused(f"its frame {number:,} is damaged")
+        yield frame
 
 
 def read_track(open_file: Opener, check: bool = False) -> VideoTrack:

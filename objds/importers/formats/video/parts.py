@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from objds.errors import AccessError
+from objds.errors import AccessError, DataError
 from objds.importers.files.places import Place, SourceFile, read_whole
 from objds.importers.finding.repeats import new_sources
 from objds.importers.formats.class_folders import ClassFolders
@@ -50,8 +50,14 @@ def add_listed_videos(
         for batch in table.read()
         for at in range(length(batch))
     )
+    first_rows: dict[SourceFile, int] = {}
     for number, row in enumerate(rows):
         files: list[Any] = [find(next(iter(row.pop(name))).decode()) for name in names]
+        if files[0] and (first := first_rows.setdefault(files[0], number)) != number:
+            raise DataError(
+                f"{table.origin} names {files[0].name} in {table.locate(first)} and in {table.locate(number)}, and a "
+                "video is one log. Give it one row; in a metadata.jsonl, that can hold a list of captions."
+            )
         try:
             if None in files:
                 raise BadVideo(f"{table.origin}, {table.locate(number)} names no video among the sources")
