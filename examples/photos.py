@@ -10,8 +10,6 @@ The demo cuts its photos from the two that scikit-learn ships, by the Flickr use
 import argparse
 import hashlib
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -68,12 +66,9 @@ def train(photos, work, threads):
             optimizer.step()
             step += 1
             if step % SAVE_EVERY == 0:
-                torch.save(
-                    {"step": step, **{name: part.state_dict() for name, part in parts.items()}}, f"{path}.new"
-                )
-                os.replace(
-                    f"{path}.new", path
-                )  # A kill leaves the old checkpoint or the new, never half of one.
+                states = {name: part.state_dict() for name, part in parts.items()}
+                torch.save({"step": step, **states}, f"{path}.new")
+                os.replace(f"{path}.new", path)  # A kill leaves the old checkpoint or the new.
                 print(f"saved step {step}", flush=True)
 
     model.eval()
@@ -84,6 +79,7 @@ def train(photos, work, threads):
 
 
 def demo(folder):
+    from kill_and_resume import compare_runs
     from PIL import Image
     from sklearn.datasets import load_sample_image
 
@@ -95,26 +91,7 @@ def demo(folder):
             part = Image.fromarray(pixels[top : top + 150, left : left + 200])
             part.save(folder / "photos" / name / f"{number}.jpg")
 
-    def run(work, threads, kill_after=None):
-        options = [f"--photos={folder / 'photos'}", f"--work={folder / work}", f"--threads={threads}"]
-        with subprocess.Popen(
-            [sys.executable, __file__, *options], stdout=subprocess.PIPE, text=True
-        ) as process:
-            for line in process.stdout:
-                if line.strip() == kill_after:
-                    process.kill()
-                    return print(f"{work}: killed after it {kill_after}")
-                if not line.startswith("saved"):
-                    print(f"{work}: {line}", end="")
-        if process.returncode:
-            raise SystemExit(f"The run {work} failed.")
-        return line
-
-    whole = run("whole", 2)
-    run("cut", 2, kill_after="saved step 25")
-    if run("cut", 3) != whole:
-        raise SystemExit("The weights differ.")
-    print("The weights are the same, bit for bit.")
+    compare_runs(__file__, folder, "saved step 25", [f"--photos={folder / 'photos'}"])
 
 
 if __name__ == "__main__":

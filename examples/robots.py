@@ -10,8 +10,6 @@ gripper. For real episodes, `objds import` a LeRobot dataset to `WORK/store/NAME
 import argparse
 import hashlib
 import os
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -109,24 +107,9 @@ def train(work, threads):
 
 
 def demo(folder):
-    def run(work, threads, kill_after=None):
-        command = [sys.executable, __file__, f"--work={folder / work}", f"--threads={threads}"]
-        with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
-            for line in process.stdout:
-                if line.strip() == kill_after:
-                    process.kill()
-                    return print(f"{work}: killed after it {kill_after}")
-                if not line.startswith("saved"):
-                    print(f"{work}: {line}", end="")
-        if process.returncode:
-            raise SystemExit(f"The run {work} failed.")
-        return line
+    from kill_and_resume import compare_runs
 
-    whole = run("whole", 2)
-    run("cut", 2, kill_after="saved step 70")
-    if run("cut", 3) != whole:
-        raise SystemExit("The weights differ.")
-    print("The weights are the same, bit for bit.")
+    compare_runs(__file__, folder, "saved step 70")
 
 
 if __name__ == "__main__":
