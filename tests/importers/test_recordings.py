@@ -184,6 +184,15 @@ def test_an_episode_whose_video_lacks_frames_is_refused_by_name(source, config, 
     assert_frames(Reader(config)[:]["observation.images.top"], frames[:11] + frames[30:])
 
 
+def test_a_folder_of_lerobot_datasets_is_not_taken_for_tables(source, config):
+    for name, version in (("a", "2.1"), ("b", "3.0")):
+        write_lerobot(source / name, version)
+    for above in (source, f"{source}/*"):
+        with pytest.raises(ConfigError, match=r"holds LeRobot datasets. Give their own folders"):
+            import_data(above, config)
+    assert import_data([source / "a", source / "b"], config).logs == 6
+
+
 def test_lerobot_names_no_file_outside_its_folder(source, config):
     write_lerobot(source, "2.1")
     info = source / "meta/info.json"

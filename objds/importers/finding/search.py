@@ -122,6 +122,8 @@ def _files_of(
             kinds = [format_in_folder(file.path, wanted) for file in files]
             if not any(kinds):  # such as *.txt, which means those very files
                 return [(file, format_of_named(file.path, wanted)) for file in files]
+    if wanted is None:
+        _refuse_nested_lerobot(source, files)
     return [
         # Where a card names .json files, they hold rows.
         (
@@ -130,6 +132,15 @@ def _files_of(
         )
         for file in files
     ]
+
+
+def _refuse_nested_lerobot(source: Place, files: Sequence[SourceFile]) -> None:
+    """Their tables would be taken without their videos and episodes."""
+    folders = (file.path.parent.parent for file in files if file.name.endswith("/meta/info.json"))
+    if found := [str(folder) for folder in folders if FORMATS["lerobot"].is_dataset(folder)]:
+        raise ConfigError(
+            f"{source} holds LeRobot datasets. Give their own folders as the only sources: {listing(found, 5)}."
+        )
 
 
 def _as_glob(source: Place) -> tuple[Place, tuple[str, ...]] | None:
