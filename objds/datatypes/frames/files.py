@@ -1,6 +1,5 @@
 """Video files: which packet shows which frame, and where decoding can start."""
 
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
@@ -13,6 +12,7 @@ import xxhash
 from objds.datatypes.casts import Refused
 from objds.datatypes.frames.decoding import PacketDecoder, number_in, pyav, upright
 from objds.datatypes.frames.groups import CODECS, ENTRY, HIDDEN, MAX_PACKETS, Codec, Group, PacketRanges
+from objds.datatypes.frames.matroska import complete, is_matroska
 from objds.datatypes.frames.units import starts_afresh, stray_parameters
 
 Opener = Callable[[], AbstractContextManager[IO[bytes]]]
@@ -21,7 +21,6 @@ Opener = Callable[[], AbstractContextManager[IO[bytes]]]
 _CONTAINERS = {"format_whitelist": "mov,mp4,m4a,3gp,3g2,mj2,matroska,webm"}
 _PROBED_FRAMES = 8
 _BLOCK_HEADER_BYTES = 16
-_MATROSKA_MAGIC, _MATROSKA_SEGMENT, _MATROSKA_HEADER_BYTES = b"\x1a\x45\xdf\xa3", b"\x18\x53\x80\x67", 256
 
 
 class NeedsEncoding(Refused):
@@ -50,8 +49,8 @@ class VideoTrack:
 
     def groups(self, with_addresses: bool = False) -> Iterator[Group]:
         """A group has an address only if the file holds its packets as they are."""
-        with self.open() as file, opened(lambda: nullcontext(file)) as stream:
-            all_packets, shown, before = _packets(stream), 0, 0
+        with self.open() as file, opened(lambda: nullcontext(file)) as (_, demuxed):
+            all_packets, shown, before = _filled(demuxed), 0, 0
             for start, stop in pairwise([*self.starts.tolist(), len(self.sizes)]):
                 packets, numbers = list(islice(all_packets, stop - start)), self.numbers[start:stop]
                 if (sizes := [one.size for one in packets]) != self.sizes[start:stop].tolist():
@@ -79,15 +78,15 @@ def _start_of(packet: Any, file: IO[bytes]) -> int:
 
 
 @contextmanager
-def opened(open_file: Opener) -> Iterator[Any]:
-    """The file's main video stream."""
+def opened(open_file: Opener) -> Iterator[tuple[Any, Iterator[Any]]]:
+    """The file's main video stream and its packets, the last of which is empty and flushes a decoder."""
     av = pyav()
     # Before version 19, PyAV refuses a file whose tags are not UTF-8.
     lenient = {"metadata_errors": "replace"} if av.__version__.startswith("18.") else {}
     try:
         with (
             open_file() as file,
-            av.open(_whole(file), "r", container_options=_CONTAINERS, **lenient) as container,
+            av.open(_rewound(file), "r", container_options=_CONTAINERS, **lenient) as container,
         ):
             moving = [
                 one
@@ -97,58 +96,45 @@ def opened(open_file: Opener) -> Iterator[Any]:
             if not moving or moving[0].codec_context is None:
                 raise Refused("it holds no video that FFmpeg can decode")
             moving[0].codec_context.thread_count = 1
-            yield moving[0]
+            packets = container.demux(moving[0])
+            yield moving[0], complete(packets, file) if is_matroska(file) else packets
     except av.FFmpegError as error:
         raise Refused(f"it is damaged, or no MP4, MOV, MKV or WebM file ({error.strerror})") from None
 
 
-def _whole(file: IO[bytes]) -> IO[bytes]:
-    """FFmpeg reads a Matroska file that was cut short as a shorter video, with no error."""
-    if not (start := file.read(_MATROSKA_HEADER_BYTES)):
+def _rewound(file: IO[bytes]) -> IO[bytes]:
+    if not file.read(1):
         raise Refused("it is empty")
-    if (size := file.seek(0, os.SEEK_END)) < (stated := _matroska_size(start)):
-        raise Refused(f"it is cut short: it has {size:,} of its {stated:,} bytes")
     file.seek(0)
     return file
 
 
-def _matroska_size(start: bytes) -> int:
-    """Where the segment ends. It is 0 for other formats, and for a live recording, which leaves that open."""
-    rest = start.partition(_MATROSKA_SEGMENT)[2]
-    if not (start.startswith(_MATROSKA_MAGIC) and rest):
-        return 0
-    width = 9 - rest[0].bit_length()
-    unknown = 2 ** (7 * width) - 1
-    size = int.from_bytes(rest[:width]) & unknown
-    return 0 if size == unknown else len(start) - len(rest) + width + size
-
-
-def _packets(stream: Any) -> Iterator[Any]:
-    return (packet for packet in stream.container.demux(stream) if packet.size)
+def _filled(packets: Iterator[Any]) -> Iterator[Any]:
+    return (packet for packet in packets if packet.size)
 
 
 def pixels_in(open_file: Opener) -> Iterator[np.ndarray]:
     """All frames of a file in any codec, upright."""
-    with opened(open_file) as stream:
+    with opened(open_file) as (_, packets):
         converter = pyav().video.reformatter.VideoReformatter()
-        for frame in _undamaged(stream):
+        for frame in _undamaged(packets):
             yield upright(converter.reformat(frame, format="rgb24", threads=1), _orientation(frame))
 
 
 def rate_of(open_file: Opener) -> float:
-    with opened(open_file) as stream:
+    with opened(open_file) as (stream, _):
         return float(stream.average_rate or 0)
 
 
 def frame_times(open_file: Opener) -> np.ndarray:
     """The frames' times in seconds, found by decoding a file in any codec."""
-    with opened(open_file) as stream:
-        return np.array([frame.time or 0 for frame in _undamaged(stream)])
+    with opened(open_file) as (_, packets):
+        return np.array([frame.time or 0 for frame in _undamaged(packets)])
 
 
-def _undamaged(stream: Any) -> Iterator[Any]:
+def _undamaged(packets: Iterator[Any]) -> Iterator[Any]:
     """FFmpeg paints over damage, which nothing could find again once the frame is encoded anew."""
-    for number, frame in enumerate(stream.container.decode(stream)):
+    for number, frame in enumerate(frame for packet in packets for frame in packet.decode()):
         if frame.is_corrupt:
             raise Refused(f"its frame {number:,} is damaged")
         yield frame
@@ -156,10 +142,10 @@ def _undamaged(stream: Any) -> Iterator[Any]:
 
 def read_track(open_file: Opener, check: bool = False) -> VideoTrack:
     """Index a file's packets. If their headers don't prove each keyframe a safe start, the file is decoded too."""
-    with opened(open_file) as stream:
-        track, is_plain = _listed(open_file, stream)
-    with opened(open_file) as stream:
-        first = list(islice(_decoded(stream), _PROBED_FRAMES))
+    with opened(open_file) as (stream, packets):
+        track, is_plain = _listed(open_file, stream, packets)
+    with opened(open_file) as (stream, packets):
+        first = list(islice(_decoded(stream, packets), _PROBED_FRAMES))
     if not first:
         raise Refused("it has no frame that decodes")
     frame = first[0][1]
@@ -169,7 +155,7 @@ def read_track(open_file: Opener, check: bool = False) -> VideoTrack:
     return _grouped(track) if is_plain and is_in_order and not check else _verified(track)
 
 
-def _listed(open_file: Opener, stream: Any) -> tuple[VideoTrack, bool]:
+def _listed(open_file: Opener, stream: Any, packets: Iterator[Any]) -> tuple[VideoTrack, bool]:
     context = stream.codec_context
     if (name := context.codec.canonical_name) not in CODECS:
         raise NeedsEncoding(f"its codec is {name}, not H.264, HEVC, VP9 or AV1")
@@ -177,7 +163,7 @@ def _listed(open_file: Opener, stream: Any) -> tuple[VideoTrack, bool]:
     codec = Codec(name, False, 0, context.colorspace, context.color_range, rate, context.extradata or b"")
     codecs, times, sizes, starts = {0: codec}, [], list[int](), [0]
     is_regular = has_times = True
-    for at, packet in enumerate(_packets(stream)):
+    for at, packet in enumerate(_filled(packets)):
         if packet.is_corrupt:
             raise Refused("it is cut short or damaged")
         if packet.has_sidedata("new_extradata"):
@@ -220,10 +206,10 @@ def _grouped(track: VideoTrack) -> VideoTrack:
     return replace(track, starts=starts)
 
 
-def _decoded(stream: Any) -> Iterator[tuple[int, Any]]:
+def _decoded(stream: Any, packets: Iterator[Any]) -> Iterator[tuple[int, Any]]:
     """A decode from the start: each frame with the number of its packet."""
     context = stream.codec_context
-    for at, packet in enumerate(_packets(stream)):
+    for at, packet in enumerate(_filled(packets)):
         packet.pts = at
         yield from ((frame.pts, frame) for frame in context.decode(packet))
     yield from ((frame.pts, frame) for frame in context.decode(None))
@@ -231,9 +217,9 @@ def _decoded(stream: Any) -> Iterator[tuple[int, Any]]:
 
 def _verified(track: VideoTrack) -> VideoTrack:
     """Decode the whole file, and keep only the group starts from which decoding gives the same frames."""
-    with opened(track.open) as stream:
+    with opened(track.open) as (stream, packets):
         converter = pyav().video.reformatter.VideoReformatter()
-        found = [(packet, _digest(converter, frame)) for packet, frame in _decoded(stream)]
+        found = [(packet, _digest(converter, frame)) for packet, frame in _decoded(stream, packets)]
     if len(dict(found)) < len(found):
         raise NeedsEncoding("some of its packets hold several frames")
     digests = [digest for _, digest in found]
