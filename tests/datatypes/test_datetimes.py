@@ -76,7 +76,7 @@ def test_parquet_gives_them_back_when_asked(config, tmp_path):
     again = config.replace(dataset_name="again", attributes=None)
     types = {one.name: one.type for one in config.attributes}
     objds.import_data(path, again, types=types)
-    objds.import_data(path, again, types=types, again=True)
+    objds.import_data(path, again, again=True)
     for at in range(8):
         for name, expected in Reader(config)[at % 4].items():
             np.testing.assert_array_equal(Reader(again)[at][name], expected, strict=True)

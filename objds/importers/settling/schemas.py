@@ -26,6 +26,7 @@ def merge_schemas(survey: Survey, declared: Schema | None) -> Schema:
     # A group or a glob stands for what the sources hold, and not for the masks that are added to it.
     retyped = [name for name in names if name in options.seen or options.types.names(name)]
     types = {name: options.types.get(name) for name in retyped if name in options.types}
+    types = _stored_times(survey) | types
     options.types.require_used(names)
     if declared is not None:
         _require_declared_names(declared, names, first.origin)
@@ -133,6 +134,16 @@ def _as_bytes(value: Any, attribute: DataAttribute) -> bytes:
 
 def _position(found: int | None) -> float:
     return np.inf if found is None else found
+
+
+def _stored_times(survey: Survey) -> dict[str, str | None]:
+    """Timestamps are integers by default, but follow a dataset that holds them as `datetime64`."""
+    meanings = survey.parts[0].meanings
+    return {
+        name: stored.type
+        for name, stored in survey.stored.types.items()
+        if stored.dtype.kind == "M" and unit_of_instants(meanings.get(name, {}))
+    }
 
 
 def _retyped(attribute: DataAttribute, type_name: str | None) -> DataAttribute:
