@@ -49,8 +49,12 @@ class Format:
         """The files that their manifests still list."""
         if self.manifest is None:
             return files
-        self._require_package()
-        return list(pkgutil.resolve_name(f"objds.importers.{self.manifest}")(files, survey))
+        try:  # A manifest may need a wider extra than its format does, and must be the first to say so.
+            listed = pkgutil.resolve_name(f"objds.importers.{self.manifest}")
+        except ImportError:
+            self._require_package()
+            raise
+        return list(listed(files, survey))
 
     def survey(self, sources: Sequence[Any], survey: Survey) -> None:
         self._require_package()

@@ -12,6 +12,7 @@ from deltalake import DeltaTable, write_deltalake
 from objds import StorageConfig, import_data
 from objds.errors import DataError
 from tests.importers.helpers import noted, values_of
+from tests.support.programs import run_python
 
 
 def by_key(columns):
@@ -132,3 +133,17 @@ def test_a_table_again_gives_what_was_appended_and_never_old_rows(tmp_path, conf
     refused(DataError, "was rewritten.*--refresh", tmp_path / "t", again=False)
     import_data(tmp_path / "t", config, refresh=True)
     assert by_key(values_of(config)) == theirs(tmp_path / "t")
+
+
+def test_without_extras_the_first_error_names_the_one_that_is_enough(tmp_path):
+    write_deltalake(tmp_path / "table", pa.table({"x": [1]}))
+    program = f"""
+import sys
+sys.modules.update(pyarrow=None, deltalake=None)
+import objds
+try:
+    objds.import_data({str(tmp_path / "table")!r}, objds.DataConfig({str(tmp_path)!r}, dataset_name="d"))
+except objds.errors.MissingExtraError as error:
+    print(error)
+"""
+    assert run_python("-c", program).strip().endswith('pip install "objds[delta]"')

@@ -4,6 +4,7 @@ import gzip
 import io
 import os
 import posixpath
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from fnmatch import fnmatchcase
@@ -15,6 +16,9 @@ from objds.errors import AccessError, NotFoundError, import_extra
 from objds.importers.files.ranged_file import RangedFile
 from objds.store import Store
 from objds.store.base import ObjectInfo
+
+PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
+"""The name of a folder that gives a column's value."""
 
 _COMPRESSED_ENDINGS = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 
@@ -184,3 +188,11 @@ def decompressed(place: Place) -> Iterator[Any]:
 
             file = stack.enter_context(lzma.open(file))
         yield file
+
+
+def table_folder(path: Place) -> Place:
+    """The folder above a file's partitions."""
+    folder = absolute(path).parent
+    while PARTITION.fullmatch(folder.name):
+        folder = folder.parent
+    return folder

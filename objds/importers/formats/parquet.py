@@ -12,7 +12,6 @@ import pyarrow.parquet as pq
 
 from objds.importers.files.places import Place, SourceFile
 from objds.importers.finding.recognising import refuse_lookalike
-from objds.importers.manifests.delta import stored_field
 from objds.importers.surveying.batches import BATCH_BYTES, read_ahead
 from objds.importers.surveying.survey import Survey, reading
 from objds.importers.tabular.columns import leaves
@@ -52,7 +51,7 @@ def parquet_sources(files: Sequence[SourceFile], survey: Survey) -> list[ArrowSo
 
 def _with_schema(source: ArrowSource, schema: Any) -> ArrowSource:
     """A Delta table's columns, of which an older file may lack some, or hold narrower types."""
-    stored = {column.name: stored_field(column) for column in schema}
+    stored = {column.name: _stored_field(column) for column in schema}
 
     def conformed(name: str, array: Any) -> Any:
         return array.cast(stored[name].type).view(schema.field(name).type)
@@ -176,3 +175,16 @@ def _known_nulls(opened: Any) -> set[str]:
     groups = map(opened.metadata.row_group, range(opened.num_row_groups))
     chunks = (group.column(index) for group in groups for index in range(group.num_columns))
     return {chunk.path_in_schema for chunk in chunks if chunk.statistics and chunk.statistics.null_count}
+
+
+def _stored_field(column: Any) -> Any:
+    """A column of a Delta table as its files name it. With column mapping, those names outlast renaming."""
+    kind = column.type
+    if pa.types.is_struct(kind):
+        kind = pa.struct(map(_stored_field, kind))
+    elif pa.types.is_map(kind):
+        kind = pa.map_(_stored_field(kind.key_field), _stored_field(kind.item_field))
+    elif pa.types.is_list(kind):
+        kind = pa.list_(_stored_field(kind.value_field))
+    name = (column.metadata or {}).get(b"delta.columnMapping.physicalName")
+    return pa.field(name.decode() if name else column.name, kind, column.nullable)

@@ -7,15 +7,11 @@ import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 from urllib.parse import unquote
 
-import pyarrow as pa
-
 from objds.errors import DataError, import_extra
-from objds.importers.files.places import Place, SourceFile, absolute, entries_if_visible
+from objds.importers.files.places import Place, SourceFile, absolute, entries_if_visible, table_folder
 from objds.importers.surveying.survey import Declared, Survey, reading
-from objds.importers.tabular.partitions import table_folder
 from objds.names import listing
 from objds.threads import each
 
@@ -61,19 +57,6 @@ def live_files(files: Sequence[SourceFile], survey: Survey) -> list[SourceFile]:
     return kept
 
 
-def stored_field(column: Any) -> Any:
-    """A column of the table as its files name it. With column mapping, those names outlast renaming."""
-    kind = column.type
-    if pa.types.is_struct(kind):
-        kind = pa.struct(map(stored_field, kind))
-    elif pa.types.is_map(kind):
-        kind = pa.map_(stored_field(kind.key_field), stored_field(kind.item_field))
-    elif pa.types.is_list(kind):
-        kind = pa.list_(stored_field(kind.value_field))
-    name = (column.metadata or {}).get(b"delta.columnMapping.physicalName")
-    return pa.field(name.decode() if name else column.name, kind, column.nullable)
-
-
 def _delta_root(folder: Place) -> Place | None:
     """Writers put files one folder down for a random prefix, for change data, and in Iceberg."""
     for root in (folder, folder.parent):
@@ -92,6 +75,7 @@ def _delta_root(folder: Place) -> Place | None:
 
 def _current_files(root: Place) -> dict[Place, Declared]:
     deltalake = import_extra("deltalake", "delta", "Importing a Delta table")
+    pa = import_extra("pyarrow", "delta", "Importing a Delta table")
     with reading(root / _LOG), _local_log(root) as folder:
         table = deltalake.DeltaTable(folder)
         files, schema = pa.table(table.get_add_actions()), pa.schema(table.schema().to_arrow())

@@ -8,11 +8,10 @@ from urllib.parse import unquote
 import pyarrow as pa
 
 from objds.datatypes.registry import kind_of
-from objds.importers.files.places import Place, SourceFile, absolute
+from objds.importers.files.places import PARTITION, SourceFile
 from objds.importers.surveying.survey import Survey
 from objds.names import listing
 
-_PARTITION = re.compile(r"([^=]+)=(.*)", re.DOTALL)
 _INTEGER = re.compile(r"0|-?[1-9][0-9]{0,17}")
 _NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -55,23 +54,15 @@ def _by_folders(files: Sequence[SourceFile], survey: Survey) -> list[dict[str, A
     ]
 
 
-def table_folder(path: Place) -> Place:
-    """The folder above a file's partitions."""
-    folder = absolute(path).parent
-    while _PARTITION.fullmatch(folder.name):
-        folder = folder.parent
-    return folder
-
-
 def _above(file: SourceFile) -> Partition:
     folder = file.top
     names: list[str] = []
-    while _PARTITION.fullmatch(folder.name):
+    while PARTITION.fullmatch(folder.name):
         names.insert(0, folder.name)
         folder = folder.parent
     return _parsed(names)
 
 
 def _parsed(folders: Sequence[str]) -> Partition:
-    matches = filter(None, map(_PARTITION.fullmatch, folders))
+    matches = filter(None, map(PARTITION.fullmatch, folders))
     return {unquote(match[1]): None if match[2] == _NULL else unquote(match[2]) for match in matches}
