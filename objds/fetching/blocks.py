@@ -23,6 +23,7 @@ from objds.format.refetch import checked_replies
 from objds.format.table import BlockTable, small_arrays_bytes
 from objds.locks import reading_lock
 from objds.store import Bytes, MissingObject, Range, Store
+from objds.store.buffers import transient_buffer
 
 _BLOCK_MEMORY = 64 * 2**20
 _TABLE_MEMORY = 64 * 2**20
@@ -116,7 +117,8 @@ class Blocks:
         boxes: list[Box] = []
         places, is_filling = self._places(tables), self.caller.is_filling
         for number, some in wanted:
-            results.append(np.empty(sum(stop - start for _, start, stop in some), np.uint8))
+            size = sum(stop - start for _, start, stop in some)
+            results.append(transient_buffer(size) if is_filling else np.empty(size, np.uint8))
             target, filled = len(results) - 1, 0
             for shard, start, stop in some:
                 array = places[shard][number]

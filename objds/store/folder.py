@@ -9,9 +9,11 @@ from contextlib import contextmanager, suppress
 from io import FileIO
 from itertools import groupby
 from pathlib import Path
+from typing import TypeVar
 
 from objds.errors import AccessError, ConflictError, IntegrityError, ObjdsError, StoreError
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range, Store
+from objds.store.buffers import transient_buffer
 from objds.store.keys import check_key, check_range, missing, too_large, too_short, wrong_size
 from objds.store.transfers import count_moved
 
@@ -20,6 +22,8 @@ _ABSENT = (FileNotFoundError, NotADirectoryError)
 _NO_HARD_LINKS = (errno.EPERM, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 _NO_HARD_LINKS_ON_WINDOWS = (1, 50)  # ERROR_INVALID_FUNCTION and ERROR_NOT_SUPPORTED, both EINVAL to Python
 _FOLDER_ATTEMPTS = 20
+
+_Body = TypeVar("_Body", bytes, memoryview)
 
 
 class DiskFullError(StoreError):
@@ -77,6 +81,12 @@ class FolderStore(Store):
         return found
 
     def get_ranges(self, ranges: Sequence[Range]) -> list[bytes]:
+        return self._ranges(ranges, self._read)
+
+    def get_large_ranges(self, ranges: Sequence[Range]) -> Sequence[Bytes]:
+        return self._ranges(ranges, self._read_large)
+
+    def _ranges(self, ranges: Sequence[Range], read: Callable[[FileIO, str, int, int], _Body]) -> list[_Body]:
         found = []
         for key, run in groupby(ranges, lambda wanted: wanted[0]):
             with self._open(key) as (file, size):
@@ -84,7 +94,7 @@ class FolderStore(Store):
                     check_range(key, offset, length)
                     if length and offset + length > size:
                         raise too_short(self.url(key), offset + length)
-                    found.append(self._read(file, key, offset, length))
+                    found.append(read(file, key, offset, length))
         count_moved(sum(map(len, found)))
         return found
 
@@ -189,6 +199,15 @@ class FolderStore(Store):
                 raise too_short(self.url(key), offset + length)
             data += more
         return data
+
+    def _read_large(self, file: FileIO, key: str, offset: int, length: int) -> memoryview:
+        file.seek(offset)
+        rest = whole = transient_buffer(length).data
+        while rest:
+            if not (count := file.readinto(rest)):
+                raise too_short(self.url(key), offset + length)
+            rest = rest[count:]
+        return whole
 
     def _write(self, key: str, parts: Sequence[Bytes], publish: Callable[[Path, Path], bool]) -> bool:
         path = self.local_path(key)

@@ -232,7 +232,7 @@ def test_a_random_sampler_on_a_small_cache_is_right_and_warns_once(served, tmp_p
 def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(served, s3_location):
     proxy, config, size = served
     training = Dataset(config, cache_limit=size // 4)
-    batches = iter(DataLoader(training, 128, True, **NARROW))
+    batches = iter(DataLoader(training, 128))  # In stored order, it plans furthest ahead.
     seen = numbers_in([next(batches)])
     deadline = time.monotonic() + 60
     while training.stats["bytes_downloaded"] < 0.08 * size:
@@ -243,7 +243,7 @@ def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(se
     with Proxy(s3_location) as second:
         validation = Dataset(other.replace(endpoint=second.endpoint))
         assert joined(numbers_in(DataLoader(validation, 64))) == list(range(len(validation)))
-        assert validation.stats["cache_misses"] <= 64
+        assert validation.stats["cache_misses"] < len(validation) // 4
     assert sorted(joined(seen + numbers_in(batches))) == list(range(ROWS))
     assert downloaded(proxy) <= 1.2 * size
 

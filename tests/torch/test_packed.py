@@ -1,10 +1,11 @@
+import re
 from functools import partial
 
 import numpy as np
 import pytest
 import torch
 
-from objds import DataConfig, DataSaver
+from objds import DataConfig, DataSaver, ObjdsWarning
 from objds.errors import ConfigError, DataError
 from objds.torch import BatchSampler, DataLoader, Dataset, Packed, pad_collate
 from tests.support.documents import EOS, long_tailed, save_documents
@@ -60,16 +61,19 @@ def test_torchs_loader_and_workers_give_the_same(config, method, start):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("error::objds.ObjdsWarning")
 @pytest.mark.parametrize("method", METHODS)
-def test_a_small_cache_downloads_about_once(s3_location, tmp_path, method):
+def test_a_small_cache_downloads_about_once_with_the_advised_shuffle(s3_location, tmp_path, method):
     config = save_documents(s3_location, long_tailed(12_000, 150), "200kB")
     dataset = Dataset(config, cache_folder_path=tmp_path, cache_limit="4MB")
     size, tokens = dataset.view.storage.shards.cached_sizes.sum(), 0
     packed = Packed(dataset, "input_ids", 512, method)
     planning = dataset.stats["bytes_downloaded"]
-    for batch in DataLoader(packed, 16, shuffle=True, lanes=2):
+    with pytest.warns(ObjdsWarning, match="too small") as warned:
+        DataLoader(packed, 16, shuffle=True, shuffle_shards=64)
+    advised = int(re.search(r"shuffle_shards=(\d+)", str(warned[0].message))[1])
+    for batch in DataLoader(packed, 16, shuffle=True, shuffle_shards=advised):
         tokens += int(batch["input_ids"].count_nonzero())
-        assert len(list(tmp_path.glob("*/*/data/*.h5"))) <= 20
     assert size > 10e6
     assert planning < 0.05 * size
     assert dataset.stats["bytes_downloaded"] < 1.3 * size

@@ -7,11 +7,10 @@ from email.utils import parsedate_to_datetime
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from objds.errors import AccessError, IntegrityError
 from objds.store.base import DEFAULT_TIMEOUT, Bytes, ObjectInfo, Range
 from objds.store.bucket import BucketStore, as_folder
+from objds.store.buffers import transient_buffer
 from objds.store.keys import MissingObject, check_range, missing, too_large, too_short, wrong_size
 from objds.store.outages import BadReply
 from objds.store.ranges import stream_in_ranges
@@ -74,8 +73,7 @@ class S3Store(BucketStore):
     def get_large_ranges(self, ranges: Sequence[Range]) -> Sequence[Bytes]:
         for wanted in ranges:
             check_range(*wanted)
-        # NumPy asks for huge pages, which take far fewer faults to fill.
-        free = np.empty(sum(length for _, _, length in ranges), np.uint8).data
+        free = transient_buffer(sum(length for _, _, length in ranges)).data
         places: dict[int, memoryview] = {}
 
         def read(reply: Connection, request: Request) -> Bytes:

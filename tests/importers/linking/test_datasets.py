@@ -208,17 +208,19 @@ def test_a_bit_that_changes_while_linking_gives_no_wrong_row(tmp_path, proxy):
 
 @pytest.mark.slow
 def test_ranks_on_two_nodes_each_fetch_their_own_chunks(tmp_path, s3_location, monkeypatch):
-    config, seen = DataConfig(**s3_location, dataset_name="d", max_object_size=136 * 16), []
-    linked_images(tmp_path, config, 512)
+    config, seen = DataConfig(**s3_location, dataset_name="d", max_object_size="256kB"), []
+    images = np.random.default_rng(0).integers(256, size=(2048, 4096), dtype="uint8")
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("image", data=images, chunks=(16, 4096), compression="gzip")
+    link(upload(tmp_path / "a.h5", config), config)
     monkeypatch.setenv("LOCAL_WORLD_SIZE", "1")
     for rank in range(2):
-        with Dataset(
-            config, cache_folder_path=(cache := tmp_path / f"node{rank}"), columns="number"
-        ) as dataset:
-            loader = DataLoader(dataset, 8, shuffle=True, rank=rank, world_size=2, lanes=2)
-            seen += torch.cat([numbers for (numbers,) in loader]).tolist()
-            assert 0 < len(list(cache.rglob("data/*.values"))) <= 18
-    assert sorted(seen) == list(range(512))
+        with Dataset(config, cache_folder_path=tmp_path / f"node{rank}", with_index=True) as dataset:
+            for image, rows in DataLoader(dataset, 8, shuffle=True, rank=rank, world_size=2):
+                assert np.array_equal(image.numpy(), images[rows.numpy()])
+                seen += rows.tolist()
+            assert 0.4 < dataset.stats["bytes_downloaded"] / images.nbytes < 0.6
+    assert sorted(seen) == list(range(2048))
 
 
 def test_sources_inside_the_datasets_folder_outlast_it(tmp_path):
