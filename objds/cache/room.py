@@ -29,6 +29,8 @@ from objds.process import after_fork
 _SPARE_SHARE, _SPARE_SHARE_IF_SMALL, _ENOUGH_SPARE_BYTES = 0.02, 0.125, 64 * 2**20
 _NEAR_PINS = 4
 _STALE_FROM = 1.5
+# The pages of a copy that was just begun. If those made it stale, tiny shards would evict each other for ever.
+_FRESH_COPY_BYTES = 16 * 1024
 _EXTRA_SHARE, _ADVANCE_SHARE = 1 / 128, 1 / 32
 # What is left free without a cache_limit: a tenth of the disk up to this, but at most half of what there is.
 _MOST_MARGIN_BYTES = 16 * 2**30
@@ -215,7 +217,11 @@ def _victims(
     if newcomer not in places:
         return unpinned, []
     pinned = [one for one in entries if one.pin in places]
-    stale = [one for one in pinned if one.name.endswith(PARTIAL) and one.size > _STALE_FROM * wanted[one.pin]]
+    stale = [
+        one
+        for one in pinned
+        if one.name.endswith(PARTIAL) and one.size > _STALE_FROM * wanted[one.pin] + _FRESH_COPY_BYTES
+    ]
     stale.sort(key=lambda entry: wanted[entry.pin] / entry.size)
     distant = [one for one in pinned if places[one.pin] > 2 * places[newcomer] + _NEAR_PINS]
     return unpinned, list(dict.fromkeys(stale + sorted(distant, key=lambda entry: -places[entry.pin])))

@@ -152,8 +152,9 @@ class Download:
         self._wake, self._place = wake, place
         self.result: Outcome | BaseException | None = Outcome.READY if downloads.copies.has(part) else None
         """The result of the latest attempt that has ended."""
-        self.since = self._ended = time.monotonic()
-        """Since when the attempts have had that result."""
+        self._ended = time.monotonic()
+        self._refused_at: dict[Outcome, float] = {}
+        """When each kind of refusal first came. They may alternate, where downloads evict each other."""
         self._pause = _FIRST_PAUSE_SECONDS
         self._job: Job | None = None
 
@@ -168,9 +169,11 @@ class Download:
     def poll(self, hurried: bool = False) -> bool:
         """Retry if that is due, and return whether the download is over. `hurried` says that a read is waiting."""
         if self._job is not None and (result := self._job.result) is not None:
-            self._job, self._ended = None, time.monotonic()
-            if result is not self.result:
-                self.result, self.since = result, self._ended
+            self._job, self._ended, self.result = None, time.monotonic(), result
+            if result is Outcome.BUSY or result is Outcome.NO_ROOM:
+                self._refused_at.setdefault(result, self._ended)
+            else:
+                self._refused_at.clear()
         if self.is_over:
             return True
         pause = _HURRIED_PAUSE_SECONDS if hurried else self._pause
@@ -192,8 +195,8 @@ class Download:
             time.sleep(_HURRIED_PAUSE_SECONDS)
 
     def held_up_for(self, outcome: Outcome) -> float:
-        """For how many seconds the attempts have ended with this outcome."""
-        return max(self._ended - self.since, 1e-9) if self.result is outcome else 0.0
+        """For how many seconds it has been refused, if the latest attempt ended that way."""
+        return max(self._ended - self._refused_at[outcome], 1e-9) if self.result is outcome else 0.0
 
     def cancel(self) -> None:
         if self._job is not None and self._job.take():

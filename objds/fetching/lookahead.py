@@ -33,6 +33,8 @@ _MOST_SHARE_FOR_PLANS = 0.8
 # Joining pieces saves requests, but delays the next ones. So it takes this lead, in parts, for each piece joined.
 _LEAD_TO_JOIN, _JOINED = 192, (16, 4)
 _BUSY_SECONDS, _NO_ROOM_SECONDS, _CROWDED_SECONDS = 1.5, 0.25, 30.0
+# In a cache that can't hold the open pieces, parts evict each other, and waiting doesn't end that.
+_BUSY_SECONDS_IF_TOO_SMALL = 0.05
 # These errors concern particular rows, so the read that needs those rows raises them.
 _ERRORS_OF_ROWS = (IntegrityError, FormatError, DataError, NotFoundError)
 
@@ -74,6 +76,7 @@ class Lookahead:
         self._ended: deque[_Planned] = deque()
         """The planned parts whose transfer has ended since the last check."""
         self._held_up: set[_Planned] = set()
+        self._crowded_out: list[_Planned] = []
         self._until: int | None = None
         """Visits that begin before this position have been listed."""
         self._has_more = self._is_from_start = False
@@ -159,6 +162,9 @@ class Lookahead:
         most_ahead, begun = max(_FEWEST_AHEAD, int(_MOST_AHEAD * self.share)), len(self._held)
         room = sys.maxsize if self.fits else self._room_for_plans
         new, self._has_more = list[_Planned](), False
+        # What found no room in time gets another chance, while most of it is still to be read.
+        self._coming.extendleft(one for one in self._crowded_out[::-1] if one.first + one.last > 2 * place)
+        self._crowded_out = []
         while ahead < most_ahead and (self._coming or self._until < self._length):
             if len(new) >= most_new and (self._coming[0].first if self._coming else self._until) >= stop:
                 self._has_more = True
@@ -177,6 +183,7 @@ class Lookahead:
                 new.append(one)
                 held, ahead = held + one.size, ahead + (one.first >= stop)
             else:
+                self._crowded_out.append(one)
                 self._is_from_start = False
         self._held += new
         self._pin()
@@ -237,6 +244,7 @@ class Lookahead:
             one.is_over = True
             one.download.cancel()
         self._held, self._pending, self._coming = [], deque(), deque[_Planned]()
+        self._crowded_out = []
         self._until, self._is_from_start, self._has_more, self._span = None, False, False, 1024
 
     @property
@@ -317,10 +325,8 @@ class Lookahead:
             # After this long the room is held by another job's pins, not a slower rank's.
             if no_room > _NO_ROOM_SECONDS:
                 self._crowded_until = now + _CROWDED_SECONDS
-            if (
-                not (no_room and now < self._crowded_until)
-                and download.held_up_for(Outcome.BUSY) < _BUSY_SECONDS
-            ):
+            patience = _BUSY_SECONDS if self.fits or self.need <= self.budget else _BUSY_SECONDS_IF_TOO_SMALL
+            if not (no_room and now < self._crowded_until) and download.held_up_for(Outcome.BUSY) < patience:
                 return False
         elif not isinstance(error := download.result, BaseException):
             return True

@@ -270,10 +270,11 @@ class DatasetSampler(Sampler):
             self._at(self._storage.snapshot.content)[1] if isinstance(units, Survivors) else grouped
         ).members()
         total = int(self._storage.cached_sizes[shards].sum())
-        pieces, places = order.open_at_once(lanes)
+        pieces, places, skew = order.open_at_once(lanes)
         unit_bytes = min(units.bytes_each(total / max(order.size, 1)), total)
         open_bytes = (places + pieces * units.overlap) * unit_bytes * (1 + _PIECE_OVERHEAD_SHARE)
         share = len(lanes) / order.lanes
+        open_share = places / share / max(order.size, 1)
         return Demand(
             visits=partial(_counted_visits, order, lanes, holes) if holes else partial(order.visits, lanes),
             rows_in=partial(units.rows_in, order=grouped.order),
@@ -281,8 +282,8 @@ class DatasetSampler(Sampler):
             total=total,
             share=share,
             open_bytes=int(open_bytes) + pieces * _PIECE_OVERHEAD_BYTES,
-            open_share=places / share / max(order.size, 1),
-            shard_bytes=max(total / max(len(shards), 1), 1),
+            open_share=open_share,
+            open_shards=len(shards) * open_share / skew,
             lanes=order.lanes,
             is_dense=2 * unit_bytes * order.size >= total,
             repeats=self._weights is None and units is self._units,

@@ -9,7 +9,7 @@ from objds.sampling.state import MOST_LANES, State
 _LARGE_WASTE, _LARGE_WASTE_OF_A_MIX = 1.2, 1.4
 _NEGLIGIBLE_BYTES = 2**30
 _LANES_A_NODE = 8
-# Pieces differ in size, so fewer of them don't take proportionally less.
+# The rest of the cache is for the pieces that come next.
 _SHARE_ADVISED = 0.85
 
 
@@ -30,7 +30,7 @@ def review(state: State, demands: Sequence[Sequence[Demand]], limit: int | None)
         return None
     need = max(sum(one.need for one in some) for some in demands)
     if limit is not None and limit < need:
-        shards = sum(one.total / one.shard_bytes * one.open_share for one in demands[0])
+        shards = sum(one.open_shards for one in demands[0])
         open_bytes = max(sum(one.open_bytes for one in some) for some in demands)
         fitting = int(_SHARE_ADVISED * shards * limit / open_bytes)
         fewer = f", or start a new epoch with shuffle_shards={fitting} and no lanes" if fitting else ""

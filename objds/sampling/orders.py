@@ -18,6 +18,15 @@ _ALL = 3  # Keeps these keys apart from those of the lanes. Saved states depend 
 _AT_ONCE = 2**16
 
 
+class Open(NamedTuple):
+    """The most pieces that some lanes have open, and the most places in them."""
+
+    pieces: int
+    places: int
+    skew: float = 1.0
+    """The size of the largest piece against the mean."""
+
+
 class Visits(NamedTuple):
     """The places from `low[i]` up to `high[i]` are read from position `first[i]` to `last[i]`."""
 
@@ -69,15 +78,14 @@ class Order:
             listed = self._listed = band, self._all_visits(band).by_first()
         return listed[1].during(start, stop)
 
-    def open_at_once(self, band: range) -> tuple[int, int]:
-        """The most pieces that these lanes have open, and the most places in them."""
+    def open_at_once(self, band: range) -> Open:
         low, high, first, last = self.visits(band, 0, self.size)
         by_time = np.argsort(np.concatenate([first, last]), kind="stable")
         pieces, places = (
             int(np.concatenate([amounts, -amounts])[by_time].cumsum().max(initial=0))
             for amounts in (np.ones_like(low), high - low)
         )
-        return pieces, places
+        return Open(pieces, places, float((high - low).max() / (high - low).mean()) if places else 1.0)
 
     def _all_visits(self, band: range) -> Visits:
         starts = self.ends - np.diff(self.ends, prepend=0)

@@ -11,7 +11,7 @@ A lane begins in the middle of its first piece and ends with that piece's start,
 import numpy as np
 
 from objds.sampling.arrays import is_among, numbers_in
-from objds.sampling.orders import Order, Visits, bit_reversal
+from objds.sampling.orders import Open, Order, Visits, bit_reversal
 from objds.sampling.permutation import Ints, Permutations, keys_at, random_keys
 
 # Saved states depend on these. The first ones keep the keys of each use apart.
@@ -85,8 +85,8 @@ class PieceOrder(Order):
                 found.append(positions[is_among(self.rows(positions), places)])
         return np.sort(np.concatenate(found))
 
-    def open_at_once(self, band: range) -> tuple[int, int]:
-        return len(band), len(band) * min(self._piece, int(self._lengths[0]))
+    def open_at_once(self, band: range) -> Open:
+        return Open(len(band), len(band) * min(self._piece, int(self._lengths[0])))
 
     def _open_piece(self, positions: Ints) -> tuple[Ints, Ints]:
         steps, turns = np.divmod(positions, self.lanes)

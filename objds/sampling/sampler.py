@@ -42,7 +42,8 @@ class Demand(NamedTuple):
     """What this node's open pieces take in a cache, counting what they share once for each."""
     open_share: float
     """The fraction of all units that all nodes together have open."""
-    shard_bytes: float
+    open_shards: float
+    """The `shuffle_shards` that would keep as much open even if only the largest pieces met."""
     lanes: int
     is_dense: bool
     """Whether most of those shards' rows are read."""

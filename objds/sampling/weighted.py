@@ -7,7 +7,7 @@ import numpy as np
 from objds.errors import ConfigError
 from objds.format.digest import digest_of
 from objds.sampling.arrays import Bins, numbers_in
-from objds.sampling.orders import Order, Visits
+from objds.sampling.orders import Open, Order, Visits
 from objds.sampling.permutation import Ints, keys_at, random_keys, scrambled
 from objds.sampling.state import State
 
@@ -80,7 +80,7 @@ class WeightedOrder(Order):
             places[begins], places[np.roll(begins, -1)] + 1, first[visit[begins]], last[visit[begins]]
         )
 
-    def open_at_once(self, band: range) -> tuple[int, int]:
+    def open_at_once(self, band: range) -> Open:
         return self._order.open_at_once(band)
 
     def _points(self, draws: Ints) -> Ints:

@@ -105,6 +105,7 @@ def test_a_shuffled_loader_with_a_small_cache(pair):
         assert sorted(n for (batch,) in loader for n in batch.tolist()) == plain[:]["n"].tolist()
 
 
+@pytest.mark.filterwarnings("ignore:The file leaves out the breaks")
 def test_looking_and_exporting(pair, tmp_path):
     with Reader(pair[0]) as edited, Reader(pair[1]) as plain:
         assert json.dumps(edited.describe()) == json.dumps(plain.describe())

@@ -68,7 +68,7 @@ def test_a_small_cache_gets_a_warning_whose_advice_works(s3_location):
 
 def test_too_few_lanes_for_the_nodes_get_a_warning():
     def advice(total, lanes):
-        demand = Demand(None, None, None, total, 1 / min(lanes, 128), 0, 0.01, 2**24, lanes, True, True)
+        demand = Demand(None, None, None, total, 1 / min(lanes, 128), 0, 0.01, 5, lanes, True, True)
         return review(State("id", 1, "", "", 10**6, "lanes", 0, lanes, piece=9), [[demand]] * 128, None)
 
     assert "2.00 times" in advice(2**33, 64)
