@@ -69,14 +69,17 @@ def test_a_small_cache_downloads_about_once_with_the_advised_shuffle(s3_location
     size, tokens = dataset.view.storage.shards.cached_sizes.sum(), 0
     packed = Packed(dataset, "input_ids", 512, method)
     planning = dataset.stats["bytes_downloaded"]
-    with pytest.warns(ObjdsWarning, match="too small") as warned:
-        DataLoader(packed, 16, shuffle=True, shuffle_shards=64)
-    advised = int(re.search(r"shuffle_shards=(\d+)", str(warned[0].message))[1])
+    advised = None
+    if method == "best_fit":  # It shuffles whole sections, where `concat` shuffles small pieces.
+        with pytest.warns(ObjdsWarning, match="too small") as warned:
+            DataLoader(packed, 16, shuffle=True)
+        advised = int(re.search(r"shuffle_shards=(\d+)", str(warned[0].message))[1])
     for batch in DataLoader(packed, 16, shuffle=True, shuffle_shards=advised):
         tokens += int(batch["input_ids"].count_nonzero())
     assert size > 10e6
     assert planning < 0.05 * size
-    assert dataset.stats["bytes_downloaded"] < 1.3 * size
+    # Pieces of such small shards are a few blocks long, and neighbours share a block.
+    assert dataset.stats["bytes_downloaded"] < (1.3 if advised else 1.5) * size
     assert tokens == dataset.lengths("input_ids").sum()
 
 
