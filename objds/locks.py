@@ -19,8 +19,6 @@ class _PolledLock(_thread.RLock):  # type: ignore[misc]
 
     A thread that blocks on an ordinary lock gets the lock first and the GIL second, 5 ms later beside a busy thread.
     Others queue up meanwhile, and from then on only 200 get through a second.
-
-    Others queue up meanwhile, and from then on only 200 get through a second. This one is taken with the GIL held.
     """
 
     def __enter__(self) -> bool:  # type: ignore[override]

@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+import math
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -74,8 +75,17 @@ class Job:
 
 
 class Batches:
-    def __init__(self, transfers: Transfers, blocks: Blocks, after_each: Callable[[], object] = int) -> None:
-        self._transfers, self._blocks, self._after_each = transfers, blocks, after_each
+    def __init__(
+        self,
+        transfers: Transfers,
+        blocks: Blocks,
+        after_each: Callable[[], object] = int,
+        ahead: "Batches | None" = None,
+    ) -> None:
+        """Small jobs wait for the more urgent ones of `ahead`, which must call `submit` after each transfer."""
+        self._transfers, self._blocks, self._after_each, self._ahead = transfers, blocks, after_each, ahead
+        self.first_waiting = math.inf
+        """The lowest priority number among the small jobs that haven't started."""
         self._small: list[tuple[float, int, Job]] = []
         self._arrivals, self._lock = itertools.count(), reading_lock(crowded=True)
         self._weight = self._waiting_turns = self._running_turns = 0
@@ -98,8 +108,10 @@ class Batches:
                 else:
                     heapq.heappush(self._small, (job.priority, next(self._arrivals), job))
                     self._weight += job.weight
+            self._note_first()
             while (
-                self._waiting_turns * _TRANSFER_BYTES < self._weight
+                self._has_due()
+                and self._waiting_turns * _TRANSFER_BYTES < self._weight
                 and self._waiting_turns + self._running_turns < _MOST_SMALL_TRANSFERS
             ):
                 self._waiting_turns += 1
@@ -107,13 +119,20 @@ class Batches:
         for turn in turns:
             self._transfers.submit(*turn)
 
+    def _note_first(self) -> None:
+        self.first_waiting = self._small[0][0] if self._small else math.inf
+
+    def _has_due(self) -> bool:
+        return bool(self._small) and (self._ahead is None or self._small[0][0] <= self._ahead.first_waiting)
+
     def _run_small(self) -> None:
         jobs, weight = [], 0
         with self._lock:
-            while self._small and weight < _TRANSFER_BYTES:
+            while self._has_due() and weight < _TRANSFER_BYTES:
                 jobs.append(heapq.heappop(self._small)[2])
                 weight += jobs[-1].weight
             self._weight -= weight
+            self._note_first()
             self._waiting_turns, self._running_turns = self._waiting_turns - 1, self._running_turns + 1
         try:
             self._run(jobs)

@@ -21,14 +21,15 @@ _BEGUN_AT_ONCE, _FINISHED_AT_ONCE = 8, 4
 class Downloads:
     """One reader's downloads. Callers that ask for the same part share its transfer.
 
-    Beginning and finishing a partial copy have queues of their own, since they move few bytes. A full copy serves
+    Beginning and finishing a partial copy have queues of their own, since they move few bytes. Values wait
+    for more urgent beginnings, or the later parts of begun shards would take the link and the CPU. A full copy serves
     reads before it is finished, so finishing is kept narrow, and waits until no part does.
     """
 
     def __init__(self, copies: Copies, transfers: Transfers) -> None:
-        self.copies, self._values = copies, Batches(transfers, copies.blocks, self._submit_finishes)
-        queue_for = copies.shards.store.traffic.downloads
+        self.copies, queue_for = copies, copies.shards.store.traffic.downloads
         self._beginnings = Batches(queue_for(_BEGUN_AT_ONCE), copies.blocks, self._submit_ready)
+        self._values = Batches(transfers, copies.blocks, self._submit_finishes, ahead=self._beginnings)
         self._finishes = Batches(queue_for(_FINISHED_AT_ONCE), copies.blocks)
         self._under_way: dict[Part, Job] = {}
         self._ready: list[Job] = []

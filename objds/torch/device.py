@@ -106,7 +106,7 @@ class Transfer:
 def _pinned(tensor: torch.Tensor) -> torch.Tensor:
     """A pinned copy that keeps the layout, such as channels-last. torch's allocator reuses the memory.
 
-    torch's allocator reuses the memory. Keep none of it here: a forked worker that freed it would call CUDA, and die.
+    Keep none of it here: a forked worker that freed it would call CUDA, and die.
     """
     return tensor if tensor.is_pinned() else torch.empty_like(tensor, pin_memory=True).copy_(tensor)
 

@@ -7,7 +7,6 @@ from dataclasses import dataclass
 
 _HEADROOM = 2.0
 _FEWEST_SAMPLES = 4
-_STILL_GROWING, _STEADY_HEADROOM = 0.85, 1.35
 _DIP = 0.85
 _SHORTEST_ROUND_SECONDS = 0.05
 _REMEASURE_SECONDS = 20.0
@@ -121,8 +120,7 @@ class MeasuredWidth(Width):
                 seconds += tally.seconds
         # The first is too high where places stood idle, and the second where transfers end in waves.
         needed = min(self._in_flight * timed_at_best / seconds, at_best / (now - self._began))
-        # Once the link is full, each further transfer makes all of them take longer.
-        headroom = _HEADROOM if needed > _STILL_GROWING * self._in_flight else _STEADY_HEADROOM
+        headroom = _HEADROOM
         if now > self._measured_at + _REMEASURE_SECONDS:
             # Links change. A round just below the need shows again what one transfer can do.
             self._best_rates, headroom = {}, _DIP
