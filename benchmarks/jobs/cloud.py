@@ -147,8 +147,9 @@ def beside_python(setting, bucket, busy):
     contender = module_of(setting.contender)
     with ThreadPoolExecutor(1) as pool:
         while True:
+            dataset = contender.cold(setting, bucket).dataset  # On the main thread, as a trainer opens it.
             start = time.perf_counter()
-            done = pool.submit(lambda: contender.cold(setting, bucket).dataset.prefetch())
+            done = pool.submit(dataset.prefetch)
             while busy and not done.done():
                 for _ in range(10_000):
                     pass

@@ -23,7 +23,9 @@ from objds.store import Bytes
 
 _HUGE_PAGE = 2**21
 _START_ATTEMPTS = 20
-_FIRST_CREDIT_BYTES, _MOST_CREDIT_BYTES = 16 * 2**20, 64 * 2**20
+# Renewing a credit takes dozens of system calls, each of which waits for the GIL, and holds up all downloads.
+_LEAST_CREDIT_BYTES, _FIRST_CREDIT_BYTES, _MOST_CREDIT_BYTES = 16 * 2**20, 64 * 2**20, 2**30
+_CREDIT_GROWTH = 4
 _PAGES_BYTES = 8192  # What a write may take beyond its own bytes.
 
 
@@ -218,12 +220,17 @@ class Lease:
             self._require_held()
             self._credit = 0
             credit.truncate(self._writing)
-            wish = min(max(self._written + self._writing, _FIRST_CREDIT_BYTES), _MOST_CREDIT_BYTES)
+            wish = self._credit_wanted
             granted, extra = room.reserve(self.folder, account, self._dataset, name, size, urgent, wish)
             if granted is Room.GRANTED:
                 credit.truncate(self._writing + size + extra)
                 self._credit = size + extra
             return _REFUSALS.get(granted)
+
+    @property
+    def _credit_wanted(self) -> int:
+        grown = _CREDIT_GROWTH * (self._written + self._writing)
+        return min(max(grown, _FIRST_CREDIT_BYTES), _MOST_CREDIT_BYTES)
 
     @property
     def _credit_path(self) -> str:
@@ -383,7 +390,7 @@ class Lease:
             os.truncate(self._credit_path, self._writing)
         if refusal := self._make_room(item, account, urgent):
             return refusal
-        if size := room.advance(self.folder, account, _FIRST_CREDIT_BYTES, _MOST_CREDIT_BYTES):
+        if size := room.advance(self.folder, account, _LEAST_CREDIT_BYTES, self._credit_wanted):
             with open(self._credit_path, "ab") as credit:
                 credit.truncate(self._writing + size)
             self._credit = size
