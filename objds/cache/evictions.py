@@ -18,7 +18,7 @@ _WATCH_SECONDS, _ALERT_WATCH_SECONDS, _ALERT_SECONDS = 0.04, 0.005, 0.25
 def announce(folder: CacheFolder, names: list[str]) -> None:
     """Record these evictions. Hold the folder's lock."""
     lines = [*_lines(folder), *(f"{new_id()} {name}" for name in names)]
-    with open(folder.at(_FILE), "w", encoding="ascii") as file:
+    with open(folder.at(_FILE), "w", encoding="utf-8") as file:
         file.write("\n".join(lines[-_LINES:]))
 
 
@@ -76,6 +76,6 @@ def _tell(path: str, evictions: Evictions) -> None:
 
 
 def _lines(folder: CacheFolder) -> list[str]:
-    with suppress(OSError, ValueError), open(folder.at(_FILE), encoding="ascii") as file:
+    with suppress(OSError, ValueError), open(folder.at(_FILE), encoding="utf-8") as file:
         return file.read().splitlines()
     return []
