@@ -145,7 +145,8 @@ def write(bench: Harness) -> None:
 
     def options_for(contender: str) -> dict:
         buckets = {"buckets": bench.buckets.several(bench.repeats), "rehearsal": bench.buckets.new()}
-        return buckets | _shard_size(contender)
+        # Lance writes one file at a time, so it is quickest with a single file in parallel parts.
+        return buckets | ({} if contender == "lance" else _shard_size(contender))
 
     with bench.through_link(LINK):
         job = Job("objds", "objds", "transfer:write", options_for("objds"), workload)

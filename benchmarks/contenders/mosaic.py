@@ -47,7 +47,10 @@ def count(setting, bucket):
 
 
 def cold(setting, bucket, objects, workers=0):
-    return Loader(_from_bucket(setting, bucket), setting.workload.batch, num_workers=workers)
+    dataset = _from_bucket(setting, bucket)
+    for stream in dataset.streams:  # Or the forked workers would share the connection that fetched the index.
+        stream._downloader.clean_up()
+    return Loader(dataset, setting.workload.batch, num_workers=workers)
 
 
 def warm(setting, bucket, objects):

@@ -18,7 +18,7 @@ THREADED_REQUESTS = 32
 """Small requests at once through a client that takes a thread for each."""
 
 # For one process, and for all the ranks of a node.
-_FIRST_WIDTH = 8, 16
+_FIRST_DOWNLOADS, _FIRST_UPLOADS = (8, 16), (16, 32)
 _FIRST_BYTES = 12 * 2**20, 48 * 2**20
 _MOST_WIDTH = 128, 512
 _MOST_SMALL_REQUESTS = 128, 512
@@ -37,13 +37,13 @@ class Traffic:
         def share(limits: tuple[int, int]) -> int:
             return max(2, min(limits[0], limits[1] // ranks))
 
-        def measured(name: str) -> Transfers:
+        def measured(name: str, first: tuple[int, int]) -> Transfers:
             most = max(2, min(share(_MOST_WIDTH), socket_budget() // _SOCKETS_PER_TRANSFER))
-            width = MeasuredWidth(min(share(_FIRST_WIDTH), most), most, self._throttle, share(_FIRST_BYTES))
+            width = MeasuredWidth(min(share(first), most), most, self._throttle, share(_FIRST_BYTES))
             return Transfers(name, width, share(_MOST_MEMORY))
 
         self.lateness, self._throttle = Lateness(), Throttle()
-        self._downloads, self._uploads = measured("download"), measured("upload")
+        self._downloads, self._uploads = measured("download", _FIRST_DOWNLOADS), measured("upload", _FIRST_UPLOADS)
         # Small requests wait for round trips and not for the link, so they start at their most.
         self.small_requests = Width(share(_MOST_SMALL_REQUESTS), self._throttle)
         threaded = Width(min(THREADED_REQUESTS, self.small_requests.most), self._throttle)
