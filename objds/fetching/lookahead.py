@@ -111,7 +111,7 @@ class Lookahead:
         self._demand = demand = feed.demand(band)
         shards, files = self._storage.shards, self._copies.shards
         self._needed = [
-            (arrays, runs.cut_at(files.ends)[1])
+            (arrays, np.unique(runs.cut_at(files.ends)[1]))
             for arrays, runs in shards.located(self._attributes, all_rows_of(shards, demand.shards))
         ]
         whole = sum(

@@ -13,8 +13,9 @@ from itertools import islice
 import pytest
 import torch
 
-from objds import Reader
+from objds import DataEditor, Reader
 from objds.errors import ObjdsWarning
+from objds.fetching.lookahead import Lookahead
 from objds.torch import BatchSampler, DataLoader, Dataset
 from tests.support.children import FORK, Child, peak_disk_use, results
 from tests.support.numbered import joined, numbers_in, save_numbered
@@ -246,6 +247,18 @@ def test_a_loader_that_filled_the_cache_with_its_lead_does_not_starve_another(se
         assert validation.stats["cache_misses"] < len(validation) // 4
     assert sorted(joined(seen + numbers_in(batches))) == list(range(ROWS))
     assert downloaded(proxy) <= 1.2 * size
+
+
+def test_scattered_deletes_do_not_make_a_dataset_seem_too_large_for_its_cache(s3_location, monkeypatch):
+    config = save_numbered(s3_location, 4096, 1024, width=1016)
+    with DataEditor(config) as edit:
+        edit.add_column(("score", "int64", ()), list(range(4096)))
+        edit.delete(list(range(0, 4096, 16)))
+    fits, move = [], Lookahead.move
+    monkeypatch.setattr(Lookahead, "move", lambda self, *rest: fits.append(self.fits) or move(self, *rest))
+    with Dataset(config, cache_limit="6MB") as dataset:
+        assert sum(len(batch[0]) for batch in DataLoader(dataset, 64, True)) == 3840
+    assert fits and all(fits)
 
 
 @pytest.mark.parametrize("persistent", [False, True])

@@ -89,7 +89,9 @@ def test_genes_and_categories_are_joined_by_name(save, config, take, writer):
 
 @both_ways
 def test_sharded_zarr_3(save, config, take):
-    with ad.settings.override(zarr_write_format=3, auto_shard_zarr_v3=True):
+    # From 0.14 on, AnnData writes no other format.
+    zarr_3 = {"zarr_write_format": 3} if hasattr(ad.settings, "zarr_write_format") else {}
+    with ad.settings.override(auto_shard_zarr_v3=True, **zarr_3):
         take(save("a", cells(), "zarr"), config)
     assert_as_anndata(config, cells())
 

@@ -43,7 +43,10 @@ class Traffic:
             return Transfers(name, width, share(_MOST_MEMORY))
 
         self.lateness, self._throttle = Lateness(), Throttle()
-        self._downloads, self._uploads = measured("download", _FIRST_DOWNLOADS), measured("upload", _FIRST_UPLOADS)
+        self._downloads, self._uploads = (
+            measured("download", _FIRST_DOWNLOADS),
+            measured("upload", _FIRST_UPLOADS),
+        )
         # Small requests wait for round trips and not for the link, so they start at their most.
         self.small_requests = Width(share(_MOST_SMALL_REQUESTS), self._throttle)
         threaded = Width(min(THREADED_REQUESTS, self.small_requests.most), self._throttle)
