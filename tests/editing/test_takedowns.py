@@ -207,6 +207,7 @@ class PassingOn(torch.utils.data.Dataset):
         return self.dataset[index]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("workers", [0, 1])
 def test_wrapped_packs_are_those_of_the_epoch_or_are_refused(folder_location, workers):
     def resumed(dataset, source):

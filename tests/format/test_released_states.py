@@ -43,6 +43,7 @@ def test_it_resumes_with_the_same_rows_and_random_draws(store, name, scenario):
         assert_same(run.load(saved["state"]).take(len(expected)), expected, name=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_a_resumed_run_without_augmentation_is_saved_and_resumed_again(store, name):
     saved = recorded("states")[name]["one rank"]

@@ -44,6 +44,7 @@ def test_lanes_and_shuffle_shards_say_how_much_is_open(folder_location):
         shuffle(lanes=48)
 
 
+@pytest.mark.slow
 def test_a_small_cache_gets_a_warning_whose_advice_works(s3_location):
     config = save_numbered(s3_location, 2048, 128, width=4088)
     with (

@@ -140,6 +140,7 @@ def test_streams_are_independent_and_alike_in_cached_and_index_mode(s3_location,
         assert (in_turn.swapaxes(0, 1) == expected).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", MODES)
 def test_a_dataset_larger_than_the_cache_is_fetched_about_once_an_epoch(s3_location, mode):
     config = save_numbered(s3_location, 16_000, 500, width=1016)

@@ -65,6 +65,7 @@ def random_values(draw, dtype, shape):
     return numbers % 2 == 0 if dtype == "?" else numbers.astype(dtype)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(8))
 def test_generated_layouts(tmp_path, linked, seed):
     draw, path = np.random.default_rng(seed), tmp_path / "a.h5"
