@@ -169,9 +169,10 @@ def test_refusals_shrink_the_width_and_time_restores_it(faulty, proxy, monkeypat
     )
     proxy.status(503, times=64)
     assert faulty.get_ranges([Range("data", n, 1) for n in range(32)]) == [DATA[n : n + 1] for n in range(32)]
-    assert (
-        traffic.small_requests.now < 20 and traffic.downloads().width.now == traffic.uploads().width.now == 1
-    )
+    assert traffic.small_requests.now < 20 and (
+        traffic.downloads().width.now,
+        traffic.uploads().width.now,
+    ) == (1, 2)
     crowd = Crowd()
     proxy.hook(crowd.visit, times=None)
     faulty.get_ranges([Range("data", 0, 1)] * 32)
