@@ -79,7 +79,7 @@ def use(location):
     dataset = Dataset(config, decode={"photo": objds.ImageDecoder(16)})
     for workers in (0, 1):
         assert multiprocessing.get_start_method(allow_none=True) is None  # until torch starts a worker
-        assert len(list(DataLoader(dataset, 4, num_workers=workers, batch_transform=lambda one: one))) == 2
+        assert len(list(DataLoader(dataset, 4, num_workers=workers, batch_transform=list))) == 2
     ranged = Dataset(config, columns=["a number"], index=True)
     for source in (Mix({"a": ranged, "b": ranged}, {"a": 1, "b": 2}), Windows(ranged, {"a number": (0, 2)})):
         assert list(DataLoader(source, 2, True, num_threads=1))
@@ -89,15 +89,16 @@ def use(location):
     assert readers[-1][7]["a number"] == 7
 
 
-cv2.setNumThreads(3)
-blosc.set_nthreads(3)
-torch.set_num_threads(3)
-resource.setrlimit(resource.RLIMIT_NOFILE, (512, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
-watch(warnings, "catch_warnings")
-watch(gc, "disable")
-sys.addaudithook(note_imports)
-before = settings()
-use(json.loads(sys.argv[1]))
-after = settings()
-changed = [name for name in before if after[name] != before[name]]
-print(json.dumps({"changed": changed + sorted(calls), "imported": sorted(imported_by_our_threads)}))
+if __name__ == "__main__":  # From Python 3.14 on, a worker imports this file.
+    cv2.setNumThreads(3)
+    blosc.set_nthreads(3)
+    torch.set_num_threads(3)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (512, resource.getrlimit(resource.RLIMIT_NOFILE)[1]))
+    watch(warnings, "catch_warnings")
+    watch(gc, "disable")
+    sys.addaudithook(note_imports)
+    before = settings()
+    use(json.loads(sys.argv[1]))
+    after = settings()
+    changed = [name for name in before if after[name] != before[name]]
+    print(json.dumps({"changed": changed + sorted(calls), "imported": sorted(imported_by_our_threads)}))

@@ -52,6 +52,8 @@ def server(minio_program, tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("page", list(filter(program_of, PAGES)), ids=lambda page: page.name)
 def test_the_blocks_of_a_page_run(page, server, tmp_path):
+    if "objds.torch.transformers" in program_of(page):
+        pytest.importorskip("torch", minversion="2.6", reason="Transformers refuses an older torch")
     (tmp_path / "page.py").write_text(program_of(page))
     run_python("page.py", cwd=tmp_path, PATH=PATH, **aws_variables(server))
 
@@ -97,6 +99,7 @@ def signature_of(name, function):
 
 @pytest.mark.slow
 def test_the_reference_has_every_public_name_with_its_signature():
+    pytest.importorskip("torch", minversion="2.6", reason="Transformers refuses an older torch")
     reference = (ROOT / "docs/reference.md").read_text()
     rows = re.findall(r"^\| (?:`(objds[\w.]*)` )?\| `((\w+)\(.*\))` \|", reference, re.MULTILINE)
     assert len(rows) > 30

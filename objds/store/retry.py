@@ -4,6 +4,7 @@ import random
 import re
 import time
 
+from objds.prefetch import wanted
 from objds.store.transfers import is_abandoned
 
 _LONGEST_STALL = 15.0
@@ -83,7 +84,7 @@ class Patience:
         pause = max(pause, min(at_least, self.timeout / 4))
         self._pause = min(self._pause * 2, _LONGEST_PAUSE)
         left = self.timeout * 0.98 - self.waited() - pause
-        if is_abandoned() or left < min(self.timeout / 20, 1.0):
+        if is_abandoned() or not wanted() or left < min(self.timeout / 20, 1.0):
             return False
         time.sleep(pause)
         self.stall = min(self._full_stall, left)

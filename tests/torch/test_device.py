@@ -42,6 +42,7 @@ def test_it_reads_a_little_ahead_and_its_thread_ends_with_the_pass(config):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.6", reason="Transformers refuses an older torch")
 def test_whatever_has_a_to_method_moves_by_it(config):
     from transformers import BatchEncoding
 

@@ -104,6 +104,19 @@ def test_threads_keep_an_index_mode_scan_in_large_requests(s3_location):
     assert costs[1] == costs[0] < 20
 
 
+def test_a_pass_that_was_left_stops_retrying(s3_location, proxy):
+    config = save_numbered(s3_location, 200, 50).replace(endpoint=proxy.endpoint)
+    others = set(threading.enumerate())
+    with Dataset(config, index=True) as dataset:
+        proxy.status(500, path="/shards/", times=None)
+        batches = iter(DataLoader(dataset, 10, num_threads=1))
+        (thread,) = (one for one in set(threading.enumerate()) - others if one.name == "objds-loader")
+        time.sleep(0.2)
+        del batches
+        thread.join(30)
+        assert not thread.is_alive()
+
+
 def test_threads_stay_within_a_tight_cache(s3_location):
     config = save_numbered(s3_location, 16_000, 1000, width=1024)
     dataset = Dataset(config, cache_limit="6MB")

@@ -95,6 +95,8 @@ def on_ranks(count, folder, work):
 
 @pytest.mark.parametrize("strategy", ["ddp", "zero", "sharded", "gathered", "fsdp-full", "fsdp-sharded"])
 def test_two_ranks_are_killed_and_resume(s3_location, tmp_path, strategy):
+    if strategy in ("sharded", "gathered"):
+        pytest.importorskip("torch", minversion="2.6", reason="fully_shard is not public before")
     data = save_numbered(s3_location, 32, 4)
 
     def train(name, seed, rank, **model):

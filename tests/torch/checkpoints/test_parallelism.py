@@ -128,6 +128,7 @@ def test_zero_needs_no_consolidation(folder_location, tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 def test_float8_shards_load_as_with_torchs_own_checkpoints(folder_location, tmp_path):
+    pytest.importorskip("torch", minversion="2.6", reason="torchao needs a later torch")
     float8 = pytest.importorskip("torchao.float8")
     import torch.distributed.checkpoint as dcp
     from torch.distributed.fsdp import fully_shard
@@ -183,6 +184,8 @@ def test_a_large_plain_state_passes_through_a_tcp_store(folder_location):
 
     def work(rank):
         server = {} if rank else {"is_master": True, "master_listen_fd": listener.fileno()}
+        if torch.__version__ < "2.6":  # Its default backend takes no listening socket.
+            server["use_libuv"] = False
         store = dist.TCPStore(*listener.getsockname(), 2, timeout=timedelta(seconds=60), **server)
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         dist.init_process_group("gloo", store=store, rank=rank, world_size=2)

@@ -177,8 +177,9 @@ def _rekeyed(state: dict[str, Any], new_keys: dict[Any, Any]) -> dict[str, Any]:
 
 def _as_dtensor(tensor: Any) -> torch.Tensor:
     """A sharded tensor as a DTensor. FSDP cuts it into even runs of rows, as `Shard(0)` does."""
+    # The public module has these only from torch 2.5 on.
+    from torch.distributed._tensor import DTensor, Shard  # type: ignore[attr-defined]
     from torch.distributed.device_mesh import DeviceMesh
-    from torch.distributed.tensor import DTensor, Shard
 
     shape, shards = tensor.size(), tensor.local_shards()
     local = shards[0].tensor.cpu() if shards else torch.empty(0, *shape[1:], dtype=tensor.dtype)
