@@ -150,6 +150,8 @@ def test_json_stays_text_where_that_is_asked_for(source, values, config, refused
 @pytest.mark.slow
 def test_every_feature_of_hugging_face(datasets, values, config, tmp_path, write):
     d, picture = datasets, encoded_image(9)
+    if not hasattr(d, "Nifti"):
+        pytest.skip("this release of datasets lacks some of the features")
     files = {name: getattr(d, name)(decode=False) for name in ("Pdf", "Nifti", "Video")}
     features = d.Features(
         image=d.Image(),

@@ -78,6 +78,7 @@ def test_a_language_model_resumes_with_the_same_losses_on_more_ranks(run, url):
 
 @pytest.mark.slow
 def test_a_chat_model_is_killed_on_two_ranks_and_learns_its_answers_on_one(run, url):
+    pytest.importorskip("torch", minversion="2.6", reason="Transformers refuses an older torch")
     prepared = run("chat_model.py", "prepare", "--url", url)
     assert prepared.returncode == 0, prepared.stderr
     killed = run("chat_model.py", "train", "--url", url, "--kill-at-step=70", ranks=2)

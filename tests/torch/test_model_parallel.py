@@ -10,6 +10,7 @@ from tests.support.launches import launch
 from tests.support.numbered import numbers_in, save_numbered
 
 pytestmark = pytest.mark.slow
+pytest.importorskip("torch", minversion="2.6", reason="an older one can't flatten a mesh")
 
 
 @pytest.fixture

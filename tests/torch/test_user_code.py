@@ -122,6 +122,7 @@ def test_what_a_transform_makes_is_collated_as_ever(config):
 
 @pytest.mark.parametrize("kind", LOADERS)
 def test_the_collators_of_transformers(config, kind):
+    pytest.importorskip("torch", minversion="2.6", reason="Transformers refuses an older torch")
     tokenizers, transformers = map(pytest.importorskip, ("tokenizers", "transformers"))
     vocabulary = {str(number): number for number in range(10)}
     tokenizer = transformers.PreTrainedTokenizerFast(
