@@ -15,7 +15,7 @@ _SENDERS = {
     "multiprocess.reduction": ("dump", "dumps"),
     "joblib.externals.loky.backend.reduction": ("dump", "dumps"),
     "torch.distributed.distributed_c10d": ("_object_to_tensor",),
-    "ray._private.serialization": ("serialize",),
+    "ray._private.serialization": ("serialize", "pickle_dumps"),
     "ray._common.serialization": ("pickle_dumps",),
     "ray.cloudpickle": ("dumps_debug",),
     "ray.util.client.client_pickler": ("dumps_from_client",),
