@@ -137,7 +137,8 @@ def run_own_tasks(ray, location):
 
     rows = len(reader)
     assert ray.get(task.remote(config, ray.put(config)), timeout=60) == ([rows] * 3, rows)
-    counted, dumped = ray.get(Trainer.remote().checkpoint.remote(), timeout=60)
+    trainer = Trainer.remote()
+    counted, dumped = ray.get(trainer.checkpoint.remote(), timeout=60)
     assert counted == rows and config.secret_key.encode() not in dumped
 
 
