@@ -1,6 +1,8 @@
 """A plan's key and a state's digest cover all that the batches depend on, and nothing else."""
 
+from glob import glob
 from itertools import islice
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -61,7 +63,8 @@ def taken_from(stream):
 
 
 def plans_in(folder):
-    return {path.name for path in folder.glob("**/plans/*")}
+    """Unlike `Path.glob`, this passes over a folder that a dropped reader removes meanwhile."""
+    return {Path(path).name for path in glob("**/plans/*", root_dir=folder, recursive=True)}
 
 
 @pytest.mark.parametrize("kind", STREAMS)
