@@ -84,8 +84,6 @@ class Batches:
     ) -> None:
         """Small jobs wait for the more urgent ones of `ahead`, which must call `submit` after each transfer."""
         self._transfers, self._blocks, self._after_each, self._ahead = transfers, blocks, after_each, ahead
-        self.first_waiting = math.inf
-        """The lowest priority number among the small jobs that haven't started."""
         self._small: list[tuple[float, int, Job]] = []
         self._arrivals, self._lock = itertools.count(), reading_lock(crowded=True)
         self._weight = self._waiting_turns = self._running_turns = 0
@@ -108,7 +106,6 @@ class Batches:
                 else:
                     heapq.heappush(self._small, (job.priority, next(self._arrivals), job))
                     self._weight += job.weight
-            self._note_first()
             while (
                 self._has_due()
                 and self._waiting_turns * _TRANSFER_BYTES < self._weight
@@ -119,8 +116,11 @@ class Batches:
         for turn in turns:
             self._transfers.submit(*turn)
 
-    def _note_first(self) -> None:
-        self.first_waiting = self._small[0][0] if self._small else math.inf
+    @property
+    def first_waiting(self) -> float:
+        """The lowest priority number among the small jobs that haven't started."""
+        first = self._small[:1]  # A copy, since another queue asks without the lock.
+        return first[0][0] if first else math.inf
 
     def _has_due(self) -> bool:
         return bool(self._small) and (self._ahead is None or self._small[0][0] <= self._ahead.first_waiting)
@@ -132,7 +132,6 @@ class Batches:
                 jobs.append(heapq.heappop(self._small)[2])
                 weight += jobs[-1].weight
             self._weight -= weight
-            self._note_first()
             self._waiting_turns, self._running_turns = self._waiting_turns - 1, self._running_turns + 1
         try:
             self._run(jobs)

@@ -1,9 +1,7 @@
 """Index mode's copies: parts of shards in this process's own memory."""
 
-import mmap
-import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import numpy as np
 
@@ -16,6 +14,7 @@ from objds.fetching.parts import Part
 from objds.fetching.shards import ShardSet
 from objds.locks import reading_lock
 from objds.store import Bytes
+from objds.store.buffers import own_pages
 
 MOST_BYTES = 2**30
 """The memory limit for the pieces that a shuffle keeps open."""
@@ -26,11 +25,7 @@ class _MemoryCopy:
     """Only the pages that are written take memory."""
 
     def __init__(self, size: int) -> None:
-        pages = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
-        if sys.platform == "linux":  # Otherwise each small part could take a huge page.
-            with suppress(OSError):
-                pages.madvise(mmap.MADV_NOHUGEPAGE)
-        self._pages = np.frombuffer(pages, np.uint8)
+        self._pages = own_pages(size, huge=False)
         self.address, self.used = self._pages.ctypes.data, 0
         self._journal: list[Record] = []
 

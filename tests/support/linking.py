@@ -93,3 +93,17 @@ def web_server(folder):
             yield server
         finally:
             server.shutdown()
+
+
+def fail_after_shards(proxy, count):
+    """Gives the uploads of shards that got through, and a call that ends the failures."""
+    stored, broken = [], [True]
+
+    def fail_late(request):
+        if broken and len(stored) >= count:
+            request.fail(500)
+        else:
+            stored.append(request)
+
+    proxy.hook(fail_late, method="PUT", path="/shards/", times=None)
+    return stored, broken.clear

@@ -21,7 +21,7 @@ from objds.format.snapshot import snapshot_of
 from objds.torch import DataLoader, Dataset, Mix
 from tests.importers.helpers import assert_same
 from tests.support.command import flip_a_byte, objds, objds_json, stored_keys
-from tests.support.linking import upload, write_images
+from tests.support.linking import fail_after_shards, upload, write_images
 from tests.support.released import released
 from tests.support.retries import giving_up_soon
 
@@ -162,18 +162,11 @@ def test_quick_reads_only_metadata_and_the_index_is_small(tmp_path, proxy):
 def test_an_interrupted_link_goes_on_and_a_changing_source_is_refused(tmp_path, proxy):
     config = DataConfig(**proxy.location, dataset_name="d", max_object_size=136 * 8)
     values = write_images(tmp_path / "a.h5", 96)
-    url, stored, broken = upload(tmp_path / "a.h5", config), [], [True]
-
-    def fail_late(request):
-        if broken and len(stored) >= 8:
-            request.fail(500)
-        else:
-            stored.append(request)
-
-    proxy.hook(fail_late, method="PUT", path="/shards/", times=None)
+    url = upload(tmp_path / "a.h5", config)
+    stored, recover = fail_after_shards(proxy, 8)
     with giving_up_soon(), pytest.raises(UnavailableError):
         link(url, config, workers=1)
-    broken.clear()
+    recover()
     link(url, config, engine="spawn", workers=1)
     assert len(stored) == len(stored_keys(config, "shards")) == 12
     assert_same(rows_of(config), values)
