@@ -3,6 +3,7 @@
 import secrets
 import socket
 import ssl
+import threading
 import time
 import traceback
 from contextlib import contextmanager
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from objds import DataConfig
 from objds.errors import AccessError, ConfigError, NotFoundError, StoreError, UnavailableError
 from objds.store import Range
 from objds.store.tls import TlsContext
@@ -253,3 +255,24 @@ def test_every_code_that_botocore_retries_is_retried(faulty, proxy):
     ):
         rule = proxy.status(400, code)
         assert faulty.get("key", 9) == b"value" and rule.hits == 1
+
+
+def test_advice_outlasts_a_reset_after_the_error():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(30)
+
+        def refuse():
+            with listener.accept()[0] as client:
+                client.recv(1)
+                client.sendall(
+                    b"HTTP/1.0 400 Bad Request\r\n\r\nClient sent an HTTP request to an HTTPS server.\n"
+                )
+                time.sleep(0.1)  # Closing with the request unread resets the connection.
+
+        threading.Thread(target=refuse, daemon=True).start()
+        endpoint = f"http://127.0.0.1:{listener.getsockname()[1]}"
+        config = DataConfig(
+            endpoint, access_key="key", secret_key="secret", bucket="bucket", dataset_name="d"
+        )
+        with pytest.raises(StoreError, match="expects TLS"):
+            config.store().get("key", 10)

@@ -42,15 +42,20 @@ def xml_text(body: str, tag: str) -> str:
     return "" if start < 0 else html.unescape(body[start + len(tag) + 2 :].partition("<")[0])
 
 
+def _what_arrives(reply: Connection) -> bytes:
+    """An error's body, as far as it comes. A server that hasn't read the request may reset right after sending it."""
+    rest = body = memoryview(bytearray(_BODY_LIMIT))
+    with suppress(BadReply, ConnectionError):
+        while rest and (count := reply.read_into(rest)):
+            rest = rest[count:]
+    return bytes(body[: len(body) - len(rest)])
+
+
 class Refusal(Exception):
     """An error reply. Only its code and message are kept: the rest can echo a session token."""
 
     def __init__(self, reply: Connection, request: Request, body: bytes | None = None) -> None:
-        if body is None:
-            body = b""
-            with suppress(BadReply, ConnectionError):  # the status alone says enough
-                body = reply.read(_BODY_LIMIT)
-        text = body.decode(errors="replace")
+        text = (_what_arrives(reply) if body is None else body).decode(errors="replace")
 
         def header(name: bytes) -> str:
             return (reply.header(name) or b"").decode("latin-1")
